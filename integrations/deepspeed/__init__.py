@@ -1,0 +1,1 @@
+"""Reserved for the DeepSpeed adapter. It exports nothing."""

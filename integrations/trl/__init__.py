@@ -1,0 +1,1 @@
+"""Reserved for the TRL adapter. It exports nothing."""

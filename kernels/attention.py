@@ -1,0 +1,183 @@
+"""Paged causal attention, driven by the work lists of `attention_plan`.
+
+Prefill, extend and decode share one inner loop. A tile's rows are (token, query head) pairs of
+one KV head, so keys are read once for all the heads, and all the samples, that share them.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
+
+_ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
+# Stands for minus infinity in a running maximum, where the real one would give NaN.
+_LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _attend_tile(
+    item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    first, count = tl.load(item_ptr), tl.load(item_ptr + 1)
+    start, end = tl.load(item_ptr + 2), tl.load(item_ptr + 3)
+    pages_ptr = table_ptr + tl.load(item_ptr + 4)
+
+    lanes = tl.arange(0, BLOCK_M)
+    live = lanes < count * GROUP
+    tokens, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    rows = tokens.to(tl.int64) * KV_HEADS * GROUP + heads
+    q = tl.load(q_ptr + rows[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0.0)
+    positions = tl.load(positions_ptr + tokens, live, end)
+    if parts_ptr is not None:
+        parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
+        rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
+    if WINDOW:
+        start = tl.maximum(start, tl.min(positions) - WINDOW + 1)
+
+    top = tl.full([BLOCK_M], _LOWEST, tl.float32)
+    mass = tl.zeros([BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for block_start in range(start, end, BLOCK_N):
+        keys = block_start + tl.arange(0, BLOCK_N)
+        written = keys < end  # slots past the end may hold NaN, so they are never loaded
+        pages = tl.load(pages_ptr + keys // PAGE, written, 0).to(tl.int64)
+        cells = (((pages * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM)[:, None] + dims
+        wanted = written[:, None] & (dims < DIM)
+        k = tl.load(k_ptr + cells, wanted, 0.0)
+        v = tl.load(v_ptr + cells, wanted, 0.0)
+
+        visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
+        if WINDOW:
+            visible &= keys[None, :] > positions[:, None] - WINDOW
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        scores = tl.where(visible, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass = mass * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        top = new_top
+
+    mass = tl.where(mass == 0, 1.0, mass)  # the window hid every key of this item
+    tl.store(
+        out_ptr + rows[:, None] * DIM + dims, total / mass[:, None], live[:, None] & (dims < DIM)
+    )
+    if parts_ptr is not None:
+        tl.store(lse_ptr + rows, top + tl.log2(mass), live)
+
+
+@triton.jit
+def _attend(
+    items_ptr, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PAGE: tl.constexpr, NARROW_M: tl.constexpr, WIDE_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
+    kv_head = tl.program_id(0) % KV_HEADS
+    lanes = tl.load(item_ptr + 1) * GROUP
+    if NARROW_M < WIDE_M:  # noqa: SIM102 (decided at compile time)
+        if lanes > NARROW_M:
+            _attend_tile(
+                item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
+                parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D,
+            )  # fmt: skip
+    if (lanes > 0) & (lanes <= NARROW_M):
+        _attend_tile(
+            item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
+            parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D,
+        )  # fmt: skip
+
+
+@triton.jit
+def _merge_parts(
+    partial_ptr, lse_ptr, parts_ptr, out_ptr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0), tl.program_id(1)
+    start, end = tl.load(parts_ptr + token), tl.load(parts_ptr + token + 1)
+    dims = tl.arange(0, BLOCK_D)
+    top = tl.full([], _LOWEST, tl.float32)
+    mass = tl.zeros([], tl.float32)
+    total = tl.zeros([BLOCK_D], tl.float32)
+    for block_start in range(start, end, BLOCK_P):
+        parts = block_start + tl.arange(0, BLOCK_P)
+        rows = parts.to(tl.int64) * HEADS + head
+        lse = tl.load(lse_ptr + rows, parts < end, -float("inf"))
+        wanted = (parts < end)[:, None] & (dims < DIM)[None, :]
+        partial = tl.load(partial_ptr + rows[:, None] * DIM + dims[None, :], wanted, 0.0)
+        new_top = tl.maximum(top, tl.max(lse))
+        weights, decay = tl.exp2(lse - new_top), tl.exp2(top - new_top)
+        mass = mass * decay + tl.sum(weights)
+        total = total * decay + tl.sum(partial * weights[:, None], 0)
+        top = new_top
+    mass = tl.where(mass == 0, 1.0, mass)  # a padding row has no parts
+    tl.store(out_ptr + (token * HEADS + head) * DIM + dims, total / mass, dims < DIM)
+
+
+def _launch(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    page_table: torch.Tensor,
+    positions: torch.Tensor,
+    items: torch.Tensor,
+    window: int | None,
+    tiling: Tiling,
+    out: torch.Tensor,
+    lse: torch.Tensor | None = None,
+    part_starts: torch.Tensor | None = None,
+) -> None:
+    _, _, kv_heads, page_size, dim = kv.shape
+    _attend[(len(items) * kv_heads,)](
+        items, q, kv[0], kv[1], page_table, positions, out, lse, part_starts,
+        math.log2(math.e) / math.sqrt(dim), window or 0, kv_heads, tiling.group, dim, page_size,
+        tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, triton.next_power_of_2(dim),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+
+
+def prefill_attention(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    page_table: torch.Tensor,
+    positions: torch.Tensor,
+    items: torch.Tensor,
+    window: int | None,
+    tiling: Tiling,
+) -> torch.Tensor:
+    """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
+    out = torch.empty_like(q)
+    _launch(q, kv, page_table, positions, items, window, tiling, out)
+    return out
+
+
+def decode_attention(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    page_table: torch.Tensor,
+    positions: torch.Tensor,
+    items: torch.Tensor,
+    part_starts: torch.Tensor,
+    window: int | None,
+    tiling: Tiling,
+) -> torch.Tensor:
+    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
+    rows, heads, dim = q.shape
+    max_parts = tiling.max_parts(rows)
+    partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
+    lse = q.new_empty(max_parts, heads, dtype=torch.float32)
+    _launch(q, kv, page_table, positions, items, window, tiling, partial, lse, part_starts)
+    out = torch.empty_like(q)
+    # Few rows are cut into many parts, and many rows into few.
+    block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
+    _merge_parts[rows, heads](
+        partial, lse, part_starts, out, heads, dim, block_parts, triton.next_power_of_2(dim),
+        num_warps=warps,
+    )  # fmt: skip
+    return out

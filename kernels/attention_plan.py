@@ -1,0 +1,129 @@
+"""Work lists for the attention kernel, built on the host.
+
+An item is one program's job for each KV head: some adjacent query tokens against a range of
+keys. Its fields are the first token, the number of tokens (0 in padding), the first key, the end
+of the keys, where the page table's row starts, and which of those tokens' parts it computes.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+ITEM_FIELDS = 6
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The kernel's block sizes. A lane is one query head of one token."""
+
+    group: int  # query heads per KV head
+    narrow_lanes: int
+    wide_lanes: int
+    keys: int
+    warps: int
+    stages: int
+    target_items: int = 0  # a decode step is cut into about this many items, to fill the GPU
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return self.wide_lanes // self.group
+
+    def max_items(self, rows: int) -> int:
+        return rows + rows // 2 + self.target_items
+
+    def max_parts(self, rows: int) -> int:
+        return 2 * rows + self.target_items * min(rows, self.tokens_per_tile)
+
+
+def prefill_tiling(group: int, head_bytes: int) -> Tiling:
+    is_small = head_bytes <= 256
+    lanes = max(128 if is_small else 32, _next_power_of_2(group))
+    keys, warps, stages = (64, 8, 3) if is_small else (32, 4, 1)
+    return Tiling(group, lanes, lanes, keys, warps, stages)
+
+
+def decode_tiling(group: int, head_bytes: int, kv_heads: int, multiprocessors: int) -> Tiling:
+    is_small = head_bytes <= 256
+    narrow = max(16, _next_power_of_2(group))
+    wide = max(narrow, 32) if is_small else narrow
+    keys, stages = (64, 3) if is_small else (32, 1)
+    return Tiling(group, narrow, wide, keys, 4, stages, max(6 * multiprocessors // kv_heads, 1))
+
+
+def plan_prefill(
+    query_lens: np.ndarray, kv_lens: np.ndarray, table_width: int, tiling: Tiling
+) -> np.ndarray:
+    """Items for rows whose last `query_lens` tokens are new."""
+    row, rank = _enumerate(_ceil_div(query_lens, tiling.tokens_per_tile))
+    offset = rank * tiling.tokens_per_tile
+    count = np.minimum(tiling.tokens_per_tile, query_lens[row] - offset)
+    first = (query_lens.cumsum() - query_lens)[row] + offset
+    end = (kv_lens - query_lens)[row] + offset + count
+    zero = np.zeros_like(row)
+    return _longest_first(first, count, zero, end, row * table_width, zero)
+
+
+def plan_decode(
+    kv_lens: np.ndarray,
+    group_sizes: np.ndarray,
+    shared_lens: np.ndarray,
+    table_width: int,
+    tiling: Tiling,
+    padded_rows: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Items, and where each row's parts start, in shapes that depend on `padded_rows` alone.
+
+    Rows come in groups of `group_sizes`, which share their first `shared_lens` tokens. Those are
+    read once for a tile of rows, and the rest once for each row.
+    """
+    rows, per_tile = len(kv_lens), tiling.tokens_per_tile
+    # `max_items` counts on at least two rows for each tile, on average.
+    shared_lens = np.where((group_sizes > 1) & (per_tile > 2), shared_lens, 0)
+    group, rank = _enumerate(group_sizes)
+    shared = shared_lens[group]
+    tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
+
+    first = np.concatenate([tiles, np.arange(rows)])
+    tile_rows = np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
+    count = np.concatenate([tile_rows, np.ones(rows, np.int64)])
+    start = np.concatenate([np.zeros_like(tiles), shared])
+    end = np.concatenate([shared[tiles], kv_lens])
+
+    length = end - start
+    longest = _ceil_div(length.sum(), tiling.target_items * tiling.keys) * tiling.keys
+    pieces = _ceil_div(length, longest)
+    piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
+    shared_parts = _ceil_div(shared, longest)
+    first_part = np.concatenate([np.zeros_like(tiles), shared_parts])
+
+    span, piece = _enumerate(pieces)
+    piece_start = start[span] + piece * piece_len[span]
+    piece_end = np.minimum(piece_start + piece_len[span], end[span])
+    items = np.zeros((tiling.max_items(padded_rows), ITEM_FIELDS), np.int32)
+    items[: len(span)] = _longest_first(
+        first[span], count[span], piece_start, piece_end, first[span] * table_width,
+        first_part[span] + piece,
+    )  # fmt: skip
+    parts = np.zeros(padded_rows + 1, np.int32)
+    parts[1 : rows + 1] = shared_parts + pieces[len(tiles) :]
+    return items, parts.cumsum(dtype=np.int32)
+
+
+def _longest_first(*fields: np.ndarray) -> np.ndarray:
+    """Stack the fields into items. Short ones go last, where they fill the gaps."""
+    items = np.stack(fields, axis=1).astype(np.int32)
+    return items[np.argsort(items[:, 2] - items[:, 3], kind="stable")]
+
+
+def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts `[2, 1]`: owners `[0, 0, 1]` and ranks within the owner `[0, 1, 0]`."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
+
+
+def _ceil_div(numerator: np.ndarray | int, denominator: np.ndarray | int) -> np.ndarray:
+    return -np.floor_divide(-numerator, denominator)
+
+
+def _next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()

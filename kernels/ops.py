@@ -1,0 +1,28 @@
+"""The kernels that a model and the sampler call, in Triton or as their twins."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from sidecar.kernels.twins import layers, sampling
+
+
+class Ops(NamedTuple):
+    add_rms_norm: Callable[..., torch.Tensor]
+    rope_and_store: Callable[..., torch.Tensor]
+    silu_and_mul: Callable[..., torch.Tensor]
+    sample: Callable[..., None]
+
+
+def torch_ops() -> Ops:
+    return Ops(layers.add_rms_norm, layers.rope_and_store, layers.silu_and_mul, sampling.sample)
+
+
+def triton_ops() -> Ops:
+    from sidecar.kernels.activation import silu_and_mul
+    from sidecar.kernels.norm import add_rms_norm
+    from sidecar.kernels.rope import rope_and_store
+    from sidecar.kernels.sampling import sample
+
+    return Ops(add_rms_norm, rope_and_store, silu_and_mul, sample)

@@ -1,0 +1,41 @@
+"""What the sampling kernel and its twin share: per-request state, and the layout of the noise."""
+
+from typing import NamedTuple
+
+import torch
+
+CHUNK = 4096  # a draw picks one chunk of the vocabulary, and then a token within it
+
+# Noise is splitmix64 of a counter, so no generator state exists to be disturbed.
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
+
+# Bits of `SamplingState.marks`.
+SEEN = 1  # in the prompt or the output: the repetition penalty applies
+GENERATED = 2  # in the output: the presence penalty has been charged
+STOP = 4  # ends the request: banned before `min_position`
+
+
+class Settings(NamedTuple):
+    """One row of `SamplingState.settings`. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: float = 0.0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    min_position: float = 0.0
+    is_adjusted: float = 0.0  # whether this seat's `offsets` and `marks` hold anything
+
+
+class SamplingState(NamedTuple):
+    """Tensors with one row for each seat. Sampling keeps them current without the host."""
+
+    settings: torch.Tensor  # [seat, Settings] fp32
+    keys: torch.Tensor  # [seat] int64, the hash of the seed and the sample's number
+    last_tokens: torch.Tensor  # [seat] int32, the next decode step's input
+    offsets: torch.Tensor  # [seat, vocab] fp32, logit bias less frequency and presence penalties
+    marks: torch.Tensor  # [seat, vocab] uint8

@@ -1,0 +1,123 @@
+"""The twin of `sampling`. It uses the same noise, so it draws the same tokens."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from sidecar.kernels.sampling_state import (
+    CHUNK,
+    GENERATED,
+    GOLDEN,
+    MIX_1,
+    MIX_2,
+    SEEN,
+    STOP,
+    SamplingState,
+    Settings,
+)
+
+
+def sample(
+    logits: torch.Tensor,
+    seats: torch.Tensor,
+    positions: torch.Tensor,
+    state: SamplingState,
+    out: torch.Tensor,
+) -> None:
+    settings = [Settings(*row) for row in state.settings[seats].tolist()]
+    temperatures = out.new_tensor([row.temperature for row in settings])
+    scales = temperatures.masked_fill(temperatures == 0, 1.0)[:, None]
+    adjusted = logits.to(torch.float32, copy=True)
+    logprobs = (adjusted / scales).log_softmax(1)
+    rows = list(zip(seats.tolist(), positions.tolist(), settings, strict=True))
+    for row_logits, (seat, position, setting) in zip(adjusted, rows, strict=True):
+        if setting.is_adjusted:
+            _adjust(row_logits, state.offsets[seat], state.marks[seat], position, setting)
+
+    tops, tokens = adjusted.max(1)
+    is_finite = tops.isfinite() & ~logprobs[:, 0].isnan()
+    drawn = (is_finite & (temperatures > 0)).nonzero()[:, 0]
+    if len(drawn):
+        scores = ((adjusted - tops[:, None]) / scales)[drawn]
+        keys = _mix(state.keys[seats], positions.long())[drawn]
+        tokens[drawn] = _draw_truncated(scores, keys, [settings[row] for row in drawn.tolist()])
+    tokens *= is_finite
+
+    out[:, 0] = tokens
+    out[:, 1] = logprobs.gather(1, tokens[:, None])[:, 0].masked_fill(~is_finite, math.nan)
+    state.last_tokens[seats] = tokens.int()
+    for token, (seat, _, setting) in zip(tokens.tolist(), rows, strict=True):
+        if setting.is_adjusted:
+            is_first = not state.marks[seat, token] & GENERATED
+            charge = setting.frequency_penalty + is_first * setting.presence_penalty
+            state.offsets[seat, token] -= charge
+            state.marks[seat, token] |= SEEN | GENERATED
+
+
+def _adjust(
+    logits: torch.Tensor,
+    offsets: torch.Tensor,
+    marks: torch.Tensor,
+    position: int,
+    setting: Settings,
+) -> None:
+    penalty = setting.repetition_penalty
+    penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
+    logits.copy_(torch.where((marks & SEEN) != 0, penalised, logits) + offsets)
+    if position < setting.min_position:
+        logits.masked_fill_((marks & STOP) != 0, -math.inf)
+
+
+def _draw_truncated(
+    scores: torch.Tensor, keys: torch.Tensor, settings: list[Settings]
+) -> torch.Tensor:
+    """Draw from log-weights whose maximum is 0, after top-k, top-p and min-p in that order."""
+    vocab = scores.shape[1]
+    nuclei = scores.new_full((len(scores),), math.inf)
+    for index, (row, setting) in enumerate(zip(scores, settings, strict=True)):
+        if 0 < setting.top_k < vocab:
+            row.masked_fill_(row < row.topk(int(setting.top_k)).values[-1], -math.inf)
+        if setting.top_p < 1:
+            nuclei[index] = setting.top_p * row.exp().sum()
+        if setting.min_p > 0:
+            row.masked_fill_(row < math.log(setting.min_p), -math.inf)
+
+    tokens = _draw(scores, keys)
+    open_rows = nuclei.isfinite().nonzero()[:, 0]
+    while len(open_rows):
+        rest = scores[open_rows]
+        rest.masked_fill_(rest <= rest.gather(1, tokens[open_rows, None]), -math.inf)
+        mass = rest.exp().sum(1)
+        is_rejected = (mass >= nuclei[open_rows]) & (mass > 0)
+        open_rows = open_rows[is_rejected]
+        keys = _mix(keys, keys.new_tensor(vocab + math.ceil(vocab / CHUNK)))
+        tokens[open_rows] = _draw(rest[is_rejected], keys[open_rows])
+    return tokens
+
+
+def _draw(scores: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    rows, vocab = scores.shape
+    width = min(CHUNK, vocab)
+    chunked = functional.pad(scores, (0, -vocab % width), value=-math.inf).unflatten(1, (-1, width))
+    chunks, within = (torch.arange(size, device=scores.device) for size in chunked.shape[1:])
+    chunk = (chunked.exp().sum(2).log() + _gumbel(keys, vocab + chunks)).argmax(1)
+    candidates = chunked[torch.arange(rows, device=scores.device), chunk]
+    return chunk * CHUNK + (candidates + _gumbel(keys, chunk[:, None] * CHUNK + within)).argmax(1)
+
+
+def _gumbel(keys: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
+    uniform = (_shift_right(_mix(keys[:, None], counters), 32).float() + 0.5) * 2.0**-32
+    return -(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24))).log()
+
+
+def _mix(keys: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
+    """splitmix64, in int64 because torch has no arithmetic on uint64."""
+    x = keys + counters * (GOLDEN - 2**64)
+    x = (x ^ _shift_right(x, 30)) * (MIX_1 - 2**64)
+    x = (x ^ _shift_right(x, 27)) * (MIX_2 - 2**64)
+    return x ^ _shift_right(x, 31)
+
+
+def _shift_right(x: torch.Tensor, bits: int) -> torch.Tensor:
+    return (x >> bits) & (2 ** (64 - bits) - 1)

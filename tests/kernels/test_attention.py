@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+from sidecar.kernels import attention, attention_plan
+from sidecar.kernels.twins import attention as twin
+
+SHAPES = pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"),
+    [(2, 2, 16, None), (7, 1, 80, 40), (6, 2, 64, 5), (4, 2, 128, None), (8, 1, 256, None)],
+)
+
+
+def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens):
+    """Scattered pages that groups share, with NaN in every slot that no row has written."""
+    width = -(-max(kv_lens) // 16)
+    table = np.random.default_rng(0).permutation(len(kv_lens) * width).reshape(-1, width)
+    ends = np.cumsum(group_sizes)
+    for end, size, shared in zip(ends, group_sizes, shared_lens, strict=True):
+        table[end - size : end, : shared // 16] = table[end - size, : shared // 16]
+    is_written = torch.zeros(table.size, 16, dtype=torch.bool)
+    for pages, length in zip(table, kv_lens, strict=True):
+        is_written[pages.repeat(16)[:length], np.arange(length) % 16] = True
+    kv = target.randn(2, table.size, kv_heads, 16, dim)
+    kv.masked_fill_(~is_written[:, None, :, None].to(target.device), float("nan"))
+    return kv, target.ints(table)
+
+
+def twin_attention(q, kv, table, query_lens, kv_lens, window):
+    outs = []
+    for row, queries in enumerate(q.float().split(query_lens.tolist())):
+        lens = torch.tensor(kv_lens[row : row + 1], device=q.device)
+        gather = twin.locate_keys(kv, table[row : row + 1], lens, len(queries), window)
+        outs.append(twin.attend(queries, kv.float(), gather))
+    return torch.cat(outs)
+
+
+@SHAPES
+def test_prefill_and_extend(target, heads, kv_heads, dim, window):
+    query_lens, kv_lens = np.array([70, 1, 33, 16]), np.array([70, 1, 150, 32])
+    kv, table = paged_cache(target, kv_heads, dim, kv_lens, [4], [0])
+    q = target.randn(query_lens.sum(), heads, dim)
+    positions = np.concatenate(
+        [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
+    )
+    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim * q.element_size())
+    items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
+    out = attention.prefill_attention(
+        q, kv, table, target.ints(positions), target.ints(items), window, tiling
+    )
+    target.assert_close(out, twin_attention(q, kv, table, query_lens, kv_lens, window))
+
+
+@SHAPES
+def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, window):
+    kv_lens = np.array([1, *range(161, 171), 400, 49, 90])
+    group_sizes, shared_lens = np.array([1, 10, 1, 2]), np.array([0, 160, 0, 48])
+    kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens)
+    q = target.randn(20, heads, dim)
+    tiling = attention_plan.decode_tiling(heads // kv_heads, dim * q.element_size(), kv_heads, 6)
+    items, part_starts = attention_plan.plan_decode(
+        kv_lens, group_sizes, shared_lens, table.shape[1], tiling, padded_rows=20
+    )
+    out = attention.decode_attention(
+        q, kv, table, target.ints(kv_lens - 1), target.ints(items), target.ints(part_starts),
+        window, tiling,
+    )  # fmt: skip
+    expected = twin_attention(q[:14], kv, table, np.ones(14, int), kv_lens, window)
+    target.assert_close(out[:14], expected)
+    assert not out[14:].any()
+
+
+def test_twin_equals_the_float64_formula():
+    torch.manual_seed(0)
+    kv, q = torch.randn(2, 3, 2, 16, 8), torch.randn(5, 4, 8)
+    table = torch.tensor([[2, 0]])
+    out = twin.attend(q, kv, twin.locate_keys(kv, table, torch.tensor([20]), 5, window=7))
+    keys, values = kv[:, table[0]].double().transpose(1, 2).flatten(2, 3)
+    for token, position in enumerate(range(15, 20)):
+        for head in range(4):
+            seen = slice(position - 6, position + 1)
+            weights = (keys[head // 2, seen] @ q[token, head].double() / 8**0.5).softmax(0)
+            expected = weights @ values[head // 2, seen]
+            torch.testing.assert_close(out[token, head], expected.float())
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    groups=st.lists(
+        st.tuples(st.integers(0, 40), st.lists(st.integers(1, 900), min_size=1, max_size=40)),
+        min_size=1,
+        max_size=6,
+    ),
+    group=st.sampled_from([1, 2, 4, 7, 8, 16, 40]),
+    multiprocessors=st.sampled_from([1, 20, 132]),
+)
+def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(groups, group, multiprocessors):
+    kv_lens = np.array([16 * pages + own for pages, owns in groups for own in owns])
+    sizes = np.array([len(owns) for _, owns in groups])
+    shared = np.array([16 * pages for pages, _ in groups])
+    tiling = attention_plan.decode_tiling(group, 256, 4, multiprocessors)
+    items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, len(kv_lens))
+
+    reads = np.zeros((len(kv_lens), kv_lens.max()), int)
+    parts = []
+    for first, count, start, end, _, part in items:
+        reads[first : first + count, start:end] += 1
+        parts += (part_starts[first : first + count] + part).tolist()
+    assert (reads == (np.arange(kv_lens.max()) < kv_lens[:, None])).all()
+    assert sorted(parts) == list(range(part_starts[-1]))
+    assert part_starts[-1] <= tiling.max_parts(len(kv_lens))
+    assert items[:, 1].max() <= tiling.tokens_per_tile
