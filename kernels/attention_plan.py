@@ -35,17 +35,19 @@ class Tiling:
         return 2 * rows + self.target_items * min(rows, self.tokens_per_tile)
 
 
-def prefill_tiling(group: int, head_bytes: int) -> Tiling:
-    is_small = head_bytes <= 256
+def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
+    is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
     lanes = max(128 if is_small else 32, _next_power_of_2(group))
     keys, warps, stages = (64, 8, 3) if is_small else (32, 4, 1)
     return Tiling(group, lanes, lanes, keys, warps, stages)
 
 
-def decode_tiling(group: int, head_bytes: int, kv_heads: int, multiprocessors: int) -> Tiling:
-    is_small = head_bytes <= 256
+def decode_tiling(
+    group: int, dim: int, itemsize: int, kv_heads: int, multiprocessors: int
+) -> Tiling:
+    is_small = dim <= 128 and itemsize == 2
     narrow = max(16, _next_power_of_2(group))
-    wide = max(narrow, 32) if is_small else narrow
+    wide = max(narrow, 32) if dim <= 128 else narrow
     keys, stages = (64, 3) if is_small else (32, 1)
     return Tiling(group, narrow, wide, keys, 4, stages, max(6 * multiprocessors // kv_heads, 1))
 

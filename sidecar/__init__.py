@@ -1,0 +1,24 @@
+"""A rollout engine for RL on language models, on the trainer's GPU.
+
+The names here are the public interface. Submodules are private.
+"""
+
+from sidecar.engine import Engine
+from sidecar.errors import (
+    ConfigError,
+    EngineStateError,
+    RequestError,
+    SidecarError,
+    WeightUpdateError,
+)
+from sidecar.version import __version__
+
+__all__ = [
+    "ConfigError",
+    "Engine",
+    "EngineStateError",
+    "RequestError",
+    "SidecarError",
+    "WeightUpdateError",
+    "__version__",
+]

@@ -1,11 +1,17 @@
+import functools
 import os
 
 import pytest
 import torch
 
-# Triton reads this when a kernel is defined, so it is set before any test module is imported.
+# Triton reads this when a kernel is defined, so it is set before any is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.tiny")
+
+import sidecar  # noqa: E402
+from tests.tiny import make_tiny, save_byte_tokenizer  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -13,3 +19,56 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def tinies(tmp_path_factory):
+    @functools.cache
+    def get(family, **overrides):
+        tiny = make_tiny(tmp_path_factory.mktemp(family), family, **overrides)
+        save_byte_tokenizer(tiny.path)
+        return tiny
+
+    return get
+
+
+@pytest.fixture
+def tiny(tinies):
+    return tinies("llama")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def start_on_cpu():
+    """Starts small engines, and shuts them down after the test."""
+    engines = []
+
+    def start(tiny, **arguments):
+        defaults = {
+            "device": "cpu", "random_seed": 0, "max_total_tokens": 4096, "max_running_requests": 32,
+        }  # fmt: skip
+        engines.append(sidecar.Engine(getattr(tiny, "path", tiny), **defaults | arguments))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.shutdown()
+
+
+@pytest.fixture
+def start(start_on_cpu, device):
+    return functools.partial(start_on_cpu, device=device)
+
+
+@pytest.fixture
+def engine(start, tiny):
+    return start(tiny)
+
+
+@pytest.fixture
+def cpu_engine(start_on_cpu, tiny):
+    return start_on_cpu(tiny)

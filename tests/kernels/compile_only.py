@@ -47,9 +47,9 @@ def main():
     ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
     for dtype, dim, window in [(x.dtype, 128, None), (x.dtype, 256, 9), (torch.float32, 64, 9)]:
         q, kv = torch.zeros(4, 4, dim, dtype=dtype), torch.zeros(2, 1, 2, 16, dim, dtype=dtype)
-        tiling = attention_plan.prefill_tiling(2, dim * dtype.itemsize)
+        tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
         attention.prefill_attention(q, kv, ints, ints, ints, window, tiling)
-        tiling = attention_plan.decode_tiling(2, dim * dtype.itemsize, 2, 132)
+        tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, 2, 132)
         attention.decode_attention(q, kv, ints, ints, ints, ints, window, tiling)
 
 

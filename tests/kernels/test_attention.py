@@ -47,7 +47,7 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, window):
     positions = np.concatenate(
         [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
     )
-    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim * q.element_size())
+    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size())
     items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
     out = attention.prefill_attention(
         q, kv, table, target.ints(positions), target.ints(items), window, tiling
@@ -61,7 +61,7 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, w
     group_sizes, shared_lens = np.array([1, 10, 1, 2]), np.array([0, 160, 0, 48])
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens)
     q = target.randn(20, heads, dim)
-    tiling = attention_plan.decode_tiling(heads // kv_heads, dim * q.element_size(), kv_heads, 6)
+    tiling = attention_plan.decode_tiling(heads // kv_heads, dim, q.element_size(), kv_heads, 6)
     items, part_starts = attention_plan.plan_decode(
         kv_lens, group_sizes, shared_lens, table.shape[1], tiling, padded_rows=20
     )
@@ -102,7 +102,7 @@ def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(groups, group, m
     kv_lens = np.array([16 * pages + own for pages, owns in groups for own in owns])
     sizes = np.array([len(owns) for _, owns in groups])
     shared = np.array([16 * pages for pages, _ in groups])
-    tiling = attention_plan.decode_tiling(group, 256, 4, multiprocessors)
+    tiling = attention_plan.decode_tiling(group, 128, 2, 4, multiprocessors)
     items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, len(kv_lens))
 
     reads = np.zeros((len(kv_lens), kv_lens.max()), int)

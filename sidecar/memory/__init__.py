@@ -1,0 +1,1 @@
+"""The memory that the engine borrows from the trainer."""

@@ -1,0 +1,30 @@
+"""What a device has free, and how to hand back what torch has cached."""
+
+import psutil
+import torch
+
+from sidecar.errors import EngineStateError
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def empty_cache(device: torch.device) -> None:
+    """Torch keeps freed blocks for the stream that used them, where nobody else can have them."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def require_free(device: torch.device, num_bytes: int, purpose: str) -> None:
+    if (free := free_bytes(device)) < num_bytes:
+        raise EngineStateError(
+            f"not enough memory for {purpose}: it takes {gib(num_bytes)}, "
+            f"and {device} has {gib(free)} free"
+        )
+
+
+def gib(num_bytes: float) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB"

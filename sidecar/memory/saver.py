@@ -1,0 +1,79 @@
+"""Regions that keep their addresses, through torch_memory_saver.
+
+The library calls `exit(1)` on a repeated pause or resume, on a failed allocation, and when one of
+its pools is destroyed. This module makes sure that it meets none of these.
+"""
+
+import ctypes
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.memory.device import require_free
+from sidecar.memory.region import Region
+
+_MARGIN_BYTES = 128 * 2**20  # for the allocator's rounding and the driver's page tables
+
+
+class SaverRegion(Region):
+    keeps_addresses = True
+
+    def __init__(self, tag: str, device: torch.device) -> None:
+        super().__init__(tag, device)
+        self._saver = _start_saver()
+        self._unique_tag = f"sidecar-{tag}-{uuid.uuid4().hex}"  # tags span the whole process
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        with self.adopting(math.prod(shape) * dtype.itemsize):
+            return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @contextmanager
+    def adopting(self, max_bytes: int) -> Iterator[None]:
+        """Whatever this thread allocates in the scope, up to `max_bytes`, joins the region."""
+        require_free(self.device, max_bytes + _MARGIN_BYTES, self.tag)
+        reserved = torch.cuda.memory_reserved(self.device)
+        try:
+            with self._saver.region(tag=self._unique_tag):
+                yield
+        finally:
+            self.num_bytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)
+
+    def release(self) -> None:
+        if self.is_resident:
+            self._saver.pause(self._unique_tag)
+            self.is_resident = False
+
+    def resume(self) -> None:
+        if not self.is_resident:
+            require_free(self.device, self.num_bytes + _MARGIN_BYTES, self.tag)
+            self._saver.resume(self._unique_tag)
+            self.is_resident = True
+
+
+def _start_saver() -> Any:
+    try:
+        from torch_memory_saver import TorchMemorySaver
+    except ImportError as problem:
+        raise ConfigError(
+            "enable_memory_saver needs another package: pip install torch-memory-saver"
+        ) from problem
+    saver = TorchMemorySaver()
+    saver.hook_mode = "torch"  # needs no LD_PRELOAD
+    # Its pools must outlive even the interpreter. Once paused, they hold only addresses.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(saver))
+
+    # It refuses expandable segments on its first use, by this variable alone, although its own
+    # pools never use them. Torch has read the variable by now.
+    allocator_settings = os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+    try:
+        saver.pause(f"sidecar-nothing-{uuid.uuid4().hex}")
+    finally:
+        if allocator_settings is not None:
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator_settings
+    return saver

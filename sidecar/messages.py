@@ -1,0 +1,60 @@
+"""What passes between the engine's facade and its core."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sidecar.sampling_params import SamplingParams
+
+FinishReason = dict[str, Any]  # as in a reply's `meta_info`
+
+
+class LogprobOptions(NamedTuple):
+    prompt_start: int | None = None  # score the prompt's tokens after this position
+    top_k: int = 0
+    token_ids: tuple[int, ...] = ()
+
+    @property
+    def wants_alternatives(self) -> bool:
+        return bool(self.top_k or self.token_ids)
+
+
+class Alternatives(NamedTuple):
+    """Logprobs of other tokens at one position, as `(logprob, token)`."""
+
+    top: list[tuple[float, int]]
+    named: list[tuple[float, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """One sample to generate, already checked."""
+
+    rid: str
+    prompt: array  # of int32; never changed, since samples share it
+    params: SamplingParams
+    noise_key: int
+    logprobs: LogprobOptions | None = None
+    stream: bool = False
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a request has produced since its last report."""
+
+    rid: str
+    tokens: list[int]
+    logprobs: list[float]
+    alternatives: list[Alternatives]
+    prompt_logprobs: list[float]
+    prompt_alternatives: list[Alternatives]
+    cached_tokens: int
+    num_retractions: int
+    version_starts: list[tuple[str, int]]  # each weight version, and its first output token
+    weight_version: str
+    finish_reason: FinishReason | None
+
+
+# Takes a call's reports, or the error that ends the call. It runs on the core's thread.
+Sink = Callable[[Progress | Exception], None]

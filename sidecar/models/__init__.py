@@ -1,0 +1,1 @@
+"""Architectures, under Hugging Face's parameter names."""

@@ -1,0 +1,25 @@
+"""Warnings and log lines, without touching the process's own settings for either."""
+
+import inspect
+import logging
+import warnings
+
+
+def warn(message: str) -> None:
+    """Warn from the line of the caller's program that called into the engine."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("sidecar.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def engine_logger(level: str) -> logging.Logger:
+    """A logger with a level of its own, whose records go to the handlers of "sidecar"."""
+    logger = logging.Logger("sidecar", level.upper())
+    logger.parent = logging.getLogger("sidecar")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[sidecar] %(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False
+    return logger

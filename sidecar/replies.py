@@ -1,0 +1,136 @@
+"""Shapes the core's reports into SGLang's replies."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sidecar.messages import Alternatives, Progress, Submission
+from sidecar.text.detokenizer import Detokenizer, find_new, without_partial_stop
+from sidecar.text.tokenizer import Tokenizer
+
+Reply = dict[str, Any]
+
+
+class ReplyBuilder:
+    """Gathers one sample's reports. With `is_incremental`, a reply has only what is new."""
+
+    def __init__(
+        self, submission: Submission, tokenizer: Tokenizer | None, is_incremental: bool
+    ) -> None:
+        self._submission = submission
+        self._is_incremental = is_incremental
+        self._started = time.perf_counter()
+        self._tokens: list[int] = []
+        self._outputs: dict[str, list[Any]] = {}
+        self._inputs: dict[str, list[Any]] | None = None
+        self._text = _Text(submission, tokenizer) if tokenizer else None
+        self._num_characters_sent = 0
+
+    def add(self, progress: Progress) -> Reply:
+        prompt = self._submission.prompt
+        start = len(self._tokens) if self._is_incremental else 0
+        self._tokens += progress.tokens
+        meta_info: dict[str, Any] = {
+            "id": progress.rid,
+            "finish_reason": progress.finish_reason,
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(self._tokens),
+            "cached_tokens": progress.cached_tokens,
+            "cached_tokens_details": None,
+            "reasoning_tokens": 0,
+            "num_retractions": progress.num_retractions,
+            "weight_version": progress.weight_version,
+            "weight_versions": _spans(progress.version_starts, len(self._tokens)),
+            **self._logprobs(progress, start),
+        }
+        if progress.finish_reason:
+            meta_info["e2e_latency"] = time.perf_counter() - self._started
+        reply = {
+            "prompt_ids": prompt.tolist(),
+            "output_ids": self._tokens[start:],
+            "meta_info": meta_info,
+        }
+        if self._text is None:
+            return reply
+        text = self._text.add(progress, self._tokens)
+        if self._is_incremental:
+            text, self._num_characters_sent = text[self._num_characters_sent :], len(text)
+        return {"text": text, **reply}
+
+    def _logprobs(self, progress: Progress, start: int) -> dict[str, list[Any]]:
+        options = self._submission.logprobs
+        if options is None:
+            return {}
+        if self._inputs is None:
+            first = options.prompt_start
+            scored = [] if first is None else self._submission.prompt[first:].tolist()
+            self._inputs = self._rows(
+                "input",
+                scored[: len(progress.prompt_logprobs) + 1],
+                [None, *progress.prompt_logprobs],
+                [None, *progress.prompt_alternatives],
+            )
+        new = self._rows("output", progress.tokens, progress.logprobs, progress.alternatives)
+        for key, rows in new.items():
+            self._outputs.setdefault(key, []).extend(rows)
+        return self._inputs | {key: rows[start:] for key, rows in self._outputs.items()}
+
+    def _rows(
+        self, side: str, tokens: list[int], logprobs: list[Any], alternatives: list[Any]
+    ) -> dict[str, list[Any]]:
+        def listed(pick: Callable[[Alternatives], list[tuple[float, int]]]) -> list[Any]:
+            return [
+                row and [(logprob, token, None) for logprob, token in pick(row)]
+                for row in alternatives[: len(tokens)]
+            ]
+
+        pairs = zip(logprobs, tokens, strict=False)
+        rows = {f"{side}_token_logprobs": [(logprob, token, None) for logprob, token in pairs]}
+        options = self._submission.logprobs
+        if options and options.top_k:
+            rows[f"{side}_top_logprobs"] = listed(lambda row: row.top)
+        if options and options.token_ids:
+            rows[f"{side}_token_ids_logprobs"] = listed(lambda row: row.named)
+        return rows
+
+
+class _Text:
+    """A sample's text. Trimming a stop changes the text only, never the token ids."""
+
+    def __init__(self, submission: Submission, tokenizer: Tokenizer) -> None:
+        self._params = params = submission.params
+        decode = partial(
+            tokenizer.decode,
+            skip_special=params.skip_special_tokens,
+            space_special=params.spaces_between_special_tokens,
+        )
+        self._start = partial(Detokenizer, decode, submission.prompt)
+        self._stream = self._start() if submission.stream else None
+
+    def add(self, progress: Progress, tokens: list[int]) -> str:
+        if self._stream and not progress.finish_reason:
+            self._stream.extend(progress.tokens)
+            held_back = () if self._params.no_stop_trim else self._params.stop
+            return without_partial_stop(self._stream.text, held_back)
+        matched = (
+            None if self._params.no_stop_trim else (progress.finish_reason or {}).get("matched")
+        )
+        text = self._decode(tokens[:-1] if isinstance(matched, int) else tokens)
+        if isinstance(matched, str):
+            start = find_new(text, matched, self._decode(tokens[:-1]))
+            return text[:start] if start >= 0 else text
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        detokenizer = self._start()
+        detokenizer.extend(tokens)
+        return detokenizer.text + detokenizer.pending
+
+
+def _spans(version_starts: list[tuple[str, int]], num_tokens: int) -> list[dict[str, Any]]:
+    ends = [start for _, start in version_starts[1:]] + [num_tokens]
+    return [
+        {"version": version, "start": start, "end": end}
+        for (version, start), end in zip(version_starts, ends, strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""Attention backends. Each prepares once for a batch, and then runs once for each layer."""

@@ -1,0 +1,25 @@
+"""What the runner needs from an attention backend."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from sidecar.runner.transfer import Arrays, Inputs
+from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+
+
+class Plan(NamedTuple):
+    arrays: Arrays  # travel to the device with the step's own, and come back as `Inputs`
+    attend: Callable[[Inputs, torch.Tensor, torch.Tensor, int | None], torch.Tensor]
+
+
+class AttentionBackend(Protocol):
+    def plan_prefill(self, batch: PrefillBatch) -> Plan: ...
+
+    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+        """With `graph_rows`, the batch is padded to so many rows and `attend` is captured once.
+
+        So only the plan's last array may change its size from step to step.
+        """
+        ...

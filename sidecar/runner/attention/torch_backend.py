@@ -1,0 +1,49 @@
+"""Attention through the kernels' twin. It runs anywhere, but never in a CUDA graph."""
+
+import numpy as np
+import torch
+
+from sidecar.kernels.twins import attention
+from sidecar.runner.attention.backend import Plan
+from sidecar.runner.transfer import Inputs
+from sidecar.scheduler.batch import Batch, DecodeBatch
+
+_MAX_GATHERED_KEYS = 16_384  # for one run of rows, padding included; it bounds the memory used
+
+
+class TorchAttention:
+    def plan_prefill(self, batch: Batch) -> Plan:
+        runs = _runs(batch.query_lens, batch.kv_lens)
+        token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
+        gathers: dict[int | None, list[attention.Gather]] = {}
+
+        def attend(
+            inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
+        ) -> torch.Tensor:
+            if window not in gathers:
+                table, kv_lens = inputs["page_table"], inputs["kv_lens"]
+                gathers[window] = [
+                    attention.locate_keys(kv, table[rows], kv_lens[rows], query_len, window)
+                    for rows, query_len in runs
+                ]
+            pairs = zip(q.split(token_counts), gathers[window], strict=True)
+            return torch.cat([attention.attend(queries, kv, gather) for queries, gather in pairs])
+
+        return Plan({"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
+
+    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+        return self.plan_prefill(batch)
+
+
+def _runs(query_lens: np.ndarray, kv_lens: np.ndarray) -> list[tuple[slice, int]]:
+    """Adjacent rows that can attend in one call, and how many queries each of them has."""
+    runs, start = [], 0
+    for end in range(1, len(kv_lens) + 1):
+        if (
+            end == len(kv_lens)
+            or query_lens[end] != query_lens[start]
+            or (end + 1 - start) * kv_lens[start : end + 1].max() > _MAX_GATHERED_KEYS
+        ):
+            runs.append((slice(start, end), int(query_lens[start])))
+            start = end
+    return runs

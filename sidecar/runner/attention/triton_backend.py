@@ -1,0 +1,52 @@
+"""Our own kernels. Decode reads a shared prompt once for its whole group."""
+
+import torch
+
+from sidecar.kernels import attention, attention_plan
+from sidecar.models.spec import ModelSpec
+from sidecar.runner.attention.backend import Plan
+from sidecar.runner.transfer import Inputs
+from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+
+
+class TritonAttention:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+        multiprocessors = 2  # in Triton's interpreter
+        if device.type == "cuda":
+            multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._prefill_tiling = attention_plan.prefill_tiling(*shape)
+        self._decode_tiling = attention_plan.decode_tiling(
+            *shape, spec.num_kv_heads, multiprocessors
+        )
+
+    def plan_prefill(self, batch: PrefillBatch) -> Plan:
+        items = attention_plan.plan_prefill(
+            batch.query_lens, batch.kv_lens, batch.page_table.shape[1], self._prefill_tiling
+        )
+        return Plan({"items": items, "page_table": batch.page_table}, self._prefill)
+
+    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+        rows, width = batch.page_table.shape
+        items, part_starts = attention_plan.plan_decode(
+            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, self._decode_tiling,
+            graph_rows or rows,
+        )  # fmt: skip
+        arrays = {"items": items, "part_starts": part_starts, "page_table": batch.page_table}
+        return Plan(arrays, self._decode)
+
+    def _prefill(
+        self, inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        return attention.prefill_attention(
+            q, kv, inputs["page_table"], inputs["positions"], inputs["items"], window,
+            self._prefill_tiling,
+        )  # fmt: skip
+
+    def _decode(
+        self, inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        return attention.decode_attention(
+            q, kv, inputs["page_table"], inputs["positions"], inputs["items"],
+            inputs["part_starts"], window, self._decode_tiling,
+        )  # fmt: skip

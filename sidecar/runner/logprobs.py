@@ -1,0 +1,81 @@
+"""Logprobs beyond the sampled token's: of prompts, of the top k, and of named tokens."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sidecar.messages import Alternatives, LogprobOptions
+from sidecar.runner.transfer import to_device, to_host
+from sidecar.scheduler.batch import PromptSpan
+from sidecar.scheduler.request import Request
+
+BLOCK_ROWS = 256  # so that no `tokens x vocabulary` matrix is built for a whole prompt
+
+
+class _Block(NamedTuple):
+    """Some rows' alternatives, on their way to the host."""
+
+    top_logprobs: torch.Tensor
+    top_ids: torch.Tensor
+    named_logprobs: torch.Tensor
+    named_ids: tuple[int, ...]
+
+    def read(self) -> list[Alternatives]:
+        rows = zip(*(tensor.tolist() for tensor in self[:3]), strict=True)
+        return [
+            Alternatives(
+                list(zip(top, ids, strict=True)), list(zip(named, self.named_ids, strict=True))
+            )
+            for top, ids, named in rows
+        ]
+
+
+class OutputAlternatives(NamedTuple):
+    requests: list[Request]
+    block: _Block  # one row for each request
+
+
+class PromptScores(NamedTuple):
+    requests: list[Request]  # all get all the rows
+    logprobs: torch.Tensor
+    block: _Block | None
+
+
+def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> Iterator[OutputAlternatives]:
+    rows_by_options = defaultdict(list)
+    for row, request in enumerate(samplers):
+        if request.logprob_options.wants_alternatives:
+            rows_by_options[request.logprob_options._replace(prompt_start=None)].append(row)
+    for options, all_rows in rows_by_options.items():
+        for start in range(0, len(all_rows), BLOCK_ROWS):
+            rows = all_rows[start : start + BLOCK_ROWS]
+            requests = [samplers[row] for row in rows]
+            scales = np.array([each.params.temperature or 1.0 for each in requests], np.float32)
+            scaled = logits[to_device(np.array(rows), logits.device)].float()
+            scaled /= to_device(scales, logits.device)[:, None]
+            yield OutputAlternatives(requests, _alternatives(scaled.log_softmax(1), options))
+
+
+def score_prompts(
+    hidden: torch.Tensor, spans: list[PromptSpan], head: Callable[[torch.Tensor], torch.Tensor]
+) -> Iterator[PromptScores]:
+    for span in spans:
+        options = span.requests[0].logprob_options
+        states = hidden[span.first_token :][: len(span.targets)]
+        targets = to_device(np.array(span.targets), hidden.device)
+        for rows, ids in zip(states.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
+            logprobs = head(rows).log_softmax(1, dtype=torch.float32)
+            yield PromptScores(
+                span.requests,
+                to_host(logprobs.gather(1, ids[:, None])[:, 0]),
+                _alternatives(logprobs, options) if options.wants_alternatives else None,
+            )
+
+
+def _alternatives(logprobs: torch.Tensor, options: LogprobOptions) -> _Block:
+    top = logprobs.topk(options.top_k)
+    named = logprobs[:, to_device(np.array(options.token_ids, np.int64), logprobs.device)]
+    return _Block(to_host(top.values), to_host(top.indices), to_host(named), options.token_ids)

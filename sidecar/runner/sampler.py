@@ -1,0 +1,86 @@
+"""Puts each request's sampling state on the device, where the kernel keeps it current."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from sidecar.kernels.sampling_state import GENERATED, SEEN, STOP, SamplingState, Settings
+from sidecar.memory.region import Region
+from sidecar.runner.transfer import to_device
+from sidecar.scheduler.request import Request
+
+STATE_BYTES_PER_TOKEN = 5  # of the vocabulary, for each seat
+
+
+class Sampler:
+    def __init__(self, num_seats: int, vocab_size: int, region: Region) -> None:
+        self.spare_seat = num_seats  # for padding rows
+        self._device = region.device
+        self._vocab_size = vocab_size
+        rows = num_seats + 1
+        self.state = SamplingState(
+            settings=region.empty(rows, len(Settings._fields), dtype=torch.float32),
+            keys=region.empty(rows, dtype=torch.int64),
+            last_tokens=region.empty(rows, dtype=torch.int32),
+            offsets=region.empty(rows, vocab_size, dtype=torch.float32),
+            marks=region.empty(rows, vocab_size, dtype=torch.uint8),
+        )
+        self.reset()
+
+    def reset(self) -> None:
+        """Fresh memory holds garbage. Only the spare seat is read before `seat` has filled it."""
+        self.state.settings.zero_()
+        self.state.last_tokens.zero_()
+
+    def seat(self, requests: list[Request]) -> None:
+        """Start from each request's tokens so far, which after a preemption include its output."""
+        settings = [_settings(request) for request in requests]
+        seats = self._ints([request.seat for request in requests])
+        self.state.settings[seats] = to_device(np.array(settings, np.float32), self._device)
+        self.state.keys[seats] = self._ints([request.noise_key for request in requests])
+        adjusted = [each for each, row in zip(requests, settings, strict=True) if row.is_adjusted]
+        if adjusted:
+            self._fill_tables(adjusted)
+
+    def _fill_tables(self, requests: list[Request]) -> None:
+        cells: dict[int, list[int]] = {SEEN: [], GENERATED: [], STOP: []}
+        offsets: dict[int, float] = {}
+        for request in requests:
+            params, row = request.params, request.seat * self._vocab_size
+            counts = Counter(request.tokens[request.prompt_len :])
+            cells[GENERATED] += [row + token for token in counts]
+            if params.repetition_penalty != 1:
+                cells[SEEN] += [row + token for token in set(request.tokens)]
+            if params.min_new_tokens:
+                cells[STOP] += [row + token for token in params.stop_token_ids]
+            offsets |= {row + token: bias for token, bias in params.logit_bias.items()}
+            for token, count in counts.items():
+                charge = params.presence_penalty + count * params.frequency_penalty
+                offsets[row + token] = offsets.get(row + token, 0.0) - charge
+
+        seats = self._ints([request.seat for request in requests])
+        marks = self.state.marks.index_fill_(0, seats, 0).view(-1)
+        for bit, marked in cells.items():
+            marks[self._ints(marked)] |= bit
+        values = to_device(np.fromiter(offsets.values(), np.float32), self._device)
+        self.state.offsets.index_fill_(0, seats, 0).view(-1)[self._ints(offsets)] = values
+
+    def _ints(self, values: Iterable[int]) -> torch.Tensor:
+        return to_device(np.fromiter(values, np.int64), self._device)
+
+
+def _settings(request: Request) -> Settings:
+    params = request.params
+    penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+    bans_stops = params.min_new_tokens and params.stop_token_ids
+    return Settings(
+        params.temperature,
+        max(params.top_k, 0),
+        params.top_p,
+        params.min_p,
+        *penalties,
+        min_position=min(request.prompt_len - 1 + params.min_new_tokens, request.max_len),
+        is_adjusted=bool(penalties != (1, 0, 0) or params.logit_bias or bans_stops),
+    )

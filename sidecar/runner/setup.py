@@ -1,0 +1,127 @@
+"""Settles what the caller's arguments left open, for this model and this machine."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.errors import ConfigError
+from sidecar.kernels.ops import Ops, torch_ops, triton_ops
+from sidecar.memory.budget import Footprint
+from sidecar.models.spec import ModelSpec
+from sidecar.runner.logprobs import BLOCK_ROWS
+from sidecar.runner.sampler import STATE_BYTES_PER_TOKEN
+
+_WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
+
+
+@dataclass(frozen=True)
+class Setup:
+    spec: ModelSpec
+    device: torch.device
+    dtype: torch.dtype
+    backend: str
+    context_length: int
+    num_seats: int
+    chunk_tokens: int
+    max_graph_rows: int  # 0 without graphs
+
+    def ops(self) -> Ops:
+        on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"
+        return torch_ops() if on_cpu_twins else triton_ops()
+
+    def activation_bytes(self, num_tokens: int) -> int:
+        """An upper bound for one forward pass. Doubled, as the allocator fragments."""
+        spec = self.spec
+        widths = 6 * spec.hidden_size + 3 * spec.mlp_size + 5 * spec.num_heads * spec.head_dim
+        workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
+        return 2 * num_tokens * widths * self.dtype.itemsize + workspace
+
+    def footprint(self) -> Footprint:
+        spec, size = self.spec, self.dtype.itemsize
+        return Footprint(
+            page=2 * spec.num_layers * spec.num_kv_heads * PAGE_SIZE * spec.head_dim * size,
+            per_seat_state=(self.num_seats + 1) * spec.vocab_size * (STATE_BYTES_PER_TOKEN + size),
+            activations=self.activation_bytes(max(self.chunk_tokens, self.num_seats))
+            + BLOCK_ROWS * spec.vocab_size * (8 + size),
+        )
+
+
+def settle(config: EngineConfig, spec: ModelSpec) -> Setup:
+    """Call this on the caller's thread, whose current CUDA device is the default."""
+    device = _device(config)
+    is_cuda = device.type == "cuda"
+    dtype = _dtype(config, spec, is_cuda)
+    backend = config.attention_backend or ("triton" if is_cuda else "torch_native")
+    _check_backend(backend, spec, dtype, is_cuda)
+    context_length = config.context_length or spec.max_positions
+    if context_length > spec.max_positions:
+        raise ConfigError(
+            f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
+        )
+    num_seats = config.max_running_requests or (512 if is_cuda else 64)
+    chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
+    has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
+    return Setup(
+        spec=spec,
+        device=device,
+        dtype=dtype,
+        backend=backend,
+        context_length=context_length,
+        num_seats=num_seats,
+        chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
+        max_graph_rows=min(config.cuda_graph_max_bs or num_seats, num_seats) if has_graphs else 0,
+    )
+
+
+def _device(config: EngineConfig) -> torch.device:
+    wants_gpu = torch.cuda.is_available() or config.base_gpu_id
+    device = torch.device(config.device or ("cuda" if wants_gpu else "cpu"))
+    if device.type == "cpu":
+        if config.base_gpu_id:
+            raise ConfigError(f"base_gpu_id={config.base_gpu_id} does not go with device='cpu'")
+        return device
+    if not torch.cuda.is_available():
+        raise ConfigError("a GPU was asked for, but torch finds none; pass device='cpu'")
+    indices = {device.index, config.base_gpu_id} - {None}
+    if len(indices) > 1:
+        raise ConfigError(f"device={config.device!r} and base_gpu_id={config.base_gpu_id} disagree")
+    index = indices.pop() if indices else torch.cuda.current_device()
+    if index is None or index >= torch.cuda.device_count():
+        raise ConfigError(f"there is no GPU {index}; torch finds {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
+
+
+def _dtype(config: EngineConfig, spec: ModelSpec, is_cuda: bool) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    stored = spec.hf_config.dtype
+    # Most CPUs are several times slower in half precision.
+    return stored if is_cuda and stored in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _check_backend(backend: str, spec: ModelSpec, dtype: torch.dtype, is_cuda: bool) -> None:
+    is_interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if backend != "torch_native" and not (is_cuda or is_interpreted):
+        raise ConfigError(f"attention_backend={backend!r} needs a GPU")
+    if backend == "triton" and spec.head_dim not in range(16, 257):
+        raise ConfigError(
+            f"the Triton kernels take head sizes from 16 to 256, not {spec.head_dim}; "
+            "pass attention_backend='torch_native'"
+        )
+    if backend == "flashinfer":
+        if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
+            raise ConfigError(
+                "FlashInfer takes bfloat16 or float16 and head sizes 64, 128 or 256, "
+                f"not {dtype} and {spec.head_dim}; pass attention_backend='triton'"
+            )
+        _require_package("flashinfer", "flashinfer-python")
+    if is_cuda:
+        _require_package("triton", "triton")
+
+
+def _require_package(module: str, distribution: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f"{module} is not installed: pip install {distribution}")

@@ -1,0 +1,53 @@
+"""The description of one step, from the scheduler to the runner."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sidecar.config import PAGE_SIZE
+from sidecar.scheduler.request import Request
+
+
+class PromptSpan(NamedTuple):
+    """Adjacent tokens of a batch whose logits score the prompt tokens that follow them."""
+
+    requests: list[Request]
+    first_token: int
+    targets: list[int]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Each row computes the last `query_lens` of its `kv_lens` tokens."""
+
+    query_lens: np.ndarray
+    kv_lens: np.ndarray
+    page_table: np.ndarray  # [row, page]; entries past a row's length mean nothing
+    samplers: list[Request]  # each gets one token from this step
+    seats: np.ndarray  # the samplers'
+
+    def token_places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each computed token's position in its sequence, and its slot in the KV pool."""
+        rows = np.repeat(np.arange(len(self.kv_lens)), self.query_lens)
+        positions = np.arange(len(rows)) + (self.kv_lens - self.query_lens.cumsum())[rows]
+        pages = self.page_table[rows, positions // PAGE_SIZE]
+        return positions, pages * PAGE_SIZE + positions % PAGE_SIZE
+
+
+@dataclass(slots=True)
+class PrefillBatch(Batch):
+    """A row may read pages that another row of the same batch writes."""
+
+    token_ids: np.ndarray
+    sampler_rows: np.ndarray  # a group's members all draw from their one row
+    page_copies: list[tuple[int, int]]  # (source, target): members' own copies of a last page
+    scored_spans: list[PromptSpan]
+
+
+@dataclass(slots=True)
+class DecodeBatch(Batch):
+    """One row for each sampler. Its input is its seat's last token, which is on the device."""
+
+    group_sizes: np.ndarray  # runs of adjacent rows
+    shared_lens: np.ndarray  # leading tokens for which a run has the same pages

@@ -1,0 +1,116 @@
+"""Who holds which page of KV, and the radix tree that finds pages by their tokens."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from sidecar.config import PAGE_SIZE
+
+SCRATCH_PAGE = 0  # padding rows write here; it is never handed out
+_ROOT = -1
+
+_Edge = tuple[int, bytes]  # the parent page, and the tokens of the child
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+class PagePool:
+    """Reference-counted pages. A page that nobody holds is free or, if in the tree, evictable.
+
+    Each edge of the tree is one full page of tokens. Whoever holds a tree page also holds its
+    ancestors, and lets go of them deepest first, so the least recently used page is always a leaf.
+    """
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.holders = np.zeros(num_pages + 1, np.int32)
+        self._free = list(range(num_pages, SCRATCH_PAGE, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._children: dict[_Edge, int] = {}
+        self._edges: dict[int, _Edge] = {}
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + len(self._evictable)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._edges)
+
+    def allocate(self, count: int) -> list[int]:
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.holders[pages] = 1
+        return pages
+
+    def hold(self, pages: Sequence[int] | np.ndarray) -> None:
+        ids = np.asarray(pages, np.int64)
+        for page in ids[self.holders[ids] == 0].tolist():
+            del self._evictable[page]
+        self.holders[ids] += 1
+
+    def drop(self, pages: Sequence[int] | np.ndarray) -> None:
+        ids = np.asarray(pages, np.int64)[::-1]
+        self.holders[ids] -= 1
+        for page in ids[self.holders[ids] == 0].tolist():
+            if page in self._edges:
+                self._evictable[page] = None
+            else:
+                self._free.append(page)
+
+    def match(self, tokens: array, max_tokens: int) -> list[int]:
+        """The cached pages that spell the start of `tokens`, up to `max_tokens` of them."""
+        path, parent = [], _ROOT
+        for index in range(max_tokens // PAGE_SIZE):
+            child = self._children.get(_edge(parent, tokens, index))
+            if child is None:
+                break
+            path.append(parent := child)
+        return path
+
+    def publish(self, tokens: array, pages: list[int], num_published: int) -> int:
+        """Add a holder's full `pages` to the tree, and return how many of them are in it now.
+
+        The first `num_published` already are. It stops where the tree has its own copy, which the
+        caller does not hold.
+        """
+        for index in range(num_published, len(pages)):
+            parent = pages[index - 1] if index else _ROOT
+            if self._link(_edge(parent, tokens, index), pages[index]) != pages[index]:
+                return index
+        return len(pages)
+
+    def retire(self, tokens: array, pages: list[int], num_published: int, num_full: int) -> None:
+        """Drop `pages`, and leave the first `num_full` cached, or the tree's copies of them."""
+        path = pages[:num_published]
+        for index in range(num_published, num_full):
+            if self.holders[pages[index]] > 1:
+                break  # left to its last holder: the others don't hold the ancestors it would get
+            path.append(self._link(_edge(path[-1] if path else _ROOT, tokens, index), pages[index]))
+        self.hold(path[num_published:])
+        self.drop(pages[num_published:])
+        self.drop(path)
+
+    def forget(self) -> None:
+        """Empty the tree. Held pages stay with their holders, who must not publish them again."""
+        self._free += self._evictable
+        self._evictable.clear()
+        self._children.clear()
+        self._edges.clear()
+
+    def _link(self, edge: _Edge, page: int) -> int:
+        child = self._children.setdefault(edge, page)
+        self._edges[child] = edge
+        return child
+
+    def _evict(self) -> int:
+        page, _ = self._evictable.popitem(last=False)
+        del self._children[self._edges.pop(page)]
+        return page
+
+
+def _edge(parent: int, tokens: array, index: int) -> _Edge:
+    return parent, tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()

@@ -1,0 +1,91 @@
+"""One sample, from its submission to its last token."""
+
+from collections.abc import Callable
+
+from sidecar.messages import Alternatives, FinishReason, LogprobOptions, Progress, Sink, Submission
+
+NO_SEAT = -1
+
+
+class Request:
+    def __init__(
+        self,
+        submission: Submission,
+        sink: Sink,
+        find_stop_string: Callable[[int], str | None] | None = None,
+    ) -> None:
+        self.rid = submission.rid
+        self.params = submission.params
+        self.noise_key = submission.noise_key
+        self.logprob_options = submission.logprobs or LogprobOptions()
+        self.stream = submission.stream
+        self.sink = sink
+        self._find_stop_string = find_stop_string
+
+        self.tokens = submission.prompt[:]  # the prompt, and then the output
+        self.prompt_len = len(self.tokens)
+        self.logprobs: list[float] = []
+        self.alternatives: list[Alternatives] = []
+        self.prompt_logprobs: list[float] = []
+        self.prompt_alternatives: list[Alternatives] = []
+        self.version_starts: list[tuple[str, int]] = []
+        self.finish_reason: FinishReason | None = None
+        self.num_reported = 0
+        self.cached_tokens = 0
+        self.num_retractions = 0
+        self.has_started = False
+
+        # Set by the scheduler while the request runs.
+        self.seat = NO_SEAT
+        self.max_len = 0  # of prompt and output together
+        self.num_published = 0  # leading pages that are in the radix tree
+        self.is_cacheable = True
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first prompt position whose logits are still wanted, to score the token after it."""
+        start = self.logprob_options.prompt_start
+        if start is None or start + len(self.prompt_logprobs) >= self.prompt_len - 1:
+            return None
+        return start + len(self.prompt_logprobs)
+
+    def append(self, token: int, logprob: float, weight_version: str) -> FinishReason | None:
+        """Take a sampled token, and say why the request ends with it, if it does."""
+        if len(self.tokens) >= self.max_len:  # no new tokens were asked for
+            return self.length_reason()
+        if not self.version_starts or self.version_starts[-1][0] != weight_version:
+            self.version_starts.append((weight_version, self.num_generated))
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self.params.stop_token_ids:
+            return {"type": "stop", "matched": token}
+        if self._find_stop_string:
+            stop = self._find_stop_string(token)
+            if stop and self.num_generated > self.params.min_new_tokens:
+                return {"type": "stop", "matched": stop}
+        return self.length_reason() if len(self.tokens) == self.max_len else None
+
+    def length_reason(self) -> FinishReason:
+        return {"type": "length", "length": self.num_generated}
+
+    def report(self, weight_version: str) -> None:
+        start, self.num_reported = self.num_reported, self.num_generated
+        self.sink(
+            Progress(
+                rid=self.rid,
+                tokens=self.tokens[self.prompt_len + start :].tolist(),
+                logprobs=self.logprobs[start:],
+                alternatives=self.alternatives[start : self.num_generated],
+                prompt_logprobs=[] if start else self.prompt_logprobs,
+                prompt_alternatives=[] if start else self.prompt_alternatives,
+                cached_tokens=self.cached_tokens,
+                num_retractions=self.num_retractions,
+                version_starts=list(self.version_starts),
+                weight_version=weight_version,
+                finish_reason=self.finish_reason,
+            )
+        )

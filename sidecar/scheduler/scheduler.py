@@ -1,0 +1,275 @@
+"""Admission, chunked prefill, decode and preemption.
+
+Counters advance when a step is scheduled, not when it ends. Steps run in order, so a later step may
+rely on what an earlier one will have written, and the host can stay a step ahead of the device.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sidecar.config import PAGE_SIZE
+from sidecar.messages import FinishReason
+from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch, PromptSpan
+from sidecar.scheduler.groups import find_groups
+from sidecar.scheduler.pages import PagePool, pages_for
+from sidecar.scheduler.request import NO_SEAT, Request
+from sidecar.scheduler.waiting import WaitingQueue
+
+_LOOKAHEAD_PAGES = 2  # admission leaves each request this much room to grow, so it doesn't thrash
+
+
+@dataclass(frozen=True)
+class Limits:
+    num_pages: int
+    num_seats: int
+    context_length: int
+    chunk_tokens: int
+    shares_prefixes: bool
+
+
+@dataclass
+class _Chunk:
+    group: list[Request]  # the first member computes for all
+    start: int
+    end: int
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.num_pages)
+        self.waiting = WaitingQueue(forms_groups=limits.shares_prefixes)
+        self.running: dict[int, Request] = {}  # by seat, oldest first
+        self._prefilling: list[Request] = []  # the group whose prompt is partly computed
+
+        self._free_seats = list(range(limits.num_seats))[::-1]
+        self._table = np.zeros((limits.num_seats, pages_for(limits.context_length)), np.int32)
+        self._num_pages = np.zeros(limits.num_seats, np.int64)
+        self._num_computed = np.zeros(limits.num_seats, np.int64)
+        self._max_computed = np.zeros(limits.num_seats, np.int64)  # the last token needs no KV
+
+        self._decoding = np.zeros(0, np.int64)  # seats, in the order of the radix tree
+        self._decode_groups: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens of KV that one request can have."""
+        return self.limits.num_pages * PAGE_SIZE
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
+        groups = list(self.waiting.group(requests).items())
+        if self.limits.shares_prefixes:
+            groups.sort(key=lambda item: (-len(self._match(item[1][0])), item[1][0].tokens))
+        for key, group in groups:
+            self.waiting.push_back(key, group)
+
+    def schedule(self, *, is_settled: bool, admits_new: bool = True) -> Batch | None:
+        """The next step, or None if there is none until the tokens in flight have come back.
+
+        `is_settled` says that none are in flight. Only then can a request be preempted.
+        """
+        return self._schedule_prefill(admits_new) or self._schedule_decode(is_settled)
+
+    def finish(self, request: Request, reason: FinishReason) -> None:
+        """End a running request, and cache what it computed."""
+        request.finish_reason = reason
+        self._unseat(request)
+
+    def abort(self, requests: Iterable[Request], reason: FinishReason) -> None:
+        """End requests wherever they are. No step may be in flight."""
+        if self._prefilling:
+            self._requeue(self._prefilling)
+        for request in requests:
+            request.finish_reason = dict(reason)
+            if request.seat != NO_SEAT:
+                self._unseat(request)
+        self.waiting.discard_finished()
+
+    def flush_cache(self) -> None:
+        """Forget all cached KV. Running requests keep theirs, but it is never cached."""
+        if self._prefilling:
+            self._requeue(self._prefilling)
+        self.pool.forget()
+        for request in self.running.values():
+            request.is_cacheable = False
+
+    def _schedule_prefill(self, admits_new: bool) -> PrefillBatch | None:
+        chunks: list[_Chunk] = []
+        budget = self.limits.chunk_tokens
+        while budget and (group := self._prefilling or self._admit(admits_new)):
+            leader = group[0]
+            start = int(self._num_computed[leader.seat])
+            end = min(len(leader.tokens), start + budget)
+            budget -= end - start
+            chunks.append(_Chunk(group, start, end))
+            self._num_computed[leader.seat] = end
+            if leader.is_cacheable:
+                full_pages = self._table[leader.seat, : end // PAGE_SIZE].tolist()
+                published = self.pool.publish(leader.tokens, full_pages, leader.num_published)
+                for member in group:
+                    member.num_published = published
+            self._prefilling = group if end < len(leader.tokens) else []
+        return self._prefill_batch(chunks) if chunks else None
+
+    def _admit(self, admits_new: bool) -> list[Request]:
+        """Seat the first waiting group, or as much of it as will ever fit, and give it pages."""
+        if not self.waiting or not self._free_seats:
+            return []
+        candidates = self.waiting.head
+        leader = candidates[0]
+        if not (admits_new or leader.has_started):
+            return []
+        if len(self._free_seats) < min(len(candidates), self.limits.num_seats // 8):
+            return []  # seats free up soon, and a whole group costs one prefill
+
+        num_tokens = len(leader.tokens)
+        num_full, has_tail = num_tokens // PAGE_SIZE, int(num_tokens % PAGE_SIZE > 0)
+        cached = self._match(leader)
+        room = self.pool.num_available - int((self.pool.holders[cached] == 0).sum())
+        room -= num_full - len(cached) + self._pages_to_grow()
+        count = 0
+        for request in candidates[: len(self._free_seats)]:
+            request.max_len = self._max_len(request)
+            growth = max(pages_for(request.max_len - 1) - num_full - has_tail, 0)
+            room -= has_tail + min(growth, _LOOKAHEAD_PAGES)
+            if room < 0 and (count or self.running):
+                break
+            count += 1
+        if not count:
+            return []
+
+        self.pool.hold(cached)
+        shared = cached + self.pool.allocate(num_full - len(cached))
+        group = self.waiting.pop(count)
+        for request in group:
+            if request is not leader:
+                self.pool.hold(shared)
+            self._seat(request, shared + self.pool.allocate(has_tail), len(cached))
+            if not request.has_started:
+                request.has_started = True
+                request.cached_tokens = len(cached) * PAGE_SIZE if request is leader else num_tokens
+        return group
+
+    def _match(self, request: Request) -> list[int]:
+        """Cached pages, short of the positions whose logits are needed."""
+        unscored = request.first_unscored
+        limit = len(request.tokens) - 1 if unscored is None else unscored
+        return self.pool.match(request.tokens, limit)
+
+    def _max_len(self, request: Request) -> int:
+        wanted = request.params.max_new_tokens
+        room = min(self.limits.context_length, self.capacity + 1)
+        return room if wanted is None else min(room, request.prompt_len + wanted)
+
+    def _pages_to_grow(self) -> int:
+        """What admission leaves for the running requests. An empty seat counts 0."""
+        remaining = -(-self._max_computed // PAGE_SIZE) - self._num_pages
+        return int(remaining.clip(0, _LOOKAHEAD_PAGES).sum())
+
+    def _seat(self, request: Request, pages: list[int], num_cached_pages: int) -> None:
+        request.seat = seat = self._free_seats.pop()
+        request.num_published = num_cached_pages
+        request.is_cacheable = self.limits.shares_prefixes
+        self.running[seat] = request
+        self._table[seat, : len(pages)] = pages
+        self._num_pages[seat] = len(pages)
+        self._num_computed[seat] = num_cached_pages * PAGE_SIZE
+        self._max_computed[seat] = request.max_len - 1
+
+    def _unseat(self, request: Request) -> None:
+        seat, request.seat = request.seat, NO_SEAT
+        pages = self._table[seat, : self._num_pages[seat]]
+        if request.is_cacheable:
+            num_full = min(int(self._num_computed[seat]), len(request.tokens)) // PAGE_SIZE
+            self.pool.retire(request.tokens, pages.tolist(), request.num_published, num_full)
+        else:
+            self.pool.drop(pages)
+        del self.running[seat]
+        self._free_seats.append(seat)
+        self._num_pages[seat] = self._max_computed[seat] = 0
+        self._keep_decoding(self._decoding != seat)
+
+    def _requeue(self, group: list[Request]) -> None:
+        for request in group:
+            self._unseat(request)
+        self.waiting.push_front(group)
+        self._prefilling = []
+
+    def _prefill_batch(self, chunks: list[_Chunk]) -> PrefillBatch:
+        samplers: list[Request] = []
+        token_ids, sampler_rows, page_copies, spans = [], [], [], []
+        num_tokens = 0
+        for row, chunk in enumerate(chunks):
+            leader, *followers = chunk.group
+            token_ids.append(np.frombuffer(leader.tokens[chunk.start : chunk.end], np.int32))
+            if (unscored := leader.first_unscored) is not None:
+                first = max(unscored, chunk.start)
+                if targets := leader.tokens[first + 1 : chunk.end + 1].tolist():
+                    spans.append(PromptSpan(chunk.group, num_tokens + first - chunk.start, targets))
+            num_tokens += chunk.end - chunk.start
+            if chunk.end == len(leader.tokens):
+                samplers += chunk.group
+                sampler_rows += [row] * len(chunk.group)
+                self._num_computed[[member.seat for member in followers]] = chunk.end
+                if chunk.end % PAGE_SIZE:
+                    tails = self._table[:, chunk.end // PAGE_SIZE]
+                    page_copies += [(tails[leader.seat], tails[each.seat]) for each in followers]
+
+        seats = np.array([request.seat for request in samplers], np.int64)
+        self._start_decoding(seats)
+        kv_lens = np.array([chunk.end for chunk in chunks])
+        leader_seats = [chunk.group[0].seat for chunk in chunks]
+        return PrefillBatch(
+            query_lens=kv_lens - [chunk.start for chunk in chunks],
+            kv_lens=kv_lens,
+            page_table=self._table[leader_seats, : pages_for(kv_lens.max())],
+            samplers=samplers,
+            seats=seats,
+            token_ids=np.concatenate(token_ids),
+            sampler_rows=np.array(sampler_rows, np.int64),
+            page_copies=page_copies,
+            scored_spans=spans,
+        )
+
+    def _start_decoding(self, seats: np.ndarray) -> None:
+        """Sorting by pages is a walk of the radix tree, which puts relatives side by side."""
+        order = sorted(
+            [*self._decoding.tolist(), *seats.tolist()],
+            key=lambda seat: self._table[seat, : self._num_pages[seat]].tobytes(),
+        )
+        self._decoding, self._decode_groups = np.array(order, np.int64), None
+
+    def _keep_decoding(self, is_kept: np.ndarray) -> None:
+        if not is_kept.all():
+            self._decoding, self._decode_groups = self._decoding[is_kept], None
+
+    def _schedule_decode(self, is_settled: bool) -> DecodeBatch | None:
+        self._keep_decoding((self._num_computed < self._max_computed)[self._decoding])
+        while True:
+            seats = self._decoding
+            growing = seats[self._num_computed[seats] == self._num_pages[seats] * PAGE_SIZE]
+            if len(growing) <= self.pool.num_available:
+                break
+            if not is_settled:
+                return None
+            youngest = next(reversed(self.running.values()))
+            youngest.num_retractions += 1
+            self._requeue([youngest])
+        if not len(seats):
+            return None
+
+        if len(growing):
+            self._table[growing, self._num_pages[growing]] = self.pool.allocate(len(growing))
+            self._num_pages[growing] += 1
+        self._num_computed[seats] += 1
+        kv_lens = self._num_computed[seats]
+        page_table = self._table[seats, : pages_for(kv_lens.max())]
+        if self._decode_groups is None:
+            self._decode_groups = find_groups(page_table, kv_lens)
+        samplers = [self.running[seat] for seat in seats.tolist()]
+        return DecodeBatch(
+            np.ones_like(seats), kv_lens, page_table, samplers, seats, *self._decode_groups
+        )

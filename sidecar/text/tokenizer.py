@@ -1,0 +1,75 @@
+"""The engine's own tokenizer."""
+
+import codecs
+import copy
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sidecar.errors import ConfigError
+
+
+class Tokenizer:
+    def __init__(self, path: str, revision: str | None, trust_remote_code: bool) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            with _without_byte_order_marks(path) as source:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                    source, revision=revision, trust_remote_code=trust_remote_code
+                )
+            self._tokenizer.name_or_path = path
+            # Given a config and no tokenizer files, transformers makes an empty tokenizer.
+            if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
+                raise ValueError("it has no vocabulary")
+        except Exception as problem:
+            raise ConfigError(
+                f"cannot load a tokenizer from {path!r}: {problem}. "
+                "Pass tokenizer_path, or skip_tokenizer_init=True to work with token ids."
+            ) from problem
+        self.eos_id: int | None = self._tokenizer.eos_token_id
+        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self._size = len(self._tokenizer)
+
+    @cached_property
+    def for_callers(self) -> Any:
+        """A copy, because padding a batch changes a tokenizer while the core decodes with it."""
+        return copy.deepcopy(self._tokenizer)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return self._tokenizer(texts, verbose=False)["input_ids"]
+
+    def decode(self, ids: Sequence[int], skip_special: bool, space_special: bool) -> str:
+        """A model may have more ids than its tokenizer. Those decode to nothing."""
+        if self._backend is not None:
+            return self._backend.decode(ids, skip_special_tokens=skip_special)
+        return self._tokenizer.decode(
+            [token for token in ids if token < self._size],
+            skip_special_tokens=skip_special,
+            spaces_between_special_tokens=space_special,
+            clean_up_tokenization_spaces=False,
+        )
+
+
+@contextmanager
+def _without_byte_order_marks(path: str) -> Iterator[str]:
+    """Some editors add a mark that transformers cannot read, so it gets a folder without any."""
+    marked = [file for file in Path(path).glob("*.json") if _has_mark(file)]
+    if not marked:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in Path(path).iterdir():
+            if file in marked:
+                Path(folder, file.name).write_bytes(file.read_bytes()[len(codecs.BOM_UTF8) :])
+            else:
+                Path(folder, file.name).symlink_to(file.resolve())
+        yield folder
+
+
+def _has_mark(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,0 +1,1 @@
+"""One path for a stream of named tensors, whether from a checkpoint or a trainer."""

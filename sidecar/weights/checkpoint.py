@@ -1,0 +1,86 @@
+"""Reads a checkpoint from a folder or from the Hugging Face Hub."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from sidecar.errors import ConfigError
+
+
+class Checkpoint:
+    def __init__(self, path: str, revision: str | None = None) -> None:
+        self.path = path
+        self._revision = revision
+        self._folder = Path(path).expanduser()
+
+    def config(self) -> dict[str, Any]:
+        config = self.read_json("config.json")
+        if config is None:
+            raise ConfigError(f"{self.path!r} has no config.json")
+        return config
+
+    def eos_ids(self) -> set[int]:
+        ids: set[object] = set()
+        for source in (self.config(), self.read_json("generation_config.json") or {}):
+            listed = source.get("eos_token_id")
+            ids.update(listed if isinstance(listed, list) else [listed])
+        return {token for token in ids if isinstance(token, int)}
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for file in self._weight_files():
+            try:
+                if file.suffix == ".safetensors":
+                    with safe_open(file, "pt") as shard:
+                        yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
+                else:
+                    yield from torch.load(file, "cpu", weights_only=True, mmap=True).items()
+            except (SafetensorError, RuntimeError) as problem:
+                raise ConfigError(f"cannot read {file}: {problem}") from problem
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        file = self.find(name)
+        if file is None:
+            return None
+        try:
+            content = json.loads(file.read_text(encoding="utf-8-sig"))
+        except ValueError as problem:
+            raise ConfigError(f"{file} is not valid JSON: {problem}") from problem
+        if not isinstance(content, dict):
+            raise ConfigError(f"{file} must hold a JSON object")
+        return content
+
+    def find(self, name: str) -> Path | None:
+        if self._folder.is_dir():
+            return self._folder / name if (self._folder / name).is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.path, name, revision=self._revision))
+        except Exception as problem:
+            # Offline, a file that is not cached counts as absent, unless nothing is cached.
+            is_unreachable = isinstance(problem, LocalEntryNotFoundError) and name == "config.json"
+            if isinstance(problem, EntryNotFoundError) and not is_unreachable:
+                return None
+            raise ConfigError(
+                f"{self.path!r} is not a folder, and the Hugging Face Hub gave no {name} for it: "
+                f"{problem}"
+            ) from problem
+
+    def _weight_files(self) -> list[Path]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if file := self.find(name):
+                return [file]
+            if index := self.read_json(f"{name}.index.json"):
+                shards = {each: self.find(each) for each in sorted({*index["weight_map"].values()})}
+                if missing := [each for each, file in shards.items() if file is None]:
+                    raise ConfigError(f"{self.path!r} lacks the shard {missing[0]}")
+                return [file for file in shards.values() if file]
+        raise ConfigError(
+            f"{self.path!r} has no model.safetensors or pytorch_model.bin; "
+            'pass load_format="dummy" to start without weights'
+        )

@@ -1,0 +1,139 @@
+"""A device made of tuples. Each KV slot records the whole prefix that was computed into it."""
+
+import zlib
+from array import array
+from collections import Counter
+
+from sidecar.config import PAGE_SIZE
+from sidecar.messages import LogprobOptions, Submission
+from sidecar.sampling_params import SamplingParams
+from sidecar.scheduler.batch import PrefillBatch
+from sidecar.scheduler.pages import SCRATCH_PAGE
+from sidecar.scheduler.request import Request
+from sidecar.scheduler.scheduler import Limits, Scheduler
+
+STOP = 2
+
+
+def next_token(prefix, key):
+    """Mostly two tokens, so that shared prefixes are common."""
+    noise = zlib.crc32(bytes([key, *prefix]))
+    return STOP if noise % 67 == 0 else noise >> 8 & 1
+
+
+class Simulation:
+    def __init__(self, num_pages=64, num_seats=16, chunk_tokens=64, shares_prefixes=True):
+        self.scheduler = Scheduler(Limits(num_pages, num_seats, 160, chunk_tokens, shares_prefixes))
+        self.requests, self.batches = [], []
+        self.slots, self.last_tokens = {}, {}
+        self.in_flight = None
+
+    def request(self, prompt, max_new_tokens=20, key=0, prompt_start=None, stops=()):
+        params = SamplingParams(max_new_tokens=max_new_tokens, stop_token_ids=frozenset(stops))
+        options = LogprobOptions(prompt_start)
+        submission = Submission(str(len(self.requests)), array("i", prompt), params, key, options)
+        self.requests.append(Request(submission, lambda report: None))
+        return self.requests[-1]
+
+    @property
+    def unfinished(self):
+        return [request for request in self.requests if not request.finish_reason]
+
+    def step(self):
+        batch = self.scheduler.schedule(is_settled=self.in_flight is None)
+        assert batch or self.in_flight or not self.unfinished, "the scheduler is stuck"
+        launched = self.launch(batch) if batch else None
+        self.settle()
+        self.in_flight = launched
+
+    def run(self):
+        while self.unfinished or self.in_flight:
+            assert len(self.batches) < 20_000, "the scheduler spins"
+            self.step()
+            self.check_pages()
+
+    def settle(self):
+        (samples, scores), self.in_flight = self.in_flight or ([], []), None
+        for requests, scored in scores:
+            for request in requests:
+                request.prompt_logprobs += scored
+        for request, token in samples:
+            if not request.finish_reason and (reason := request.append(token, 0.0, "")):
+                self.scheduler.finish(request, reason)
+
+    def launch(self, batch):
+        self.batches.append(batch)
+        is_prefill = isinstance(batch, PrefillBatch)
+        tokens = batch.token_ids if is_prefill else [self.last_tokens[s] for s in batch.seats]
+        positions, slots = batch.token_places()
+        assert len(set(slots)) == len(slots) and SCRATCH_PAGE not in slots // PAGE_SIZE
+        rows = [row for row, count in enumerate(batch.query_lens) for _ in range(count)]
+        prefixes = []
+        for row, token, position, slot in zip(rows, tokens, positions, slots, strict=True):
+            before = self.read(batch, row, position - 1) if position else ()
+            prefixes.append((*before, int(token)))
+            self.slots[slot] = prefixes[-1]
+        # Read only now, as attention does, so that a clash between rows shows.
+        sequences = [self.read(batch, row, end - 1) for row, end in enumerate(batch.kv_lens)]
+        for row, sequence in enumerate(sequences):
+            assert len(sequence) == batch.kv_lens[row]
+            assert all(self.read(batch, row, i) == sequence[: i + 1] for i in range(len(sequence)))
+
+        scores = []
+        if is_prefill:
+            assert len(tokens) <= self.scheduler.limits.chunk_tokens
+            for source, target in batch.page_copies:
+                for offset in range(PAGE_SIZE):
+                    copied = self.slots.get(source * PAGE_SIZE + offset)
+                    self.slots[target * PAGE_SIZE + offset] = copied
+            for span in batch.scored_spans:
+                before = prefixes[span.first_token :]
+                scores.append((span.requests, list(zip(before, span.targets, strict=False))))
+            sequences = [sequences[row] for row in batch.sampler_rows]
+        else:
+            self.check_groups(batch)
+        samples = []
+        for request, seat, sequence in zip(batch.samplers, batch.seats, sequences, strict=True):
+            self.last_tokens[seat] = next_token(sequence, request.noise_key)
+            samples.append((request, self.last_tokens[seat]))
+        return samples, scores
+
+    def read(self, batch, row, position):
+        page = batch.page_table[row, position // PAGE_SIZE]
+        return self.slots[page * PAGE_SIZE + position % PAGE_SIZE]
+
+    def check_groups(self, batch):
+        assert batch.group_sizes.sum() == len(batch.seats)
+        ends = batch.group_sizes.cumsum()
+        for end, size, shared in zip(ends, batch.group_sizes, batch.shared_lens, strict=True):
+            pages = batch.page_table[end - size : end, : shared // PAGE_SIZE]
+            assert (pages == pages[0]).all() and shared < batch.kv_lens[end - size : end].min()
+
+    def check_pages(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        held = Counter(
+            page
+            for seat in scheduler.running
+            for page in scheduler._table[seat, : scheduler._num_pages[seat]].tolist()
+        )
+        assert held == {page: count for page, count in enumerate(pool.holders) if count}
+        assert sorted([*held, *pool._free, *pool._evictable]) == [*range(1, pool.num_pages + 1)]
+        ages = {page: age for age, page in enumerate(pool._evictable)}
+        for page, (parent, _) in pool._edges.items():
+            assert page in held or page in ages
+            if parent > 0 and parent not in held:
+                assert page in ages and ages[page] < ages[parent], "a parent would go first"
+
+    def check_results(self):
+        capacity = min(self.scheduler.limits.context_length, self.scheduler.capacity + 1)
+        for request in self.requests:
+            tokens, start = tuple(request.tokens), request.logprob_options.prompt_start
+            for end in range(request.prompt_len, len(tokens)):
+                assert tokens[end] == next_token(tokens[:end], request.noise_key)
+            assert request.params.stop_token_ids.isdisjoint(tokens[request.prompt_len : -1])
+            if request.finish_reason["type"] == "length":
+                wanted = request.prompt_len + request.params.max_new_tokens
+                assert len(tokens) == min(wanted, capacity)
+            if start is not None and request.finish_reason["type"] != "abort":
+                ends = range(start + 1, request.prompt_len)
+                assert request.prompt_logprobs == [(tokens[:end], tokens[end]) for end in ends]

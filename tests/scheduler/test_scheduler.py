@@ -1,0 +1,101 @@
+import random
+
+import pytest
+
+from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+from tests.scheduler.simulation import STOP, Simulation
+
+
+def tokens(length, seed):
+    return random.Random(seed).choices((0, 1), k=length)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_page_leaks_or_is_shared_wrongly(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        num_pages=rng.choice([7, 12, 30]),
+        num_seats=rng.choice([1, 3, 17]),
+        chunk_tokens=rng.choice([5, 16, 40, 500]),
+        shares_prefixes=rng.random() < 0.9,
+    )
+    scheduler, known = simulation.scheduler, [tokens(90, 0), tokens(90, 1)]
+    for _ in range(30):
+        action = rng.choices(["add", "step", "abort", "flush"], [4, 8, 1, 0.5])[0]
+        if action == "add":
+            earlier = rng.choice(known + [list(each.tokens) for each in simulation.requests[-3:]])
+            prompt = earlier[: rng.choice([1, 16, 32, 48, rng.randint(1, 90)])]
+            prompt += tokens(rng.choice([0, 0, 3, 16, 20]), rng.randrange(3))
+            start = rng.choice([None, None, 0, rng.randint(0, len(prompt))])
+            scheduler.add(
+                simulation.request(
+                    prompt, rng.choice([0, 1, 9, 70]), rng.randrange(3), start, [STOP]
+                )
+                for _ in range(rng.randint(1, 4))
+            )
+        elif action == "step":
+            for _ in range(rng.randint(1, 12)):
+                simulation.step()
+                simulation.check_pages()
+        else:
+            simulation.settle()
+            if action == "flush":
+                scheduler.flush_cache()
+            else:
+                chosen = [each for each in simulation.unfinished if rng.random() < 0.3]
+                scheduler.abort(chosen, {"type": "abort"})
+        simulation.check_pages()
+    simulation.run()
+    simulation.check_results()
+    assert scheduler.pool.num_available == scheduler.pool.num_pages
+
+
+def prefilled_tokens(simulation):
+    prefills = [batch for batch in simulation.batches if isinstance(batch, PrefillBatch)]
+    return sum(len(batch.token_ids) for batch in prefills)
+
+
+def run_prompts(simulation, prompts, max_new_tokens=1):
+    requests = [
+        simulation.request(prompt, max_new_tokens, key) for key, prompt in enumerate(prompts)
+    ]
+    simulation.scheduler.add(requests)
+    simulation.run()
+    return requests
+
+
+def test_shuffled_samples_are_prefilled_once_and_decode_side_by_side():
+    simulation = Simulation()
+    system = tokens(35, 9)
+    prompts = [system + tokens(70, seed) for seed in range(3)] * 4
+    random.Random(0).shuffle(prompts)
+    run_prompts(simulation, prompts, max_new_tokens=4)
+    assert prefilled_tokens(simulation) == 32 + 3 * 73
+    batch = next(each for each in simulation.batches if isinstance(each, DecodeBatch))
+    assert batch.group_sizes.tolist() == [4, 4, 4]
+    assert batch.shared_lens.tolist() == [96, 96, 96]
+
+
+def test_lone_samples_are_grouped_by_their_system_prompt():
+    simulation = Simulation()
+    run_prompts(simulation, [tokens(50, 9) + tokens(40, seed) for seed in range(5)], 2)
+    batch = simulation.batches[-1]
+    assert (batch.group_sizes.tolist(), batch.shared_lens.tolist()) == ([5], [48])
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    simulation = Simulation(num_pages=5)
+    old, recent, new = (tokens(33, seed) for seed in range(3))
+    for prompt in (recent, old, recent, new):
+        run_prompts(simulation, [prompt])
+    pool = simulation.scheduler.pool
+    hits = [len(pool.match(simulation.request(each).tokens, 32)) for each in (old, recent, new)]
+    assert hits == [0, 2, 2]
+
+
+def test_order_follows_the_cache_so_a_small_pool_computes_each_prefix_once():
+    simulation = Simulation(num_pages=5, num_seats=1)
+    prefixes = [tokens(64, seed) for seed in range(3)]
+    run_prompts(simulation, [[*max(prefixes), 0]])
+    run_prompts(simulation, [prefix + [1] * own for own in (1, 2, 3) for prefix in prefixes])
+    assert prefilled_tokens(simulation) == 3 * 64 + 1 + 3 * (1 + 2 + 3)

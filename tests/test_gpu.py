@@ -1,0 +1,111 @@
+"""What only a GPU has: both attention backends, graphs, and real memory."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from sidecar.runner.graphs import DecodeGraphs
+from tests.tiny import GREEDY, assert_idle, random_prompt
+
+pytestmark = pytest.mark.gpu
+
+WIDE_HEADS = {"head_dim": 128, "initializer_range": 0.08}
+SYSTEM = random_prompt(37)
+PROMPTS = [SYSTEM + random_prompt(length, seed=length) for length in (1, 11, 60, 200)] + [[5]]
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+def check_rollout(engine, tiny):
+    params = [
+        {"n": 9, "max_new_tokens": 40 + 17 * index, "stop_token_ids": [3], "ignore_eos": True}
+        for index in range(len(PROMPTS))
+    ]
+    replies = engine.generate(None, params, PROMPTS, return_logprob=True)
+    gaps = torch.cat([tiny.gaps(reply) for reply in replies])
+    assert gaps.mean() < 0.01 and gaps.max() < 0.08  # bf16 against fp32
+    assert_idle(engine)
+    return replies
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2"], ids=["full", "windowed"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"enable_memory_saver": True},
+        {"cuda_graph_max_bs": 12, "chunked_prefill_size": 50},
+        {"disable_cuda_graph": True, "max_total_tokens": 900},
+    ],
+    ids=["graphs", "some-graphs-chunked", "eager-preempting"],
+)
+def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
+    pytest.importorskip(backend)
+    tiny = tinies(family, **WIDE_HEADS)
+    engine = start(
+        tiny, attention_backend=backend, dtype="bfloat16", max_running_requests=64, **arguments
+    )
+    for step in range(2):
+        replies = check_rollout(engine, tiny)
+        check_rollout(engine, tiny)  # from the cache
+        engine.release_memory_occupation()
+        tiny = tiny.trained(step)
+        engine.resume_memory_occupation()
+        with engine._core.borrow() as core:
+            core.replica.runner.kv.fill_(torch.nan)
+            torch.cuda.synchronize()
+        engine.update_weights_from_tensor(tiny.model.named_parameters())
+    if "max_total_tokens" in arguments:
+        assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_the_torch_backend_runs_on_a_gpu(start, tiny):
+    tiny.assert_served_by(start(tiny, attention_backend="torch_native"))
+
+
+def test_graphs_survive_a_release_with_the_memory_saver(start, tiny, monkeypatch):
+    engine = start(tiny, enable_memory_saver=True)
+    monkeypatch.setattr(DecodeGraphs, "capture", lambda *_: pytest.fail("captured again"))
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+    engine.update_weights_from_tensor(tiny.model.named_parameters())
+    tiny.assert_served_by(engine)
+
+
+def test_capture_beside_a_thread_that_pins_and_allocates(start, tiny):
+    is_done = threading.Event()
+
+    def load():
+        while not is_done.is_set():
+            torch.ones(torch.randint(1, 2**20, ())).pin_memory().cuda()
+
+    loader = threading.Thread(target=load)
+    loader.start()
+    try:
+        tiny.assert_served_by(start(tiny, enable_memory_saver=True))
+    finally:
+        is_done.set()
+        loader.join()
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+@pytest.mark.parametrize("ending", ["", "engine.release_memory_occupation()"])
+def test_a_clean_exit_under_expandable_segments(tiny, monkeypatch, variable, ending):
+    monkeypatch.setenv(variable, "expandable_segments:True")
+    program = f"""
+import sidecar
+engine = sidecar.Engine({str(tiny.path)!r}, enable_memory_saver=True, max_running_requests=32)
+before = engine.generate("a", {GREEDY})["output_ids"]
+engine.release_memory_occupation(["kv_cache", "cuda_graph"])
+engine.resume_memory_occupation()
+assert engine.generate("a", {GREEDY})["output_ids"] == before
+{ending}
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

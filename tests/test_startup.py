@@ -1,0 +1,135 @@
+"""Arguments and checkpoints: each takes effect or is refused by name."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import sidecar
+from tests.tiny import GREEDY, state_of
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny.path, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"mem_fraction": 0.5}, "'mem_fraction'; did you mean 'mem_fraction_static'"),
+        ({"quantization": "fp8"}, "unsupported engine argument 'quantization'"),
+        ({"tp_size": 2}, "tp_size=2"),
+        ({"dtype": "int8"}, "dtype='int8'"),
+        ({"device": "tpu"}, "device='tpu'"),
+        ({"device": "cuda:99"}, "GPU"),
+        ({"base_gpu_id": 1}, "does not go with device='cpu'"),
+        ({"load_format": "gguf"}, "load_format='gguf'"),
+        ({"context_length": 513}, "513 exceeds the model's 512"),
+        ({"chunked_prefill_size": 0}, "chunked_prefill_size must be positive"),
+        ({"max_total_tokens": 3}, "max_total_tokens=3"),
+        ({"mem_fraction_static": 1.5}, "mem_fraction_static=1.5"),
+        ({"attention_backend": "flashinfer"}, "needs a GPU"),
+        ({"disable_radix_cache": "no"}, "disable_radix_cache='no'"),
+    ],
+)
+def test_bad_arguments(start_on_cpu, tiny, arguments, cause):
+    with pytest.raises(sidecar.ConfigError, match=cause):
+        start_on_cpu(tiny, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "model type 'gpt2'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
+        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope type 'dynamic'"),
+        ({"intermediate_size": 32}, "does not fit its config.*shape"),
+        ({"num_hidden_layers": 3}, "lacks tensors.*model.layers.2"),
+        ({"tie_word_embeddings": True}, "differ, but the model's config ties"),
+    ],
+)
+def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, changes, cause):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(sidecar.ConfigError, match=cause):
+        start_on_cpu(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "config.json is not valid JSON"),
+        ("config.json", "[]", "config.json must hold a JSON object"),
+        ("model.safetensors", None, 'load_format="dummy"'),
+        ("model.safetensors", "cut short", "cannot read.*model.safetensors"),
+        ("tokenizer.json", None, "skip_tokenizer_init"),
+    ],
+)
+def test_missing_and_broken_files(start_on_cpu, folder, name, content, cause):
+    (folder / name).write_text(content) if content else (folder / name).unlink()
+    with pytest.raises(sidecar.ConfigError, match=cause):
+        start_on_cpu(folder)
+
+
+def test_a_path_that_is_not_there(tmp_path):
+    with pytest.raises(sidecar.ConfigError, match="is not a folder"):
+        sidecar.Engine(tmp_path / "absent")
+
+
+def test_json_saved_on_windows_reads_the_same(start_on_cpu, tiny, folder):
+    for file in folder.glob("*.json"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n\r\n")
+    engine = start_on_cpu(folder)
+    tiny.assert_greedy(engine.generate("héllo", GREEDY, return_logprob=True))
+
+
+@pytest.mark.parametrize("form", ["sharded", "pickled", "with rope buffers"])
+def test_other_forms_of_checkpoint(start_on_cpu, tiny, folder, form):
+    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    if form == "sharded":
+        tiny.model.save_pretrained(folder, max_shard_size="100KB")
+    elif form == "pickled":
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+        save_file(tensors, folder / "model.safetensors")
+    tiny.assert_served_by(start_on_cpu(folder))
+
+
+def test_dummy_weights_need_only_a_config_and_can_be_updated(start, tiny, tmp_path):
+    shutil.copy(tiny.path / "config.json", tmp_path)
+    engine = start(tmp_path, load_format="dummy", skip_tokenizer_init=True)
+    assert len(engine.generate(None, GREEDY, [1])["output_ids"]) == 8
+    engine.update_weights_from_tensor(tiny.model.state_dict())
+    tiny.assert_served_by(engine)
+
+
+def test_server_info_has_the_settled_arguments(start_on_cpu, tiny):
+    engine = start_on_cpu(tiny, dtype=torch.bfloat16, device=torch.device("cpu"), random_seed=None)
+    info = json.loads(json.dumps(engine.get_server_info()))
+    assert info.items() >= {
+        "model_path": str(tiny.path), "dtype": "bfloat16", "device": "cpu", "tp_size": 1,
+        "context_length": 512, "attention_backend": "torch_native", "max_total_num_tokens": 4096,
+        "enable_memory_saver": False, "version": sidecar.__version__,
+    }.items()  # fmt: skip
+    assert isinstance(info["random_seed"], int)
+
+
+def test_max_running_requests_bounds_the_batch(start_on_cpu, tiny):
+    engine = start_on_cpu(tiny, max_running_requests=3)
+    stream = engine.generate("a", GREEDY | {"n": 10, "max_new_tokens": 400}, stream=True)
+    next(stream)
+    assert state_of(engine)["num_running_reqs"] == 3
+
+
+def test_a_pool_that_does_not_fit_warns(start_on_cpu, tiny):
+    with pytest.warns(UserWarning, match="max_total_tokens is 1000000000000, but only"):
+        start_on_cpu(tiny, max_total_tokens=10**12, mem_fraction_static=0.01)

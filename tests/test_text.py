@@ -1,0 +1,79 @@
+from functools import partial
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sidecar.text.detokenizer import Detokenizer, StopWatcher, without_partial_stop
+from sidecar.text.tokenizer import Tokenizer
+from tests.tiny import VOCAB, save_byte_tokenizer
+
+quick = settings(max_examples=200, deadline=None, derandomize=True)
+texts = partial(st.text, "ab é€😀\n")
+
+
+@pytest.fixture(scope="module")
+def bytewise(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer")
+    save_byte_tokenizer(path)
+    return Tokenizer(str(path), None, False)
+
+
+def decoder(tokenizer):
+    return partial(tokenizer.decode, skip_special=True, space_special=True)
+
+
+@quick
+@given(st.lists(st.integers(0, VOCAB - 1) | st.sampled_from([94, 95, 172, 253]), max_size=120))
+def test_token_by_token_equals_all_at_once_even_for_garbage(bytewise, tokens):
+    decode = decoder(bytewise)
+    detokenizer = Detokenizer(decode, [1])
+    for token in tokens:
+        detokenizer.extend([token])
+        assert decode(tokens).startswith(detokenizer.text)
+    assert detokenizer.text + detokenizer.pending == decode(tokens)
+
+
+def test_a_long_run_of_invalid_bytes_is_not_decoded_again_and_again(bytewise):
+    lengths = []
+    detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or decoder(bytewise)(ids), [1])
+    for _ in range(500):
+        detokenizer.extend([95])
+    assert detokenizer.text + detokenizer.pending == "\ufffd" * 500
+    assert max(lengths) < 80
+
+
+@quick
+@given(texts(max_size=30), st.lists(texts(min_size=1, max_size=3), min_size=1, max_size=3))
+def test_the_watcher_fires_on_the_first_token_that_completes_a_stop(bytewise, text, stops):
+    decode, tokens = decoder(bytewise), bytewise.encode([text])[0]
+    watcher = StopWatcher(decode, bytewise.encode(["ab"])[0], stops)
+    for count, token in enumerate(tokens, 1):
+        found = [stop for stop in stops if stop in decode(tokens[:count])]
+        assert watcher(token) in (found or [None])
+        if found:
+            break
+
+
+def test_a_prompt_may_end_within_a_character(bytewise):
+    tokens = bytewise.encode(["a€b"])[0]
+    detokenizer = Detokenizer(decoder(bytewise), tokens[:2])
+    detokenizer.extend(tokens[2:])
+    assert detokenizer.text == "€b"
+
+
+def test_sentencepiece_keeps_the_space_before_the_first_word(tmp_path):
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
+    core.decoder = tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+    detokenizer = Detokenizer(decoder(Tokenizer(str(tmp_path), None, False)), [0])
+    for token in (1, 2, 7, 0):
+        detokenizer.extend([token])
+    assert detokenizer.text == " bc a"
+
+
+@pytest.mark.parametrize(("text", "shown"), [("a</an", "a"), ("a<", "a"), ("a<b", "a<b")])
+def test_what_may_become_a_stop_is_held_back(text, shown):
+    assert without_partial_stop(text, ["</answer>", "\n"]) == shown

@@ -1,0 +1,171 @@
+"""After an update the engine computes what the trainer's model would, or it has said why not."""
+
+import threading
+
+import pytest
+import torch
+
+import sidecar
+from tests.tiny import FAMILIES, GREEDY, assert_idle, random_prompt
+
+PROMPT = random_prompt(70)
+EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
+
+
+def generate(engine, **options):
+    return engine.generate(None, GREEDY, PROMPT, return_logprob=True, **options)
+
+
+def tensors_of(tiny):
+    return dict(tiny.model.named_parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_update_takes_effect_and_old_kv_is_never_hit(start, tinies, family):
+    tiny = tinies(family)
+    engine = start(tiny)
+    generate(engine)
+    forms = [torch.nn.Module.named_parameters, torch.nn.Module.state_dict]
+    for version, form in enumerate(forms, 1):
+        trained = tiny.trained(version)
+        is_ok, message = engine.update_weights_from_tensor(form(trained.model), flush_cache=False)
+        assert is_ok and f"version {version}" in message
+        reply = generate(engine)
+        trained.assert_greedy(reply)
+        assert tiny.gaps(reply).max() > 0.01
+        assert reply["meta_info"]["cached_tokens"] == 0
+        assert reply["meta_info"]["weight_version"] == str(version)
+
+
+def test_fused_projections_and_wrapper_prefixes_are_mapped(cpu_engine, tiny):
+    trained = tiny.trained()
+    tensors = tensors_of(trained)
+    for layer in ("model.layers.0", "model.layers.1"):
+        for block, fused, parts in [
+            ("self_attn", "qkv", "qkv"),
+            ("mlp", "gate_up", ["gate", "up"]),
+        ]:
+            pieces = [tensors.pop(f"{layer}.{block}.{part}_proj.weight") for part in parts]
+            tensors[f"{layer}.{block}.{fused}_proj.weight"] = torch.cat(pieces)
+    cpu_engine.update_weights_from_tensor({f"_orig_mod.module.{n}": t for n, t in tensors.items()})
+    trained.assert_served_by(cpu_engine)
+
+
+def test_buckets_in_any_order_dtype_and_stride_are_one_version(engine, tiny):
+    trained = tiny.trained()
+    items = [
+        (n, t.double() if t.ndim == 1 else t.T.contiguous().T)
+        for n, t in tensors_of(trained).items()
+    ]
+    for bucket in (items[1::2], items[::2][::-1]):
+        engine.update_weights_from_tensor(bucket)
+    reply = generate(engine)
+    trained.assert_greedy(reply)
+    assert reply["meta_info"]["weight_version"] == "1"
+
+
+def test_an_iterator_may_reuse_its_buffer(engine, tiny):
+    trained, buffer = tiny.trained(), torch.empty(20_000)
+    engine.update_weights_from_tensor(
+        (name, buffer[: tensor.numel()].view_as(tensor).copy_(tensor.data))
+        for name, tensor in tensors_of(trained).items()
+    )
+    trained.assert_served_by(engine)
+
+
+BAD_ITEMS = [
+    ((EMBEDDING, torch.zeros(272, 64)), r"embed_tokens.*\[272, 64\].*\[264, 64\]"),
+    ((EMBEDDING, torch.zeros(256, 64)), r"embed_tokens.*\[256, 64\].*\[264, 64\]"),
+    ((EMBEDDING, torch.zeros(0)), "gather it first"),
+    ((EMBEDDING, torch.zeros(264, 64, dtype=torch.int8)), "dtype torch.int8"),
+    ((EMBEDDING, torch.zeros(264, 64, device="meta")), "holds no dense data"),
+    ((EMBEDDING, torch.zeros(264, 64).index_fill(1, torch.tensor(9), torch.nan)), "NaN.*embed"),
+    ((EMBEDDING, torch.full((264, 64), -1e5)), "too large for torch.float16.*embed"),
+    ((EMBEDDING, [1.0]), "is a list, not a tensor"),
+    (("model.embed_token.weight", torch.zeros(1)), "unknown.*did you mean 'model.embed_tokens"),
+    (("model.layers.0.self_attn.q_proj.lora_A.default.weight", torch.zeros(1)), "LoRA"),
+    ((NORM, torch.zeros(64)), "comes twice"),
+    (torch.zeros(2), "pair"),
+]
+
+
+def test_a_bad_list_changes_nothing(start, tiny, device):
+    engine = start(tiny, dtype="float16", disable_radix_cache=True)
+    before = generate(engine)["meta_info"]
+    for item, cause in BAD_ITEMS:
+        if isinstance(item[1], torch.Tensor) and item[1].ndim and not item[1].is_meta:
+            item = (item[0], item[1].to(device))
+        with pytest.raises(sidecar.WeightUpdateError, match=f"{cause}.*unchanged"):
+            engine.update_weights_from_tensor([(NORM, torch.zeros(64)), item])
+    for nothing in ([], iter([]), None, torch.zeros(2)):
+        with pytest.raises(sidecar.WeightUpdateError):
+            engine.update_weights_from_tensor(nothing)
+    after = generate(engine)["meta_info"]
+    assert after["output_token_logprobs"] == before["output_token_logprobs"]
+    assert after["weight_version"] == "default"
+
+
+def test_a_bad_iterator_is_drained_and_leaves_the_weights_incomplete(cpu_engine, tiny):
+    trained = tiny.trained()
+    items = list(tensors_of(trained).items())
+    iterator = iter([*items[:3], ("unknown", torch.zeros(1)), *items[3:]])
+    with pytest.raises(sidecar.WeightUpdateError, match="unknown.*incomplete"):
+        cpu_engine.update_weights_from_tensor(iterator)
+    assert list(iterator) == []
+    with pytest.raises(sidecar.EngineStateError, match=f"incomplete.*{items[3][0]}"):
+        generate(cpu_engine)
+    cpu_engine.update_weights_from_tensor(items[3:])
+    trained.assert_served_by(cpu_engine)
+
+
+def test_an_iterator_that_raises_keeps_its_own_error(cpu_engine):
+    def tensors():
+        yield NORM, torch.ones(64)
+        generate(cpu_engine)
+
+    with pytest.raises(sidecar.EngineStateError, match="within one of its weight updates"):
+        cpu_engine.update_weights_from_tensor(tensors())
+    with pytest.raises(sidecar.EngineStateError, match="incomplete"):
+        generate(cpu_engine)
+
+
+def test_a_round_that_leaves_tensors_out_warns_unless_it_is_partial(cpu_engine, tiny):
+    tensors = tensors_of(tiny)
+    del tensors[NORM]
+    cpu_engine.update_weights_from_tensor(tensors)
+    with pytest.warns(UserWarning, match=f"left out 1 of 21.*{NORM}"):
+        generate(cpu_engine)
+    cpu_engine.update_weights_from_tensor(tensors, partial=True, weight_version="step-7")
+    assert generate(cpu_engine)["meta_info"]["weight_version"] == "step-7"
+
+
+@pytest.mark.parametrize("form", [list, iter])
+def test_a_tied_head_must_equal_its_embedding(start_on_cpu, tinies, form):
+    tiny = tinies("qwen3-tied")
+    engine = start_on_cpu(tiny)
+    for seed in (1, 2):  # two whole updates in one round
+        copies = {n: t.clone() for n, t in tiny.trained(seed).model.state_dict().items()}
+        engine.update_weights_from_tensor(form(copies.items()))
+    tiny.trained(2).assert_served_by(engine)
+    copies["lm_head.weight"] += 1
+    with pytest.raises(sidecar.WeightUpdateError, match="differ, but the model's config ties"):
+        engine.update_weights_from_tensor(form(copies.items()))
+
+
+def test_an_update_waits_for_started_requests_and_is_not_starved(start, tiny):
+    engine, trained = start(tiny, max_running_requests=2), tiny.trained()
+    params = GREEDY | {"max_new_tokens": 60}
+    prompts = [random_prompt(20, seed) for seed in range(12)]
+    stream = engine.generate(None, params, prompts, return_logprob=True, stream=True)
+    next(stream)
+    updater = threading.Thread(target=engine.update_weights_from_tensor, args=[tensors_of(trained)])
+    updater.start()
+    replies = [chunk for chunk in stream if chunk["meta_info"]["finish_reason"]]
+    updater.join()
+    versions = []
+    for reply in replies:
+        (span,) = reply["meta_info"]["weight_versions"]
+        versions.append(span["version"])
+        {"default": tiny, "1": trained}[span["version"]].assert_greedy(reply)
+    assert (versions[0], versions[-1]) == ("default", "1")
+    assert_idle(engine)

@@ -1,0 +1,120 @@
+"""Tiny seeded transformers models. They are the independent answer that the engine is held to."""
+
+import copy
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+VOCAB = 264  # a little more than the tokenizer has
+BOS, EOS, TOOL = 256, 257, 258
+NUM_TOKENIZER_IDS = 259
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
+}  # fmt: skip
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 24}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"hidden_size": 48}),
+    "qwen3-tied": ("qwen3", {"hidden_size": 48, "tie_word_embeddings": True}),
+}
+
+GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+
+
+@dataclass
+class Tiny:
+    model: transformers.PreTrainedModel
+    path: Path
+
+    @torch.no_grad()
+    def logits(self, ids):
+        inputs = torch.tensor([list(ids)], device=self.model.device)
+        return self.model(inputs, use_cache=False).logits[0].double().cpu()
+
+    def output_logprobs(self, reply, temperature=1.0):
+        """The whole distribution behind each output token."""
+        logits = self.logits(reply["prompt_ids"] + reply["output_ids"])
+        return (logits[len(reply["prompt_ids"]) - 1 : -1] / temperature).log_softmax(1)
+
+    def gaps(self, reply, temperature=1.0):
+        rows = reply["meta_info"]["output_token_logprobs"]
+        assert [row[1] for row in rows] == reply["output_ids"]
+        expected = self.output_logprobs(reply, temperature)[range(len(rows)), reply["output_ids"]]
+        return (torch.tensor([row[0] for row in rows]) - expected).abs()
+
+    def assert_logprobs(self, reply, temperature=1.0, tolerance=1e-4):
+        assert self.gaps(reply, temperature).max() < tolerance
+
+    def assert_greedy(self, reply, tolerance=1e-4):
+        assert reply["output_ids"] == self.output_logprobs(reply).argmax(1).tolist()
+        self.assert_logprobs(reply, tolerance=tolerance)
+
+    def assert_served_by(self, engine):
+        prompt = random_prompt(40, seed=7)
+        self.assert_greedy(engine.generate(None, GREEDY, prompt, return_logprob=True))
+
+    def trained(self, seed=1):
+        """The same model after a large step."""
+        model, generator = copy.deepcopy(self.model), torch.Generator().manual_seed(seed)
+        for parameter in model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter)
+            parameter.data += 0.3 * parameter.data.std() * noise
+        return Tiny(model, self.path)
+
+
+def make_tiny(path, family, auto_class=transformers.AutoModelForCausalLM, **overrides):
+    model_type, traits = FAMILIES[family]
+    shape = {
+        "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
+        "max_position_embeddings": 512, "initializer_range": 0.15, "tie_word_embeddings": False,
+        "bos_token_id": BOS, "eos_token_id": EOS,
+    }  # fmt: skip
+    config = transformers.AutoConfig.for_model(model_type, **shape | traits | overrides)
+    torch.manual_seed(0)
+    model = auto_class.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start at one and biases at zero, which hides a skipped one
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(path)
+    return Tiny(model, path)
+
+
+def save_byte_tokenizer(path, adds_bos=False):
+    """One token for each byte, so most characters outside ASCII span several tokens."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>", "<tool>"])
+    if adds_bos:
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", BOS)]
+        )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>"
+    ).save_pretrained(path)
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def state_of(engine):
+    return engine.get_server_info()["internal_states"][0]
+
+
+def assert_idle(engine):
+    state = state_of(engine)
+    assert (state["num_running_reqs"], state["num_waiting_reqs"]) == (0, 0)
+    assert state["num_used_tokens"] == 0
