@@ -1,0 +1,93 @@
+"""GRPO in plain PyTorch: a small chat model learns to answer a sum and then stop.
+
+Each step generates with the engine, releases the engine's memory, trains, resumes, and sends the
+new weights. It runs on a GPU if there is one, and else on the CPU.
+"""
+
+import argparse
+import random
+import re
+import time
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+import sidecar
+
+PROMPTS_PER_STEP = 4
+SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 12}
+
+Rollout = dict[str, Any]
+
+
+def reward(rollout: Rollout, answer: int) -> float:
+    has_stopped = rollout["meta_info"]["finish_reason"]["type"] == "stop"
+    return float(has_stopped and re.findall(r"\d+", rollout["text"])[-1:] == [str(answer)])
+
+
+def output_logprobs(policy: Any, rollouts: list[Rollout]) -> list[torch.Tensor]:
+    """The policy's logprobs of each output, for rollouts that share one prompt."""
+    sequences = [torch.tensor(each["prompt_ids"] + each["output_ids"]) for each in rollouts]
+    ids = pad_sequence(sequences, batch_first=True).to(policy.device)
+    outputs = ids[:, len(rollouts[0]["prompt_ids"]) :]
+    logits = policy(ids[:, :-1], logits_to_keep=outputs.shape[1], use_cache=False).logits
+    logprobs = logits.log_softmax(2).gather(2, outputs[..., None])[..., 0]
+    return [row[: len(each["output_ids"])] for row, each in zip(logprobs, rollouts, strict=True)]
+
+
+def accumulate_gradients(policy: Any, group: list[Rollout], rewards: torch.Tensor) -> float:
+    """Push up the samples that beat their group. Return the engine's largest logprob error."""
+    logprobs = output_logprobs(policy, group)
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    loss = -advantages.to(policy.device) @ torch.stack([row.mean() for row in logprobs])
+    (loss / (len(group) * PROMPTS_PER_STEP)).backward()
+    sampled = [row[0] for each in group for row in each["meta_info"]["output_token_logprobs"]]
+    return (torch.cat(logprobs).detach().cpu() - torch.tensor(sampled)).abs().max().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    policy = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-5, fused=True)
+    rng = random.Random(args.seed)
+
+    with sidecar.Engine(args.model, enable_memory_saver=True, random_seed=args.seed) as engine:
+        tokenizer = engine.get_tokenizer()
+        for step in range(1, args.steps + 1):
+            started = time.perf_counter()
+            sums = [(rng.randint(1, 9), rng.randint(1, 9)) for _ in range(PROMPTS_PER_STEP)]
+            chats = [[{"role": "user", "content": f"What is {a} + {b}?"}] for a, b in sums]
+            prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+            rollouts = engine.generate(None, SAMPLING, prompts, return_logprob=True)
+
+            engine.release_memory_occupation()
+            total_reward = gap = 0.0
+            for index, (a, b) in enumerate(sums):
+                group = rollouts[index * SAMPLING["n"] :][: SAMPLING["n"]]
+                rewards = torch.tensor([reward(rollout, a + b) for rollout in group])
+                total_reward += rewards.sum().item()
+                gap = max(gap, accumulate_gradients(policy, group, rewards))
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            engine.resume_memory_occupation()
+            engine.update_weights_from_tensor(policy.named_parameters())
+
+            print(
+                f"step {step:2}  reward {total_reward / len(rollouts):.2f}  "
+                f"logprob gap {gap:.0e}  {time.perf_counter() - started:4.1f} s  "
+                f"{chats[0][0]['content']} {rollouts[0]['text']!r}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
