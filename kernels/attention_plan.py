@@ -38,8 +38,7 @@ class Tiling:
 def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
     lanes = max(128 if is_small else 32, _next_power_of_2(group))
-    keys, warps, stages = (64, 8, 3) if is_small else (32, 4, 1)
-    return Tiling(group, lanes, lanes, keys, warps, stages)
+    return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
 def decode_tiling(
@@ -48,8 +47,8 @@ def decode_tiling(
     is_small = dim <= 128 and itemsize == 2
     narrow = max(16, _next_power_of_2(group))
     wide = max(narrow, 32) if dim <= 128 else narrow
-    keys, stages = (64, 3) if is_small else (32, 1)
-    return Tiling(group, narrow, wide, keys, 4, stages, max(6 * multiprocessors // kv_heads, 1))
+    keys, stages = (64, 2) if is_small else (32, 1)
+    return Tiling(group, narrow, wide, keys, 4, stages, max(4 * multiprocessors // kv_heads, 1))
 
 
 def plan_prefill(

@@ -6,7 +6,7 @@ import transformers
 
 from tests.tiny import GREEDY, Tiny, assert_idle
 
-pytestmark = pytest.mark.hub
+pytestmark = pytest.mark.network
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
