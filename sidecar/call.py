@@ -1,64 +1,91 @@
-"""One call of `generate`, from its submission to its last reply."""
+"""One call of the engine, from the submission of its requests to its last reply."""
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from queue import SimpleQueue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from contextlib import aclosing, closing, contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from tqdm import tqdm
 
 from sidecar.errors import EngineStateError
+from sidecar.holds import Holds
 from sidecar.messages import Progress, Sink, Submission
 from sidecar.notices import warn
-from sidecar.replies import Reply, ReplyBuilder
-from sidecar.text.tokenizer import Tokenizer
+from sidecar.replies import Reply
 from sidecar.transport import CoreThread
 
 _PROGRESS_BAR_DELAY_S = 2
+_PROGRESS_BAR_TICK_S = 0.5
+
+_Report = Progress | Exception
 
 
 class Call:
-    """`replies` and `async_replies` first yield None, once the core has taken the requests.
-
-    Whatever ends them early (an error, Ctrl-C, a cancelled task, a dropped stream) also ends the
+    """Whatever ends it early (an error, Ctrl-C, a cancelled task, a dropped stream) also ends the
     requests that are left.
     """
 
     def __init__(
         self,
         core: CoreThread,
+        holds: Holds,
         submissions: list[Submission],
-        tokenizer: Tokenizer | None,
+        new_shaper: Callable[[Submission], Callable[[Progress], Reply]],
         *,
         is_batch: bool,
-        is_incremental: bool,
-        owner: object,
     ) -> None:
-        self._core = core
+        self._core, self._holds = core, holds
         self._submissions = submissions
         self._is_batch = is_batch
-        self._owner = owner  # a stream keeps its engine from being collected
+        self._new_shaper = new_shaper  # a method of the engine, so a stream keeps that alive
         self._unfinished = {
-            each.rid: (index, ReplyBuilder(each, tokenizer, is_incremental))
-            for index, each in enumerate(submissions)
+            each.rid: (index, new_shaper(each)) for index, each in enumerate(submissions)
         }
 
-    def replies(self) -> Generator[Any, None, None]:
-        reports: SimpleQueue[Progress | Exception] = SimpleQueue()
+    def stream(self) -> Iterator[Reply]:
+        replies = self._replies(tick_s=None)
+        next(replies)
+        return replies
+
+    def gather(self) -> Any:
+        shows_bar = self._is_batch and sys.stderr and sys.stderr.isatty()
+        with closing(self._replies(_PROGRESS_BAR_TICK_S if shows_bar else None)) as replies:
+            next(replies)
+            return self._in_order(self._with_progress_bar(replies) if shows_bar else replies)
+
+    async def async_stream(self) -> AsyncGenerator[Reply, None]:
+        replies = self._async_replies()
+        await anext(replies)
+        return replies
+
+    async def async_gather(self) -> Any:
+        async with aclosing(await self.async_stream()) as replies:
+            return self._in_order([reply async for reply in replies])
+
+    def _replies(self, tick_s: float | None) -> Generator[Any, None, None]:
+        """It yields None once the core has taken the requests, and after each idle tick."""
+        reports: SimpleQueue[_Report] = SimpleQueue()
         with self._cancelling(reports.put) as sink:
             self._core.call(lambda core: core.submit(self._submissions, sink))
             yield None
             while self._unfinished:
-                if reply := self._shape(reports.get()):
+                if reports.empty():
+                    self._holds.before_waiting()
+                try:
+                    report = reports.get(timeout=tick_s)
+                except Empty:
+                    yield None
+                    continue
+                if reply := self._shape(report):
                     yield reply
 
-    async def async_replies(self) -> AsyncGenerator[Any, None]:
-        reports: asyncio.Queue[Progress | Exception] = asyncio.Queue()
+    async def _async_replies(self) -> AsyncGenerator[Any, None]:
+        reports: asyncio.Queue[_Report] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def forward(report: Progress | Exception) -> None:
+        def forward(report: _Report) -> None:
             with suppress(RuntimeError):  # the loop was closed
                 loop.call_soon_threadsafe(reports.put_nowait, report)
 
@@ -70,20 +97,22 @@ class Call:
                 if reply := self._shape(await reports.get()):
                     yield reply
 
-    def in_order(self, replies: Iterable[Reply]) -> Reply | list[Reply]:
+    def _in_order(self, replies: Iterable[Reply]) -> Reply | list[Reply]:
         if not self._is_batch:
             (reply,) = replies
             return reply
         by_index = {reply.pop("index"): reply for reply in replies}
         return [by_index[index] for index in range(len(by_index))]
 
-    def with_progress_bar(self, replies: Iterable[Reply]) -> Iterable[Reply]:
-        if not (self._is_batch and sys.stderr and sys.stderr.isatty()):
-            return replies
-        total = len(self._submissions)
-        return tqdm(
-            replies, "Generating", total, leave=False, unit="sample", delay=_PROGRESS_BAR_DELAY_S
-        )
+    def _with_progress_bar(self, replies: Iterable[Reply | None]) -> Iterator[Reply]:
+        with tqdm(
+            desc="sidecar", total=len(self._submissions), leave=False, unit="sample",
+            delay=_PROGRESS_BAR_DELAY_S, miniters=0, smoothing=0,
+        ) as bar:  # fmt: skip
+            for reply in replies:
+                bar.update(int(reply is not None))
+                if reply:
+                    yield reply
 
     @contextmanager
     def _cancelling(self, sink: Sink) -> Iterator[Sink]:
@@ -94,14 +123,14 @@ class Call:
                 with suppress(EngineStateError):
                     self._core.post(lambda core: core.cancel(sink))
 
-    def _shape(self, report: Progress | Exception) -> Reply | None:
+    def _shape(self, report: _Report) -> Reply | None:
         if isinstance(report, Warning):
             warn(str(report))
             return None
         if isinstance(report, Exception):
             raise report
-        index, builder = self._unfinished[report.rid]
+        index, shape = self._unfinished[report.rid]
         if report.finish_reason:
             del self._unfinished[report.rid]
-        reply = builder.add(report)
+        reply = shape(report)
         return reply | {"index": index} if self._is_batch else reply

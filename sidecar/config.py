@@ -1,6 +1,6 @@
 """The engine's arguments. `docs/engine.md` explains each one."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,6 +14,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_path: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    json_model_override_args: str | dict[str, Any] = "{}"
+    is_embedding: bool = False
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -33,8 +35,18 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     incremental_streaming_output: bool = False
     random_seed: int | None = None
     enable_memory_saver: bool = False
+    enable_weights_cpu_backup: bool = False
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "warning"
 
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
             raise ValueError("chunked_prefill_size must be positive, or -1 for the context length")
+        try:
+            _ = self.model_overrides
+        except msgspec.DecodeError as problem:
+            raise ValueError(f"json_model_override_args is no JSON object: {problem}") from None
+
+    @property
+    def model_overrides(self) -> dict[str, Any]:
+        given = self.json_model_override_args
+        return given if isinstance(given, dict) else msgspec.json.decode(given, type=dict)

@@ -1,25 +1,24 @@
 """The owner of the scheduler and the device. One thread at a time may call it."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.residency import KV_CACHE, WEIGHTS
-from sidecar.messages import Sink, Submission
-from sidecar.runner.logprobs import PromptScores
+from sidecar.messages import FinishReason, Sink, Submission
 from sidecar.runner.replica import Replica
-from sidecar.runner.runner import Step
 from sidecar.runner.setup import Setup
+from sidecar.runner.step import Step
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
 from sidecar.text.detokenizer import StopWatcher
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import NamedTensors, Update
+from sidecar.weights.update import Update
 
 
 class Core:
@@ -39,41 +38,48 @@ class Core:
         self._requests: dict[str, Request] = {}  # all unfinished ones
         self._arrivals: list[Request] = []  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
+        self._is_paused = False
+        self._is_update_open = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests or self._in_flight)
+        return bool(self._in_flight or (self._requests and not self._is_held))
 
     @property
     def is_drained(self) -> bool:
-        """No request is under way, so the weights may change."""
-        if self._in_flight or self.scheduler.running:
-            return False
-        return not (self.scheduler.waiting and self.scheduler.waiting.head[0].has_started)
+        """No queued request is under way, so the weights may change."""
+        is_busy = self.scheduler.running or self.scheduler.waiting
+        return not self._in_flight and (self._is_held or not is_busy)
+
+    @property
+    def _is_held(self) -> bool:
+        return self._is_paused or self._is_update_open
 
     def submit(self, submissions: list[Submission], sink: Sink) -> None:
-        """Take all of a call's samples or none."""
-        self.replica.require_ready()
+        """Take all of a call's samples or none. While paused, they wait whatever the state."""
+        if not self._is_paused:
+            self._require_runnable()
         for each in submissions:
             if each.rid in self._requests:
                 raise RequestError(f"rid {each.rid!r} is in use by a running request")
             if len(each.prompt) > self.scheduler.capacity:
-                raise RequestError(
-                    f"a prompt has {len(each.prompt)} tokens, and the whole KV pool holds "
-                    f"{self.scheduler.capacity}; raise max_total_tokens or mem_fraction_static"
-                )
+                raise RequestError(self._too_long(len(each.prompt)))
         requests = [Request(each, sink, self._stop_watcher(each)) for each in submissions]
         self._requests |= {request.rid: request for request in requests}
         self._arrivals += requests
 
-    def step(self, admits_new: bool) -> None:
+    def queue_arrivals(self) -> None:
+        if self._arrivals:
+            self.scheduler.add(self._arrivals)
+            self._arrivals = []
+
+    def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
-        self._queue_arrivals()
-        batch = self.scheduler.schedule(is_settled=not self._in_flight, admits_new=admits_new)
+        batch = self.scheduler.schedule(is_settled=not self._in_flight)
         launched = None
         if batch:
             self.replica.require_ready()
-            if self.weights.round and (warning := self.weights.close_round()):
+            if self.weights.rounds.is_open and (warning := self.weights.rounds.close()):
                 self._tell_callers(UserWarning(warning))
             launched = self.replica.runner.launch(batch)
         self._settle()
@@ -81,7 +87,14 @@ class Core:
 
     def cancel(self, sink: Sink) -> None:
         """End the requests of a call that no longer listens."""
-        self._abort(lambda request: request.sink is sink, "the caller left")
+        self._end(lambda request: request.sink is sink, _aborted("the caller left"))
+
+    def abort(self, rid: str | None) -> int:
+        """End the requests that `rid` stands for, or all, and return how many they were."""
+        return self._end(
+            lambda request: rid in (None, request.rid, *request.parent_rids),
+            _aborted("aborted by abort_request"),
+        )
 
     def fail(self, error: Exception) -> None:
         """End every call with `error`, and start again from an empty cache."""
@@ -89,22 +102,37 @@ class Core:
         self._requests, self._arrivals, self._in_flight = {}, [], None
         self.scheduler = self._new_scheduler()
 
+    def pause(self, mode: str) -> None:
+        self._settle()
+        self._is_paused = True
+        if mode == "abort":
+            self._end(lambda request: True, _aborted("aborted by pause_generation"))
+        elif mode == "retract":
+            self.scheduler.retract()
+
+    def go_on(self) -> None:
+        """If the waiting requests could not run, stay paused, so that they are not lost."""
+        if self._requests:
+            self._require_runnable()
+        self._is_paused = False
+
     def flush_cache(self) -> tuple[bool, str]:
         self._settle()
-        if self._requests:
-            return (
-                False,
-                f"the cache was not flushed: {len(self._requests)} requests are unfinished",
-            )
+        if self._requests and not self._is_held:
+            count = len(self._requests)
+            return False, f"the cache was not flushed: {count} requests are unfinished"
         self.scheduler.flush_cache()
         return True, "the cache was flushed"
 
     def release(self, tags: set[str]) -> None:
         self._settle()
-        if self._requests:
+        if self._requests and not self._is_paused:
             raise EngineStateError(
-                f"cannot release memory while {len(self._requests)} requests are unfinished"
+                f"cannot release memory while {len(self._requests)} requests are unfinished; "
+                "wait for them, or call pause_generation() first"
             )
+        if KV_CACHE in tags:
+            self.scheduler.retract()
         if tags & {WEIGHTS, KV_CACHE}:
             self.scheduler.flush_cache()
         self.replica.release(tags)
@@ -114,28 +142,55 @@ class Core:
             return self.replica.resume(tags)
         finally:
             if self.replica.num_pages != self.scheduler.limits.num_pages:
-                self.scheduler = self._new_scheduler()
+                self.scheduler.resize(self.replica.num_pages)
+                self._end(lambda each: len(each.tokens) > self.scheduler.capacity, self._outgrown)
 
-    def update_weights(
-        self, named_tensors: NamedTensors, is_partial: bool, version: str | None
-    ) -> int:
-        """Write on the calling thread and its stream, and return how many tensors changed."""
+    def resident_weights(self) -> WeightStore:
         if WEIGHTS in self.replica.memory.released:
             raise EngineStateError(
                 'the weights are released; call resume_memory_occupation(["weights"]) first'
             )
-        update = Update(self.weights)
+        return self.weights
+
+    @contextmanager
+    def updating(self, is_partial: bool, version: str | None) -> Iterator[Update]:
+        """A scope for one call's writes, on the calling thread and its stream."""
+        update = Update(self.resident_weights())
         try:
-            update.apply(named_tensors)
+            yield update
         finally:
             if update.written:
                 self.scheduler.flush_cache()
+                for request in self._requests.values():
+                    request.forget_partial_prompt_scores()
                 self.weights.wait_for_writes()
         if is_partial:
-            self.weights.allow_gaps()
+            self.weights.rounds.allow_gaps()
         if version is not None:
-            self.weights.version = version
-        return len(update.written)
+            self.weights.rounds.label(version)
+
+    def begin_update(self) -> str | None:
+        """Return a warning if the round before left tensors out."""
+        if self._is_update_open:
+            raise EngineStateError("a weight update is open already; call end_weight_update()")
+        self._is_update_open = True
+        return self.weights.rounds.close()
+
+    def end_update(self, is_partial: bool) -> str:
+        """Return the version. With a gap the update stays open, and waiting requests stay."""
+        if not self._is_update_open:
+            raise EngineStateError("no weight update is open; call begin_weight_update() first")
+        rounds = self.weights.rounds
+        if not is_partial and (missing := rounds.left_out()):
+            gap = f"the update {rounds.describe(missing)}"
+        elif self.weights.invalid:
+            gap = self.weights.name_invalid()
+        else:
+            self._is_update_open = False
+            rounds.allow_gaps()
+            rounds.close()
+            return rounds.version
+        raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")
 
     def state(self) -> dict[str, Any]:
         self._settle()
@@ -143,6 +198,7 @@ class Core:
         return {
             "weight_version": self.weights.version,
             "released_tags": self.replica.memory.released,
+            "is_paused": self._is_paused,
             "num_running_reqs": running,
             "num_waiting_reqs": len(self._requests) - running,
             "max_total_num_tokens": self.scheduler.capacity,
@@ -154,6 +210,13 @@ class Core:
         self.fail(EngineStateError("the engine was shut down"))
         self.replica.close()
 
+    def _require_runnable(self) -> None:
+        """An open update cannot end before the weights are complete."""
+        if self._is_update_open:
+            self.replica.require_resident()
+        else:
+            self.replica.require_ready()
+
     def _new_scheduler(self) -> Scheduler:
         setup = self._setup
         return Scheduler(
@@ -162,29 +225,39 @@ class Core:
                 num_seats=setup.num_seats,
                 context_length=setup.context_length,
                 chunk_tokens=setup.chunk_tokens,
-                shares_prefixes=not self._config.disable_radix_cache,
+                shares_prefixes=not (self._config.disable_radix_cache or setup.needs_whole_prompts),
+                splits_prompts=not setup.needs_whole_prompts,
             )
         )
 
     def _stop_watcher(self, submission: Submission) -> StopWatcher | None:
-        if not (submission.params.stop and self._tokenizer):
+        params = submission.params
+        if not (params.stop and self._tokenizer):
             return None
-        # A stop string may name a special token, even if the reply's text skips those.
-        decode = partial(self._tokenizer.decode, skip_special=False, space_special=False)
-        return StopWatcher(decode, submission.prompt, submission.params.stop)
+        decode = self._tokenizer.decoder_for_stops(params.stop, params.skip_special_tokens)
+        return StopWatcher(decode, submission.prompt, params.stop)
 
-    def _queue_arrivals(self) -> None:
-        if self._arrivals:
-            self.scheduler.add(self._arrivals)
-            self._arrivals = []
+    def _too_long(self, num_tokens: int) -> str:
+        return (
+            f"a prompt has {num_tokens} tokens, and the whole KV pool holds "
+            f"{self.scheduler.capacity}; raise max_total_tokens or mem_fraction_static"
+        )
 
-    def _abort(self, is_chosen: Callable[[Request], bool], message: str) -> None:
+    def _outgrown(self, request: Request) -> FinishReason:
+        if request.num_generated:
+            return request.length_reason()
+        return {"type": "abort", "message": self._too_long(request.prompt_len)}
+
+    def _end(
+        self, is_chosen: Callable[[Request], bool], reason: Callable[[Request], FinishReason]
+    ) -> int:
         self._settle()
-        self._queue_arrivals()
         if chosen := [request for request in self._requests.values() if is_chosen(request)]:
-            self.scheduler.abort(chosen, {"type": "abort", "message": message})
+            self.scheduler.abort({request: reason(request) for request in chosen})
+            self._arrivals = [request for request in self._arrivals if not request.finish_reason]
             for request in chosen:
                 self._report(request)
+        return len(chosen)
 
     def _settle(self) -> None:
         """Wait for the step in flight, and give its results to their requests."""
@@ -192,41 +265,13 @@ class Core:
         if step is None:
             return
         try:
-            self._collect(step)
+            for request, reason in step.collect(self.weights.version):
+                if reason:
+                    self.scheduler.finish(request, reason)
+                self._report(request)
         except Exception as problem:
             self.fail(fault(problem))
             raise
-
-    def _collect(self, step: Step) -> None:
-        step.wait()
-        for scores in step.prompt_scores:
-            self._collect_prompt_scores(scores)
-        for requests, block in step.alternatives:
-            for request, row in zip(requests, block.read(), strict=True):
-                request.alternatives.append(row)
-        version = self.weights.version
-        for request, (token, logprob) in zip(step.samplers, step.samples.tolist(), strict=True):
-            if request.finish_reason:
-                continue  # it met a stop token while this step was already on its way
-            if math.isfinite(logprob):
-                reason = request.append(int(token), logprob, version)
-            else:
-                request.sink(_not_finite(request))
-                reason = {"type": "abort", "message": "the logits were not finite"}
-            if reason:
-                self.scheduler.finish(request, reason)
-                self._report(request)
-            elif request.stream and request.num_generated % request.params.stream_interval == 0:
-                self._report(request)
-
-    def _collect_prompt_scores(self, scores: PromptScores) -> None:
-        logprobs = scores.logprobs.tolist()
-        alternatives = scores.block.read() if scores.block else []
-        for request in scores.requests:
-            request.prompt_logprobs += logprobs
-            request.prompt_alternatives += alternatives
-            if not math.isfinite(sum(logprobs)):
-                request.sink(_not_finite(request))
 
     def _report(self, request: Request) -> None:
         if request.finish_reason:
@@ -244,15 +289,12 @@ def fault(cause: Exception) -> EngineStateError:
     return error
 
 
+def _aborted(message: str) -> Callable[[Request], FinishReason]:
+    return lambda request: {"type": "abort", "message": message}
+
+
 def _unique(sinks: Iterable[Sink]) -> Iterable[Sink]:
     return {id(sink): sink for sink in sinks}.values()
-
-
-def _not_finite(request: Request) -> RequestError:
-    return RequestError(
-        f"the model's logits for request {request.rid!r} are NaN or infinite; "
-        "its weights have diverged, or its activations overflow this dtype"
-    )
 
 
 def _load(checkpoint: Checkpoint, weights: WeightStore) -> None:

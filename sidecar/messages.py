@@ -14,6 +14,7 @@ class LogprobOptions(NamedTuple):
     prompt_start: int | None = None  # score the prompt's tokens after this position
     top_k: int = 0
     token_ids: tuple[int, ...] = ()
+    prompt_temperature: float = 1.0
 
     @property
     def wants_alternatives(self) -> bool:
@@ -29,7 +30,7 @@ class Alternatives(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """One sample to generate, already checked."""
+    """One sample to generate, or one sequence to score, already checked."""
 
     rid: str
     prompt: array  # of int32; never changed, since samples share it
@@ -37,6 +38,8 @@ class Submission:
     noise_key: int
     logprobs: LogprobOptions | None = None
     stream: bool = False
+    parent_rids: tuple[str, ...] = ()  # of its call and its prompt, which `rid` was made from
+    segments: array | None = None  # an encoder's token types
 
 
 @dataclass(slots=True)
@@ -54,6 +57,7 @@ class Progress:
     version_starts: list[tuple[str, int]]  # each weight version, and its first output token
     weight_version: str
     finish_reason: FinishReason | None
+    scores: list[float] | None  # a classifier's logits, or an embedding
 
 
 # Takes a call's reports, or the error that ends the call. It runs on the core's thread.

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -28,7 +28,14 @@ def parse_options(
         if not found:
             raise error(f"bad {noun}: {problem}") from None
         reason, name = found.groups()
+        if choices := _choices(kind.__annotations__[name]):
+            reason = f"use one of {', '.join(map(repr, choices))}"
         raise error(f"bad {noun} {name}={given[name]!r:.80}: {reason}") from None
+
+
+def _choices(annotation: Any) -> list[str]:
+    literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
+    return [choice for literal in literals for choice in get_args(literal)]
 
 
 def _plain(value: Any, depth: int = 1) -> Any:

@@ -61,10 +61,11 @@ class CoreThread:
         return self.post(action).result()
 
     @contextmanager
-    def borrow(self) -> Iterator[Core]:
+    def borrow(self, waits_for_requests: bool = True) -> Iterator[Core]:
         """Park the core's thread and lend the core to this one.
 
-        Requests that have started finish first. No other starts, so the wait cannot starve.
+        Unless the engine is paused, the requests that came before finish first. Those that come
+        later wait, so this cannot starve.
         """
         lent: Future[Core] = Future()
         returned = threading.Event()
@@ -77,7 +78,7 @@ class CoreThread:
             if not reply.cancelled() and (problem := reply.exception()):
                 lent.set_exception(problem)
 
-        message = _Message(lend, needs_drained_core=True)
+        message = _Message(lend, needs_drained_core=waits_for_requests)
         message.reply.add_done_callback(pass_on_refusal)
         try:
             self._send(message)
@@ -124,7 +125,9 @@ class CoreThread:
                     deferred.popleft().deliver(core)
                 elif core.has_work:
                     try:
-                        core.step(admits_new=not deferred)
+                        if not deferred:
+                            core.queue_arrivals()
+                        core.step()
                     except Exception as problem:
                         core.fail(fault(problem))
         finally:
@@ -143,6 +146,8 @@ class CoreThread:
             if message is None:
                 return False
             if message.needs_drained_core:
+                if not deferred:
+                    core.queue_arrivals()
                 deferred.append(message)
             else:
                 message.deliver(core)

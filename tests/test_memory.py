@@ -1,5 +1,9 @@
 """Release and resume."""
 
+import asyncio
+from contextlib import nullcontext
+from itertools import combinations
+
 import psutil
 import pytest
 import torch
@@ -8,6 +12,7 @@ import sidecar
 from sidecar.config import EngineConfig
 from sidecar.memory.budget import Footprint, initial_pages
 from sidecar.memory.region import Region
+from sidecar.memory.residency import TAGS
 from sidecar.memory.saver import SaverRegion
 from tests.tiny import GREEDY, random_prompt, state_of
 
@@ -160,7 +165,70 @@ def test_the_size_of_the_pool(arguments, kv_gib):
     pages = initial_pages(
         EngineConfig(model_path="unused", **arguments),
         Footprint(page=2**20, per_seat_state=GIB, activations=GIB),
-        free=62 * GIB, weight_bytes=2 * GIB, num_parameters=GIB, context_pages=512, num_seats=512,
-        is_cpu=False,
+        free=62 * GIB, weight_bytes=2 * GIB, num_parameters=GIB, context_pages=512,
+        useful_pages=2**18, is_cpu=False,
     )  # fmt: skip
     assert pages / 1024 == pytest.approx(kv_gib, abs=0.01)
+
+
+@pytest.mark.parametrize("uses_saver", [True, False])
+def test_a_cpu_backup_keeps_the_latest_weights(resumed_memory_is_nan, start, tiny, uses_saver):
+    engine = start(tiny, enable_weights_cpu_backup=True, enable_memory_saver=uses_saver)
+    for step in range(2):
+        for _ in range(2):
+            engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        tiny.assert_served_by(engine)
+        tiny = tiny.trained(step)
+        update(engine, tiny)
+
+
+def test_handover_lends_all_memory_and_takes_the_new_weights(resumed_memory_is_nan, engine, tiny):
+    trainer = tiny.trained()
+    with pytest.raises(ZeroDivisionError), engine.handover(trainer.model):
+        raise ZeroDivisionError
+    for step in range(2):
+        with engine.handover(trainer.model):
+            assert state_of(engine)["released_tags"] == ["weights", "kv_cache", "cuda_graph"]
+            trainer.model.load_state_dict(tiny.trained(step).model.state_dict())
+        trainer.assert_served_by(engine)
+    with pytest.raises(sidecar.WeightUpdateError), engine.handover(torch.nn.Linear(1, 1)):
+        pytest.fail("the step ran")
+    trainer.assert_served_by(engine)
+
+
+@pytest.mark.parametrize(
+    "tags", [c for n in (1, 2, 3) for c in combinations(TAGS, n)], ids="+".join
+)
+def test_every_call_in_every_state_works_or_names_the_state(cpu_engine, tiny, tags):
+    engine, model = cpu_engine, tiny.model
+    engine.release_memory_occupation(tags)
+    for call in [
+        lambda: engine.generate("a"),
+        lambda: engine.generate("a", stream=True),
+        lambda: asyncio.run(engine.async_generate("a")),
+        lambda: engine.logprobs([1, 2]),
+        lambda: engine.score("a", "b", [1]),
+    ]:
+        with pytest.raises(sidecar.EngineStateError, match=f"released.*{tags[0]}"):
+            call()
+    refusal = pytest.raises(sidecar.EngineStateError, match="weights are released")
+    for call in [
+        lambda: update(engine, tiny),
+        lambda: engine.update_weights_from_model(model),
+        lambda: engine.update_weights_from_disk(tiny.path),
+        lambda: engine.verify_weights(model),
+        lambda: engine.get_weights_by_name("lm_head.weight"),
+    ]:
+        with refusal if "weights" in tags else nullcontext():
+            call()
+    engine.pause_generation()
+    engine.continue_generation()
+    assert engine.flush_cache() and engine.abort_request(abort_all=True) == 0
+    engine.resume_memory_occupation()
+    if "weights" in tags:
+        assert len(engine.verify_weights(model)) == 21
+        with pytest.raises(sidecar.EngineStateError, match="no valid data"):
+            engine.get_weights_by_name("lm_head.weight")
+        update(engine, tiny)
+    tiny.assert_served_by(engine)

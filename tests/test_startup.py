@@ -133,3 +133,8 @@ def test_max_running_requests_bounds_the_batch(start_on_cpu, tiny):
 def test_a_pool_that_does_not_fit_warns(start_on_cpu, tiny):
     with pytest.warns(UserWarning, match="max_total_tokens is 1000000000000, but only"):
         start_on_cpu(tiny, max_total_tokens=10**12, mem_fraction_static=0.01)
+
+
+def test_mistral_with_layer_types_is_read_as_transformers_reads_it(start_on_cpu, tinies):
+    tiny = tinies("ministral")
+    tiny.assert_served_by(start_on_cpu(tiny, json_model_override_args='{"model_type": "mistral"}'))

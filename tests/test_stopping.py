@@ -104,3 +104,10 @@ def test_a_request_that_outgrows_the_pool_ends_with_length(start, tiny):
         assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": 55}
         tiny.assert_greedy(reply)
     assert_idle(engine)
+
+
+def test_a_stop_string_does_not_match_within_a_skipped_special_token(cpu_engine):
+    params = GREEDY | {"logit_bias": {TOOL: 99}, "stop": "o"}
+    for skips, ending in [(True, "length"), (False, "stop")]:
+        reply = cpu_engine.generate("a", params | {"skip_special_tokens": skips})
+        assert reply["meta_info"]["finish_reason"]["type"] == ending

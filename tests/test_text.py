@@ -21,6 +21,10 @@ def bytewise(tmp_path_factory):
     return Tokenizer(str(path), None, False)
 
 
+def encode(tokenizer, text):
+    return tokenizer.for_callers.encode(text)
+
+
 def decoder(tokenizer):
     return partial(tokenizer.decode, skip_special=True, space_special=True)
 
@@ -48,8 +52,8 @@ def test_a_long_run_of_invalid_bytes_is_not_decoded_again_and_again(bytewise):
 @quick
 @given(texts(max_size=30), st.lists(texts(min_size=1, max_size=3), min_size=1, max_size=3))
 def test_the_watcher_fires_on_the_first_token_that_completes_a_stop(bytewise, text, stops):
-    decode, tokens = decoder(bytewise), bytewise.encode([text])[0]
-    watcher = StopWatcher(decode, bytewise.encode(["ab"])[0], stops)
+    decode, tokens = decoder(bytewise), encode(bytewise, text)
+    watcher = StopWatcher(decode, encode(bytewise, "ab"), stops)
     for count, token in enumerate(tokens, 1):
         found = [stop for stop in stops if stop in decode(tokens[:count])]
         assert watcher(token) in (found or [None])
@@ -58,7 +62,7 @@ def test_the_watcher_fires_on_the_first_token_that_completes_a_stop(bytewise, te
 
 
 def test_a_prompt_may_end_within_a_character(bytewise):
-    tokens = bytewise.encode(["a€b"])[0]
+    tokens = encode(bytewise, "a€b")
     detokenizer = Detokenizer(decoder(bytewise), tokens[:2])
     detokenizer.extend(tokens[2:])
     assert detokenizer.text == "€b"

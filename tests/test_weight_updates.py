@@ -1,9 +1,13 @@
 """After an update the engine computes what the trainer's model would, or it has said why not."""
 
+import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save
 
 import sidecar
 from tests.tiny import FAMILIES, GREEDY, assert_idle, random_prompt
@@ -152,20 +156,147 @@ def test_a_tied_head_must_equal_its_embedding(start_on_cpu, tinies, form):
         engine.update_weights_from_tensor(form(copies.items()))
 
 
-def test_an_update_waits_for_started_requests_and_is_not_starved(start, tiny):
+def test_an_update_waits_for_earlier_requests_and_is_not_starved(start, tiny):
     engine, trained = start(tiny, max_running_requests=2), tiny.trained()
-    params = GREEDY | {"max_new_tokens": 60}
-    prompts = [random_prompt(20, seed) for seed in range(12)]
+    params, items = GREEDY | {"max_new_tokens": 30}, list(tensors_of(trained).items())
+    prompts = [random_prompt(20, seed) for seed in range(6)]
     stream = engine.generate(None, params, prompts, return_logprob=True, stream=True)
-    next(stream)
-    updater = threading.Thread(target=engine.update_weights_from_tensor, args=[tensors_of(trained)])
-    updater.start()
-    replies = [chunk for chunk in stream if chunk["meta_info"]["finish_reason"]]
-    updater.join()
-    versions = []
-    for reply in replies:
+    for bucket in (items[:5], items[5:]):
+        engine.update_weights_from_tensor(bucket)
+        assert_idle(engine)  # so nothing is left to run between the buckets
+    for chunk in stream:
+        tiny.assert_greedy(chunk)
+
+    models, is_done = {"1": trained, "2": tiny}, threading.Event()
+
+    def keep_asking():
+        replies = []
+        while not is_done.is_set():
+            replies.append(generate(engine))
+        return replies
+
+    with ThreadPoolExecutor(3) as threads:
+        askers = [threads.submit(keep_asking) for _ in range(3)]
+        generate(engine)
+        engine.update_weights_from_tensor(tensors_of(tiny))
+        is_done.set()
+    for reply in (reply for asker in askers for reply in asker.result()):
         (span,) = reply["meta_info"]["weight_versions"]
-        versions.append(span["version"])
-        {"default": tiny, "1": trained}[span["version"]].assert_greedy(reply)
-    assert (versions[0], versions[-1]) == ("default", "1")
-    assert_idle(engine)
+        models[span["version"]].assert_greedy(reply)
+
+
+def test_a_second_sync_before_any_forward_pass_stands_on_its_own(start_on_cpu, tinies):
+    tiny = tinies("qwen3-tied")
+    engine, first, second = start_on_cpu(tiny), tiny.trained(1), tiny.trained(2)
+    for form in (list, iter):
+        engine.update_weights_from_tensor(tensors_of(first))
+        engine.update_weights_from_tensor(form(sorted(second.model.state_dict().items())))
+        second.assert_served_by(engine)
+
+    engine.update_weights_from_tensor(tensors_of(first), weight_version="first")
+    engine.update_weights_from_tensor(list(tensors_of(second).items())[:5])
+    with pytest.warns(UserWarning, match="left out 19 of 24"):
+        assert generate(engine)["meta_info"]["weight_version"] != "first"
+
+    engine.update_weights_from_tensor(tensors_of(first))
+    engine.update_weights_from_tensor({"lm_head.weight": first.model.lm_head.weight})
+    engine.update_weights_from_tensor(tensors_of(first))
+    with pytest.raises(sidecar.WeightUpdateError, match="config ties"):
+        engine.update_weights_from_tensor({"lm_head.weight": second.model.lm_head.weight})
+    first.assert_served_by(engine)
+
+
+def test_numbered_versions_never_repeat_a_label(cpu_engine, tiny):
+    versions = []
+    for label in ("2", None, None):
+        cpu_engine.update_weights_from_tensor(tensors_of(tiny), weight_version=label)
+        versions.append(generate(cpu_engine)["meta_info"]["weight_version"])
+    assert versions == ["2", "3", "4"]
+
+
+def test_tensors_are_cast_by_value_and_the_trainers_stay_as_they_are(start, tiny):
+    engine, tensors = start(tiny, dtype="bfloat16"), tensors_of(tiny.trained())
+    mixed = {name: t.data.bfloat16() if t.ndim == 1 else t.data for name, t in tensors.items()}
+    copies = {name: tensor.clone() for name, tensor in mixed.items()}
+    engine.update_weights_from_tensor(mixed)
+    for name, tensor in mixed.items():
+        assert torch.equal(tensor, copies[name])
+        assert engine.get_weights_by_name(name, 3) == tensor[:3].bfloat16().tolist()
+    assert engine.get_weights_by_name("model.nothing") is None
+
+
+def flattened(tensors):
+    """As slime packs them: bytes, and indices in bytes."""
+    metadata, end = [], 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        metadata.append(
+            SimpleNamespace(
+                name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=start, end_idx=end
+            )
+        )
+    flat = torch.cat([tensor.data.flatten().view(torch.uint8) for tensor in tensors.values()])
+    return {"flattened_tensor": flat, "metadata": metadata}
+
+
+def test_a_flattened_bucket_with_mixed_dtypes(engine, tiny):
+    trained = tiny.trained()
+    tensors = {"model.rotary_emb.inv_freq": torch.ones(3).half()}  # it misaligns the rest
+    tensors |= {n: t.double() if t.ndim == 1 else t for n, t in tensors_of(trained).items()}
+    bucket = flattened(tensors)
+    engine.update_weights_from_tensor([bucket], "flattened_bucket")
+    assert engine.update_weights_from_tensor(bucket | {"metadata": []}, "flattened_bucket")[0]
+    trained.assert_served_by(engine)
+
+    bucket = flattened(tensors_of(tiny))
+    cut = bucket | {"flattened_tensor": bucket["flattened_tensor"][:-4]}
+    for bad, cause in [(cut, "lm_head"), (["gAS="], "never unpickled"), ({}, "flattened_tensor")]:
+        with pytest.raises(sidecar.WeightUpdateError, match=f"{cause}.*unchanged"):
+            engine.update_weights_from_tensor(bad, "flattened_bucket")
+    trained.assert_served_by(engine)
+
+
+def test_nothing_generates_within_begin_and_end_and_a_gap_is_an_error(engine, tiny):
+    trained = tiny.trained()
+    items = list(tensors_of(trained).items())
+    with pytest.raises(sidecar.EngineStateError, match="no weight update is open"):
+        engine.end_weight_update()
+    assert engine.begin_weight_update()[0]
+    with pytest.raises(sidecar.EngineStateError, match="open already"):
+        engine.begin_weight_update()
+    engine.update_weights_from_tensor(items[:-1])
+    waiting = generate(engine, stream=True)
+    with pytest.raises(sidecar.WeightUpdateError, match=f"left out 1 of 21.*{items[-1][0]}"):
+        engine.end_weight_update()
+    with pytest.raises(sidecar.EngineStateError, match=r"until end_weight_update\(\)"):
+        generate(engine)
+    engine.update_weights_from_tensor(items[-1:])
+    assert engine.end_weight_update() == (True, "weight version 1 is complete")
+    trained.assert_greedy(list(waiting)[-1])
+
+    engine.begin_weight_update()
+    engine.update_weights_from_tensor(items[:1])
+    engine.end_weight_update(partial=True)
+    trained.assert_served_by(engine)
+
+
+def test_an_update_from_disk_is_checked_whole(engine, tiny, tmp_path):
+    trained = tiny.trained()
+    trained.model.save_pretrained(tmp_path / "good", max_shard_size="100KB")
+    assert engine.update_weights_from_disk(tmp_path / "good")[::2] == (True, 0)
+    assert engine.get_server_info()["model_path"] == str(tmp_path / "good")
+
+    tensors = tiny.model.state_dict()
+    for cause, changed, config in [
+        ("NaN.*model.norm", tensors | {NORM: torch.full((64,), torch.nan)}, {}),
+        (f"missing: {NORM}", {n: t for n, t in tensors.items() if n != NORM}, {}),
+        ("rms_norm_eps=0.1", tensors, {"rms_norm_eps": 0.1}),
+        ("cannot read", None, {}),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(tiny.model.config.to_dict() | config))
+        (tmp_path / "model.safetensors").write_bytes(save(changed) if changed else b"cut short")
+        with pytest.raises(sidecar.WeightUpdateError, match=f"{cause}.*unchanged"):
+            engine.update_weights_from_disk(tmp_path)
+    with pytest.raises(sidecar.WeightUpdateError, match="model_path must be"):
+        engine.update_weights_from_disk(None)
+    trained.assert_served_by(engine)

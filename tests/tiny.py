@@ -18,11 +18,14 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0, "original_max_position_embeddings": 32,
 }  # fmt: skip
 
+ALTERNATING = ["full_attention", "sliding_attention"]
+
 FAMILIES = {
     "llama": ("llama", {}),
     "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": 24}),
+    "ministral": ("ministral", {"sliding_window": 24, "layer_types": ALTERNATING}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"hidden_size": 48}),
     "qwen3-tied": ("qwen3", {"hidden_size": 48, "tie_word_embeddings": True}),
@@ -118,3 +121,17 @@ def assert_idle(engine):
     state = state_of(engine)
     assert (state["num_running_reqs"], state["num_waiting_reqs"]) == (0, 0)
     assert state["num_used_tokens"] == 0
+
+
+def with_adapter(model, config, **more_configs):
+    """A PEFT model over a copy of `model`, after a large step on all that it would train."""
+    import peft
+
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    for name, each in more_configs.items():
+        adapted.add_adapter(name, each)
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad or "lora_" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return adapted.eval()

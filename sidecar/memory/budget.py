@@ -41,7 +41,7 @@ def initial_pages(
     weight_bytes: int,
     num_parameters: int,
     context_pages: int,
-    num_seats: int,
+    useful_pages: int,
     is_cpu: bool,
 ) -> int:
     """The pool's size, when `free` bytes are left beside the engine's weights."""
@@ -55,7 +55,7 @@ def initial_pages(
         if is_cpu:
             pages = min(pages, max(_DEFAULT_CPU_BYTES // footprint.page, context_pages))
     if config.max_total_tokens is None:
-        pages = min(pages, num_seats * context_pages)
+        pages = min(pages, useful_pages)
     else:
         pages = min(pages, config.max_total_tokens // PAGE_SIZE)
     return footprint.require_pages(pages, max(free, 0))

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from sidecar.kernels.ops import Ops
-from sidecar.models.layout import EMBEDDING, HEAD
+from sidecar.models.pooling import pool
 from sidecar.models.rope import rope_table
-from sidecar.models.spec import ModelSpec
+from sidecar.models.spec import CLASSIFIER, EMBEDDING, HEAD, ModelSpec
 
 # Queries, one layer's KV cache and its sliding window, to that layer's attention output.
 Attend = Callable[[torch.Tensor, torch.Tensor, int | None], torch.Tensor]
@@ -49,7 +49,7 @@ class Decoder:
         self._embed_tokens = weights[EMBEDDING]
         self._layers = [_Layer(weights, f"model.layers.{i}") for i in range(spec.num_layers)]
         self._norm = weights["model.norm.weight"]
-        self._lm_head = weights[HEAD]
+        self._weights = weights
         self.device, self.dtype = self._norm.device, self._norm.dtype
         self._rope = rope_table(spec, context_length, self.dtype).to(self.device)
 
@@ -77,4 +77,12 @@ class Decoder:
         return ops.add_rms_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.mm(hidden, self._lm_head.T, out=out)
+        return torch.mm(hidden, self._weights[HEAD].T, out=out)
+
+    def scores(
+        self, hidden: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor
+    ) -> torch.Tensor:
+        """A classifier's logits, or an embedding, for each run of `lengths` tokens."""
+        pooled = pool(hidden, positions, lengths, self.spec.task)
+        classifier = self._weights.get(CLASSIFIER)
+        return pooled if classifier is None else pooled @ classifier.float().T

@@ -67,7 +67,10 @@ def score_prompts(
         states = hidden[span.first_token :][: len(span.targets)]
         targets = to_device(np.array(span.targets), hidden.device)
         for rows, ids in zip(states.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
-            logprobs = head(rows).log_softmax(1, dtype=torch.float32)
+            logits = head(rows)
+            if options.prompt_temperature != 1:
+                logits = logits.float().div_(options.prompt_temperature)
+            logprobs = logits.log_softmax(1, dtype=torch.float32)
             yield PromptScores(
                 span.requests,
                 to_host(logprobs.gather(1, ids[:, None])[:, 0]),

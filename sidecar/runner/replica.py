@@ -10,10 +10,13 @@ from sidecar.memory.budget import initial_pages
 from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.decoder import Decoder
-from sidecar.models.layout import decoder_layout
+from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.runner import Runner
+from sidecar.runner.scorers import DecoderScorer, EncoderScorer
 from sidecar.runner.setup import Setup
 from sidecar.scheduler.pages import pages_for
+from sidecar.weights.backup import HostBackup
 from sidecar.weights.store import WeightStore
 
 
@@ -25,6 +28,7 @@ class Replica:
     ) -> None:
         self._setup = setup
         self._stream = None
+        self._backup: HostBackup | None = None
         if setup.device.type == "cuda":
             self._stream = torch.cuda.Stream(setup.device)
             torch.cuda.set_device(setup.device)
@@ -37,11 +41,14 @@ class Replica:
             self.memory.release(TAGS)
             raise
 
-    def require_ready(self) -> None:
+    def require_resident(self) -> None:
         if released := self.memory.released:
             raise EngineStateError(
                 f"memory is released ({', '.join(released)}); call resume_memory_occupation()"
             )
+
+    def require_ready(self) -> None:
+        self.require_resident()
         if self.weights.invalid:
             raise EngineStateError(
                 f"the weights are incomplete, after a release or a failed update. "
@@ -49,13 +56,13 @@ class Replica:
             )
 
     def release(self, tags: set[str]) -> None:
-        self._synchronize()
-        if not self.memory.keeps_addresses:
-            self.runner.drop_graphs()
-        if WEIGHTS in tags:
-            self.weights.invalidate()
-            self.weights.close_round()
-        self.memory.release(tags)
+        if WEIGHTS in tags and WEIGHTS not in self.memory.released:
+            if self._backup:
+                self._backup.save()
+            else:
+                self.weights.invalidate()
+                self.weights.rounds.close()
+        self._give_back(tags)
 
     def resume(self, tags: set[str]) -> str | None:
         """Take all of `tags` back or none. Return a warning if the KV pool had to shrink."""
@@ -69,6 +76,8 @@ class Replica:
         try:
             if WEIGHTS in wanted:
                 self.memory.regions[WEIGHTS].resume()
+                if self._backup:
+                    self._backup.restore()
             if num_pages < self.num_pages or self._is_runner_lost:
                 warning = (
                     f"less memory is free than before, so the KV pool shrank from "
@@ -79,12 +88,11 @@ class Replica:
                 for tag in (KV_CACHE, CUDA_GRAPH):
                     if tag in wanted:
                         self.memory.regions[tag].resume()
-                if KV_CACHE in wanted:
+                if KV_CACHE in wanted and isinstance(self.runner, Runner):
                     self.runner.sampler.reset()
-            if not self.memory.released:
-                self.runner.capture_graphs()
+            self._capture_graphs()
         except Exception as problem:
-            self.release(wanted | {KV_CACHE, CUDA_GRAPH} if self._is_runner_lost else wanted)
+            self._give_back(wanted | {KV_CACHE, CUDA_GRAPH} if self._is_runner_lost else wanted)
             raise EngineStateError(
                 f"could not resume, and is still released: {problem}"
             ) from problem
@@ -92,15 +100,30 @@ class Replica:
         return warning
 
     def close(self) -> None:
-        self.runner.drop_graphs()
-        self.release({*TAGS})
+        self._give_back({*TAGS}, keeps_graphs=False)
+        if self._backup:
+            self._backup.close()
+
+    def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
+        self._synchronize()
+        if isinstance(self.runner, Runner) and not (keeps_graphs and self.memory.keeps_addresses):
+            self.runner.drop_graphs()
+        self.memory.release(tags)
+
+    def _capture_graphs(self) -> None:
+        if isinstance(self.runner, Runner) and not self.memory.released:
+            self.runner.capture_graphs()
 
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
-        setup, layout = self._setup, decoder_layout(self._setup.spec)
+        setup, spec, layout = self._setup, self._setup.spec, self._setup.spec.layout()
         empty_cache(setup.device)
         self.weights = WeightStore(layout, setup.dtype, self.memory.new_region(WEIGHTS))
         load(self.weights)
-        self._model = Decoder(setup.spec, self.weights.tensors, setup.ops(), setup.context_length)
+        self._model = (
+            Encoder(spec, self.weights.tensors)
+            if isinstance(spec, EncoderSpec)
+            else Decoder(spec, self.weights.tensors, setup.ops(), setup.context_length)
+        )
         empty_cache(setup.device)
         num_pages = initial_pages(
             config,
@@ -109,17 +132,27 @@ class Replica:
             weight_bytes=self.weights.slab.nbytes,
             num_parameters=layout.numel,
             context_pages=pages_for(setup.context_length),
-            num_seats=setup.num_seats,
+            useful_pages=setup.useful_pages,
             is_cpu=setup.device.type == "cpu",
         )
         self._make_runner(num_pages)
-        self.runner.capture_graphs()
+        self._capture_graphs()
         self._synchronize()
+        if config.enable_weights_cpu_backup:
+            self._backup = HostBackup(self.weights.slab)
 
     def _make_runner(self, num_pages: int) -> None:
         self._is_runner_lost = True  # its regions are replaced before the new one exists
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
-        self.runner = Runner(self._setup, self._model, num_pages, *regions)
+        setup, model = self._setup, self._model
+        self.runner: Runner | DecoderScorer | EncoderScorer
+        if isinstance(model, Encoder):
+            self.runner = EncoderScorer(model, setup.device)
+        else:
+            decoder = PagedDecoder(setup, model, num_pages, *regions)
+            self.runner = (
+                Runner(setup, decoder, *regions) if setup.generates else DecoderScorer(decoder)
+            )
         self.num_pages, self._is_runner_lost = num_pages, False
 
     def _pages_that_fit(self) -> int:

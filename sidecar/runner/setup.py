@@ -10,16 +10,20 @@ from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.memory.budget import Footprint
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec
 from sidecar.models.spec import ModelSpec
+from sidecar.models.task import LAST_TOKEN
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.sampler import STATE_BYTES_PER_TOKEN
+from sidecar.scheduler.pages import pages_for
 
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
 
 @dataclass(frozen=True)
 class Setup:
-    spec: ModelSpec
+    spec: Spec
     device: torch.device
     dtype: torch.dtype
     backend: str
@@ -32,31 +36,50 @@ class Setup:
         on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"
         return torch_ops() if on_cpu_twins else triton_ops()
 
+    @property
+    def generates(self) -> bool:
+        return self.spec.task.kind == "generate"
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Then no prompt is split, and no prefix is shared."""
+        return isinstance(self.spec, EncoderSpec) or self.spec.task.pooling != LAST_TOKEN
+
+    @property
+    def useful_pages(self) -> int:
+        """More would never be used. Scoring holds only the step that runs and the one after."""
+        context_pages = pages_for(self.context_length)
+        if self.generates:
+            return self.num_seats * context_pages
+        return context_pages + 2 * (pages_for(self.chunk_tokens) + self.num_seats)
+
     def activation_bytes(self, num_tokens: int) -> int:
         """An upper bound for one forward pass. Doubled, as the allocator fragments."""
-        spec = self.spec
-        widths = 6 * spec.hidden_size + 3 * spec.mlp_size + 5 * spec.num_heads * spec.head_dim
         workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
-        return 2 * num_tokens * widths * self.dtype.itemsize + workspace
+        return 2 * num_tokens * self.spec.activation_width * self.dtype.itemsize + workspace
 
     def footprint(self) -> Footprint:
         spec, size = self.spec, self.dtype.itemsize
+        num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
+        activations = self.activation_bytes(max(num_tokens, self.num_seats))
+        if isinstance(spec, EncoderSpec):
+            return Footprint(page=1, per_seat_state=0, activations=activations)
+        num_logits = spec.vocab_size if self.generates else 0
         return Footprint(
             page=2 * spec.num_layers * spec.num_kv_heads * PAGE_SIZE * spec.head_dim * size,
-            per_seat_state=(self.num_seats + 1) * spec.vocab_size * (STATE_BYTES_PER_TOKEN + size),
-            activations=self.activation_bytes(max(self.chunk_tokens, self.num_seats))
-            + BLOCK_ROWS * spec.vocab_size * (8 + size),
+            per_seat_state=(self.num_seats + 1) * num_logits * (STATE_BYTES_PER_TOKEN + size),
+            activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )
 
 
-def settle(config: EngineConfig, spec: ModelSpec) -> Setup:
+def settle(config: EngineConfig, spec: Spec) -> Setup:
     """Call this on the caller's thread, whose current CUDA device is the default."""
     device = _device(config)
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
-    backend = config.attention_backend or ("triton" if is_cuda else "torch_native")
-    _check_backend(backend, spec, dtype, is_cuda)
-    context_length = config.context_length or spec.max_positions
+    backend = _backend(config, spec, dtype, is_cuda)
+    trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
+    context_length = config.context_length or trained_length
     if context_length > spec.max_positions:
         raise ConfigError(
             f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
@@ -64,6 +87,7 @@ def settle(config: EngineConfig, spec: ModelSpec) -> Setup:
     num_seats = config.max_running_requests or (512 if is_cuda else 64)
     chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
     has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
+    has_graphs &= spec.task.kind == "generate"
     return Setup(
         spec=spec,
         device=device,
@@ -94,12 +118,22 @@ def _device(config: EngineConfig) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _dtype(config: EngineConfig, spec: ModelSpec, is_cuda: bool) -> torch.dtype:
+def _dtype(config: EngineConfig, spec: Spec, is_cuda: bool) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     stored = spec.hf_config.dtype
     # Most CPUs are several times slower in half precision.
     return stored if is_cuda and stored in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _backend(config: EngineConfig, spec: Spec, dtype: torch.dtype, is_cuda: bool) -> str:
+    if isinstance(spec, EncoderSpec):
+        if config.attention_backend not in (None, "torch_native"):
+            raise ConfigError("an encoder runs through transformers, and has no attention_backend")
+        return "torch_native"
+    backend = config.attention_backend or ("triton" if is_cuda else "torch_native")
+    _check_backend(backend, spec, dtype, is_cuda)
+    return backend
 
 
 def _check_backend(backend: str, spec: ModelSpec, dtype: torch.dtype, is_cuda: bool) -> None:

@@ -15,6 +15,8 @@ class Request:
         find_stop_string: Callable[[int], str | None] | None = None,
     ) -> None:
         self.rid = submission.rid
+        self.parent_rids = submission.parent_rids
+        self.segments = submission.segments
         self.params = submission.params
         self.noise_key = submission.noise_key
         self.logprob_options = submission.logprobs or LogprobOptions()
@@ -28,6 +30,7 @@ class Request:
         self.alternatives: list[Alternatives] = []
         self.prompt_logprobs: list[float] = []
         self.prompt_alternatives: list[Alternatives] = []
+        self.scores: list[float] | None = None
         self.version_starts: list[tuple[str, int]] = []
         self.finish_reason: FinishReason | None = None
         self.num_reported = 0
@@ -52,6 +55,11 @@ class Request:
         if start is None or start + len(self.prompt_logprobs) >= self.prompt_len - 1:
             return None
         return start + len(self.prompt_logprobs)
+
+    def forget_partial_prompt_scores(self) -> None:
+        """The rest would come from other weights."""
+        if self.first_unscored is not None:
+            self.prompt_logprobs, self.prompt_alternatives = [], []
 
     def append(self, token: int, logprob: float, weight_version: str) -> FinishReason | None:
         """Take a sampled token, and say why the request ends with it, if it does."""
@@ -87,5 +95,6 @@ class Request:
                 version_starts=list(self.version_starts),
                 weight_version=weight_version,
                 finish_reason=self.finish_reason,
+                scores=self.scores,
             )
         )

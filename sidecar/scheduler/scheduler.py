@@ -4,8 +4,8 @@ Counters advance when a step is scheduled, not when it ends. Steps run in order,
 rely on what an earlier one will have written, and the host can stay a step ahead of the device.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Limits:
     context_length: int
     chunk_tokens: int
     shares_prefixes: bool
+    splits_prompts: bool = True  # if not, a step may exceed `chunk_tokens` by one prompt
 
 
 @dataclass
@@ -63,30 +64,44 @@ class Scheduler:
         groups = list(self.waiting.group(requests).items())
         if self.limits.shares_prefixes:
             groups.sort(key=lambda item: (-len(self._match(item[1][0])), item[1][0].tokens))
+        elif not self.limits.splits_prompts:  # an encoder pads to the longest
+            groups.sort(key=lambda item: len(item[1][0].tokens))
         for key, group in groups:
             self.waiting.push_back(key, group)
 
-    def schedule(self, *, is_settled: bool, admits_new: bool = True) -> Batch | None:
+    def schedule(self, *, is_settled: bool) -> Batch | None:
         """The next step, or None if there is none until the tokens in flight have come back.
 
         `is_settled` says that none are in flight. Only then can a request be preempted.
         """
-        return self._schedule_prefill(admits_new) or self._schedule_decode(is_settled)
+        return self._schedule_prefill() or self._schedule_decode(is_settled)
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         """End a running request, and cache what it computed."""
         request.finish_reason = reason
         self._unseat(request)
 
-    def abort(self, requests: Iterable[Request], reason: FinishReason) -> None:
+    def abort(self, reasons: Mapping[Request, FinishReason]) -> None:
         """End requests wherever they are. No step may be in flight."""
         if self._prefilling:
             self._requeue(self._prefilling)
-        for request in requests:
-            request.finish_reason = dict(reason)
+        for request, reason in reasons.items():
+            request.finish_reason = reason
             if request.seat != NO_SEAT:
                 self._unseat(request)
         self.waiting.discard_finished()
+
+    def retract(self) -> None:
+        """Send every running request back to wait, in order. No step may be in flight."""
+        if self._prefilling:
+            self._requeue(self._prefilling)
+        while self.running:
+            self._preempt_youngest()
+
+    def resize(self, num_pages: int) -> None:
+        """Go on with an empty pool of another size. No request may be running."""
+        self.limits = replace(self.limits, num_pages=num_pages)
+        self.pool = PagePool(num_pages)
 
     def flush_cache(self) -> None:
         """Forget all cached KV. Running requests keep theirs, but it is never cached."""
@@ -96,13 +111,14 @@ class Scheduler:
         for request in self.running.values():
             request.is_cacheable = False
 
-    def _schedule_prefill(self, admits_new: bool) -> PrefillBatch | None:
+    def _schedule_prefill(self) -> PrefillBatch | None:
         chunks: list[_Chunk] = []
         budget = self.limits.chunk_tokens
-        while budget and (group := self._prefilling or self._admit(admits_new)):
+        while budget > 0 and (group := self._prefilling or self._admit()):
             leader = group[0]
             start = int(self._num_computed[leader.seat])
-            end = min(len(leader.tokens), start + budget)
+            end = len(leader.tokens)
+            end = min(end, start + budget) if self.limits.splits_prompts else end
             budget -= end - start
             chunks.append(_Chunk(group, start, end))
             self._num_computed[leader.seat] = end
@@ -114,14 +130,12 @@ class Scheduler:
             self._prefilling = group if end < len(leader.tokens) else []
         return self._prefill_batch(chunks) if chunks else None
 
-    def _admit(self, admits_new: bool) -> list[Request]:
+    def _admit(self) -> list[Request]:
         """Seat the first waiting group, or as much of it as will ever fit, and give it pages."""
         if not self.waiting or not self._free_seats:
             return []
         candidates = self.waiting.head
         leader = candidates[0]
-        if not (admits_new or leader.has_started):
-            return []
         if len(self._free_seats) < min(len(candidates), self.limits.num_seats // 8):
             return []  # seats free up soon, and a whole group costs one prefill
 
@@ -192,6 +206,11 @@ class Scheduler:
         self._num_pages[seat] = self._max_computed[seat] = 0
         self._keep_decoding(self._decoding != seat)
 
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self.running.values()))
+        youngest.num_retractions += 1
+        self._requeue([youngest])
+
     def _requeue(self, group: list[Request]) -> None:
         for request in group:
             self._unseat(request)
@@ -255,9 +274,7 @@ class Scheduler:
                 break
             if not is_settled:
                 return None
-            youngest = next(reversed(self.running.values()))
-            youngest.num_retractions += 1
-            self._requeue([youngest])
+            self._preempt_youngest()
         if not len(seats):
             return None
 

@@ -3,13 +3,22 @@
 import codecs
 import copy
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sidecar.errors import ConfigError
+from sidecar.text.detokenizer import Decode
+
+Text = str | tuple[str, ...]  # a pair is for a cross-encoder
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    segments: list[int]  # the token types, if the model takes any
 
 
 class Tokenizer:
@@ -31,16 +40,43 @@ class Tokenizer:
                 "Pass tokenizer_path, or skip_tokenizer_init=True to work with token ids."
             ) from problem
         self.eos_id: int | None = self._tokenizer.eos_token_id
+        self.bos_id: int | None = self._tokenizer.bos_token_id
+        self._lock = threading.Lock()  # a call sets the tokenizer's truncation, and then encodes
+        added = self._tokenizer.added_tokens_decoder
+        self._special = {token: each.content for token, each in added.items() if each.special}
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self._size = len(self._tokenizer)
 
     @cached_property
     def for_callers(self) -> Any:
         """A copy, because padding a batch changes a tokenizer while the core decodes with it."""
-        return copy.deepcopy(self._tokenizer)
+        with self._lock:
+            return copy.deepcopy(self._tokenizer)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenizer(texts, verbose=False)["input_ids"]
+    def encode(
+        self, texts: list[Text], max_length: int | None, adds_special_tokens: bool
+    ) -> list[Encoded]:
+        with self._lock:
+            batch = self._tokenizer(
+                texts, add_special_tokens=adds_special_tokens, truncation=max_length is not None,
+                max_length=max_length, return_attention_mask=False, verbose=False,
+            )  # fmt: skip
+        segments = batch.get("token_type_ids") or [[]] * len(texts)
+        return [Encoded(*pair) for pair in zip(batch["input_ids"], segments, strict=True)]
+
+    def render(self, conversation: Sequence[Any]) -> str:
+        return self._tokenizer.apply_chat_template(list(conversation), tokenize=False)
+
+    def decoder_for_stops(self, stops: Sequence[str], skip_special: bool) -> Decode:
+        """A special token that the text skips counts only if a stop string spells it out."""
+        spelled = "\0".join(stops)
+
+        def decode(ids: list[int]) -> str:
+            if skip_special:
+                ids = [token for token in ids if self._special.get(token, "") in spelled]
+            return self.decode(ids, skip_special=False, space_special=False)
+
+        return decode
 
     def decode(self, ids: Sequence[int], skip_special: bool, space_special: bool) -> str:
         """A model may have more ids than its tokenizer. Those decode to nothing."""

@@ -1,8 +1,10 @@
 """Reads a checkpoint from a folder or from the Hugging Face Hub."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from sidecar.errors import ConfigError
 
 
 class Checkpoint:
-    def __init__(self, path: str, revision: str | None = None) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
+        if not (isinstance(path, str | os.PathLike) and path):
+            raise ConfigError(f"model_path must be a folder or a name on the Hub, not {path!r:.60}")
+        self.path = os.fspath(path)
         self._revision = revision
         self._folder = Path(path).expanduser()
 
@@ -31,17 +35,17 @@ class Checkpoint:
         return {token for token in ids if isinstance(token, int)}
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for file in self._weight_files():
+        for file in self.weight_files():
             try:
                 if file.suffix == ".safetensors":
                     with safe_open(file, "pt") as shard:
                         yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
                 else:
                     yield from torch.load(file, "cpu", weights_only=True, mmap=True).items()
-            except (SafetensorError, RuntimeError) as problem:
+            except (SafetensorError, RuntimeError, OSError, EOFError, UnpicklingError) as problem:
                 raise ConfigError(f"cannot read {file}: {problem}") from problem
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str, kind: type = dict) -> Any:
         file = self.find(name)
         if file is None:
             return None
@@ -49,8 +53,8 @@ class Checkpoint:
             content = json.loads(file.read_text(encoding="utf-8-sig"))
         except ValueError as problem:
             raise ConfigError(f"{file} is not valid JSON: {problem}") from problem
-        if not isinstance(content, dict):
-            raise ConfigError(f"{file} must hold a JSON object")
+        if not isinstance(content, kind):
+            raise ConfigError(f"{file} must hold a JSON {'object' if kind is dict else 'array'}")
         return content
 
     def find(self, name: str) -> Path | None:
@@ -71,7 +75,7 @@ class Checkpoint:
                 f"{problem}"
             ) from problem
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         for name in ("model.safetensors", "pytorch_model.bin"):
             if file := self.find(name):
                 return [file]

@@ -1,4 +1,6 @@
-"""Parameter names, without what a trainer's wrappers add to them."""
+"""From the name that a checkpoint or a trainer gives a tensor, to ours."""
+
+from sidecar.models.layout import Layout
 
 _WRAPPER_MODULES = {
     "module",  # DDP, DeepSpeed
@@ -8,13 +10,35 @@ _WRAPPER_MODULES = {
     "base_layer",  # PEFT
     "pretrained_model",  # value-head wrappers
 }
+# Old checkpoints store these, although they follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids", "embeddings.token_type_ids")
 
 
 def bare_name(name: str) -> str:
     kept = ".".join(step for step in name.split(".") if step not in _WRAPPER_MODULES)
-    return kept.removeprefix("base_model.model.")
+    kept = kept.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return kept.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix("base_model.model.")
 
 
-def is_derived(name: str) -> bool:
-    """Old checkpoints store the rope frequencies, which follow from the config."""
-    return name.endswith("rotary_emb.inv_freq")
+class Names:
+    """Like transformers, it takes a backbone's names with or without the backbone's own."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.aliases = layout.aliases
+        self.backbone = f"{layout.backbone}."
+        self.parts = [part for parameter in layout.parameters for part in parameter.parts]
+        self.parts_of: dict[str, tuple[str, ...]] = {part: (part,) for part in self.parts}
+        self.parts_of |= {each.name: tuple(each.parts) for each in layout.parameters}
+        self.parts_of |= {alias: (name,) for alias, name in layout.aliases.items()}
+        self._unused = layout.unused
+
+    def resolve(self, given: str) -> str | None:
+        if given in self.parts_of:
+            return given
+        name = bare_name(given)
+        forms = (name, self.backbone + name, name.removeprefix(self.backbone))
+        return next((form for form in forms if form in self.parts_of), None)
+
+    def is_unused(self, given: str) -> bool:
+        name = bare_name(given).removeprefix(self.backbone)
+        return name.endswith(_DERIVED) or name.startswith(self._unused)

@@ -1,18 +1,18 @@
 """Checks named tensors and writes them into the store."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from sidecar.errors import WeightUpdateError, name_some, suggest
-from sidecar.weights.names import bare_name, is_derived
 from sidecar.weights.store import WeightStore
 
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
+UNCHANGED = "The engine's weights are unchanged."
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -21,103 +21,131 @@ class Update:
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
-        self._names: dict[str, str] = {}  # each part sent so far, and under which name
+        self._given: dict[str, str] = {}  # each part sent so far, and under which name
+        self._is_second_sync = store.rounds.is_whole
         self.written: set[str] = set()
 
     def apply(self, named_tensors: NamedTensors) -> None:
         items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-        if isinstance(items, torch.Tensor | str) or not isinstance(items, Iterable):
+        if isinstance(items, torch.Tensor | str | bytes) or not isinstance(items, Iterable):
             raise WeightUpdateError(
                 f"expected a dict or (name, tensor) pairs, not {type(items).__name__}"
             )
+        if isinstance(items, Collection):
+            self.apply_whole(lambda: items)
+        else:
+            self._apply_as_they_come(iter(items))
+
+    def apply_whole(self, read: Callable[[], Iterable[Any]], must_cover: bool = False) -> None:
+        """Check all before any write. `read` is called twice, so tensors may be made on demand."""
+        with self._writing():
+            names = self._check(iter(read()), is_whole_call=True)
+            if must_cover:
+                self._check_coverage(names)
+            for name, (_, tensor) in zip(names, read(), strict=True):
+                self._write(name, tensor)
+
+    def _apply_as_they_come(self, items: Iterator[Any]) -> None:
+        """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
+        with self._writing(), _draining(items):
+            for item in items:
+                (name,) = self._check(iter([item]), is_whole_call=False)
+                self._write(name, item[1])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            if isinstance(items, Collection):
-                self._write(self._check(items))
-            else:
-                self._write_as_they_come(iter(items))
+            yield
         except BaseException as problem:
+            aftermath = UNCHANGED
             if self.written:
                 self._store.invalidate(keep=frozenset(self.written))
+                aftermath = "The engine's weights are incomplete until the rest is sent again."
             if isinstance(problem, WeightUpdateError):
-                raise WeightUpdateError(f"{problem}. {self._aftermath()}") from None
-            problem.add_note(self._aftermath())
+                raise WeightUpdateError(f"{problem}. {aftermath}") from problem.__cause__
+            problem.add_note(aftermath)
             raise
         if not self.written:
             raise WeightUpdateError("the update has no tensors. Was its iterator already used up?")
 
-    def _aftermath(self) -> str:
-        if not self.written:
-            return "The engine's weights are unchanged."
-        return "The engine's weights are incomplete until the other tensors are sent again."
+    def _write(self, name: str | None, tensor: torch.Tensor) -> None:
+        if name is None:
+            return
+        if self._is_second_sync:
+            self._store.rounds.start_over()
+            self._is_second_sync = False
+        self.written.update(self._store.names.parts_of[name])
+        self._store.write(name, tensor.detach())
 
-    def _write_as_they_come(self, items: Iterator[Any]) -> None:
-        """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
-        try:
+    def _check(self, items: Iterator[Any], is_whole_call: bool) -> list[str | None]:
+        """Our name for each item, or None for one that the engine has no use for."""
+        store, names, tied, extremes = self._store, [], {}, {}
+        with _draining(items):
             for item in items:
-                self._write(self._check([item]))
-        except Exception:
-            with suppress(Exception):
-                deque(items, maxlen=0)  # peers may be waiting in the iterator's later gathers
-            raise
-
-    def _write(self, tensors: dict[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self.written.update(self._store.parts_of[name])
-            self._store.write(name, tensor)
-
-    def _check(self, items: Iterable[Any]) -> dict[str, torch.Tensor]:
-        tensors = dict(filter(None, map(self._check_item, items)))
-        if names := _not_finite(tensors, self._store.dtype):
+                names.append(name := self._check_item(item))
+                if name:
+                    extremes[name] = item[1].detach().aminmax()
+                if name in store.rounds.partners:
+                    tied[name] = item[1]
+        if bad := _not_finite(extremes, store.dtype):
             raise WeightUpdateError(
-                f"NaN, infinity or a value too large for {self._store.dtype} in {name_some(names)}"
+                f"NaN, infinity or a value too large for {store.dtype} in {name_some(bad)}"
             )
-        for alias, name in self._store.aliases.items():
-            self._check_tie(tensors, alias, name)
-        return tensors
+        for name, tensor in tied.items():
+            partner = store.rounds.partners[name]
+            if partner in tied:
+                if not _are_equal(tensor, tied[partner], store):
+                    raise _untied(name, partner)
+            elif partner in store.rounds.unpaired:
+                if self._is_second_sync and len(extremes) > 1:
+                    continue
+                if store.holds(name, tensor):
+                    self._is_second_sync = False  # it is the last tensor of the first
+                elif is_whole_call or not self._is_second_sync:
+                    raise _untied(name, partner)
+        return names
 
-    def _check_item(self, item: Any) -> tuple[str, torch.Tensor] | None:
+    def _check_item(self, item: Any) -> str | None:
         match item:
             case (str() as given, torch.Tensor() as tensor):
-                name = bare_name(given)
+                pass
             case (str() as given, other):
                 raise WeightUpdateError(f"{given} is a {type(other).__name__}, not a tensor")
             case _:
                 raise WeightUpdateError(f"expected a (name, tensor) pair, not {item!r:.60}")
-        if is_derived(name):
-            return None
-        store = self._store
-        if name not in store.tensors:
-            if "lora_" in name:
-                raise WeightUpdateError(f"{given} is a LoRA factor, which carries no scale")
-            raise WeightUpdateError(f"unknown tensor {given!r}{suggest(name, store.tensors)}")
-        _check_form(given, tensor, store.tensors[name].shape)
-        for part in (name,) if name in store.aliases else store.parts_of[name]:
-            if part in self._names:
-                raise WeightUpdateError(f"{part} comes twice, as {self._names[part]} and {given}")
-            self._names[part] = given
-        return name, tensor
-
-    def _check_tie(self, tensors: dict[str, torch.Tensor], alias: str, name: str) -> None:
-        """The engine has one tensor for both names, so an untied trainer's would be lost."""
-        store = self._store
-        sent = [tensors[each] for each in (alias, name) if each in tensors]
-        if len(sent) == 1 and (name if alias in tensors else alias) in store.unpaired:
-            sent.append(store.tensors[name])
-        if len(sent) == 2 and sent[0].data_ptr() != sent[1].data_ptr():
-            first, second = (each.to(store.device, store.dtype) for each in sent)
-            if not torch.equal(first, second):
+        store, names = self._store, self._store.names
+        name = names.resolve(given)
+        if name is None:
+            if "lora_" in given:
                 raise WeightUpdateError(
-                    f"{alias} and {name} differ, but the model's config ties them"
+                    f"{given} is a LoRA factor, which carries no scale; "
+                    "use update_weights_from_model"
                 )
+            if names.is_unused(given):
+                return None
+            raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
+        require_data(given, tensor)
+        if tensor.shape != store.tensors[name].shape:
+            raise WeightUpdateError(
+                f"{given} has shape {list(tensor.shape)}, "
+                f"and the engine's has {list(store.tensors[name].shape)}"
+            )
+        for part in (name,) if name in names.aliases else names.parts_of[name]:
+            if part in self._given:
+                raise WeightUpdateError(f"{part} comes twice, as {self._given[part]} and {given}")
+            self._given[part] = given
+        return name
+
+    def _check_coverage(self, sent: list[str | None]) -> None:
+        names = self._store.names
+        covered = {part for name in sent if name for part in names.parts_of[name]}
+        if missing := [part for part in names.parts if part not in covered]:
+            raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
 
 
-def _check_form(name: str, tensor: torch.Tensor, shape: torch.Size) -> None:
+def require_data(name: str, tensor: torch.Tensor) -> None:
     if tensor.numel() == 0 or hasattr(tensor, "full_tensor"):
         raise WeightUpdateError(f"{name} is a shard (ZeRO-3 or FSDP); gather it first")
-    if tensor.shape != shape:
-        raise WeightUpdateError(
-            f"{name} has shape {list(tensor.shape)}, and the engine's has {list(shape)}"
-        )
     if tensor.dtype not in _FLOATS:
         raise WeightUpdateError(f"{name} has dtype {tensor.dtype}; send unquantized floats")
     if tensor.is_meta or tensor.layout != torch.strided:
@@ -126,14 +154,39 @@ def _check_form(name: str, tensor: torch.Tensor, shape: torch.Size) -> None:
         raise WeightUpdateError(f"{name} has had its storage freed; gather or reload it first")
 
 
-def _not_finite(tensors: dict[str, torch.Tensor], dtype: torch.dtype) -> list[str]:
+@contextmanager
+def _draining(items: Iterator[Any]) -> Iterator[None]:
+    """After a fault, peers may be waiting in the iterator's later gathers."""
+    try:
+        yield
+    except Exception:
+        with suppress(Exception):
+            deque(items, maxlen=0)
+        raise
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor, store: WeightStore) -> bool:
+    return first.data_ptr() == second.data_ptr() or torch.equal(
+        *(each.to(store.device, store.dtype) for each in (first, second))
+    )
+
+
+def _untied(*names: str) -> WeightUpdateError:
+    return WeightUpdateError(
+        f"{' and '.join(sorted(names))} differ, but the model's config ties them. To train them "
+        'apart, start the engine with load_format="dummy" and '
+        'json_model_override_args={"tie_word_embeddings": False}'
+    )
+
+
+def _not_finite(extremes: Mapping[str, tuple[torch.Tensor, ...]], dtype: torch.dtype) -> list[str]:
     """The names that would not be finite in `dtype`, found with one wait for each device."""
     batches = defaultdict(list)
-    for name, tensor in tensors.items():
-        batches[tensor.device, tensor.dtype].append(name)
+    for name, (lowest, _) in extremes.items():
+        batches[lowest.device, lowest.dtype].append(name)
     bad = []
     for names in batches.values():
-        ends = torch.stack([end for name in names for end in tensors[name].detach().aminmax()])
+        ends = torch.stack([end for name in names for end in extremes[name]])
         is_finite = ends.to(dtype).isfinite().view(-1, 2).all(1).tolist()
         bad += [name for name, ok in zip(names, is_finite, strict=True) if not ok]
     return bad

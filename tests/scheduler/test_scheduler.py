@@ -43,7 +43,7 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
                 scheduler.flush_cache()
             else:
                 chosen = [each for each in simulation.unfinished if rng.random() < 0.3]
-                scheduler.abort(chosen, {"type": "abort"})
+                scheduler.abort(dict.fromkeys(chosen, {"type": "abort"}))
         simulation.check_pages()
     simulation.run()
     simulation.check_results()

@@ -1,0 +1,126 @@
+"""PPO with accelerate: a small language model learns to go on with a film review kindly.
+
+Three engines live side by side. One samples from the policy, one gives the frozen reference
+policy's logprobs, and one runs a sentiment classifier as the reward.
+"""
+
+import argparse
+import time
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+import sidecar
+
+PROMPTS = ["This film is", "I thought the acting was", "The plot was", "Overall, the movie felt"]
+SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 10, "ignore_eos": True}
+KL_WEIGHT, VALUE_WEIGHT, CLIP, GAE_LAMBDA, EPOCHS = 0.02, 0.1, 0.2, 0.95, 2
+
+
+class Batch(NamedTuple):
+    ids: torch.Tensor  # prompts and outputs, padded on the right
+    places: torch.Tensor  # for each output token, the position that predicts it
+    old_logprobs: torch.Tensor
+    rewards: torch.Tensor  # for each output token
+
+
+class ActorCritic(torch.nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.value_head = torch.nn.Linear(self.policy.config.hidden_size, 1)
+        torch.nn.init.zeros_(self.value_head.weight)
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logprob of each output token, and the value of the state before it."""
+        hidden = self.policy.model(batch.ids[:, :-1], use_cache=False).last_hidden_state
+        hidden = hidden.take_along_dim(batch.places[..., None], dim=1)
+        tokens = batch.ids.gather(1, batch.places + 1)
+        logprobs = self.policy.lm_head(hidden).log_softmax(2).gather(2, tokens[..., None])
+        return logprobs[..., 0], self.value_head(hidden)[..., 0]
+
+
+def make_batch(
+    rollouts: list[Any], reference: sidecar.Engine, scores: torch.Tensor
+) -> tuple[Batch, float]:
+    """Also return the mean KL divergence of an output from the reference policy."""
+    sequences = [each["prompt_ids"] + each["output_ids"] for each in rollouts]
+    starts = [len(each["prompt_ids"]) for each in rollouts]
+    sampled = [[row[0] for row in each["meta_info"]["output_token_logprobs"]] for each in rollouts]
+    old_logprobs = torch.tensor(sampled)
+    kl = old_logprobs - torch.tensor(reference.logprobs(sequences, starts))
+    rewards = -KL_WEIGHT * kl
+    rewards[:, -1] += scores
+    ids = pad_sequence([torch.tensor(each) for each in sequences], batch_first=True)
+    places = torch.tensor(starts)[:, None] - 1 + torch.arange(kl.shape[1])
+    return Batch(ids, places, old_logprobs, rewards), kl.sum(1).mean().item()
+
+
+def estimate_advantages(rewards: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    advantages = rewards - values
+    advantages[:, :-1] += values[:, 1:]
+    for position in reversed(range(rewards.shape[1] - 1)):
+        advantages[:, position] += GAE_LAMBDA * advantages[:, position + 1]
+    return advantages
+
+
+def train(model: Any, optimizer: Any, accelerator: Accelerator, batch: Batch) -> None:
+    batch = Batch(*(tensor.to(accelerator.device) for tensor in batch))
+    for epoch in range(EPOCHS):
+        logprobs, values = model(batch)
+        if epoch == 0:
+            advantages = estimate_advantages(batch.rewards, values.detach())
+            returns = advantages + values.detach()
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-6)
+        ratio = (logprobs - batch.old_logprobs).exp()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+        accelerator.backward((VALUE_WEIGHT * (values - returns).square() - gain).mean())
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--reward-model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    accelerator = Accelerator()
+    torch.manual_seed(args.seed)
+    model = ActorCritic(args.model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+    model, optimizer = accelerator.prepare(model, optimizer)
+
+    small = {"context_length": 256, "max_total_tokens": 4096, "max_running_requests": 32}
+    seed = args.seed * accelerator.num_processes + accelerator.process_index
+    with (
+        sidecar.Engine(args.model, enable_memory_saver=True, random_seed=seed, **small) as actor,
+        sidecar.Engine(args.model, **small) as reference,
+        sidecar.Engine(args.reward_model) as judge,
+    ):
+        for step in range(1, args.steps + 1):
+            started = time.perf_counter()
+            rollouts = actor.generate(PROMPTS, SAMPLING, return_logprob=True)
+            prompts = [prompt for prompt in PROMPTS for _ in range(SAMPLING["n"])]
+            reviews = [start + each["text"] for start, each in zip(prompts, rollouts, strict=True)]
+            logits = torch.tensor(judge.reward(reviews, label="POSITIVE"))
+            batch, kl = make_batch(rollouts, reference, logits / 4)
+            with actor.handover(model):
+                train(model, optimizer, accelerator, batch)
+            accelerator.print(
+                f"step {step:2}  sentiment {logits.mean():5.2f}  KL {kl:5.2f}  "
+                f"{time.perf_counter() - started:4.1f} s  {reviews[0]!r}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

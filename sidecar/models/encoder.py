@@ -1,0 +1,96 @@
+"""BERT and its relatives: transformers' own modules, computing with the engine's weights."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sidecar.models.layout import Layout, Parameter
+from sidecar.models.pooling import pool
+from sidecar.models.task import Task
+
+# Each family, and whether it counts positions from after its padding id.
+ENCODER_FAMILIES = {
+    "bert": False,
+    "deberta-v2": False,
+    "distilbert": False,
+    "electra": False,
+    "modernbert": False,
+    "mpnet": True,
+    "roberta": True,
+    "xlm-roberta": True,
+}
+_PRETRAINING_HEADS = (
+    "pooler.", "cls.", "lm_head.", "vocab_", "lm_predictions.", "mask_predictions.",
+    "discriminator_predictions.", "generator_", "head.", "decoder.",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    hf_config: Any
+    task: Task
+
+    @property
+    def vocab_size(self) -> int:
+        return self.hf_config.vocab_size
+
+    @property
+    def max_positions(self) -> int:
+        config = self.hf_config
+        skipped = config.pad_token_id + 1 if ENCODER_FAMILIES[config.model_type] else 0
+        return config.max_position_embeddings - skipped
+
+    @property
+    def activation_width(self) -> int:
+        """Doubled for padding. Some families build the matrix of attention scores."""
+        config = self.hf_config
+        scores = config.num_attention_heads * min(self.max_positions, 1024)
+        return 2 * (16 * config.hidden_size + 2 * scores)
+
+    def layout(self) -> Layout:
+        skeleton = self.skeleton()
+        shapes = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
+        parameters = [Parameter(name, {name: shape}) for name, shape in shapes.items()]
+        return Layout(parameters, {}, skeleton.base_model_prefix, _PRETRAINING_HEADS)
+
+    def skeleton(self) -> Any:
+        """Made on "meta" and without `from_config`, so no RNG and no ZeRO-3 hook takes part."""
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING
+
+        is_embedding = self.task.kind == "embed"
+        classes: Any = MODEL_MAPPING if is_embedding else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        with torch.device("meta"):
+            module = classes[type(self.hf_config)](copy.deepcopy(self.hf_config))
+        if is_embedding and hasattr(module, "pooler"):
+            module.pooler = None
+        return module.eval()
+
+
+class Encoder:
+    def __init__(self, spec: EncoderSpec, weights: Mapping[str, torch.Tensor]) -> None:
+        self.spec = spec
+        self._module = module = spec.skeleton()
+        device = next(iter(weights.values())).device
+        for name, buffer in list(module.named_buffers()):
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, torch.empty_like(buffer, device=device))
+        module.initialize_weights()  # fills the buffers; the parameters are still on "meta"
+        module.load_state_dict(weights, assign=True)
+        self._has_segments = getattr(spec.hf_config, "type_vocab_size", 0) > 1
+
+    def scores(
+        self, token_ids: torch.Tensor, segments: torch.Tensor, lengths: torch.Tensor
+    ) -> torch.Tensor:
+        """Logits or an embedding for each row of `token_ids`, which is padded on the right."""
+        positions = torch.arange(token_ids.shape[1], device=token_ids.device).expand_as(token_ids)
+        is_token = positions < lengths[:, None]
+        extra = {"token_type_ids": segments} if self._has_segments else {}
+        output = self._module(token_ids, attention_mask=is_token.long(), return_dict=True, **extra)
+        if self.spec.task.kind == "classify":
+            return output.logits.float()
+        return pool(
+            output.last_hidden_state[is_token], positions[is_token], lengths, self.spec.task
+        )

@@ -1,0 +1,170 @@
+"""Turns a caller's text, conversations or ids into checked token ids."""
+
+import operator
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.notices import warn
+from sidecar.sampling_params import check_token_range
+from sidecar.text.tokenizer import Encoded, Text, Tokenizer
+
+MAX_SAMPLES_PER_CALL = 2**20
+MAX_CHARACTERS_PER_TOKEN = 256  # so a huge text is refused before it is tokenized
+
+
+class PromptReader:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, context_length: int, truncates: bool
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.context_length = context_length
+        self.has_tokenizer = tokenizer is not None
+        self._optional_tokenizer = tokenizer
+        self._truncates = truncates
+
+    def rows(self, name: str, given: Any) -> tuple[list[array], bool]:
+        """One sequence of ids or a batch of them, and whether it was a batch."""
+        is_batch = is_nested(given)
+        return self._rows(name, list(given) if is_batch else [given], is_batch), is_batch
+
+    def token_ids(self, name: str, values: Any) -> array:
+        if not is_list(values):
+            raise RequestError(f"{name} must be a list of token ids, not {type(values).__name__}")
+        try:
+            ids = array("i", values.tolist() if hasattr(values, "tolist") else values)
+        except (TypeError, OverflowError) as problem:
+            raise RequestError(f"{name} must be a list of token ids: {problem}") from None
+        if ids:
+            view = np.frombuffer(ids, np.int32)
+            check_token_range(name, int(view.min()), int(view.max()), self.vocab_size)
+        return ids
+
+    def texts(self, name: str, given: Any) -> tuple[list[array], bool]:
+        is_batch = not isinstance(given, str)
+        texts = given if is_batch else [given]
+        if not (is_list(texts) and len(texts) and all(isinstance(each, str) for each in texts)):
+            raise RequestError(
+                f"{name} must be a string or a non-empty list of strings. Token ids go in "
+                "input_ids, and a conversation through get_tokenizer().apply_chat_template()."
+            )
+        return self._rows(name, [each.ids for each in self._encode(texts)], is_batch), is_batch
+
+    def whole_texts(self, name: str, texts: list[Text]) -> tuple[list[array], list[array]]:
+        """Ids and token types. A cut text keeps the special tokens that a scoring head reads."""
+        encoded = self._encode(texts)
+        if too_long := [i for i, each in enumerate(encoded) if len(each.ids) > self.context_length]:
+            self._announce_cut(len(encoded[too_long[0]].ids), self.context_length)
+            cut = self._encode([texts[index] for index in too_long], self.context_length)
+            for index, each in zip(too_long, cut, strict=True):
+                encoded[index] = each
+        rows = self._rows(name, [each.ids for each in encoded], is_batch=True)
+        return rows, [array("i", each.segments) for each in encoded]
+
+    def conversations(self, name: str, chats: Sequence[Any]) -> list[array]:
+        try:
+            texts = [self._tokenizer.render(chat) for chat in chats]
+        except Exception as problem:
+            raise RequestError(f"cannot apply the chat template to {name}: {problem}") from problem
+        encoded = self._encode(texts, adds_special_tokens=False)  # the template has them
+        return self._rows(name, [each.ids for each in encoded], is_batch=True)
+
+    def fit(self, prompt: array, room: int) -> array:
+        if len(prompt) <= room:
+            return prompt
+        self._announce_cut(len(prompt), room)
+        return prompt[:room]
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._optional_tokenizer is None:
+            raise RequestError("the engine has no tokenizer (skip_tokenizer_init); pass input_ids")
+        return self._optional_tokenizer
+
+    def _announce_cut(self, length: int, room: int) -> None:
+        problem = (
+            f"a prompt has {length} tokens, which leaves no room in the context length of "
+            f"{self.context_length}"
+        )
+        if not self._truncates:
+            raise RequestError(f"{problem}; shorten it, or set allow_auto_truncate")
+        warn(f"{problem}; it is cut to its first {room}")
+
+    def _rows(self, name: str, rows: list[Any], is_batch: bool) -> list[array]:
+        check_call_size(len(rows))
+        parsed: dict[int, array] = {}  # a group's members are often one list
+        for index, row in enumerate(rows):
+            if id(row) not in parsed:
+                label = f"{name}[{index}]" if is_batch else name
+                parsed[id(row)] = self.token_ids(label, row)
+                if not parsed[id(row)]:
+                    raise RequestError(f"{label} has no tokens")
+        return [parsed[id(row)] for row in rows]
+
+    def _encode(
+        self, texts: Sequence[Text], max_length: int | None = None, adds_special_tokens: bool = True
+    ) -> list[Encoded]:
+        tokenizer, distinct = self._tokenizer, list(dict.fromkeys(texts))
+        bounded: list[Text] = [
+            self._bounded(each) if isinstance(each, str) else tuple(map(self._bounded, each))
+            for each in distinct
+        ]
+        encoded = tokenizer.encode(bounded, max_length, adds_special_tokens)
+        if adds_special_tokens and any(each.ids[:2] == [tokenizer.bos_id] * 2 for each in encoded):
+            warn(
+                "a text starts with two BOS tokens, as the tokenizer adds one to the one it has; "
+                "for templated text, pass input_ids"
+            )
+        by_text = dict(zip(distinct, encoded, strict=True))
+        return [by_text[text] for text in texts]
+
+    def _bounded(self, text: str) -> str:
+        limit = MAX_CHARACTERS_PER_TOKEN * self.context_length
+        if len(text) > limit and not self._truncates:
+            raise RequestError(
+                f"a prompt has {len(text)} characters, far more than the context length of "
+                f"{self.context_length} tokens can hold"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as problem:
+            raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
+        return text[:limit]
+
+
+def check_call_size(num_samples: int) -> None:
+    if num_samples > MAX_SAMPLES_PER_CALL:
+        raise RequestError(
+            f"{num_samples} samples in one call; the limit is {MAX_SAMPLES_PER_CALL}"
+        )
+
+
+def is_list(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray | Mapping):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def is_nested(value: Any) -> bool:
+    return is_list(value) and len(value) > 0 and (is_list(value[0]) or value[0] is None)
+
+
+def per_prompt(name: str, value: Any, count: int) -> list[Any]:
+    if not is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+    return list(value)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise RequestError(f"{name} must be an integer, not {value!r:.40}") from None
+    if not lowest <= number <= highest:
+        raise RequestError(f"{name} must be from {lowest} to {highest}, not {number}")
+    return number

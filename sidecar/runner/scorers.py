@@ -1,0 +1,61 @@
+"""Runners that give each sequence one vector, and sample nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from sidecar.models.encoder import Encoder
+from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.step import ScoringStep, Step
+from sidecar.runner.transfer import to_device, to_host
+from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.request import Request
+
+
+class DecoderScorer:
+    def __init__(self, decoder: PagedDecoder) -> None:
+        self._decoder = decoder
+
+    @torch.inference_mode()
+    def launch(self, batch: Batch) -> Step:
+        assert isinstance(batch, PrefillBatch)
+        extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
+        hidden, inputs = self._decoder.prefill(batch, extra)
+        scores = self._decoder.model.scores(hidden, inputs["positions"], inputs["lengths"])
+        return ScoringStep(hidden.device, batch.samplers, to_host(scores[inputs["rows"]]))
+
+
+class EncoderScorer:
+    """It keeps no KV, so the pages of its batches only count tokens."""
+
+    def __init__(self, model: Encoder, device: torch.device) -> None:
+        self._model, self._device = model, device
+
+    @torch.inference_mode()
+    def launch(self, batch: Batch) -> Step:
+        requests = sorted(batch.samplers, key=lambda request: -request.prompt_len)
+        scores = torch.cat([self._score(run) for run in _runs_of_similar_length(requests)])
+        return ScoringStep(self._device, requests, to_host(scores))
+
+    def _score(self, requests: list[Request]) -> torch.Tensor:
+        shape = (len(requests), requests[0].prompt_len)
+        token_ids = np.full(shape, self._model.spec.hf_config.pad_token_id or 0)
+        segments = np.zeros_like(token_ids)
+        for row, request in enumerate(requests):
+            token_ids[row, : request.prompt_len] = request.tokens
+            segments[row, : request.prompt_len] = request.segments or 0
+        lengths = np.array([request.prompt_len for request in requests])
+        inputs = (to_device(array, self._device) for array in (token_ids, segments, lengths))
+        return self._model.scores(*inputs)
+
+
+def _runs_of_similar_length(longest_first: list[Request]) -> Iterator[list[Request]]:
+    """At most half of a run is padding."""
+    run: list[Request] = []
+    for request in longest_first:
+        if run and 2 * request.prompt_len < run[0].prompt_len:
+            yield run
+            run = []
+        run.append(request)
+    yield run

@@ -1,0 +1,90 @@
+"""A launched batch, and how its results reach its requests."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from sidecar.errors import RequestError
+from sidecar.messages import FinishReason
+from sidecar.runner.logprobs import OutputAlternatives, PromptScores
+from sidecar.scheduler.request import Request
+
+_Outcomes = Iterator[tuple[Request, FinishReason | None]]
+
+
+@dataclass
+class Step:
+    """Its tensors are on their way to the host. Make it last, on the stream that copies them."""
+
+    device: torch.device
+    requests: list[Request]
+    rows: torch.Tensor  # one for each request
+
+    def __post_init__(self) -> None:
+        is_cuda = self.device.type == "cuda"
+        self._done = torch.cuda.current_stream(self.device).record_event() if is_cuda else None
+
+    def collect(self, weight_version: str) -> _Outcomes:
+        """Wait for the device. Yield each request that has news, and why it ends, if it does."""
+        if self._done:
+            self._done.synchronize()
+        return self._deliver(weight_version)
+
+    def _deliver(self, weight_version: str) -> _Outcomes:
+        raise NotImplementedError
+
+
+class ScoringStep(Step):
+    """A row is a classifier's logits, or an embedding."""
+
+    def _deliver(self, weight_version: str) -> _Outcomes:
+        for request, scores in zip(self.requests, self.rows.tolist(), strict=True):
+            request.scores = scores
+            is_finite = math.isfinite(sum(scores))
+            yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
+
+
+@dataclass
+class SamplingStep(Step):
+    """A row is a token and its logprob."""
+
+    alternatives: list[OutputAlternatives] = field(default_factory=list)
+    prompt_scores: list[PromptScores] = field(default_factory=list)
+
+    def _deliver(self, weight_version: str) -> _Outcomes:
+        for scores in self.prompt_scores:
+            _deliver_prompt_scores(scores)
+        for requests, block in self.alternatives:
+            for request, row in zip(requests, block.read(), strict=True):
+                request.alternatives.append(row)
+        for request, (token, logprob) in zip(self.requests, self.rows.tolist(), strict=True):
+            if request.finish_reason:
+                continue  # it met a stop token while this step was already on its way
+            if not math.isfinite(logprob):
+                yield request, _fail_as_not_finite(request)
+            elif reason := request.append(int(token), logprob, weight_version):
+                yield request, reason
+            elif request.stream and request.num_generated % request.params.stream_interval == 0:
+                yield request, None
+
+
+def _deliver_prompt_scores(scores: PromptScores) -> None:
+    logprobs = scores.logprobs.tolist()
+    alternatives = scores.block.read() if scores.block else []
+    for request in scores.requests:
+        request.prompt_logprobs += logprobs
+        request.prompt_alternatives += alternatives
+        if not math.isfinite(sum(logprobs)):
+            _fail_as_not_finite(request)
+
+
+def _fail_as_not_finite(request: Request) -> FinishReason:
+    request.sink(
+        RequestError(
+            f"the model's logits for request {request.rid!r} are NaN or infinite; "
+            "its weights have diverged, or its activations overflow this dtype"
+        )
+    )
+    return {"type": "abort", "message": "the logits were not finite"}

@@ -1,0 +1,206 @@
+"""The calls that only read sequences: embeddings, rewards, label probabilities and logprobs."""
+
+import math
+import uuid
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sidecar.errors import EngineStateError, RequestError
+from sidecar.messages import LogprobOptions, Progress, Submission
+from sidecar.models.task import Task
+from sidecar.notices import warn
+from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
+from sidecar.sampling_params import SamplingParams, parse_sampling_params
+
+_KINDS = {"generate": "a language model", "classify": "a classifier", "embed": "an embedding model"}
+
+
+class ScoreResult(NamedTuple):
+    scores: list[list[float]]  # for each item, a number for each label
+    prompt_tokens: int
+
+
+class _Sequences(NamedTuple):
+    rows: list[array]
+    is_batch: bool
+    segments: list[array] | None = None
+
+    def shaped(self, results: list[Any]) -> Any:
+        return results if self.is_batch else results[0]
+
+
+def require_task(task: Task, method: str, *kinds: str) -> None:
+    if task.kind not in kinds:
+        hint = "; start it with is_embedding=True" if "embed" in kinds else ""
+        raise RequestError(
+            f"{method} needs {' or '.join(_KINDS[kind] for kind in kinds)}, "
+            f"and this engine serves {_KINDS[task.kind]}{hint}"
+        )
+
+
+class Scoring:
+    """`run` returns the last report of each submission."""
+
+    def __init__(
+        self, task: Task, reader: PromptReader, run: Callable[[list[Submission]], list[Progress]]
+    ) -> None:
+        self._task, self._reader, self._run_all = task, reader, run
+
+    def encode(self, prompt: Any, input_ids: Any) -> Any:
+        require_task(self._task, "encode", "embed", "classify")
+        sequences = self._read(prompt=prompt, input_ids=input_ids)
+        replies = []
+        for row, report in zip(sequences.rows, self._run(sequences), strict=True):
+            meta_info = {
+                "id": report.rid,
+                "prompt_tokens": len(row),
+                "cached_tokens": report.cached_tokens,
+                "weight_version": report.weight_version,
+            }
+            replies.append({"embedding": list(report.scores or ()), "meta_info": meta_info})
+        return sequences.shaped(replies)
+
+    def reward(self, texts: Any, conversations: Any, input_ids: Any, label: Any) -> Any:
+        require_task(self._task, "reward", "classify")
+        index = self._label_index(label)
+        sequences = self._read(texts=texts, conversations=conversations, input_ids=input_ids)
+        return sequences.shaped([logits[index] for logits in self._scores(sequences)])
+
+    def score(
+        self, query: Any, items: Any, label_ids: Any, apply_softmax: bool, item_first: bool
+    ) -> ScoreResult:
+        require_task(self._task, "score", "generate", "classify")
+        sequences = self._read(**self._joined(query, items, item_first))
+        if self._task.kind == "classify":
+            if label_ids is not None:
+                raise RequestError("a classifier has its own labels; leave label_token_ids out")
+            scores = [_softmax(row) if apply_softmax else row for row in self._scores(sequences)]
+        else:
+            labels = tuple(self._reader.token_ids("label_token_ids", label_ids))
+            if not labels:
+                raise RequestError("label_token_ids is empty")
+            reports = self._run(sequences, [LogprobOptions(token_ids=labels)] * len(sequences.rows))
+            logprobs = [[each for each, _ in report.alternatives[0].named] for report in reports]
+            scores = [_softmax(row) if apply_softmax else [*map(math.exp, row)] for row in logprobs]
+        return ScoreResult(scores, sum(map(len, sequences.rows)))
+
+    def logprobs(self, input_ids: Any, start: Any, temperature: Any) -> Any:
+        require_task(self._task, "logprobs", "generate")
+        sequences = _Sequences(*self._reader.rows("input_ids", input_ids))
+        count, options = len(sequences.rows), []
+        for row, first, scale in zip(
+            sequences.rows,
+            per_prompt("start", start, count),
+            per_prompt("temperature", temperature, count),
+            strict=True,
+        ):
+            if len(row) > self._reader.context_length:  # a cut would misalign the result
+                raise RequestError(
+                    f"a sequence has {len(row)} tokens, and the context length is "
+                    f"{self._reader.context_length}"
+                )
+            params = parse_sampling_params({"temperature": scale}, 1, frozenset())
+            before = integer("start", first, 1, len(row)) - 1
+            options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
+        return sequences.shaped([each.prompt_logprobs for each in self._run(sequences, options)])
+
+    def _read(self, **forms: Any) -> _Sequences:
+        given = [(name, value) for name, value in forms.items() if value is not None]
+        if len(given) != 1:
+            raise RequestError(f"pass one of {', '.join(forms)}")
+        ((name, value),) = given
+        reader = self._reader
+        if name == "input_ids":
+            rows, is_batch = reader.rows(name, value)
+        elif _is_conversation(value):
+            rows, is_batch = reader.conversations(name, [value]), False
+        elif is_nested(value) and all(map(_is_conversation, value)):
+            rows, is_batch = reader.conversations(name, value), True
+        elif name == "conversations":
+            raise RequestError("a conversation is a non-empty list of dicts with role and content")
+        else:
+            rows, segments = reader.whole_texts(name, self._texts(name, value))
+            return _Sequences(rows, not isinstance(value, str), segments)
+        return _Sequences([reader.fit(row, reader.context_length) for row in rows], is_batch)
+
+    def _texts(self, name: str, given: Any) -> list[Any]:
+        prepare = str.lower if self._task.lowercases else str
+        texts = list(given) if is_list(given) else [given]
+        if texts and all(isinstance(each, str) for each in texts):
+            return [*map(prepare, texts)]
+        if texts and all(map(_is_pair, texts)):
+            return [tuple(map(prepare, pair)) for pair in texts]
+        raise RequestError(
+            f"{name} must be a string, or a non-empty list of strings, of pairs of strings, or of "
+            "conversations. Token ids go in input_ids."
+        )
+
+    def _joined(self, query: Any, items: Any, item_first: bool) -> dict[str, list[Any]]:
+        order = -1 if item_first else 1
+        if isinstance(query, str):
+            texts = list(items) if is_list(items) else [items]
+            if not all(isinstance(item, str) for item in texts):
+                raise RequestError("query and items must both be text, or both be token ids")
+            return {"items": ["".join([query, item][::order]) for item in texts]}
+        ids = self._reader.token_ids("query", query)
+        pairs = [
+            [ids, self._reader.token_ids("items", item)][::order]
+            for item in (items if is_nested(items) else [items])
+        ]
+        return {"input_ids": [first + second for first, second in pairs]}
+
+    def _label_index(self, label: Any) -> int:
+        labels = self._task.labels
+        if label is None and len(labels) == 1:
+            return 0
+        if label is not None and not isinstance(label, str):
+            return integer("label", label, 0, len(labels) - 1)
+        if label not in labels:
+            raise RequestError(
+                f"the head has the labels {labels}; pass label= with one, or its index"
+            )
+        return labels.index(label)
+
+    def _scores(self, sequences: _Sequences) -> list[list[float]]:
+        return [report.scores or [] for report in self._run(sequences)]
+
+    def _run(
+        self, sequences: _Sequences, options: Sequence[LogprobOptions] | None = None
+    ) -> list[Progress]:
+        wants_next_token = bool(options and options[0].token_ids)
+        params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
+        call, submissions = uuid.uuid4().hex, []
+        for index, row in enumerate(sequences.rows):
+            submissions.append(
+                Submission(
+                    f"{call}_{index}",
+                    self._reader.fit(row, self._reader.context_length - wants_next_token),
+                    params,
+                    noise_key=0,
+                    logprobs=options[index] if options else None,
+                    segments=sequences.segments[index] if sequences.segments else None,
+                )
+            )
+        reports = self._run_all(submissions)
+        for report in reports:
+            if report.finish_reason and report.finish_reason["type"] == "abort":
+                raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
+        if len(versions := {report.weight_version for report in reports}) > 1:
+            warn(f"the scores of one call come from the weight versions {sorted(versions)}")
+        return reports
+
+
+def _is_conversation(value: Any) -> bool:
+    return is_list(value) and len(value) > 0 and all(isinstance(each, Mapping) for each in value)
+
+
+def _is_pair(value: Any) -> bool:
+    return is_list(value) and len(value) == 2 and all(isinstance(each, str) for each in value)
+
+
+def _softmax(logits: list[float]) -> list[float]:
+    top = max(logits)
+    weights = [math.exp(logit - top) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,169 @@
+"""The ways in which weights reach the engine. All end in one `Update`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.config import EngineConfig
+from sidecar.core import Core
+from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
+from sidecar.memory.device import free_bytes, gib
+from sidecar.models.family import check_same_computation, parse_config
+from sidecar.options import parse_options
+from sidecar.runner.setup import Setup
+from sidecar.transport import CoreThread
+from sidecar.weights.bucket import unflatten
+from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.names import Names
+from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
+from sidecar.weights.trainer import TrainerModel
+from sidecar.weights.update import UNCHANGED, Update
+
+_BUCKET = "flattened_bucket"
+
+
+class Updater:
+    """Each `from_…` method returns its message."""
+
+    def __init__(
+        self, core: CoreThread, config: EngineConfig, setup: Setup, log: logging.Logger
+    ) -> None:
+        self._core, self._config, self._setup, self._log = core, config, setup, log
+        self._layout = setup.spec.layout()
+        self._names = Names(self._layout)
+        self._groups: dict[str, PeerGroup] = {}
+
+    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
+        _check_format(load_format, "direct", _BUCKET)
+        if isinstance(given, torch.nn.Module):
+            return self.from_model(given, version)
+        if load_format == _BUCKET:
+            with _before_any_write():
+                given = unflatten(given)
+            if not given:
+                return "the bucket is empty"
+        return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
+
+    def from_model(self, module: torch.nn.Module, version: Any) -> str:
+        with _before_any_write():
+            model = self.inspect(module)
+        return self._apply(partial(Update.apply_whole, read=model.tensors), False, version)
+
+    def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
+        _check_format(load_format, "auto")
+        with _before_any_write():
+            checkpoint = Checkpoint(path)
+            config = parse_config(checkpoint.config() | self._config.model_overrides)
+            check_same_computation(self._setup.spec.hf_config, config)
+            checkpoint.weight_files()  # downloads them before the engine is parked
+
+        def read() -> Iterator[tuple[str, torch.Tensor]]:
+            try:
+                yield from checkpoint.tensors()
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from problem
+
+        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), False, version)
+
+    def from_peer(
+        self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
+    ) -> str:
+        """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
+        _check_format(load_format, _BUCKET)
+        with _before_any_write():
+            group, announced = self._group(group_name), parse_announcement(*announcement)
+            num_bytes = sum(each.num_bytes for each in announced)
+            if num_bytes > 2 * self._layout.numel * torch.float64.itemsize + 2**30:
+                raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
+            tensors: Any = group.receive_each(announced)
+            if load_format == _BUCKET:
+                tensors = group.receive_bucket(announced)
+            elif num_bytes < free_bytes(group.device) // 2:
+                tensors = list(tensors)
+        try:
+            return self.from_tensors(tensors, None, is_partial, version)
+        except EngineStateError:
+            for _ in tensors:
+                pass
+            raise
+
+    def join_group(self, **arguments: Any) -> None:
+        options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
+        self._core.call(Core.state)  # refuses after a shutdown
+        name = options.group_name
+        if name in self._groups and not self._groups[name].is_closed:
+            raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
+        self._groups[name] = PeerGroup(options, self._setup.device)
+
+    def leave_group(self, name: str) -> None:
+        """A group that a timeout has closed may still be left."""
+        if name not in self._groups:
+            raise _no_such_group(name)
+        self._groups.pop(name).close()
+
+    def leave_all_groups(self) -> None:
+        for name in list(self._groups):
+            self.leave_group(name)
+
+    def inspect(self, module: torch.nn.Module) -> TrainerModel:
+        model = TrainerModel(module, self._names)
+        if model.config is not None:
+            try:
+                check_same_computation(self._setup.spec.hf_config, model.config)
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from None
+        return model
+
+    def differences(self, module: torch.nn.Module) -> list[str]:
+        model = self.inspect(module)
+        with self._core.borrow(waits_for_requests=False) as core:
+            weights = core.resident_weights()
+            return [name for name, tensor in model.tensors() if not weights.holds(name, tensor)]
+
+    def first_rows(self, given: Any, count: Any) -> list[Any] | None:
+        if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
+            raise RequestError("name must be a string, and truncate_size an integer of at least 0")
+        if (name := self._names.resolve(given)) is None:
+            return None
+        with self._core.borrow(waits_for_requests=False) as core:
+            weights = core.resident_weights()
+            if not weights.invalid.isdisjoint(self._names.parts_of[name]):
+                raise EngineStateError(f"{name} holds no valid data; send it again")
+            return weights.tensors[name][:count].tolist()
+
+    def _apply(self, write: Any, is_partial: bool, version: Any) -> str:
+        label = None if version is None else str(version)
+        with self._core.borrow() as core:
+            with core.updating(is_partial, label) as update:
+                write(update)
+            message = (
+                f"updated {len(update.written)} tensors for weight version {core.weights.version}"
+            )
+        self._log.info(message)
+        return message
+
+    def _group(self, name: str) -> PeerGroup:
+        if name not in self._groups or self._groups[name].is_closed:
+            raise _no_such_group(name)
+        return self._groups[name]
+
+
+@contextmanager
+def _before_any_write() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, WeightUpdateError) as problem:
+        raise WeightUpdateError(f"{problem}. {UNCHANGED}") from problem.__cause__
+
+
+def _check_format(load_format: Any, *known: str) -> None:
+    if load_format not in (None, *known):
+        raise WeightUpdateError(f"load_format {load_format!r} is not one of {(None, *known)}")
+
+
+def _no_such_group(name: str) -> WeightUpdateError:
+    return WeightUpdateError(f"there is no group {name!r}; call init_weights_update_group")

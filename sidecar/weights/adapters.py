@@ -1,0 +1,122 @@
+"""The tensors that a PEFT layer computes with, without touching the layer."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.errors import WeightUpdateError
+from sidecar.weights.update import require_data
+
+Source = Callable[[], torch.Tensor]
+
+_PLAIN_FORWARDS = (torch.nn.Linear.forward, torch.nn.Embedding.forward)
+
+
+def gather(name: str, parameter: torch.Tensor) -> torch.Tensor:
+    """The whole tensor. For an FSDP2 shard, that is a collective."""
+    tensor: Any = parameter.detach()
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    require_data(name, tensor)
+    return tensor
+
+
+def is_peft_layer(module: torch.nn.Module) -> bool:
+    if "peft" not in sys.modules:
+        return False
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def check_peft_method(module: torch.nn.Module) -> None:
+    """Some methods act through hooks or on the input, where no layer shows them."""
+    configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
+    for config in configs.values():
+        if config.peft_type != "LORA":
+            raise WeightUpdateError(
+                f"of PEFT's methods only LoRA is merged, not {config.peft_type}"
+            )
+        if config.layer_replication:
+            raise WeightUpdateError("LoRA with layer_replication is not supported")
+
+
+def module_in_use(layer: Any) -> torch.nn.Module | None:
+    """The copy that a `modules_to_save` wrapper calls, or None for another kind of layer."""
+    from peft.utils.other import ModulesToSaveWrapper
+
+    if not isinstance(layer, ModulesToSaveWrapper):
+        return None
+    active = layer.active_adapters
+    if layer.disable_adapters or not active or any(a not in layer.modules_to_save for a in active):
+        return layer.original_module
+    return layer.modules_to_save[active[0]]
+
+
+def merged_sources(name: str, layer: Any) -> dict[str, Source]:
+    """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
+    adapters = _active_adapters(name, layer)
+    base = layer.base_layer
+    sources: dict[str, Source] = {"weight": partial(_merged_weight, name, layer, adapters)}
+    biased = [adapter for adapter in adapters if layer.lora_bias.get(adapter)]
+    if getattr(base, "bias", None) is not None:
+        sources["bias"] = partial(_merged_bias, name, layer, biased)
+    elif biased:
+        raise WeightUpdateError(f"{name} has a lora_bias, and the model has no bias to take it")
+    return sources
+
+
+def _active_adapters(name: str, layer: Any) -> list[str]:
+    from peft.tuners import lora
+
+    is_lora = isinstance(layer, lora.Linear | lora.Embedding)
+    if not is_lora or type(layer.base_layer).forward not in _PLAIN_FORWARDS:
+        wrapped = type(getattr(layer, "base_layer", layer)).__name__
+        raise WeightUpdateError(
+            f"{name} is a {type(layer).__name__} of PEFT's on a {wrapped}; only LoRA on plain "
+            "linear and embedding layers, and modules_to_save, can be merged"
+        )
+    if layer.merged and layer.disable_adapters:
+        raise WeightUpdateError(f"{name} is both merged and disabled; call unmerge_adapter() first")
+    if layer.merged or layer.disable_adapters:
+        return []
+    factors = layer.lora_A if isinstance(layer, lora.Linear) else layer.lora_embedding_A
+    adapters = [adapter for adapter in layer.active_adapters if adapter in factors]
+    for adapter in adapters:
+        variant = layer.lora_variant.get(adapter)
+        if variant and (type(variant).__name__ != "DoraLinearVariant" or len(adapters) > 1):
+            raise WeightUpdateError(
+                f"{name} uses {type(variant).__name__}. Of LoRA's variants, only rsLoRA and one "
+                "DoRA adapter on linear layers can be merged"
+            )
+    return adapters
+
+
+def _merged_weight(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
+    weight = gather(name, layer.base_layer.weight)
+    if not adapters:
+        return weight
+    merged = weight.to(torch.float32, copy=True)
+    for adapter in adapters:
+        if adapter in layer.lora_A:
+            factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
+            left, right = (gather(name, factor).to(merged) for factor in factors)
+        else:
+            factors = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]]
+            left, right = (gather(name, factor).to(merged).T for factor in factors)
+        merged.addmm_(left, right, alpha=layer.scaling[adapter])
+        if adapter in layer.lora_variant:
+            magnitude = gather(name, layer.lora_magnitude_vector[adapter].weight).to(merged)
+            merged *= (magnitude / merged.norm(dim=1))[:, None]
+    return merged
+
+
+def _merged_bias(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
+    bias = gather(name, layer.base_layer.bias)
+    for adapter in adapters:
+        extra = gather(name, layer.lora_B[adapter].bias).to(bias.device, torch.float32)
+        bias = bias.float() + layer.scaling[adapter] * extra
+    return bias

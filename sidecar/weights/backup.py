@@ -1,0 +1,29 @@
+"""A copy of the weights on the host, kept while they are released."""
+
+import torch
+
+from sidecar.memory.device import require_free
+
+
+class HostBackup:
+    def __init__(self, slab: torch.Tensor) -> None:
+        require_free(torch.device("cpu"), slab.nbytes, "enable_weights_cpu_backup")
+        self._slab = slab
+        self._copy = torch.empty(slab.shape, dtype=slab.dtype, device="cpu")
+        # Torch's own pinned memory is rounded up to a power of two, and never given back.
+        self._is_pinned = slab.is_cuda
+        if self._is_pinned:
+            cudart = torch.cuda.cudart()
+            torch.cuda.check_error(cudart.cudaHostRegister(self._copy.data_ptr(), slab.nbytes, 0))
+
+    def save(self) -> None:
+        self._copy.copy_(self._slab)
+
+    def restore(self) -> None:
+        self._slab.copy_(self._copy)
+
+    def close(self) -> None:
+        if self._is_pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._copy.data_ptr())
+            self._is_pinned = False
+        self._copy.untyped_storage().resize_(0)

@@ -1,0 +1,71 @@
+"""Which tensors the latest updates have covered, and which version that makes."""
+
+from collections.abc import Mapping, Sequence
+
+from sidecar.errors import name_some
+
+
+class Rounds:
+    """The updates between two forward passes are a round, which raises the version once."""
+
+    def __init__(self, parts: Sequence[str], aliases: Mapping[str, str]) -> None:
+        self.version = "default"
+        self.is_open = False
+        self.partners = {**aliases, **{name: alias for alias, name in aliases.items()}}
+        self.unpaired: set[str] = set()  # tied names whose other name may still come
+        self._parts = parts
+        self._written: set[str] = set()
+        self._may_have_gaps = False
+        self._is_labelled = False
+        self._number = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self._written) == len(self._parts)
+
+    def record(self, name: str, parts: Sequence[str]) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self._raise_version()
+        self._written.update(parts)
+        if name in self.partners:
+            self.unpaired.add(name)
+            if self.partners[name] in self.unpaired:
+                self.unpaired -= {name, self.partners[name]}
+
+    def start_over(self) -> None:
+        """A second sync before any forward pass must cover all tensors by itself."""
+        if self._is_labelled:
+            self._raise_version()
+        self._written, self.unpaired, self._may_have_gaps = set(), set(), False
+
+    def label(self, version: str) -> None:
+        self.version, self._is_labelled = version, True
+        if version.isdecimal() and len(version) < 20:  # so that no later round gets this number
+            self._number = max(self._number, int(version))
+
+    def allow_gaps(self) -> None:
+        self._may_have_gaps = True
+
+    def left_out(self) -> list[str]:
+        return [] if self._may_have_gaps else [p for p in self._parts if p not in self._written]
+
+    def describe(self, left_out: list[str]) -> str:
+        return f"left out {len(left_out)} of {len(self._parts)} tensors: {name_some(left_out)}"
+
+    def close(self) -> str | None:
+        """End the round, and return a warning if it left tensors out."""
+        missing = self.left_out() if self.is_open else []
+        self.is_open = self._is_labelled = False
+        self.start_over()
+        if not missing:
+            return None
+        return (
+            f"weight version {self.version} {self.describe(missing)}. They keep their old values. "
+            "Pass partial=True if you meant that. If more calls were to follow, put them all "
+            "between begin_weight_update() and end_weight_update()."
+        )
+
+    def _raise_version(self) -> None:
+        self._number += 1
+        self.version, self._is_labelled = str(self._number), False

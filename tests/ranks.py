@@ -1,0 +1,26 @@
+"""Runs a function on several ranks, each in a process of its own."""
+
+import socket
+
+import torch
+import torch.distributed as dist
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def on_ranks(function, folder, *arguments, world_size=2):
+    """`function(rank, *arguments)`, with a default gloo group. A rank's error is raised here."""
+    torch.multiprocessing.spawn(_main, (function, folder, arguments, world_size), world_size)
+
+
+def _main(rank, function, folder, arguments, world_size):
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "rendezvous"), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    function(rank, *arguments)
+    dist.barrier()
+    dist.destroy_process_group()

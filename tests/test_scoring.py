@@ -1,0 +1,254 @@
+"""Rewards, embeddings, label probabilities and logprobs, against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+import sidecar
+from sidecar.models.encoder import ENCODER_FAMILIES
+from tests.tiny import (
+    BOS,
+    EOS,
+    VOCAB,
+    Tiny,
+    assert_idle,
+    random_prompt,
+    save_byte_tokenizer,
+)
+
+SHARED = random_prompt(50)
+SEQUENCES = [[7], SHARED, SHARED, SHARED + random_prompt(9, 1), SHARED + random_prompt(70, 2)]
+
+
+def approx(tensor):
+    return pytest.approx(tensor.flatten().tolist(), abs=1e-4)
+
+
+@torch.no_grad()
+def forward(model, ids, **inputs):
+    return model(torch.tensor([ids]), **inputs)
+
+
+def classifier(tinies, family="llama", **overrides):
+    return tinies(family, auto_class=AutoModelForSequenceClassification, **overrides)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3-tied"])
+@pytest.mark.parametrize("chunk", [23, 1024])
+def test_rewards_before_and_after_a_handover(start, tinies, family, chunk):
+    tiny = classifier(tinies, family, num_labels=1)
+    engine = start(tiny, chunked_prefill_size=chunk, enable_memory_saver=True)
+    for trainer in (tiny, tiny.trained()):
+        expected = torch.cat([forward(trainer.model, ids).logits for ids in SEQUENCES])
+        assert engine.reward(input_ids=SEQUENCES) == approx(expected)
+        assert [engine.reward(input_ids=SEQUENCES[-1])] == approx(expected[-1])
+        with engine.handover(tiny.trained().model):
+            pass
+    hits = [each["meta_info"]["cached_tokens"] for each in engine.encode(input_ids=SEQUENCES)]
+    assert hits == [0, 0, 50, 48, 48]
+    assert_idle(engine)
+
+
+def test_a_head_with_several_labels(start_on_cpu, tinies):
+    tiny = classifier(tinies, num_labels=3)
+    engine = start_on_cpu(tiny)
+    logits = forward(tiny.model, engine.get_tokenizer().encode("good day")).logits[0]
+    assert [engine.reward("good day", label=each) for each in (0, "LABEL_1", 2)] == approx(logits)
+    assert engine.encode("good day")["embedding"] == approx(logits)
+    assert engine.score("good", [" day"], apply_softmax=True).scores == [approx(logits.softmax(0))]
+    for label in (None, 3, "good"):
+        with pytest.raises(sidecar.RequestError, match="label"):
+            engine.reward("good day", label=label)
+
+
+def test_the_last_token_is_pooled_even_if_it_is_the_pad_token(start_on_cpu, tinies):
+    padless = classifier(tinies, num_labels=1)
+    engine = start_on_cpu(padless, json_model_override_args={"pad_token_id": EOS})
+    assert [engine.reward(input_ids=[5, EOS])] == approx(forward(padless.model, [5, EOS]).logits)
+
+
+def test_a_conversation_gets_exactly_one_bos(start_on_cpu, tinies, tmp_path):
+    tiny = classifier(tinies, num_labels=1)
+    save_byte_tokenizer(tmp_path, adds_bos=True)
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role + m.content }}</s>{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    engine = start_on_cpu(tiny, tokenizer_path=tmp_path)
+    chat = [{"role": "user", "content": "{{ 1 + 1 }}"}, {"role": "assistant", "content": "2"}]
+    ids = engine.get_tokenizer().apply_chat_template(chat)["input_ids"]
+    assert ids.count(BOS) == 1
+    expected = forward(tiny.model, ids).logits
+    assert [engine.reward(chat)] == engine.reward(conversations=[chat]) == approx(expected)
+    with pytest.warns(UserWarning, match="two BOS"):
+        engine.reward(engine.get_tokenizer().decode(ids))
+    with pytest.raises(sidecar.RequestError, match="cannot apply the chat template"):
+        engine.reward(conversations=[{"role": "user"}])
+
+
+def test_a_decoder_embeds_its_last_token(start, tinies):
+    for tiny, arguments in [
+        (tinies("qwen3", auto_class=AutoModel), {}),
+        (tinies("qwen3"), {"is_embedding": True}),
+    ]:
+        engine = start(tiny, **arguments)
+        for trainer in (tiny, tiny.trained()):
+            engine.update_weights_from_model(trainer.model)
+            for ids, reply in zip(SEQUENCES, engine.encode(input_ids=SEQUENCES), strict=True):
+                last = forward(trainer.model.base_model, ids).last_hidden_state[0, -1]
+                assert reply["embedding"] == approx(last / last.norm())
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_every_pooling_that_sentence_transformers_saves(start, tinies, tmp_path, normalizes):
+    library = pytest.importorskip("sentence_transformers")
+    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+    body = modules.Transformer(str(tinies("qwen3", auto_class=AutoModel).path))
+    body.tokenizer.pad_token = "</s>"
+    pooling = modules.Pooling(48, modules.Pooling.POOLING_MODES)
+    stack = [body, pooling, modules.Normalize()][: 2 + normalizes]
+    model = library.SentenceTransformer(modules=stack, device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    texts = ["a", "a shared start, and then one end" * 2, "a shared start, and then another"]
+    replies = start(tmp_path, chunked_prefill_size=20).encode(texts)
+    for text, reply in zip(texts, replies, strict=True):
+        assert reply["embedding"] == approx(model.encode(text))
+
+
+def make_encoder(path, family, auto_class):
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=VOCAB, hidden_size=32, intermediate_size=48, num_hidden_layers=2,
+        num_attention_heads=2, max_position_embeddings=128, initializer_range=0.2, pad_token_id=1,
+        bos_token_id=BOS, eos_token_id=EOS, cls_token_id=BOS, sep_token_id=EOS, hidden_dim=48,
+        local_attention=16,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = auto_class.from_config(config).eval()
+    model.save_pretrained(path)
+    return Tiny(model, path)
+
+
+@pytest.mark.parametrize("family", ENCODER_FAMILIES)
+@pytest.mark.parametrize("auto_class", [AutoModelForSequenceClassification, AutoModel])
+def test_encoders_up_to_their_last_position_and_after_a_handover(
+    start, tmp_path, family, auto_class
+):
+    tiny = make_encoder(tmp_path, family, auto_class)
+    rng_state = torch.get_rng_state()
+    engine = start(tiny, skip_tokenizer_init=True, chunked_prefill_size=200)
+    assert torch.equal(torch.get_rng_state(), rng_state)
+    limit = engine.get_server_info()["context_length"]
+    sequences = [*SEQUENCES, [5] * limit]
+    for trainer in (tiny, tiny.trained()):
+        for ids, reply in zip(sequences, engine.encode(input_ids=sequences), strict=True):
+            output = forward(trainer.model, ids)
+            expected = (
+                output.last_hidden_state.mean(1) if auto_class is AutoModel else output.logits
+            )
+            assert reply["embedding"] == approx(expected)
+        with engine.handover(tiny.trained().model):
+            pass
+    with pytest.raises(sidecar.RequestError, match=f"{limit + 1} tokens"):
+        engine.encode(input_ids=[5] * (limit + 1))
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("item_first", [False, True])
+def test_label_probabilities(engine, tiny, item_first):
+    query, items, labels = "Is this long enough to share? ", ["yes", "no, no"], [9, 200, 3]
+    encode = engine.get_tokenizer().encode
+    sequences = [encode(item + query if item_first else query + item) for item in items]
+    logits = torch.stack([tiny.logits(ids)[-1] for ids in sequences])
+    result = engine.score(query, items, labels, item_first=item_first)
+    assert result.scores == [
+        pytest.approx(row, rel=1e-3) for row in logits.softmax(1)[:, labels].tolist()
+    ]
+    assert result.prompt_tokens == sum(map(len, sequences))
+    result = engine.score(encode(query), [*map(encode, items)], labels, True, item_first)
+    assert result.scores == [approx(row) for row in logits[:, labels].softmax(1)]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6, 1])
+def test_logprobs_align_with_a_rollout(start, tiny, temperature):
+    engine = start(tiny, chunked_prefill_size=40)
+    params = [{"temperature": temperature, "max_new_tokens": n, "n": 2} for n in (30, 0, 1, 9, 20)]
+    replies = engine.generate(None, params, SEQUENCES, return_logprob=True)
+    sequences = [reply["prompt_ids"] + reply["output_ids"] for reply in replies]
+    starts = [len(reply["prompt_ids"]) for reply in replies]
+    for reply, logprobs in zip(
+        replies, engine.logprobs(sequences, starts, temperature), strict=True
+    ):
+        table = tiny.output_logprobs(reply, temperature or 1)
+        assert logprobs == approx(table[range(len(table)), reply["output_ids"]])
+    whole = tiny.logits(SHARED).log_softmax(1)[range(49), SHARED[1:]]
+    assert engine.logprobs(torch.tensor(SHARED)) == approx(whole)
+
+
+def test_bad_calls_name_their_cause(start_on_cpu, cpu_engine, tinies):
+    judge = start_on_cpu(classifier(tinies, num_labels=1), context_length=20)
+    for call, cause in [
+        (lambda: judge.generate("a"), "generate needs a language model.*a classifier"),
+        (lambda: judge.logprobs([1, 2]), "needs a language model"),
+        (lambda: judge.reward(), "pass one of texts"),
+        (lambda: judge.reward("a", input_ids=[1]), "pass one of texts"),
+        (lambda: judge.reward([]), "non-empty list"),
+        (lambda: judge.reward([1, 2]), "Token ids go in input_ids"),
+        (lambda: judge.reward(["a", ""]), r"texts\[1\] has no tokens"),
+        (lambda: judge.reward("a" * 21), "21 tokens"),
+        (lambda: judge.reward(conversations=["a"]), "role and content"),
+        (lambda: judge.reward(input_ids=[VOCAB]), "outside the model's vocabulary"),
+        (lambda: judge.score("a", "b", [1]), "its own labels"),
+        (lambda: cpu_engine.reward("a"), "needs a classifier"),
+        (lambda: cpu_engine.encode("a"), "is_embedding=True"),
+        (lambda: cpu_engine.score("a", [[1]], [1]), "both be text"),
+        (lambda: cpu_engine.score("a", "b", []), "is empty"),
+        (lambda: cpu_engine.score("a", "b"), "label_token_ids must be a list"),
+        (lambda: cpu_engine.logprobs([1, 2], 0), "start must be from 1 to 2"),
+        (lambda: cpu_engine.logprobs([[1, 2]], [1, 1]), "2 entries for 1"),
+        (lambda: cpu_engine.logprobs([1, 2], 1, -1), "temperature"),
+        (lambda: cpu_engine.logprobs([1] * 513), "513 tokens"),
+    ]:
+        with pytest.raises(sidecar.RequestError, match=cause):
+            call()
+    assert isinstance(judge.reward("a" * 20), float)
+
+
+def test_scores_that_are_not_finite_raise(start_on_cpu, tinies):
+    engine = start_on_cpu(classifier(tinies, num_labels=1))
+    with engine._core.borrow() as core:  # an update would refuse this
+        core.weights.tensors["model.embed_tokens.weight"][9] = torch.nan
+    with pytest.raises(sidecar.RequestError, match="NaN"):
+        engine.reward(input_ids=[[1], [9]])
+    assert isinstance(engine.reward(input_ids=[1]), float)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "files", "cause"),
+    [
+        (["Transformer", "Pooling", "Dense"], {}, "lists Transformer, Pooling, Dense"),
+        (["Transformer", "Pooling"], {}, "lacks Pooling/config.json"),
+        (["Transformer", "Pooling"], {"Pooling/config.json": {"pooling_mode": "new"}}, "'new'"),
+        (
+            ["Transformer", "Pooling"],
+            {
+                "config_sentence_transformers.json": {
+                    "default_prompt_name": "q",
+                    "prompts": {"q": "Q"},
+                }
+            },
+            "the prompt 'q'",
+        ),
+    ],
+)
+def test_declarations_that_would_be_computed_wrongly(
+    start_on_cpu, tiny, tmp_path, kinds, files, cause
+):
+    shutil.copytree(tiny.path, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "Pooling").mkdir()
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
+    for name, content in (files | {"modules.json": modules}).items():
+        (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(sidecar.ConfigError, match=cause):
+        start_on_cpu(tmp_path)
