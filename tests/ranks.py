@@ -1,9 +1,12 @@
 """Runs a function on several ranks, each in a process of its own."""
 
+import faulthandler
 import socket
 
 import torch
 import torch.distributed as dist
+
+DEADLINE_S = 240
 
 
 def free_port():
@@ -18,6 +21,7 @@ def on_ranks(function, folder, *arguments, world_size=2):
 
 
 def _main(rank, function, folder, arguments, world_size):
+    faulthandler.dump_traceback_later(DEADLINE_S, exit=True)  # a rank that hangs says where
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "rendezvous"), world_size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)

@@ -1,6 +1,6 @@
 """Which tags are resident."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -40,8 +40,9 @@ class Residency:
         self.regions[tag] = self._kind(tag, self.device)
         return self.regions[tag]
 
-    def release(self, tags: Iterable[str]) -> None:
+    def release(self, tags: Collection[str]) -> None:
         """No work that touches these tags may be in flight."""
-        for tag in self.regions.keys() & tags:
-            self.regions[tag].release()
+        for tag, region in self.regions.items():
+            if tag in tags:
+                region.release()
         empty_cache(self.device)

@@ -6,7 +6,6 @@ its pools is destroyed. This module makes sure that it meets none of these.
 
 import ctypes
 import math
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sidecar.environment import variable_set_to
 from sidecar.errors import ConfigError
 from sidecar.memory.device import require_free
 from sidecar.memory.region import Region
@@ -70,10 +70,6 @@ def _start_saver() -> Any:
 
     # It refuses expandable segments on its first use, by this variable alone, although its own
     # pools never use them. Torch has read the variable by now.
-    allocator_settings = os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
-    try:
+    with variable_set_to("PYTORCH_CUDA_ALLOC_CONF", None):
         saver.pause(f"sidecar-nothing-{uuid.uuid4().hex}")
-    finally:
-        if allocator_settings is not None:
-            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator_settings
     return saver

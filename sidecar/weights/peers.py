@@ -9,6 +9,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from sidecar.environment import variable_set_to
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.bucket import parse_dtype, reinterpret
 
@@ -102,13 +103,14 @@ class PeerGroup:
         if options.backend == "gloo":
             return dist.ProcessGroupGloo(*place, timeout=self._timeout)
         settings = dist.ProcessGroupNCCL.Options()
-        # NCCL's watchdog ends the process, so our own deadline must come first.
-        settings._timeout = 2 * self._timeout + timedelta(minutes=10)
-        return dist.ProcessGroupNCCL(*place, settings)
+        settings._timeout = self._timeout
+        # This leaves out torch's watchdog, which ends the process when a peer is late or lost.
+        with variable_set_to("TORCH_NCCL_BLOCKING_WAIT", "1"):
+            return dist.ProcessGroupNCCL(*place, settings)
 
     def _receive(self, tensor: torch.Tensor) -> torch.Tensor:
         try:
-            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait(self._timeout)
+            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
         except BaseException as problem:
             self.close()  # a late broadcast would land in the next call's tensor
             if not isinstance(problem, RuntimeError):
