@@ -164,8 +164,7 @@ class Core:
                 for request in self._requests.values():
                     request.forget_partial_prompt_scores()
                 self.weights.wait_for_writes()
-        if is_partial:
-            self.weights.rounds.allow_gaps()
+        self.weights.rounds.end_call(is_partial)
         if version is not None:
             self.weights.rounds.label(version)
 
@@ -187,7 +186,6 @@ class Core:
             gap = self.weights.name_invalid()
         else:
             self._is_update_open = False
-            rounds.allow_gaps()
             rounds.close()
             return rounds.version
         raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")

@@ -33,6 +33,7 @@ from sidecar.transport import CoreThread
 from sidecar.updater import Updater
 from sidecar.version import __version__
 from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import NamedTensors
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -71,13 +72,13 @@ class Engine:
         )
         eos_ids = checkpoint.eos_ids() | {self._tokenizer.eos_id if self._tokenizer else None}
         reader = PromptReader(
-            self._tokenizer, spec.vocab_size, setup.context_length, config.allow_auto_truncate
+            self._tokenizer, spec.hf_config, setup.context_length, config.allow_auto_truncate
         )
         stop_ids = frozenset(i for i in eos_ids if i is not None and 0 <= i < spec.vocab_size)
         self._intake = Intake(reader, stop_ids, self._random_seed)
         self._core = CoreThread(partial(Core, config, setup, checkpoint, self._tokenizer))
         self._holds = Holds()
-        self._scoring = Scoring(spec.task, reader, partial(_last_reports, self._core, self._holds))
+        self._scoring = Scoring(spec, reader, partial(_last_reports, self._core, self._holds))
         self._updater = Updater(self._core, config, setup, self._log)
         self._model_path = config.model_path
         weakref.finalize(self, self._core.stop)
@@ -214,13 +215,17 @@ class Engine:
         return True, self._updater.from_tensors(named_tensors, load_format, partial, weight_version)
 
     def update_weights_from_model(
-        self, model: torch.nn.Module, *, weight_version: str | None = None
+        self,
+        model: torch.nn.Module,
+        *,
+        weight_version: str | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
     ) -> tuple[bool, str]:
         """Take all weights from the trainer's module, with LoRA merged into our copy alone.
 
-        For a sharded model, every rank must call it.
+        For a sharded model, every rank must call it. ZeRO-3 gathers `bucket_bytes` at a time.
         """
-        return True, self._updater.from_model(model, weight_version)
+        return True, self._updater.from_model(model, weight_version, bucket_bytes)
 
     def update_weights_from_disk(
         self,
@@ -318,7 +323,7 @@ class Engine:
 
         If the step raises, the engine stays released.
         """
-        self._updater.inspect(model)  # so that an unfit model fails before the step
+        self._updater.check_fit(model)  # so that an unfit model fails before the step
         self.release_memory_occupation()
         yield
         self.resume_memory_occupation([WEIGHTS])

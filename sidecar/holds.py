@@ -32,7 +32,8 @@ class Holds:
     def before_waiting(self) -> None:
         for name, holder in list(self._holders.items()):
             if holder is threading.current_thread():
-                problem = f"nothing generates until {name}(), which this thread has yet to call"
-                if holder is threading.main_thread():
+                problem = f"nothing generates until {name}(), and this thread held it back"
+                # Libraries' threads are daemons, and won't call it.
+                if all(each is holder or each.daemon for each in threading.enumerate()):
                     raise EngineStateError(problem)
-                warn(problem)  # a pool's thread may have moved on to another task
+                warn(problem)

@@ -18,9 +18,12 @@ MAX_CHARACTERS_PER_TOKEN = 256  # so a huge text is refused before it is tokeniz
 
 class PromptReader:
     def __init__(
-        self, tokenizer: Tokenizer | None, vocab_size: int, context_length: int, truncates: bool
+        self, tokenizer: Tokenizer | None, hf_config: Any, context_length: int, truncates: bool
     ) -> None:
-        self.vocab_size = vocab_size
+        self.vocab_size: int = hf_config.vocab_size
+        self._padding = _padding(tokenizer, hf_config)
+        has_segments = getattr(hf_config, "type_vocab_size", 0) > 1
+        self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
         self.context_length = context_length
         self.has_tokenizer = tokenizer is not None
         self._optional_tokenizer = tokenizer
@@ -29,7 +32,13 @@ class PromptReader:
     def rows(self, name: str, given: Any) -> tuple[list[array], bool]:
         """One sequence of ids or a batch of them, and whether it was a batch."""
         is_batch = is_nested(given)
-        return self._rows(name, list(given) if is_batch else [given], is_batch), is_batch
+        rows = self._rows(name, list(given) if is_batch else [given], is_batch)
+        width = len(self._padding)
+        if width and any(self._padding in (row[:width], row[-width:]) for row in rows):
+            warn(f"{name} seems padded with {self._padding[0]}, which is read like any token")
+        if self._pair_separator and any(self._pair_separator in row[:-1] for row in rows):
+            raise RequestError(f"{name} holds a pair, and ids carry no token types; pass its texts")
+        return rows, is_batch
 
     def token_ids(self, name: str, values: Any) -> array:
         if not is_list(values):
@@ -133,6 +142,18 @@ class PromptReader:
         except UnicodeEncodeError as problem:
             raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
         return text[:limit]
+
+
+def _padding(tokenizer: Tokenizer | None, hf_config: Any) -> array:
+    """What gives away a padded row. One pad token does not, if it is also the BOS or an EOS."""
+    pad = hf_config.pad_token_id
+    pad = tokenizer.pad_id if pad is None and tokenizer else pad
+    if pad is None:
+        return array("i")
+    ends = [getattr(hf_config, name, None) for name in ("bos_token_id", "eos_token_id")]
+    ends += [tokenizer.eos_id] if tokenizer else []
+    is_end = any(pad in each if isinstance(each, list) else pad == each for each in ends)
+    return array("i", [pad] * (1 + is_end))
 
 
 def check_call_size(num_samples: int) -> None:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.messages import LogprobOptions, Progress, Submission
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec
 from sidecar.models.task import Task
 from sidecar.notices import warn
 from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
@@ -43,9 +45,10 @@ class Scoring:
     """`run` returns the last report of each submission."""
 
     def __init__(
-        self, task: Task, reader: PromptReader, run: Callable[[list[Submission]], list[Progress]]
+        self, spec: Spec, reader: PromptReader, run: Callable[[list[Submission]], list[Progress]]
     ) -> None:
-        self._task, self._reader, self._run_all = task, reader, run
+        self._task, self._reader, self._run_all = spec.task, reader, run
+        self._is_encoder = isinstance(spec, EncoderSpec)
 
     def encode(self, prompt: Any, input_ids: Any) -> Any:
         require_task(self._task, "encode", "embed", "classify")
@@ -142,7 +145,10 @@ class Scoring:
             texts = list(items) if is_list(items) else [items]
             if not all(isinstance(item, str) for item in texts):
                 raise RequestError("query and items must both be text, or both be token ids")
-            return {"items": ["".join([query, item][::order]) for item in texts]}
+            joined = tuple if self._is_encoder else "".join
+            return {"items": [joined([query, item][::order]) for item in texts]}
+        if self._is_encoder:
+            raise RequestError("an encoder takes query and items as text, to make pairs of them")
         ids = self._reader.token_ids("query", query)
         pairs = [
             [ids, self._reader.token_ids("items", item)][::order]
@@ -200,6 +206,8 @@ def _is_pair(value: Any) -> bool:
 
 
 def _softmax(logits: list[float]) -> list[float]:
+    if len(logits) == 1:
+        raise RequestError("apply_softmax over one label would always give 1")
     top = max(logits)
     weights = [math.exp(logit - top) for logit in logits]
     total = sum(weights)

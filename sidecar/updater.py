@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,20 @@ import torch
 
 from sidecar.config import EngineConfig
 from sidecar.core import Core
-from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
+from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError, name_some
 from sidecar.memory.device import free_bytes, gib
-from sidecar.models.family import check_same_computation, parse_config
+from sidecar.models.family import check_same_computation, read_spec
 from sidecar.options import parse_options
 from sidecar.runner.setup import Setup
 from sidecar.transport import CoreThread
 from sidecar.weights.bucket import unflatten
 from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.matching import find_model, match_tensors
+from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
-from sidecar.weights.trainer import TrainerModel
-from sidecar.weights.update import UNCHANGED, Update
+from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.update import UNCHANGED, Update, draining
 
 _BUCKET = "flattened_bucket"
 
@@ -40,25 +43,35 @@ class Updater:
     def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
         _check_format(load_format, "direct", _BUCKET)
         if isinstance(given, torch.nn.Module):
-            return self.from_model(given, version)
+            return self.from_model(given, version, BUCKET_BYTES)
         if load_format == _BUCKET:
             with _before_any_write():
                 given = unflatten(given)
             if not given:
+                if version is not None:
+                    self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
-        return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
+        with draining(given) if isinstance(given, Iterator) else nullcontext():
+            return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
 
-    def from_model(self, module: torch.nn.Module, version: Any) -> str:
+    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with _before_any_write():
-            model = self.inspect(module)
-        return self._apply(partial(Update.apply_whole, read=model.tensors), False, version)
+            module = ModuleTensors(model, bucket_bytes)
+        with module.keeping_peers_going():
+            with _before_any_write():
+                self._match(module)
+            return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
         _check_format(load_format, "auto")
         with _before_any_write():
             checkpoint = Checkpoint(path)
-            config = parse_config(checkpoint.config() | self._config.model_overrides)
-            check_same_computation(self._setup.spec.hf_config, config)
+            ours, overrides = self._setup.spec, self._config.model_overrides
+            is_embedding = ours.task.kind == "embed"
+            theirs = read_spec(checkpoint.config() | overrides, checkpoint.read_json, is_embedding)
+            check_same_computation(ours, theirs.hf_config)
+            if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
+                raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
             checkpoint.weight_files()  # downloads them before the engine is parked
 
         def read() -> Iterator[tuple[str, torch.Tensor]]:
@@ -84,12 +97,7 @@ class Updater:
                 tensors = group.receive_bucket(announced)
             elif num_bytes < free_bytes(group.device) // 2:
                 tensors = list(tensors)
-        try:
-            return self.from_tensors(tensors, None, is_partial, version)
-        except EngineStateError:
-            for _ in tensors:
-                pass
-            raise
+        return self.from_tensors(tensors, None, is_partial, version)
 
     def join_group(self, **arguments: Any) -> None:
         options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
@@ -109,20 +117,14 @@ class Updater:
         for name in list(self._groups):
             self.leave_group(name)
 
-    def inspect(self, module: torch.nn.Module) -> TrainerModel:
-        model = TrainerModel(module, self._names)
-        if model.config is not None:
-            try:
-                check_same_computation(self._setup.spec.hf_config, model.config)
-            except ConfigError as problem:
-                raise WeightUpdateError(str(problem)) from None
-        return model
+    def check_fit(self, model: torch.nn.Module) -> None:
+        self._match(ModuleTensors(model))
 
-    def differences(self, module: torch.nn.Module) -> list[str]:
-        model = self.inspect(module)
+    def differences(self, model: torch.nn.Module) -> list[str]:
+        self._match(module := ModuleTensors(model))
         with self._core.borrow(waits_for_requests=False) as core:
             weights = core.resident_weights()
-            return [name for name, tensor in model.tensors() if not weights.holds(name, tensor)]
+            return [name for name, tensor in module.read() if not weights.holds(name, tensor)]
 
     def first_rows(self, given: Any, count: Any) -> list[Any] | None:
         if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
@@ -134,6 +136,18 @@ class Updater:
             if not weights.invalid.isdisjoint(self._names.parts_of[name]):
                 raise EngineStateError(f"{name} holds no valid data; send it again")
             return weights.tensors[name][:count].tolist()
+
+    def _match(self, module: ModuleTensors) -> None:
+        prefix = find_model(module, self._names)
+        module.wanted = match_tensors(module.sources, prefix, self._names)
+        outside = [path for path in module.sources if not path.startswith(prefix)]
+        if outside and self._setup.spec.task.kind == "embed":  # such as a projection after pooling
+            raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
+        if config := module.configs.get(prefix):
+            try:
+                check_same_computation(self._setup.spec, config)
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from None
 
     def _apply(self, write: Any, is_partial: bool, version: Any) -> str:
         label = None if version is None else str(version)

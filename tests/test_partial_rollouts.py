@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -185,6 +186,23 @@ def test_other_threads_and_tasks_wait_but_the_pausing_thread_cannot(cpu_engine, 
         waiting = threads.submit(cpu_engine.generate, "b", GREEDY, return_logprob=True)
         tiny.assert_greedy(asyncio.run(main()))
     tiny.assert_greedy(waiting.result())
+
+
+def test_the_pausing_thread_may_wait_for_another_to_continue(cpu_engine, tiny):
+    stream = begin(cpu_engine, 2)
+
+    def continue_once_warned():
+        while not caught.list:
+            time.sleep(0.01)
+        cpu_engine.continue_generation()
+
+    with (
+        pytest.warns(UserWarning, match="this thread held") as caught,
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(continue_once_warned)
+        replies = finals(stream)
+    assert [len(reply["output_ids"]) for reply in replies] == [40] * 3
 
 
 def test_an_aborted_scoring_call_raises(cpu_engine):

@@ -37,6 +37,11 @@ def test_rewards_equal_the_logits_of_transformers(start_on_cpu, name, label, inp
     with pytest.warns(UserWarning, match="cut to its first 512"):
         assert engine.reward(texts, label=label) == pytest.approx(logits[:, -1].tolist(), abs=1e-4)
     assert engine.verify_weights(model) == []
+    if label is None:
+        scores = engine.score(texts[0][0], TEXTS).scores
+        assert [row[0] for row in scores] == pytest.approx(logits[:-1, 0].tolist(), abs=1e-4)
+        with pytest.raises(sidecar.RequestError, match="no token types"):
+            engine.reward(input_ids=tokenizer(*texts[0])["input_ids"])
 
 
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
@@ -50,5 +55,8 @@ def test_embeddings_equal_those_of_sentence_transformers(start_on_cpu, name):
     for reply, expected in zip(replies, model.encode([*TEXTS, TOO_LONG]), strict=True):
         assert reply["embedding"] == pytest.approx(expected.tolist(), abs=1e-5)
     assert engine.verify_weights(model) == []
+    model.append(torch.nn.Linear(384, 8))
+    with pytest.raises(sidecar.WeightUpdateError, match="no place for the model's 3.weight"):
+        engine.update_weights_from_model(model)
     with pytest.raises(sidecar.RequestError, match="allow_auto_truncate"):
         start_on_cpu(name).encode(TOO_LONG)

@@ -71,6 +71,24 @@ def test_the_last_token_is_pooled_even_if_it_is_the_pad_token(start_on_cpu, tini
     assert [engine.reward(input_ids=[5, EOS])] == approx(forward(padless.model, [5, EOS]).logits)
 
 
+@pytest.mark.parametrize(("pad", "ids"), [(9, [5, 9]), (9, [9, 5]), (EOS, [5, EOS, EOS])])
+def test_padded_ids_warn(start_on_cpu, tinies, pad, ids):
+    overrides = {"pad_token_id": pad}
+    engine = start_on_cpu(classifier(tinies, num_labels=1), json_model_override_args=overrides)
+    with pytest.warns(UserWarning, match=f"seems padded with {pad}"):
+        engine.reward(input_ids=[[5, 6], ids])
+
+
+def test_an_update_for_other_labels_or_another_task_is_refused(start_on_cpu, tinies, tiny):
+    judge = classifier(tinies, num_labels=3)
+    engine, swapped = start_on_cpu(judge), judge.trained().model
+    swapped.config.id2label = {0: "LABEL_1", 1: "LABEL_0", 2: "LABEL_2"}
+    with pytest.raises(sidecar.WeightUpdateError, match="id2label"):
+        engine.update_weights_from_model(swapped)
+    with pytest.raises(sidecar.WeightUpdateError, match="is for.*classify"):
+        start_on_cpu(tiny, is_embedding=True).update_weights_from_disk(judge.path)
+
+
 def test_a_conversation_gets_exactly_one_bos(start_on_cpu, tinies, tmp_path):
     tiny = classifier(tinies, num_labels=1)
     save_byte_tokenizer(tmp_path, adds_bos=True)
@@ -199,6 +217,7 @@ def test_bad_calls_name_their_cause(start_on_cpu, cpu_engine, tinies):
         (lambda: judge.reward("a" * 21), "21 tokens"),
         (lambda: judge.reward(conversations=["a"]), "role and content"),
         (lambda: judge.reward(input_ids=[VOCAB]), "outside the model's vocabulary"),
+        (lambda: judge.score("a", "b", apply_softmax=True), "always give 1"),
         (lambda: judge.score("a", "b", [1]), "its own labels"),
         (lambda: cpu_engine.reward("a"), "needs a classifier"),
         (lambda: cpu_engine.encode("a"), "is_embedding=True"),

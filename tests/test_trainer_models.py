@@ -160,6 +160,7 @@ def adapted(config):
         (changed(lambda model: model.resize_token_embeddings(272, mean_resizing=False)), "272"),
         (changed(lambda model: model.model.add_module("gate", torch.nn.PReLU())), "model.gate"),
         (changed(lambda model: model.lm_head.weight.data[5].fill_(torch.inf)), "infinity.*lm_head"),
+        (changed(lambda model: setattr(model.config, "is_causal", False)), "is_causal"),
         (changed(lambda model: model.config.rope_parameters.update(rope_theta=5)), "rope_param"),
     ],
 )

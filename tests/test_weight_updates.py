@@ -141,6 +141,10 @@ def test_a_round_that_leaves_tensors_out_warns_unless_it_is_partial(cpu_engine, 
         generate(cpu_engine)
     cpu_engine.update_weights_from_tensor(tensors, partial=True, weight_version="step-7")
     assert generate(cpu_engine)["meta_info"]["weight_version"] == "step-7"
+    cpu_engine.update_weights_from_tensor({EMBEDDING: tensors.pop(EMBEDDING)}, partial=True)
+    cpu_engine.update_weights_from_tensor(tensors)
+    with pytest.warns(UserWarning, match="left out 1 of 21"):
+        generate(cpu_engine)
 
 
 @pytest.mark.parametrize("form", [list, iter])
@@ -154,6 +158,25 @@ def test_a_tied_head_must_equal_its_embedding(start_on_cpu, tinies, form):
     copies["lm_head.weight"] += 1
     with pytest.raises(sidecar.WeightUpdateError, match="differ, but the model's config ties"):
         engine.update_weights_from_tensor(form(copies.items()))
+    with pytest.raises(sidecar.WeightUpdateError, match="config ties"):
+        for item in copies.items():
+            engine.update_weights_from_tensor(form([item]))
+
+
+def test_an_iterator_that_fails_at_its_end_leaves_nothing_to_generate_from(cpu_engine, tiny):
+    items = iter([*tensors_of(tiny).items(), ("unknown", torch.ones(1))])
+    with pytest.raises(sidecar.WeightUpdateError, match="incomplete: 21 of 21"):
+        cpu_engine.update_weights_from_tensor(items)
+    with pytest.raises(sidecar.EngineStateError, match="incomplete"):
+        generate(cpu_engine)
+
+
+def test_an_iterator_is_drained_when_the_engine_is_released(cpu_engine, tiny):
+    cpu_engine.release_memory_occupation()
+    items = tiny.model.named_parameters()
+    with pytest.raises(sidecar.EngineStateError, match="released"):
+        cpu_engine.update_weights_from_tensor(items)
+    assert list(items) == []
 
 
 def test_an_update_waits_for_earlier_requests_and_is_not_starved(start, tiny):

@@ -46,9 +46,12 @@ def parse_config(config_json: dict[str, Any]) -> Any:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
 
 
-def check_same_computation(ours: Any, theirs: Any) -> None:
-    for field in _COMPUTATION_FIELDS:
-        values = [getattr(config, field, None) for config in (theirs, ours)]
+def check_same_computation(spec: Spec, other_config: Any) -> None:
+    defaults = {**dict.fromkeys(_COMPUTATION_FIELDS), "is_causal": True}
+    if spec.task.kind == "classify":
+        defaults["id2label"] = None
+    for field, default in defaults.items():
+        values = [getattr(config, field, default) for config in (other_config, spec.hf_config)]
         if values[0] != values[1]:
             raise ConfigError(
                 f"the model's config has {field}={values[0]!r:.200}, and the engine's has "

@@ -41,6 +41,8 @@ class Tokenizer:
             ) from problem
         self.eos_id: int | None = self._tokenizer.eos_token_id
         self.bos_id: int | None = self._tokenizer.bos_token_id
+        self.pad_id: int | None = self._tokenizer.pad_token_id
+        self.sep_id: int | None = self._tokenizer.sep_token_id
         self._lock = threading.Lock()  # a call sets the tokenizer's truncation, and then encodes
         added = self._tokenizer.added_tokens_decoder
         self._special = {token: each.content for token, each in added.items() if each.special}

@@ -8,19 +8,11 @@ from typing import Any
 import torch
 
 from sidecar.errors import WeightUpdateError
-from sidecar.weights.update import require_data
+from sidecar.weights.shards import whole
 
-Source = Callable[[], torch.Tensor]
+_Compute = Callable[[], torch.Tensor]
 
 _PLAIN_FORWARDS = (torch.nn.Linear.forward, torch.nn.Embedding.forward)
-
-
-def gather(name: str, parameter: torch.Tensor) -> torch.Tensor:
-    """The whole tensor. For an FSDP2 shard, that is a collective."""
-    tensor: Any = parameter.detach()
-    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    require_data(name, tensor)
-    return tensor
 
 
 def is_peft_layer(module: torch.nn.Module) -> bool:
@@ -56,11 +48,11 @@ def module_in_use(layer: Any) -> torch.nn.Module | None:
     return layer.modules_to_save[active[0]]
 
 
-def merged_sources(name: str, layer: Any) -> dict[str, Source]:
+def merged_tensors(name: str, layer: Any) -> dict[str, _Compute]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
-    sources: dict[str, Source] = {"weight": partial(_merged_weight, name, layer, adapters)}
+    sources: dict[str, _Compute] = {"weight": partial(_merged_weight, name, layer, adapters)}
     biased = [adapter for adapter in adapters if layer.lora_bias.get(adapter)]
     if getattr(base, "bias", None) is not None:
         sources["bias"] = partial(_merged_bias, name, layer, biased)
@@ -96,27 +88,27 @@ def _active_adapters(name: str, layer: Any) -> list[str]:
 
 
 def _merged_weight(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
-    weight = gather(name, layer.base_layer.weight)
+    weight = whole(name, layer.base_layer.weight)
     if not adapters:
         return weight
     merged = weight.to(torch.float32, copy=True)
     for adapter in adapters:
         if adapter in layer.lora_A:
             factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
-            left, right = (gather(name, factor).to(merged) for factor in factors)
+            left, right = (whole(name, factor).to(merged) for factor in factors)
         else:
             factors = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]]
-            left, right = (gather(name, factor).to(merged).T for factor in factors)
+            left, right = (whole(name, factor).to(merged).T for factor in factors)
         merged.addmm_(left, right, alpha=layer.scaling[adapter])
         if adapter in layer.lora_variant:
-            magnitude = gather(name, layer.lora_magnitude_vector[adapter].weight).to(merged)
+            magnitude = whole(name, layer.lora_magnitude_vector[adapter].weight).to(merged)
             merged *= (magnitude / merged.norm(dim=1))[:, None]
     return merged
 
 
 def _merged_bias(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
-    bias = gather(name, layer.base_layer.bias)
+    bias = whole(name, layer.base_layer.bias)
     for adapter in adapters:
-        extra = gather(name, layer.lora_B[adapter].bias).to(bias.device, torch.float32)
+        extra = whole(name, layer.lora_B[adapter].bias).to(bias.device, torch.float32)
         bias = bias.float() + layer.scaling[adapter] * extra
     return bias

@@ -80,6 +80,8 @@ class Checkpoint:
             if file := self.find(name):
                 return [file]
             if index := self.read_json(f"{name}.index.json"):
+                if not isinstance(index.get("weight_map"), dict):
+                    raise ConfigError(f"{name}.index.json in {self.path!r} has no weight_map")
                 shards = {each: self.find(each) for each in sorted({*index["weight_map"].values()})}
                 if missing := [each for each, file in shards.items() if file is None]:
                     raise ConfigError(f"{self.path!r} lacks the shard {missing[0]}")

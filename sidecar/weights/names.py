@@ -1,5 +1,7 @@
 """From the name that a checkpoint or a trainer gives a tensor, to ours."""
 
+from collections.abc import Iterable
+
 from sidecar.models.layout import Layout
 
 _WRAPPER_MODULES = {
@@ -38,6 +40,10 @@ class Names:
         name = bare_name(given)
         forms = (name, self.backbone + name, name.removeprefix(self.backbone))
         return next((form for form in forms if form in self.parts_of), None)
+
+    def not_covered_by(self, names: Iterable[str]) -> list[str]:
+        covered = {part for name in names for part in self.parts_of[name]}
+        return [part for part in self.parts if part not in covered]
 
     def is_unused(self, given: str) -> bool:
         name = bare_name(given).removeprefix(self.backbone)

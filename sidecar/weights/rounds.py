@@ -15,7 +15,7 @@ class Rounds:
         self.unpaired: set[str] = set()  # tied names whose other name may still come
         self._parts = parts
         self._written: set[str] = set()
-        self._may_have_gaps = False
+        self._partial_flags: set[bool] = set()
         self._is_labelled = False
         self._number = 0
 
@@ -37,18 +37,20 @@ class Rounds:
         """A second sync before any forward pass must cover all tensors by itself."""
         if self._is_labelled:
             self._raise_version()
-        self._written, self.unpaired, self._may_have_gaps = set(), set(), False
+        self._written, self.unpaired, self._partial_flags = set(), set(), set()
 
     def label(self, version: str) -> None:
         self.version, self._is_labelled = version, True
         if version.isdecimal() and len(version) < 20:  # so that no later round gets this number
             self._number = max(self._number, int(version))
 
-    def allow_gaps(self) -> None:
-        self._may_have_gaps = True
+    def end_call(self, is_partial: bool) -> None:
+        self._partial_flags.add(is_partial)
 
     def left_out(self) -> list[str]:
-        return [] if self._may_have_gaps else [p for p in self._parts if p not in self._written]
+        if self._partial_flags == {True}:
+            return []
+        return [part for part in self._parts if part not in self._written]
 
     def describe(self, left_out: list[str]) -> str:
         return f"left out {len(left_out)} of {len(self._parts)} tensors: {name_some(left_out)}"

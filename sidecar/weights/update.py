@@ -23,6 +23,8 @@ class Update:
         self._store = store
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._is_second_sync = store.rounds.is_whole
+        # A tied tensor that differs starts a second sync, unless nothing follows it.
+        self._doubt: WeightUpdateError | None = None
         self.written: set[str] = set()
 
     def apply(self, named_tensors: NamedTensors) -> None:
@@ -40,17 +42,19 @@ class Update:
         """Check all before any write. `read` is called twice, so tensors may be made on demand."""
         with self._writing():
             names = self._check(iter(read()), is_whole_call=True)
-            if must_cover:
-                self._check_coverage(names)
+            if must_cover and (missing := self._store.names.not_covered_by(filter(None, names))):
+                raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
             for name, (_, tensor) in zip(names, read(), strict=True):
                 self._write(name, tensor)
 
     def _apply_as_they_come(self, items: Iterator[Any]) -> None:
         """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
-        with self._writing(), _draining(items):
+        with self._writing(), draining(items):
             for item in items:
                 (name,) = self._check(iter([item]), is_whole_call=False)
                 self._write(name, item[1])
+            if self._doubt and len(self.written) == 1:
+                raise self._doubt
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -59,8 +63,10 @@ class Update:
         except BaseException as problem:
             aftermath = UNCHANGED
             if self.written:
-                self._store.invalidate(keep=frozenset(self.written))
-                aftermath = "The engine's weights are incomplete until the rest is sent again."
+                # A fault after the last tensor may be about any of them.
+                is_all = len(self.written) == len(self._store.names.parts)
+                self._store.invalidate(keep=frozenset(() if is_all else self.written))
+                aftermath = f"The engine's weights are incomplete: {self._store.name_invalid()}."
             if isinstance(problem, WeightUpdateError):
                 raise WeightUpdateError(f"{problem}. {aftermath}") from problem.__cause__
             problem.add_note(aftermath)
@@ -80,7 +86,7 @@ class Update:
     def _check(self, items: Iterator[Any], is_whole_call: bool) -> list[str | None]:
         """Our name for each item, or None for one that the engine has no use for."""
         store, names, tied, extremes = self._store, [], {}, {}
-        with _draining(items):
+        with draining(items):
             for item in items:
                 names.append(name := self._check_item(item))
                 if name:
@@ -103,6 +109,8 @@ class Update:
                     self._is_second_sync = False  # it is the last tensor of the first
                 elif is_whole_call or not self._is_second_sync:
                     raise _untied(name, partner)
+                else:
+                    self._doubt = _untied(name, partner)
         return names
 
     def _check_item(self, item: Any) -> str | None:
@@ -136,12 +144,6 @@ class Update:
             self._given[part] = given
         return name
 
-    def _check_coverage(self, sent: list[str | None]) -> None:
-        names = self._store.names
-        covered = {part for name in sent if name for part in names.parts_of[name]}
-        if missing := [part for part in names.parts if part not in covered]:
-            raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
-
 
 def require_data(name: str, tensor: torch.Tensor) -> None:
     if tensor.numel() == 0 or hasattr(tensor, "full_tensor"):
@@ -155,7 +157,7 @@ def require_data(name: str, tensor: torch.Tensor) -> None:
 
 
 @contextmanager
-def _draining(items: Iterator[Any]) -> Iterator[None]:
+def draining(items: Iterator[Any]) -> Iterator[None]:
     """After a fault, peers may be waiting in the iterator's later gathers."""
     try:
         yield

@@ -1,0 +1,74 @@
+"""Weights and memory between a DeepSpeed engine and ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from deepspeed.ops.adam import FusedAdam
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_adam_states
+from sidecar.engine import Engine
+from sidecar.weights.module import ModuleTensors
+from sidecar.weights.shards import BUCKET_BYTES
+
+
+def sync_weights(
+    engine: Engine | None, deepspeed_engine: Any, *, bucket_bytes: int = BUCKET_BYTES
+) -> None:
+    """Give `engine` the trainer's weights, with the number of its steps as their version.
+
+    Under ZeRO-3 every rank must call it. A rank without an engine passes None.
+    """
+    if engine is None:
+        ModuleTensors(deepspeed_engine.module, bucket_bytes).finish_passes()
+    else:
+        engine.update_weights_from_model(
+            deepspeed_engine.module,
+            weight_version=str(deepspeed_engine.global_steps),
+            bucket_bytes=bucket_bytes,
+        )
+
+
+@contextmanager
+def generating(
+    engine: Engine | None,
+    deepspeed_engine: Any,
+    *,
+    offload_optimizer: bool = True,
+    bucket_bytes: int = BUCKET_BYTES,
+) -> Iterator[None]:
+    """In the scope, `engine` has the memory and the current weights. After it, it is released."""
+    with _optimizer_on_host(deepspeed_engine, offload_optimizer):
+        try:
+            if engine:
+                engine.resume_memory_occupation(["weights"])
+            sync_weights(engine, deepspeed_engine, bucket_bytes=bucket_bytes)
+            if engine:
+                engine.resume_memory_occupation()
+            yield
+        finally:
+            if engine:
+                engine.release_memory_occupation()
+
+
+@contextmanager
+def _optimizer_on_host(trainer: Any, is_wanted: bool) -> Iterator[None]:
+    optimizer: Any = getattr(trainer.optimizer, "optimizer", None)
+    stage, is_pinned = trainer.zero_optimization_stage(), trainer.device.type == "cuda"
+    offloads = (trainer.zero_offload_optimizer(), trainer.zero_offload_param())
+    is_there_already = any(each and each.device != "none" for each in offloads)
+    if not (is_wanted and stage and optimizer) or is_there_already:
+        yield
+    elif stage == 3 and type(optimizer) is not FusedAdam:  # which alone `offload_states` takes
+        offload_adam_states(optimizer, "cpu", pin_memory=is_pinned)
+        try:
+            yield
+        finally:
+            reload_adam_states(optimizer, trainer.device)
+    else:
+        states = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
+        trainer.offload_states(include=states, pin_memory=is_pinned)
+        try:
+            yield
+        finally:
+            trainer.reload_states()

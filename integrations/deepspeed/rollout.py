@@ -1,0 +1,82 @@
+"""DeepSpeed's `RolloutEngine`, on an engine of ours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutRequest, SamplingConfig
+from sidecar.engine import Engine
+from sidecar.errors import ConfigError, RequestError
+from sidecar.integrations.deepspeed.handover import sync_weights
+from sidecar.notices import warn
+
+
+@dataclass
+class RolloutBatchWithLogprobs(RolloutBatch):
+    logprobs: torch.Tensor  # for the columns of the responses; 0 under padding
+
+
+class SidecarRollout(RolloutEngine):
+    """`pad_token_id` defaults to the tokenizer's pad token, or else its EOS."""
+
+    name = "sidecar"
+
+    def __init__(
+        self, engine: Engine, deepspeed_engine: Any, pad_token_id: int | None = None
+    ) -> None:
+        self.engine, self._trainer = engine, deepspeed_engine
+        if pad_token_id is None:
+            tokenizer = engine.get_tokenizer()
+            candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id)
+            pad_token_id = next((each for each in candidates if each is not None), None)
+        if pad_token_id is None:
+            raise ConfigError("the tokenizer has no pad or EOS token; pass pad_token_id")
+        self._pad_token_id = pad_token_id
+
+    def generate(
+        self, request: RolloutRequest, sampling: SamplingConfig
+    ) -> RolloutBatchWithLogprobs:
+        """It needs no collective, so ranks may finish at different times."""
+        if sampling.continuous_batch_size is not None:
+            raise RequestError("set the engine's max_running_requests, not continuous_batch_size")
+        prompts, is_token = request.prompt_ids, request.prompt_attention_mask.bool()
+        count = sampling.n_samples_per_prompt
+        params = {
+            "max_new_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k if sampling.top_k > 0 else -1,
+            "n": count,
+        }
+        unpadded = [ids[mask] for ids, mask in zip(prompts.cpu(), is_token.cpu(), strict=True)]
+        replies = self.engine.generate(None, params, unpadded, return_logprob=True)
+        version, step = replies[0]["meta_info"]["weight_version"], self._trainer.global_steps
+        if version != str(step) and (step or version != "default"):
+            warn(f"sampled from weight version {version}, and the trainer is at step {step}")
+
+        def padded(rows: list[list[Any]], filler: int, dtype: torch.dtype) -> torch.Tensor:
+            tensors = [torch.tensor(row, dtype=dtype) for row in rows]
+            return pad_sequence(tensors, batch_first=True, padding_value=filler).to(prompts.device)
+
+        outputs = [reply["output_ids"] for reply in replies]
+        logprobs = [
+            [row[0] for row in each["meta_info"]["output_token_logprobs"]] for each in replies
+        ]
+        prompt_mask = request.prompt_attention_mask.repeat_interleave(count, 0)
+        output_mask = padded([[1] * len(row) for row in outputs], 0, prompt_mask.dtype)
+        output_ids = padded(outputs, self._pad_token_id, prompts.dtype)
+        return RolloutBatchWithLogprobs(
+            torch.cat([prompts.repeat_interleave(count, 0), output_ids], dim=1),
+            torch.cat([prompt_mask, output_mask], dim=1),
+            torch.full([len(replies)], prompts.shape[1], device=prompts.device),
+            padded(logprobs, 0, torch.float32),
+        )
+
+    def sync_weights(self, step: int) -> None:
+        """The version is DeepSpeed's own count of steps, whatever the caller's `step` counts."""
+        sync_weights(self.engine, self._trainer)
+
+    def shutdown(self) -> None:
+        self.engine.shutdown()

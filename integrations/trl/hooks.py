@@ -1,0 +1,195 @@
+"""Where each of TRL's trainers calls its generation. Most of these places are private to TRL."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from sidecar.engine import Engine
+from sidecar.errors import ConfigError, RequestError
+from sidecar.integrations.trl import settings
+from sidecar.integrations.trl.live_engine import engine_for
+from sidecar.integrations.trl.rollouts import Rollouts
+from sidecar.notices import warn
+
+_SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
+_VERIFY_EVERY = 10
+
+# For each trainer, the parameters of its `_generate`, and the attributes that are read or set.
+_HOOKS = {
+    "GRPOTrainer": (["prompts"], ["generation_kwargs", "use_vllm", "_generate_single_turn"]),
+    "RLOOTrainer": (["prompts"], ["generation_kwargs", "use_vllm", "_generate_single_turn"]),
+    "OnlineDPOTrainer": (["model", "prompts", "images"], ["generation_kwargs"]),
+}
+
+
+def use_sidecar(
+    trainer: Any,
+    engine: Engine | None = None,
+    *,
+    verify_every: int = _VERIFY_EVERY,
+    **engine_args: Any,
+) -> Engine:
+    """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
+
+    Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
+    compared with the trainer's at every `verify_every`-th sync; 0 is never.
+    """
+    kind = _check_hooks(trainer)
+    rollouts = _attach(trainer, engine, verify_every, engine_args)
+    if kind == "OnlineDPOTrainer":
+        trainer._generate = partial(_generate_pairs, trainer, rollouts)
+    else:
+        _stand_in_for_vllm(trainer, rollouts)
+        trainer._generate = partial(_generate_awake, trainer._generate, trainer, rollouts)
+    return rollouts.engine
+
+
+def make_rollout_func(
+    engine: Engine, *, verify_every: int = _VERIFY_EVERY
+) -> Callable[[list[Any], Any], dict[str, Any]]:
+    """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory."""
+    attached: dict[Any, Rollouts] = {}
+
+    def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        if trainer not in attached:
+            if trainer.tools:
+                raise ConfigError("TRL's tool turns bypass a rollout_func; call use_sidecar")
+            attached[trainer] = _attach(trainer, engine, verify_every, {})
+            if trainer.args.vllm_importance_sampling_correction:
+                _check_hooks(trainer)
+                _stand_in_for_vllm(trainer, attached[trainer])
+        prompt_ids = _tokenize_as_grpo(trainer, prompts)
+        with attached[trainer].awake():
+            replies = attached[trainer].generate(prompt_ids)
+        return {
+            "prompt_ids": prompt_ids,
+            "completion_ids": [reply["output_ids"] for reply in replies],
+            "logprobs": [_logprobs(reply) for reply in replies],
+        }
+
+    return rollout
+
+
+def _attach(
+    trainer: Any, engine: Engine | None, verify_every: int, engine_args: dict[str, Any]
+) -> Rollouts:
+    if any(isinstance(each, Rollouts) for each in trainer.callback_handler.callbacks):
+        raise ConfigError("this trainer generates with sidecar already")
+    if not (isinstance(verify_every, int) and verify_every >= 0):
+        raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
+    arguments = settings.engine_arguments(trainer.args) | engine_args
+    settings.sampling_params(trainer)  # refuses before an engine is made
+    if engine is None:
+        engine = engine_for(trainer, arguments)
+    elif arguments:
+        raise ConfigError(f"the engine exists already, so {arguments} would have no effect")
+    seed = engine.get_server_info()["random_seed"] if "random_seed" in arguments else None
+    return Rollouts(trainer, engine, trainer.args.seed if seed is None else seed, verify_every)
+
+
+def _check_hooks(trainer: Any) -> str:
+    kinds = [each.__name__ for each in type(trainer).__mro__ if each.__name__ in _HOOKS]
+    if not kinds:
+        raise ConfigError(
+            f"expected one of TRL's {', '.join(_HOOKS)}, not {type(trainer).__name__}"
+        )
+    if trainer.args.use_vllm:
+        raise ConfigError("use_vllm=True starts vLLM; leave it off to generate with sidecar")
+    parameters, attributes = _HOOKS[kinds[0]]
+    for name in ["_generate", *attributes]:
+        if not hasattr(trainer, name):
+            raise _moved(f"{kinds[0]} has no {name}")
+    if list(inspect.signature(type(trainer)._generate).parameters)[1:] != parameters:
+        raise _moved(f"{kinds[0]}._generate does not take {parameters}")
+    return kinds[0]
+
+
+def _moved(detail: str) -> ConfigError:
+    import trl
+
+    return ConfigError(
+        f"the hooks that sidecar needs have moved in TRL {trl.__version__}, or in a subclass: "
+        f"{detail}. They are known for {_SUPPORTED_VERSIONS}."
+    )
+
+
+def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
+    """TRL corrects for the gap between engine and trainer only if it believes that vLLM runs."""
+
+    def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
+        _refuse_images(images)
+        replies = rollouts.generate(prompts) if prompts else []
+        logprobs = [[[logprob] for logprob in _logprobs(reply)] for reply in replies]
+        return prompts, [reply["output_ids"] for reply in replies], logprobs, None, None
+
+    limits = SimpleNamespace(max_model_len=rollouts.engine.get_server_info()["context_length"])
+    trainer.vllm_generation = SimpleNamespace(
+        generate=generate,
+        sync_weights=lambda: None,  # waking has done that
+        llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
+    )
+    trainer.use_vllm, trainer._last_loaded_step = True, -1
+    is_corrected = getattr(trainer.args, "vllm_importance_sampling_correction", False)
+    if is_corrected and settings.is_truncated(rollouts.params):
+        warn(
+            "with top_k, top_p or min_p, logprobs still cover the whole vocabulary, so the "
+            "importance ratio does not correct for the truncation, and is biased"
+        )
+
+
+def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: list[Any]) -> Any:
+    """It spans all tool-calling turns, whose number differs from rank to rank."""
+    with rollouts.awake():
+        result = generate(prompts)
+        if not (rollouts.replies or getattr(trainer, "rollout_func", None)):
+            raise _moved("the trainer generated without calling vllm_generation")
+    return result
+
+
+def _generate_pairs(
+    trainer: Any, rollouts: Rollouts, model: Any, prompts: list[Any], images: Any = None
+) -> tuple[Any, ...]:
+    """The first sample of every prompt, and then the second, as `OnlineDPOTrainer` pads them."""
+    from trl import maybe_apply_chat_template
+
+    _refuse_images(images)
+    tokenizer = trainer.processing_class
+    texts = [maybe_apply_chat_template({"prompt": each}, tokenizer)["prompt"] for each in prompts]
+    prompt_ids = 2 * tokenizer(texts, add_special_tokens=False)["input_ids"]
+    with rollouts.awake():
+        outputs = [reply["output_ids"] for reply in rollouts.generate(prompt_ids)]
+
+    def padded(rows: list[list[int]], side: Any) -> list[torch.Tensor]:
+        ids = [torch.tensor(row) for row in rows]
+        return [
+            pad_sequence(tensors, True, filler, side).to(trainer.accelerator.device)
+            for tensors, filler in [
+                (ids, tokenizer.pad_token_id),
+                ([*map(torch.ones_like, ids)], 0),
+            ]
+        ]
+
+    return *padded(prompt_ids, "left"), *padded(outputs, "right"), None
+
+
+def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> list[list[int]]:
+    if isinstance(prompts[0], str):
+        return trainer.processing_class(text=prompts)["input_ids"]
+    return trainer.processing_class.apply_chat_template(
+        prompts, chat_template=trainer.chat_template, add_generation_prompt=True, tokenize=True,
+        return_dict=True, **trainer.chat_template_kwargs,
+    )["input_ids"]  # fmt: skip
+
+
+def _logprobs(reply: Any) -> list[float]:
+    return [row[0] for row in reply["meta_info"]["output_token_logprobs"]]
+
+
+def _refuse_images(images: Any) -> None:
+    if images is not None and any(each is not None for each in images):
+        raise RequestError("a prompt has images, which sidecar does not take")

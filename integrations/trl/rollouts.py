@@ -1,0 +1,160 @@
+"""The engine's part in a trainer's step: wake, take the weights, sample, and give memory back."""
+
+import hashlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from sidecar.engine import Engine
+from sidecar.errors import ConfigError, EngineStateError, name_some
+from sidecar.integrations.trl import settings
+
+_GAP_TOKENS = 256  # of one sample; it bounds the logits that the trainer's model builds for us
+
+
+class Rollouts(TrainerCallback):
+    """The engine's weights are the trainer's current ones, or they are released.
+
+    They go at every event after which the trainer's may differ, so no step counter is trusted.
+    """
+
+    def __init__(self, trainer: Any, engine: Engine, seed: int, verify_every: int) -> None:
+        self.engine = engine
+        self.params = settings.sampling_params(trainer)
+        self.replies: list[Any] = []  # of the current rollout, over all its turns
+        self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
+        self._has_weights = False
+        self._num_syncs = 0
+        self._num_samples: dict[bool, int] = defaultdict(int)  # in this step, by training or not
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._is_awake = False
+
+        is_float32 = engine.get_server_info()["dtype"] == "float32"
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False) and not is_float32:
+            raise ConfigError(
+                "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
+                "trainer's; pass dtype='float32', or turn the setting off"
+            )
+        engine.release_memory_occupation()
+        trainer.add_callback(self)
+        self._trainers_log, trainer.log = trainer.log, self._log
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """All ranks enter and leave together. In between, `generate` needs no collective."""
+        if self._is_awake:
+            yield
+            return
+        is_new = not self._has_weights
+        self.replies, self._is_awake = [], True
+        try:
+            self._wake()
+            yield
+            if self._verify_every and (self._num_syncs - 1) % self._verify_every == 0:
+                self._verify()
+        except BaseException:
+            self._drop_weights()
+            raise
+        finally:
+            self._is_awake = False
+        self.engine.release_memory_occupation(["kv_cache", "cuda_graph"])
+        if not self._generates_again_in_this_step():
+            self._drop_weights()
+        if is_new and self.replies:
+            self._metrics["logprob_gap"].append(self._gap(self.replies[0]))
+
+    def generate(self, prompts: list[list[int]]) -> list[Any]:
+        """One sample for each prompt."""
+        params = [self.params | {"sampling_seed": self._next_seed()} for _ in prompts]
+        started = time.perf_counter()
+        replies = self.engine.generate(None, params, prompts, return_logprob=True)
+        seconds = time.perf_counter() - started
+
+        def total(key: str) -> int:
+            return sum(reply["meta_info"][key] for reply in replies)
+
+        self._metrics["rollout_seconds"].append(seconds)
+        self._metrics["tokens_per_second"].append(total("completion_tokens") / seconds)
+        self._metrics["cache_hit_rate"].append(total("cached_tokens") / total("prompt_tokens"))
+        self.replies += replies
+        return replies
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._num_samples.clear()
+        self._drop_weights()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._drop_weights()
+
+    on_train_end = on_evaluate = on_predict = on_train_begin
+
+    def _wake(self) -> None:
+        started = time.perf_counter()
+        if self._has_weights:
+            return self.engine.resume_memory_occupation()
+        self.engine.resume_memory_occupation(["weights"])
+        step = str(self._trainer.state.global_step)
+        self.engine.update_weights_from_model(self._trainer.model, weight_version=step)
+        self.engine.resume_memory_occupation()
+        self._has_weights = True
+        self._num_syncs += 1
+        self._metrics["sync_seconds"].append(time.perf_counter() - started)
+
+    def _drop_weights(self) -> None:
+        self._has_weights = False
+        self.engine.release_memory_occupation()
+
+    def _generates_again_in_this_step(self) -> bool:
+        args = self._trainer.args
+        batches = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
+        return not self._trainer.model.training or batches < args.gradient_accumulation_steps
+
+    def _next_seed(self) -> int:
+        """From the rank and the step, so a resumed run draws what the first would have."""
+        trainer, is_training = self._trainer, self._trainer.model.training
+        self._num_samples[is_training] += 1
+        place = (trainer.accelerator.process_index, trainer.state.global_step, is_training)
+        key = repr((self._seed, *place, self._num_samples[is_training]))
+        return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
+
+    def _verify(self) -> None:
+        if names := self.engine.verify_weights(self._trainer.model):
+            raise EngineStateError(
+                f"at step {self._trainer.state.global_step}, the engine sampled from other weights "
+                f"than the trainer's: {name_some(names)}"
+            )
+
+    @torch.no_grad()
+    def _gap(self, reply: Any) -> float:
+        model, device = self._trainer.model, self._trainer.accelerator.device
+        rows = reply["meta_info"]["output_token_logprobs"][:_GAP_TOKENS]
+        output = torch.tensor(reply["output_ids"][:_GAP_TOKENS], device=device)
+        ids = torch.cat([torch.tensor(reply["prompt_ids"], device=device), output[:-1]])
+        with _without_dropout(model), self._trainer.accelerator.autocast():
+            logits = model(input_ids=ids[None], logits_to_keep=len(rows), use_cache=False).logits
+        logprobs = (logits[0].float() / (self.params["temperature"] or 1)).log_softmax(1)
+        sampled = torch.tensor([row[0] for row in rows], device=device)
+        return (logprobs.gather(1, output[:, None])[:, 0] - sampled).abs().mean().item()
+
+    def _log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        prefix = "sidecar" if self._trainer.model.training else "eval_sidecar"
+        logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in self._metrics.items()}
+        self._metrics.clear()
+        self._trainers_log(logs, *arguments, **options)
+
+
+@contextmanager
+def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

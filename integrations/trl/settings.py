@@ -1,0 +1,71 @@
+"""A trainer's generation settings as the engine's. Each one is honoured or refused."""
+
+import dataclasses
+import math
+from typing import Any
+
+from sidecar.errors import ConfigError, suggest
+
+# The keys of `generation_kwargs`, in transformers' spelling and in vLLM's.
+_SAMPLING_KEYS = {
+    "max_new_tokens": "max_new_tokens", "max_tokens": "max_new_tokens",
+    "min_new_tokens": "min_new_tokens", "min_tokens": "min_new_tokens",
+    "stop_strings": "stop", "stop": "stop",
+    "temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty", "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty", "logit_bias": "logit_bias",
+}  # fmt: skip
+_ALWAYS_SO = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "n": 1}
+_WITHOUT_EFFECT_ON_SAMPLES = ("pad_token_id", "bos_token_id", "use_cache")
+
+_ENGINE_ARGUMENTS = {
+    "vllm_gpu_memory_utilization": "mem_fraction_static",
+    "vllm_max_model_length": "context_length",
+}
+_HONOURED_ELSEWHERE = ("vllm_importance_sampling_", "vllm_enable_sleep_mode")
+_OTHER_BACKENDS = ("vllm_", "use_vllm", "use_transformers_", "cache_implementation")
+
+
+def engine_arguments(args: Any) -> dict[str, Any]:
+    """What the trainer's config says about the engine, beyond TRL's defaults."""
+    arguments = {}
+    for field in dataclasses.fields(args):
+        name, value = field.name, getattr(args, field.name)
+        if not name.startswith(_OTHER_BACKENDS) or value == field.default:
+            continue
+        if name in _ENGINE_ARGUMENTS:
+            arguments[_ENGINE_ARGUMENTS[name]] = value
+        elif not name.startswith(_HONOURED_ELSEWHERE):
+            raise ConfigError(f"{name}={value!r} does not go with sidecar; leave it at its default")
+    return arguments
+
+
+def sampling_params(trainer: Any) -> dict[str, Any]:
+    given = {key: value for key, value in trainer.generation_kwargs.items() if value is not None}
+    stops = [given.pop(key, []) for key in ("eos_token_id", "stop_token_ids")]
+    stops = [[ids] if isinstance(ids, int) else list(ids) for ids in stops]
+    if given.pop("ignore_eos", False):
+        stops[0] = []
+    banned = dict.fromkeys(given.pop("suppress_tokens", ()), -math.inf)
+
+    params: dict[str, Any] = {"ignore_eos": True, "stop_token_ids": stops[0] + stops[1]}
+    for key, value in given.items():
+        if key in _SAMPLING_KEYS:
+            params[_SAMPLING_KEYS[key]] = value
+        elif key not in _WITHOUT_EFFECT_ON_SAMPLES and _ALWAYS_SO.get(key) != value:
+            raise ConfigError(
+                f"generation_kwargs has {key}={value!r:.60}, which sidecar does not support"
+                f"{suggest(key, _SAMPLING_KEYS)}"
+            )
+    if params["temperature"] != trainer.args.temperature:
+        raise ConfigError(
+            "generation_kwargs changes the temperature, so samples would not follow the logprobs "
+            "that the trainer computes; set the config's own temperature"
+        )
+    params["top_k"] = params.get("top_k") or -1
+    params["logit_bias"] = params.get("logit_bias", {}) | banned
+    return params
+
+
+def is_truncated(params: dict[str, Any]) -> bool:
+    return params["top_k"] > 0 or params.get("top_p", 1) < 1 or params.get("min_p", 0) > 0

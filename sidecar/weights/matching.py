@@ -1,0 +1,55 @@
+"""Finds the engine's model within a trainer's module, which may also hold a critic."""
+
+import re
+from collections.abc import Collection
+
+from sidecar.errors import WeightUpdateError, name_some
+from sidecar.weights.module import ModuleTensors
+from sidecar.weights.names import Names
+
+_VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
+
+
+def find_model(module: ModuleTensors, names: Names) -> str:
+    """The path of the submodule that has most of the engine's tensors."""
+    paths, anchor = module.sources, names.parts[0].removeprefix(names.backbone)
+    backbones = [path.removesuffix(anchor) for path in paths if f".{path}".endswith(f".{anchor}")]
+    if not backbones:
+        raise next(iter(module.refusals.values()), None) or WeightUpdateError(
+            f"the model has no {anchor}, only {name_some(paths, 3)}. Under FSDP1, call this "
+            "within summon_full_params"
+        )
+
+    def count(prefix: str) -> int:
+        return sum(names.resolve(name) is not None for name in _within(prefix, paths))
+
+    found = [max(each.removesuffix(names.backbone), each, key=count) for each in backbones]
+    counts = {prefix: count(prefix) for prefix in found}
+    winners = [prefix for prefix in found if counts[prefix] == max(counts.values())]
+    if len(winners) > 1:
+        raise WeightUpdateError(
+            f"the module holds several such models ({name_some(winners)}); pass one of them"
+        )
+    for path, refusal in module.refusals.items():
+        if path.startswith(winners[0]) or winners[0].startswith(path):
+            raise refusal
+    return winners[0]
+
+
+def match_tensors(paths: Collection[str], prefix: str, names: Names) -> dict[str, str]:
+    """The engine's name for each path. A tensor without one may change what the model computes."""
+    matched, unknown = {}, []
+    for given in _within(prefix, paths):
+        if name := names.resolve(given):
+            matched[prefix + given] = name
+        elif not (names.is_unused(given) or _VALUE_HEAD.match(given)):
+            unknown.append(prefix + given)
+    if missing := names.not_covered_by(matched.values()):
+        raise WeightUpdateError(f"the model lacks {len(missing)} tensors: {name_some(missing)}")
+    if unknown:
+        raise WeightUpdateError(f"the engine has no place for the model's {name_some(unknown)}")
+    return matched
+
+
+def _within(prefix: str, paths: Collection[str]) -> list[str]:
+    return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]

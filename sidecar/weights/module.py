@@ -1,0 +1,82 @@
+"""The tensors that a trainer's module computes with, under names without its wrappers."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.errors import WeightUpdateError
+from sidecar.weights import adapters, shards
+from sidecar.weights.names import bare_name
+
+PASSES_PER_UPDATE = 2  # one to check and one to write
+
+
+class ModuleTensors:
+    """ZeRO-3's gathers depend on the module alone, so a rank without an engine can join them."""
+
+    def __init__(self, module: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise WeightUpdateError(f"expected a torch.nn.Module, not {type(module).__name__}")
+        if not (isinstance(bucket_bytes, int) and bucket_bytes > 0):
+            raise WeightUpdateError(
+                f"bucket_bytes must be a positive integer, not {bucket_bytes!r}"
+            )
+        self.sources: dict[str, shards.Source] = {}
+        self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
+        self.configs: dict[str, Any] = {}
+        self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
+        self._bucket_bytes = bucket_bytes
+        self._num_passes = 0
+        shards.reshard(module)
+        self._visit(module, "")
+
+    def read(self) -> Iterator[tuple[str, torch.Tensor]]:
+        self._num_passes += 1
+        paths = shards.gathered(self.sources, self._bucket_bytes)
+        try:
+            for path in paths:
+                if path in self.wanted:
+                    yield self.wanted[path], self.sources[path].compute()
+        except Exception:
+            deque(paths, maxlen=0)
+            raise
+
+    def finish_passes(self) -> None:
+        """Join what is left of an update's gathers."""
+        while self._num_passes < PASSES_PER_UPDATE and shards.is_sharded(self.sources):
+            deque(self.read(), maxlen=0)
+
+    @contextmanager
+    def keeping_peers_going(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):
+                self.finish_passes()
+            raise
+
+    def _visit(self, module: torch.nn.Module, path: str) -> None:
+        if hasattr(config := vars(module).get("config"), "model_type"):
+            self.configs[path] = config
+        try:
+            adapters.check_peft_method(module)
+            if adapters.is_peft_layer(module):
+                return self._visit_peft_layer(module, path)
+        except WeightUpdateError as refusal:
+            self.refusals[path] = refusal
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            compute = partial(shards.whole, path + name, parameter)
+            self.sources[path + name] = shards.Source([parameter], compute)
+        for name, child in module._modules.items():  # named_children() skips shared ones
+            if child is not None:
+                self._visit(child, f"{path}{name}." if bare_name(name) else path)
+
+    def _visit_peft_layer(self, layer: torch.nn.Module, path: str) -> None:
+        if (in_use := adapters.module_in_use(layer)) is not None:
+            return self._visit(in_use, path)
+        for name, compute in adapters.merged_tensors(path.removesuffix("."), layer).items():
+            self.sources[path + name] = shards.Source(list(layer.parameters()), compute)
