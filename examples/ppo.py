@@ -6,6 +6,7 @@ policy's logprobs, and one runs a sentiment classifier as the reward.
 
 import argparse
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ import sidecar
 
 PROMPTS = ["This film is", "I thought the acting was", "The plot was", "Overall, the movie felt"]
 SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 10, "ignore_eos": True}
-KL_WEIGHT, VALUE_WEIGHT, CLIP, GAE_LAMBDA, EPOCHS = 0.02, 0.1, 0.2, 0.95, 2
+SCORE_WEIGHT, KL_WEIGHT, VALUE_WEIGHT = 0.25, 0.02, 0.1
+CLIP, GAE_LAMBDA, EPOCHS = 0.2, 0.95, 2
 
 
 class Batch(NamedTuple):
@@ -39,8 +41,14 @@ class ActorCritic(torch.nn.Module):
         hidden = self.policy.model(batch.ids[:, :-1], use_cache=False).last_hidden_state
         hidden = hidden.take_along_dim(batch.places[..., None], dim=1)
         tokens = batch.ids.gather(1, batch.places + 1)
-        logprobs = self.policy.lm_head(hidden).log_softmax(2).gather(2, tokens[..., None])
-        return logprobs[..., 0], self.value_head(hidden)[..., 0]
+        logprobs = self.policy.lm_head(hidden).float().log_softmax(2).gather(2, tokens[..., None])
+        return logprobs[..., 0], self.value_head(hidden)[..., 0].float()
+
+
+def judge_rollouts(rollouts: list[Any], judge: sidecar.Engine) -> tuple[list[str], torch.Tensor]:
+    prompts = [prompt for prompt in PROMPTS for _ in range(SAMPLING["n"])]
+    reviews = [start + each["text"] for start, each in zip(prompts, rollouts, strict=True)]
+    return reviews, torch.tensor(judge.reward(reviews, label="POSITIVE"))
 
 
 def make_batch(
@@ -53,7 +61,7 @@ def make_batch(
     old_logprobs = torch.tensor(sampled)
     kl = old_logprobs - torch.tensor(reference.logprobs(sequences, starts))
     rewards = -KL_WEIGHT * kl
-    rewards[:, -1] += scores
+    rewards[:, -1] += SCORE_WEIGHT * scores
     ids = pad_sequence([torch.tensor(each) for each in sequences], batch_first=True)
     places = torch.tensor(starts)[:, None] - 1 + torch.arange(kl.shape[1])
     return Batch(ids, places, old_logprobs, rewards), kl.sum(1).mean().item()
@@ -67,8 +75,9 @@ def estimate_advantages(rewards: torch.Tensor, values: torch.Tensor) -> torch.Te
     return advantages
 
 
-def train(model: Any, optimizer: Any, accelerator: Accelerator, batch: Batch) -> None:
-    batch = Batch(*(tensor.to(accelerator.device) for tensor in batch))
+def losses(model: Any, batch: Batch, device: torch.device) -> Iterator[torch.Tensor]:
+    """PPO's loss for each epoch. The caller takes a step in between."""
+    batch = Batch(*(tensor.to(device) for tensor in batch))
     for epoch in range(EPOCHS):
         logprobs, values = model(batch)
         if epoch == 0:
@@ -77,22 +86,21 @@ def train(model: Any, optimizer: Any, accelerator: Accelerator, batch: Batch) ->
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-6)
         ratio = (logprobs - batch.old_logprobs).exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-        accelerator.backward((VALUE_WEIGHT * (values - returns).square() - gain).mean())
-        accelerator.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        yield (VALUE_WEIGHT * (values - returns).square() - gain).mean()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--reward-model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    return parser
 
+
+def main() -> None:
+    args = add_arguments(argparse.ArgumentParser(description=__doc__)).parse_args()
     accelerator = Accelerator()
     torch.manual_seed(args.seed)
     model = ActorCritic(args.model)
@@ -109,12 +117,14 @@ def main() -> None:
         for step in range(1, args.steps + 1):
             started = time.perf_counter()
             rollouts = actor.generate(PROMPTS, SAMPLING, return_logprob=True)
-            prompts = [prompt for prompt in PROMPTS for _ in range(SAMPLING["n"])]
-            reviews = [start + each["text"] for start, each in zip(prompts, rollouts, strict=True)]
-            logits = torch.tensor(judge.reward(reviews, label="POSITIVE"))
-            batch, kl = make_batch(rollouts, reference, logits / 4)
+            reviews, logits = judge_rollouts(rollouts, judge)
+            batch, kl = make_batch(rollouts, reference, logits)
             with actor.handover(model):
-                train(model, optimizer, accelerator, batch)
+                for loss in losses(model, batch, accelerator.device):
+                    accelerator.backward(loss)
+                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                    optimizer.step()
+                    optimizer.zero_grad()
             accelerator.print(
                 f"step {step:2}  sentiment {logits.mean():5.2f}  KL {kl:5.2f}  "
                 f"{time.perf_counter() - started:4.1f} s  {reviews[0]!r}",

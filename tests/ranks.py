@@ -1,6 +1,7 @@
 """Runs a function on several ranks, each in a process of its own."""
 
 import faulthandler
+import os
 import socket
 
 import torch
@@ -23,6 +24,9 @@ def on_ranks(function, folder, *arguments, world_size=2):
 def _main(rank, function, folder, arguments, world_size):
     faulthandler.dump_traceback_later(DEADLINE_S, exit=True)  # a rank that hangs says where
     torch.set_num_threads(1)
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world_size))
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     store = dist.FileStore(str(folder / "rendezvous"), world_size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     function(rank, *arguments)

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, name_some
 from sidecar.integrations.trl import settings
-
-_GAP_TOKENS = 256  # of one sample; it bounds the logits that the trainer's model builds for us
+from sidecar.integrations.trl.gap import logprob_gap
 
 
 class Rollouts(TrainerCallback):
@@ -67,7 +65,7 @@ class Rollouts(TrainerCallback):
         if not self._generates_again_in_this_step():
             self._drop_weights()
         if is_new and self.replies:
-            self._metrics["logprob_gap"].append(self._gap(self.replies[0]))
+            self._metrics["logprob_gap"].append(logprob_gap(self._trainer, self.replies[0]))
 
     def generate(self, prompts: list[list[int]]) -> list[Any]:
         """One sample for each prompt."""
@@ -130,31 +128,8 @@ class Rollouts(TrainerCallback):
                 f"than the trainer's: {name_some(names)}"
             )
 
-    @torch.no_grad()
-    def _gap(self, reply: Any) -> float:
-        model, device = self._trainer.model, self._trainer.accelerator.device
-        rows = reply["meta_info"]["output_token_logprobs"][:_GAP_TOKENS]
-        output = torch.tensor(reply["output_ids"][:_GAP_TOKENS], device=device)
-        ids = torch.cat([torch.tensor(reply["prompt_ids"], device=device), output[:-1]])
-        with _without_dropout(model), self._trainer.accelerator.autocast():
-            logits = model(input_ids=ids[None], logits_to_keep=len(rows), use_cache=False).logits
-        logprobs = (logits[0].float() / (self.params["temperature"] or 1)).log_softmax(1)
-        sampled = torch.tensor([row[0] for row in rows], device=device)
-        return (logprobs.gather(1, output[:, None])[:, 0] - sampled).abs().mean().item()
-
     def _log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         prefix = "sidecar" if self._trainer.model.training else "eval_sidecar"
         logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in self._metrics.items()}
         self._metrics.clear()
         self._trainers_log(logs, *arguments, **options)
-
-
-@contextmanager
-def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

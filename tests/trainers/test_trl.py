@@ -17,6 +17,7 @@ from tests.trainers.watched import KINDS, QUESTIONS, Watch, make_tokenizer, make
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
 
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+ACCUMULATING = {"gradient_accumulation_steps": 2}
 SMALL = {"max_total_tokens": 8192, "max_running_requests": 16}
 
 
@@ -108,13 +109,13 @@ def test_online_dpo_gets_the_batch_that_its_own_generation_would_give(new_traine
 @pytest.mark.parametrize(
     ("kind", "settings", "steps", "syncs"),
     [
-        ("grpo", {"gradient_accumulation_steps": 2}, [0, 1, 2], [0, 1, 2]),
-        ("grpo", {"gradient_accumulation_steps": 2, "steps_per_generation": 1}, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
+        ("grpo", ACCUMULATING, [0, 1, 2], [0, 1, 2]),
+        ("grpo", ACCUMULATING | {"steps_per_generation": 1}, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
         ("grpo", {"num_iterations": 2}, [0, 2], [0, 2]),
-        ("online-dpo", {"gradient_accumulation_steps": 2}, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
-        ("rloo", {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 2}, [0, 1, 2, 2], [0, 1, 2]),
+        ("online-dpo", ACCUMULATING, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
+        ("rloo", {"eval_strategy": "steps", "eval_steps": 3}, [0, 1, 2, 3, 3], [0, 1, 2, 3]),
     ],
-)  # fmt: skip
+)
 def test_one_sync_a_step_under_accumulation_reuse_and_evaluation(
     new_trainer, watch, kind, settings, steps, syncs
 ):
@@ -179,10 +180,11 @@ def test_tool_calling_turns(new_trainer, watch, tinies, tokenizer):
         calls.append(number)
         return 2 * number
 
-    bias = {"logit_bias": {call_id: 60, end_id: 100}, "repetition_penalty": 3}
+    bias = {"logit_bias": {call_id: 50, end_id: 100}, "min_new_tokens": 1}
     trainer = new_trainer(
         model=tinies("llama", max_position_embeddings=2048).trained().model, prompts=CHATS,
         extras={"tools": [double]}, generation_kwargs=bias, max_completion_length=120, max_steps=2,
+        max_tool_calling_iterations=1,
     )  # fmt: skip
     watched = watch(trainer)
     trainer.train()

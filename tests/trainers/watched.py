@@ -37,7 +37,7 @@ def make_trainer(kind, model, tokenizer, folder, prompts=QUESTIONS, extras=(), *
         "output_dir": str(folder), "max_steps": 3, "learning_rate": 0.02, "bf16": False,
         "temperature": TEMPERATURE, "per_device_train_batch_size": 4, "logging_steps": 1,
         "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True,
-        "lr_scheduler_type": "constant", "gradient_checkpointing": False,
+        "lr_scheduler_type": "constant",
     }  # fmt: skip
     if kind == "online-dpo":
         from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer

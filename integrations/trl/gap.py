@@ -1,0 +1,42 @@
+"""How far the engine's logprobs of a sample are from the trainer's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_MAX_TOKENS = 256  # so that the extra forward pass stays cheap
+
+
+@torch.no_grad()
+def logprob_gap(trainer: Any, reply: Any) -> float:
+    """The mean distance in nats. With a sharded model, every rank must call it."""
+    rows = reply["meta_info"]["output_token_logprobs"][:_MAX_TOKENS]
+    ids = reply["prompt_ids"] + reply["output_ids"][:_MAX_TOKENS]
+    with _without_dropout(trainer.model):
+        logprobs = _last_logprobs(
+            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(rows)
+        )
+    return (logprobs.cpu() - torch.tensor([row[0] for row in rows])).abs().mean().item()
+
+
+def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
+    """By the trainer's own way through the model: ZeRO-3 breaks if that way changes."""
+    if score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
+        return score(trainer.model, ids, torch.ones_like(ids), count)[0][0].float()
+    with trainer.accelerator.autocast():
+        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0]
+    logprobs = (logits.float() / (trainer.args.temperature or 1)).log_softmax(1)
+    return logprobs.gather(1, ids[0, -count:, None])[:, 0]
+
+
+@contextmanager
+def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,0 +1,55 @@
+"""Each example takes two steps on tiny models."""
+
+import importlib.util
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tests.tiny import make_tiny
+from tests.trainers.watched import make_tokenizer
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def arguments(tmp_path_factory):
+    policy, judge = (tmp_path_factory.mktemp(name) for name in ("policy", "judge"))
+    make_tiny(policy, "qwen3-tied")
+    labels = {0: "NEGATIVE", 1: "POSITIVE"}
+    make_tiny(judge, "llama", transformers.AutoModelForSequenceClassification, id2label=labels)
+    for folder in (policy, judge):
+        make_tokenizer(folder).save_pretrained(folder)
+    return ["--steps", "2", "--model", str(policy), "--reward-model", str(judge)]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_judge", "line"),
+    [
+        ("grpo", False, "logprob gap"),
+        ("ppo", True, "sentiment"),
+        ("trl_grpo", False, "sidecar/logprob_gap"),
+        ("trl_grpo_lora", True, "rewards/sentiment/mean"),
+    ],
+)
+def test_an_example_in_one_process(arguments, name, has_judge, line, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *(arguments if has_judge else arguments[:4])])
+    runpy.run_path(str(CHECKOUT / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.count(line) == 2
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_the_deepspeed_example_under_torchrun(arguments):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [sys.executable, *launcher, CHECKOUT / "examples/deepspeed_ppo.py", *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(CHECKOUT), *sys.path])},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("sentiment") == 2

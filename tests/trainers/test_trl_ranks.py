@@ -1,0 +1,60 @@
+"""TRL's trainers on two gloo ranks, with an engine on each."""
+
+import copy
+import os
+from functools import partial
+
+import pytest
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+
+from sidecar.integrations.trl import use_sidecar
+from tests.ranks import on_ranks
+from tests.trainers.sharded import from_all_ranks, plain_copy, start_deepspeed
+from tests.trainers.watched import KINDS, QUESTIONS, Watch, make_tokenizer, make_trainer
+
+
+def settings_for(strategy):
+    """accelerate shards only on accelerators, so it is told that these CPU ranks are some."""
+    if strategy == "ddp":
+        return {}
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    kind = DistributedType.MULTI_GPU if strategy == "fsdp2" else DistributedType.MULTI_CPU
+    PartialState._prepare_backend = lambda *_: ("gloo", kind)
+    if strategy == "fsdp2":
+        return {"use_cpu": False, "fsdp": True, "fsdp_config": {"version": 2}}
+    start_deepspeed()
+    zero = {"stage": int(strategy[-1]), "stage3_param_persistence_threshold": 100}
+    config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto"}
+    return {"use_cpu": False, "deepspeed": config}
+
+
+def train_each(rank, tiny, folder, strategies):
+    tokenizer = make_tokenizer(folder / f"tokenizer-{rank}")
+    for strategy, kind in ((strategy, kind) for strategy in strategies for kind in KINDS):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model, prompts = copy.deepcopy(tiny.model), QUESTIONS[:1] * 16
+        trainer = make_trainer(kind, model, tokenizer, folder, prompts, **settings_for(strategy))
+        with use_sidecar(trainer, verify_every=1, max_total_tokens=2048) as engine:
+            watched = Watch(trainer, engine, partial(plain_copy, model, tiny.model))
+            trainer.train()
+        assert watched.steps == watched.sync_steps == [0, 1, 2], (strategy, kind)
+        assert trainer.state.log_history[2]["sidecar/logprob_gap"] < 1e-4
+        ours, theirs = from_all_ranks(watched.outputs)
+        assert ours != theirs, "both ranks drew the same samples of one prompt"
+
+        weight = model.model.embed_tokens.weight
+        assert hasattr(weight, "full_tensor") == (strategy == "fsdp2")
+        assert hasattr(weight, "ds_id") == (strategy == "zero3")
+        wrapper = {"dd": "DistributedDataParallel", "fs": "FSDP", "ze": "DeepSpeedEngine"}
+        assert wrapper[strategy[:2]] in type(trainer.model_wrapped).__name__
+        assert (plain_copy(model, tiny.model).lm_head.weight != tiny.model.lm_head.weight).any()
+
+
+@pytest.mark.parametrize(
+    "strategies", [["ddp", "fsdp2"], ["zero1", "zero2", "zero3"]], ids="-".join
+)
+def test_every_rollout_is_on_policy_on_every_rank(tiny, tmp_path, strategies):
+    if "zero1" in strategies:
+        pytest.importorskip("deepspeed")
+    on_ranks(train_each, tmp_path, tiny, tmp_path, strategies)
