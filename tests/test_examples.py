@@ -45,9 +45,11 @@ def test_an_example_in_one_process(arguments, name, has_judge, line, monkeypatch
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_the_deepspeed_example_under_torchrun(arguments):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    script = ["-m", "tests.trainers.sharded", "examples/deepspeed_ppo.py"]
     done = subprocess.run(
-        [sys.executable, *launcher, CHECKOUT / "examples/deepspeed_ppo.py", *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(CHECKOUT), *sys.path])},
+        [sys.executable, *launcher, *script, *arguments],
+        cwd=CHECKOUT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )

@@ -58,7 +58,8 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         tiny = tiny.trained(step)
         engine.resume_memory_occupation()
         with engine._core.borrow() as core:
-            core.replica.runner.decoder.kv.fill_(torch.nan)
+            for slab in core.replica.runner.decoder.slabs:
+                slab.fill_(torch.nan)
             torch.cuda.synchronize()
         engine.update_weights_from_tensor(tiny.model.named_parameters())
     if "max_total_tokens" in arguments:

@@ -1,6 +1,6 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,7 +58,7 @@ class Decoder:
         token_ids: torch.Tensor,
         positions: torch.Tensor,
         slots: torch.Tensor,
-        kv: torch.Tensor,
+        kv: Sequence[torch.Tensor],
         attend: Attend,
     ) -> torch.Tensor:
         """Write the tokens' keys and values to their `slots`, and return their hidden states."""

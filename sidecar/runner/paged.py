@@ -1,5 +1,6 @@
 """A decoder with its pool of KV and its attention backend."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,10 @@ from sidecar.runner.transfer import Arrays, Inputs, to_device, upload
 from sidecar.scheduler.batch import PrefillBatch
 from sidecar.scheduler.pages import pages_for
 
-_PAGES_PER_COPY = 32  # bounds the temporary that a copy goes through
+# The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
+# that, and several smaller ones take what is ready.
+_SLAB_BYTES = 2 * 2**30
+_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go through
 
 
 class PagedDecoder:
@@ -23,10 +27,15 @@ class PagedDecoder:
         self, setup: Setup, model: Decoder, num_pages: int, kv_region: Region, graph_region: Region
     ) -> None:
         self.model, spec = model, model.spec
-        self.kv = kv_region.empty(
-            spec.num_layers, 2, num_pages + 1, spec.num_kv_heads, PAGE_SIZE, spec.head_dim,
-            dtype=setup.dtype,
-        )  # fmt: skip
+        self._device = setup.device
+        shape = (2, num_pages + 1, spec.num_kv_heads, PAGE_SIZE, spec.head_dim)
+        per_slab = max(_SLAB_BYTES // (math.prod(shape) * setup.dtype.itemsize), 1)
+        self.slabs = [
+            kv_region.empty(min(per_slab, spec.num_layers - first), *shape, dtype=setup.dtype)
+            for first in range(0, spec.num_layers, per_slab)
+        ]
+        self._kv = [layer for slab in self.slabs for layer in slab]
+        self._pages_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
         self.attention = _make_backend(setup, spec, graph_region)
 
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
@@ -34,17 +43,18 @@ class PagedDecoder:
         plan = self.attention.plan_prefill(batch)
         positions, slots = batch.token_places()
         arrays = {"token_ids": batch.token_ids, "positions": positions, "slots": slots}
-        inputs = upload({**arrays, **extra, **plan.arrays}, self.kv.device)
+        inputs = upload({**arrays, **extra, **plan.arrays}, self._device)
         hidden = self.forward(inputs["token_ids"], plan, inputs)
         if batch.page_copies:
-            copies = to_device(np.array(batch.page_copies, np.int64), self.kv.device)
-            for pairs in copies.split(_PAGES_PER_COPY):
-                self.kv.index_copy_(2, pairs[:, 1], self.kv.index_select(2, pairs[:, 0]))
+            copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
+            for sources, targets in copies.split(self._pages_per_copy, dim=1):
+                for slab in self.slabs:
+                    slab.index_copy_(2, targets, slab.index_select(2, sources))
         return hidden, inputs
 
     def forward(self, token_ids: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         attend = partial(plan.attend, inputs)
-        return self.model.forward(token_ids, inputs["positions"], inputs["slots"], self.kv, attend)
+        return self.model.forward(token_ids, inputs["positions"], inputs["slots"], self._kv, attend)
 
 
 def _make_backend(setup: Setup, spec: ModelSpec, region: Region) -> AttentionBackend:

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import runpy
+import sys
 from contextlib import nullcontext
 
 import torch
@@ -9,11 +11,10 @@ import torch.distributed as dist
 
 
 def start_deepspeed():
-    os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
-    import deepspeed.comm.torch
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # which would need a compiler
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it compiles for a minute
     deepspeed.init_distributed("gloo")
     return deepspeed
 
@@ -38,3 +39,10 @@ def from_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+if __name__ == "__main__":  # runs the script in argv, with DeepSpeed set up as above
+    del sys.argv[0]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    start_deepspeed()
+    runpy.run_path(sys.argv[0], run_name="__main__")
