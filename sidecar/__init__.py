@@ -1,6 +1,6 @@
 """A rollout engine for RL on language models, on the trainer's GPU.
 
-The names here are the public interface. Submodules are private.
+The names here and in `sidecar.integrations.trl` and `.deepspeed` are public. All else is private.
 """
 
 from sidecar.engine import Engine

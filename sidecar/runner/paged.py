@@ -18,7 +18,7 @@ from sidecar.scheduler.pages import pages_for
 
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
 # that, and several smaller ones take what is ready.
-_SLAB_BYTES = 2 * 2**30
+_SLAB_BYTES = 2**30
 _COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go through
 
 
