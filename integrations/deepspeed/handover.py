@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from deepspeed.ops.adam import FusedAdam
@@ -59,16 +60,19 @@ def _optimizer_on_host(trainer: Any, is_wanted: bool) -> Iterator[None]:
     is_there_already = any(each and each.device != "none" for each in offloads)
     if not (is_wanted and stage and optimizer) or is_there_already:
         yield
-    elif stage == 3 and type(optimizer) is not FusedAdam:  # which alone `offload_states` takes
+        return
+    if stage == 3 and type(optimizer) is not FusedAdam:  # which alone `offload_states` takes
         offload_adam_states(optimizer, "cpu", pin_memory=is_pinned)
-        try:
-            yield
-        finally:
-            reload_adam_states(optimizer, trainer.device)
+        reload = partial(reload_adam_states, optimizer, trainer.device)
     else:
         states = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
         trainer.offload_states(include=states, pin_memory=is_pinned)
-        try:
-            yield
-        finally:
-            trainer.reload_states()
+        reload = trainer.reload_states
+    try:
+        yield
+    finally:
+        reload()
+        # Left in the state, the host's buffers would be saved, and loaded onto the GPU.
+        for state in optimizer.state.values():
+            for key in [key for key in state if key.endswith("_offload_buffer")]:
+                del state[key]

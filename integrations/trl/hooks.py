@@ -14,7 +14,6 @@ from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import Rollouts
-from sidecar.notices import warn
 
 _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
 _VERIFY_EVERY = 10
@@ -83,7 +82,7 @@ def _attach(
     if not (isinstance(verify_every, int) and verify_every >= 0):
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
     arguments = settings.engine_arguments(trainer.args) | engine_args
-    settings.sampling_params(trainer)  # refuses before an engine is made
+    settings.check_correction(trainer.args, settings.sampling_params(trainer))
     if engine is None:
         engine = engine_for(trainer, arguments)
     elif arguments:
@@ -134,12 +133,6 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
         llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
     )
     trainer.use_vllm, trainer._last_loaded_step = True, -1
-    is_corrected = getattr(trainer.args, "vllm_importance_sampling_correction", False)
-    if is_corrected and settings.is_truncated(rollouts.params):
-        warn(
-            "with top_k, top_p or min_p, logprobs still cover the whole vocabulary, so the "
-            "importance ratio does not correct for the truncation, and is biased"
-        )
 
 
 def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: list[Any]) -> Any:
@@ -148,6 +141,10 @@ def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: li
         result = generate(prompts)
         if not (rollouts.replies or getattr(trainer, "rollout_func", None)):
             raise _moved("the trainer generated without calling vllm_generation")
+    if getattr(trainer.args, "vllm_importance_sampling_correction", False) and result[4] is None:
+        raise ConfigError(
+            "the rollout_func gave no logprobs; set vllm_importance_sampling_correction=False"
+        )
     return result
 
 

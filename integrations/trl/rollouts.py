@@ -15,6 +15,8 @@ from sidecar.errors import ConfigError, EngineStateError, name_some
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.gap import logprob_gap
 
+_Metrics = dict[str, list[float]]
+
 
 class Rollouts(TrainerCallback):
     """The engine's weights are the trainer's current ones, or they are released.
@@ -30,8 +32,7 @@ class Rollouts(TrainerCallback):
         self._has_weights = False
         self._num_syncs = 0
         self._num_samples: dict[bool, int] = defaultdict(int)  # in this step, by training or not
-        self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._is_awake = False
+        self._unlogged: dict[bool, _Metrics] = {mode: defaultdict(list) for mode in (True, False)}
 
         is_float32 = engine.get_server_info()["dtype"] == "float32"
         if getattr(trainer.args, "cast_lm_head_to_fp32", False) and not is_float32:
@@ -46,11 +47,8 @@ class Rollouts(TrainerCallback):
     @contextmanager
     def awake(self) -> Iterator[None]:
         """All ranks enter and leave together. In between, `generate` needs no collective."""
-        if self._is_awake:
-            yield
-            return
         is_new = not self._has_weights
-        self.replies, self._is_awake = [], True
+        self.replies = []
         try:
             self._wake()
             yield
@@ -59,8 +57,6 @@ class Rollouts(TrainerCallback):
         except BaseException:
             self._drop_weights()
             raise
-        finally:
-            self._is_awake = False
         self.engine.release_memory_occupation(["kv_cache", "cuda_graph"])
         if not self._generates_again_in_this_step():
             self._drop_weights()
@@ -85,12 +81,16 @@ class Rollouts(TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._num_samples.clear()
-        self._drop_weights()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._drop_weights()
 
-    on_train_end = on_evaluate = on_predict = on_train_begin
+    # Before the optimizer's step, since a callback ahead of ours may evaluate right after it.
+    on_pre_optimizer_step = on_train_end = on_evaluate = on_predict = on_train_begin
+
+    @property
+    def _metrics(self) -> _Metrics:
+        return self._unlogged[self._trainer.model.training]
 
     def _wake(self) -> None:
         started = time.perf_counter()

@@ -4,7 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
-from sidecar.errors import ConfigError, suggest
+from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.notices import warn
+from sidecar.sampling_params import parse_sampling_params
 
 # The keys of `generation_kwargs`, in transformers' spelling and in vLLM's.
 _SAMPLING_KEYS = {
@@ -15,8 +17,20 @@ _SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty", "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty", "logit_bias": "logit_bias",
 }  # fmt: skip
-_ALWAYS_SO = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "n": 1}
-_WITHOUT_EFFECT_ON_SAMPLES = ("pad_token_id", "bos_token_id", "use_cache")
+_ALWAYS_SO = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "n": 1, "typical_p": 1}
+_WITHOUT_EFFECT_ON_SAMPLES = (
+    "pad_token_id",
+    "bos_token_id",
+    "use_cache",
+    "detokenize",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+)
+# What makes samples follow another distribution than their logprobs, and its value when off.
+_RESHAPING: dict[str, Any] = {
+    "top_k": -1, "top_p": 1, "min_p": 0, "logit_bias": {}, "min_new_tokens": 0,
+    "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0,
+}  # fmt: skip
 
 _ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "mem_fraction_static",
@@ -64,8 +78,23 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
         )
     params["top_k"] = params.get("top_k") or -1
     params["logit_bias"] = params.get("logit_bias", {}) | banned
+    try:
+        parse_sampling_params(params, 2**31, frozenset())
+    except RequestError as problem:
+        raise ConfigError(f"the trainer's generation settings are not valid: {problem}") from None
     return params
 
 
-def is_truncated(params: dict[str, Any]) -> bool:
-    return params["top_k"] > 0 or params.get("top_p", 1) < 1 or params.get("min_p", 0) > 0
+def check_correction(args: Any, params: dict[str, Any]) -> None:
+    """What TRL checks of its importance correction only when it starts vLLM itself."""
+    if not getattr(args, "vllm_importance_sampling_correction", False):
+        return
+    if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token"):
+        raise ConfigError(
+            "loss_type='vespo' needs vllm_importance_sampling_mode 'token_truncate' or 'token_mask'"
+        )
+    if names := [name for name, off in _RESHAPING.items() if params.get(name, off) != off]:
+        warn(
+            f"with {', '.join(names)}, logprobs are still the model's own over the whole "
+            "vocabulary, so the importance ratio does not correct for that, and is biased"
+        )

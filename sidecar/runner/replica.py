@@ -43,8 +43,9 @@ class Replica:
 
     def require_resident(self) -> None:
         if released := self.memory.released:
+            then = ", and send the weights again" if self.weights.invalid else ""
             raise EngineStateError(
-                f"memory is released ({', '.join(released)}); call resume_memory_occupation()"
+                f"memory is released ({', '.join(released)}); call resume_memory_occupation(){then}"
             )
 
     def require_ready(self) -> None:

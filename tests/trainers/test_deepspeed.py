@@ -37,6 +37,12 @@ def step(trainer, seed):
     trainer.step()
 
 
+def is_offloaded(trainer):
+    """On the CPU nothing changes its device, but DeepSpeed keeps notes."""
+    keys = [key for state in trainer.optimizer.optimizer.state.values() for key in state]
+    return bool(trainer.optimizer.offloaded_states) or "exp_avg_offload_buffer" in keys
+
+
 def check_syncs(rank, tiny):
     from sidecar.integrations.deepspeed import generating
 
@@ -55,6 +61,8 @@ def check_syncs(rank, tiny):
             with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
                 Tiny(plain_copy(trainer.module, model), None).assert_served_by(engine)
                 assert engine.get_server_info()["weight_version"] == str(count)
+                assert not count or is_offloaded(trainer) == (not zero)
+            assert not is_offloaded(trainer)
             assert len(state_of(engine)["released_tags"]) == 3
             for each in (trainer, undisturbed):
                 step(each, 2 * count + rank)

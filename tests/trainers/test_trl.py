@@ -137,6 +137,34 @@ def test_weights_that_change_between_evaluations_are_synced(new_trainer, watch, 
     assert watched.sync_steps == [0, 0]
 
 
+def test_a_callback_that_evaluates_after_a_step_gets_the_new_weights(new_trainer, watch):
+    class Evaluating(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.evaluate()
+
+    trainer = new_trainer(steps_per_generation=1, max_steps=1, **ACCUMULATING)
+    trainer.add_callback(Evaluating())
+    watched = watch(trainer)
+    trainer.train()
+    assert watched.sync_steps == [0, 1]
+    assert "sidecar/logprob_gap" in trainer.state.log_history[-1]
+
+
+def test_a_rollout_func_of_the_users_own_finds_the_engine_awake(new_trainer, watch):
+    def rollout(prompts, _):
+        replies = watched.engine.generate(prompts, {"temperature": 0.7}, return_logprob=True)
+        keys = {"prompt_ids": "prompt_ids", "completion_ids": "output_ids"}
+        return {"logprobs": None} | {
+            to: [each[key] for each in replies] for to, key in keys.items()
+        }
+
+    trainer = new_trainer(extras={"rollout_func": rollout})
+    watched = watch(trainer)
+    with pytest.raises(sidecar.ConfigError, match="gave no logprobs"):
+        trainer.train()
+    assert watched.steps == [0]
+
+
 def test_a_resumed_run_samples_what_the_first_did(new_trainer, watch, tmp_path):
     runs = []
     for checkpoint in (None, str(tmp_path / "checkpoint-2")):
@@ -163,6 +191,7 @@ def test_peft_on_a_tied_model_with_resized_embeddings(new_trainer, watch, tinies
     assert len(watched.engine.get_tokenizer()) == len(tokenizer) == 267
 
 
+@pytest.mark.filterwarnings("ignore:.*does not correct")
 def test_tool_calling_turns(new_trainer, watch, tinies, tokenizer):
     call = '<tool_call>\n{"name": "double", "arguments": {"number": 2}}\n</tool_call>'
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
@@ -204,7 +233,7 @@ def test_generation_settings_take_effect(new_trainer, watch):
         "stop_token_ids": [3], "min_tokens": 2, "max_tokens": 9,
     }  # fmt: skip
     trainer = new_trainer(generation_kwargs=kwargs, top_p=0.99, vllm_max_model_length=99)
-    with pytest.warns(UserWarning, match="does not correct for the truncation"):
+    with pytest.warns(UserWarning, match="top_p, logit_bias, min_new_tokens.*does not correct"):
         watched = watch(trainer)
     trainer.train()
     assert watched.engine.get_server_info()["context_length"] == 99
@@ -225,6 +254,8 @@ def test_generation_settings_take_effect(new_trainer, watch):
         ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
         ({"cache_implementation": "static"}, {}, "cache_implementation"),
         ({"cast_lm_head_to_fp32": True}, {"dtype": "bfloat16"}, "needs an engine in float32"),
+        ({"loss_type": "vespo"}, {}, "token_truncate"),
+        ({"top_p": 2.0}, {}, "top_p=2.0"),
         ({}, {"verify_every": -1}, "verify_every"),
         ({}, {"max_total_token": 1}, "did you mean 'max_total_tokens'"),
     ],
@@ -278,8 +309,9 @@ def test_a_rollout_func_does_what_use_sidecar_does(
     assert logs["sidecar/logprob_gap"] < 1e-4
 
 
+@pytest.mark.parametrize("prompts", [QUESTIONS, CHATS], ids=["plain", "chat"])
 def test_a_reward_func_gives_what_trl_gets_from_the_model(
-    new_trainer, watch, start_on_cpu, tinies, tokenizer, tmp_path
+    new_trainer, watch, start_on_cpu, tinies, tokenizer, tmp_path, prompts
 ):
     judge = tinies(
         "qwen3", auto_class=transformers.AutoModelForSequenceClassification, num_labels=1
@@ -290,7 +322,7 @@ def test_a_reward_func_gives_what_trl_gets_from_the_model(
         "reward_funcs": [function, copy.deepcopy(judge.model)],
         "reward_processing_classes": [None, tokenizer],
     }
-    trainer = new_trainer(prompts=CHATS, extras=extras, max_steps=1)
+    trainer = new_trainer(prompts=prompts, extras=extras, max_steps=1)
     watch(trainer)
     trainer.train()
     ours, theirs = (list(rewards) for rewards in trainer._logs["rewards"].values())
