@@ -129,7 +129,8 @@ class Rollouts(TrainerCallback):
             )
 
     def _log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
-        prefix = "sidecar" if self._trainer.model.training else "eval_sidecar"
-        logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in self._metrics.items()}
-        self._metrics.clear()
+        is_training = "loss" in logs or "train_loss" in logs
+        prefix, metrics = "sidecar" if is_training else "eval_sidecar", self._unlogged[is_training]
+        logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in metrics.items()}
+        metrics.clear()
         self._trainers_log(logs, *arguments, **options)

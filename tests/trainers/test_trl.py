@@ -147,7 +147,8 @@ def test_a_callback_that_evaluates_after_a_step_gets_the_new_weights(new_trainer
     watched = watch(trainer)
     trainer.train()
     assert watched.sync_steps == [0, 1]
-    assert "sidecar/logprob_gap" in trainer.state.log_history[-1]
+    keys = {key for logs in trainer.state.log_history for key in logs}
+    assert {"sidecar/logprob_gap", "eval_sidecar/logprob_gap"} <= keys
 
 
 def test_a_rollout_func_of_the_users_own_finds_the_engine_awake(new_trainer, watch):
