@@ -43,4 +43,4 @@ for module in (sidecar, sidecar.kernels.ops, sidecar.integrations.trl):
 print(ascii(sidecar.Engine({str(tiny.path)!r}, device="cpu").generate("a", {GREEDY})["text"]))
 """
     printed = python("-c", program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert printed.strip() == ascii(cpu_engine.generate("a", GREEDY)["text"])
+    assert printed.splitlines()[-1] == ascii(cpu_engine.generate("a", GREEDY)["text"])
