@@ -36,10 +36,6 @@ def global_state():
     )  # fmt: skip
 
 
-def core_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "sidecar-core"]
-
-
 def test_global_state_is_untouched(start, tiny):
     before = global_state()
     with start(tiny, load_format="dummy", enable_memory_saver=True, log_level="debug") as engine:
@@ -120,16 +116,18 @@ def test_shutdown_fails_unfinished_and_later_calls(engine):
     ):
         with pytest.raises(sidecar.EngineStateError, match="shut down"):
             call()
-    assert not core_threads()
+    assert not engine._core._thread.is_alive()
 
 
 def test_a_forgotten_engine_stops_but_not_before_its_stream(tiny):
-    stream = sidecar.Engine(tiny.path, device="cpu").generate("a", GREEDY, stream=True)
+    engine = sidecar.Engine(tiny.path, device="cpu")
+    stream, thread = engine.generate("a", GREEDY, stream=True), engine._core._thread
+    del engine
     gc.collect()
     assert len(list(stream)) == 8
     del stream
     gc.collect()
-    assert not core_threads()
+    assert not thread.is_alive()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

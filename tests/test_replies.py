@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import sys
+import threading
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import sidecar
+from sidecar.runner.runner import Runner
 from tests.tiny import BOS, GREEDY, assert_idle, random_prompt, save_byte_tokenizer
 
 SEEDED = {"sampling_seed": 0, "max_new_tokens": 30, "ignore_eos": True}
@@ -137,3 +139,19 @@ def test_the_progress_bar_shows_only_on_a_terminal(cpu_engine, monkeypatch, is_t
     monkeypatch.setattr("sidecar.call._PROGRESS_BAR_DELAY_S", 0)
     cpu_engine.generate("a", GREEDY | {"n": 3})
     assert ("/3" in screen.getvalue()) == is_terminal
+
+
+def test_the_progress_bar_shows_before_any_sample_has_finished(cpu_engine, monkeypatch):
+    screen, is_shown = io.StringIO(), threading.Event()
+    screen.isatty = lambda: True
+    screen.write = lambda text: is_shown.set() if "0/3" in text else None
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr("sidecar.call._PROGRESS_BAR_DELAY_S", 0.01)
+    launch = Runner.launch
+
+    def launch_once_shown(runner, batch):
+        assert is_shown.wait(60)
+        return launch(runner, batch)
+
+    monkeypatch.setattr(Runner, "launch", launch_once_shown)
+    assert len(cpu_engine.generate("a", GREEDY | {"n": 3})) == 3
