@@ -63,14 +63,16 @@ class Engine:
         self._config = config = _parse_config({"model_path": model_path, **arguments})
         self._log = engine_logger(config.log_level)
         checkpoint = Checkpoint(config.model_path, config.revision)
-        config_json = checkpoint.config() | config.model_overrides
+        stored_config = checkpoint.config()
+        config_json = stored_config | config.model_overrides
         spec = read_spec(config_json, checkpoint.read_json, config.is_embedding)
         self._setup = setup = settle(config, spec)
         self._tokenizer = _load_tokenizer(config)
         self._random_seed = (
             secrets.randbits(63) if config.random_seed is None else config.random_seed
         )
-        eos_ids = checkpoint.eos_ids() | {self._tokenizer.eos_id if self._tokenizer else None}
+        tokenizer_eos = self._tokenizer.eos_id if self._tokenizer else None
+        eos_ids = checkpoint.eos_ids(stored_config) | {tokenizer_eos}
         reader = PromptReader(
             self._tokenizer, spec.hf_config, setup.context_length, config.allow_auto_truncate
         )

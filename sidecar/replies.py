@@ -12,6 +12,10 @@ from sidecar.text.tokenizer import Tokenizer
 Reply = dict[str, Any]
 
 
+def output_logprobs(reply: Reply) -> list[float]:
+    return [row[0] for row in reply["meta_info"]["output_token_logprobs"]]
+
+
 class ReplyBuilder:
     """Gathers one sample's reports. With `is_incremental`, a reply has only what is new."""
 

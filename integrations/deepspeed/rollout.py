@@ -11,6 +11,7 @@ from sidecar.engine import Engine
 from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.deepspeed.handover import sync_weights
 from sidecar.notices import warn
+from sidecar.replies import output_logprobs
 
 
 @dataclass
@@ -61,9 +62,7 @@ class SidecarRollout(RolloutEngine):
             return pad_sequence(tensors, batch_first=True, padding_value=filler).to(prompts.device)
 
         outputs = [reply["output_ids"] for reply in replies]
-        logprobs = [
-            [row[0] for row in each["meta_info"]["output_token_logprobs"]] for each in replies
-        ]
+        logprobs = [output_logprobs(reply) for reply in replies]
         prompt_mask = request.prompt_attention_mask.repeat_interleave(count, 0)
         output_mask = padded([[1] * len(row) for row in outputs], 0, prompt_mask.dtype)
         output_ids = padded(outputs, self._pad_token_id, prompts.dtype)

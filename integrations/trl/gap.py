@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 
+from sidecar.replies import output_logprobs
+
 _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 
 
 @torch.no_grad()
 def logprob_gap(trainer: Any, reply: Any) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""
-    rows = reply["meta_info"]["output_token_logprobs"][:_MAX_TOKENS]
+    sampled = output_logprobs(reply)[:_MAX_TOKENS]
     ids = reply["prompt_ids"] + reply["output_ids"][:_MAX_TOKENS]
     with _without_dropout(trainer.model):
         logprobs = _last_logprobs(
-            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(rows)
+            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled)
         )
-    return (logprobs.cpu() - torch.tensor([row[0] for row in rows])).abs().mean().item()
+    return (logprobs.cpu() - torch.tensor(sampled)).abs().mean().item()
 
 
 def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int) -> torch.Tensor:

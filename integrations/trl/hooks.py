@@ -14,6 +14,7 @@ from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import Rollouts
+from sidecar.replies import output_logprobs
 
 _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
 _VERIFY_EVERY = 10
@@ -68,7 +69,7 @@ def make_rollout_func(
         return {
             "prompt_ids": prompt_ids,
             "completion_ids": [reply["output_ids"] for reply in replies],
-            "logprobs": [_logprobs(reply) for reply in replies],
+            "logprobs": [output_logprobs(reply) for reply in replies],
         }
 
     return rollout
@@ -82,13 +83,15 @@ def _attach(
     if not (isinstance(verify_every, int) and verify_every >= 0):
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
     arguments = settings.engine_arguments(trainer.args) | engine_args
-    settings.check_correction(trainer.args, settings.sampling_params(trainer))
+    params = settings.sampling_params(trainer)
+    settings.check_correction(trainer.args, params)
     if engine is None:
         engine = engine_for(trainer, arguments)
     elif arguments:
         raise ConfigError(f"the engine exists already, so {arguments} would have no effect")
     seed = engine.get_server_info()["random_seed"] if "random_seed" in arguments else None
-    return Rollouts(trainer, engine, trainer.args.seed if seed is None else seed, verify_every)
+    seed = trainer.args.seed if seed is None else seed
+    return Rollouts(trainer, engine, params, seed, verify_every)
 
 
 def _check_hooks(trainer: Any) -> str:
@@ -123,7 +126,7 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
         _refuse_images(images)
         replies = rollouts.generate(prompts) if prompts else []
-        logprobs = [[[logprob] for logprob in _logprobs(reply)] for reply in replies]
+        logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
         return prompts, [reply["output_ids"] for reply in replies], logprobs, None, None
 
     limits = SimpleNamespace(max_model_len=rollouts.engine.get_server_info()["context_length"])
@@ -181,10 +184,6 @@ def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> list[list[int]]:
         prompts, chat_template=trainer.chat_template, add_generation_prompt=True, tokenize=True,
         return_dict=True, **trainer.chat_template_kwargs,
     )["input_ids"]  # fmt: skip
-
-
-def _logprobs(reply: Any) -> list[float]:
-    return [row[0] for row in reply["meta_info"]["output_token_logprobs"]]
 
 
 def _refuse_images(images: Any) -> None:

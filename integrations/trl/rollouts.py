@@ -12,7 +12,6 @@ from transformers import TrainerCallback
 
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, name_some
-from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.gap import logprob_gap
 
 _Metrics = dict[str, list[float]]
@@ -24,9 +23,11 @@ class Rollouts(TrainerCallback):
     They go at every event after which the trainer's may differ, so no step counter is trusted.
     """
 
-    def __init__(self, trainer: Any, engine: Engine, seed: int, verify_every: int) -> None:
+    def __init__(
+        self, trainer: Any, engine: Engine, params: dict[str, Any], seed: int, verify_every: int
+    ) -> None:
         self.engine = engine
-        self.params = settings.sampling_params(trainer)
+        self._params = params
         self.replies: list[Any] = []  # of the current rollout, over all its turns
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
@@ -65,7 +66,7 @@ class Rollouts(TrainerCallback):
 
     def generate(self, prompts: list[list[int]]) -> list[Any]:
         """One sample for each prompt."""
-        params = [self.params | {"sampling_seed": self._next_seed()} for _ in prompts]
+        params = [self._params | {"sampling_seed": self._next_seed()} for _ in prompts]
         started = time.perf_counter()
         replies = self.engine.generate(None, params, prompts, return_logprob=True)
         seconds = time.perf_counter() - started

@@ -50,8 +50,7 @@ class Decoder:
         self._layers = [_Layer(weights, f"model.layers.{i}") for i in range(spec.num_layers)]
         self._norm = weights["model.norm.weight"]
         self._weights = weights
-        self.device, self.dtype = self._norm.device, self._norm.dtype
-        self._rope = rope_table(spec, context_length, self.dtype).to(self.device)
+        self._rope = rope_table(spec, context_length, self._norm.dtype).to(self._norm.device)
 
     def forward(
         self,

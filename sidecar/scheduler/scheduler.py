@@ -83,8 +83,7 @@ class Scheduler:
 
     def abort(self, reasons: Mapping[Request, FinishReason]) -> None:
         """End requests wherever they are. No step may be in flight."""
-        if self._prefilling:
-            self._requeue(self._prefilling)
+        self._requeue_partial_prefill()
         for request, reason in reasons.items():
             request.finish_reason = reason
             if request.seat != NO_SEAT:
@@ -93,8 +92,7 @@ class Scheduler:
 
     def retract(self) -> None:
         """Send every running request back to wait, in order. No step may be in flight."""
-        if self._prefilling:
-            self._requeue(self._prefilling)
+        self._requeue_partial_prefill()
         while self.running:
             self._preempt_youngest()
 
@@ -105,8 +103,7 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         """Forget all cached KV. Running requests keep theirs, but it is never cached."""
-        if self._prefilling:
-            self._requeue(self._prefilling)
+        self._requeue_partial_prefill()
         self.pool.forget()
         for request in self.running.values():
             request.is_cacheable = False
@@ -210,6 +207,10 @@ class Scheduler:
         youngest = next(reversed(self.running.values()))
         youngest.num_retractions += 1
         self._requeue([youngest])
+
+    def _requeue_partial_prefill(self) -> None:
+        if self._prefilling:
+            self._requeue(self._prefilling)
 
     def _requeue(self, group: list[Request]) -> None:
         for request in group:

@@ -1,7 +1,7 @@
 """The queue of requests that hold no KV, as groups with the same tokens."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 from sidecar.scheduler.request import Request
 
@@ -15,9 +15,6 @@ class WaitingQueue:
 
     def __bool__(self) -> bool:
         return bool(self._groups)
-
-    def __iter__(self) -> Iterator[Request]:
-        return (request for group in self._groups.values() for request in group)
 
     @property
     def head(self) -> list[Request]:

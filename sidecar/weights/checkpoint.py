@@ -27,9 +27,9 @@ class Checkpoint:
             raise ConfigError(f"{self.path!r} has no config.json")
         return config
 
-    def eos_ids(self) -> set[int]:
+    def eos_ids(self, config: dict[str, Any]) -> set[int]:
         ids: set[object] = set()
-        for source in (self.config(), self.read_json("generation_config.json") or {}):
+        for source in (config, self.read_json("generation_config.json") or {}):
             listed = source.get("eos_token_id")
             ids.update(listed if isinstance(listed, list) else [listed])
         return {token for token in ids if isinstance(token, int)}
