@@ -13,16 +13,24 @@ class Ops(NamedTuple):
     rope_and_store: Callable[..., torch.Tensor]
     silu_and_mul: Callable[..., torch.Tensor]
     sample: Callable[..., None]
+    nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
 def torch_ops() -> Ops:
-    return Ops(layers.add_rms_norm, layers.rope_and_store, layers.silu_and_mul, sampling.sample)
+    return Ops(
+        layers.add_rms_norm,
+        layers.rope_and_store,
+        layers.silu_and_mul,
+        sampling.sample,
+        sampling.nucleus,
+    )
 
 
 def triton_ops() -> Ops:
     from sidecar.kernels.activation import silu_and_mul
     from sidecar.kernels.norm import add_rms_norm
+    from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
 
-    return Ops(add_rms_norm, rope_and_store, silu_and_mul, sample)
+    return Ops(add_rms_norm, rope_and_store, silu_and_mul, sample, nucleus)

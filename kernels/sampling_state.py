@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     min_position: float = 0.0
-    is_adjusted: float = 0.0  # whether this seat's `offsets` and `marks` hold anything
+    is_adjusted: float = 0.0  # whether this seat's `offsets`, `marks` and `allowed` count
 
 
 class SamplingState(NamedTuple):
@@ -39,3 +39,9 @@ class SamplingState(NamedTuple):
     last_tokens: torch.Tensor  # [seat] int32, the next decode step's input
     offsets: torch.Tensor  # [seat, vocab] fp32, logit bias less frequency and presence penalties
     marks: torch.Tensor  # [seat, vocab] uint8
+    allowed: torch.Tensor  # [seat, word] int32, the set of tokens that a grammar allows next
+
+
+def words_for(vocab_size: int) -> int:
+    """A set of tokens has a bit for each, 32 to a word, lowest first."""
+    return -(-vocab_size // 32)

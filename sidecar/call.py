@@ -11,10 +11,9 @@ from tqdm import tqdm
 
 from sidecar.errors import EngineStateError
 from sidecar.holds import Holds
-from sidecar.messages import Progress, Sink, Submission
+from sidecar.messages import Link, Progress, Sink, Submission
 from sidecar.notices import warn
 from sidecar.replies import Reply
-from sidecar.transport import CoreThread
 
 _PROGRESS_BAR_DELAY_S = 2
 _PROGRESS_BAR_TICK_S = 0.5
@@ -29,20 +28,26 @@ class Call:
 
     def __init__(
         self,
-        core: CoreThread,
+        link: Link,
         holds: Holds,
         submissions: list[Submission],
         new_shaper: Callable[[Submission], Callable[[Progress], Reply]],
         *,
         is_batch: bool,
+        finish: Callable[[Any], Any] = lambda replies: replies,
     ) -> None:
-        self._core, self._holds = core, holds
+        self._link, self._holds = link, holds
+        self._finish = finish  # makes the result of `gather` from the replies
         self._submissions = submissions
         self._is_batch = is_batch
-        self._new_shaper = new_shaper  # a method of the engine, so a stream keeps that alive
+        self._new_shaper = new_shaper  # a method of the front, so a stream keeps the engine alive
         self._unfinished = {
             each.rid: (index, new_shaper(each)) for index, each in enumerate(submissions)
         }
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._submissions)
 
     def stream(self) -> Iterator[Reply]:
         replies = self._replies(tick_s=None)
@@ -68,7 +73,7 @@ class Call:
         """It yields None once the core has taken the requests, and after each idle tick."""
         reports: SimpleQueue[_Report] = SimpleQueue()
         with self._cancelling(reports.put) as sink:
-            self._core.call(lambda core: core.submit(self._submissions, sink))
+            self._link.submit(self._submissions, sink).result()
             yield None
             while self._unfinished:
                 if reports.empty():
@@ -90,19 +95,18 @@ class Call:
                 loop.call_soon_threadsafe(reports.put_nowait, report)
 
         with self._cancelling(forward) as sink:
-            submitted = self._core.post(lambda core: core.submit(self._submissions, sink))
-            await asyncio.wrap_future(submitted)
+            await asyncio.wrap_future(self._link.submit(self._submissions, sink))
             yield None
             while self._unfinished:
                 if reply := self._shape(await reports.get()):
                     yield reply
 
-    def _in_order(self, replies: Iterable[Reply]) -> Reply | list[Reply]:
+    def _in_order(self, replies: Iterable[Reply]) -> Any:
         if not self._is_batch:
             (reply,) = replies
-            return reply
+            return self._finish(reply)
         by_index = {reply.pop("index"): reply for reply in replies}
-        return [by_index[index] for index in range(len(by_index))]
+        return self._finish([by_index[index] for index in range(len(by_index))])
 
     def _with_progress_bar(self, replies: Iterable[Reply | None]) -> Iterator[Reply]:
         with tqdm(
@@ -121,7 +125,7 @@ class Call:
         finally:
             if self._unfinished:
                 with suppress(EngineStateError):
-                    self._core.post(lambda core: core.cancel(sink))
+                    self._link.cancel(sink)
 
     def _shape(self, report: _Report) -> Reply | None:
         if isinstance(report, Warning):

@@ -34,6 +34,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_backend: Literal["triton", "flashinfer", "torch_native"] | None = None
     incremental_streaming_output: bool = False
     random_seed: int | None = None
+    custom_logit_processors: dict[str, str] = {}
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "warning"

@@ -1,35 +1,31 @@
 """The owner of the scheduler and the device. One thread at a time may call it."""
 
+from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
-from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
+from sidecar.errors import ConfigError, EngineStateError, RequestError, StepFault, WeightUpdateError
 from sidecar.memory.residency import KV_CACHE, WEIGHTS
-from sidecar.messages import FinishReason, Sink, Submission
+from sidecar.messages import FinishReason, Progress, Sink, Submission
+from sidecar.runner.profiler import Profiler
 from sidecar.runner.replica import Replica
 from sidecar.runner.setup import Setup
 from sidecar.runner.step import Step
+from sidecar.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
-from sidecar.text.detokenizer import StopWatcher
-from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Update
 
 
 class Core:
-    def __init__(
-        self,
-        config: EngineConfig,
-        setup: Setup,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        self._config, self._setup, self._tokenizer = config, setup, tokenizer
+    def __init__(self, config: EngineConfig, setup: Setup, checkpoint: Checkpoint) -> None:
+        self._config, self._setup = config, setup
         is_dummy = config.load_format == "dummy"
         load = WeightStore.fill_randomly if is_dummy else partial(_load, checkpoint)
         self.replica = Replica(config, setup, load)
@@ -40,6 +36,8 @@ class Core:
         self._in_flight: Step | None = None
         self._is_paused = False
         self._is_update_open = False
+        self._totals: Counter[str] = Counter()
+        self.profiler = Profiler(setup.device)
 
     @property
     def has_work(self) -> bool:
@@ -55,16 +53,15 @@ class Core:
     def _is_held(self) -> bool:
         return self._is_paused or self._is_update_open
 
-    def submit(self, submissions: list[Submission], sink: Sink) -> None:
+    def submit(self, requests: list[Request]) -> None:
         """Take all of a call's samples or none. While paused, they wait whatever the state."""
         if not self._is_paused:
             self._require_runnable()
-        for each in submissions:
+        for each in requests:
             if each.rid in self._requests:
                 raise RequestError(f"rid {each.rid!r} is in use by a running request")
-            if len(each.prompt) > self.scheduler.capacity:
-                raise RequestError(self._too_long(len(each.prompt)))
-        requests = [Request(each, sink, self._stop_watcher(each)) for each in submissions]
+            if each.prompt_len > self.scheduler.capacity:
+                raise RequestError(self._too_long(each.prompt_len))
         self._requests |= {request.rid: request for request in requests}
         self._arrivals += requests
 
@@ -81,13 +78,35 @@ class Core:
             self.replica.require_ready()
             if self.weights.rounds.is_open and (warning := self.weights.rounds.close()):
                 self._tell_callers(UserWarning(warning))
-            launched = self.replica.runner.launch(batch)
+            self.profiler.before_step()
+            launched = self.replica.runner.launch(batch, self._settle)
         self._settle()
         self._in_flight = launched
+        self.profiler.after_step()
+
+    def probe(self) -> None:
+        """Show that a step works. An engine that is busy, held or being updated is left alone."""
+        self._settle()
+        is_changing = self.weights.rounds.is_open or self.weights.invalid
+        if self._requests or self._is_held or self.replica.memory.released or is_changing:
+            return
+        reports: list[Progress | Exception] = []
+        params = SamplingParams(max_new_tokens=int(self._setup.generates), temperature=0.0)
+        self.submit([Request(Submission("health", array("i", [0]), params, 0), reports.append)])
+        self.queue_arrivals()
+        totals = self._totals.copy()
+        try:
+            while self.has_work:
+                self.step()
+        except Exception as problem:
+            self.fail(fault(problem))
+        self._totals = totals
+        if isinstance(reports[0], Exception):
+            raise StepFault(str(reports[0]))
 
     def cancel(self, sink: Sink) -> None:
         """End the requests of a call that no longer listens."""
-        self._end(lambda request: request.sink is sink, _aborted("the caller left"))
+        self._end(lambda request: request.sink == sink, _aborted("the caller left"))
 
     def abort(self, rid: str | None) -> int:
         """End the requests that `rid` stands for, or all, and return how many they were."""
@@ -202,10 +221,12 @@ class Core:
             "max_total_num_tokens": self.scheduler.capacity,
             "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
             "num_cached_tokens": pool.num_cached * PAGE_SIZE,
+            "totals": dict(self._totals),
         }
 
     def close(self) -> None:
         self.fail(EngineStateError("the engine was shut down"))
+        self.profiler.close()
         self.replica.close()
 
     def _require_runnable(self) -> None:
@@ -227,13 +248,6 @@ class Core:
                 splits_prompts=not setup.needs_whole_prompts,
             )
         )
-
-    def _stop_watcher(self, submission: Submission) -> StopWatcher | None:
-        params = submission.params
-        if not (params.stop and self._tokenizer):
-            return None
-        decode = self._tokenizer.decoder_for_stops(params.stop, params.skip_special_tokens)
-        return StopWatcher(decode, submission.prompt, params.stop)
 
     def _too_long(self, num_tokens: int) -> str:
         return (
@@ -274,6 +288,10 @@ class Core:
     def _report(self, request: Request) -> None:
         if request.finish_reason:
             del self._requests[request.rid]
+            self._totals[f"finished_by_{request.finish_reason['type']}"] += 1
+            self._totals["prompt_tokens"] += request.prompt_len
+            self._totals["cached_tokens"] += request.cached_tokens
+            self._totals["completion_tokens"] += request.num_generated
         request.report(self.weights.version)
 
     def _tell_callers(self, problem: Exception) -> None:
@@ -281,8 +299,8 @@ class Core:
             sink(problem)
 
 
-def fault(cause: Exception) -> EngineStateError:
-    error = EngineStateError(f"the engine failed in a step: {type(cause).__name__}: {cause}")
+def fault(cause: Exception) -> StepFault:
+    error = StepFault(f"the engine failed in a step: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
 

@@ -24,9 +24,23 @@ class EngineStateError(SidecarError, RuntimeError):
     """The engine cannot do this now: it is busy, released, short of memory or shut down."""
 
 
+class StepFault(EngineStateError):
+    """A step raised, which failed every waiting call."""
+
+
+class Unavailable(EngineStateError):
+    """A server cannot take a call: its queue is full, it is stopping, or its worker is dead."""
+
+
+def error_named(kind: str, message: str) -> SidecarError:
+    """The error that another process has described."""
+    kinds = (ConfigError, RequestError, WeightUpdateError, StepFault, Unavailable)
+    return {each.__name__: each for each in kinds}.get(kind, EngineStateError)(message)
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, if any is near."""
-    nearest = difflib.get_close_matches(str(name), list(known), n=1)
+    nearest = difflib.get_close_matches(str(name)[:100], list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 

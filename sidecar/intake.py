@@ -5,14 +5,19 @@ import threading
 import uuid
 from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
 
 from sidecar.errors import RequestError
 from sidecar.messages import LogprobOptions, Submission
 from sidecar.notices import warn
-from sidecar.prompts import PromptReader, check_call_size, integer, is_list, is_nested, per_prompt
-from sidecar.sampling_params import SamplingParams, parse_sampling_params
+from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
+from sidecar.sampling_params import SamplingParams, check_custom_params, parse_sampling_params
+from sidecar.sessions import Branch, Sessions
 
 MAX_TOP_LOGPROBS = 4096
 
@@ -30,53 +35,109 @@ class GenerateArguments:
     token_ids_logprob: Any = None
     rid: Any = None
     stream: bool = False
+    input_embeds: Any = None
+    custom_logit_processor: Any = None
+    session_params: Any = None
+    prompt_name: str = "prompt"  # for messages
+
+
+class Accepted(NamedTuple):
+    submissions: list[Submission]  # one for each sample
+    is_batch: bool  # whether the caller expects a list of replies
+    branches: dict[str, Branch]  # for the rids that are turns of a session
+
+
+class _Prompts(NamedTuple):
+    rows: list[array]
+    embeds: Sequence[np.ndarray | None]
+    branches: Sequence[Branch | None]
 
 
 class Intake:
-    def __init__(self, reader: PromptReader, eos_ids: frozenset[int], random_seed: int) -> None:
+    def __init__(
+        self, reader: PromptReader, sessions: Sessions, eos_ids: frozenset[int], random_seed: int
+    ) -> None:
+        self._sessions = sessions
         self._reader = reader
         self._eos_ids = eos_ids
         self._random_seed = random_seed
         self._num_samples = 0
         self._lock = threading.Lock()
 
-    def accept(self, given: GenerateArguments) -> tuple[list[Submission], bool]:
-        """One submission for each sample, and whether the caller expects a list of replies."""
-        prompts, is_batch = self._prompts(given.prompt, given.input_ids)
-        count = len(prompts)
+    def accept(self, given: GenerateArguments) -> Accepted:
+        name, entries, is_batch = _prompt_entries(given)
+        count = len(entries)
+        self._reader.check_call_size(count)
         all_params = self._all_params(given.sampling_params, count)
         total = sum(params.n for params in all_params)
-        check_call_size(total)
+        self._reader.check_call_size(total)
+        all_rids = _sample_rids(given.rid, all_params, is_batch)
+        read = self._read(name, entries, is_batch, given.session_params, all_rids)
         prompts = [
             self._reader.fit(prompt, self._reader.context_length - (params.max_new_tokens != 0))
-            for prompt, params in zip(prompts, all_params, strict=True)
+            for prompt, params in zip(read.rows, all_params, strict=True)
         ]
         all_logprobs = self._all_logprob_options(given, prompts)
-        all_rids = _sample_rids(given.rid, all_params, is_batch)
-        _warn_of_identical_samples(prompts, all_params)
+        processors = _processors(given.custom_logit_processor, all_params)
+        if name != "input_embeds":
+            _warn_of_identical_samples(prompts, all_params)
+        elif any(each and each.prompt_start is not None for each in all_logprobs):
+            raise RequestError(
+                "input_embeds have no token ids to score; leave logprob_start_len out"
+            )
 
         with self._lock:
             serial, self._num_samples = self._num_samples, self._num_samples + total
-        submissions: list[Submission] = []
-        for prompt, params, logprobs, rids in zip(
-            prompts, all_params, all_logprobs, all_rids, strict=True
-        ):
-            for sample, (rid, *parents) in enumerate(rids):
-                if params.sampling_seed is None:
-                    key = _noise_key("engine", self._random_seed, serial + len(submissions))
+        accepted = Accepted([], is_batch or total > 1, {})
+        for index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
+            embeds = None if (matrix := read.embeds[index]) is None else _cut(matrix, len(prompt))
+            if (seed := params.sampling_seed) is not None:  # which may be too large to send
+                params = msgspec.structs.replace(params, sampling_seed=None)
+            for sample, (rid, *parents) in enumerate(all_rids[index]):
+                if seed is None:
+                    key = _noise_key(
+                        "engine", self._random_seed, serial + len(accepted.submissions)
+                    )
                 else:
-                    key = _noise_key("request", params.sampling_seed, sample)
-                submissions.append(
-                    Submission(rid, prompt, params, key, logprobs, given.stream, tuple(parents))
-                )
-        return submissions, is_batch or total > 1
+                    key = _noise_key("request", seed, sample)
+                accepted.submissions.append(
+                    Submission(
+                        rid, prompt, params, key,
+                        all_logprobs[index], bool(given.stream), tuple(parents),
+                        embeds=embeds, processor=processors[index],
+                    )
+                )  # fmt: skip
+                if branch := read.branches[index]:
+                    accepted.branches[rid] = branch
+        return accepted
 
-    def _prompts(self, text: Any, input_ids: Any) -> tuple[list[array], bool]:
-        if (text is None) == (input_ids is None):
-            raise RequestError("pass either prompt or input_ids")
-        if text is None:
-            return self._reader.rows("input_ids", input_ids)
-        return self._reader.texts("prompt", text)
+    def _read(
+        self,
+        name: str,
+        entries: Any,
+        is_batch: bool,
+        sessions: Any,
+        all_rids: list[list[list[str]]],
+    ) -> _Prompts:
+        reader, nothing = self._reader, [None] * len(entries)
+        value = entries if is_batch else entries[0]
+        if name == "input_embeds":
+            if sessions is not None:
+                raise RequestError("session_params keep token ids, which input_embeds lack")
+            matrices = reader.embeddings(name, entries)
+            return _Prompts([array("i", [0]) * len(each) for each in matrices], matrices, nothing)
+        if sessions is None:
+            rows, _ = reader.rows(name, value) if name == "input_ids" else reader.texts(name, value)
+            return _Prompts(rows, nothing, nothing)
+        branches = [
+            None if each is None else self._sessions.branch(each, [line[0] for line in rids])
+            for each, rids in zip(
+                per_prompt("session_params", sessions, len(entries)), all_rids, strict=True
+            )
+        ]
+        histories = [branch.history if branch else array("i") for branch in branches]
+        rows = reader.continuations(name, entries, name != "input_ids", histories)
+        return _Prompts(rows, nothing, branches)
 
     def _all_params(self, given: Any, count: int) -> list[SamplingParams]:
         entries = per_prompt("sampling_params", given, count)
@@ -115,6 +176,38 @@ class Intake:
             () if named is None else tuple(self._reader.token_ids("token_ids_logprob", named)),
         )
         return options if is_wanted or options != LogprobOptions() else None
+
+
+def _prompt_entries(given: GenerateArguments) -> tuple[str, Any, bool]:
+    """The argument that holds the prompts, an entry for each, and whether they came as a batch."""
+    forms = {
+        given.prompt_name: given.prompt,
+        "input_ids": given.input_ids,
+        "input_embeds": given.input_embeds,
+    }
+    names = [name for name, value in forms.items() if value is not None]
+    if len(names) != 1:
+        raise RequestError(f"pass either {given.prompt_name} or input_ids, or else input_embeds")
+    value = forms[name := names[0]]
+    if name == given.prompt_name:
+        is_batch = is_list(value) and len(value) > 0
+    else:
+        is_batch = is_nested(value) and (name == "input_ids" or is_nested(value[0]))
+    return name, list(value) if is_batch else [value], is_batch
+
+
+def _cut(matrix: np.ndarray, num_rows: int) -> np.ndarray:
+    """A whole matrix stays the same object, by which copies of a prompt find their group."""
+    return matrix if len(matrix) == num_rows else matrix[:num_rows]
+
+
+def _processors(given: Any, all_params: list[SamplingParams]) -> list[Any]:
+    processors = per_prompt("custom_logit_processor", given, len(all_params))
+    for processor, params in zip(processors, all_params, strict=True):
+        if not (processor is None or isinstance(processor, str) or callable(processor)):
+            raise RequestError("custom_logit_processor must be a callable, or a registered name")
+        check_custom_params(params, processor is not None)
+    return processors
 
 
 def _sample_rids(

@@ -2,8 +2,12 @@
 
 from array import array
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
 
 from sidecar.sampling_params import SamplingParams
 
@@ -40,16 +44,22 @@ class Submission:
     stream: bool = False
     parent_rids: tuple[str, ...] = ()  # of its call and its prompt, which `rid` was made from
     segments: array | None = None  # an encoder's token types
+    embeds: np.ndarray | None = None  # [token, hidden]; then `prompt` only counts them
+    processor: Any = None  # a logit processor, or the name of one
+
+    @property
+    def prompt_ids(self) -> array:
+        return self.prompt if self.embeds is None else array("i")
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(msgspec.Struct, array_like=True):
     """What a request has produced since its last report."""
 
     rid: str
     tokens: list[int]
     logprobs: list[float]
     alternatives: list[Alternatives]
+    top_p_sets: list[bytes]  # of int32 ids, for each token
     prompt_logprobs: list[float]
     prompt_alternatives: list[Alternatives]
     cached_tokens: int
@@ -62,3 +72,11 @@ class Progress:
 
 # Takes a call's reports, or the error that ends the call. It runs on the core's thread.
 Sink = Callable[[Progress | Exception], None]
+
+
+class Link(Protocol):
+    """The way to a core, in this process or another."""
+
+    def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]: ...
+
+    def cancel(self, sink: Sink) -> None: ...

@@ -2,12 +2,14 @@
 
 import os
 import re
+import secrets
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from sidecar.errors import SidecarError, suggest
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError, SidecarError, suggest
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
@@ -24,16 +26,44 @@ def parse_options(
     try:
         return msgspec.convert(values, kind, str_keys=True)
     except msgspec.ValidationError as problem:
-        found = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(\w+).*", str(problem), re.DOTALL)
+        found = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(\w+)(.*)`", str(problem), re.DOTALL)
         if not found:
             raise error(f"bad {noun}: {problem}") from None
-        reason, name = found.groups()
-        if choices := _choices(kind.__annotations__[name]):
+        reason, name, rest = found.groups()
+        if choices := _choices(kind, name):
             reason = f"use one of {', '.join(map(repr, choices))}"
+        elif rest:
+            reason += f", at {name}{rest}"
         raise error(f"bad {noun} {name}={given[name]!r:.80}: {reason}") from None
 
 
-def _choices(annotation: Any) -> list[str]:
+def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
+    """The result has a `random_seed`."""
+    given = dict(arguments)
+    for name in ("dtype", "device", "log_level"):
+        if isinstance(value := given.get(name), str) or type(value).__module__ == "torch":
+            given[name] = str(value).lower().removeprefix("torch.")
+    if given.get("random_seed") is None:
+        given["random_seed"] = secrets.randbits(63)
+    return parse_options(given, EngineConfig, "engine argument", ConfigError)
+
+
+def nests_deeper(value: Any, limit: int) -> bool:
+    """Whether lists and dicts lie more than `limit` deep. It does not recurse."""
+    level = [value]
+    for _ in range(limit):
+        inner = (each.values() if isinstance(each, dict) else each for each in _containers(level))
+        if not (level := [item for items in inner for item in items]):
+            return False
+    return bool(_containers(level))
+
+
+def _containers(values: list[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, dict | list)]
+
+
+def _choices(kind: type, name: str) -> list[str]:
+    annotation = get_type_hints(kind)[name]
     literals = [each for each in (annotation, *get_args(annotation)) if get_origin(each) is Literal]
     return [choice for literal in literals for choice in get_args(literal)]
 

@@ -18,9 +18,16 @@ MAX_CHARACTERS_PER_TOKEN = 256  # so a huge text is refused before it is tokeniz
 
 class PromptReader:
     def __init__(
-        self, tokenizer: Tokenizer | None, hf_config: Any, context_length: int, truncates: bool
+        self,
+        tokenizer: Tokenizer | None,
+        hf_config: Any,
+        context_length: int,
+        truncates: bool,
+        max_samples: int,
     ) -> None:
         self.vocab_size: int = hf_config.vocab_size
+        self._hidden_size: int = getattr(hf_config, "hidden_size", 0)
+        self._max_samples = max_samples
         self._padding = _padding(tokenizer, hf_config)
         has_segments = getattr(hf_config, "type_vocab_size", 0) > 1
         self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
@@ -62,6 +69,24 @@ class PromptReader:
             )
         return self._rows(name, [each.ids for each in self._encode(texts)], is_batch), is_batch
 
+    def continuations(
+        self, name: str, given: Any, is_text: bool, histories: list[array]
+    ) -> list[array]:
+        """Each history with its new part, which gets no BOS and may be empty."""
+        rows = []
+        for part, history in zip(given, histories, strict=True):
+            if is_text and not isinstance(part, str):
+                raise RequestError(f"{name} must be a string or a list of strings")
+            ids = self._encode([part], adds_special_tokens=not history)[0].ids if is_text else part
+            rows.append(history + self.token_ids(name, ids))
+        return self._rows(name, rows, is_batch=len(rows) > 1)
+
+    def embeddings(self, name: str, matrices: list[Any]) -> list[np.ndarray]:
+        parsed = {
+            key: self._matrix(name, each) for key, each in {id(m): m for m in matrices}.items()
+        }
+        return [parsed[id(each)] for each in matrices]
+
     def whole_texts(self, name: str, texts: list[Text]) -> tuple[list[array], list[array]]:
         """Ids and token types. A cut text keeps the special tokens that a scoring head reads."""
         encoded = self._encode(texts)
@@ -87,6 +112,26 @@ class PromptReader:
         self._announce_cut(len(prompt), room)
         return prompt[:room]
 
+    def check_call_size(self, num_samples: int) -> None:
+        if num_samples > self._max_samples:
+            raise RequestError(
+                f"{num_samples} samples in one call; the limit is {self._max_samples}"
+            )
+
+    def _matrix(self, name: str, given: Any) -> np.ndarray:
+        expected = f"{name} must have a row of {self._hidden_size} finite numbers for each token"
+        try:
+            values = given.detach().float().cpu().numpy() if hasattr(given, "detach") else given
+            with np.errstate(over="ignore"):
+                matrix = np.asarray(values).astype(np.float32, order="C", casting="same_kind")
+        except (TypeError, ValueError, RuntimeError):
+            raise RequestError(expected) from None
+        if matrix.shape[1:] != (self._hidden_size,) or not len(matrix):
+            raise RequestError(f"{expected}, and has the shape {list(matrix.shape)}")
+        if not np.isfinite(matrix).all():
+            raise RequestError(expected)
+        return matrix
+
     @property
     def _tokenizer(self) -> Tokenizer:
         if self._optional_tokenizer is None:
@@ -103,7 +148,7 @@ class PromptReader:
         warn(f"{problem}; it is cut to its first {room}")
 
     def _rows(self, name: str, rows: list[Any], is_batch: bool) -> list[array]:
-        check_call_size(len(rows))
+        self.check_call_size(len(rows))
         parsed: dict[int, array] = {}  # a group's members are often one list
         for index, row in enumerate(rows):
             if id(row) not in parsed:
@@ -116,6 +161,7 @@ class PromptReader:
     def _encode(
         self, texts: Sequence[Text], max_length: int | None = None, adds_special_tokens: bool = True
     ) -> list[Encoded]:
+        self.check_call_size(len(texts))
         tokenizer, distinct = self._tokenizer, list(dict.fromkeys(texts))
         bounded: list[Text] = [
             self._bounded(each) if isinstance(each, str) else tuple(map(self._bounded, each))
@@ -154,13 +200,6 @@ def _padding(tokenizer: Tokenizer | None, hf_config: Any) -> array:
     ends += [tokenizer.eos_id] if tokenizer else []
     is_end = any(pad in each if isinstance(each, list) else pad == each for each in ends)
     return array("i", [pad] * (1 + is_end))
-
-
-def check_call_size(num_samples: int) -> None:
-    if num_samples > MAX_SAMPLES_PER_CALL:
-        raise RequestError(
-            f"{num_samples} samples in one call; the limit is {MAX_SAMPLES_PER_CALL}"
-        )
 
 
 def is_list(value: Any) -> bool:

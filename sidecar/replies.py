@@ -1,9 +1,13 @@
 """Shapes the core's reports into SGLang's replies."""
 
+import base64
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from sidecar.messages import Alternatives, Progress, Submission
 from sidecar.text.detokenizer import Detokenizer, find_new, without_partial_stop
@@ -25,39 +29,43 @@ class ReplyBuilder:
         self._submission = submission
         self._is_incremental = is_incremental
         self._started = time.perf_counter()
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._outputs: dict[str, list[Any]] = {}
+        self._top_p_sets: list[bytes] = []
         self._inputs: dict[str, list[Any]] | None = None
         self._text = _Text(submission, tokenizer) if tokenizer else None
         self._num_characters_sent = 0
 
     def add(self, progress: Progress) -> Reply:
         prompt = self._submission.prompt
-        start = len(self._tokens) if self._is_incremental else 0
-        self._tokens += progress.tokens
+        start = len(self.tokens) if self._is_incremental else 0
+        self.tokens += progress.tokens
         meta_info: dict[str, Any] = {
             "id": progress.rid,
             "finish_reason": progress.finish_reason,
             "prompt_tokens": len(prompt),
-            "completion_tokens": len(self._tokens),
+            "completion_tokens": len(self.tokens),
             "cached_tokens": progress.cached_tokens,
             "cached_tokens_details": None,
             "reasoning_tokens": 0,
             "num_retractions": progress.num_retractions,
             "weight_version": progress.weight_version,
-            "weight_versions": _spans(progress.version_starts, len(self._tokens)),
+            "weight_versions": _spans(progress.version_starts, len(self.tokens)),
             **self._logprobs(progress, start),
         }
+        if self._submission.params.returns_top_p_sets:
+            self._top_p_sets += progress.top_p_sets
+            meta_info |= _packed_sets(self._top_p_sets[start:])
         if progress.finish_reason:
             meta_info["e2e_latency"] = time.perf_counter() - self._started
         reply = {
-            "prompt_ids": prompt.tolist(),
-            "output_ids": self._tokens[start:],
+            "prompt_ids": self._submission.prompt_ids.tolist(),
+            "output_ids": self.tokens[start:],
             "meta_info": meta_info,
         }
         if self._text is None:
             return reply
-        text = self._text.add(progress, self._tokens)
+        text = self._text.add(progress, self.tokens)
         if self._is_incremental:
             text, self._num_characters_sent = text[self._num_characters_sent :], len(text)
         return {"text": text, **reply}
@@ -109,7 +117,7 @@ class _Text:
             skip_special=params.skip_special_tokens,
             space_special=params.spaces_between_special_tokens,
         )
-        self._start = partial(Detokenizer, decode, submission.prompt)
+        self._start = partial(Detokenizer, decode, submission.prompt_ids)
         self._stream = self._start() if submission.stream else None
 
     def add(self, progress: Progress, tokens: list[int]) -> str:
@@ -130,6 +138,15 @@ class _Text:
         detokenizer = self._start()
         detokenizer.extend(tokens)
         return detokenizer.text + detokenizer.pending
+
+
+def _packed_sets(sets: list[bytes]) -> dict[str, str]:
+    """As slime reads them: base64 of int32, with an offset for each token and one for the end."""
+    offsets = np.array([0, *accumulate(len(ids) // 4 for ids in sets)], "<i4")
+    return {
+        "top_p_token_ids": base64.b64encode(b"".join(sets)).decode(),
+        "top_p_token_offsets": base64.b64encode(offsets.tobytes()).decode(),
+    }
 
 
 def _spans(version_starts: list[tuple[str, int]], num_tokens: int) -> list[dict[str, Any]]:

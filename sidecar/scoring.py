@@ -41,54 +41,64 @@ def require_task(task: Task, method: str, *kinds: str) -> None:
         )
 
 
-class Scoring:
-    """`run` returns the last report of each submission."""
+class Job(NamedTuple):
+    submissions: list[Submission]
+    read: Callable[[list[Progress]], Any]  # the call's result, from each submission's last report
 
-    def __init__(
-        self, spec: Spec, reader: PromptReader, run: Callable[[list[Submission]], list[Progress]]
-    ) -> None:
-        self._task, self._reader, self._run_all = spec.task, reader, run
+    def finish(self, reports: list[Progress]) -> Any:
+        for report in reports:
+            if report.finish_reason and report.finish_reason["type"] == "abort":
+                raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
+        if len(versions := {report.weight_version for report in reports}) > 1:
+            warn(f"the scores of one call come from the weight versions {sorted(versions)}")
+        return self.read(reports)
+
+
+class Scoring:
+    def __init__(self, spec: Spec, reader: PromptReader) -> None:
+        self._task, self._reader = spec.task, reader
         self._is_encoder = isinstance(spec, EncoderSpec)
 
-    def encode(self, prompt: Any, input_ids: Any) -> Any:
+    def encode(self, prompt: Any, input_ids: Any) -> Job:
         require_task(self._task, "encode", "embed", "classify")
         sequences = self._read(prompt=prompt, input_ids=input_ids)
-        replies = []
-        for row, report in zip(sequences.rows, self._run(sequences), strict=True):
-            meta_info = {
-                "id": report.rid,
-                "prompt_tokens": len(row),
-                "cached_tokens": report.cached_tokens,
-                "weight_version": report.weight_version,
-            }
-            replies.append({"embedding": list(report.scores or ()), "meta_info": meta_info})
-        return sequences.shaped(replies)
+        return self._job(
+            sequences, lambda reports: sequences.shaped([*map(_encoded, sequences.rows, reports)])
+        )
 
-    def reward(self, texts: Any, conversations: Any, input_ids: Any, label: Any) -> Any:
+    def reward(self, texts: Any, conversations: Any, input_ids: Any, label: Any) -> Job:
         require_task(self._task, "reward", "classify")
         index = self._label_index(label)
         sequences = self._read(texts=texts, conversations=conversations, input_ids=input_ids)
-        return sequences.shaped([logits[index] for logits in self._scores(sequences)])
+        return self._job(
+            sequences, lambda reports: sequences.shaped([_scores(each)[index] for each in reports])
+        )
 
     def score(
         self, query: Any, items: Any, label_ids: Any, apply_softmax: bool, item_first: bool
-    ) -> ScoreResult:
+    ) -> Job:
         require_task(self._task, "score", "generate", "classify")
-        sequences = self._read(**self._joined(query, items, item_first))
-        if self._task.kind == "classify":
-            if label_ids is not None:
-                raise RequestError("a classifier has its own labels; leave label_token_ids out")
-            scores = [_softmax(row) if apply_softmax else row for row in self._scores(sequences)]
-        else:
+        sequences, options = self._read(**self._joined(query, items, item_first)), None
+        if self._task.kind == "generate":
             labels = tuple(self._reader.token_ids("label_token_ids", label_ids))
             if not labels:
                 raise RequestError("label_token_ids is empty")
-            reports = self._run(sequences, [LogprobOptions(token_ids=labels)] * len(sequences.rows))
-            logprobs = [[each for each, _ in report.alternatives[0].named] for report in reports]
-            scores = [_softmax(row) if apply_softmax else [*map(math.exp, row)] for row in logprobs]
-        return ScoreResult(scores, sum(map(len, sequences.rows)))
+            options = [LogprobOptions(token_ids=labels)] * len(sequences.rows)
+        elif label_ids is not None:
+            raise RequestError("a classifier has its own labels; leave label_token_ids out")
 
-    def logprobs(self, input_ids: Any, start: Any, temperature: Any) -> Any:
+        def scores(report: Progress) -> list[float]:
+            row = [each for each, _ in report.alternatives[0].named] if options else _scores(report)
+            if apply_softmax:
+                return _softmax(row)
+            return [*map(math.exp, row)] if options else row
+
+        num_tokens = sum(map(len, sequences.rows))
+        return self._job(
+            sequences, lambda reports: ScoreResult([*map(scores, reports)], num_tokens), options
+        )
+
+    def logprobs(self, input_ids: Any, start: Any, temperature: Any) -> Job:
         require_task(self._task, "logprobs", "generate")
         sequences = _Sequences(*self._reader.rows("input_ids", input_ids))
         count, options = len(sequences.rows), []
@@ -106,7 +116,11 @@ class Scoring:
             params = parse_sampling_params({"temperature": scale}, 1, frozenset())
             before = integer("start", first, 1, len(row)) - 1
             options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
-        return sequences.shaped([each.prompt_logprobs for each in self._run(sequences, options)])
+        return self._job(
+            sequences,
+            lambda reports: sequences.shaped([each.prompt_logprobs for each in reports]),
+            options,
+        )
 
     def _read(self, **forms: Any) -> _Sequences:
         given = [(name, value) for name, value in forms.items() if value is not None]
@@ -168,12 +182,12 @@ class Scoring:
             )
         return labels.index(label)
 
-    def _scores(self, sequences: _Sequences) -> list[list[float]]:
-        return [report.scores or [] for report in self._run(sequences)]
-
-    def _run(
-        self, sequences: _Sequences, options: Sequence[LogprobOptions] | None = None
-    ) -> list[Progress]:
+    def _job(
+        self,
+        sequences: _Sequences,
+        read: Callable[[list[Progress]], Any],
+        options: Sequence[LogprobOptions] | None = None,
+    ) -> Job:
         wants_next_token = bool(options and options[0].token_ids)
         params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
         call, submissions = uuid.uuid4().hex, []
@@ -188,13 +202,21 @@ class Scoring:
                     segments=sequences.segments[index] if sequences.segments else None,
                 )
             )
-        reports = self._run_all(submissions)
-        for report in reports:
-            if report.finish_reason and report.finish_reason["type"] == "abort":
-                raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
-        if len(versions := {report.weight_version for report in reports}) > 1:
-            warn(f"the scores of one call come from the weight versions {sorted(versions)}")
-        return reports
+        return Job(submissions, read)
+
+
+def _scores(report: Progress) -> list[float]:
+    return list(report.scores or ())
+
+
+def _encoded(row: array, report: Progress) -> dict[str, Any]:
+    meta_info = {
+        "id": report.rid,
+        "prompt_tokens": len(row),
+        "cached_tokens": report.cached_tokens,
+        "weight_version": report.weight_version,
+    }
+    return {"embedding": _scores(report), "meta_info": meta_info}
 
 
 def _is_conversation(value: Any) -> bool:

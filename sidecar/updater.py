@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from sidecar.config import EngineConfig
 from sidecar.core import Core
-from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError, name_some
+from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes, gib
 from sidecar.models.family import check_same_computation, read_spec
 from sidecar.options import parse_options
@@ -19,12 +19,12 @@ from sidecar.runner.setup import Setup
 from sidecar.transport import CoreThread
 from sidecar.weights.bucket import unflatten
 from sidecar.weights.checkpoint import Checkpoint
-from sidecar.weights.matching import find_model, match_tensors
+from sidecar.weights.matching import match_module
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import UNCHANGED, Update, draining
+from sidecar.weights.update import Update, before_any_write, draining
 
 _BUCKET = "flattened_bucket"
 
@@ -45,7 +45,7 @@ class Updater:
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
         if load_format == _BUCKET:
-            with _before_any_write():
+            with before_any_write():
                 given = unflatten(given)
             if not given:
                 if version is not None:
@@ -55,16 +55,16 @@ class Updater:
             return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with _before_any_write():
+        with before_any_write():
             module = ModuleTensors(model, bucket_bytes)
         with module.keeping_peers_going():
-            with _before_any_write():
+            with before_any_write():
                 self._match(module)
             return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
         _check_format(load_format, "auto")
-        with _before_any_write():
+        with before_any_write():
             checkpoint = Checkpoint(path)
             ours, overrides = self._setup.spec, self._config.model_overrides
             is_embedding = ours.task.kind == "embed"
@@ -87,7 +87,7 @@ class Updater:
     ) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
         _check_format(load_format, _BUCKET)
-        with _before_any_write():
+        with before_any_write():
             group, announced = self._group(group_name), parse_announcement(*announcement)
             num_bytes = sum(each.num_bytes for each in announced)
             if num_bytes > 2 * self._layout.numel * torch.float64.itemsize + 2**30:
@@ -99,19 +99,21 @@ class Updater:
                 tensors = list(tensors)
         return self.from_tensors(tensors, None, is_partial, version)
 
-    def join_group(self, **arguments: Any) -> None:
+    def join_group(self, arguments: dict[str, Any]) -> str:
         options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
         self._core.call(Core.state)  # refuses after a shutdown
         name = options.group_name
         if name in self._groups and not self._groups[name].is_closed:
             raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
         self._groups[name] = PeerGroup(options, self._setup.device)
+        return f"joined the group {name!r}"
 
-    def leave_group(self, name: str) -> None:
+    def leave_group(self, name: str) -> str:
         """A group that a timeout has closed may still be left."""
         if name not in self._groups:
             raise _no_such_group(name)
         self._groups.pop(name).close()
+        return f"left the group {name!r}"
 
     def leave_all_groups(self) -> None:
         for name in list(self._groups):
@@ -138,16 +140,7 @@ class Updater:
             return weights.tensors[name][:count].tolist()
 
     def _match(self, module: ModuleTensors) -> None:
-        prefix = find_model(module, self._names)
-        module.wanted = match_tensors(module.sources, prefix, self._names)
-        outside = [path for path in module.sources if not path.startswith(prefix)]
-        if outside and self._setup.spec.task.kind == "embed":  # such as a projection after pooling
-            raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
-        if config := module.configs.get(prefix):
-            try:
-                check_same_computation(self._setup.spec, config)
-            except ConfigError as problem:
-                raise WeightUpdateError(str(problem)) from None
+        match_module(module, self._setup.spec, self._names)
 
     def _apply(self, write: Any, is_partial: bool, version: Any) -> str:
         label = None if version is None else str(version)
@@ -164,14 +157,6 @@ class Updater:
         if name not in self._groups or self._groups[name].is_closed:
             raise _no_such_group(name)
         return self._groups[name]
-
-
-@contextmanager
-def _before_any_write() -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, WeightUpdateError) as problem:
-        raise WeightUpdateError(f"{problem}. {UNCHANGED}") from problem.__cause__
 
 
 def _check_format(load_format: Any, *known: str) -> None:

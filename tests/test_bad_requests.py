@@ -65,7 +65,7 @@ BAD_PARAMS = [
     ({"stop": ""}, "stop="),
     ({"stop": [1]}, "stop="),
     ({"max_tokens": 5}, "'max_tokens'; did you mean 'max_new_tokens'"),
-    ({"regex": "a+"}, "unsupported sampling parameter 'regex'"),
+    ({"stop_regex": "a+"}, "unsupported sampling parameter 'stop_regex'"),
 ]
 
 

@@ -57,7 +57,7 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         engine.release_memory_occupation()
         tiny = tiny.trained(step)
         engine.resume_memory_occupation()
-        with engine._core.borrow() as core:
+        with engine._backend.core.borrow() as core:
             for slab in core.replica.runner.decoder.slabs:
                 slab.fill_(torch.nan)
             torch.cuda.synchronize()

@@ -79,10 +79,10 @@ def test_ctrl_c_ends_the_call_and_leaves_the_engine_usable(engine, tiny, monkeyp
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     launch, steps = Runner.launch, iter(range(10**6))
 
-    def interrupt_once(runner, batch):
+    def interrupt_once(runner, *arguments):
         if next(steps) == 5:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return launch(runner, batch)
+        return launch(runner, *arguments)
 
     monkeypatch.setattr(Runner, "launch", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
@@ -116,12 +116,12 @@ def test_shutdown_fails_unfinished_and_later_calls(engine):
     ):
         with pytest.raises(sidecar.EngineStateError, match="shut down"):
             call()
-    assert not engine._core._thread.is_alive()
+    assert not engine._backend.core._thread.is_alive()
 
 
 def test_a_forgotten_engine_stops_but_not_before_its_stream(tiny):
     engine = sidecar.Engine(tiny.path, device="cpu")
-    stream, thread = engine.generate("a", GREEDY, stream=True), engine._core._thread
+    stream, thread = engine.generate("a", GREEDY, stream=True), engine._backend.core._thread
     del engine
     gc.collect()
     assert len(list(stream)) == 8

@@ -122,7 +122,7 @@ def test_a_failed_resume_rolls_back_and_can_be_retried(engine, tiny, monkeypatch
 
 def test_resume_takes_a_smaller_pool_when_the_trainer_has_grown(engine, tiny, monkeypatch):
     engine.release_memory_occupation(["kv_cache"])
-    footprint = engine._setup.footprint()
+    footprint = engine._backend.setup.footprint()
     free = footprint.per_seat_state + footprint.activations
     monkeypatch.setattr("sidecar.runner.replica.free_bytes", lambda device: free)
     with pytest.raises(sidecar.EngineStateError, match="not enough memory for kv_cache"):
@@ -144,7 +144,7 @@ def test_release_and_shutdown_free_cpu_memory(start_on_cpu, tinies):
     weight_bytes, process = 2 * 300_000 * 64 * 4, psutil.Process()
     for give_back in (engine.release_memory_occupation, engine.shutdown):
         engine.resume_memory_occupation()
-        with engine._core.borrow() as core:
+        with engine._backend.core.borrow() as core:
             core.weights.fill_randomly()
         before = process.memory_info().rss
         give_back()
@@ -239,7 +239,7 @@ def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypat
     monkeypatch.setattr("sidecar.runner.paged._COPY_BYTES", 20_000)  # two pages of those
     tiny = tinies("llama", num_hidden_layers=3)
     engine = start(tiny, enable_memory_saver=True)
-    with engine.handover(tiny.model), engine._core.borrow() as core:
+    with engine.handover(tiny.model), engine._backend.core.borrow() as core:
         assert [len(slab) for slab in core.replica.runner.decoder.slabs] == [2, 1]
     params = {"n": 6, "max_new_tokens": 20}
     for reply in engine.generate(None, params, random_prompt(37), return_logprob=True):

@@ -17,7 +17,7 @@ PROMPTS = [random_prompt(37), random_prompt(37), random_prompt(50, seed=1)]
 
 def advance(engine, steps):
     """Run a paused engine for exactly so many steps, whatever the threads' timing."""
-    with engine._core.borrow() as core:
+    with engine._backend.core.borrow() as core:
         core.queue_arrivals()
         for _ in range(steps):
             core.step()
@@ -45,7 +45,9 @@ def test_running_preempted_and_unstarted_requests_abort_with_what_they_have(star
     engine = start(tiny, max_running_requests=1)
     stream = begin(engine, 3, [random_prompt(20, seed) for seed in range(2)], rid="call")
     engine.pause_generation("retract")
-    with engine._core.borrow() as core:  # another request takes the seat of the preempted one
+    with (
+        engine._backend.core.borrow() as core
+    ):  # another request takes the seat of the preempted one
         preempted = core.scheduler.waiting.pop(1)
         core.step()
         core.pause("in_place")
@@ -140,7 +142,7 @@ def test_retracted_requests_meet_a_smaller_pool(engine, tiny, monkeypatch):
     stream = begin(engine, 6, [random_prompt(20), random_prompt(100)])
     unstarted = engine.generate(None, PARAMS, [random_prompt(100)], stream=True)
     engine.release_memory_occupation(["kv_cache"])
-    footprint = engine._setup.footprint()
+    footprint = engine._backend.setup.footprint()
     free = footprint.per_seat_state + footprint.activations + 6 * footprint.page
     monkeypatch.setattr("sidecar.runner.replica.free_bytes", lambda device: free)
     with pytest.warns(UserWarning, match="to 80 tokens"):

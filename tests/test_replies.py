@@ -149,9 +149,9 @@ def test_the_progress_bar_shows_before_any_sample_has_finished(cpu_engine, monke
     monkeypatch.setattr("sidecar.call._PROGRESS_BAR_DELAY_S", 0.01)
     launch = Runner.launch
 
-    def launch_once_shown(runner, batch):
+    def launch_once_shown(runner, *arguments):
         assert is_shown.wait(60)
-        return launch(runner, batch)
+        return launch(runner, *arguments)
 
     monkeypatch.setattr(Runner, "launch", launch_once_shown)
     assert len(cpu_engine.generate("a", GREEDY | {"n": 3})) == 3

@@ -1,4 +1,4 @@
-"""The twin of `sampling`. It uses the same noise, so it draws the same tokens."""
+"""The twins of `sampling` and `nucleus`. With the same noise, they draw the same tokens."""
 
 import math
 
@@ -33,7 +33,7 @@ def sample(
     rows = list(zip(seats.tolist(), positions.tolist(), settings, strict=True))
     for row_logits, (seat, position, setting) in zip(adjusted, rows, strict=True):
         if setting.is_adjusted:
-            _adjust(row_logits, state.offsets[seat], state.marks[seat], position, setting)
+            _adjust(row_logits, state, seat, position, setting)
 
     tops, tokens = adjusted.max(1)
     is_finite = tops.isfinite() & ~logprobs[:, 0].isnan()
@@ -55,18 +55,45 @@ def sample(
             state.marks[seat, token] |= SEEN | GENERATED
 
 
+def nucleus(
+    logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, state: SamplingState
+) -> tuple[torch.Tensor, torch.Tensor]:
+    words, log_shares = [], []
+    for raw, seat, position in zip(logits.float(), seats.tolist(), positions.tolist(), strict=True):
+        setting, adjusted = Settings(*state.settings[seat].tolist()), raw.clone()
+        if setting.is_adjusted:
+            _adjust(adjusted, state, seat, position, setting)
+        is_kept = (adjusted >= _least_kept(adjusted, setting)) & (adjusted > -math.inf)
+        log_shares.append((raw / (setting.temperature or 1.0)).log_softmax(0)[is_kept].logsumexp(0))
+        bits = functional.pad(is_kept.int(), (0, -len(raw) % 32)).view(-1, 32)
+        words.append((bits << torch.arange(32, device=raw.device)).sum(1).int())
+    return torch.stack(words), torch.stack(log_shares)
+
+
+def _least_kept(logits: torch.Tensor, setting: Settings) -> torch.Tensor:
+    ranked = logits.sort(descending=True).values
+    if setting.temperature == 0 or not ranked[0].isfinite():
+        return ranked[0]
+    if 0 < setting.top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[int(setting.top_k) - 1]]
+    weights = ((ranked - ranked[0]).double() / setting.temperature).exp()
+    is_kept = weights >= setting.min_p
+    if setting.top_p < 1:
+        is_kept &= weights.cumsum(0) - weights < setting.top_p * weights.sum()
+    return ranked[max(int(is_kept.sum()), 1) - 1]
+
+
 def _adjust(
-    logits: torch.Tensor,
-    offsets: torch.Tensor,
-    marks: torch.Tensor,
-    position: int,
-    setting: Settings,
+    logits: torch.Tensor, state: SamplingState, seat: int, position: int, setting: Settings
 ) -> None:
+    offsets, marks = state.offsets[seat], state.marks[seat]
     penalty = setting.repetition_penalty
     penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
     logits.copy_(torch.where((marks & SEEN) != 0, penalised, logits) + offsets)
     if position < setting.min_position:
         logits.masked_fill_((marks & STOP) != 0, -math.inf)
+    bits = state.allowed[seat, :, None] >> torch.arange(32, device=logits.device) & 1
+    logits.masked_fill_(bits.flatten()[: len(logits)] == 0, -math.inf)
 
 
 def _draw_truncated(

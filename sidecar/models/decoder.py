@@ -52,9 +52,12 @@ class Decoder:
         self._weights = weights
         self._rope = rope_table(spec, context_length, self._norm.dtype).to(self._norm.device)
 
+    def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        return functional.embedding(token_ids, self._embed_tokens)
+
     def forward(
         self,
-        token_ids: torch.Tensor,
+        x: torch.Tensor,
         positions: torch.Tensor,
         slots: torch.Tensor,
         kv: Sequence[torch.Tensor],
@@ -62,7 +65,6 @@ class Decoder:
     ) -> torch.Tensor:
         """Write the tokens' keys and values to their `slots`, and return their hidden states."""
         ops, eps = self.ops, self.spec.norm_eps
-        x = functional.embedding(token_ids, self._embed_tokens)
         # An fp32 residual costs little, and keeps our rounding out of the gap to the trainer.
         residual = torch.zeros_like(x, dtype=torch.float32)
         for layer, cache, window in zip(self._layers, kv, self.spec.windows, strict=True):

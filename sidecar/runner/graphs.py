@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, for a ladder of batch sizes."""
+"""CUDA graphs of a decode step's forward pass, for a ladder of batch sizes."""
 
 import bisect
 from collections.abc import Callable
@@ -52,9 +52,10 @@ class DecodeGraphs:
         graph.capture_end()
         self._graphs[rows] = graph
 
-    def replay(self, rows: int, arrays: Arrays) -> None:
+    def replay(self, rows: int, arrays: Arrays) -> Inputs:
         self._load(arrays)
         self._graphs[rows].replay()
+        return unpack(self._inputs, arrays)
 
     def drop(self) -> None:
         self._graphs.clear()

@@ -53,10 +53,15 @@ def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> Iterator[Out
         for start in range(0, len(all_rows), BLOCK_ROWS):
             rows = all_rows[start : start + BLOCK_ROWS]
             requests = [samplers[row] for row in rows]
-            scales = np.array([each.params.temperature or 1.0 for each in requests], np.float32)
             scaled = logits[to_device(np.array(rows), logits.device)].float()
-            scaled /= to_device(scales, logits.device)[:, None]
+            scaled /= temperatures(requests, logits.device)
             yield OutputAlternatives(requests, _alternatives(scaled.log_softmax(1), options))
+
+
+def temperatures(requests: list[Request], device: torch.device) -> torch.Tensor:
+    """A column of what each request's logits are divided by, for its logprobs."""
+    scales = np.array([[each.params.temperature or 1.0] for each in requests], np.float32)
+    return to_device(scales, device)
 
 
 def score_prompts(

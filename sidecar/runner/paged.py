@@ -44,7 +44,10 @@ class PagedDecoder:
         positions, slots = batch.token_places()
         arrays = {"token_ids": batch.token_ids, "positions": positions, "slots": slots}
         inputs = upload({**arrays, **extra, **plan.arrays}, self._device)
-        hidden = self.forward(inputs["token_ids"], plan, inputs)
+        embedded = self.model.embed(inputs["token_ids"])
+        for first, rows in batch.embedded_spans:
+            embedded[first : first + len(rows)] = to_device(rows, self._device)
+        hidden = self.forward(embedded, plan, inputs)
         if batch.page_copies:
             copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
             for sources, targets in copies.split(self._pages_per_copy, dim=1):
@@ -52,9 +55,9 @@ class PagedDecoder:
                     slab.index_copy_(2, targets, slab.index_select(2, sources))
         return hidden, inputs
 
-    def forward(self, token_ids: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
+    def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         attend = partial(plan.attend, inputs)
-        return self.model.forward(token_ids, inputs["positions"], inputs["slots"], self._kv, attend)
+        return self.model.forward(embedded, inputs["positions"], inputs["slots"], self._kv, attend)
 
 
 def _make_backend(setup: Setup, spec: ModelSpec, region: Region) -> AttentionBackend:

@@ -1,5 +1,7 @@
 """Launches a batch on the device and samples from it, without waiting for it."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,11 +11,13 @@ from sidecar.config import PAGE_SIZE
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DecodeGraphs
+from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts
 from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.setup import Setup
 from sidecar.runner.step import SamplingStep, Step
+from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
 from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
@@ -49,18 +53,33 @@ class Runner:
             self._graphs.drop()
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Step:
+    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
+        """`settle` delivers the step before. Guided rows wait for it behind their forward pass."""
         prompt_scores = []
         if isinstance(batch, PrefillBatch):
-            hidden = self._prefill(batch)
+            hidden, inputs = self._prefill(batch)
             prompt_scores = list(score_prompts(hidden, batch.scored_spans, self._model.logits))
+            seats, positions = inputs["seats"], inputs["last_positions"]
         elif isinstance(batch, DecodeBatch):
-            self._launch_decode(batch)
-        samples = to_host(self._samples[: len(batch.samplers)])
-        alternatives = list(score_outputs(self._logits, batch.samplers))
-        return SamplingStep(self._device, batch.samplers, samples, alternatives, prompt_scores)
+            inputs = self._launch_decode(batch)
+            seats, positions = inputs["seats"], inputs["positions"]
+        requests, state, ops = batch.samplers, self.sampler.state, self._model.ops
+        logits, samples = self._logits[: len(requests)], self._samples[: len(requests)]
+        guidance: AbstractContextManager[None] = nullcontext()
+        if any(request.is_guided for request in requests):
+            settle()
+            mask_by_grammars(requests, state)
+            guidance = processed(requests, logits, samples)
+        top_p_sets = find_top_p_sets(ops, requests, logits, seats, positions, state)
+        if requests:
+            with guidance:
+                ops.sample(logits, seats, positions, state, samples)
+        alternatives = list(score_outputs(logits, requests))
+        return SamplingStep(
+            self._device, requests, to_host(samples), alternatives, prompt_scores, top_p_sets
+        )
 
-    def _prefill(self, batch: PrefillBatch) -> torch.Tensor:
+    def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:
         rows, ranks = np.unique(batch.sampler_rows, return_inverse=True)
         arrays = {
             "last_of_rows": batch.query_lens.cumsum()[rows] - 1,
@@ -74,16 +93,15 @@ class Runner:
             logits = self._logits[: len(ranks)]
             row_logits = self._model.logits(hidden[inputs["last_of_rows"]])
             torch.index_select(row_logits, 0, inputs["ranks"], out=logits)
-            self._sample(logits, inputs["seats"], inputs["last_positions"])
-        return hidden
+        return hidden, inputs
 
-    def _launch_decode(self, batch: DecodeBatch) -> None:
+    def _launch_decode(self, batch: DecodeBatch) -> Inputs:
         rows = self._graphs.size_for(len(batch.seats)) if self._graphs else None
         arrays, plan = self._decode_inputs(batch, rows)
         if self._graphs and rows:
-            self._graphs.replay(rows, arrays)
-        else:
-            self._decode(plan, upload(arrays, self._device))
+            return self._graphs.replay(rows, arrays)
+        self._decode(plan, inputs := upload(arrays, self._device))
+        return inputs
 
     def _decode_inputs(self, batch: DecodeBatch, graph_rows: int | None) -> tuple[Arrays, Plan]:
         plan = self.decoder.attention.plan_decode(batch, graph_rows)
@@ -98,13 +116,8 @@ class Runner:
 
     def _decode(self, plan: Plan, inputs: Inputs) -> None:
         token_ids = self.sampler.state.last_tokens.index_select(0, inputs["seats"])
-        hidden = self.decoder.forward(token_ids, plan, inputs)
-        logits = self._model.logits(hidden, out=self._logits[: len(hidden)])
-        self._sample(logits, inputs["seats"], inputs["positions"])
-
-    def _sample(self, logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor) -> None:
-        out = self._samples[: len(logits)]
-        self._model.ops.sample(logits, seats, positions, self.sampler.state, out)
+        hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
+        self._model.logits(hidden, out=self._logits[: len(hidden)])
 
     def _padding_batch(self) -> DecodeBatch:
         """A step that touches only the scratch page and the spare seat."""

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from sidecar.kernels.sampling_state import GENERATED, SEEN, STOP, SamplingState, Settings
+from sidecar.kernels.sampling_state import GENERATED, SEEN, STOP, SamplingState, Settings, words_for
 from sidecar.memory.region import Region
 from sidecar.runner.transfer import to_device
 from sidecar.scheduler.request import Request
 
-STATE_BYTES_PER_TOKEN = 5  # of the vocabulary, for each seat
+
+def state_bytes_per_seat(vocab_size: int) -> int:
+    return 5 * vocab_size + 4 * words_for(vocab_size)
 
 
 class Sampler:
@@ -26,12 +28,12 @@ class Sampler:
             last_tokens=region.empty(rows, dtype=torch.int32),
             offsets=region.empty(rows, vocab_size, dtype=torch.float32),
             marks=region.empty(rows, vocab_size, dtype=torch.uint8),
+            allowed=region.empty(rows, words_for(vocab_size), dtype=torch.int32),
         )
         self.reset()
 
     def reset(self) -> None:
         """Fresh memory holds garbage. Only the spare seat is read before `seat` has filled it."""
-        self.state.settings.zero_()
         self.state.last_tokens.zero_()
 
     def seat(self, requests: list[Request]) -> None:
@@ -52,7 +54,7 @@ class Sampler:
             counts = Counter(request.tokens[request.prompt_len :])
             cells[GENERATED] += [row + token for token in counts]
             if params.repetition_penalty != 1:
-                cells[SEEN] += [row + token for token in set(request.tokens)]
+                cells[SEEN] += [row + token for token in set(request.known_tokens)]
             if params.min_new_tokens:
                 cells[STOP] += [row + token for token in params.stop_token_ids]
             offsets |= {row + token: bias for token, bias in params.logit_bias.items()}
@@ -61,6 +63,7 @@ class Sampler:
                 offsets[row + token] = offsets.get(row + token, 0.0) - charge
 
         seats = self._ints([request.seat for request in requests])
+        self.state.allowed.index_fill_(0, seats, -1)
         marks = self.state.marks.index_fill_(0, seats, 0).view(-1)
         for bit, marked in cells.items():
             marks[self._ints(marked)] |= bit
@@ -82,5 +85,7 @@ def _settings(request: Request) -> Settings:
         params.min_p,
         *penalties,
         min_position=min(request.prompt_len - 1 + params.min_new_tokens, request.max_len),
-        is_adjusted=bool(penalties != (1, 0, 0) or params.logit_bias or bans_stops),
+        is_adjusted=bool(
+            penalties != (1, 0, 0) or params.logit_bias or bans_stops or request.matcher
+        ),
     )

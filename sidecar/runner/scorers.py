@@ -1,6 +1,6 @@
 """Runners that give each sequence one vector, and sample nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ class DecoderScorer:
         self._decoder = decoder
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Step:
+    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
         assert isinstance(batch, PrefillBatch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
@@ -33,7 +33,7 @@ class EncoderScorer:
         self._model, self._device = model, device
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> Step:
+    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
         requests = sorted(batch.samplers, key=lambda request: -request.prompt_len)
         scores = torch.cat([self._score(run) for run in _runs_of_similar_length(requests)])
         return ScoringStep(self._device, requests, to_host(scores))

@@ -15,7 +15,7 @@ from sidecar.models.family import Spec
 from sidecar.models.spec import ModelSpec
 from sidecar.models.task import LAST_TOKEN
 from sidecar.runner.logprobs import BLOCK_ROWS
-from sidecar.runner.sampler import STATE_BYTES_PER_TOKEN
+from sidecar.runner.sampler import state_bytes_per_seat
 from sidecar.scheduler.pages import pages_for
 
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
@@ -67,7 +67,8 @@ class Setup:
         num_logits = spec.vocab_size if self.generates else 0
         return Footprint(
             page=2 * spec.num_layers * spec.num_kv_heads * PAGE_SIZE * spec.head_dim * size,
-            per_seat_state=(self.num_seats + 1) * num_logits * (STATE_BYTES_PER_TOKEN + size),
+            per_seat_state=(self.num_seats + 1)
+            * (state_bytes_per_seat(num_logits) + num_logits * size),
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )
 

@@ -9,6 +9,7 @@ import torch
 from sidecar.errors import RequestError
 from sidecar.messages import FinishReason
 from sidecar.runner.logprobs import OutputAlternatives, PromptScores
+from sidecar.runner.top_p_sets import TopPSets
 from sidecar.scheduler.request import Request
 
 _Outcomes = Iterator[tuple[Request, FinishReason | None]]
@@ -52,6 +53,7 @@ class SamplingStep(Step):
 
     alternatives: list[OutputAlternatives] = field(default_factory=list)
     prompt_scores: list[PromptScores] = field(default_factory=list)
+    top_p_sets: TopPSets | None = None
 
     def _deliver(self, weight_version: str) -> _Outcomes:
         for scores in self.prompt_scores:
@@ -59,7 +61,10 @@ class SamplingStep(Step):
         for requests, block in self.alternatives:
             for request, row in zip(requests, block.read(), strict=True):
                 request.alternatives.append(row)
-        for request, (token, logprob) in zip(self.requests, self.rows.tolist(), strict=True):
+        samples = self.rows.tolist()
+        if self.top_p_sets:
+            self.top_p_sets.deliver(self.requests, samples)
+        for request, (token, logprob) in zip(self.requests, samples, strict=True):
             if request.finish_reason:
                 continue  # it met a stop token while this step was already on its way
             if not math.isfinite(logprob):
@@ -81,10 +86,14 @@ def _deliver_prompt_scores(scores: PromptScores) -> None:
 
 
 def _fail_as_not_finite(request: Request) -> FinishReason:
-    request.sink(
-        RequestError(
-            f"the model's logits for request {request.rid!r} are NaN or infinite; "
-            "its weights have diverged, or its activations overflow this dtype"
-        )
+    problem = (
+        f"the model's logits for request {request.rid!r} are NaN or infinite; "
+        "its weights have diverged, or its activations overflow this dtype"
     )
+    if request.is_guided:
+        problem = (
+            f"request {request.rid!r} has no token to sample: its grammar, logit processor, "
+            "logit_bias and min_new_tokens together allow none, or its logits are NaN or infinite"
+        )
+    request.sink(RequestError(problem))
     return {"type": "abort", "message": "the logits were not finite"}

@@ -43,6 +43,7 @@ class PrefillBatch(Batch):
     sampler_rows: np.ndarray  # a group's members all draw from their one row
     page_copies: list[tuple[int, int]]  # (source, target): members' own copies of a last page
     scored_spans: list[PromptSpan]
+    embedded_spans: list[tuple[int, np.ndarray]]  # a first token, and the embeddings from there on
 
 
 @dataclass(slots=True)

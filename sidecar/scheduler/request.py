@@ -1,6 +1,8 @@
 """One sample, from its submission to its last token."""
 
+from array import array
 from collections.abc import Callable
+from typing import Any
 
 from sidecar.messages import Alternatives, FinishReason, LogprobOptions, Progress, Sink, Submission
 
@@ -13,21 +15,30 @@ class Request:
         submission: Submission,
         sink: Sink,
         find_stop_string: Callable[[int], str | None] | None = None,
+        matcher: Any = None,
+        processor: Callable[..., Any] | None = None,
     ) -> None:
         self.rid = submission.rid
         self.parent_rids = submission.parent_rids
         self.segments = submission.segments
+        self.embeds = submission.embeds
         self.params = submission.params
         self.noise_key = submission.noise_key
         self.logprob_options = submission.logprobs or LogprobOptions()
         self.stream = submission.stream
         self.sink = sink
         self._find_stop_string = find_stop_string
+        self.matcher = matcher  # where the output stands in its grammar
+        self.processor = processor
+        self.is_guided = matcher is not None or processor is not None
+        self.returns_top_p_sets = self.params.returns_top_p_sets
 
         self.tokens = submission.prompt[:]  # the prompt, and then the output
         self.prompt_len = len(self.tokens)
         self.logprobs: list[float] = []
         self.alternatives: list[Alternatives] = []
+        self.top_p_sets: list[bytes] = []  # not yet reported
+        self.top_p_bytes = 0
         self.prompt_logprobs: list[float] = []
         self.prompt_alternatives: list[Alternatives] = []
         self.scores: list[float] | None = None
@@ -47,6 +58,11 @@ class Request:
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def known_tokens(self) -> array:
+        """Without the placeholders of a prompt that came as embeddings."""
+        return self.tokens if self.embeds is None else self.tokens[self.prompt_len :]
 
     @property
     def first_unscored(self) -> int | None:
@@ -71,6 +87,8 @@ class Request:
         self.logprobs.append(logprob)
         if token in self.params.stop_token_ids:
             return {"type": "stop", "matched": token}
+        if self.matcher:
+            self.matcher.advance(token)
         if self._find_stop_string:
             stop = self._find_stop_string(token)
             if stop and self.num_generated > self.params.min_new_tokens:
@@ -82,12 +100,14 @@ class Request:
 
     def report(self, weight_version: str) -> None:
         start, self.num_reported = self.num_reported, self.num_generated
+        top_p_sets, self.top_p_sets = self.top_p_sets[: self.num_generated - start], []
         self.sink(
             Progress(
                 rid=self.rid,
                 tokens=self.tokens[self.prompt_len + start :].tolist(),
                 logprobs=self.logprobs[start:],
                 alternatives=self.alternatives[start : self.num_generated],
+                top_p_sets=top_p_sets,
                 prompt_logprobs=[] if start else self.prompt_logprobs,
                 prompt_alternatives=[] if start else self.prompt_alternatives,
                 cached_tokens=self.cached_tokens,

@@ -166,6 +166,8 @@ class Scheduler:
 
     def _match(self, request: Request) -> list[int]:
         """Cached pages, short of the positions whose logits are needed."""
+        if request.embeds is not None:
+            return []
         unscored = request.first_unscored
         limit = len(request.tokens) - 1 if unscored is None else unscored
         return self.pool.match(request.tokens, limit)
@@ -183,7 +185,7 @@ class Scheduler:
     def _seat(self, request: Request, pages: list[int], num_cached_pages: int) -> None:
         request.seat = seat = self._free_seats.pop()
         request.num_published = num_cached_pages
-        request.is_cacheable = self.limits.shares_prefixes
+        request.is_cacheable = self.limits.shares_prefixes and request.embeds is None
         self.running[seat] = request
         self._table[seat, : len(pages)] = pages
         self._num_pages[seat] = len(pages)
@@ -220,7 +222,7 @@ class Scheduler:
 
     def _prefill_batch(self, chunks: list[_Chunk]) -> PrefillBatch:
         samplers: list[Request] = []
-        token_ids, sampler_rows, page_copies, spans = [], [], [], []
+        token_ids, sampler_rows, page_copies, spans, embedded = [], [], [], [], []
         num_tokens = 0
         for row, chunk in enumerate(chunks):
             leader, *followers = chunk.group
@@ -229,6 +231,8 @@ class Scheduler:
                 first = max(unscored, chunk.start)
                 if targets := leader.tokens[first + 1 : chunk.end + 1].tolist():
                     spans.append(PromptSpan(chunk.group, num_tokens + first - chunk.start, targets))
+            if leader.embeds is not None and chunk.start < leader.prompt_len:
+                embedded.append((num_tokens, leader.embeds[chunk.start : chunk.end]))
             num_tokens += chunk.end - chunk.start
             if chunk.end == len(leader.tokens):
                 samplers += chunk.group
@@ -252,6 +256,7 @@ class Scheduler:
             sampler_rows=np.array(sampler_rows, np.int64),
             page_copies=page_copies,
             scored_spans=spans,
+            embedded_spans=embedded,
         )
 
     def _start_decoding(self, seats: np.ndarray) -> None:

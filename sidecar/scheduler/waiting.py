@@ -24,8 +24,8 @@ class WaitingQueue:
         groups: dict[Hashable, list[Request]] = {}
         for request in requests:
             scoring = request.logprob_options if request.first_unscored is not None else None
-            key = (request.tokens.tobytes(), scoring) if self._forms_groups else request
-            groups.setdefault(key, []).append(request)
+            key = (request.tokens.tobytes(), scoring, id(request.embeds))
+            groups.setdefault(key if self._forms_groups else request, []).append(request)
         return groups
 
     def push_back(self, key: Hashable, group: list[Request]) -> None:

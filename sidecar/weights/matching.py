@@ -3,14 +3,29 @@
 import re
 from collections.abc import Collection
 
-from sidecar.errors import WeightUpdateError, name_some
+from sidecar.errors import ConfigError, WeightUpdateError, name_some
+from sidecar.models.family import Spec, check_same_computation
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 
 
-def find_model(module: ModuleTensors, names: Names) -> str:
+def match_module(module: ModuleTensors, spec: Spec, names: Names) -> None:
+    """Tell `module` which tensors to read, or refuse it."""
+    prefix = _find_model(module, names)
+    module.wanted = _match_tensors(module.sources, prefix, names)
+    outside = [path for path in module.sources if not path.startswith(prefix)]
+    if outside and spec.task.kind == "embed":  # such as a projection after pooling
+        raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
+    if config := module.configs.get(prefix):
+        try:
+            check_same_computation(spec, config)
+        except ConfigError as problem:
+            raise WeightUpdateError(str(problem)) from None
+
+
+def _find_model(module: ModuleTensors, names: Names) -> str:
     """The path of the submodule that has most of the engine's tensors."""
     paths, anchor = module.sources, names.parts[0].removeprefix(names.backbone)
     backbones = [path.removesuffix(anchor) for path in paths if f".{path}".endswith(f".{anchor}")]
@@ -36,7 +51,7 @@ def find_model(module: ModuleTensors, names: Names) -> str:
     return winners[0]
 
 
-def match_tensors(paths: Collection[str], prefix: str, names: Names) -> dict[str, str]:
+def _match_tensors(paths: Collection[str], prefix: str, names: Names) -> dict[str, str]:
     """The engine's name for each path. A tensor without one may change what the model computes."""
     matched, unknown = {}, []
     for given in _within(prefix, paths):

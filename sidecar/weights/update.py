@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sidecar.errors import WeightUpdateError, name_some, suggest
+from sidecar.errors import ConfigError, WeightUpdateError, name_some, suggest
 from sidecar.weights.store import WeightStore
 
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -154,6 +154,14 @@ def require_data(name: str, tensor: torch.Tensor) -> None:
         raise WeightUpdateError(f"{name} holds no dense data: it is on 'meta', or sparse")
     if tensor.untyped_storage().nbytes() == 0:
         raise WeightUpdateError(f"{name} has had its storage freed; gather or reload it first")
+
+
+@contextmanager
+def before_any_write() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, WeightUpdateError) as problem:
+        raise WeightUpdateError(f"{problem}. {UNCHANGED}") from problem.__cause__
 
 
 @contextmanager

@@ -43,8 +43,9 @@ def main():
     ops.add_rms_norm(x, floats, x, 1e-6)
     ops.silu_and_mul(x)
     ops.rope_and_store(x, x.new_zeros(2, 1, 2, 16, 128), ints, ints, x, x, x, 1e-6)
-    state = SamplingState(floats, ints.long(), ints, floats, ints.byte())
+    state = SamplingState(floats, ints.long(), ints, floats, ints.byte(), ints)
     ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
+    ops.nucleus(x.new_zeros(4, 151_936), ints, ints, state)
     for dtype, dim, window in [(x.dtype, 128, None), (x.dtype, 256, 9), (torch.float32, 64, 9)]:
         q, kv = torch.zeros(4, 4, dim, dtype=dtype), torch.zeros(2, 1, 2, 16, dim, dtype=dtype)
         tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)

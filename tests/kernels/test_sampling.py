@@ -6,7 +6,8 @@ import torch
 pytest.importorskip("triton")
 
 from sidecar.kernels import sampling
-from sidecar.kernels.sampling_state import SamplingState, Settings
+from sidecar.kernels.nucleus import nucleus
+from sidecar.kernels.sampling_state import SamplingState, Settings, words_for
 from sidecar.kernels.twins import sampling as twin
 
 CASES = [
@@ -35,6 +36,7 @@ def make_state(cases, vocab, device):
         torch.zeros(seats, dtype=torch.int32),
         torch.randn(seats, vocab, generator=generator),
         torch.randint(0, 8, (seats, vocab), generator=generator, dtype=torch.uint8),
+        torch.randint(-(2**31), 2**31, (seats, words_for(vocab)), generator=generator).int(),
     )
     return SamplingState(*(tensor.to(device) for tensor in tensors))
 
@@ -54,6 +56,19 @@ def test_kernel_and_twin_draw_the_same_tokens_and_keep_the_same_state(target, vo
     torch.testing.assert_close(state, twin_state)
 
 
+@pytest.mark.parametrize("vocab", [61, 9000])
+def test_kernel_and_twin_keep_the_same_nucleus_and_draws_fall_within_it(target, vocab):
+    state, seats = make_state(CASES, vocab, target.device), target.ints(range(len(CASES)))
+    logits, out = 2 * target.randn(len(CASES), vocab), torch.empty(len(CASES), 2).to(target.device)
+    words, log_shares = nucleus(logits, seats, seats, state)
+    twin_words, twin_log_shares = twin.nucleus(logits, seats, seats, state)
+    assert words.tolist() == twin_words.tolist()
+    torch.testing.assert_close(log_shares, twin_log_shares, atol=1e-5, rtol=1e-5)
+    sampling.sample(logits, seats, seats, state, out)
+    for row, token in zip(words.tolist(), out[:, 0].int().tolist(), strict=True):
+        assert row[token // 32] >> token % 32 & 1
+
+
 @pytest.mark.parametrize("sample", [sampling.sample, twin.sample], ids=["kernel", "twin"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_row_that_is_not_finite_gives_nan_and_a_valid_token(target, sample, poison):
@@ -61,7 +76,9 @@ def test_a_row_that_is_not_finite_gives_nan_and_a_valid_token(target, sample, po
     logits[1:, 4500] = poison
     seats = target.ints(range(len(CASES)))
     out = torch.empty(len(CASES), 2, device=target.device)
-    sample(logits, seats, seats, make_state(CASES, 9000, target.device), out)
+    state = make_state(CASES, 9000, target.device)
+    (nucleus if sample is sampling.sample else twin.nucleus)(logits, seats, seats, state)
+    sample(logits, seats, seats, state, out)
     assert out[0, 0] == logits[0].argmax()
     assert out[0, 1].isfinite()
     assert out[1:, 1].isnan().all()

@@ -1,0 +1,175 @@
+"""The half of an engine that has the device: in the caller's process, or in a server's worker."""
+
+import os
+import pkgutil
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.core import Core
+from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.memory.residency import parse_tags
+from sidecar.messages import Sink, Submission
+from sidecar.model_files import ModelFiles
+from sidecar.notices import engine_logger, warn
+from sidecar.options import parse_options
+from sidecar.runner.profiler import ProfileOptions
+from sidecar.runner.setup import settle
+from sidecar.scheduler.request import Request
+from sidecar.text.detokenizer import StopWatcher
+from sidecar.text.grammar import Grammars
+from sidecar.transport import CoreThread
+from sidecar.updater import Updater
+from sidecar.version import __version__
+
+_PAUSE_MODES = ("abort", "retract", "in_place")
+
+
+class Backend:
+    """Any thread may call it. Apart from `submit` and `cancel`, it takes and gives plain data."""
+
+    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+        started = time.perf_counter()
+        self._config, self._tokenizer = config, files.tokenizer
+        self._processors = _import_processors(config.custom_logit_processors)
+        self._grammars = Grammars(files.tokenizer, files.spec.vocab_size, files.eos_ids)
+        self.log = engine_logger(config.log_level)
+        self.setup = setup = settle(config, files.spec)
+        self.core = CoreThread(partial(Core, config, setup, files.checkpoint))
+        self.updater = Updater(self.core, config, setup, self.log)
+        self._model_path = config.model_path
+
+        try:
+            capacity = self.state()["max_total_num_tokens"]
+            seconds = time.perf_counter() - started
+            self.log.info(
+                "%s is ready on %s in %s, with %d tokens of KV, after %.1f s",
+                config.model_path, setup.device, setup.dtype, capacity, seconds,
+            )  # fmt: skip
+            if config.max_total_tokens and capacity + PAGE_SIZE <= config.max_total_tokens:
+                warn(f"max_total_tokens is {config.max_total_tokens}, but only {capacity} fit")
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
+        self.log.debug("taking %d samples", len(submissions))
+        requests = [self._new_request(each, sink) for each in submissions]
+        return self.core.post(lambda core: core.submit(requests))
+
+    def cancel(self, sink: Sink) -> None:
+        self.core.post(lambda core: core.cancel(sink))
+
+    def pause(self, mode: str) -> None:
+        if mode not in _PAUSE_MODES:
+            raise RequestError(f"pause mode {mode!r} is not one of {_PAUSE_MODES}")
+        self.core.call(partial(Core.pause, mode=mode))
+
+    def go_on(self) -> None:
+        self.core.call(Core.go_on)
+
+    def abort(self, rid: str | None, abort_all: bool) -> int:
+        if not (abort_all or (isinstance(rid, str) and rid)):
+            raise RequestError("pass a rid as a string, or abort_all=True")
+        return self.core.call(partial(Core.abort, rid=None if abort_all else rid))
+
+    def begin_update(self, selector: str) -> str:
+        if selector != "all":
+            raise RequestError(f"selector must be 'all', not {selector!r}")
+        with self.core.borrow() as core:
+            warning = core.begin_update()
+        if warning:
+            warn(warning)
+        return "the weight update is open"
+
+    def end_update(self, is_partial: bool) -> str:
+        version = self.core.call(lambda core: core.end_update(is_partial))
+        return f"weight version {version} is complete"
+
+    def update_from_disk(self, path: Any, load_format: Any, version: Any) -> tuple[str, int]:
+        message = self.updater.from_disk(path, load_format, version)
+        self._model_path = os.fspath(path)
+        state = self.state()
+        return message, state["num_running_reqs"] + state["num_waiting_reqs"]
+
+    def release(self, tags: Iterable[str] | None) -> None:
+        self.core.call(partial(Core.release, tags=parse_tags(tags)))
+
+    def resume(self, tags: Iterable[str] | None) -> None:
+        if warning := self.core.call(partial(Core.resume, tags=parse_tags(tags))):
+            warn(warning)
+
+    def flush_cache(self) -> tuple[bool, str]:
+        return self.core.call(Core.flush_cache)
+
+    def start_profile(self, arguments: dict[str, Any]) -> None:
+        options = parse_options(arguments, ProfileOptions, "argument", RequestError)
+        self.core.call(lambda core: core.profiler.start(options))
+
+    def stop_profile(self) -> str:
+        return self.core.call(lambda core: core.profiler.stop())
+
+    def probe(self) -> None:
+        self.core.call(Core.probe)
+
+    def state(self) -> dict[str, Any]:
+        return self.core.call(Core.state)
+
+    def info(self) -> dict[str, Any]:
+        setup, state = self.setup, self.state()
+        return msgspec.structs.asdict(self._config) | {
+            "model_path": self._model_path,
+            "is_embedding": not setup.generates,
+            "tokenizer_path": self._config.tokenizer_path or self._config.model_path,
+            "device": str(setup.device),
+            "dtype": str(setup.dtype).removeprefix("torch."),
+            "attention_backend": setup.backend,
+            "context_length": setup.context_length,
+            "max_running_requests": setup.num_seats,
+            "chunked_prefill_size": setup.chunk_tokens,
+            "cuda_graph_max_bs": setup.max_graph_rows,
+            "max_total_num_tokens": state["max_total_num_tokens"],
+            "weight_version": state["weight_version"],
+            "internal_states": [state],
+            "version": __version__,
+        }
+
+    def close(self) -> None:
+        self.core.stop()
+        self.updater.leave_all_groups()
+
+    def _new_request(self, submission: Submission, sink: Sink) -> Request:
+        params, watcher = submission.params, None
+        if params.stop and self._tokenizer:
+            decode = self._tokenizer.decoder_for_stops(params.stop, params.skip_special_tokens)
+            watcher = StopWatcher(decode, submission.prompt_ids, params.stop)
+        matcher = self._grammars.matcher(*grammar) if (grammar := params.grammar) else None
+        return Request(submission, sink, watcher, matcher, self._processor(submission.processor))
+
+    def _processor(self, given: Any) -> Callable[..., Any] | None:
+        if not isinstance(given, str):
+            return given
+        if given not in self._processors:
+            raise RequestError(
+                f"custom_logit_processor {given!r:.60} is not among the names registered at start "
+                f"in custom_logit_processors{suggest(given, self._processors)}"
+            )
+        return self._processors[given]
+
+
+def _import_processors(paths: dict[str, str]) -> dict[str, Callable[..., Any]]:
+    processors = {}
+    for name, path in paths.items():
+        try:
+            found = pkgutil.resolve_name(path)
+            processors[name] = found() if isinstance(found, type) else found
+        except Exception as problem:
+            raise ConfigError(f"cannot load the logit processor {path!r}: {problem!r}") from problem
+        if not callable(processors[name]):
+            raise ConfigError(f"the logit processor {path!r} is not callable")
+    return processors

@@ -1,0 +1,76 @@
+"""The half of an engine that has the tokenizer. It makes calls for a core to serve."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from sidecar.call import Call
+from sidecar.config import EngineConfig
+from sidecar.errors import RequestError, suggest
+from sidecar.holds import Holds
+from sidecar.intake import GenerateArguments, Intake
+from sidecar.messages import Link, Progress, Submission
+from sidecar.model_files import ModelFiles
+from sidecar.prompts import MAX_SAMPLES_PER_CALL, PromptReader
+from sidecar.replies import Reply, ReplyBuilder
+from sidecar.scoring import Job, Scoring, require_task
+from sidecar.sessions import Branch, Sessions
+
+# SGLang's callers often pass these as None, which asks for nothing.
+_UNSUPPORTED_KEYWORDS = ("lora_path", "image_data")
+
+
+class Front:
+    def __init__(
+        self,
+        config: EngineConfig,
+        files: ModelFiles,
+        link: Link,
+        context_length: int,
+        max_samples: int = MAX_SAMPLES_PER_CALL,
+    ) -> None:
+        self._files, self._link = files, link
+        self._is_incremental = config.incremental_streaming_output
+        self.reader = PromptReader(
+            files.tokenizer, files.spec.hf_config, context_length, config.allow_auto_truncate,
+            max_samples,
+        )  # fmt: skip
+        self.holds, self.sessions = Holds(), Sessions()
+        self.scoring = Scoring(files.spec, self.reader)
+        self._intake = Intake(self.reader, self.sessions, files.eos_ids, config.random_seed or 0)
+
+    def generate(self, given: GenerateArguments, is_incremental: bool | None = None) -> Call:
+        require_task(self._files.spec.task, "generate", "generate")
+        submissions, is_batch, branches = self._intake.accept(given)
+        is_incremental = self._is_incremental if is_incremental is None else is_incremental
+        new_shaper = partial(self._new_shaper, is_incremental, branches)
+        return Call(self._link, self.holds, submissions, new_shaper, is_batch=is_batch)
+
+    def score(self, job: Job) -> Call:
+        return Call(
+            self._link, self.holds, job.submissions, lambda _: lambda report: {"last": report},
+            is_batch=True, finish=lambda replies: job.finish([each["last"] for each in replies]),
+        )  # fmt: skip
+
+    def _new_shaper(
+        self, is_incremental: bool, branches: dict[str, Branch], submission: Submission
+    ) -> Callable[[Progress], Reply]:
+        builder = ReplyBuilder(submission, self._files.tokenizer, is_incremental)
+        if (branch := branches.get(submission.rid)) is None:
+            return builder.add
+
+        def add_and_record(progress: Progress) -> Reply:
+            reply = builder.add(progress)
+            if progress.finish_reason:
+                self.sessions.record(branch, submission.rid, submission.prompt, builder.tokens)
+            return reply
+
+        return add_and_record
+
+
+def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None or name not in _UNSUPPORTED_KEYWORDS:
+            known = [field.name for field in dataclasses.fields(GenerateArguments)[:-1]]
+            raise RequestError(f"unsupported argument {name!r}{suggest(name, known)}")

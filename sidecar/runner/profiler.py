@@ -1,0 +1,85 @@
+"""A torch profile of the engine's steps. It records only the thread that starts it: the core's."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import torch
+
+from sidecar.errors import EngineStateError, RequestError
+
+
+class ProfileOptions(msgspec.Struct, kw_only=True):
+    output_dir: str = "."
+    start_step: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 2**31
+    activities: Annotated[list[Literal["CPU", "GPU"]], msgspec.Meta(min_length=1)] | None = None
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class Profiler:
+    def __init__(self, device: torch.device) -> None:
+        self._is_cuda = device.type == "cuda"
+        self._options: ProfileOptions | None = None  # set until the trace is written
+        self._profile: Any = None
+        self._num_steps = 0
+        self._trace = ""
+
+    def start(self, options: ProfileOptions) -> None:
+        if self._options:
+            raise EngineStateError("a profile is running already; call stop_profile()")
+        if options.activities == ["GPU"] and not self._is_cuda:
+            raise RequestError("activities has only GPU, and the engine is on the CPU")
+        try:
+            folder = Path(options.output_dir).expanduser().resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError, RuntimeError) as problem:
+            raise RequestError(f"cannot make output_dir: {problem}") from None
+        self._trace = str(folder / f"sidecar-{time.time_ns()}.trace.json.gz")
+        self._options, self._num_steps = options, 0
+
+    def before_step(self) -> None:
+        if options := self._options:
+            if self._num_steps == options.start_step:
+                self._begin(options)
+            self._num_steps += 1
+
+    def after_step(self) -> None:
+        if self._options and self._num_steps == self._options.start_step + self._options.num_steps:
+            with suppress(OSError):  # `stop` tells of it; the running requests must not fail
+                self._write()
+
+    def stop(self) -> str:
+        """The trace's path, also if `num_steps` has ended the profile by now."""
+        if not self._trace:
+            raise EngineStateError("no profile is running; call start_profile() first")
+        with suppress(OSError):
+            self._write()
+        trace, self._trace = self._trace, ""
+        if not Path(trace).exists():
+            raise EngineStateError(f"no step ran while profiling, or {trace} cannot be written")
+        return trace
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._write()
+
+    def _begin(self, options: ProfileOptions) -> None:
+        kinds = {"CPU": torch.profiler.ProfilerActivity.CPU}
+        kinds |= {"GPU": torch.profiler.ProfilerActivity.CUDA} if self._is_cuda else {}
+        profile = torch.profiler.profile(
+            activities=[kinds[name] for name in kinds if name in (options.activities or kinds)],
+            with_stack=options.with_stack,
+            record_shapes=options.record_shapes,
+        )
+        profile.start()
+        self._profile = profile
+
+    def _write(self) -> None:
+        profile, self._profile, self._options = self._profile, None, None
+        if profile:
+            profile.stop()
+            profile.export_chrome_trace(self._trace)

@@ -1,0 +1,68 @@
+"""The tokens that each draw chose among, and its logprob among them alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sidecar.errors import RequestError
+from sidecar.kernels.ops import Ops
+from sidecar.kernels.sampling_state import SamplingState
+from sidecar.runner.transfer import to_device, to_host
+from sidecar.scheduler.request import Request
+
+MAX_IDS_PER_SAMPLE = 2**24
+
+
+class TopPSets(NamedTuple):
+    """On their way to the host."""
+
+    rows: list[int]  # of the step
+    words: torch.Tensor
+    log_shares: torch.Tensor
+
+    def deliver(self, requests: list[Request], samples: list[list[float]]) -> None:
+        """Give each request its set, and renormalise the logprob in `samples`."""
+        words = self.words.numpy()
+        tokens, logprobs = np.array([samples[row] for row in self.rows]).T
+        cells, shifts = np.divmod(tokens.astype(np.int64), 32)
+        places, bits = (np.arange(len(words)), cells), (1 << shifts).astype(np.int32)
+        # Rounding at the edge of the set may have let a token be drawn from just outside it.
+        outside = np.where(words[places] & bits, -np.inf, logprobs)
+        words[places] |= bits
+        with np.errstate(invalid="ignore"):
+            logprobs = np.minimum(logprobs - np.logaddexp(self.log_shares.numpy(), outside), 0)
+        for row, logprob, ids in zip(self.rows, logprobs.tolist(), _ids(words), strict=True):
+            samples[row][1], request = logprob, requests[row]
+            request.top_p_sets.append(ids)
+            request.top_p_bytes += len(ids)
+            if request.top_p_bytes > 4 * MAX_IDS_PER_SAMPLE:
+                problem = f"the top-p sets of {request.rid!r} hold over {MAX_IDS_PER_SAMPLE} ids"
+                request.sink(RequestError(f"{problem}; lower top_p, or set top_k"))
+
+
+def find_top_p_sets(
+    ops: Ops,
+    samplers: list[Request],
+    logits: torch.Tensor,
+    seats: torch.Tensor,
+    positions: torch.Tensor,
+    state: SamplingState,
+) -> TopPSets | None:
+    rows = [row for row, request in enumerate(samplers) if request.returns_top_p_sets]
+    if not rows:
+        return None
+    if len(rows) < len(samplers):
+        picked = to_device(np.array(rows), logits.device)
+        logits, seats, positions = logits[picked], seats[picked], positions[picked]
+    found = ops.nucleus(logits, seats[: len(rows)], positions[: len(rows)], state)
+    return TopPSets(rows, *map(to_host, found))
+
+
+def _ids(words: np.ndarray) -> list[bytes]:
+    """Most words are empty, so only the others are unpacked."""
+    filled = np.flatnonzero(words != 0)
+    bits = np.flatnonzero(np.unpackbits(words.ravel()[filled].view(np.uint8), bitorder="little"))
+    rows, ids = np.divmod(filled[bits >> 5] * 32 + (bits & 31), words.shape[1] * 32)
+    packed, ends = ids.astype("<i4").tobytes(), (4 * np.bincount(rows).cumsum()).tolist()
+    return [packed[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,99 @@
+"""JSON schemas, regular expressions and EBNF as masks of the next token, through llguidance."""
+
+import functools
+import threading
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.text.tokenizer import Tokenizer
+
+_CACHED_GRAMMARS = 256
+# The compiler recurses along a chain of references, and an overflow would end the process. The
+# longest chain that a grammar's length allows takes about 70 MiB.
+_STACK_BYTES = 512 * 2**20
+# Free whitespace lets a model fill its whole answer with it.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Matcher:
+    """One sample's place in its grammar."""
+
+    def __init__(self, state: Any, executor: Any, vocab_size: int) -> None:
+        self.state, self.executor, self.vocab_size = state, executor, vocab_size
+
+    @property
+    def problem(self) -> str:
+        return self.state.get_error()
+
+    def advance(self, token: int) -> None:
+        self.state.consume_token(token)
+
+
+class Grammars:
+    """Compiles each grammar once, while the caller waits and the core does not."""
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_on_a_deep_stack)
+        self._lock = threading.Lock()
+
+    def matcher(self, kind: str, text: str) -> Matcher:
+        with self._lock:
+            return Matcher(self._compiled(kind, text).deep_copy(), self._executor, self._vocab_size)
+
+    @functools.cached_property
+    def _executor(self) -> Any:
+        from llguidance import LLExecutor
+
+        return LLExecutor()
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        if self._tokenizer is None or not self._eos_ids:
+            raise ValueError("the engine needs a tokenizer and an EOS token for that")
+        return from_tokenizer(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
+
+    def _compile_on_a_deep_stack(self, kind: str, text: str) -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(self._compile, kind, text)
+            finally:
+                threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, kind: Any, text: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits, grammar_from
+
+        try:
+            if kind == "json_schema":
+                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+            else:
+                grammar = grammar_from(kind, text)
+            limits = LLParserLimits(verbose_errors=False)
+            state = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+            state.compute_bitmask()  # shows a grammar that nothing matches
+            if state.is_error():
+                raise ValueError(state.get_error())
+        except ValueError as problem:
+            raise RequestError(f"cannot use this {kind}: {str(problem)[:500]}") from None
+        return state
+
+
+def next_token_masks(matchers: list[Matcher]) -> np.ndarray:
+    """A row of int32 words for each matcher, with a bit set for each token that it allows."""
+    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+    first = matchers[0]
+    masks = allocate_token_bitmask(len(matchers), first.vocab_size)
+    rows = [(matcher.state, row) for row, matcher in enumerate(matchers)]
+    fill_next_token_bitmask_par(first.executor, rows, masks)
+    return masks
