@@ -3,6 +3,8 @@
 The names here and in `sidecar.integrations.trl` and `.deepspeed` are public. All else is private.
 """
 
+from sidecar.client.client import Client
+from sidecar.client.runtime import Runtime
 from sidecar.engine import Engine
 from sidecar.errors import (
     ConfigError,
@@ -14,10 +16,12 @@ from sidecar.errors import (
 from sidecar.version import __version__
 
 __all__ = [
+    "Client",
     "ConfigError",
     "Engine",
     "EngineStateError",
     "RequestError",
+    "Runtime",
     "SidecarError",
     "WeightUpdateError",
     "__version__",

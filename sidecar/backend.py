@@ -114,8 +114,8 @@ class Backend:
     def stop_profile(self) -> str:
         return self.core.call(lambda core: core.profiler.stop())
 
-    def probe(self) -> None:
-        self.core.call(Core.probe)
+    def probe(self) -> bool:
+        return self.core.call(Core.probe)
 
     def state(self) -> dict[str, Any]:
         return self.core.call(Core.state)

@@ -22,6 +22,8 @@ from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Update
 
+NOT_FLUSHED = "the cache was not flushed"
+
 
 class Core:
     def __init__(self, config: EngineConfig, setup: Setup, checkpoint: Checkpoint) -> None:
@@ -84,12 +86,12 @@ class Core:
         self._in_flight = launched
         self.profiler.after_step()
 
-    def probe(self) -> None:
+    def probe(self) -> bool:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
         self._settle()
         is_changing = self.weights.rounds.is_open or self.weights.invalid
         if self._requests or self._is_held or self.replica.memory.released or is_changing:
-            return
+            return False
         reports: list[Progress | Exception] = []
         params = SamplingParams(max_new_tokens=int(self._setup.generates), temperature=0.0)
         self.submit([Request(Submission("health", array("i", [0]), params, 0), reports.append)])
@@ -103,6 +105,7 @@ class Core:
         self._totals = totals
         if isinstance(reports[0], Exception):
             raise StepFault(str(reports[0]))
+        return True
 
     def cancel(self, sink: Sink) -> None:
         """End the requests of a call that no longer listens."""
@@ -139,7 +142,7 @@ class Core:
         self._settle()
         if self._requests and not self._is_held:
             count = len(self._requests)
-            return False, f"the cache was not flushed: {count} requests are unfinished"
+            return False, f"{NOT_FLUSHED}: {count} requests are unfinished"
         self.scheduler.flush_cache()
         return True, "the cache was flushed"
 
@@ -216,6 +219,7 @@ class Core:
             "weight_version": self.weights.version,
             "released_tags": self.replica.memory.released,
             "is_paused": self._is_paused,
+            "is_update_open": self._is_update_open,
             "num_running_reqs": running,
             "num_waiting_reqs": len(self._requests) - running,
             "max_total_num_tokens": self.scheduler.capacity,

@@ -132,10 +132,12 @@ class Engine:
 
     def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
         """`{embedding, meta_info}`, or a list of them. A classifier's embedding is its logits."""
-        return self._front.score(self._scoring.encode(prompt, input_ids)).gather()
+        job = self._scoring.encode(prompt=prompt, input_ids=input_ids)
+        return self._front.score(job).gather()
 
     async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        return await self._front.score(self._scoring.encode(prompt, input_ids)).async_gather()
+        job = self._scoring.encode(prompt=prompt, input_ids=input_ids)
+        return await self._front.score(job).async_gather()
 
     def reward(
         self,
@@ -291,11 +293,8 @@ class Engine:
         If the step raises, the engine stays released.
         """
         self._backend.updater.check_fit(model)  # so that an unfit model fails before the step
-        self.release_memory_occupation()
-        yield
-        self.resume_memory_occupation([WEIGHTS])
-        self.update_weights_from_model(model)
-        self.resume_memory_occupation()
+        with handing_over(self, model):
+            yield
 
     def flush_cache(self) -> FlushResult:
         """Empty the radix cache. This fails, and says so, while requests are under way."""
@@ -330,3 +329,12 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+@contextmanager
+def handing_over(engine: Any, model: torch.nn.Module) -> Iterator[None]:
+    engine.release_memory_occupation()
+    yield
+    engine.resume_memory_occupation([WEIGHTS])
+    engine.update_weights_from_model(model)
+    engine.resume_memory_occupation()

@@ -1,11 +1,14 @@
 """The errors that callers catch."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
 class SidecarError(Exception):
     """The base of all of sidecar's errors."""
+
+    field: str | None = None  # the argument at fault, where one is known by name
 
 
 class ConfigError(SidecarError, ValueError):
@@ -24,7 +27,11 @@ class EngineStateError(SidecarError, RuntimeError):
     """The engine cannot do this now: it is busy, released, short of memory or shut down."""
 
 
-class StepFault(EngineStateError):
+class InternalError(EngineStateError):
+    """A server or its worker met an error that it did not expect."""
+
+
+class StepFault(InternalError):
     """A step raised, which failed every waiting call."""
 
 
@@ -34,8 +41,15 @@ class Unavailable(EngineStateError):
 
 def error_named(kind: str, message: str) -> SidecarError:
     """The error that another process has described."""
-    kinds = (ConfigError, RequestError, WeightUpdateError, StepFault, Unavailable)
-    return {each.__name__: each for each in kinds}.get(kind, EngineStateError)(message)
+    kinds = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)
+    return {each.__name__: each for each in kinds}.get(kind, InternalError)(message)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ConfigError(
+            f"{', '.join(missing)} must be installed: in sidecar's folder, pip install '.[{extra}]'"
+        )
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

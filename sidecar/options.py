@@ -18,10 +18,16 @@ def parse_options(
     given: Mapping[str, Any], kind: type[_Struct], noun: str, error: type[SidecarError]
 ) -> _Struct:
     """Refuse unknown names and bad values by name. `None` asks for the default."""
+
+    def refusal(name: str, message: str) -> SidecarError:
+        problem = error(message)
+        problem.field = str(name)[:100]
+        return problem
+
     fields = kind.__struct_fields__
     for name in given:
         if name not in fields:
-            raise error(f"unsupported {noun} {name!r}{suggest(name, fields)}")
+            raise refusal(name, f"unsupported {noun} {name!r}{suggest(name, fields)}")
     values = {name: _plain(value) for name, value in given.items() if value is not None}
     try:
         return msgspec.convert(values, kind, str_keys=True)
@@ -34,7 +40,7 @@ def parse_options(
             reason = f"use one of {', '.join(map(repr, choices))}"
         elif rest:
             reason += f", at {name}{rest}"
-        raise error(f"bad {noun} {name}={given[name]!r:.80}: {reason}") from None
+        raise refusal(name, f"bad {noun} {name}={given[name]!r:.80}: {reason}") from None
 
 
 def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:

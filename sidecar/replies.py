@@ -20,6 +20,15 @@ def output_logprobs(reply: Reply) -> list[float]:
     return [row[0] for row in reply["meta_info"]["output_token_logprobs"]]
 
 
+def restore_tuples(reply: Reply) -> None:
+    """JSON has made lists of a reply's `(logprob, token, None)`."""
+    for key, rows in reply["meta_info"].items():
+        if key.endswith("_token_logprobs"):
+            rows[:] = map(tuple, rows)
+        elif key.endswith("_logprobs"):
+            rows[:] = [row and [*map(tuple, row)] for row in rows]
+
+
 class ReplyBuilder:
     """Gathers one sample's reports. With `is_incremental`, a reply has only what is new."""
 

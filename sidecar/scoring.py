@@ -59,9 +59,10 @@ class Scoring:
         self._task, self._reader = spec.task, reader
         self._is_encoder = isinstance(spec, EncoderSpec)
 
-    def encode(self, prompt: Any, input_ids: Any) -> Job:
+    def encode(self, **forms: Any) -> Job:
+        """`forms` are the caller's arguments, of which one holds the sequences."""
         require_task(self._task, "encode", "embed", "classify")
-        sequences = self._read(prompt=prompt, input_ids=input_ids)
+        sequences = self._read(**forms)
         return self._job(
             sequences, lambda reports: sequences.shaped([*map(_encoded, sequences.rows, reports)])
         )

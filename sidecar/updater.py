@@ -1,7 +1,7 @@
 """The ways in which weights reach the engine. All end in one `Update`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import Update, before_any_write, draining
+from sidecar.weights.update import UNCHANGED, Update, before_any_write, check_format, draining
 
 _BUCKET = "flattened_bucket"
 
@@ -40,8 +40,16 @@ class Updater:
         self._names = Names(self._layout)
         self._groups: dict[str, PeerGroup] = {}
 
-    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        _check_format(load_format, "direct", _BUCKET)
+    def from_tensors(
+        self,
+        given: Any,
+        load_format: Any,
+        is_partial: bool,
+        version: Any,
+        is_abandoned: Callable[[], bool] = lambda: False,
+    ) -> str:
+        """`is_abandoned` is asked after the wait for earlier requests."""
+        check_format(load_format, "direct", _BUCKET)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
         if load_format == _BUCKET:
@@ -51,8 +59,14 @@ class Updater:
                 if version is not None:
                     self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
+
+        def write(update: Update) -> None:
+            if is_abandoned():  # the sender's tensors may have changed since
+                raise WeightUpdateError(f"the sender has left. {UNCHANGED}")
+            update.apply(given)
+
         with draining(given) if isinstance(given, Iterator) else nullcontext():
-            return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
+            return self._apply(write, is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with before_any_write():
@@ -63,7 +77,7 @@ class Updater:
             return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
-        _check_format(load_format, "auto")
+        check_format(load_format, "auto")
         with before_any_write():
             checkpoint = Checkpoint(path)
             ours, overrides = self._setup.spec, self._config.model_overrides
@@ -86,11 +100,11 @@ class Updater:
         self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
     ) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
-        _check_format(load_format, _BUCKET)
+        check_format(load_format, _BUCKET)
         with before_any_write():
             group, announced = self._group(group_name), parse_announcement(*announcement)
             num_bytes = sum(each.num_bytes for each in announced)
-            if num_bytes > 2 * self._layout.numel * torch.float64.itemsize + 2**30:
+            if num_bytes > self._layout.most_update_bytes:
                 raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
             tensors: Any = group.receive_each(announced)
             if load_format == _BUCKET:
@@ -124,9 +138,16 @@ class Updater:
 
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
+        return self.differing(module.read())
+
+    def differing(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
         with self._core.borrow(waits_for_requests=False) as core:
             weights = core.resident_weights()
-            return [name for name, tensor in module.read() if not weights.holds(name, tensor)]
+            return [
+                given
+                for given, tensor in named_tensors
+                if not ((name := self._names.resolve(given)) and weights.holds(name, tensor))
+            ]
 
     def first_rows(self, given: Any, count: Any) -> list[Any] | None:
         if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
@@ -157,11 +178,6 @@ class Updater:
         if name not in self._groups or self._groups[name].is_closed:
             raise _no_such_group(name)
         return self._groups[name]
-
-
-def _check_format(load_format: Any, *known: str) -> None:
-    if load_format not in (None, *known):
-        raise WeightUpdateError(f"load_format {load_format!r} is not one of {(None, *known)}")
 
 
 def _no_such_group(name: str) -> WeightUpdateError:

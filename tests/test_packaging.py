@@ -35,7 +35,11 @@ def git_url(folder):
 def test_an_install_generates_text(source, tmp_path, tiny, cpu_engine):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, source(tmp_path))
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"sidecar", "rollout_sidecar"}
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {
+        "bin",
+        "sidecar",
+        "rollout_sidecar",
+    }
     program = f"""
 import sidecar, sidecar.kernels.ops, sidecar.integrations.trl, sidecar.integrations.deepspeed
 for module in (sidecar, sidecar.kernels.ops, sidecar.integrations.trl):

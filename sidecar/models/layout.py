@@ -25,3 +25,8 @@ class Layout(NamedTuple):
     @property
     def numel(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters)
+
+    @property
+    def most_update_bytes(self) -> int:
+        """More than any update takes: each tensor twice, in float64, and room to spare."""
+        return 2 * 8 * self.numel + 2**30

@@ -55,6 +55,13 @@ class Tokenizer:
         with self._lock:
             return copy.deepcopy(self._tokenizer)
 
+    def as_files(self) -> dict[str, bytes]:
+        """What transformers would save, by each file's path within the folder."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.for_callers.save_pretrained(folder)
+            files = filter(Path.is_file, Path(folder).rglob("*"))
+            return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
     def encode(
         self, texts: list[Text], max_length: int | None, adds_special_tokens: bool
     ) -> list[Encoded]:
@@ -90,6 +97,19 @@ class Tokenizer:
             spaces_between_special_tokens=space_special,
             clean_up_tokenization_spaces=False,
         )
+
+
+def load_from_files(files: dict[str, bytes]) -> Any:
+    """The transformers tokenizer that `as_files` saved. Code among the files is never run."""
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            if not (file := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
+                raise ConfigError(f"a tokenizer's file has the name {name!r:.80}")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 @contextmanager

@@ -19,6 +19,8 @@ def unflatten(bucket: Any) -> list[tuple[str, torch.Tensor]]:
     """`bucket` and its entries may be dicts or objects. A list has one bucket for each rank."""
     if isinstance(bucket, list | tuple) and len(bucket) == 1:
         (bucket,) = bucket
+    elif isinstance(bucket, list) and not bucket:
+        return []
     if isinstance(bucket, str | bytes):
         raise WeightUpdateError("a serialized bucket is never unpickled; pass the bucket itself")
     flat, entries = _field(bucket, "flattened_tensor"), _field(bucket, "metadata")

@@ -28,11 +28,7 @@ class Update:
         self.written: set[str] = set()
 
     def apply(self, named_tensors: NamedTensors) -> None:
-        items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-        if isinstance(items, torch.Tensor | str | bytes) or not isinstance(items, Iterable):
-            raise WeightUpdateError(
-                f"expected a dict or (name, tensor) pairs, not {type(items).__name__}"
-            )
+        items = pairs_of(named_tensors)
         if isinstance(items, Collection):
             self.apply_whole(lambda: items)
         else:
@@ -114,13 +110,7 @@ class Update:
         return names
 
     def _check_item(self, item: Any) -> str | None:
-        match item:
-            case (str() as given, torch.Tensor() as tensor):
-                pass
-            case (str() as given, other):
-                raise WeightUpdateError(f"{given} is a {type(other).__name__}, not a tensor")
-            case _:
-                raise WeightUpdateError(f"expected a (name, tensor) pair, not {item!r:.60}")
+        given, tensor = check_pair(item)
         store, names = self._store, self._store.names
         name = names.resolve(given)
         if name is None:
@@ -143,6 +133,29 @@ class Update:
                 raise WeightUpdateError(f"{part} comes twice, as {self._given[part]} and {given}")
             self._given[part] = given
         return name
+
+
+def pairs_of(named_tensors: Any) -> Iterable[Any]:
+    items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    if isinstance(items, torch.Tensor | str | bytes) or not isinstance(items, Iterable):
+        raise WeightUpdateError(
+            f"expected a dict or (name, tensor) pairs, not {type(items).__name__}"
+        )
+    return items
+
+
+def check_pair(item: Any) -> tuple[str, torch.Tensor]:
+    match item:
+        case (str() as name, torch.Tensor() as tensor):
+            return name, tensor
+        case (str() as name, other):
+            raise WeightUpdateError(f"{name} is a {type(other).__name__}, not a tensor")
+    raise WeightUpdateError(f"expected a (name, tensor) pair, not {item!r:.60}")
+
+
+def check_format(load_format: Any, *known: str) -> None:
+    if load_format not in (None, *known):
+        raise WeightUpdateError(f"load_format {load_format!r} is not one of {(None, *known)}")
 
 
 def require_data(name: str, tensor: torch.Tensor) -> None:

@@ -1,0 +1,1 @@
+"""The engine's interface, over HTTP."""

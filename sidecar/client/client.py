@@ -1,0 +1,303 @@
+"""The public client of a server."""
+
+import os
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+
+from sidecar.core import NOT_FLUSHED
+from sidecar.engine import FlushResult, handing_over
+from sidecar.errors import EngineStateError, require_extra
+from sidecar.front import refuse_unsupported
+from sidecar.memory.residency import parse_tags
+from sidecar.scoring import ScoreResult
+from sidecar.text.tokenizer import load_from_files
+from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.update import NamedTensors
+
+_Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+class Client:
+    """`Engine`'s methods, errors and warnings, for the server at `url`. Any thread may call it.
+
+    A call that hears nothing for `timeout` seconds raises `EngineStateError`, and its requests end.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 3600,
+        weights_transport: str = "auto",
+    ) -> None:
+        require_extra("client", "httpx")
+        from sidecar.client.connection import Connection
+        from sidecar.client.weights import WeightSender
+
+        self._http = Connection(url, api_key, timeout)
+        self._weights = WeightSender(self._http, weights_transport)
+        self._tokenizer: Any = None
+
+    @property
+    def url(self) -> str:
+        return self._http.url
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: _Params = None,
+        input_ids: Any = None,
+        *,
+        return_logprob: bool | Sequence[bool] = False,
+        logprob_start_len: int | Sequence[int] | None = None,
+        top_logprobs_num: int | Sequence[int] | None = None,
+        token_ids_logprob: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        stream: bool = False,
+        rid: str | Sequence[str] | None = None,
+        input_embeds: Any = None,
+        custom_logit_processor: Any = None,
+        session_params: _Params = None,
+        **unsupported: Any,
+    ) -> Any:
+        fields = _generate_fields(locals())
+        if not stream:
+            return self._http.post("/generate", **fields)
+        events = self._http.events("/generate", **fields)
+        next(events)
+        return events
+
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: _Params = None,
+        input_ids: Any = None,
+        *,
+        return_logprob: bool | Sequence[bool] = False,
+        logprob_start_len: int | Sequence[int] | None = None,
+        top_logprobs_num: int | Sequence[int] | None = None,
+        token_ids_logprob: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        stream: bool = False,
+        rid: str | Sequence[str] | None = None,
+        input_embeds: Any = None,
+        custom_logit_processor: Any = None,
+        session_params: _Params = None,
+        **unsupported: Any,
+    ) -> Any:
+        fields = _generate_fields(locals())
+        if not stream:
+            return await self._http.async_post("/generate", **fields)
+        events = self._http.async_events("/generate", **fields)
+        await anext(events)
+        return events
+
+    def open_session(
+        self, capacity_of_str_len: int | None = None, session_id: str | None = None
+    ) -> str | None:
+        return self._http.post("/open_session", session_id=session_id)
+
+    def close_session(self, session_id: str) -> None:
+        self._http.post("/close_session", session_id=session_id)
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        self._http.post("/pause_generation", mode=mode)
+
+    def continue_generation(self) -> None:
+        self._http.post("/continue_generation")
+
+    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> int:
+        request = self._http.json_request("/abort_request", {"rid": rid, "abort_all": abort_all})
+        return int(self._http.exchange(request).headers["sidecar-aborted"])
+
+    def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
+        return self._http.post("/encode", text=prompt, input_ids=input_ids)
+
+    async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
+        return await self._http.async_post("/encode", text=prompt, input_ids=input_ids)
+
+    def reward(
+        self,
+        texts: Any = None,
+        *,
+        conversations: Any = None,
+        input_ids: Any = None,
+        label: int | str | None = None,
+    ) -> Any:
+        return self._http.post(
+            "/reward", texts=texts, conversations=conversations, input_ids=input_ids, label=label
+        )
+
+    def score(
+        self,
+        query: str | Sequence[int],
+        items: Any,
+        label_token_ids: Sequence[int] | None = None,
+        apply_softmax: bool = False,
+        item_first: bool = False,
+    ) -> ScoreResult:
+        reply = self._http.post(
+            "/v1/score", query=query, items=items, label_token_ids=label_token_ids,
+            apply_softmax=apply_softmax, item_first=item_first,
+        )  # fmt: skip
+        return ScoreResult(reply["scores"], reply["usage"]["prompt_tokens"])
+
+    def logprobs(
+        self,
+        input_ids: Any,
+        start: int | Sequence[int] = 1,
+        temperature: float | Sequence[float] = 1.0,
+    ) -> Any:
+        return self._http.post(
+            "/logprobs", input_ids=input_ids, start=start, temperature=temperature
+        )
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: NamedTensors | torch.nn.Module,
+        load_format: str | None = None,
+        flush_cache: bool = True,
+        *,
+        partial: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str]:
+        return True, self._weights.from_tensors(named_tensors, load_format, partial, weight_version)
+
+    def update_weights_from_model(
+        self,
+        model: torch.nn.Module,
+        *,
+        weight_version: str | None = None,
+        bucket_bytes: int = BUCKET_BYTES,
+    ) -> tuple[bool, str]:
+        return True, self._weights.from_model(model, weight_version, bucket_bytes)
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        load_format: str | None = None,
+        *,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str, int]:
+        """`model_path` is read by the server."""
+        reply = self._http.post(
+            "/update_weights_from_disk", model_path=model_path, load_format=load_format,
+            weight_version=weight_version,
+        )  # fmt: skip
+        return True, reply["message"], reply["num_paused_requests"]
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = "weight_update_group",
+        backend: str = "nccl",
+        *,
+        timeout: float = 600,
+    ) -> tuple[bool, str]:
+        return self._status(
+            "/init_weights_update_group", master_address=master_address, master_port=master_port,
+            rank_offset=rank_offset, world_size=world_size, group_name=group_name, backend=backend,
+            timeout=timeout,
+        )  # fmt: skip
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[str | torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = "weight_update_group",
+        flush_cache: bool = True,
+        load_format: str | None = None,
+        *,
+        partial: bool = False,
+        weight_version: str | None = None,
+    ) -> tuple[bool, str]:
+        return self._status(
+            "/update_weights_from_distributed", names=names, dtypes=[*map(str, dtypes)],
+            shapes=shapes, group_name=group_name, load_format=load_format, partial=partial,
+            weight_version=weight_version,
+        )  # fmt: skip
+
+    def destroy_weights_update_group(
+        self, group_name: str = "weight_update_group"
+    ) -> tuple[bool, str]:
+        return self._status("/destroy_weights_update_group", group_name=group_name)
+
+    def begin_weight_update(self, selector: str = "all") -> tuple[bool, str]:
+        return self._status("/begin_weight_update", selector=selector)
+
+    def end_weight_update(self, *, partial: bool = False) -> tuple[bool, str]:
+        return self._status("/end_weight_update", partial=partial)
+
+    def verify_weights(self, model: torch.nn.Module) -> list[str]:
+        return self._weights.differences(model)
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any] | None:
+        return self._http.post("/get_weights_by_name", name=name, truncate_size=truncate_size)
+
+    def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        self._http.post("/release_memory_occupation", tags=parse_tags(tags))
+
+    def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        self._http.post("/resume_memory_occupation", tags=parse_tags(tags))
+
+    @contextmanager
+    def handover(self, model: torch.nn.Module) -> Iterator[None]:
+        self._weights.check_fit(model)
+        with handing_over(self, model):
+            yield
+
+    def flush_cache(self) -> FlushResult:
+        try:
+            return FlushResult(
+                True, self._http.exchange(self._http.json_request("/flush_cache", {})).text
+            )
+        except EngineStateError as problem:
+            if NOT_FLUSHED not in str(problem):
+                raise
+            return FlushResult(False, str(problem))
+
+    def start_profile(
+        self, output_dir: str | os.PathLike[str] | None = None, **options: Any
+    ) -> None:
+        """`output_dir` lies within the server's `profile_dir`."""
+        self._http.post("/start_profile", output_dir=output_dir, **options)
+
+    def stop_profile(self) -> str:
+        return self._http.post("/stop_profile")["trace"]
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self._http.get("/get_server_info")
+
+    def get_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            files = self._http.get("/get_tokenizer_files")
+            self._tokenizer = load_from_files({name: b64decode(files[name]) for name in files})
+        return self._tokenizer
+
+    def shutdown(self) -> None:
+        """Refuse later calls. The server goes on."""
+        self._http.is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _status(self, path: str, **fields: Any) -> tuple[bool, str]:
+        return True, self._http.post(path, **fields)["message"]
+
+
+def _generate_fields(arguments: dict[str, Any]) -> dict[str, Any]:
+    """From the arguments of `generate`, by name."""
+    fields = {name: value for name, value in arguments.items() if name != "self"}
+    refuse_unsupported(fields.pop("unsupported"))
+    fields["text"] = fields.pop("prompt")
+    return fields

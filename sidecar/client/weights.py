@@ -1,0 +1,162 @@
+"""Sends a trainer's tensors to a server: all of one call in one request, so all or none apply."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import msgspec
+import safetensors.torch
+import torch
+
+from sidecar.client.connection import Connection
+from sidecar.errors import ConfigError, WeightUpdateError
+from sidecar.models.family import Spec, read_spec
+from sidecar.notices import warn
+from sidecar.weights import cuda_ipc, shards
+from sidecar.weights.bucket import unflatten
+from sidecar.weights.matching import match_module
+from sidecar.weights.module import ModuleTensors
+from sidecar.weights.names import Names
+from sidecar.weights.update import (
+    before_any_write,
+    check_format,
+    check_pair,
+    draining,
+    pairs_of,
+    require_data,
+)
+
+_TRANSPORTS = ("auto", "cuda_ipc", "safetensors")
+_UPDATE, _VERIFY = "/update_weights_from_tensor", "/verify_weights"
+_FILE_BYTES = 128 * 2**20  # of tensors on the host at a time
+_CHUNK_BYTES = 2**20
+
+_Pairs = Iterable[tuple[str, torch.Tensor]]
+
+
+class WeightSender:
+    def __init__(self, connection: Connection, transport: str) -> None:
+        if transport not in _TRANSPORTS:
+            raise ConfigError(f"weights_transport {transport!r:.40} is not one of {_TRANSPORTS}")
+        self._connection, self._transport = connection, transport
+
+    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
+        check_format(load_format, "direct", "flattened_bucket")
+        if isinstance(given, torch.nn.Module):
+            return self.from_model(given, version, shards.BUCKET_BYTES)
+        with before_any_write():
+            pairs = unflatten(given) if load_format == "flattened_bucket" else pairs_of(given)
+        options: dict[str, Any] = {"partial": bool(is_partial), "weight_version": _label(version)}
+        if load_format == "flattened_bucket" and not pairs:
+            options["load_format"] = load_format
+        with draining(pairs) if isinstance(pairs, Iterator) else nullcontext():
+            return self._send(_UPDATE, pairs, options)["message"]
+
+    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
+        with before_any_write():
+            module = ModuleTensors(model, bucket_bytes)
+        with module.keeping_peers_going():
+            with before_any_write():
+                self._match(module)
+            with draining(pairs := module.read()):
+                reply = self._send(
+                    _UPDATE, self._at_once(module, pairs), {"weight_version": _label(version)}
+                )
+        module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
+        return reply["message"]
+
+    def differences(self, model: torch.nn.Module) -> list[str]:
+        self._match(module := ModuleTensors(model))
+        with draining(pairs := module.read()):
+            return self._send(_VERIFY, self._at_once(module, pairs), {})
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        self._match(ModuleTensors(model))
+
+    @functools.cached_property
+    def _model(self) -> tuple[Spec, Names]:
+        info = self._connection.get("/get_model_info")
+        files, embeds = info["config_files"], info["task"] == "embed"
+        spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds)
+        return spec, Names(spec.layout())
+
+    @functools.cached_property
+    def _gpu_uuid(self) -> str | None:
+        return self._connection.get("/get_server_args")["gpu_uuid"]
+
+    def _match(self, module: ModuleTensors) -> None:
+        match_module(module, *self._model)
+
+    def _at_once(self, module: ModuleTensors, pairs: _Pairs) -> _Pairs:
+        """Handles need all tensors to exist together. Gathered or merged ones take new memory."""
+        parameters = [each for source in module.sources.values() for each in source.parameters]
+        is_plain = all(len(source.parameters) == 1 for source in module.sources.values())
+        are_there = is_plain and not shards.is_sharded(module.sources)
+        is_wanted = self._transport == "cuda_ipc" or (are_there and self._are_near(parameters))
+        with before_any_write():
+            return list(pairs) if is_wanted else pairs
+
+    def _are_near(self, tensors: Iterable[torch.Tensor]) -> bool:
+        devices = {tensor.device for tensor in tensors}
+        return (
+            self._transport == "auto"
+            and bool(devices)
+            and all(
+                each.type == "cuda" and cuda_ipc.gpu_uuid(each) == self._gpu_uuid
+                for each in devices
+            )
+        )
+
+    def _send(self, path: str, pairs: Any, options: dict[str, Any]) -> Any:
+        if isinstance(pairs, Collection):
+            pairs = list(_checked(pairs))
+            if self._transport == "cuda_ipc":
+                return self._share(path, pairs, options)
+            if self._are_near(tensor for _, tensor in pairs):
+                try:
+                    return self._share(path, pairs, options)
+                except WeightUpdateError as problem:
+                    if cuda_ipc.NOT_SHARED not in str(problem):
+                        raise
+                    warn(f"sending weights as safetensors from now on, which is slower: {problem}")
+                    self._transport = "safetensors"
+        elif self._transport == "cuda_ipc":
+            raise WeightUpdateError("an iterator may reuse its buffer, so CUDA IPC needs a list")
+        return self._connection.upload(path, _files(_checked(pairs)), options)
+
+    def _share(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
+        with before_any_write():
+            handles = cuda_ipc.share_all(pairs)
+        return self._connection.post(path, cuda_ipc_tensors=msgspec.to_builtins(handles), **options)
+
+
+def _label(version: Any) -> str | None:
+    return None if version is None else str(version)
+
+
+def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """What cannot be sent at all. The server checks names, shapes and values."""
+    with before_any_write():
+        for item in items:
+            name, tensor = check_pair(item)
+            require_data(name, tensor)
+            yield name, tensor.detach()
+
+
+def _files(pairs: _Pairs) -> Iterator[bytes]:
+    """Each tensor is copied before the next is taken, as an iterator may reuse its buffer."""
+    held: dict[str, torch.Tensor] = {}
+    num_bytes = 0
+    for name, tensor in pairs:
+        if name in held or num_bytes >= _FILE_BYTES:
+            yield from _file(held)
+            held, num_bytes = {}, 0
+        held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        num_bytes += tensor.nbytes
+    yield from _file(held)
+
+
+def _file(tensors: dict[str, torch.Tensor]) -> Iterator[bytes]:
+    data = safetensors.torch.save(tensors)
+    return (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))

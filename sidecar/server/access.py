@@ -1,0 +1,62 @@
+"""Who may call the server, and with how many bytes."""
+
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sidecar.server.responses import error_response
+from sidecar.server.service import Service
+
+_OPEN_PATHS = ("/health", "/health_generate")
+_TENSOR_PATHS = ("/update_weights_from_tensor", "/verify_weights")
+
+
+def carries_tensors(path: str, headers: Headers) -> bool:
+    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+    return path in _TENSOR_PATHS and media_type == "application/octet-stream"
+
+
+class Access:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, limit = Headers(scope=scope), self._service.options.max_body_bytes
+        name = "max_body_bytes"
+        if carries_tensors(scope["path"], headers):
+            name, limit = "more than this model takes", self._service.most_update_bytes
+        too_large = HTTPException(413, f"the body has over {limit} bytes ({name})")
+        refusal = self._refusal(scope["path"], headers)
+        if not refusal and int(headers.get("content-length", 0)) > limit:
+            refusal = too_large
+        if refusal:
+            return await error_response(refusal)(scope, receive, send)
+        num_received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal num_received
+            message = await receive()
+            num_received += len(message.get("body", b""))
+            if num_received > limit:
+                raise too_large
+            return message
+
+        await self._app(scope, receive_within_limit, send)
+
+    def _refusal(self, path: str, headers: Headers) -> HTTPException | None:
+        key = self._service.options.api_key
+        if path in _OPEN_PATHS:
+            return None
+        if key is None:
+            # Any page that the user has open could otherwise replace the weights.
+            problem = "a request with an Origin header, as from a web page, needs an api_key"
+            return HTTPException(403, problem) if "origin" in headers else None
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), key.encode()):
+            return None
+        problem = "the Authorization header must be 'Bearer' and the server's api_key"
+        return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})

@@ -1,0 +1,37 @@
+"""The routes and what surrounds each request."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from sidecar.errors import RequestError
+from sidecar.server.access import Access
+from sidecar.server.exchange import Exchanges
+from sidecar.server.metrics import Metrics, Timing
+from sidecar.server.native import control, inference, status, weights
+from sidecar.server.responses import error_response
+from sidecar.server.service import Service
+from sidecar.version import __version__
+
+
+def make_app(service: Service) -> FastAPI:
+    # FastAPI's pages about the API load scripts from other hosts, so only the spec is served.
+    app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
+    app.state.service, app.state.metrics = service, Metrics()
+    for routes in (inference, control, weights, status):
+        app.include_router(routes.router)
+    app.add_exception_handler(HTTPException, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    # The last is the outermost.
+    app.add_middleware(Exchanges)
+    app.add_middleware(Access, service)
+    app.add_middleware(Timing, app.state.metrics)
+    return app
+
+
+async def _refuse(request: Request, problem: Exception) -> Response:
+    if isinstance(problem, RequestValidationError):
+        first = problem.errors()[0]
+        problem = RequestError(f"bad field {first['loc'][-1]}: {first['msg']}")
+        problem.field = str(first["loc"][-1])
+    return error_response(problem)

@@ -1,0 +1,181 @@
+"""Routes that update and read the weights."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from sidecar.errors import RequestError, WeightUpdateError
+from sidecar.server.access import carries_tensors
+from sidecar.server.bodies import like, parse_body
+from sidecar.server.native.uploads import save_files
+from sidecar.server.routing import TheService, post, read_body, respond, takes
+from sidecar.server.service import Service
+from sidecar.weights.payload import Handles, Payload
+from sidecar.weights.serialized import read_serialized
+from sidecar.weights.update import before_any_write
+
+router = APIRouter()
+
+_GROUP = "weight_update_group"
+_Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
+_SAFETENSORS: dict[str, Any] = {
+    "application/octet-stream": {"schema": {"type": "string", "format": "binary"}}
+}
+
+
+class _UpdateBody(msgspec.Struct, kw_only=True):
+    IDLE: ClassVar = {"abort_all_requests": False}
+
+    load_format: str | None = None
+    flush_cache: bool = True  # old KV is never hit, whatever it says
+    weight_version: _Version = None
+
+
+class TensorsBody(_UpdateBody):
+    serialized_named_tensors: list[str] | None = None
+    cuda_ipc_tensors: Handles | None = None
+    partial: bool = False
+
+
+@router.post("/update_weights_from_tensor", openapi_extra=takes(TensorsBody, **_SAFETENSORS))
+async def update_weights_from_tensor(service: TheService, request: Request) -> Response:
+    """Takes JSON, or safetensors files with `weight_version` and `partial` in the URL."""
+
+    async def update() -> Any:
+        async with _received(service, request) as (payload, body):
+            options = (body.load_format, body.partial, body.weight_version)
+            return _status(await service.worker.invoke("update", payload, *options))
+
+    return await respond(update(), is_status=True)
+
+
+@router.post("/verify_weights", openapi_extra=takes(TensorsBody, **_SAFETENSORS))
+async def verify_weights(service: TheService, request: Request) -> list[str]:
+    """The names of the tensors that differ from the engine's. Nothing is written."""
+    async with _received(service, request) as (payload, body):
+        if body.load_format:
+            raise RequestError("verify_weights takes no load_format")
+        return await service.worker.invoke("differing", payload)
+
+
+class DiskBody(_UpdateBody):
+    model_path: str
+
+
+@post(router, "/update_weights_from_disk", "/update_weights", is_status=True)
+async def update_weights_from_disk(service: Service, body: DiskBody) -> Any:
+    message, num_waiting = await service.worker.invoke(
+        "update_from_disk", body.model_path, body.load_format, body.weight_version
+    )
+    return _status(message) | {"num_paused_requests": num_waiting}
+
+
+class JoinBody(msgspec.Struct):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    group_name: str = _GROUP
+    backend: Annotated[Any, like(Literal["nccl", "gloo"])] = "nccl"
+    timeout: float = 600
+
+
+@post(router, "/init_weights_update_group", is_status=True)
+async def init_weights_update_group(service: Service, body: JoinBody) -> Any:
+    return _status(await service.worker.invoke("join_group", body))
+
+
+class DistributedBody(_UpdateBody):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    group_name: str = _GROUP
+    partial: bool = False
+
+
+@post(router, "/update_weights_from_distributed", is_status=True)
+async def update_weights_from_distributed(service: Service, body: DistributedBody) -> Any:
+    announcement = (body.names, body.dtypes, body.shapes)
+    options = (body.group_name, body.load_format, body.partial, body.weight_version)
+    return _status(await service.worker.invoke("update_from_peer", announcement, *options))
+
+
+class LeaveBody(msgspec.Struct):
+    group_name: str = _GROUP
+
+
+@post(router, "/destroy_weights_update_group", is_status=True)
+async def destroy_weights_update_group(service: Service, body: LeaveBody) -> Any:
+    return _status(await service.worker.invoke("leave_group", body.group_name))
+
+
+class BeginBody(msgspec.Struct):
+    selector: str = "all"
+
+
+@post(router, "/begin_weight_update", is_status=True)
+async def begin_weight_update(service: Service, body: BeginBody) -> Any:
+    return _status(await service.worker.invoke("begin_update", body.selector))
+
+
+class EndBody(msgspec.Struct):
+    partial: bool = False
+
+
+@post(router, "/end_weight_update", is_status=True)
+async def end_weight_update(service: Service, body: EndBody) -> Any:
+    return _status(await service.worker.invoke("end_update", body.partial))
+
+
+class RowsBody(msgspec.Struct):
+    name: str
+    truncate_size: int = 100
+
+
+@post(router, "/get_weights_by_name")
+async def get_weights_by_name(service: Service, body: RowsBody) -> Any:
+    """A tensor's first rows, or null if the engine has no such tensor."""
+    return await service.worker.invoke("first_rows", body.name, body.truncate_size)
+
+
+def _status(message: str) -> dict[str, Any]:
+    return {"success": True, "message": message}
+
+
+@asynccontextmanager
+async def _received(
+    service: Service, request: Request
+) -> AsyncIterator[tuple[Payload, TensorsBody]]:
+    if not carries_tensors(request.url.path, request.headers):
+        body = await read_body(request, TensorsBody)
+        with before_any_write():
+            payload = await asyncio.to_thread(_handles, body)
+        yield payload, body
+        return
+    query: dict[str, Any] = dict(request.query_params)
+    if "partial" in query:
+        query["partial"] = {"true": True, "false": False}.get(
+            query["partial"].lower(), query["partial"]
+        )
+    body = parse_body(query, TensorsBody)
+    with tempfile.TemporaryDirectory(dir=service.scratch) as folder:
+        with before_any_write():
+            files = await save_files(request.stream(), Path(folder))
+        yield Payload(files=files), body
+
+
+def _handles(body: TensorsBody) -> Payload:
+    match body.serialized_named_tensors, body.cuda_ipc_tensors:
+        case None, list() as handles:
+            return Payload(handles=handles)
+        case [text], None:
+            return read_serialized(text, is_bucket=body.load_format == "flattened_bucket")
+    raise WeightUpdateError(
+        "pass either cuda_ipc_tensors, or serialized_named_tensors with one entry for the one rank"
+    )

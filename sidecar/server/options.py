@@ -1,0 +1,50 @@
+"""A server's own arguments. `docs/server.md` explains each one."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError, require_extra, suggest
+from sidecar.options import parse_engine_config, parse_options
+
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65_535)] = 30_000
+    api_key: str | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: Literal["qwen", "qwen25", "llama3", "mistral"] | None = None
+    max_body_bytes: _Positive = 256 * 2**20
+    max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 2**16
+    max_queued_requests: _Positive = 2**18
+    drain_timeout: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 60
+    profile_dir: str = "profiles"
+    parent_pid: _Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None:
+            check_api_key(self.api_key)
+
+
+def check_api_key(key: Any) -> None:
+    """An empty key, as from an unset shell variable, must not leave a server open."""
+    if not (isinstance(key, str) and key and all("!" <= each <= "~" for each in key)):
+        raise ConfigError("api_key must be printable ASCII without spaces, and not empty")
+
+
+def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerOptions]:
+    require_extra("server", "fastapi", "prometheus_client", "python_multipart", "uvicorn", "zmq")
+    known = (*EngineConfig.__struct_fields__, *ServerOptions.__struct_fields__)
+    for name in arguments:
+        if name not in known:
+            raise ConfigError(f"unsupported argument {name!r}{suggest(name, known)}")
+    ours = {
+        key: value for key, value in arguments.items() if key in ServerOptions.__struct_fields__
+    }
+    config = parse_engine_config({key: arguments[key] for key in arguments if key not in ours})
+    return config, parse_options(ours, ServerOptions, "server argument", ConfigError)

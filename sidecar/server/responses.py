@@ -1,0 +1,71 @@
+"""Replies as JSON, as errors, and as server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from sidecar.errors import EngineStateError, InternalError, SidecarError, Unavailable
+
+_MAX_MESSAGE_LENGTH = 2000  # a message may quote its request
+_STATUSES = ((Unavailable, 503), (InternalError, 500), (EngineStateError, 409), (SidecarError, 400))
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def describe_error(problem: Exception) -> tuple[int, dict[str, Any]]:
+    """A status, and a body that both OpenAI's clients and SGLang's can read."""
+    if isinstance(problem, HTTPException):
+        status, kind, message = problem.status_code, "RequestError", str(problem.detail)
+    elif isinstance(problem, SidecarError):
+        status = next(status for each, status in _STATUSES if isinstance(problem, each))
+        kind, message = type(problem).__name__, str(problem)
+    else:
+        logging.getLogger("sidecar").error("a request failed", exc_info=problem)
+        status, kind, message = 500, InternalError.__name__, f"the server failed: {problem!r}"
+    message = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    error = {
+        "message": message,
+        "type": kind,
+        "param": getattr(problem, "field", None),
+        "code": status,
+    }
+    return status, {"error": error, "success": False, "message": message}
+
+
+def error_response(problem: Exception, status: int | None = None) -> Response:
+    usual_status, body = describe_error(problem)
+    return json_response(body, status or usual_status, getattr(problem, "headers", None))
+
+
+class EventStream(StreamingResponse):
+    """Sends `events` as JSON. However it ends, it closes `source`, which they are made from."""
+
+    def __init__(self, events: AsyncIterator[Any], source: AsyncGenerator[Any, None]) -> None:
+        self._source = source
+        headers = {"Cache-Control": "no-cache"}
+        super().__init__(_frames(events), headers=headers, media_type="text/event-stream")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._source):
+            await self.stream_response(send)  # the exchange watches for a disconnect
+
+
+async def _frames(events: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+    try:
+        async for event in events:
+            yield b"data: %b\n\n" % msgspec.json.encode(event)
+            await asyncio.sleep(0)  # a backlog of events must not hold up other clients
+    except Exception as problem:
+        yield b"data: %b\n\n" % msgspec.json.encode(describe_error(problem)[1])
+    yield b"data: [DONE]\n\n"

@@ -1,0 +1,116 @@
+"""A server's life: bind, start the worker, serve, and drain."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import msgspec
+import uvicorn
+
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError, SidecarError
+from sidecar.notices import warn
+from sidecar.server.app import make_app
+from sidecar.server.options import ServerOptions
+from sidecar.server.service import Service
+from sidecar.workers.children import exit_with
+from sidecar.workers.link import WorkerLink
+
+_BACKLOG = 8192
+_KEEP_ALIVE_S = 620  # longer than clients and proxies keep a connection, so they close it first
+_LAST_REPLIES_S = 5
+_DRAIN_POLL_S = 0.2
+
+
+def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str], None]) -> None:
+    """It takes over the process until SIGTERM or SIGINT. `on_ready` gets the URL."""
+    if options.parent_pid:
+        exit_with(options.parent_pid)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again when it has drained
+        signal.signal(number, lambda *_: sys.exit(0))
+    logging.basicConfig(format="[sidecar] %(message)s")
+    _allow_many_connections()
+    with (
+        _bind(options) as listener,
+        tempfile.TemporaryDirectory(prefix="sidecar-", ignore_cleanup_errors=True) as scratch,
+        closing(WorkerLink(config, scratch)) as worker,
+    ):
+        host, port = listener.getsockname()[:2]
+        options = msgspec.structs.replace(options, port=port)
+        server = _Server(Service(config, options, worker, Path(scratch)))
+        try:
+            listener.listen(_BACKLOG)
+        except OSError as problem:
+            raise _cannot_listen(options, problem) from None
+        gc.freeze()
+        on_ready(_url(host, port))
+        server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        config = uvicorn.Config(
+            make_app(service), log_config=None, log_level=service.config.log_level, ws="none",
+            backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S, proxy_headers=False,
+            timeout_graceful_shutdown=int(service.options.drain_timeout) + _LAST_REPLIES_S,
+        )  # fmt: skip
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        ending = asyncio.create_task(self._end_what_cannot_finish())
+        await super().shutdown(sockets)
+        ending.cancel()
+
+    async def _end_what_cannot_finish(self) -> None:
+        """Aborted samples still reply with what they have. Nobody can end a pause any more."""
+        service = self._service
+        deadline = time.monotonic() + service.options.drain_timeout
+        with suppress(SidecarError):
+            while True:
+                state = await service.worker.invoke("state")
+                if state["is_paused"] or state["is_update_open"] or time.monotonic() >= deadline:
+                    service.has_stopped = True
+                    await service.worker.invoke("abort", None, True)
+                await asyncio.sleep(_DRAIN_POLL_S)
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    """Before the model loads, so that a taken port is told of at once."""
+    try:
+        found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as problem:
+        raise _cannot_listen(options, problem) from None
+    if not (options.api_key or ipaddress.ip_address(address[0]).is_loopback):
+        warn(f"without an api_key, whoever reaches {options.host} can read and replace the weights")
+    return listener
+
+
+def _cannot_listen(options: ServerOptions, problem: Exception) -> ConfigError:
+    return ConfigError(f"cannot listen on host {options.host!r}, port {options.port}: {problem}")
+
+
+def _url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is below a rollout's number of requests."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,66 @@
+"""The engine as the routes see it: its front in this process, and its backend in the worker."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
+from typing import Any
+
+from sidecar.call import Call
+from sidecar.config import EngineConfig
+from sidecar.errors import RequestError, Unavailable
+from sidecar.front import Front
+from sidecar.intake import GenerateArguments
+from sidecar.model_files import ModelFiles
+from sidecar.replies import Reply
+from sidecar.scoring import Job, Scoring
+from sidecar.server.options import ServerOptions
+from sidecar.workers.link import WorkerLink
+
+
+class Service:
+    """Cancelling a task that awaits one of its calls ends that call's requests."""
+
+    def __init__(
+        self, config: EngineConfig, options: ServerOptions, worker: WorkerLink, scratch: Path
+    ) -> None:
+        self.config, self.options, self.worker = config, options, worker
+        self.scratch = scratch  # a private folder, which goes when the server does
+        self.files = ModelFiles(config)
+        self.most_update_bytes = self.files.spec.layout().most_update_bytes
+        self.settled = worker.wait_until_ready()
+        self.model_name = options.served_model_name or config.model_path
+        self.id = uuid.uuid4().hex
+        self.has_stopped = False
+        length = self.settled["context_length"]
+        self.front = Front(config, self.files, worker, length, options.max_batch_size)
+
+    async def generate(self, given: GenerateArguments) -> Any:
+        call = await self._admit(lambda: self.front.generate(given))
+        return await call.async_gather()
+
+    async def stream(
+        self, given: GenerateArguments, is_incremental: bool | None = None
+    ) -> AsyncGenerator[Reply, None]:
+        """The core has taken the requests when this returns. Close the result."""
+        call = await self._admit(lambda: self.front.generate(given, is_incremental))
+        return await call.async_stream()
+
+    async def score(self, plan: Callable[[Scoring], Job]) -> Any:
+        call = await self._admit(lambda: self.front.score(plan(self.front.scoring)))
+        return await call.async_gather()
+
+    async def _admit(self, prepare: Callable[[], Call]) -> Call:
+        """Submit the result before awaiting anything, or the queue's limit could be passed."""
+        call = await asyncio.to_thread(prepare)  # tokenizing must not hold up other clients
+        if self.has_stopped:
+            raise Unavailable("the server is stopping")
+        limit, queued = self.options.max_queued_requests, self.worker.num_unfinished
+        if call.num_samples > limit:
+            raise RequestError(f"{call.num_samples} samples exceed max_queued_requests ({limit})")
+        if queued + call.num_samples > limit:
+            raise Unavailable(
+                f"the queue is full: {queued} samples are unfinished, and max_queued_requests is "
+                f"{limit}; try again later"
+            )
+        return call

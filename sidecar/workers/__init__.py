@@ -1,0 +1,1 @@
+"""An engine's backend in a process of its own, behind ZMQ."""

@@ -1,0 +1,167 @@
+"""The worker process: a backend, driven by messages."""
+
+import gc
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+from sidecar.backend import Backend
+from sidecar.config import EngineConfig
+from sidecar.errors import SidecarError
+from sidecar.messages import Progress
+from sidecar.model_files import ModelFiles
+from sidecar.notices import collecting_warnings
+from sidecar.weights import cuda_ipc
+from sidecar.weights.payload import Payload
+from sidecar.weights.update import before_any_write
+from sidecar.workers.channel import Channel
+from sidecar.workers.children import exit_with
+from sidecar.workers.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
+
+
+@dataclass(frozen=True)
+class _Sink:
+    """Two for the same call are equal, so the worker keeps no table of calls."""
+
+    channel: Channel
+    call: int
+
+    def __call__(self, report: Progress | Exception) -> None:
+        if isinstance(report, Progress):
+            self.channel.send(Report(self.call, report))
+        elif isinstance(report, Warning):
+            self.channel.send(Report(self.call, warning=str(report)))
+        else:
+            self.channel.send(Report(self.call, error=_describe(report)))
+
+
+class Worker:
+    def __init__(self, backend: Backend, channel: Channel) -> None:
+        self._backend, self._channel, self._device = backend, channel, backend.setup.device
+        self._compiler = ThreadPoolExecutor(1, "sidecar-grammars")
+        self._wanted: set[int] = set()  # the invocations whose callers still wait
+
+    def serve(self) -> None:
+        for message in self._channel.messages(ToWorker):
+            match message:
+                case Submit() if any(params.grammar for params in message.params):
+                    self._compiler.submit(self._submit, message)  # so that no other call waits
+                case Submit():
+                    self._submit(message)
+                case Invoke():  # a thread each, as an update may wait for a pause that comes later
+                    self._wanted.add(message.id)
+                    threading.Thread(target=self._invoke, args=[message], daemon=True).start()
+                case Cancel() if message.id in self._wanted:
+                    self._wanted.discard(message.id)
+                case Cancel():
+                    self._backend.cancel(_Sink(self._channel, message.id))
+
+    def _submit(self, message: Submit) -> None:
+        def answer(taken: Future[None]) -> None:
+            self._channel.send(_outcome(message.id, taken.result))
+
+        try:
+            taken = self._backend.submit(message.unpack(), _Sink(self._channel, message.id))
+        except Exception as problem:
+            self._channel.send(Outcome(message.id, error=_describe(problem)))
+        else:
+            taken.add_done_callback(answer)
+
+    def _invoke(self, message: Invoke) -> None:
+        def call() -> Any:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            return self._method(message)(*message.arguments)
+
+        outcome = _outcome(message.id, call)
+        if (
+            outcome.error
+            and message.method in ("update", "differing")
+            and self._device.type == "cuda"
+        ):
+            gc.collect()  # a traceback may hold the sender's memory
+        self._wanted.discard(message.id)
+        self._channel.send(outcome)
+
+    def _method(self, message: Invoke) -> Callable[..., Any]:
+        updater = self._backend.updater
+        special: dict[str, Callable[..., Any]] = {
+            "update": partial(self._update, message.id),
+            "differing": lambda payload: updater.differing(self._open(payload)),
+            "update_from_peer": updater.from_peer,
+            "join_group": updater.join_group,
+            "leave_group": updater.leave_group,
+            "first_rows": updater.first_rows,
+        }
+        return special.get(message.method) or getattr(self._backend, message.method)
+
+    def _update(self, call: int, payload: Any, *options: Any) -> str:
+        load_format, is_partial, version = options
+        with before_any_write():
+            tensors = self._open(payload)
+        return self._backend.updater.from_tensors(
+            tensors, load_format, is_partial, version, lambda: call not in self._wanted
+        )
+
+    def _open(self, payload: Any) -> Any:
+        return msgspec.convert(payload, Payload).open(self._device)
+
+
+def _outcome(call: int, action: Callable[[], Any]) -> Outcome:
+    outcome = Outcome(call)
+    try:
+        with collecting_warnings(outcome.warnings):
+            outcome.result = action()
+    except Exception as problem:
+        outcome.error = _describe(problem)
+    return outcome
+
+
+def _describe(problem: BaseException) -> tuple[str, str]:
+    if isinstance(problem, SidecarError):
+        return type(problem).__name__, str(problem).encode(errors="replace").decode()
+    logging.getLogger("sidecar").error("the worker could not serve a call", exc_info=problem)
+    return type(problem).__name__, "".join(traceback.format_exception_only(problem)).strip()
+
+
+def main() -> None:
+    orders = json.load(sys.stdin)
+    # A service manager signals all of a service's processes. The server drains, and then ends us.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    exit_with(orders["parent"], partial(shutil.rmtree, orders["folder"], ignore_errors=True))
+    channel = Channel(orders["folder"], is_worker=True)
+    config = msgspec.convert(orders["config"], EngineConfig)
+    backends: list[Backend] = []
+
+    def start() -> dict[str, Any]:
+        backends.append(backend := Backend(config, ModelFiles(config)))
+        device = backend.setup.device
+        uuid = cuda_ipc.gpu_uuid(device) if device.type == "cuda" else None
+        return backend.info() | {"gpu_uuid": uuid}
+
+    channel.send(_outcome(STARTED, start))
+    if not backends:
+        signal.pause()  # until the server has read why, and ends us
+    gc.freeze()  # or each full collection walks all of torch's objects, while the GPU waits
+    try:
+        Worker(backends[0], channel).serve()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # other threads would keep a deaf worker alive
+
+
+if __name__ == "__main__":
+    main()
