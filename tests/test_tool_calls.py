@@ -1,0 +1,118 @@
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sidecar.text.tool_calls import LLAMA3, MISTRAL, QWEN, ToolCallParser, format_of_template
+
+NAMES = {"add", "now"}
+ADD, NOW = '{"name": "add", "arguments": {"a": 1.50}}', '{"name": "now"}'
+BOTH = [("add", '{"a": 1.50}'), ("now", "{}")]
+
+
+def parse(form, *pieces, is_parallel=True):
+    parser = ToolCallParser(form, NAMES, is_parallel)
+    results = [parser.feed(piece, False) for piece in pieces] + [parser.feed("", True)]
+    return "".join(each[0] for each in results), [call for each in results for call in each[1]]
+
+
+def published_template(name):
+    """Models' own templates, which TRL ships."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    if not (file := folder / f"{name}.jinja").exists():
+        pytest.skip(f"this TRL has no template {name}")
+    return file
+
+
+@pytest.mark.parametrize(
+    "form, text, content, calls",
+    [
+        (QWEN, f"a\n<tool_call>\n{ADD}\n</tool_call>\n<tool_call>{NOW}</tool_call>\n", "a", BOTH),
+        (QWEN, f"a <tool_call>{ADD}</tool_call> b\n", "a b\n", BOTH[:1]),
+        (QWEN, f"<tool_call>{{oops <tool_call>{NOW}</tool_call>", "<tool_call>{oops", BOTH[1:]),
+        (
+            QWEN, '<tool_call>{"arguments": {"a": "</tool_call>"}, "name": "add"}</tool_call>',
+            "", [("add", '{"a": "</tool_call>"}')],
+        ),
+        (LLAMA3, f" {ADD.replace('arguments', 'parameters')}; {NOW}", "", BOTH),
+        (LLAMA3, f"Well.<|python_tag|>{ADD};{NOW}", "Well.", BOTH),
+        (MISTRAL, f"[TOOL_CALLS] [{ADD}, {NOW}]", "", BOTH),
+        (MISTRAL, '[1][TOOL_CALLS][{"name": "now", "id": "123456789"}]', "[1]", BOTH[1:]),
+        (MISTRAL, '[TOOL_CALLS]add[ARGS]{"a": 1.50}[TOOL_CALLS]now[CALL_ID]x1[ARGS]{}', "", BOTH),
+    ],
+)  # fmt: skip
+def test_calls_are_found(form, text, content, calls):
+    assert parse(form, text) == parse(form, *text) == (content, calls)
+
+
+@pytest.mark.parametrize(
+    "form, text",
+    [
+        (QWEN, " a < b <tool_c"),
+        (QWEN, " \n"),
+        (QWEN, f"<tool_call>{ADD}"),
+        (QWEN, f"<tool_call>{ADD[:-1]}</tool_call>"),
+        (QWEN, '<tool_call>{"name": "unknown"}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "add", "args": {"a": 1}}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "add", "arguments": [1]}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>'),
+        (QWEN, '<tool_call>{"name": "add", "arguments": {}, "parameters": {}}</tool_call>'),
+        (LLAMA3, '{"answer": 4}'),
+        (LLAMA3, f"For example {ADD}"),
+        (LLAMA3, "<|python_tag|>print(1)"),
+        (LLAMA3, "[" * 3000),
+        (MISTRAL, "[TOOL_CALLS][]"),
+        (MISTRAL, f"[TOOL_CALLS][{ADD}, "),
+        (MISTRAL, '[TOOL_CALLS]add[ARGS]{"a": NaN}'),
+    ],
+    ids=lambda value: value[:60] if isinstance(value, str) else "",
+)
+def test_what_is_no_call_stays_content(form, text):
+    assert parse(form, text) == parse(form, *text) == (text, [])
+
+
+def test_a_second_call_is_content_unless_calls_may_be_parallel():
+    second = f"<tool_call>{NOW}</tool_call>"
+    text = f"<tool_call>{ADD}</tool_call>{second}"
+    assert parse(QWEN, text, is_parallel=False) == (second, BOTH[:1])
+
+
+def test_content_and_calls_do_not_wait_for_the_end():
+    parser = ToolCallParser(QWEN, NAMES)
+    assert parser.feed("1 < 2 <tool", False) == ("1 < 2", [])
+    assert parser.feed(f"_call>{ADD}</tool_call>", False) == ("", BOTH[:1])
+    assert ToolCallParser(LLAMA3, NAMES).feed("Hello", False) == ("Hello", [])
+
+
+FRAGMENTS = [
+    ADD, NOW, f"[{ADD}]", f"<tool_call>{NOW}</tool_call>", "<tool_call>", "</tool_call>", "add",
+    "<|python_tag|>", "[TOOL_CALLS]", "[TOOL_CALLS]now[ARGS]{}", "[ARGS]", "[CALL_ID]", "{}",
+    *'{}[]<";, \né',
+]  # fmt: skip
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join), st.booleans(), st.data())
+def test_any_split_gives_the_same(text, is_parallel, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=6)))
+    pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    for form in (QWEN, LLAMA3, MISTRAL):
+        content, calls = whole = ToolCallParser(form, NAMES, is_parallel).feed(text, True)
+        assert parse(form, *pieces, is_parallel=is_parallel) == whole
+        assert parse(form, *text, is_parallel=is_parallel) == whole
+        assert calls or content == text
+        assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
+
+
+@pytest.mark.parametrize(
+    "name, form",
+    [
+        ("qwen2_5", QWEN), ("qwen3", QWEN), ("llama3_1", LLAMA3), ("llama3_2", LLAMA3),
+        ("mistral_medium_3_5", MISTRAL), ("llama3", None), ("qwen3_coder", None), ("glm4moe", None),
+    ],
+)  # fmt: skip
+def test_the_format_is_told_from_a_template(name, form):
+    assert format_of_template(published_template(name).read_text()) == form
