@@ -103,6 +103,9 @@ class PromptReader:
             texts = [self._tokenizer.render(chat) for chat in chats]
         except Exception as problem:
             raise RequestError(f"cannot apply the chat template to {name}: {problem}") from problem
+        return self.templated(name, texts)
+
+    def templated(self, name: str, texts: list[str]) -> list[array]:
         encoded = self._encode(texts, adds_special_tokens=False)  # the template has them
         return self._rows(name, [each.ids for each in encoded], is_batch=True)
 

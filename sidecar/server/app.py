@@ -9,6 +9,8 @@ from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
 from sidecar.server.native import control, inference, status, weights
+from sidecar.server.openai import routes as openai
+from sidecar.server.openai.api import Api
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 from sidecar.version import __version__
@@ -18,7 +20,8 @@ def make_app(service: Service) -> FastAPI:
     # FastAPI's pages about the API load scripts from other hosts, so only the spec is served.
     app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.metrics = service, Metrics()
-    for routes in (inference, control, weights, status):
+    app.state.openai = Api(service)
+    for routes in (inference, control, weights, status, openai):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)

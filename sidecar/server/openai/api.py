@@ -1,0 +1,46 @@
+"""What OpenAI's routes keep between requests."""
+
+import time
+from functools import partial
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from sidecar.server.openai.batches import Batches, Endpoint
+from sidecar.server.openai.chat import ChatBody, chat
+from sidecar.server.openai.completions import CompletionBody, complete
+from sidecar.server.openai.embeddings import EmbeddingBody, embed
+from sidecar.server.openai.files import FileStore
+from sidecar.server.openai.template import ChatTemplate
+from sidecar.server.openai.tokens import Spellings
+from sidecar.server.service import Service
+
+
+class Api:
+    def __init__(self, service: Service) -> None:
+        tokenizer, options = service.files.tokenizer, service.options
+        template = ChatTemplate(tokenizer, options.chat_template, options.tool_call_parser)
+        spellings = Spellings(tokenizer)
+        self.model = {
+            "id": service.model_name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "sidecar",
+            "max_model_len": service.front.reader.context_length,
+        }
+        self.endpoints = {
+            "/v1/completions": Endpoint(CompletionBody, partial(complete, service, spellings)),
+            "/v1/chat/completions": Endpoint(ChatBody, partial(chat, service, spellings, template)),
+            "/v1/embeddings": Endpoint(EmbeddingBody, partial(embed, service)),
+        }
+        self.files = FileStore(service.scratch / "openai-files")
+        self.batches = Batches(
+            self.files, self.endpoints, lambda: service.has_stopped or bool(service.worker.death)
+        )
+
+
+async def _api(request: Request) -> Api:
+    return request.app.state.openai
+
+
+TheApi = Annotated[Api, Depends(_api)]

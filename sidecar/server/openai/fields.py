@@ -1,0 +1,119 @@
+"""The fields that several of OpenAI's requests share."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from sidecar.server.bodies import like
+from sidecar.server.openai.refusals import refusal
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Prompts = Annotated[Any, like(str | list[str | int | list[int]])]
+
+_SAME_IN_THE_ENGINE = (
+    "n", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty",
+    "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim",
+    "skip_special_tokens", "spaces_between_special_tokens", "regex", "ebnf", "json_schema",
+)  # fmt: skip
+
+
+class Part(msgspec.Struct, forbid_unknown_fields=True):
+    """An object within a request."""
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.include_obfuscation:
+            raise ValueError("include_obfuscation is not supported")
+
+
+class NamedSchema(Part):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema always binds
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def __post_init__(self) -> None:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type json_schema and the key json_schema go together")
+
+
+class SamplingBody(msgspec.Struct, kw_only=True):
+    """The engine checks the ranges of those that it has itself."""
+
+    model: str | None = None
+    user: str | None = None
+    rid: str | list[str] | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: int | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+
+    response_format: ResponseFormat | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    @property
+    def response_schema(self) -> dict[str, Any] | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return None
+        return wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
+
+    def sampling_params(
+        self, max_tokens: int | None, **schemas: dict[str, Any] | None
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The engine's parameters, and the fields behind those that it names otherwise.
+
+        `schemas` are those that further fields ask for.
+        """
+        params = {name: getattr(self, name) for name in _SAME_IN_THE_ENGINE}
+        params.update(
+            max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, sampling_seed=self.seed
+        )
+        renamed = {"min_new_tokens": "min_tokens", "samples": "n"}
+        taken = [name for name in ("json_schema", "regex", "ebnf") if params[name] is not None]
+        for field, schema in ({"response_format": self.response_schema} | schemas).items():
+            if schema is not None:
+                if taken:
+                    raise refusal(field, f"it constrains the output, and so does {taken[0]}")
+                params["json_schema"], renamed["json_schema"], taken = schema, field, [field]
+        return params, renamed
+
+
+def texts_or_ids(field: str, given: Any) -> tuple[Any, Any]:
+    """One of the two is None."""
+    kinds = {*map(type, given)} if isinstance(given, list) else set()
+    if isinstance(given, str) or kinds == {str}:
+        return given, None
+    if kinds == {int} or (kinds == {list} and all({*map(type, row)} == {int} for row in given)):
+        return None, given
+    raise refusal(field, "pass a string, a non-empty list of token ids, or a list of either")

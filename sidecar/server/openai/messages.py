@@ -1,0 +1,101 @@
+"""A conversation as OpenAI's clients send it, and as chat templates read it."""
+
+import hashlib
+import re
+import secrets
+import string
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from sidecar.errors import RequestError
+from sidecar.server.bodies import parse_json
+from sidecar.server.openai.fields import Part
+from sidecar.server.openai.refusals import refusal
+
+_ID_LENGTH = 9  # Mistral's templates take no other
+
+
+class TextPart(Part):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Part):
+    name: str
+    arguments: str | dict[str, Any]
+    parsed_arguments: Any = None  # the official client's copy of `arguments`
+
+
+class EarlierCall(Part):
+    function: CalledFunction
+    id: str | None = None
+    type: Literal["function"] = "function"
+    index: int | None = None  # left over from a stream
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    # The official client has these in a reply that it sends back.
+    refusal: None = None
+    audio: None = None
+    function_call: None = None
+    annotations: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
+    parsed: Any = None
+
+    def __post_init__(self) -> None:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message has tool_calls")
+        if self.content is None and self.role != "assistant":
+            raise ValueError("the message has no content")
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+
+
+def for_template(message: Message, needs_short_ids: bool) -> dict[str, Any]:
+    def call_id(given: str | None) -> str | None:
+        if not (given and needs_short_ids) or re.fullmatch(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}", given):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:_ID_LENGTH]
+
+    content = message.content or ""
+    calls = [
+        _present(
+            id=call_id(call.id), type="function",
+            function={"name": call.function.name, "arguments": _arguments(call.function)},
+        )
+        for call in message.tool_calls or ()
+    ]  # fmt: skip
+    return _present(
+        role="system" if message.role == "developer" else message.role,
+        content=content if isinstance(content, str) else "".join(part.text for part in content),
+        name=message.name,
+        reasoning_content=message.reasoning_content,
+        tool_calls=calls or None,
+        tool_call_id=call_id(message.tool_call_id),
+    )
+
+
+def _present(**values: Any) -> dict[str, Any]:
+    """Templates ask whether a key is there, and not whether it is None."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _arguments(function: CalledFunction) -> dict[str, Any]:
+    if isinstance(function.arguments, dict):
+        return function.arguments
+    what = f"the arguments string of a call of {function.name!r:.80}"
+    try:
+        arguments = parse_json(function.arguments.encode() or b"{}", what)
+    except RequestError as problem:
+        raise refusal("messages", str(problem)) from None
+    if not isinstance(arguments, dict):
+        raise refusal("messages", f"{what} is not a JSON object")
+    return arguments

@@ -1,0 +1,101 @@
+"""The server's chat template. It comes from the tokenizer or from a file, never from a request."""
+
+import inspect
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from sidecar.errors import ConfigError
+from sidecar.notices import warn
+from sidecar.server.openai.messages import Message, for_template
+from sidecar.server.openai.refusals import refusal
+from sidecar.text.tokenizer import Tokenizer
+from sidecar.text.tool_calls import FORMATS, MISTRAL, ToolFormat, format_of_template
+
+
+class ChatTemplate:
+    """Its first use copies the tokenizer, and rendering is slow too, so use it on a thread."""
+
+    def __init__(self, tokenizer: Tokenizer | None, path: str | None, parser: str | None) -> None:
+        self._optional_tokenizer, self._parser = tokenizer, parser
+        self._given = None if path is None else self._read(path)
+
+    def tool_format(self) -> ToolFormat | None:
+        return FORMATS[self._parser] if self._parser else format_of_template(self._source([]))
+
+    @cached_property
+    def special_tokens(self) -> set[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return {each.content for each in added if each.special}
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        continues: bool,
+        variables: dict[str, Any],
+    ) -> str:
+        source = self._source(tools)
+        self._check_variables(source, variables)
+        needs_short_ids = format_of_template(source) is MISTRAL
+        conversation = [for_template(message, needs_short_ids) for message in messages]
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversation, tools=tools, chat_template=source, tokenize=False,
+                add_generation_prompt=not continues, continue_final_message=continues, **variables,
+            )  # fmt: skip
+        except Exception as problem:
+            raise refusal("messages", f"the chat template fails on them: {problem}") from None
+
+    def check_history(self, messages: list[Message], tools: list[Any] | None) -> None:
+        if any(each.tool_calls for each in messages) and "tool_calls" not in self._source(tools):
+            raise refusal("messages", "the chat template would leave their tool_calls out")
+
+    @property
+    def _tokenizer(self) -> Any:
+        if self._optional_tokenizer is None:
+            raise refusal("messages", "the server has no tokenizer (skip_tokenizer_init)")
+        return self._optional_tokenizer.for_callers
+
+    def _source(self, tools: list[Any] | None) -> str:
+        """A tokenizer may have a template of its own for tools."""
+        tokenizer = self._tokenizer
+        try:
+            return self._given or tokenizer.get_chat_template(None, tools)
+        except ValueError:
+            problem = "the model has no chat template; start the server with chat_template"
+            raise refusal("messages", problem) from None
+
+    def _check_variables(self, source: str, variables: dict[str, Any]) -> None:
+        """transformers takes them as keywords, beside its own, of which one is the template."""
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else ()
+        for name in variables:
+            if name in ("messages", *own) and name != "documents":
+                raise refusal("chat_template_kwargs", f"{name!r} is not a variable to set")
+            if name not in source:
+                warn(f"chat_template_kwargs has {name!r:.80}, which the template does not read")
+
+    def _read(self, path: str) -> str:
+        if self._optional_tokenizer is None:
+            raise ConfigError("chat_template needs a tokenizer, which skip_tokenizer_init omits")
+        try:
+            source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            if "messages" not in source:
+                raise ValueError("it does not read the variable messages")
+            self._compile(source)
+        except (OSError, ValueError, RuntimeError, TemplateSyntaxError) as problem:
+            raise ConfigError(f"cannot use the chat_template file {path!r}: {problem}") from None
+        return source
+
+    def _compile(self, source: str) -> None:
+        """transformers compiles only to render, and a sound template may refuse this message."""
+        try:
+            self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": "Hello"}], chat_template=source, tokenize=False
+            )
+        except TemplateSyntaxError:
+            raise
+        except Exception:
+            pass
