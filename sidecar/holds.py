@@ -14,6 +14,9 @@ class Holds:
     def __init__(self) -> None:
         self._holders: dict[str, threading.Thread] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._holders)
+
     @contextmanager
     def taking(self, name: str) -> Iterator[None]:
         """Noted before the core hears of it, so that another thread's `drop` is never missed."""

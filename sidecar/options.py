@@ -33,6 +33,8 @@ def parse_options(
         return msgspec.convert(values, kind, str_keys=True)
     except msgspec.ValidationError as problem:
         found = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(\w+)(.*)`", str(problem), re.DOTALL)
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", str(problem)):
+            raise refusal(missing[1], f"missing {noun} {missing[1]}") from None
         if not found:
             raise error(f"bad {noun}: {problem}") from None
         reason, name, rest = found.groups()

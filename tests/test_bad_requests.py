@@ -15,7 +15,7 @@ BAD_CALLS = [
     ({"prompt": [{"role": "user", "content": "hi"}]}, "apply_chat_template"),
     ({"prompt": "\ud800"}, "not valid Unicode"),
     ({"prompt": "x" * 200_000}, "200000 characters"),
-    ({}, "either prompt or input_ids"),
+    ({}, "either (prompt|text) or input_ids"),
     ({"prompt": "a", "input_ids": [1]}, "either prompt or input_ids"),
     ({"input_ids": []}, "input_ids has no tokens"),
     ({"input_ids": [[1], []]}, r"input_ids\[1\] has no tokens"),

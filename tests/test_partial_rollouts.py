@@ -154,6 +154,7 @@ def test_retracted_requests_meet_a_smaller_pool(engine, tiny, monkeypatch):
     assert "pool holds 80" in finals(unstarted)[0]["meta_info"]["finish_reason"]["message"]
 
 
+@pytest.mark.in_process
 def test_continue_from_another_thread_waits_for_the_update(engine, tiny):
     stream, trained = begin(engine, 6), tiny.trained()
     engine.pause_generation("retract")

@@ -132,6 +132,7 @@ def test_a_cancelled_task_ends_its_requests(cpu_engine):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
+@pytest.mark.in_process
 def test_the_progress_bar_shows_only_on_a_terminal(cpu_engine, monkeypatch, is_terminal):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
@@ -141,6 +142,7 @@ def test_the_progress_bar_shows_only_on_a_terminal(cpu_engine, monkeypatch, is_t
     assert ("/3" in screen.getvalue()) == is_terminal
 
 
+@pytest.mark.in_process
 def test_the_progress_bar_shows_before_any_sample_has_finished(cpu_engine, monkeypatch):
     screen, is_shown = io.StringIO(), threading.Event()
     screen.isatty = lambda: True

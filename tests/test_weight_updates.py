@@ -109,6 +109,7 @@ def test_a_bad_list_changes_nothing(start, tiny, device):
     assert after["weight_version"] == "default"
 
 
+@pytest.mark.in_process
 def test_a_bad_iterator_is_drained_and_leaves_the_weights_incomplete(cpu_engine, tiny):
     trained = tiny.trained()
     items = list(tensors_of(trained).items())
@@ -122,6 +123,7 @@ def test_a_bad_iterator_is_drained_and_leaves_the_weights_incomplete(cpu_engine,
     trained.assert_served_by(cpu_engine)
 
 
+@pytest.mark.in_process
 def test_an_iterator_that_raises_keeps_its_own_error(cpu_engine):
     def tensors():
         yield NORM, torch.ones(64)
@@ -163,6 +165,7 @@ def test_a_tied_head_must_equal_its_embedding(start_on_cpu, tinies, form):
             engine.update_weights_from_tensor(form([item]))
 
 
+@pytest.mark.in_process
 def test_an_iterator_that_fails_at_its_end_leaves_nothing_to_generate_from(cpu_engine, tiny):
     items = iter([*tensors_of(tiny).items(), ("unknown", torch.ones(1))])
     with pytest.raises(sidecar.WeightUpdateError, match="incomplete: 21 of 21"):

@@ -8,13 +8,14 @@ from typing import Any
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_adam_states
+from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.shards import BUCKET_BYTES
 
 
 def sync_weights(
-    engine: Engine | None, deepspeed_engine: Any, *, bucket_bytes: int = BUCKET_BYTES
+    engine: Engine | Client | None, deepspeed_engine: Any, *, bucket_bytes: int = BUCKET_BYTES
 ) -> None:
     """Give `engine` the trainer's weights, with the number of its steps as their version.
 
@@ -32,7 +33,7 @@ def sync_weights(
 
 @contextmanager
 def generating(
-    engine: Engine | None,
+    engine: Engine | Client | None,
     deepspeed_engine: Any,
     *,
     offload_optimizer: bool = True,
@@ -42,7 +43,8 @@ def generating(
     with _optimizer_on_host(deepspeed_engine, offload_optimizer):
         try:
             if engine:
-                engine.resume_memory_occupation(["weights"])
+                with ModuleTensors(deepspeed_engine.module, bucket_bytes).keeping_peers_going():
+                    engine.resume_memory_occupation(["weights"])
             sync_weights(engine, deepspeed_engine, bucket_bytes=bucket_bytes)
             if engine:
                 engine.resume_memory_occupation()

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutRequest, SamplingConfig
+from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.deepspeed.handover import sync_weights
@@ -25,7 +26,7 @@ class SidecarRollout(RolloutEngine):
     name = "sidecar"
 
     def __init__(
-        self, engine: Engine, deepspeed_engine: Any, pad_token_id: int | None = None
+        self, engine: Engine | Client, deepspeed_engine: Any, pad_token_id: int | None = None
     ) -> None:
         self.engine, self._trainer = engine, deepspeed_engine
         if pad_token_id is None:

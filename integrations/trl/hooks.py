@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.trl import settings
@@ -29,11 +30,11 @@ _HOOKS = {
 
 def use_sidecar(
     trainer: Any,
-    engine: Engine | None = None,
+    engine: Engine | Client | None = None,
     *,
     verify_every: int = _VERIFY_EVERY,
     **engine_args: Any,
-) -> Engine:
+) -> Engine | Client:
     """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
 
     Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
@@ -50,7 +51,7 @@ def use_sidecar(
 
 
 def make_rollout_func(
-    engine: Engine, *, verify_every: int = _VERIFY_EVERY
+    engine: Engine | Client, *, verify_every: int = _VERIFY_EVERY
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory."""
     attached: dict[Any, Rollouts] = {}
@@ -76,7 +77,7 @@ def make_rollout_func(
 
 
 def _attach(
-    trainer: Any, engine: Engine | None, verify_every: int, engine_args: dict[str, Any]
+    trainer: Any, engine: Engine | Client | None, verify_every: int, engine_args: dict[str, Any]
 ) -> Rollouts:
     if any(isinstance(each, Rollouts) for each in trainer.callback_handler.callbacks):
         raise ConfigError("this trainer generates with sidecar already")

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from sidecar.client.client import Client
 from sidecar.engine import Engine
 
 
 def make_reward_func(
-    engine: Engine,
+    engine: Engine | Client,
     *,
     label: int | str | None = None,
     name: str = "reward_model",

@@ -10,9 +10,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, name_some
 from sidecar.integrations.trl.gap import logprob_gap
+from sidecar.integrations.trl.sharing import SharedEngine
 
 _Metrics = dict[str, list[float]]
 
@@ -24,7 +26,12 @@ class Rollouts(TrainerCallback):
     """
 
     def __init__(
-        self, trainer: Any, engine: Engine, params: dict[str, Any], seed: int, verify_every: int
+        self,
+        trainer: Any,
+        engine: Engine | Client,
+        params: dict[str, Any],
+        seed: int,
+        verify_every: int,
     ) -> None:
         self.engine = engine
         self._params = params
@@ -41,7 +48,8 @@ class Rollouts(TrainerCallback):
                 "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
                 "trainer's; pass dtype='float32', or turn the setting off"
             )
-        engine.release_memory_occupation()
+        self._shared = SharedEngine(engine, trainer.accelerator)
+        self._shared.release()
         trainer.add_callback(self)
         self._trainers_log, trainer.log = trainer.log, self._log
 
@@ -52,13 +60,15 @@ class Rollouts(TrainerCallback):
         self.replies = []
         try:
             self._wake()
+            self._shared.wait_for_all()
             yield
+            self._shared.wait_for_all()
             if self._verify_every and (self._num_syncs - 1) % self._verify_every == 0:
                 self._verify()
         except BaseException:
             self._drop_weights()
             raise
-        self.engine.release_memory_occupation(["kv_cache", "cuda_graph"])
+        self._shared.release(["kv_cache", "cuda_graph"])
         if not self._generates_again_in_this_step():
             self._drop_weights()
         if is_new and self.replies:
@@ -96,18 +106,16 @@ class Rollouts(TrainerCallback):
     def _wake(self) -> None:
         started = time.perf_counter()
         if self._has_weights:
-            return self.engine.resume_memory_occupation()
-        self.engine.resume_memory_occupation(["weights"])
-        step = str(self._trainer.state.global_step)
-        self.engine.update_weights_from_model(self._trainer.model, weight_version=step)
-        self.engine.resume_memory_occupation()
+            return self._shared.resume()
+        self._shared.take_weights(self._trainer.model, str(self._trainer.state.global_step))
+        self._shared.resume()
         self._has_weights = True
         self._num_syncs += 1
         self._metrics["sync_seconds"].append(time.perf_counter() - started)
 
     def _drop_weights(self) -> None:
         self._has_weights = False
-        self.engine.release_memory_occupation()
+        self._shared.release()
 
     def _generates_again_in_this_step(self) -> bool:
         args = self._trainer.args
@@ -123,7 +131,7 @@ class Rollouts(TrainerCallback):
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
 
     def _verify(self) -> None:
-        if names := self.engine.verify_weights(self._trainer.model):
+        if names := self._shared.differences(self._trainer.model):
             raise EngineStateError(
                 f"at step {self._trainer.state.global_step}, the engine sampled from other weights "
                 f"than the trainer's: {name_some(names)}"

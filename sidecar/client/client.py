@@ -12,6 +12,7 @@ from sidecar.core import NOT_FLUSHED
 from sidecar.engine import FlushResult, handing_over
 from sidecar.errors import EngineStateError, require_extra
 from sidecar.front import refuse_unsupported
+from sidecar.holds import Holds
 from sidecar.memory.residency import parse_tags
 from sidecar.scoring import ScoreResult
 from sidecar.text.tokenizer import load_from_files
@@ -19,6 +20,7 @@ from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import NamedTensors
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+_HOLDS = {"continue_generation": "is_paused", "end_weight_update": "is_update_open"}
 
 
 class Client:
@@ -42,6 +44,7 @@ class Client:
         self._http = Connection(url, api_key, timeout)
         self._weights = WeightSender(self._http, weights_transport)
         self._tokenizer: Any = None
+        self._holds = Holds()
 
     @property
     def url(self) -> str:
@@ -66,7 +69,7 @@ class Client:
     ) -> Any:
         fields = _generate_fields(locals())
         if not stream:
-            return self._http.post("/generate", **fields)
+            return self._wait_for("/generate", **fields)
         events = self._http.events("/generate", **fields)
         next(events)
         return events
@@ -104,17 +107,19 @@ class Client:
         self._http.post("/close_session", session_id=session_id)
 
     def pause_generation(self, mode: str = "abort") -> None:
-        self._http.post("/pause_generation", mode=mode)
+        with self._holds.taking("continue_generation"):
+            self._http.post("/pause_generation", mode=mode)
 
     def continue_generation(self) -> None:
         self._http.post("/continue_generation")
+        self._holds.drop("continue_generation")
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> int:
         request = self._http.json_request("/abort_request", {"rid": rid, "abort_all": abort_all})
         return int(self._http.exchange(request).headers["sidecar-aborted"])
 
     def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        return self._http.post("/encode", text=prompt, input_ids=input_ids)
+        return self._wait_for("/encode", text=prompt, input_ids=input_ids)
 
     async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
         return await self._http.async_post("/encode", text=prompt, input_ids=input_ids)
@@ -127,7 +132,7 @@ class Client:
         input_ids: Any = None,
         label: int | str | None = None,
     ) -> Any:
-        return self._http.post(
+        return self._wait_for(
             "/reward", texts=texts, conversations=conversations, input_ids=input_ids, label=label
         )
 
@@ -139,7 +144,7 @@ class Client:
         apply_softmax: bool = False,
         item_first: bool = False,
     ) -> ScoreResult:
-        reply = self._http.post(
+        reply = self._wait_for(
             "/v1/score", query=query, items=items, label_token_ids=label_token_ids,
             apply_softmax=apply_softmax, item_first=item_first,
         )  # fmt: skip
@@ -151,7 +156,7 @@ class Client:
         start: int | Sequence[int] = 1,
         temperature: float | Sequence[float] = 1.0,
     ) -> Any:
-        return self._http.post(
+        return self._wait_for(
             "/logprobs", input_ids=input_ids, start=start, temperature=temperature
         )
 
@@ -219,7 +224,7 @@ class Client:
         weight_version: str | None = None,
     ) -> tuple[bool, str]:
         return self._status(
-            "/update_weights_from_distributed", names=names, dtypes=[*map(str, dtypes)],
+            "/update_weights_from_distributed", names=names, dtypes=dtypes,
             shapes=shapes, group_name=group_name, load_format=load_format, partial=partial,
             weight_version=weight_version,
         )  # fmt: skip
@@ -230,10 +235,13 @@ class Client:
         return self._status("/destroy_weights_update_group", group_name=group_name)
 
     def begin_weight_update(self, selector: str = "all") -> tuple[bool, str]:
-        return self._status("/begin_weight_update", selector=selector)
+        with self._holds.taking("end_weight_update"):
+            return self._status("/begin_weight_update", selector=selector)
 
     def end_weight_update(self, *, partial: bool = False) -> tuple[bool, str]:
-        return self._status("/end_weight_update", partial=partial)
+        status = self._status("/end_weight_update", partial=partial)
+        self._holds.drop("end_weight_update")
+        return status
 
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         return self._weights.differences(model)
@@ -291,6 +299,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def _wait_for(self, path: str, **fields: Any) -> Any:
+        """Any client may have ended a hold, so the server is asked which still stand."""
+        if self._holds:
+            (state,) = self.get_server_info()["internal_states"]
+            for name, key in _HOLDS.items():
+                if not state[key]:
+                    self._holds.drop(name)
+            self._holds.before_waiting()
+        return self._http.post(path, **fields)
+
     def _status(self, path: str, **fields: Any) -> tuple[bool, str]:
         return True, self._http.post(path, **fields)["message"]
 
@@ -299,5 +317,4 @@ def _generate_fields(arguments: dict[str, Any]) -> dict[str, Any]:
     """From the arguments of `generate`, by name."""
     fields = {name: value for name, value in arguments.items() if name != "self"}
     refuse_unsupported(fields.pop("unsupported"))
-    fields["text"] = fields.pop("prompt")
     return fields

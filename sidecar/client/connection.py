@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 import msgspec
+import torch
 
 from sidecar.errors import ConfigError, EngineStateError, RequestError, error_named
 from sidecar.notices import warn
@@ -201,6 +202,8 @@ def _as_builtin(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return str(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, set | frozenset | range):

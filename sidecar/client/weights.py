@@ -69,7 +69,8 @@ class WeightSender:
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
         with draining(pairs := module.read()):
-            return self._send(_VERIFY, self._at_once(module, pairs), {})
+            found = set(self._send(_VERIFY, self._at_once(module, pairs), {}))
+        return [name for name in module.wanted.values() if name in found]  # in the model's order
 
     def check_fit(self, model: torch.nn.Module) -> None:
         self._match(ModuleTensors(model))

@@ -41,7 +41,7 @@ def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str]
     logging.basicConfig(format="[sidecar] %(message)s")
     _allow_many_connections()
     with (
-        _bind(options) as listener,
+        bind(options) as listener,
         tempfile.TemporaryDirectory(prefix="sidecar-", ignore_cleanup_errors=True) as scratch,
         closing(WorkerLink(config, scratch)) as worker,
     ):
@@ -85,7 +85,7 @@ class _Server(uvicorn.Server):
                 await asyncio.sleep(_DRAIN_POLL_S)
 
 
-def _bind(options: ServerOptions) -> socket.socket:
+def bind(options: ServerOptions) -> socket.socket:
     """Before the model loads, so that a taken port is told of at once."""
     try:
         found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)

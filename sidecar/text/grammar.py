@@ -71,11 +71,13 @@ class Grammars:
             return compiled.result()
 
     def _compile(self, kind: Any, text: str) -> Any:
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+        from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
 
         try:
             if kind == "json_schema":
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+            elif kind == "regex":  # else \d would draw digits of any script
+                grammar = grammar_from("lark", f"start: /{regex_to_lark(text, 'dws')}/")
             else:
                 grammar = grammar_from(kind, text)
             limits = LLParserLimits(verbose_errors=False)

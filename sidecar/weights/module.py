@@ -16,7 +16,7 @@ PASSES_PER_UPDATE = 2  # one to check and one to write
 
 
 class ModuleTensors:
-    """ZeRO-3's gathers depend on the module alone, so a rank without an engine can join them."""
+    """Gathers depend on the module alone, so a rank without an engine can join them."""
 
     def __init__(self, module: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES) -> None:
         if not isinstance(module, torch.nn.Module):
@@ -41,13 +41,16 @@ class ModuleTensors:
             for path in paths:
                 if path in self.wanted:
                     yield self.wanted[path], self.sources[path].compute()
+                elif shards.gathers_to_compute(self.sources[path]):
+                    with suppress(WeightUpdateError):
+                        self.sources[path].compute()
         except Exception:
             deque(paths, maxlen=0)
             raise
 
-    def finish_passes(self) -> None:
+    def finish_passes(self, count: int = PASSES_PER_UPDATE) -> None:
         """Join what is left of an update's gathers."""
-        while self._num_passes < PASSES_PER_UPDATE and shards.is_sharded(self.sources):
+        while self._num_passes < count and shards.is_sharded(self.sources):
             deque(self.read(), maxlen=0)
 
     @contextmanager

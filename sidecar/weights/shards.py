@@ -31,6 +31,10 @@ def is_sharded(sources: Mapping[str, Source]) -> bool:
     return any(_is_zero3(each) or hasattr(each, "full_tensor") for each in parameters)
 
 
+def gathers_to_compute(source: Source) -> bool:
+    return any(hasattr(each, "full_tensor") for each in source.parameters)
+
+
 def reshard(root: Any) -> None:
     """After a forward pass FSDP2 may show gathered copies, which the optimizer does not step."""
     for module in root.modules():

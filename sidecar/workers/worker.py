@@ -9,8 +9,9 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -50,7 +51,7 @@ class _Sink:
 
 class Worker:
     def __init__(self, backend: Backend, channel: Channel) -> None:
-        self._backend, self._channel, self._device = backend, channel, backend.setup.device
+        self.backend, self._channel, self._device = backend, channel, backend.setup.device
         self._compiler = ThreadPoolExecutor(1, "sidecar-grammars")
         self._wanted: set[int] = set()  # the invocations whose callers still wait
 
@@ -67,37 +68,33 @@ class Worker:
                 case Cancel() if message.id in self._wanted:
                     self._wanted.discard(message.id)
                 case Cancel():
-                    self._backend.cancel(_Sink(self._channel, message.id))
+                    self.backend.cancel(_Sink(self._channel, message.id))
 
     def _submit(self, message: Submit) -> None:
         def answer(taken: Future[None]) -> None:
-            self._channel.send(_outcome(message.id, taken.result))
+            problem = taken.exception()
+            self._channel.send(Outcome(message.id, error=_describe(problem) if problem else None))
 
         try:
-            taken = self._backend.submit(message.unpack(), _Sink(self._channel, message.id))
+            taken = self.backend.submit(message.unpack(), _Sink(self._channel, message.id))
         except Exception as problem:
             self._channel.send(Outcome(message.id, error=_describe(problem)))
         else:
             taken.add_done_callback(answer)
 
     def _invoke(self, message: Invoke) -> None:
-        def call() -> Any:
-            if self._device.type == "cuda":
+        outcome, is_cuda = Outcome(message.id), self._device.type == "cuda"
+        with _recording(outcome):
+            if is_cuda:
                 torch.cuda.set_device(self._device)
-            return self._method(message)(*message.arguments)
-
-        outcome = _outcome(message.id, call)
-        if (
-            outcome.error
-            and message.method in ("update", "differing")
-            and self._device.type == "cuda"
-        ):
+            outcome.result = self._method(message)(*message.arguments)
+        if is_cuda and outcome.error and message.method in ("update", "differing"):
             gc.collect()  # a traceback may hold the sender's memory
         self._wanted.discard(message.id)
         self._channel.send(outcome)
 
     def _method(self, message: Invoke) -> Callable[..., Any]:
-        updater = self._backend.updater
+        updater = self.backend.updater
         special: dict[str, Callable[..., Any]] = {
             "update": partial(self._update, message.id),
             "differing": lambda payload: updater.differing(self._open(payload)),
@@ -106,13 +103,13 @@ class Worker:
             "leave_group": updater.leave_group,
             "first_rows": updater.first_rows,
         }
-        return special.get(message.method) or getattr(self._backend, message.method)
+        return special.get(message.method) or getattr(self.backend, message.method)
 
     def _update(self, call: int, payload: Any, *options: Any) -> str:
         load_format, is_partial, version = options
         with before_any_write():
             tensors = self._open(payload)
-        return self._backend.updater.from_tensors(
+        return self.backend.updater.from_tensors(
             tensors, load_format, is_partial, version, lambda: call not in self._wanted
         )
 
@@ -120,14 +117,25 @@ class Worker:
         return msgspec.convert(payload, Payload).open(self._device)
 
 
-def _outcome(call: int, action: Callable[[], Any]) -> Outcome:
-    outcome = Outcome(call)
+def start_worker(config: EngineConfig, channel: Channel) -> Worker | None:
+    """It tells the server its settled arguments, or why it cannot start."""
+    outcome, worker = Outcome(STARTED), None
+    with _recording(outcome):
+        backend = Backend(config, ModelFiles(config))
+        device = backend.setup.device
+        uuid = cuda_ipc.gpu_uuid(device) if device.type == "cuda" else None
+        outcome.result, worker = backend.info() | {"gpu_uuid": uuid}, Worker(backend, channel)
+    channel.send(outcome)
+    return worker
+
+
+@contextmanager
+def _recording(outcome: Outcome) -> Iterator[None]:
     try:
         with collecting_warnings(outcome.warnings):
-            outcome.result = action()
+            yield
     except Exception as problem:
         outcome.error = _describe(problem)
-    return outcome
 
 
 def _describe(problem: BaseException) -> tuple[str, str]:
@@ -143,21 +151,13 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     exit_with(orders["parent"], partial(shutil.rmtree, orders["folder"], ignore_errors=True))
     channel = Channel(orders["folder"], is_worker=True)
-    config = msgspec.convert(orders["config"], EngineConfig)
-    backends: list[Backend] = []
-
-    def start() -> dict[str, Any]:
-        backends.append(backend := Backend(config, ModelFiles(config)))
-        device = backend.setup.device
-        uuid = cuda_ipc.gpu_uuid(device) if device.type == "cuda" else None
-        return backend.info() | {"gpu_uuid": uuid}
-
-    channel.send(_outcome(STARTED, start))
-    if not backends:
-        signal.pause()  # until the server has read why, and ends us
-    gc.freeze()  # or each full collection walks all of torch's objects, while the GPU waits
     try:
-        Worker(backends[0], channel).serve()
+        worker = start_worker(msgspec.convert(orders["config"], EngineConfig), channel)
+        gc.freeze()  # or each full collection walks all of torch's objects, while the GPU waits
+        if worker:
+            worker.serve()
+        else:
+            signal.pause()  # until the server has read why, and ends us
     except BaseException:
         traceback.print_exc()
     os._exit(1)  # other threads would keep a deaf worker alive

@@ -1,6 +1,9 @@
+from contextlib import ExitStack, contextmanager
+
 import pytest
 
 import sidecar
+from tests.server.threaded import ThreadedServer
 
 SMALL = {"device": "cpu", "random_seed": 0, "max_total_tokens": 4096, "max_running_requests": 32}
 
@@ -13,15 +16,22 @@ def one_thread_for_each_server():
         yield
 
 
+@contextmanager
+def starting(kind):
+    with ExitStack() as servers:
+        yield lambda tiny, **arguments: servers.enter_context(
+            kind(getattr(tiny, "path", tiny), **SMALL | arguments)
+        )
+
+
 @pytest.fixture
 def serve():
-    """Starts servers, and ends them after the test. A start takes seconds."""
-    runtimes = []
+    """Starts servers as processes, which takes seconds."""
+    with starting(sidecar.Runtime) as start:
+        yield start
 
-    def start(tiny, **arguments):
-        runtimes.append(sidecar.Runtime(getattr(tiny, "path", tiny), **SMALL | arguments))
-        return runtimes[-1]
 
-    yield start
-    for runtime in runtimes:
-        runtime.shutdown()
+@pytest.fixture
+def serve_on_threads():
+    with starting(ThreadedServer) as start:
+        yield start

@@ -74,7 +74,7 @@ def check_gathers(rank, tiny):
     """Only rank 0 has an engine."""
     from deepspeed.runtime import zero
 
-    from sidecar.integrations.deepspeed import sync_weights
+    from sidecar.integrations.deepspeed import generating, sync_weights
 
     trainer = make_trainer(tiny.model, 3)
     step(trainer, rank)
@@ -95,13 +95,18 @@ def check_gathers(rank, tiny):
 
     expected = Tiny(plain_copy(trainer.module, tiny.model), None)
     if rank:
-        return sync_weights(None, trainer)
+        sync_weights(None, trainer)
+        with generating(None, trainer):
+            return
     expected.assert_served_by(engine)
     with pytest.raises(sidecar.WeightUpdateError, match="gather it first"):
         engine.update_weights_from_tensor(trainer.module.named_parameters())
     engine.release_memory_occupation()
     with pytest.raises(sidecar.EngineStateError, match="released"):
         sync_weights(engine, trainer)  # and the other rank is not left waiting
+    engine.shutdown()
+    with pytest.raises(sidecar.EngineStateError, match="shut down"), generating(engine, trainer):
+        pass  # nor when the resume fails
 
 
 def check_rollouts(rank, tiny):

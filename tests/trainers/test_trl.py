@@ -47,6 +47,17 @@ def watch(request):
     return attach
 
 
+def test_grpo_trains_against_a_server(new_trainer, tiny):
+    trainer = new_trainer(max_steps=4)
+    before = copy.deepcopy(trainer.model.lm_head.weight)
+    with sidecar.Runtime(tiny.path, device="cpu", **SMALL) as server:
+        watched = Watch(trainer, use_sidecar(trainer, sidecar.Client(server.url), verify_every=1))
+        trainer.train()
+        assert server.get_server_info()["weight_version"] == "3"
+    assert watched.steps == watched.sync_steps == [0, 1, 2, 3]
+    assert (trainer.model.lm_head.weight != before).any()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("prompts", [QUESTIONS, CHATS], ids=["plain", "chat"])
 def test_every_rollout_is_on_policy(new_trainer, watch, tokenizer, kind, prompts):

@@ -1,4 +1,4 @@
-"""TRL's trainers on two gloo ranks, with an engine on each."""
+"""TRL's trainers on two gloo ranks, with an engine on each, or one server for both."""
 
 import copy
 import os
@@ -8,10 +8,14 @@ import pytest
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
+import sidecar
 from sidecar.integrations.trl import use_sidecar
 from tests.ranks import on_ranks
+from tests.server.threaded import ThreadedServer
 from tests.trainers.sharded import from_all_ranks, plain_copy, start_deepspeed
 from tests.trainers.watched import KINDS, QUESTIONS, Watch, make_tokenizer, make_trainer
+
+SHARING_A_SERVER = ("ddp", "fsdp2", "zero3")
 
 
 def settings_for(strategy):
@@ -29,16 +33,20 @@ def settings_for(strategy):
     return {"use_cpu": False, "deepspeed": config}
 
 
-def train_each(rank, tiny, folder, strategies):
+def train_each(rank, tiny, folder, strategies, url):
     tokenizer = make_tokenizer(folder / f"tokenizer-{rank}")
-    for strategy, kind in ((strategy, kind) for strategy in strategies for kind in KINDS):
+    cases = [(strategy, kind, None) for strategy in strategies for kind in KINDS]
+    cases += [(strategy, "grpo", url) for strategy in strategies if strategy in SHARING_A_SERVER]
+    for strategy, kind, server in cases:
         AcceleratorState._reset_state(reset_partial_state=True)
         model, prompts = copy.deepcopy(tiny.model), QUESTIONS[:1] * 16
         trainer = make_trainer(kind, model, tokenizer, folder, prompts, **settings_for(strategy))
-        with use_sidecar(trainer, verify_every=1, max_total_tokens=2048) as engine:
+        arguments = {"engine": sidecar.Client(server)} if server else {"max_total_tokens": 2048}
+        with use_sidecar(trainer, verify_every=1, **arguments) as engine:
             watched = Watch(trainer, engine, partial(plain_copy, model, tiny.model))
             trainer.train()
-        assert watched.steps == watched.sync_steps == [0, 1, 2], (strategy, kind)
+        assert watched.steps == [0, 1, 2], (strategy, kind)
+        assert watched.sync_steps == ([] if server and rank else [0, 1, 2])
         assert trainer.state.log_history[2]["sidecar/logprob_gap"] < 1e-4
         ours, theirs = from_all_ranks(watched.outputs)
         assert ours != theirs, "both ranks drew the same samples of one prompt"
@@ -57,4 +65,5 @@ def train_each(rank, tiny, folder, strategies):
 def test_every_rollout_is_on_policy_on_every_rank(tiny, tmp_path, strategies):
     if "zero1" in strategies:
         pytest.importorskip("deepspeed")
-    on_ranks(train_each, tmp_path, tiny, tmp_path, strategies)
+    with ThreadedServer(tiny.path, device="cpu", max_total_tokens=2048) as server:
+        on_ranks(train_each, tmp_path, tiny, tmp_path, strategies, server.url)

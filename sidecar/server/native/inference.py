@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from fastapi import APIRouter
 
+from sidecar.errors import RequestError
 from sidecar.intake import GenerateArguments
 from sidecar.sampling_params import SamplingParams
 from sidecar.scoring import require_task
@@ -31,6 +32,7 @@ class GenerateBody(msgspec.Struct):
     }  # fmt: skip
 
     text: _Texts = None
+    prompt: _Texts = None  # the engine's name for `text`
     input_ids: _Ids = None
     input_embeds: Annotated[Any, like(list[list[float | list[float]]])] = None
     sampling_params: Annotated[Any, like(SamplingParams | list[SamplingParams])] = None
@@ -47,7 +49,12 @@ class GenerateBody(msgspec.Struct):
 @post(router, "/generate")
 async def generate(service: Service, body: GenerateBody) -> Any:
     fields = msgspec.structs.asdict(body)
-    given = GenerateArguments(prompt=fields.pop("text"), prompt_name="text", **fields)
+    text = fields.pop("text")
+    if body.prompt is None:
+        fields |= {"prompt": text, "prompt_name": "text"}
+    elif text is not None:
+        raise RequestError("pass either text or prompt")
+    given = GenerateArguments(**fields)
     if not body.stream:
         return await service.generate(given)
     replies = await service.stream(given)

@@ -65,7 +65,7 @@ async def verify_weights(service: TheService, request: Request) -> list[str]:
 
 
 class DiskBody(_UpdateBody):
-    model_path: str
+    model_path: Annotated[Any, like(str)] = None
 
 
 @post(router, "/update_weights_from_disk", "/update_weights", is_status=True)

@@ -1,0 +1,135 @@
+"""Many clients against one server on loopback, with random disconnects and weight updates.
+
+The model is a tiny random one, so the load is on the server. Each answer is checked: its rid, its
+length and, for some, its logprobs against transformers with the weights that it names.
+"""
+
+import argparse
+import asyncio
+import copy
+import random
+import tempfile
+import time
+from collections import Counter
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+import sidecar
+
+VOCAB, NUM_MODELS = 512, 3
+
+
+class Soak:
+    def __init__(self, server: sidecar.Runtime, models: list[Any], seconds: float) -> None:
+        self.server, self.models = server, models
+        self.end = time.monotonic() + seconds
+        self.counts: Counter[str] = Counter()
+        self.worst_gap = 0.0
+
+    async def ask(self, rid: str, draw: random.Random) -> None:
+        prompt, length = draw.choices(range(VOCAB), k=draw.randint(1, 40)), draw.randint(1, 12)
+        params, streams = {"max_new_tokens": length, "ignore_eos": True}, draw.random() < 0.3
+        answer = await self.server.async_generate(
+            None, params, prompt, rid=rid, return_logprob=True, stream=streams
+        )
+        replies = [each async for each in answer] if streams else [answer]
+        (reply,) = [each for each in replies if each["meta_info"]["finish_reason"]]
+        assert (reply["meta_info"]["id"], reply["prompt_ids"]) == (rid, prompt)
+        assert len(reply["output_ids"]) == length
+        if draw.random() < 0.05:
+            self.check_logprobs(reply)
+
+    @torch.no_grad()
+    def check_logprobs(self, reply: Any) -> None:
+        ids = torch.tensor(reply["prompt_ids"] + reply["output_ids"])
+        given = torch.tensor([row[0] for row in reply["meta_info"]["output_token_logprobs"]])
+        for span in reply["meta_info"]["weight_versions"]:
+            rows = self.models[int(span["version"]) % NUM_MODELS](ids[None, :-1]).logits[0]
+            expected = rows.log_softmax(1).gather(1, ids[1:, None])[-len(given) :, 0]
+            gap = (given - expected)[span["start"] : span["end"]].abs().max().item()
+            self.worst_gap = max(self.worst_gap, gap)
+        self.counts["rescored"] += 1
+
+    async def client(self, number: int) -> None:
+        draw = random.Random(number)
+        while time.monotonic() < self.end:
+            self.counts["sent"] += 1
+            patience = draw.uniform(0, 3) if draw.random() < 0.3 else None
+            try:
+                await asyncio.wait_for(self.ask(str(self.counts["sent"]), draw), patience)
+                self.counts["answered"] += 1
+            except TimeoutError:
+                self.counts["disconnected"] += 1
+
+    def update(self) -> None:
+        """Every other update comes in the middle of the running requests."""
+        self.counts["updates"] += 1
+        version = self.counts["updates"]
+        if version % 2:
+            self.server.pause_generation("retract")
+        model = self.models[version % NUM_MODELS]
+        self.server.update_weights_from_model(model, weight_version=str(version))
+        self.server.continue_generation()
+
+    async def trainer(self) -> None:
+        while time.monotonic() < self.end:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(self.update)
+
+    async def watch_memory(self, seconds: float) -> None:
+        server = psutil.Process(self.server.pid)
+        for _ in range(10):
+            await asyncio.sleep(seconds / 10)
+            ours, workers = (
+                each.memory_info().rss / 2**20 for each in (server, *server.children())
+            )
+            print(f"{self.counts['sent']:7} sent: server {ours:.0f} MiB, worker {workers:.0f} MiB")
+
+    async def run(self, num_clients: int) -> None:
+        clients = map(self.client, range(num_clients))
+        await asyncio.gather(
+            self.trainer(), self.watch_memory(self.end - time.monotonic()), *clients
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=512)
+    parser.add_argument("--seconds", type=float, default=300)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+        num_attention_heads=4, initializer_range=0.15, max_position_embeddings=64,
+    )  # fmt: skip
+    models = [
+        transformers.LlamaForCausalLM(copy.deepcopy(config)).eval() for _ in range(NUM_MODELS)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        with sidecar.Runtime(
+            folder, device="cpu", load_format="dummy", skip_tokenizer_init=True
+        ) as server:
+            server.update_weights_from_model(models[0], weight_version="0")
+            soak = Soak(server, models, args.seconds)
+            asyncio.run(soak.run(args.clients))
+            time.sleep(1)  # for the last disconnects to arrive
+            (state,) = server.get_server_info()["internal_states"]
+
+    counts, totals = soak.counts, Counter(state["totals"])
+    finished, aborted = totals["finished_by_length"], totals["finished_by_abort"]
+    print(f"{dict(counts)}; the engine finished {finished} and aborted {aborted}")
+    print(f"logprobs are within {soak.worst_gap:.1e} of transformers'")
+    assert counts["answered"] + counts["disconnected"] == counts["sent"]
+    assert counts["answered"] <= finished and finished + aborted <= counts["sent"]
+    assert state["num_running_reqs"] == state["num_waiting_reqs"] == state["num_used_tokens"] == 0
+    assert soak.worst_gap < 1e-4
+
+
+if __name__ == "__main__":
+    main()

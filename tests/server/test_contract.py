@@ -1,0 +1,65 @@
+"""The engine's own tests, with a `Client` of a server wherever they start an `Engine`."""
+
+import importlib
+import inspect
+
+import pytest
+
+import sidecar
+from tests.tiny import GREEDY
+
+SUITES = [
+    "bad_requests", "distributed", "guided", "input_embeds", "logprobs", "memory",
+    "partial_rollouts", "profile", "replies", "scoring", "sessions", "stopping",
+    "top_p_sets", "trainer_models", "weight_updates",
+]  # fmt: skip
+STARTERS = {"start", "start_on_cpu", "engine", "cpu_engine"}
+
+
+@pytest.fixture
+def start_on_cpu(serve_on_threads):
+    return serve_on_threads
+
+
+def adopt(suite):
+    """A suite's own fixtures, and its tests that start an engine and may do so in any process."""
+    members = vars(importlib.import_module(f"tests.test_{suite}"))
+    fixtures = {name for name, each in members.items() if hasattr(each, "_fixture_function_marker")}
+    for name, member in members.items():
+        if name in fixtures:
+            yield name, member
+        elif name.startswith("test_") and is_shared(member, STARTERS | fixtures):
+            yield f"test_{suite}_{name.removeprefix('test_')}", member
+
+
+def is_shared(test, starters):
+    marks = {mark.name for mark in getattr(test, "pytestmark", ())}
+    return "in_process" not in marks and starters & {*inspect.signature(test).parameters}
+
+
+for each in SUITES:
+    globals().update(adopt(each))
+
+
+def test_an_iterator_that_breaks_off_changes_nothing_and_is_drained(cpu_engine, tiny):
+    tensors = list(tiny.trained().model.named_parameters())
+    items = iter([*tensors[:5], ("a", None), *tensors[5:]])
+    with pytest.raises(sidecar.WeightUpdateError, match="not a tensor.*unchanged"):
+        cpu_engine.update_weights_from_tensor(items)
+    assert not list(items)
+    with pytest.raises(ZeroDivisionError):
+        cpu_engine.update_weights_from_tensor(each or 1 / 0 for each in [*tensors, None])
+    tiny.assert_served_by(cpu_engine)
+
+
+def test_a_callable_is_never_sent(cpu_engine):
+    with pytest.raises(sidecar.RequestError, match="custom_logit_processors names at its start"):
+        cpu_engine.generate("a", GREEDY, custom_logit_processor=print)
+
+
+def test_the_client_has_the_engines_methods():
+    def methods(kind):
+        members = inspect.getmembers(kind, inspect.isfunction)
+        return {name: inspect.signature(each) for name, each in members if name[0] != "_"}
+
+    assert methods(sidecar.Client) == methods(sidecar.Engine) != {}
