@@ -26,7 +26,7 @@ BAD_CALLS = [
     ({"input_ids": [1, None]}, "list of token ids"),
     ({"input_ids": [[[1]]]}, "list of token ids"),
     ({"input_ids": "text"}, "list of token ids"),
-    ({"input_ids": b"text"}, "list of token ids"),
+    ({"input_ids": b"text"}, "input_ids .*bytes"),
     ({"prompt": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),
     ({"prompt": "a", "sampling_params": 3}, "must be a dict"),
     ({"prompt": ["a"] * 20, "sampling_params": {"n": 65_536}}, "limit is 1048576"),

@@ -191,6 +191,7 @@ def test_other_threads_and_tasks_wait_but_the_pausing_thread_cannot(cpu_engine, 
     tiny.assert_greedy(waiting.result())
 
 
+@pytest.mark.in_process
 def test_the_pausing_thread_may_wait_for_another_to_continue(cpu_engine, tiny):
     stream = begin(cpu_engine, 2)
 

@@ -37,7 +37,7 @@ class Client:
         timeout: float | None = 3600,
         weights_transport: str = "auto",
     ) -> None:
-        require_extra("client", "httpx")
+        require_extra("client", "aiohttp", "httpx")
         from sidecar.client.connection import Connection
         from sidecar.client.weights import WeightSender
 
@@ -115,8 +115,8 @@ class Client:
         self._holds.drop("continue_generation")
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> int:
-        request = self._http.json_request("/abort_request", {"rid": rid, "abort_all": abort_all})
-        return int(self._http.exchange(request).headers["sidecar-aborted"])
+        response = self._http.post_for_response("/abort_request", rid=rid, abort_all=abort_all)
+        return int(response.headers["sidecar-aborted"])
 
     def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
         return self._wait_for("/encode", text=prompt, input_ids=input_ids)
@@ -263,9 +263,7 @@ class Client:
 
     def flush_cache(self) -> FlushResult:
         try:
-            return FlushResult(
-                True, self._http.exchange(self._http.json_request("/flush_cache", {})).text
-            )
+            return FlushResult(True, self._http.post_for_response("/flush_cache").text)
         except EngineStateError as problem:
             if NOT_FLUSHED not in str(problem):
                 raise

@@ -1,27 +1,28 @@
-"""HTTP calls that raise the engine's errors and repeat its warnings."""
+"""HTTP calls to one server, blocking or on asyncio."""
 
+import asyncio
 import functools
-import json
-import os
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+import threading
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
+import aiohttp
 import httpx
-import msgspec
-import torch
 
-from sidecar.errors import ConfigError, EngineStateError, RequestError, error_named
-from sidecar.notices import warn
-from sidecar.replies import restore_tuples
+from sidecar.client.protocol import Events, check, decode, encode
+from sidecar.errors import ConfigError, EngineStateError
 from sidecar.server.options import check_api_key
 
 _CONNECT_S = 10
-_DATA, _WARNINGS, _END = b"data: ", b": warnings ", b"data: [DONE]"
+_JSON, _BYTES = "application/json", "application/octet-stream"
 
 
 class Connection:
-    """Each call has a socket of its own, so threads, event loops and forks share nothing."""
+    """Each call has a socket of its own, so threads, event loops and forks share nothing.
+
+    On asyncio it uses aiohttp, which sends a rollout's requests in half of httpx's time.
+    """
 
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
         try:
@@ -33,181 +34,105 @@ class Connection:
         if not (timeout is None or (isinstance(timeout, int | float) and timeout > 0)):
             raise ConfigError(f"timeout must be a positive number or None, not {timeout!r:.40}")
         self.url, self.is_closed, self._timeout = url.rstrip("/"), False, timeout
+        self._connect_s = min(timeout or _CONNECT_S, _CONNECT_S)
+        self._turns = threading.local()
         self._headers = {"Connection": "close"}
         if api_key is not None:
             check_api_key(api_key)
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def get(self, path: str) -> Any:
-        return _decode(self.exchange(self._request("GET", path)).content)
+        with self._open("GET", path) as response:
+            return decode(response.read())
 
     def post(self, path: str, **fields: Any) -> Any:
-        return _decode(self.exchange(self.json_request(path, fields)).content)
+        return decode(self.post_for_response(path, **fields).content)
+
+    def post_for_response(self, path: str, **fields: Any) -> httpx.Response:
+        with self._open("POST", path, content=encode(fields)) as response:
+            response.read()
+            return response
 
     def upload(self, path: str, chunks: Iterator[bytes], query: dict[str, Any]) -> Any:
         given = {name: value for name, value in query.items() if value is not None}
-        request = self._request(
-            "POST", path, "application/octet-stream", content=chunks, params=given
-        )
-        return _decode(self.exchange(request).content)
-
-    async def async_post(self, path: str, **fields: Any) -> Any:
-        async with self._async_open(self.json_request(path, fields)) as response:
-            return _decode(await response.aread())
+        with self._open("POST", path, _BYTES, content=chunks, params=given) as response:
+            return decode(response.read())
 
     def events(self, path: str, **fields: Any) -> Generator[Any, None, None]:
         """It yields None once the server has taken the request."""
-        with self._open(self.json_request(path, fields)) as response:
+        with self._open("POST", path, content=encode(fields)) as response:
             yield None
-            events = _Events()
+            events = Events()
             for chunk in response.iter_bytes():
                 yield from events.feed(chunk)
             events.require_end()
 
+    async def async_post(self, path: str, **fields: Any) -> Any:
+        async with self._async_open(path, encode(fields)) as response:
+            return decode(await response.read())
+
     async def async_events(self, path: str, **fields: Any) -> AsyncGenerator[Any, None]:
-        async with self._async_open(self.json_request(path, fields)) as response:
+        async with self._async_open(path, encode(fields)) as response:
             yield None
-            events = _Events()
-            async for chunk in response.aiter_bytes():
+            events = Events()
+            async for chunk in response.content.iter_any():
                 for event in events.feed(chunk):
                     yield event
             events.require_end()
-
-    def json_request(self, path: str, fields: Mapping[str, Any]) -> httpx.Request:
-        parts = [f"{json.dumps(name)}:{_as_json(name, value)}" for name, value in fields.items()]
-        return self._request("POST", path, "application/json", content=f"{{{','.join(parts)}}}")
-
-    def exchange(self, request: httpx.Request) -> httpx.Response:
-        with self._open(request) as response:
-            response.read()
-            return response
-
-    def _request(self, method: str, path: str, media_type: str = "", **parts: Any) -> httpx.Request:
-        if self.is_closed:
-            raise EngineStateError("the client was shut down")
-        timeout = httpx.Timeout(self._timeout, connect=min(self._timeout or _CONNECT_S, _CONNECT_S))
-        headers = self._headers | ({"Content-Type": media_type} if media_type else {})
-        extensions = {"timeout": timeout.as_dict()}
-        return httpx.Request(
-            method, self.url + path, headers=headers, extensions=extensions, **parts
-        )
 
     @functools.cached_property
     def _certificates(self) -> Any:
         return httpx.create_ssl_context()  # slow, so it is made once
 
     @contextmanager
-    def _open(self, request: httpx.Request) -> Iterator[httpx.Response]:
-        with self._naming_faults(request), httpx.HTTPTransport(self._certificates) as transport:
+    def _open(
+        self, method: str, path: str, media_type: str = _JSON, **parts: Any
+    ) -> Iterator[httpx.Response]:
+        headers = self._headers | {"Content-Type": media_type}
+        limits = {"timeout": httpx.Timeout(self._timeout, connect=self._connect_s).as_dict()}
+        with self._calling(path), httpx.HTTPTransport(self._certificates) as transport:
+            request = httpx.Request(
+                method, self.url + path, headers=headers, extensions=limits, **parts
+            )
             response = transport.handle_request(request)
-            _check(response, b"" if response.is_success else response.read())
+            status = response.status_code
+            check(status, response.headers, b"" if status == 200 else response.read())
             yield response
 
     @asynccontextmanager
-    async def _async_open(self, request: httpx.Request) -> AsyncGenerator[httpx.Response, None]:
-        with self._naming_faults(request):
-            async with httpx.AsyncHTTPTransport(self._certificates) as transport:
-                response = await transport.handle_async_request(request)
-                _check(response, b"" if response.is_success else await response.aread())
+    async def _async_open(
+        self, path: str, body: bytes
+    ) -> AsyncGenerator[aiohttp.ClientResponse, None]:
+        headers = self._headers | {"Content-Type": _JSON}
+        await self._take_turn()
+        limits = aiohttp.ClientTimeout(sock_connect=self._connect_s, sock_read=self._timeout)
+        with self._calling(path):
+            async with (
+                aiohttp.ClientSession(timeout=limits, max_field_size=2**16) as session,
+                session.post(
+                    self.url + path, data=body, headers=headers, allow_redirects=False
+                ) as response,
+            ):
+                status = response.status
+                check(status, response.headers, b"" if status == 200 else await response.read())
                 yield response
 
+    async def _take_turn(self) -> None:
+        """Of calls that started together, none would be sent until all had connected."""
+        loop, turns = asyncio.get_running_loop(), self._turns
+        if getattr(turns, "loop", None) is not loop:
+            turns.loop, turns.lock = loop, asyncio.Lock()
+        async with turns.lock:
+            await asyncio.sleep(0)
+
     @contextmanager
-    def _naming_faults(self, request: httpx.Request) -> Iterator[None]:
+    def _calling(self, path: str) -> Iterator[None]:
+        if self.is_closed:
+            raise EngineStateError("the client was shut down")
+        what = f"{path} at {self.url}"
         try:
             yield
-        except httpx.TransportError as problem:
-            what = f"{request.url.path} at {self.url}"
-            if isinstance(problem, httpx.ReadTimeout | httpx.WriteTimeout):
-                raise EngineStateError(f"{what} timed out after {self._timeout:g} s") from problem
+        except (httpx.ReadTimeout, httpx.WriteTimeout, aiohttp.SocketTimeoutError) as problem:
+            raise EngineStateError(f"{what} timed out after {self._timeout:g} s") from problem
+        except (httpx.TransportError, aiohttp.ClientError) as problem:
             raise EngineStateError(f"{what} could not be reached: {problem!r}") from problem
-
-
-class _Events:
-    """Splits at newlines alone: httpx would also split a text at U+2028."""
-
-    def __init__(self) -> None:
-        self._rest, self._has_ended = bytearray(), False
-
-    def feed(self, chunk: bytes) -> Iterator[Any]:
-        self._rest += chunk
-        if b"\n" not in chunk:
-            return
-        *lines, self._rest = self._rest.split(b"\n")
-        for line in lines:
-            if line == _END:
-                self._has_ended = True
-            elif line.startswith(_WARNINGS):
-                _repeat_warnings(line.removeprefix(_WARNINGS))
-            elif line.startswith(_DATA):
-                if error := (event := _decode(line.removeprefix(_DATA))).get("error"):
-                    raise error_named(error["type"], error["message"])
-                yield event
-
-    def require_end(self) -> None:
-        if not self._has_ended:
-            raise EngineStateError("the server's stream broke off")
-
-
-def _decode(data: bytes | bytearray) -> Any:
-    try:
-        content = msgspec.json.decode(data)
-    except msgspec.DecodeError:
-        raise EngineStateError(f"the server did not answer in JSON: {data[:200]!r}") from None
-    for reply in content if isinstance(content, list) else [content]:
-        if isinstance(reply, dict) and "output_ids" in reply:
-            restore_tuples(reply)
-    return content
-
-
-def _check(response: httpx.Response, refusal: bytes) -> None:
-    _repeat_warnings(response.headers.get("sidecar-warnings", "[]"))
-    if response.is_success:
-        return
-    try:
-        error = json.loads(refusal)["error"]
-        kind, message = error["type"], error["message"]
-    except (ValueError, KeyError, TypeError):
-        kind, message = "", f"HTTP {response.status_code}: {refusal[:200]!r}"
-    raise error_named(kind, message)
-
-
-def _repeat_warnings(listed: str | bytearray) -> None:
-    for message in json.loads(listed):
-        warn(message)
-
-
-def _as_json(name: str, value: Any) -> str:
-    try:
-        return json.dumps(
-            _with_plain_keys(value) if name == "sampling_params" else value,
-            default=_as_builtin,
-            separators=(",", ":"),
-        )
-    except (TypeError, ValueError, RecursionError) as problem:
-        raise RequestError(f"{name} cannot be sent as JSON: {problem}") from None
-
-
-def _with_plain_keys(params: Any) -> Any:
-    """`logit_bias` may be keyed by numpy's or torch's integers."""
-    if isinstance(params, list | tuple):
-        return [*map(_with_plain_keys, params)]
-    if isinstance(params, Mapping) and isinstance(bias := params.get("logit_bias"), Mapping):
-        keys = [key.tolist() if hasattr(key, "tolist") else key for key in bias]
-        return {**params, "logit_bias": dict(zip(keys, bias.values(), strict=True))}
-    return params
-
-
-def _as_builtin(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, torch.dtype):
-        return str(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, set | frozenset | range):
-        return list(value)
-    if callable(value):
-        raise TypeError("a server runs only what custom_logit_processors names at its start")
-    raise TypeError(f"it holds a {type(value).__name__}")

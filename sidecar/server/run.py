@@ -26,6 +26,7 @@ from sidecar.server.service import Service
 from sidecar.workers.children import exit_with
 from sidecar.workers.link import WorkerLink
 
+_ALLOCATIONS_PER_COLLECTION = 100_000  # or collections take much of the time of a burst
 _BACKLOG = 8192
 _KEEP_ALIVE_S = 620  # longer than clients and proxies keep a connection, so they close it first
 _LAST_REPLIES_S = 5
@@ -53,6 +54,7 @@ def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str]
         except OSError as problem:
             raise _cannot_listen(options, problem) from None
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         on_ready(_url(host, port))
         server.run([listener])
 

@@ -12,6 +12,7 @@ from sidecar.errors import RequestError, Unavailable
 from sidecar.front import Front
 from sidecar.intake import GenerateArguments
 from sidecar.model_files import ModelFiles
+from sidecar.prompts import is_nested
 from sidecar.replies import Reply
 from sidecar.scoring import Job, Scoring
 from sidecar.server.options import ServerOptions
@@ -36,23 +37,25 @@ class Service:
         self.front = Front(config, self.files, worker, length, options.max_batch_size)
 
     async def generate(self, given: GenerateArguments) -> Any:
-        call = await self._admit(lambda: self.front.generate(given))
+        call = await self._admit(lambda: self.front.generate(given), _is_light(given))
         return await call.async_gather()
 
     async def stream(
         self, given: GenerateArguments, is_incremental: bool | None = None
     ) -> AsyncGenerator[Reply, None]:
         """The core has taken the requests when this returns. Close the result."""
-        call = await self._admit(lambda: self.front.generate(given, is_incremental))
+        call = await self._admit(
+            lambda: self.front.generate(given, is_incremental), _is_light(given)
+        )
         return await call.async_stream()
 
     async def score(self, plan: Callable[[Scoring], Job]) -> Any:
         call = await self._admit(lambda: self.front.score(plan(self.front.scoring)))
         return await call.async_gather()
 
-    async def _admit(self, prepare: Callable[[], Call]) -> Call:
+    async def _admit(self, prepare: Callable[[], Call], is_light: bool = False) -> Call:
         """Submit the result before awaiting anything, or the queue's limit could be passed."""
-        call = await asyncio.to_thread(prepare)  # tokenizing must not hold up other clients
+        call = prepare() if is_light else await asyncio.to_thread(prepare)
         if self.has_stopped:
             raise Unavailable("the server is stopping")
         limit, queued = self.options.max_queued_requests, self.worker.num_unfinished
@@ -64,3 +67,10 @@ class Service:
                 f"{limit}; try again later"
             )
         return call
+
+
+def _is_light(given: GenerateArguments) -> bool:
+    """One sample of ids is quicker to check than to hand to a thread."""
+    params = given.sampling_params
+    is_one = isinstance(params, dict) and params.get("n") in (None, 1)
+    return is_one and given.input_ids is not None and not is_nested(given.input_ids)
