@@ -91,7 +91,7 @@ class Worker:
         if is_cuda and outcome.error and message.method in ("update", "differing"):
             gc.collect()  # a traceback may hold the sender's memory
         self._wanted.discard(message.id)
-        self._channel.send(outcome)
+        _answer(self._channel, outcome)
 
     def _method(self, message: Invoke) -> Callable[..., Any]:
         updater = self.backend.updater
@@ -125,8 +125,16 @@ def start_worker(config: EngineConfig, channel: Channel) -> Worker | None:
         device = backend.setup.device
         uuid = cuda_ipc.gpu_uuid(device) if device.type == "cuda" else None
         outcome.result, worker = backend.info() | {"gpu_uuid": uuid}, Worker(backend, channel)
-    channel.send(outcome)
+    _answer(channel, outcome)
     return worker
+
+
+def _answer(channel: Channel, outcome: Outcome) -> None:
+    """A result that cannot be encoded must not leave its caller waiting."""
+    try:
+        channel.send(outcome)
+    except (OverflowError, TypeError, UnicodeError) as problem:
+        channel.send(Outcome(outcome.id, error=_describe(problem)))
 
 
 @contextmanager

@@ -33,11 +33,17 @@ def settings_for(strategy):
     return {"use_cpu": False, "deepspeed": config}
 
 
+def cases(strategies, url):
+    """Strategy by strategy, since accelerate keeps each one's settings in the environment."""
+    for strategy in strategies:
+        yield from ((strategy, kind, None) for kind in KINDS)
+        if strategy in SHARING_A_SERVER:
+            yield strategy, "grpo", url
+
+
 def train_each(rank, tiny, folder, strategies, url):
     tokenizer = make_tokenizer(folder / f"tokenizer-{rank}")
-    cases = [(strategy, kind, None) for strategy in strategies for kind in KINDS]
-    cases += [(strategy, "grpo", url) for strategy in strategies if strategy in SHARING_A_SERVER]
-    for strategy, kind, server in cases:
+    for strategy, kind, server in cases(strategies, url):
         AcceleratorState._reset_state(reset_partial_state=True)
         model, prompts = copy.deepcopy(tiny.model), QUESTIONS[:1] * 16
         trainer = make_trainer(kind, model, tokenizer, folder, prompts, **settings_for(strategy))
