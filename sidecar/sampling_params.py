@@ -1,6 +1,5 @@
 """A request's sampling parameters. `docs/sampling.md` explains each one."""
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -8,13 +7,13 @@ from typing import Annotated, Any
 import msgspec
 
 from sidecar.errors import RequestError, suggest
-from sidecar.options import nests_deeper, parse_options
+from sidecar.options import parse_options
+from sidecar.schemas import schema_text
 
 MAX_SAMPLES = 65_536
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGIT_BIAS = 1e12
-MAX_SCHEMA_DEPTH = 64
 GRAMMAR_KINDS = ("json_schema", "regex", "ebnf")
 TOP_P_SETS = "return_top_p_token_ids"  # the one key of `custom_params` that the engine reads
 _GREEDY_BELOW = 1e-6
@@ -76,7 +75,7 @@ def parse_sampling_params(
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     if values.get("json_schema") is not None:
-        values["json_schema"] = _schema_text(values["json_schema"])
+        values["json_schema"] = schema_text(values["json_schema"])
     params = parse_options(values, SamplingParams, "sampling parameter", RequestError)
     params.custom_params = dict(values.get("custom_params") or {})  # its tensors stay tensors
     if values.get("max_new_tokens", 0) is None:
@@ -123,20 +122,6 @@ def check_custom_params(params: SamplingParams, has_processor: bool) -> None:
             f"custom_params has {unread[0]!r:.60}, and there is no custom_logit_processor to read "
             f"it{suggest(unread[0], [TOP_P_SETS])}"
         )
-
-
-def _schema_text(given: Any) -> str:
-    try:
-        schema = json.loads(given.removeprefix("\ufeff")) if isinstance(given, str) else given
-        text = json.dumps(schema, allow_nan=False)
-        is_too_deep = nests_deeper(schema, MAX_SCHEMA_DEPTH)
-    except RecursionError:
-        is_too_deep = True
-    except (TypeError, ValueError) as problem:
-        raise RequestError(f"json_schema is not JSON: {problem}") from None
-    if is_too_deep:
-        raise RequestError(f"json_schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    return text
 
 
 def check_token_range(name: str, lowest: int, highest: int, vocab_size: int) -> None:

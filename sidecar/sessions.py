@@ -53,7 +53,7 @@ class Branch:
     history: array
     parent: _Turn | None
     turns: dict[str, _Turn]  # the session's, by rid
-    replaced: list[str]
+    replaced: dict[str, _Turn]
 
 
 class Sessions:
@@ -89,7 +89,7 @@ class Sessions:
         if params.rid is not None and params.rid not in turns:
             raise RequestError(f"the session has no finished turn with the rid {params.rid!r:.80}")
         parent = None if params.rid is None else turns[params.rid]
-        replaced = _descendants(turns, parent) if params.replace else []
+        replaced = _descendants(turns, parent) if params.replace else {}
         if len(turns) - len(replaced) + len(rids) > MAX_TURNS:
             raise RequestError(f"a session holds at most {MAX_TURNS} turns; pass replace=True")
         if taken := set(rids) & turns.keys() - set(replaced):
@@ -101,7 +101,9 @@ class Sessions:
         added = prompt[inherited:] + array("i", output_ids)
         with self._lock:
             while branch.replaced:
-                branch.turns.pop(branch.replaced.pop(), None)
+                name, turn = branch.replaced.popitem()
+                if branch.turns.get(name) is turn:  # a new turn may have taken its name
+                    del branch.turns[name]
             branch.turns[rid] = _Turn(
                 branch.parent, min(inherited, len(prompt)), added, len(prompt)
             )
@@ -112,14 +114,14 @@ class Sessions:
         return self._sessions[session_id]
 
 
-def _descendants(turns: dict[str, _Turn], ancestor: _Turn | None) -> list[str]:
+def _descendants(turns: dict[str, _Turn], ancestor: _Turn | None) -> dict[str, _Turn]:
     """A turn is recorded after its parent."""
-    family, rids = {ancestor}, []
+    family, found = {ancestor}, {}
     for rid, turn in turns.items():
         if ancestor is None or turn.parent in family:
             family.add(turn)
-            rids.append(rid)
-    return rids
+            found[rid] = turn
+    return found
 
 
 def _history(parent: _Turn | None, params: SessionParams) -> array:

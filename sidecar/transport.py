@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -43,6 +43,7 @@ class CoreThread:
         self._is_stopping = False
         self._pid = os.getpid()
         self._borrower: int | None = None
+        self._callers = threading.local()
         started: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(make_core, started), name="sidecar-core", daemon=True
@@ -82,6 +83,10 @@ class CoreThread:
         message.reply.add_done_callback(pass_on_refusal)
         try:
             self._send(message)
+            if left := getattr(self._callers, "left", None):
+                wait([lent, left], return_when=FIRST_COMPLETED)
+                if left.done():  # its tensors may have changed, and it will not end what it begins
+                    raise EngineStateError("the caller has left")
             core = lent.result()
             self._borrower = threading.get_ident()
             yield core
@@ -90,6 +95,10 @@ class CoreThread:
             if self._borrower == threading.get_ident() and lent.done():
                 self._borrower = None
             returned.set()
+
+    def serve_until(self, left: Future[None]) -> None:
+        """For a thread that acts for another process: after `left`, it borrows nothing."""
+        self._callers.left = left
 
     def stop(self) -> None:
         if os.getpid() != self._pid:

@@ -1,7 +1,7 @@
 """The ways in which weights reach the engine. All end in one `Update`."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import UNCHANGED, Update, before_any_write, check_format, draining
+from sidecar.weights.update import Update, before_any_write, check_format, draining
 
 _BUCKET = "flattened_bucket"
 
@@ -40,15 +40,7 @@ class Updater:
         self._names = Names(self._layout)
         self._groups: dict[str, PeerGroup] = {}
 
-    def from_tensors(
-        self,
-        given: Any,
-        load_format: Any,
-        is_partial: bool,
-        version: Any,
-        is_abandoned: Callable[[], bool] = lambda: False,
-    ) -> str:
-        """`is_abandoned` is asked after the wait for earlier requests."""
+    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
         check_format(load_format, "direct", _BUCKET)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
@@ -59,14 +51,8 @@ class Updater:
                 if version is not None:
                     self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
-
-        def write(update: Update) -> None:
-            if is_abandoned():  # the sender's tensors may have changed since
-                raise WeightUpdateError(f"the sender has left. {UNCHANGED}")
-            update.apply(given)
-
         with draining(given) if isinstance(given, Iterator) else nullcontext():
-            return self._apply(write, is_partial, version)
+            return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with before_any_write():

@@ -29,7 +29,10 @@ BAD_CALLS = [
     ({"input_ids": b"text"}, "input_ids .*bytes"),
     ({"prompt": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),
     ({"prompt": "a", "sampling_params": 3}, "must be a dict"),
-    ({"prompt": ["a"] * 20, "sampling_params": {"n": 65_536}}, "1310720 samples in one call; the limit is"),
+    (
+        {"prompt": ["a"] * 20, "sampling_params": {"n": 65_536}},
+        "1310720 samples in one call; the limit is",
+    ),
     ({"prompt": "a", "logprob_start_len": 2}, "logprob_start_len must be from -1 to 1"),
     ({"prompt": "a", "top_logprobs_num": VOCAB + 1}, "top_logprobs_num"),
     ({"prompt": "a", "top_logprobs_num": 1.5}, "must be an integer"),

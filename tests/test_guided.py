@@ -58,6 +58,31 @@ def test_each_greedy_token_is_the_likeliest_that_the_grammar_allows_at_that_poin
         assert reply["output_ids"] == best
 
 
+def test_a_bound_beyond_exact_floats_is_drawn_in(cpu_engine):
+    schema = {"type": "integer", "minimum": 2**53 - 1, "maximum": 2**63 - 1}
+    for reply in cpu_engine.generate("a", {"json_schema": schema, "n": 8}):
+        jsonschema.validate(json.loads(reply["text"]), schema)
+
+
+def test_a_request_that_breaks_a_processor_fails_no_other(start, tiny):
+    engine = start(tiny, custom_logit_processors=REGISTERED)
+    engine.pause_generation()
+    good, bad = (
+        engine.generate(
+            None,
+            GREEDY | {"custom_params": each},
+            [10],
+            custom_logit_processor="count",
+            stream=True,
+        )
+        for each in ({"step": 1}, {})
+    )
+    engine.continue_generation()
+    assert list(good)[-1]["output_ids"] == list(range(11, 19))
+    with pytest.raises(sidecar.RequestError, match="KeyError"):
+        list(bad)
+
+
 def test_a_seat_forgets_its_grammar(start, tiny):
     engine = start(tiny, max_running_requests=1)
     engine.generate("a", {"regex": "b"})
@@ -93,6 +118,11 @@ def test_bad_grammars_and_processors_fail_alone(start, tiny):
         ({"json_schema": "{"}, None, "json_schema is not JSON"),
         ({"json_schema": "[]"}, None, "cannot use this json_schema"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, None, "uniqueItems"),
+        ({"json_schema": {"enum": [1, {"id": 2**53 + 1}]}}, None, "beyond 2"),
+        ({"json_schema": {"type": "integer", "minimum": 1e19}}, None, "beyond 2"),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, None, "repeated key"),
+        ({"json_schema": {"$ref": "#"}}, None, "nothing matches it"),
+        ({"regex": "a\\"}, None, "lone backslash"),
         ({"json_schema": nested(64)}, None, "more than 64 levels"),
         ({"json_schema": "[" * 100_000}, None, "more than 64 levels"),
         ({"regex": "a", "ebnf": SUMS}, None, "only one of regex and ebnf"),

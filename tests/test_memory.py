@@ -244,3 +244,13 @@ def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypat
     params = {"n": 6, "max_new_tokens": 20}
     for reply in engine.generate(None, params, random_prompt(37), return_logprob=True):
         tiny.assert_logprobs(reply)
+
+
+def test_a_release_may_follow_a_closed_stream_at_once(cpu_engine):
+    for _ in range(15):
+        stream = cpu_engine.generate("a", GREEDY | {"n": 16, "max_new_tokens": 200}, stream=True)
+        next(stream)
+        stream.close()
+        cpu_engine.release_memory_occupation(["kv_cache"])
+        cpu_engine.resume_memory_occupation()
+    assert state_of(cpu_engine)["totals"]["finished_by_abort"] > 0

@@ -51,6 +51,15 @@ def test_random_branching_agrees_with_a_plain_record_of_each_turn(cpu_engine):
             replies[reply["meta_info"]["id"]], parents[reply["meta_info"]["id"]] = reply, rid
 
 
+def test_a_batch_may_replace_turns_under_their_own_names(cpu_engine):
+    session = {"id": cpu_engine.open_session(), "replace": True}
+    for prompts in ([[1], [2]], [[3], [4]]):
+        replies = cpu_engine.generate(None, GREEDY, prompts, rid=["x", "y"], session_params=session)
+    for rid, reply in zip("xy", replies, strict=True):
+        after = cpu_engine.generate("", GREEDY, session_params=session | {"rid": rid})
+        assert after["prompt_ids"] == whole(reply)
+
+
 def test_misuse_is_refused_and_loses_no_turn(cpu_engine, monkeypatch):
     monkeypatch.setattr("sidecar.sessions.MAX_SESSIONS", 2)
     monkeypatch.setattr("sidecar.sessions.MAX_TURNS", 3)

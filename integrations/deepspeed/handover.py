@@ -1,7 +1,7 @@
 """Weights and memory between a DeepSpeed engine and ours."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_adam_states
 from sidecar.client.client import Client
 from sidecar.engine import Engine
+from sidecar.errors import SidecarError
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.shards import BUCKET_BYTES
 
@@ -49,9 +50,13 @@ def generating(
             if engine:
                 engine.resume_memory_occupation()
             yield
-        finally:
+        except BaseException:
             if engine:
-                engine.release_memory_occupation()
+                with suppress(SidecarError):  # it would hide the cause
+                    engine.release_memory_occupation()
+            raise
+        if engine:
+            engine.release_memory_occupation()
 
 
 @contextmanager

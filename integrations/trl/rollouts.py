@@ -5,14 +5,14 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from transformers import TrainerCallback
 
 from sidecar.client.client import Client
 from sidecar.engine import Engine
-from sidecar.errors import ConfigError, EngineStateError, name_some
+from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.trl.gap import logprob_gap
 from sidecar.integrations.trl.sharing import SharedEngine
 
@@ -66,7 +66,8 @@ class Rollouts(TrainerCallback):
             if self._verify_every and (self._num_syncs - 1) % self._verify_every == 0:
                 self._verify()
         except BaseException:
-            self._drop_weights()
+            with suppress(SidecarError):  # it would hide the cause
+                self._drop_weights()
             raise
         self._shared.release(["kv_cache", "cuda_graph"])
         if not self._generates_again_in_this_step():

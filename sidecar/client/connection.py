@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import secrets
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -15,6 +17,8 @@ from sidecar.errors import ConfigError, EngineStateError
 from sidecar.server.options import check_api_key
 
 _CONNECT_S = 10
+_MAX_LEFT = 400  # which fit in a header; the server has long noticed older ones
+_TIMEOUTS = (httpx.ReadTimeout, httpx.WriteTimeout, aiohttp.SocketTimeoutError)
 _JSON, _BYTES = "application/json", "application/octet-stream"
 
 
@@ -36,6 +40,7 @@ class Connection:
         self.url, self.is_closed, self._timeout = url.rstrip("/"), False, timeout
         self._connect_s = min(timeout or _CONNECT_S, _CONNECT_S)
         self._turns = threading.local()
+        self._left: deque[str] = deque(maxlen=_MAX_LEFT)
         self._headers = {"Connection": "close"}
         if api_key is not None:
             check_api_key(api_key)
@@ -88,9 +93,11 @@ class Connection:
     def _open(
         self, method: str, path: str, media_type: str = _JSON, **parts: Any
     ) -> Iterator[httpx.Response]:
-        headers = self._headers | {"Content-Type": media_type}
         limits = {"timeout": httpx.Timeout(self._timeout, connect=self._connect_s).as_dict()}
-        with self._calling(path), httpx.HTTPTransport(self._certificates) as transport:
+        with (
+            self._calling(path, media_type) as headers,
+            httpx.HTTPTransport(self._certificates) as transport,
+        ):
             request = httpx.Request(
                 method, self.url + path, headers=headers, extensions=limits, **parts
             )
@@ -103,10 +110,9 @@ class Connection:
     async def _async_open(
         self, path: str, body: bytes
     ) -> AsyncGenerator[aiohttp.ClientResponse, None]:
-        headers = self._headers | {"Content-Type": _JSON}
         await self._take_turn()
         limits = aiohttp.ClientTimeout(sock_connect=self._connect_s, sock_read=self._timeout)
-        with self._calling(path):
+        with self._calling(path, _JSON) as headers:
             async with (
                 aiohttp.ClientSession(timeout=limits, max_field_size=2**16) as session,
                 session.post(
@@ -126,13 +132,21 @@ class Connection:
             await asyncio.sleep(0)
 
     @contextmanager
-    def _calling(self, path: str) -> Iterator[None]:
+    def _calling(self, path: str, media_type: str) -> Iterator[dict[str, str]]:
+        """The headers of a call. They name earlier calls that broke off, which then end first."""
         if self.is_closed:
             raise EngineStateError("the client was shut down")
-        what = f"{path} at {self.url}"
+        what, name, left = f"{path} at {self.url}", secrets.token_hex(8), self._left.copy()
+        headers = {"Content-Type": media_type, "Sidecar-Call": name, "Sidecar-Left": " ".join(left)}
         try:
-            yield
-        except (httpx.ReadTimeout, httpx.WriteTimeout, aiohttp.SocketTimeoutError) as problem:
-            raise EngineStateError(f"{what} timed out after {self._timeout:g} s") from problem
-        except (httpx.TransportError, aiohttp.ClientError) as problem:
-            raise EngineStateError(f"{what} could not be reached: {problem!r}") from problem
+            yield self._headers | headers
+        except BaseException as problem:
+            self._left.append(name)
+            if isinstance(problem, _TIMEOUTS):
+                raise EngineStateError(f"{what} timed out after {self._timeout:g} s") from problem
+            if isinstance(problem, httpx.TransportError | aiohttp.ClientError):
+                raise EngineStateError(f"{what} could not be reached: {problem!r}") from problem
+            raise
+        for each in left:
+            with suppress(ValueError):
+                self._left.remove(each)

@@ -54,7 +54,7 @@ def processed(
 
 
 def _process(requests: list[Request], raw: torch.Tensor) -> torch.Tensor:
-    """A processor that fails ends the calls that use it, and no others."""
+    """If the processor raises, each row is tried alone, so that one bad request fails no other."""
     processor = requests[0].processor
     assert processor is not None
     params = [each.params.custom_params | {"__req__": _progress(each)} for each in requests]
@@ -65,10 +65,13 @@ def _process(requests: list[Request], raw: torch.Tensor) -> torch.Tensor:
         limit, result = torch.finfo(raw.dtype).max, result.to(raw.device, torch.float32)
         return torch.where(result.isinf(), result, result.clamp(-limit, limit)).to(raw.dtype)
     except Exception as problem:
-        for request in requests:
-            error = RequestError(f"custom_logit_processor raised {problem!r}")
-            error.__cause__, request.processor = problem, None
-            request.sink(error)
+        if len(requests) > 1:
+            return torch.cat(
+                [_process([each], row[None]) for each, row in zip(requests, raw, strict=True)]
+            )
+        error = RequestError(f"custom_logit_processor raised {problem!r}")
+        error.__cause__, requests[0].processor = problem, None
+        requests[0].sink(error)
         return raw
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+from contextlib import suppress
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,13 +16,27 @@ _MAX_WARNINGS, _MAX_WARNING_LENGTH = 4, 1000  # in a header
 
 
 class Exchanges:
+    """A client may name a request, and later say that it has left it.
+
+    Otherwise its next request, such as a release, could overtake the disconnect.
+    """
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._named: dict[str, _Exchange] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        await _Exchange(receive, send).run(self._app, scope)
+        headers, exchange = Headers(scope=scope), _Exchange(receive, send)
+        for other in headers.get("sidecar-left", "").split():
+            if other in self._named:
+                await self._named[other].end()
+        self._named[name := headers.get("sidecar-call", "")] = exchange
+        try:
+            await exchange.run(self._app, scope)
+        finally:
+            self._named.pop(name, None)
 
 
 class _Exchange:
@@ -28,6 +44,7 @@ class _Exchange:
         self._next_message, self._send_message = receive, send
         self._warnings: list[str] = []
         self._watcher: asyncio.Task[None] | None = None
+        self._is_over = asyncio.Event()
         self._has_started = self._has_ended = self._is_stream = False
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
@@ -42,8 +59,19 @@ class _Exchange:
                 raise
             await error_response(problem)(scope, self._receive, self._send)
         finally:
+            self._has_ended = True
+            self._is_over.set()
             if self._watcher:
                 self._watcher.cancel()
+
+    async def end(self) -> None:
+        self._cancel()
+        await self._is_over.wait()
+
+    def _cancel(self) -> None:
+        if not self._has_ended:
+            with suppress(RuntimeError):  # it is being cancelled, or has failed
+                self._deadline.reschedule(0)
 
     async def _receive(self) -> Message:
         if self._watcher:
@@ -56,8 +84,7 @@ class _Exchange:
     async def _cancel_on_disconnect(self) -> None:
         while (await self._next_message())["type"] != "http.disconnect":
             pass
-        if not self._has_ended:
-            self._deadline.reschedule(0)
+        self._cancel()
 
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":

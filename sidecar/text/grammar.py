@@ -77,6 +77,8 @@ class Grammars:
             if kind == "json_schema":
                 grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
             elif kind == "regex":  # else \d would draw digits of any script
+                if (len(text) - len(text.rstrip("\\"))) % 2:
+                    raise ValueError("it ends with a lone backslash")
                 grammar = grammar_from("lark", f"start: /{regex_to_lark(text, 'dws')}/")
             else:
                 grammar = grammar_from(kind, text)
@@ -84,7 +86,8 @@ class Grammars:
             state = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
             state.compute_bitmask()  # shows a grammar that nothing matches
             if state.is_error():
-                raise ValueError(state.get_error())
+                is_empty = state.get_error().startswith("NoExtension")
+                raise ValueError("nothing matches it" if is_empty else state.get_error())
         except ValueError as problem:
             raise RequestError(f"cannot use this {kind}: {str(problem)[:500]}") from None
         return state

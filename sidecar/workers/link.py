@@ -74,8 +74,11 @@ class WorkerLink:
         with self._lock:
             if call := self._calls_by_sink.get(sink):
                 self._count_finished(call, call.num_unfinished)
-        if call:  # not before the core has the requests, or it would find none to end
-            call.taken.add_done_callback(lambda _: self._channel.send(Cancel(call.id)))
+        if call:
+            is_taken = call.taken.done()
+            self._channel.send(Cancel(call.id))
+            if not is_taken:  # while its grammar compiles, the core has no requests to end
+                call.taken.add_done_callback(lambda _: self._channel.send(Cancel(call.id)))
 
     async def invoke(self, method: str, *arguments: Any) -> Any:
         """Call one of the backend's methods."""

@@ -53,7 +53,7 @@ class Worker:
     def __init__(self, backend: Backend, channel: Channel) -> None:
         self.backend, self._channel, self._device = backend, channel, backend.setup.device
         self._compiler = ThreadPoolExecutor(1, "sidecar-grammars")
-        self._wanted: set[int] = set()  # the invocations whose callers still wait
+        self._awaited: dict[int, Future[None]] = {}  # for each invocation, its caller's leaving
 
     def serve(self) -> None:
         for message in self._channel.messages(ToWorker):
@@ -63,10 +63,11 @@ class Worker:
                 case Submit():
                     self._submit(message)
                 case Invoke():  # a thread each, as an update may wait for a pause that comes later
-                    self._wanted.add(message.id)
-                    threading.Thread(target=self._invoke, args=[message], daemon=True).start()
-                case Cancel() if message.id in self._wanted:
-                    self._wanted.discard(message.id)
+                    self._awaited[message.id] = Future()
+                    arguments = (message, self._awaited[message.id])
+                    threading.Thread(target=self._invoke, args=arguments, daemon=True).start()
+                case Cancel() if left := self._awaited.pop(message.id, None):
+                    left.set_result(None)
                 case Cancel():
                     self.backend.cancel(_Sink(self._channel, message.id))
 
@@ -82,36 +83,34 @@ class Worker:
         else:
             taken.add_done_callback(answer)
 
-    def _invoke(self, message: Invoke) -> None:
+    def _invoke(self, message: Invoke, left: Future[None]) -> None:
+        self.backend.core.serve_until(left)
         outcome, is_cuda = Outcome(message.id), self._device.type == "cuda"
         with _recording(outcome):
             if is_cuda:
                 torch.cuda.set_device(self._device)
-            outcome.result = self._method(message)(*message.arguments)
+            outcome.result = self._method(message.method)(*message.arguments)
         if is_cuda and outcome.error and message.method in ("update", "differing"):
             gc.collect()  # a traceback may hold the sender's memory
-        self._wanted.discard(message.id)
+        self._awaited.pop(message.id, None)
         _answer(self._channel, outcome)
 
-    def _method(self, message: Invoke) -> Callable[..., Any]:
+    def _method(self, name: str) -> Callable[..., Any]:
         updater = self.backend.updater
         special: dict[str, Callable[..., Any]] = {
-            "update": partial(self._update, message.id),
+            "update": self._update,
             "differing": lambda payload: updater.differing(self._open(payload)),
             "update_from_peer": updater.from_peer,
             "join_group": updater.join_group,
             "leave_group": updater.leave_group,
             "first_rows": updater.first_rows,
         }
-        return special.get(message.method) or getattr(self.backend, message.method)
+        return special.get(name) or getattr(self.backend, name)
 
-    def _update(self, call: int, payload: Any, *options: Any) -> str:
-        load_format, is_partial, version = options
+    def _update(self, payload: Any, *options: Any) -> str:
         with before_any_write():
             tensors = self._open(payload)
-        return self.backend.updater.from_tensors(
-            tensors, load_format, is_partial, version, lambda: call not in self._wanted
-        )
+        return self.backend.updater.from_tensors(tensors, *options)
 
     def _open(self, payload: Any) -> Any:
         return msgspec.convert(payload, Payload).open(self._device)

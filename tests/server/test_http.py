@@ -177,7 +177,7 @@ def test_a_disconnect_aborts_its_request(server, path):
     assert server.service.worker.num_unfinished == 0
 
 
-def test_an_update_whose_sender_has_given_up_is_not_applied(server, tiny, monkeypatch):
+def test_an_update_whose_sender_has_given_up_is_not_applied(server, tiny, tmp_path, monkeypatch):
     may_go_on, launch = threading.Event(), Runner.launch
 
     def held_launch(runner, *arguments):
@@ -186,11 +186,17 @@ def test_an_update_whose_sender_has_given_up_is_not_applied(server, tiny, monkey
 
     monkeypatch.setattr(Runner, "launch", held_launch)
     running = server.generate("a", GREEDY, stream=True)
-    with pytest.raises(sidecar.EngineStateError, match="timed out"):
-        sidecar.Client(server.url, timeout=1).update_weights_from_tensor(
-            tiny.trained().model.state_dict()
-        )
-    wait_for(lambda: not server.service.worker._process.worker._wanted)
+    impatient, trained = sidecar.Client(server.url, timeout=0.5), tiny.trained().model
+    trained.save_pretrained(tmp_path)
+    for update in (
+        lambda: impatient.update_weights_from_tensor(trained.state_dict()),
+        lambda: impatient.update_weights_from_disk(tmp_path),
+        impatient.begin_weight_update,
+    ):
+        with pytest.raises(sidecar.EngineStateError, match="timed out"):
+            update()
+    impatient.open_session()  # any call comes after the end of those that were left
+    wait_for(lambda: not server.service.worker._outcomes)
     may_go_on.set()
     list(running)
     tiny.assert_served_by(server)

@@ -47,6 +47,14 @@ def watch(request):
     return attach
 
 
+def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch):
+    trainer = new_trainer()
+    engine = watch(trainer).engine
+    engine.generate = lambda *_, **__: engine.shutdown() or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+
+
 def test_grpo_trains_against_a_server(new_trainer, tiny):
     trainer = new_trainer(max_steps=4)
     before = copy.deepcopy(trainer.model.lm_head.weight)
