@@ -1,0 +1,1 @@
+"""`sidecar bench`. It drives an engine through its public methods only."""

@@ -1,0 +1,68 @@
+"""The model under test, as transformers has it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sidecar.errors import ConfigError
+
+_DENSE_DECODERS = ("llama", "ministral", "mistral", "qwen2", "qwen3")
+
+
+class ModelSource:
+    """`path` is a folder, a Hub name or a config file. `arguments` are the engine's."""
+
+    def __init__(self, path: str, arguments: dict[str, Any]) -> None:
+        local = Path(path).expanduser()
+        path = str(local) if local.exists() else path
+        self._folder = str(local.parent) if local.is_file() else path
+        self._revision = arguments.get("revision")
+        self.tokenizer_path = arguments.get("tokenizer_path") or self._folder
+        try:
+            fields, _ = transformers.PreTrainedConfig.get_config_dict(path, revision=self._revision)
+            overrides = arguments.get("json_model_override_args") or {}
+            fields |= json.loads(overrides) if isinstance(overrides, str) else overrides
+            if (kind := fields.get("model_type")) not in _DENSE_DECODERS:
+                raise ValueError(f"model_type is {kind!r}, not one of {', '.join(_DENSE_DECODERS)}")
+            self.config: Any = transformers.AutoConfig.for_model(**fields)
+        except Exception as problem:  # transformers and the Hub raise many kinds
+            raise ConfigError(f"--model-path {path!r} gives no config to use: {problem}") from None
+
+    @property
+    def eos_ids(self) -> set[int]:
+        listed = self.config.eos_token_id
+        return set(listed if isinstance(listed, list) else [listed]) - {None}
+
+    @property
+    def has_sliding_window(self) -> bool:
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
+        return bool(getattr(self.config, "sliding_window", None)) and "sliding_attention" in kinds
+
+    def tokenizer(self) -> Any:
+        try:
+            return transformers.AutoTokenizer.from_pretrained(
+                self.tokenizer_path, revision=self._revision
+            )
+        except Exception as problem:
+            raise ConfigError(f"{self.tokenizer_path!r} has no tokenizer: {problem}") from None
+
+    def real(self, device: torch.device, dtype: torch.dtype) -> Any:
+        try:
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                self._folder, config=self.config, revision=self._revision, dtype=dtype
+            )
+        except (OSError, RuntimeError, ValueError) as problem:
+            raise ConfigError(f"--real-weights: {problem}") from None
+        return model.to(device).eval().requires_grad_(False)
+
+    def random(self, device: torch.device, dtype: torch.dtype, seed: int) -> Any:
+        torch.manual_seed(seed)
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype)
+        for parameter in model.eval().requires_grad_(False).parameters():
+            if parameter.ndim == 1:  # at one or zero, a skipped norm or bias would go unseen
+                parameter += 0.1 * torch.randn_like(parameter)
+        return model

@@ -1,0 +1,61 @@
+"""`sidecar bench one-batch`: the prefill, and one decode step, at each batch size."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+
+import numpy as np
+
+from sidecar.bench.audit import check_endings, logprob_gap, require, tokens_of
+from sidecar.bench.clock import timed
+from sidecar.bench.rig import Figures, Rig, beside_floor
+from sidecar.bench.workloads import fixed_length, random_prompts
+from sidecar.config import PAGE_SIZE
+from sidecar.errors import ConfigError
+
+_REPEATS = 5
+
+
+def measure(rig: Rig, flags: Namespace, seed: int) -> Iterator[Figures]:
+    for size in flags.batch_size:
+        yield _measure_batch(rig, flags, seed, size)
+
+
+def _measure_batch(rig: Rig, flags: Namespace, seed: int, size: int) -> Figures:
+    """A step is the difference between two runs, as streaming each one would slow it."""
+    info, num_prompt_tokens = rig.engine.get_server_info(), size * flags.prompt_tokens
+    # Early rows decode while later ones prefill. The shorter run covers all such steps.
+    chunk = max(info.get("chunked_prefill_size") or 0, 0) or num_prompt_tokens
+    short = math.ceil(num_prompt_tokens / chunk) + 1
+    long = short + flags.steps
+    num_tokens = size * PAGE_SIZE * math.ceil((flags.prompt_tokens + long) / PAGE_SIZE)
+    for key, needed in (("max_running_requests", size), ("max_total_num_tokens", num_tokens)):
+        if needed > (info.get(key) or needed):
+            raise ConfigError(f"a batch of {size} needs {key} of {needed}, and it is {info[key]}")
+
+    rng, vocab_size = np.random.default_rng(seed), rig.source.config.vocab_size
+    prompts = random_prompts(rng, vocab_size, size, flags.prompt_tokens)
+    runs = {n: fixed_length(prompts, n, dict(flags.sampling)) for n in (1, short, long)}
+    rig.warm_up(runs[long])
+    best = dict.fromkeys(runs, math.inf)  # a garbage collection can only add time
+    for _ in range(_REPEATS):
+        for length, requests in runs.items():
+            rig.flush()
+            seconds, replies = timed(rig.generate, requests)
+            check_endings(requests, replies, rig.source.eos_ids)
+            require(all(len(tokens_of(r)) == length for r in replies), "a row stopped early")
+            best[length] = min(best[length], seconds)
+
+    prefill_floor = step_floor = None
+    if rig.roofline:
+        prefill_floor, before, after = (rig.roofline.seconds(prompts, [n] * size) for n in runs)
+        step_floor = (after - before) / flags.steps
+    return {
+        "batch_size": size,
+        "prompt_tokens": flags.prompt_tokens,
+        "steps": flags.steps,
+        **beside_floor(best[1], prefill_floor, "prefill_"),
+        **beside_floor((best[long] - best[short]) / flags.steps, step_floor, "step_"),
+        "gap": None if rig.trainer is None else logprob_gap(rig.trainer, runs[long], replies),
+        **rig.trace(flags.profile, lambda: rig.generate(runs[long])),
+    }

@@ -1,0 +1,113 @@
+"""The least time that a dense decoder needs, given a device's two ceilings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from sidecar.bench.clock import timed
+
+
+@dataclass(frozen=True)
+class Shape:
+    layer_weights: int  # in the matrices of all layers
+    head_weights: int
+    attention_flop: int  # for one query and one key, in all layers
+    kv_bytes: int  # for one token
+    itemsize: int
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype) -> Self:
+        layers, hidden = config.num_hidden_layers, config.hidden_size
+        head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+        q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+        return cls(
+            layer_weights=layers * hidden * (2 * q + 2 * kv + 3 * config.intermediate_size),
+            head_weights=config.vocab_size * hidden,
+            attention_flop=4 * layers * q,
+            kv_bytes=2 * layers * kv * dtype.itemsize,
+            itemsize=dtype.itemsize,
+        )
+
+
+@dataclass(frozen=True)
+class Roofline:
+    shape: Shape
+    bytes_per_s: float
+    flop_per_s: float
+
+    def seconds(self, prompts: Sequence[list[int]], lengths: Sequence[int]) -> float:
+        """For answers of these lengths, all begun at once, at one token a step.
+
+        A prefix that several prompts share is computed once, and read once a step.
+        """
+        # With the longest answers first, those still running at any step are the first few.
+        order = np.argsort(lengths)[::-1]
+        sizes = np.array([len(prompts[index]) for index in order], float)
+        unshared = _new_tokens([prompts[index] for index in order])
+        return self._seconds(sizes, unshared, np.array(lengths)[order])
+
+    def alone(self, prompt_tokens: float, length: int) -> float:
+        size = np.array([prompt_tokens], float)
+        return self._seconds(size, size, np.array([length]))
+
+    def staggered(
+        self, prompts: Sequence[list[int]], lengths: Sequence[int], arrivals: np.ndarray
+    ) -> float:
+        """No sooner than if all came at once, nor than any request could end on its own."""
+        each = zip(prompts, lengths, arrivals, strict=True)
+        last = max(arrival + self.alone(len(prompt), length) for prompt, length, arrival in each)
+        return max(self.seconds(prompts, lengths), float(last))
+
+    def _seconds(self, sizes: np.ndarray, unshared: np.ndarray, lengths: np.ndarray) -> float:
+        shape = self.shape
+        weights = shape.layer_weights + shape.head_weights
+        per_token = 2 * shape.layer_weights + shape.attention_flop * (sizes - unshared / 2)
+        prefill = self._bound(weights * shape.itemsize, (unshared * per_token).sum())
+
+        steps = np.arange(1, lengths[0])
+        running = np.searchsorted(-lengths, -steps)
+        stored = unshared.cumsum()[running - 1] + running * steps
+        attended = sizes.cumsum()[running - 1] + running * steps
+        decode = self._bound(
+            weights * shape.itemsize + shape.kv_bytes * stored,
+            2.0 * weights * running + shape.attention_flop * attended,
+        )
+        return float(prefill + decode.sum())
+
+    def _bound(self, num_bytes: Any, flop: Any) -> Any:
+        return np.maximum(num_bytes / self.bytes_per_s, flop / self.flop_per_s)
+
+
+def _new_tokens(prompts: list[list[int]]) -> np.ndarray:
+    """For each prompt, how much of it lies beyond what it shares with those before it."""
+    tree: dict[tuple[int, int], int] = {}
+    totals = [0]
+    for prompt in prompts:
+        node = -1
+        for token in prompt:
+            node = tree.setdefault((node, token), len(tree))
+        totals.append(len(tree))
+    return np.diff(totals).astype(float)
+
+
+def measure_bytes_per_s(device: torch.device) -> float:
+    """A copy far larger than any cache. Each byte is read and written."""
+    source = torch.ones(2**28 if device.type == "cuda" else 2**26, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device)
+
+
+def measure_flop_per_s(device: torch.device, dtype: torch.dtype) -> float:
+    size = 8192 if device.type == "cuda" else 1024
+    left, right, product = torch.randn(3, size, size, device=device, dtype=dtype)
+    return 2 * size**3 / _best_seconds(lambda: torch.mm(left, right.T, out=product), device)
+
+
+def _best_seconds(action: Callable[[], Any], device: torch.device) -> float:
+    # On a GPU, several in a row hide the launch, and more rounds let the clocks rise.
+    rounds, in_a_row = (20, 4) if device.type == "cuda" else (4, 1)
+    times = [timed(lambda: [action() for _ in range(in_a_row)])[0] for _ in range(rounds)]
+    return min(times) / in_a_row

@@ -1,0 +1,119 @@
+"""Starts the engine that the flags ask for, or connects to the server."""
+
+import importlib
+import os
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from sidecar.bench import roofline
+from sidecar.bench.clock import timed
+from sidecar.bench.model import ModelSource
+from sidecar.bench.rig import Figures, Rig, used_gib
+from sidecar.bench.transformers_engine import TransformersEngine
+from sidecar.client.client import Client
+from sidecar.engine import Engine
+from sidecar.errors import ConfigError
+from sidecar.options import parse_engine_config
+
+_GPU_KV_GIB = 32
+_GPU_ARGUMENTS = {
+    "enable_memory_saver": True, "mem_fraction_static": 0.85, "max_running_requests": 512,
+    "cuda_graph_max_bs": 512,
+}  # fmt: skip
+_SOURCE_ARGUMENTS = {"json_model_override_args", "revision", "tokenizer_path"}
+_TRANSFORMERS_ARGUMENTS = {*_SOURCE_ARGUMENTS, "device", "dtype", "max_total_tokens"}
+
+
+def connect(flags: Namespace, stack: ExitStack) -> tuple[Rig, str, Figures]:
+    """The rig, the name of its device, and the figures of its start."""
+    client = stack.enter_context(Client(flags.url, api_key=os.environ.get("SIDECAR_API_KEY")))
+    info = client.get_server_info()
+    flags.model_path = flags.model_path or info["model_path"]
+    source = ModelSource(
+        flags.model_path, {k: info[k] for k in _SOURCE_ARGUMENTS - {"tokenizer_path"}}
+    )
+    rig = Rig("sidecar", client, source)
+    if flags.tb_per_s and flags.tflop_per_s:
+        shape = roofline.Shape.of(source.config, getattr(torch, info["dtype"]))
+        rig.roofline = roofline.Roofline(shape, flags.tb_per_s * 1e12, flags.tflop_per_s * 1e12)
+    return rig, "server", {}
+
+
+def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig, str, Figures]:
+    given = dict(flags.set)
+    engine_class = _engine_class(flags.engine, given)
+    device, dtype = _placement(given)
+    is_cuda = device.type == "cuda"
+    if is_cuda:
+        stack.enter_context(torch.cuda.device(device))
+    shape = roofline.Shape.of(source.config, dtype)
+    floors = roofline.Roofline(
+        shape,
+        flags.tb_per_s * 1e12 if flags.tb_per_s else roofline.measure_bytes_per_s(device),
+        flags.tflop_per_s * 1e12
+        if flags.tflop_per_s
+        else roofline.measure_flop_per_s(device, dtype),
+    )
+    seed = flags.seed[0]
+    trainer = (
+        source.real(device, dtype) if flags.real_weights else source.random(device, dtype, seed)
+    )
+    gib_before_start = used_gib() if is_cuda else None
+
+    # The engine reads only this config, and then takes the trainer's weights.
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    trainer.config.architectures = [type(trainer).__name__]
+    trainer.config.save_pretrained(folder)
+    arguments: dict[str, Any] = {
+        "model_path": folder, "load_format": "dummy", "skip_tokenizer_init": True,
+        "dtype": str(dtype).removeprefix("torch."), "random_seed": seed,
+        "context_length": min(8192, source.config.max_position_embeddings),
+    } | (_GPU_ARGUMENTS if is_cuda else {})  # fmt: skip
+    if kv_gib := flags.kv_gib or (is_cuda and _GPU_KV_GIB):
+        arguments["max_total_tokens"] = int(kv_gib * 2**30) // shape.kv_bytes
+    arguments |= {key: given[key] for key in given.keys() - _SOURCE_ARGUMENTS}
+    if not arguments["skip_tokenizer_init"]:
+        arguments["tokenizer_path"] = source.tokenizer_path
+
+    name = torch.cuda.get_device_name(device) if is_cuda else "cpu"
+    if engine_class is TransformersEngine:
+        engine = TransformersEngine(trainer, source.eos_ids, arguments.get("max_total_tokens"))
+        return Rig(flags.engine, engine, source, trainer, floors), name, {}
+    seconds, started = timed(lambda: engine_class(**arguments))
+    stack.callback(started.shutdown)
+    rig = Rig(flags.engine, started, source, trainer, floors, gib_before_start)
+    figures = {"s": seconds, "held_gib": rig.held_gib()}
+    rig.update_weights()
+    return rig, name, figures
+
+
+def _engine_class(name: str, given: dict[str, Any]) -> Any:
+    """It refuses bad arguments now, before the model takes its time to load."""
+    if name == "sidecar":
+        parse_engine_config({"model_path": "unread"} | given)
+        return Engine
+    if name == "transformers":
+        if unknown := given.keys() - _TRANSFORMERS_ARGUMENTS:
+            raise ConfigError(f"--engine transformers has no argument {min(unknown)}")
+        return TransformersEngine
+    try:
+        return importlib.import_module("sglang").Engine
+    except ImportError as problem:
+        raise ConfigError(f"--engine sglang needs the package sglang: {problem}") from None
+
+
+def _placement(given: dict[str, Any]) -> tuple[torch.device, torch.dtype]:
+    known = {key: given.get(key) for key in ("device", "base_gpu_id", "dtype")}
+    config = parse_engine_config({"model_path": "unread"} | known)
+    device = torch.device(config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or config.base_gpu_id or 0)
+        if device.index >= torch.cuda.device_count():
+            raise ConfigError(f"torch finds no GPU {device.index}; pass --set device=cpu")
+    if config.dtype != "auto":
+        return device, getattr(torch, config.dtype)
+    return device, torch.bfloat16 if device.type == "cuda" else torch.float32

@@ -1,0 +1,96 @@
+"""The requests that a benchmark sends."""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from sidecar.errors import ConfigError, suggest
+
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+_LENGTH_SIGMA = 0.7
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    params: dict[str, Any]
+
+    def updated(self, **params: Any) -> "Request":
+        return Request(self.prompt, self.params | params)
+
+
+class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    prompts: _Positive
+    samples: _Positive
+    prompt_tokens: _Positive
+    median_tokens: _Positive
+    max_tokens: _Positive
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    system_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    def draw(self, vocab_size: int, seed: int) -> list[Request]:
+        """A request for each sample, as RL frameworks send them."""
+        rng = np.random.default_rng(seed)
+        prompts = random_prompts(rng, vocab_size, self.prompts, self.prompt_tokens)
+        owners = np.repeat(range(self.prompts), self.samples)
+        params: dict[str, Any] = {"temperature": 1.0, "top_p": self.top_p}
+        if not self.system_tokens:
+            sigma = _LENGTH_SIGMA if self.median_tokens < self.max_tokens else 0
+            lengths = self.median_tokens * rng.lognormal(0, sigma, len(owners))
+            return [
+                Request(prompts[owner], params | {"max_new_tokens": int(n), "ignore_eos": True})
+                for owner, n in zip(owners, lengths.clip(8, self.max_tokens), strict=True)
+            ]
+        (system,) = random_prompts(rng, vocab_size, 1, self.system_tokens)
+        shortest = min(16, self.prompt_tokens - 1)
+        prompts = [system + each[: rng.integers(shortest, self.prompt_tokens)] for each in prompts]
+        # So many stop tokens that half of all uniform draws end within the median.
+        num_stops = int(vocab_size * math.log(2) / self.median_tokens)
+        params["stop_token_ids"] = rng.choice(vocab_size, num_stops, replace=False).tolist()
+        params["max_new_tokens"] = self.max_tokens
+        return [Request(prompts[owner], dict(params)) for owner in rng.permutation(owners)]
+
+
+WORKLOADS = {
+    "grpo": Workload(64, 8, 512, 400, 2048),
+    "long-prompt": Workload(32, 16, 4096, 256, 1024),
+    "ragged": Workload(64, 8, 800, 250, 1536, system_tokens=301),
+    "tail": Workload(8, 8, 512, 1000, 3072),
+    "unshared": Workload(256, 1, 512, 256, 1024, top_p=0.95),
+    "single": Workload(1, 1, 128, 512, 512),
+}
+
+
+def parse_workload(text: str) -> Workload:
+    """A name, and perhaps fields to replace: `grpo:prompts=8,samples=4`."""
+    name, _, changes = text.partition(":")
+    if name not in WORKLOADS:
+        raise ConfigError(f"unknown workload {name!r}{suggest(name, WORKLOADS)}")
+    fields = dict(each.partition("=")[::2] for each in changes.split(",") if each)
+    try:
+        given = msgspec.structs.asdict(WORKLOADS[name]) | fields
+        return msgspec.convert(given, Workload, strict=False)
+    except msgspec.ValidationError as problem:
+        raise ConfigError(f"bad workload {text!r}: {problem}") from None
+
+
+def random_prompts(
+    rng: np.random.Generator, vocab_size: int, count: int, length: int
+) -> list[list[int]]:
+    """Special tokens lie at the ends of a large vocabulary, so those are left out."""
+    low, high = (1000, 100_000) if vocab_size >= 100_000 else (0, vocab_size)
+    return rng.integers(low, high, (count, length)).tolist()
+
+
+def fixed_length(prompts: list[list[int]], num_tokens: int, sampling: dict) -> list[Request]:
+    params = {"temperature": 1.0, "max_new_tokens": num_tokens, "ignore_eos": True} | sampling
+    return [Request(prompt, dict(params)) for prompt in prompts]
+
+
+def arrival_times(count: int, rate: float | None, seed: int) -> np.ndarray:
+    """Seconds from the start: a Poisson process that begins with a request, or all zero."""
+    if rate is None:
+        return np.zeros(count)
+    gaps = np.random.default_rng([seed, 1]).exponential(1 / rate, count - 1)
+    return np.concatenate([[0], gaps.cumsum()])
