@@ -2,13 +2,16 @@
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
+from sidecar.bench.flags import add_benchmarks
+from sidecar.check_env import check_env
 from sidecar.config import EngineConfig
 from sidecar.errors import SidecarError, suggest
 from sidecar.server.options import ServerOptions, parse_arguments
@@ -24,22 +27,42 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = commands.add_parser(
-        "serve", help="serve a model over HTTP", allow_abbrev=False,
-        description="Serve a model over HTTP. docs/server.md and docs/engine.md explain the flags.",
-    )  # fmt: skip
-    flags = _add_flags(serve)
+
+    def add(name: str, summary: str, docs: str, run: Callable[..., None]) -> Any:
+        description = f"{summary[0].upper()}{summary[1:]}. See {docs}."
+        one = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        one.set_defaults(run=run, parser=one)
+        return one
+
+    _add_flags(add("serve", "serve a model over HTTP", "docs/server.md and docs/engine.md", _serve))
+    add_benchmarks(add("bench", "measure an engine", "docs/bench.md", _bench))
+    add("check-env", "report versions, GPUs and known conflicts", "docs/bench.md", _check_env)
     parsed, unknown = parser.parse_known_args(arguments)
+    given = vars(parsed)
+    run, command = given.pop("run"), given.pop("parser")
     if unknown:
         flag = unknown[0].partition("=")[0]
-        serve.exit(2, f"sidecar: unsupported argument {flag}{suggest(flag, flags)}\n")
+        flags = re.findall(r"--[\w-]+", command.format_usage())
+        command.exit(2, f"sidecar: unsupported argument {flag}{suggest(flag, flags)}\n")
     try:
-        _serve({name: value for name, value in vars(parsed).items() if name != "always_on"})
+        run(given)
     except SidecarError as problem:
         sys.exit(f"sidecar: {problem}")
 
 
+def _bench(arguments: dict[str, Any]) -> None:
+    from sidecar.bench.run import run
+
+    run(argparse.Namespace(**arguments))
+
+
+def _check_env(_: dict[str, Any]) -> None:
+    if not check_env():
+        sys.exit(1)
+
+
 def _serve(arguments: dict[str, Any]) -> None:
+    del arguments["always_on"]
     arguments["custom_logit_processors"] = dict(arguments["custom_logit_processors"] or ())
     if arguments["api_key"] is None:
         arguments["api_key"] = os.environ.get("SIDECAR_API_KEY")
@@ -49,20 +72,17 @@ def _serve(arguments: dict[str, Any]) -> None:
     serve(config, options, lambda url: print(f"sidecar is ready at {url}", flush=True))
 
 
-def _add_flags(parser: argparse.ArgumentParser) -> list[str]:
+def _add_flags(parser: argparse.ArgumentParser) -> None:
     """One for each of the engine's arguments and the server's."""
-    flags = []
     for kind, title in ((ServerOptions, "the server"), (EngineConfig, "the engine")):
         group, described = parser.add_argument_group(title), inspect.type_info(kind)
         assert isinstance(described, inspect.StructType)
         for field in described.fields:
-            flags.append("--" + field.name.replace("_", "-"))
-            spellings = [flags[-1], *_OTHER_SPELLINGS.get(field.name, ())]
+            spellings = ["--" + field.name.replace("_", "-"), *_OTHER_SPELLINGS.get(field.name, ())]
             group.add_argument(
                 *spellings, dest=field.name, required=field.required, **_reading(field)
             )
     parser.add_argument(*_ALWAYS_ON, dest="always_on", action="store_true", help="always on")
-    return flags
 
 
 def _reading(field: inspect.Field) -> dict[str, Any]:
