@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # Stands for minus infinity in a running maximum, where the real one would give NaN.
@@ -18,11 +19,17 @@ _LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
+def _cells(pages, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr):
+    """A column of where each key starts."""
+    return (((pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM)[:, None]
+
+
+@triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     first, count = tl.load(item_ptr), tl.load(item_ptr + 1)
     start, end = tl.load(item_ptr + 2), tl.load(item_ptr + 3)
@@ -33,13 +40,21 @@ def _attend_tile(
     tokens, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
     dims = tl.arange(0, BLOCK_D)[None, :]
     rows = tokens.to(tl.int64) * KV_HEADS * GROUP + heads
-    q = tl.load(q_ptr + rows[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0.0)
+    q_ptr += rows[:, None] * DIM + dims
     positions = tl.load(positions_ptr + tokens, live, end)
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
     if WINDOW:
         start = tl.maximum(start, tl.min(positions) - WINDOW + 1)
+    if OVERLAPS and parts_ptr is not None:
+        early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
+        firsts = _cells(tl.load(pages_ptr + early // PAGE), early, kv_head, KV_HEADS, DIM, PAGE)
+        lines = firsts + tl.arange(0, (BLOCK_D + 63) // 64)[None, :] * 64 % DIM
+        prefetch(k_ptr + lines)
+        prefetch(v_ptr + lines)
+    await_inputs(OVERLAPS)
+    q = tl.load(q_ptr, live[:, None] & (dims < DIM), 0.0)
 
     top = tl.full([BLOCK_M], _LOWEST, tl.float32)
     mass = tl.zeros([BLOCK_M], tl.float32)
@@ -47,8 +62,8 @@ def _attend_tile(
     for block_start in range(start, end, BLOCK_N):
         keys = block_start + tl.arange(0, BLOCK_N)
         written = keys < end  # slots past the end may hold NaN, so they are never loaded
-        pages = tl.load(pages_ptr + keys // PAGE, written, 0).to(tl.int64)
-        cells = (((pages * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM)[:, None] + dims
+        pages = tl.load(pages_ptr + keys // PAGE, written, 0)
+        cells = _cells(pages, keys, kv_head, KV_HEADS, DIM, PAGE) + dims
         wanted = written[:, None] & (dims < DIM)
         k = tl.load(k_ptr + cells, wanted, 0.0)
         v = tl.load(v_ptr + cells, wanted, 0.0)
@@ -77,8 +92,9 @@ def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, PAGE: tl.constexpr, NARROW_M: tl.constexpr, WIDE_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(OVERLAPS)
     item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
     lanes = tl.load(item_ptr + 1) * GROUP
@@ -87,11 +103,13 @@ def _attend(
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
                 parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D,
+                OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
             parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D,
+            OVERLAPS,
         )  # fmt: skip
 
 
@@ -99,9 +117,12 @@ def _attend(
 def _merge_parts(
     partial_ptr, lse_ptr, parts_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(OVERLAPS)
     token, head = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(parts_ptr + token), tl.load(parts_ptr + token + 1)
+    await_inputs(OVERLAPS)
     dims = tl.arange(0, BLOCK_D)
     top = tl.full([], _LOWEST, tl.float32)
     mass = tl.zeros([], tl.float32)
@@ -138,7 +159,7 @@ def _launch(
         items, q, kv[0], kv[1], page_table, positions, out, lse, part_starts,
         math.log2(math.e) / math.sqrt(dim), window or 0, kv_heads, tiling.group, dim, page_size,
         tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, triton.next_power_of_2(dim),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
 
 
@@ -178,6 +199,6 @@ def decode_attention(
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](
         partial, lse, part_starts, out, heads, dim, block_parts, triton.next_power_of_2(dim),
-        num_warps=warps,
+        num_warps=warps, **overlapping(q),
     )  # fmt: skip
     return out

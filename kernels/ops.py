@@ -11,7 +11,8 @@ from sidecar.kernels.twins import layers, sampling
 class Ops(NamedTuple):
     add_rms_norm: Callable[..., torch.Tensor]
     rope_and_store: Callable[..., torch.Tensor]
-    silu_and_mul: Callable[..., torch.Tensor]
+    project: Callable[..., torch.Tensor]
+    gate: Callable[..., torch.Tensor]
     sample: Callable[..., None]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
@@ -20,17 +21,18 @@ def torch_ops() -> Ops:
     return Ops(
         layers.add_rms_norm,
         layers.rope_and_store,
-        layers.silu_and_mul,
+        layers.project,
+        layers.gate,
         sampling.sample,
         sampling.nucleus,
     )
 
 
 def triton_ops() -> Ops:
-    from sidecar.kernels.activation import silu_and_mul
+    from sidecar.kernels.linear import gate, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
 
-    return Ops(add_rms_norm, rope_and_store, silu_and_mul, sample, nucleus)
+    return Ops(add_rms_norm, rope_and_store, project, gate, sample, nucleus)

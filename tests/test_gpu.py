@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from sidecar.runner.graphs import DecodeGraphs
+from sidecar.runner.graphs import Graphs
 from tests.tiny import GREEDY, assert_idle, random_prompt
 
 pytestmark = pytest.mark.gpu
@@ -66,13 +66,32 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)
 
 
+@pytest.mark.parametrize("disable_cuda_graph", [False, True])
+def test_overlapping_kernels_are_right_and_repeat_exactly(start, tinies, disable_cuda_graph):
+    """The model is wide enough for the products of few rows. A race would not repeat."""
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8}
+    tiny = tinies("llama-biased", **shape, head_dim=128, initializer_range=0.015)
+    engine = start(
+        tiny, dtype="bfloat16", max_running_requests=64, disable_cuda_graph=disable_cuda_graph
+    )
+    check_rollout(engine, tiny)
+    runs = set()
+    for _ in range(4):
+        # The order of the free pages decides that of the rows, and so their rounding.
+        engine._backend.core.call(lambda core: core.scheduler.resize(core.replica.num_pages))
+        params = {"n": 5, "sampling_seed": 1, "max_new_tokens": 100, "ignore_eos": True}
+        replies = engine.generate(None, params, PROMPTS, return_logprob=True)
+        runs.add(str([reply["meta_info"]["output_token_logprobs"] for reply in replies]))
+    assert len(runs) == 1
+
+
 def test_the_torch_backend_runs_on_a_gpu(start, tiny):
     tiny.assert_served_by(start(tiny, attention_backend="torch_native"))
 
 
 def test_graphs_survive_a_release_with_the_memory_saver(start, tiny, monkeypatch):
     engine = start(tiny, enable_memory_saver=True)
-    monkeypatch.setattr(DecodeGraphs, "capture", lambda *_: pytest.fail("captured again"))
+    monkeypatch.setattr(Graphs, "capture", lambda *_: pytest.fail("captured again"))
     engine.release_memory_occupation()
     engine.resume_memory_occupation()
     engine.update_weights_from_tensor(tiny.model.named_parameters())

@@ -19,9 +19,6 @@ class _Linear(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
 
 class _Layer:
     def __init__(self, weights: Mapping[str, torch.Tensor], name: str) -> None:
@@ -67,14 +64,17 @@ class Decoder:
         ops, eps = self.ops, self.spec.norm_eps
         # An fp32 residual costs little, and keeps our rounding out of the gap to the trainer.
         residual = torch.zeros_like(x, dtype=torch.float32)
+        x = x[None]  # a product comes in parts, which the next kernel sums
         for layer, cache, window in zip(self._layers, kv, self.spec.windows, strict=True):
-            x = layer.qkv_proj(ops.add_rms_norm(x, residual, layer.input_layernorm, eps))
+            x = ops.project(
+                ops.add_rms_norm(x, residual, layer.input_layernorm, eps), *layer.qkv_proj
+            )
             q = ops.rope_and_store(
                 x, cache, positions, slots, self._rope, layer.q_norm, layer.k_norm, eps
             )
-            x = layer.o_proj(attend(q, cache, window).flatten(1))
+            x = ops.project(attend(q, cache, window).flatten(1), *layer.o_proj)
             x = ops.add_rms_norm(x, residual, layer.post_attention_layernorm, eps)
-            x = layer.down_proj(ops.silu_and_mul(layer.gate_up_proj(x)))
+            x = ops.project(ops.gate(x, *layer.gate_up_proj), *layer.down_proj)
         return ops.add_rms_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

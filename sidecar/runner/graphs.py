@@ -1,4 +1,4 @@
-"""CUDA graphs of a decode step's forward pass, for a ladder of batch sizes."""
+"""CUDA graphs of the forward pass, for ladders of sizes: decode steps, and short prefills."""
 
 import bisect
 from collections.abc import Callable
@@ -9,31 +9,40 @@ import torch
 from sidecar.memory.region import Region
 from sidecar.runner.transfer import Arrays, Inputs, pack, unpack
 
+PREFILL, DECODE = "prefill", "decode"
+MAX_PREFILL_ROWS = 32
+# A longer prefill keeps the GPU busy for as long as Python takes to launch its kernels.
+_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 
-def graph_sizes(max_rows: int) -> list[int]:
-    ladder = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
-    ladder += range(512, max_rows, 64)
-    return [rows for rows in ladder if rows < max_rows] + [max_rows]
+
+def ladders(max_rows: int, max_prefill_tokens: int) -> dict[str, list[int]]:
+    rows = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
+    rows += range(512, max_rows, 64)
+    return {
+        PREFILL: [each for each in _PREFILL_TOKENS if each <= max_prefill_tokens],
+        DECODE: [each for each in rows if each < max_rows] + [max_rows],
+    }
 
 
-class DecodeGraphs:
-    """All graphs read one input buffer, and share their activations."""
+class Graphs:
+    """All graphs read one input buffer, and share their activations. A size counts tokens."""
 
-    def __init__(self, max_rows: int, input_size: int, region: Region) -> None:
-        self.sizes = graph_sizes(max_rows)
+    def __init__(self, sizes: dict[str, list[int]], input_size: int, region: Region) -> None:
+        self.sizes = sizes
         self._region = region
         self._inputs = region.empty(input_size, dtype=torch.int32)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
 
     @property
     def are_captured(self) -> bool:
-        return len(self._graphs) == len(self.sizes)
+        return len(self._graphs) == sum(map(len, self.sizes.values()))
 
-    def size_for(self, rows: int) -> int | None:
-        return self.sizes[bisect.bisect_left(self.sizes, rows)] if rows <= self.sizes[-1] else None
+    def size_for(self, kind: str, num_tokens: int) -> int | None:
+        place = bisect.bisect_left(self.sizes[kind], num_tokens)
+        return self.sizes[kind][place] if place < len(self.sizes[kind]) else None
 
     def capture(
-        self, rows: int, arrays: Arrays, step: Callable[[Inputs], None], max_bytes: int
+        self, kind: str, size: int, arrays: Arrays, step: Callable[[Inputs], None], max_bytes: int
     ) -> None:
         self._load(arrays)
         inputs = unpack(self._inputs, arrays)
@@ -50,11 +59,11 @@ class DecodeGraphs:
                 graph.capture_end()
             raise
         graph.capture_end()
-        self._graphs[rows] = graph
+        self._graphs[kind, size] = graph
 
-    def replay(self, rows: int, arrays: Arrays) -> Inputs:
+    def replay(self, kind: str, size: int, arrays: Arrays) -> Inputs:
         self._load(arrays)
-        self._graphs[rows].replay()
+        self._graphs[kind, size].replay()
         return unpack(self._inputs, arrays)
 
     def drop(self) -> None:

@@ -12,9 +12,9 @@ from sidecar.models.decoder import Decoder
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, Plan
 from sidecar.runner.setup import Setup
-from sidecar.runner.transfer import Arrays, Inputs, to_device, upload
-from sidecar.scheduler.batch import PrefillBatch
-from sidecar.scheduler.pages import pages_for
+from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
+from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
 
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
 # that, and several smaller ones take what is ready.
@@ -40,24 +40,40 @@ class PagedDecoder:
 
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         """The tokens' hidden states, and their positions and `extra` on the device."""
-        plan = self.attention.plan_prefill(batch)
-        positions, slots = batch.token_places()
-        arrays = {"token_ids": batch.token_ids, "positions": positions, "slots": slots}
-        inputs = upload({**arrays, **extra, **plan.arrays}, self._device)
+        arrays, plan = self.prefill_inputs(batch, None)
+        inputs = upload({**extra, **arrays}, self._device)
         embedded = self.model.embed(inputs["token_ids"])
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         hidden = self.forward(embedded, plan, inputs)
+        self.copy_pages(batch)
+        return hidden, inputs
+
+    def prefill_inputs(self, batch: PrefillBatch, graph_tokens: int | None) -> tuple[Arrays, Plan]:
+        plan = self.attention.plan_prefill(batch, graph_tokens)
+        size = graph_tokens or len(batch.token_ids)
+        arrays = {"token_ids": pad(batch.token_ids, size, 0), **token_places(batch, size)}
+        return {**arrays, **plan.arrays}, plan
+
+    def copy_pages(self, batch: PrefillBatch) -> None:
         if batch.page_copies:
             copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
             for sources, targets in copies.split(self._pages_per_copy, dim=1):
                 for slab in self.slabs:
                     slab.index_copy_(2, targets, slab.index_select(2, sources))
-        return hidden, inputs
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         attend = partial(plan.attend, inputs)
         return self.model.forward(embedded, inputs["positions"], inputs["slots"], self._kv, attend)
+
+
+def token_places(batch: Batch, size: int) -> Arrays:
+    """Padding writes to the scratch page."""
+    positions, slots = batch.token_places()
+    return {
+        "positions": pad(positions, size, 0),
+        "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
+    }
 
 
 def _make_backend(setup: Setup, spec: ModelSpec, region: Region) -> AttentionBackend:

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from sidecar.config import PAGE_SIZE
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.graphs import DecodeGraphs
+from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.paged import PagedDecoder, token_places
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.setup import Setup
 from sidecar.runner.step import SamplingStep, Step
@@ -35,18 +35,27 @@ class Runner:
         self._samples = graph_region.empty(seats, 2, dtype=torch.float32)
         self._graphs = None
         if rows := setup.max_graph_rows:
-            arrays, _ = self._decode_inputs(self._padding_batch(), rows)
-            size = packed_size(arrays) + rows * pages_for(setup.context_length)
-            self._graphs = DecodeGraphs(rows, size, graph_region)
+            sizes = ladders(rows, setup.chunk_tokens if setup.backend == "triton" else 0)
+            longest = max(sizes[PREFILL], default=1)
+            self._hidden = graph_region.empty(
+                longest, self._model.spec.hidden_size, dtype=setup.dtype
+            )
+            fixed = max(
+                packed_size(self._padding_step(kind, each[-1])[0])
+                for kind, each in sizes.items()
+                if each
+            )
+            page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(setup.context_length)
+            self._graphs = Graphs(sizes, fixed + page_table, graph_region)
 
     def capture_graphs(self) -> None:
         """Capture unless they are there. The largest goes first, so the rest reuse its memory."""
         if not self._graphs or self._graphs.are_captured:
             return
-        for rows in reversed(self._graphs.sizes):
-            arrays, plan = self._decode_inputs(self._padding_batch(), rows)
-            step = partial(self._decode, plan)
-            self._graphs.capture(rows, arrays, step, self._setup.activation_bytes(rows))
+        wanted = [(size, kind) for kind, sizes in self._graphs.sizes.items() for size in sizes]
+        for size, kind in sorted(wanted, reverse=True):
+            arrays, step = self._padding_step(kind, size)
+            self._graphs.capture(kind, size, arrays, step, self._setup.activation_bytes(size))
 
     def drop_graphs(self) -> None:
         if self._graphs:
@@ -87,7 +96,14 @@ class Runner:
             "seats": batch.seats,
             "last_positions": batch.kv_lens[batch.sampler_rows] - 1,
         }
-        hidden, inputs = self.decoder.prefill(batch, arrays)
+        fits_a_graph = len(batch.kv_lens) <= MAX_PREFILL_ROWS and not batch.embedded_spans
+        size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
+        if self._graphs and size and fits_a_graph:
+            self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
+            self.decoder.copy_pages(batch)
+            hidden, inputs = self._hidden, upload(arrays, self._device)
+        else:
+            hidden, inputs = self.decoder.prefill(batch, arrays)
         if batch.samplers:
             self.sampler.seat(batch.samplers)
             logits = self._logits[: len(ranks)]
@@ -96,21 +112,19 @@ class Runner:
         return hidden, inputs
 
     def _launch_decode(self, batch: DecodeBatch) -> Inputs:
-        rows = self._graphs.size_for(len(batch.seats)) if self._graphs else None
+        rows = self._graphs.size_for(DECODE, len(batch.seats)) if self._graphs else None
         arrays, plan = self._decode_inputs(batch, rows)
         if self._graphs and rows:
-            return self._graphs.replay(rows, arrays)
+            return self._graphs.replay(DECODE, rows, arrays)
         self._decode(plan, inputs := upload(arrays, self._device))
         return inputs
 
     def _decode_inputs(self, batch: DecodeBatch, graph_rows: int | None) -> tuple[Arrays, Plan]:
         plan = self.decoder.attention.plan_decode(batch, graph_rows)
-        positions, slots = batch.token_places()
-        rows = graph_rows or len(positions)
+        rows = graph_rows or len(batch.seats)
         arrays = {
             "seats": pad(batch.seats, rows, self.sampler.spare_seat),
-            "positions": pad(positions, rows, 0),
-            "slots": pad(slots, rows, SCRATCH_PAGE * PAGE_SIZE),
+            **token_places(batch, rows),
         }
         return {**arrays, **plan.arrays}, plan
 
@@ -119,7 +133,17 @@ class Runner:
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
         self._model.logits(hidden, out=self._logits[: len(hidden)])
 
-    def _padding_batch(self) -> DecodeBatch:
+    def _short_prefill(self, plan: Plan, inputs: Inputs) -> None:
+        hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)
+        self._hidden[: len(hidden)] = hidden
+
+    def _padding_step(self, kind: str, size: int) -> tuple[Arrays, Callable[[Inputs], None]]:
         """A step that touches only the scratch page and the spare seat."""
         one, seats = np.ones(1, np.int64), np.array([self.sampler.spare_seat])
-        return DecodeBatch(one, one, np.array([[SCRATCH_PAGE]]), [], seats, one, 0 * one)
+        row: tuple[Any, Any, Any, Any, Any] = (one, one, np.array([[SCRATCH_PAGE]]), [], seats)
+        if kind == DECODE:
+            arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one), size)
+            return arrays, partial(self._decode, plan)
+        batch = PrefillBatch(*row, 0 * one, one[:0], [], [], [])
+        arrays, plan = self.decoder.prefill_inputs(batch, size)
+        return arrays, partial(self._short_prefill, plan)

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from sidecar.kernels import attention, attention_plan
+from sidecar.kernels import attention, attention_plan, linear, overlap
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.sampling_state import SamplingState
 
@@ -40,9 +40,16 @@ def main():
     JITFunction.__getitem__ = compile_instead_of_launching
     ops, ints = triton_ops(), torch.zeros(4, 6, dtype=torch.int32)
     x, floats = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 1024)
-    ops.add_rms_norm(x, floats, x, 1e-6)
-    ops.silu_and_mul(x)
-    ops.rope_and_store(x, x.new_zeros(2, 1, 2, 16, 128), ints, ints, x, x, x, 1e-6)
+    is_hopper = sys.argv[1] == "90"
+    overlap.can_overlap = lambda _: is_hopper
+    linear._hopper_multiprocessors = lambda _: 132 * is_hopper
+    weight = x.new_zeros(6144, 1024)
+    for rows in (x, x.new_zeros(64, 1024)):
+        ops.gate(rows, weight, None)
+        parts = ops.project(rows, weight[:1024], x[0])
+    ops.add_rms_norm(parts, floats, x, 1e-6)
+    ops.rope_and_store(parts, x.new_zeros(2, 1, 2, 16, 128), ints, ints, x, x, x, 1e-6)
+    ops.rope_and_store(x[None], x.new_zeros(2, 1, 2, 16, 64), ints, ints, x, None, None, 1e-6)
     state = SamplingState(floats, ints.long(), ints, floats, ints.byte(), ints)
     ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
     ops.nucleus(x.new_zeros(4, 151_936), ints, ints, state)

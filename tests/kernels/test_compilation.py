@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(86, 99), (90, 227)])
+@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
 def test_kernels_compile_and_fit_in_shared_memory(architecture, shared_kib):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_only", str(architecture)],

@@ -15,7 +15,9 @@ class Plan(NamedTuple):
 
 
 class AttentionBackend(Protocol):
-    def plan_prefill(self, batch: PrefillBatch) -> Plan: ...
+    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
+        """`graph_tokens` is as `graph_rows` below. Only the Triton backend is given it."""
+        ...
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         """With `graph_rows`, the batch is padded to so many rows and `attend` is captured once.

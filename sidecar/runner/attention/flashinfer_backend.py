@@ -39,7 +39,7 @@ class FlashInferAttention:
         self._wrappers: dict[object, dict[int | None, Any]] = {}
         self._plan_copied = torch.cuda.Event()
 
-    def plan_prefill(self, batch: PrefillBatch) -> Plan:
+    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
         def make() -> Any:
             return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._floats, "HND", backend="fa2"

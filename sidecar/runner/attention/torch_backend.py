@@ -12,7 +12,7 @@ _MAX_GATHERED_KEYS = 16_384  # for one run of rows, padding included; it bounds 
 
 
 class TorchAttention:
-    def plan_prefill(self, batch: Batch) -> Plan:
+    def plan_prefill(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
         runs = _runs(batch.query_lens, batch.kv_lens)
         token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
         gathers: dict[int | None, list[attention.Gather]] = {}

@@ -1,10 +1,12 @@
 """Our own kernels. Decode reads a shared prompt once for its whole group."""
 
+import numpy as np
 import torch
 
 from sidecar.kernels import attention, attention_plan
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.attention.backend import Plan
+from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.transfer import Inputs
 from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 
@@ -20,10 +22,13 @@ class TritonAttention:
             *shape, spec.num_kv_heads, multiprocessors
         )
 
-    def plan_prefill(self, batch: PrefillBatch) -> Plan:
+    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
         items = attention_plan.plan_prefill(
             batch.query_lens, batch.kv_lens, batch.page_table.shape[1], self._prefill_tiling
         )
+        if graph_tokens:
+            most = graph_tokens // self._prefill_tiling.tokens_per_tile + MAX_PREFILL_ROWS
+            items = np.pad(items, ((0, most - len(items)), (0, 0)))
         return Plan({"items": items, "page_table": batch.page_table}, self._prefill)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:

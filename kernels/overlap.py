@@ -1,0 +1,47 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it ends.
+
+Before `await_inputs`, a kernel writes nothing, and reads only what no kernel of its step writes:
+weights, positions, slots and work lists. Each launch has a program that calls it, so a kernel's
+end implies the end of all before it.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def can_overlap(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def overlapping(tensor: torch.Tensor) -> dict[str, bool]:
+    """The arguments of a launch on the tensor's device."""
+    return (
+        {"OVERLAPS": True, "launch_pdl": True}
+        if can_overlap(tensor.device)
+        else {"OVERLAPS": False}
+    )
+
+
+@triton.jit
+def let_next_start(OVERLAPS: tl.constexpr):
+    if OVERLAPS:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(OVERLAPS: tl.constexpr):
+    if OVERLAPS:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Start to bring each pointer's line of 128 bytes into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
