@@ -17,7 +17,7 @@ from sidecar.version import __version__
 RANGES = {
     "": {
         "torch": ">=2.11", "transformers": ">=5.10.1,<6", "huggingface-hub": ">=1.0",
-        "llguidance": ">=1.9", "msgspec": ">=0.19", "numpy": ">=1.26",
+        "llguidance": ">=1.9", "msgspec": ">=0.19", "numpy": ">=1.26", "packaging": ">=23",
         "psutil": ">=5.9", "safetensors": ">=0.4.3", "tqdm": ">=4.66",
     },
     "gpu": {"triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},

@@ -54,7 +54,7 @@ def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str]
         except OSError as problem:
             raise _cannot_listen(options, problem) from None
         gc.freeze()
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 1, 1)
         on_ready(_url(host, port))
         server.run([listener])
 
