@@ -36,6 +36,12 @@ def test_every_eos_of_the_generation_config_and_the_tokenizer_stops(start, tiny,
         assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": 5}
 
 
+def test_an_eos_from_the_overrides_stops(start_on_cpu, tiny):
+    engine = start_on_cpu(tiny, json_model_override_args={"eos_token_id": 12})
+    reply = engine.generate(None, saying(12), PROMPT)
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": 12}
+
+
 def test_a_stop_token_in_mid_decode_ends_exactly_there(engine, tiny):
     params = {"max_new_tokens": 40, "ignore_eos": True, "sampling_seed": 0, "n": 6}
     free = [reply["output_ids"] for reply in engine.generate(None, params, PROMPT)]
