@@ -228,10 +228,15 @@ class Engine:
         timeout: float = 600,
     ) -> tuple[bool, str]:
         """Join the trainer's group as rank `rank_offset`. `timeout` bounds each wait for it."""
-        options = dict(
-            master_address=master_address, master_port=master_port, rank_offset=rank_offset,
-            world_size=world_size, group_name=group_name, backend=backend, timeout=timeout,
-        )  # fmt: skip
+        options = {
+            "master_address": master_address,
+            "master_port": master_port,
+            "rank_offset": rank_offset,
+            "world_size": world_size,
+            "group_name": group_name,
+            "backend": backend,
+            "timeout": timeout,
+        }
         return True, self._backend.updater.join_group(options)
 
     def update_weights_from_distributed(

@@ -82,9 +82,8 @@ class PromptReader:
         return self._rows(name, rows, is_batch=len(rows) > 1)
 
     def embeddings(self, name: str, matrices: list[Any]) -> list[np.ndarray]:
-        parsed = {
-            key: self._matrix(name, each) for key, each in {id(m): m for m in matrices}.items()
-        }
+        distinct = {id(each): each for each in matrices}
+        parsed = {key: self._matrix(name, each) for key, each in distinct.items()}
         return [parsed[id(each)] for each in matrices]
 
     def whole_texts(self, name: str, texts: list[Text]) -> tuple[list[array], list[array]]:

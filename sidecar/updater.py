@@ -19,7 +19,7 @@ from sidecar.runner.setup import Setup
 from sidecar.transport import CoreThread
 from sidecar.weights.bucket import unflatten
 from sidecar.weights.checkpoint import Checkpoint
-from sidecar.weights.matching import match_module
+from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
@@ -55,11 +55,7 @@ class Updater:
             return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with before_any_write():
-            module = ModuleTensors(model, bucket_bytes)
-        with module.keeping_peers_going():
-            with before_any_write():
-                self._match(module)
+        with matched_for_update(model, bucket_bytes, self._match) as module:
             return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:

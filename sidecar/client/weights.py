@@ -15,7 +15,7 @@ from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
 from sidecar.weights import cuda_ipc, shards
 from sidecar.weights.bucket import unflatten
-from sidecar.weights.matching import match_module
+from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.update import (
@@ -54,15 +54,13 @@ class WeightSender:
             return self._send(_UPDATE, pairs, options)["message"]
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with before_any_write():
-            module = ModuleTensors(model, bucket_bytes)
-        with module.keeping_peers_going():
-            with before_any_write():
-                self._match(module)
-            with draining(pairs := module.read()):
-                reply = self._send(
-                    _UPDATE, self._at_once(module, pairs), {"weight_version": _label(version)}
-                )
+        with (
+            matched_for_update(model, bucket_bytes, self._match) as module,
+            draining(pairs := module.read()),
+        ):
+            reply = self._send(
+                _UPDATE, self._at_once(module, pairs), {"weight_version": _label(version)}
+            )
         module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
         return reply["message"]
 

@@ -77,8 +77,8 @@ def _process(requests: list[Request], raw: torch.Tensor) -> torch.Tensor:
 
 def _progress(request: Request) -> SimpleNamespace:
     """What SGLang's processors read of a request."""
-    num_prompt = len(request.known_tokens) - request.num_generated
     ids = request.known_tokens.tolist()
+    num_prompt = len(ids) - request.num_generated
     return SimpleNamespace(
         rid=request.rid, origin_input_ids=ids[:num_prompt], output_ids=ids[num_prompt:]
     )

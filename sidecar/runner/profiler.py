@@ -49,23 +49,25 @@ class Profiler:
 
     def after_step(self) -> None:
         if self._options and self._num_steps == self._options.start_step + self._options.num_steps:
-            with suppress(OSError):  # `stop` tells of it; the running requests must not fail
-                self._write()
+            self.close()
 
     def stop(self) -> str:
         """The trace's path, also if `num_steps` has ended the profile by now."""
         if not self._trace:
             raise EngineStateError("no profile is running; call start_profile() first")
-        with suppress(OSError):
-            self._write()
+        self.close()
         trace, self._trace = self._trace, ""
         if not Path(trace).exists():
             raise EngineStateError(f"no step ran while profiling, or {trace} cannot be written")
         return trace
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._write()
+        """Write the trace of a running profile."""
+        profile, self._profile, self._options = self._profile, None, None
+        if profile:
+            with suppress(OSError):  # `stop` tells of it; the running requests must not fail
+                profile.stop()
+                profile.export_chrome_trace(self._trace)
 
     def _begin(self, options: ProfileOptions) -> None:
         kinds = {"CPU": torch.profiler.ProfilerActivity.CPU}
@@ -77,9 +79,3 @@ class Profiler:
         )
         profile.start()
         self._profile = profile
-
-    def _write(self) -> None:
-        profile, self._profile, self._options = self._profile, None, None
-        if profile:
-            profile.stop()
-            profile.export_chrome_trace(self._trace)

@@ -21,11 +21,13 @@ class WaitingQueue:
         return next(iter(self._groups.values()))
 
     def group(self, requests: Iterable[Request]) -> dict[Hashable, list[Request]]:
+        if not self._forms_groups:
+            return {request: [request] for request in requests}
         groups: dict[Hashable, list[Request]] = {}
         for request in requests:
             scoring = request.logprob_options if request.first_unscored is not None else None
             key = (request.tokens.tobytes(), scoring, id(request.embeds))
-            groups.setdefault(key if self._forms_groups else request, []).append(request)
+            groups.setdefault(key, []).append(request)
         return groups
 
     def push_back(self, key: Hashable, group: list[Request]) -> None:

@@ -4,13 +4,13 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from sidecar.errors import RequestError
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
 from sidecar.server.native import control, inference, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
+from sidecar.server.openai.refusals import refusal
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 from sidecar.version import __version__
@@ -35,6 +35,5 @@ def make_app(service: Service) -> FastAPI:
 async def _refuse(request: Request, problem: Exception) -> Response:
     if isinstance(problem, RequestValidationError):
         first = problem.errors()[0]
-        problem = RequestError(f"bad field {first['loc'][-1]}: {first['msg']}")
-        problem.field = str(first["loc"][-1])
+        problem = refusal(str(first["loc"][-1]), first["msg"])
     return error_response(problem)

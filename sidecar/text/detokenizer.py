@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[list[int]], str]
 
 _CONTEXT_TOKENS = 5
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _MAX_PENDING_TOKENS = 32
 
 
@@ -29,13 +29,13 @@ class Detokenizer:
         whole = self._decode(self._context + self._unsettled)
         if whole.startswith(self._context_text):
             self.pending = whole[len(self._context_text) :]
-        elif self._context_text.endswith(_UNFINISHED):  # the prompt ends within a character
+        elif self._context_text.endswith(UNFINISHED):  # the prompt ends within a character
             self.pending = whole[len(os.path.commonprefix([whole, self._context_text])) :]
         else:  # byte fallback lets a stray byte spoil the characters before it
             self.pending = self._decode(self._unsettled)
         if not self.pending:  # skipped tokens make no context
             return
-        if not self.pending.endswith(_UNFINISHED):
+        if not self.pending.endswith(UNFINISHED):
             self._settle(len(self._unsettled), self.pending)
         elif len(self._unsettled) > _MAX_PENDING_TOKENS:
             self._settle_garbage(whole)
@@ -78,7 +78,7 @@ class StopWatcher:
 
 def find_new(text: str, stop: str, before: str) -> int:
     """Where `stop` first starts, among the places that the text `before` did not have yet."""
-    num_seen = len(before.rstrip(_UNFINISHED))
+    num_seen = len(before.rstrip(UNFINISHED))
     return text.find(stop, max(num_seen - len(stop) + 1, 0))
 
 

@@ -1,14 +1,31 @@
 """Finds the engine's model within a trainer's module, which may also hold a critic."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.family import Spec, check_same_computation
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
+from sidecar.weights.update import before_any_write
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
+
+
+@contextmanager
+def matched_for_update(
+    model: torch.nn.Module, bucket_bytes: int, match: Callable[[ModuleTensors], None]
+) -> Iterator[ModuleTensors]:
+    """If `match` or the scope fails, the other ranks still get the gathers that they wait for."""
+    with before_any_write():
+        module = ModuleTensors(model, bucket_bytes)
+    with module.keeping_peers_going():
+        with before_any_write():
+            match(module)
+        yield module
 
 
 def match_module(module: ModuleTensors, spec: Spec, names: Names) -> None:

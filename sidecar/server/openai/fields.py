@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sidecar.sampling_params import GRAMMAR_KINDS
 from sidecar.server.bodies import like
 from sidecar.server.openai.refusals import refusal
 
@@ -100,7 +101,7 @@ class SamplingBody(msgspec.Struct, kw_only=True):
             max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, sampling_seed=self.seed
         )
         renamed = {"min_new_tokens": "min_tokens", "samples": "n"}
-        taken = [name for name in ("json_schema", "regex", "ebnf") if params[name] is not None]
+        taken = [name for name in GRAMMAR_KINDS if params[name] is not None]
         for field, schema in ({"response_format": self.response_schema} | schemas).items():
             if schema is not None:
                 if taken:

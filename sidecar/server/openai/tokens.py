@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-from sidecar.text.detokenizer import Detokenizer
+from sidecar.text.detokenizer import UNFINISHED, Detokenizer
 from sidecar.text.tokenizer import Tokenizer
 
-_BROKEN = "\ufffd"  # what part of a character decodes to
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -46,7 +45,7 @@ class Spellings:
         # After a letter, since SentencePiece drops the space of a text's first token.
         decode = partial(self._tokenizer.decode, skip_special=False, space_special=False)
         text = decode([*self._letter, token]).removeprefix(decode(self._letter))
-        if _BROKEN in text:
+        if UNFINISHED in text:
             piece = self._tokenizer.for_callers.convert_ids_to_tokens(token)
             if fallback := _FALLBACK_BYTE.fullmatch(piece):
                 return bytes.fromhex(fallback[1])
@@ -67,7 +66,7 @@ class Offsets:
     def extend(self, tokens: Sequence[int]) -> list[int]:
         offsets = []
         for token in tokens:
-            whole = self._text.pending.rstrip(_BROKEN)
+            whole = self._text.pending.rstrip(UNFINISHED)
             offsets.append(self._start + len(self._text.text) + len(whole))
             self._text.extend([token])
         return offsets
