@@ -12,10 +12,10 @@ from sidecar.backend import Backend
 from sidecar.errors import EngineStateError
 from sidecar.front import Front, refuse_unsupported
 from sidecar.intake import GenerateArguments
-from sidecar.memory.residency import WEIGHTS
 from sidecar.model_files import ModelFiles
 from sidecar.options import parse_engine_config
 from sidecar.scoring import ScoreResult
+from sidecar.weights.module import resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import NamedTensors
 
@@ -340,6 +340,6 @@ class Engine:
 def handing_over(engine: Any, model: torch.nn.Module) -> Iterator[None]:
     engine.release_memory_occupation()
     yield
-    engine.resume_memory_occupation([WEIGHTS])
+    resume_weights(engine, model)
     engine.update_weights_from_model(model)
     engine.resume_memory_occupation()

@@ -11,7 +11,7 @@ from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_ad
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
-from sidecar.weights.module import ModuleTensors
+from sidecar.weights.module import ModuleTensors, resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
 
 
@@ -44,8 +44,7 @@ def generating(
     with _optimizer_on_host(deepspeed_engine, offload_optimizer):
         try:
             if engine:
-                with ModuleTensors(deepspeed_engine.module, bucket_bytes).keeping_peers_going():
-                    engine.resume_memory_occupation(["weights"])
+                resume_weights(engine, deepspeed_engine.module, bucket_bytes)
             sync_weights(engine, deepspeed_engine, bucket_bytes=bucket_bytes)
             if engine:
                 engine.resume_memory_occupation()

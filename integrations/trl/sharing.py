@@ -4,7 +4,7 @@ from typing import Any
 
 from sidecar.client.client import Client
 from sidecar.engine import Engine
-from sidecar.weights.module import ModuleTensors
+from sidecar.weights.module import ModuleTensors, resume_weights
 
 
 class SharedEngine:
@@ -36,7 +36,7 @@ class SharedEngine:
     def take_weights(self, model: Any, version: str) -> None:
         if not self._is_driver:
             return ModuleTensors(model).finish_passes()
-        self._engine.resume_memory_occupation(["weights"])
+        resume_weights(self._engine, model)
         self._engine.update_weights_from_model(model, weight_version=version)
 
     def differences(self, model: Any) -> list[str]:

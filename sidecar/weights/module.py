@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import WeightUpdateError
+from sidecar.memory.residency import WEIGHTS
 from sidecar.weights import adapters, shards
 from sidecar.weights.names import bare_name
 
@@ -83,3 +84,15 @@ class ModuleTensors:
             return self._visit(in_use, path)
         for name, compute in adapters.merged_tensors(path.removesuffix("."), layer).items():
             self.sources[path + name] = shards.Source(list(layer.parameters()), compute)
+
+
+def resume_weights(
+    engine: Any, model: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES
+) -> None:
+    """Ahead of an update from `model`. If it fails, the other ranks still get their gathers."""
+    try:
+        engine.resume_memory_occupation([WEIGHTS])
+    except Exception:
+        with suppress(Exception):
+            ModuleTensors(model, bucket_bytes).finish_passes()
+        raise

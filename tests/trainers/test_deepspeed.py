@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+from functools import partial
 from unittest import mock
 
 import peft
@@ -75,6 +76,7 @@ def check_gathers(rank, tiny):
     from deepspeed.runtime import zero
 
     from sidecar.integrations.deepspeed import generating, sync_weights
+    from sidecar.integrations.trl.sharing import SharedEngine
 
     trainer = make_trainer(tiny.model, 3)
     step(trainer, rank)
@@ -97,16 +99,23 @@ def check_gathers(rank, tiny):
     if rank:
         sync_weights(None, trainer)
         with generating(None, trainer):
-            return
+            pass
+        sync_weights(None, trainer)  # for the handover
+        return sync_weights(None, trainer)  # for TRL's
     expected.assert_served_by(engine)
     with pytest.raises(sidecar.WeightUpdateError, match="gather it first"):
         engine.update_weights_from_tensor(trainer.module.named_parameters())
     engine.release_memory_occupation()
     with pytest.raises(sidecar.EngineStateError, match="released"):
         sync_weights(engine, trainer)  # and the other rank is not left waiting
-    engine.shutdown()
-    with pytest.raises(sidecar.EngineStateError, match="shut down"), generating(engine, trainer):
+    engine.resume_memory_occupation = mock.Mock(side_effect=sidecar.EngineStateError("no room"))
+    failing = partial(pytest.raises, sidecar.EngineStateError, match="no room")
+    with failing(), generating(engine, trainer):
         pass  # nor when the resume fails
+    with failing(), engine.handover(trainer.module):
+        pass
+    with failing():
+        SharedEngine(engine, None).take_weights(trainer.module, "1")
 
 
 def check_rollouts(rank, tiny):
