@@ -47,8 +47,11 @@ def decode_tiling(
     is_small = dim <= 128 and itemsize == 2
     narrow = max(16, _next_power_of_2(group))
     wide = max(narrow, 32) if dim <= 128 else narrow
-    keys, stages = (64, 2) if is_small else (32, 1)
-    return Tiling(group, narrow, wide, keys, 4, stages, max(4 * multiprocessors // kv_heads, 1))
+    keys, warps, stages = (64, 4, 2) if is_small else (32, 4, 1)
+    if is_small and dim <= 64:  # one warp needs no barriers, and such a tile fits its registers
+        keys, warps = 32, 1
+    target_items = max(4 * multiprocessors // kv_heads, 1)
+    return Tiling(group, narrow, wide, keys, warps, stages, target_items)
 
 
 def plan_prefill(

@@ -1,12 +1,15 @@
-"""Triton functions that read one row of logits, chunk by chunk, as its seat adjusts them."""
+"""Triton functions that read one row of logits, as its seat adjusts them."""
 
+import torch
 import triton
 import triton.language as tl
 
 from sidecar.kernels import sampling_state
-from sidecar.kernels.sampling_state import Settings
+from sidecar.kernels.sampling_state import SamplingState, Settings
 
 CHUNK = tl.constexpr(sampling_state.CHUNK)
+RUN = tl.constexpr(128)  # adjacent tokens, which are read together or not at all
+RUNS_PER_CHUNK = tl.constexpr(CHUNK.value // RUN.value)
 SEEN = tl.constexpr(sampling_state.SEEN)
 GENERATED = tl.constexpr(sampling_state.GENERATED)
 STOP = tl.constexpr(sampling_state.STOP)
@@ -27,10 +30,9 @@ LOWEST = tl.constexpr(-1e30)  # below any real logit, and safe to subtract
 
 
 @triton.jit
-def open_row(
-    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr, VOCAB
-):
-    """This program's seat, its settings, its inverse temperature, and what `read_chunk` needs."""
+def open_row(inputs, VOCAB):
+    """This program's seat, its settings, its inverse temperature, and what `read_runs` needs."""
+    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr = inputs
     row = tl.program_id(0).to(tl.int64)
     seat = tl.load(seats_ptr + row).to(tl.int64)
     settings_ptr += seat * NUM_SETTINGS
@@ -44,11 +46,18 @@ def open_row(
     return seat, settings_ptr, 1 / tl.where(temperature > 0, temperature, 1.0), source
 
 
+def row_inputs(
+    logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, state: SamplingState
+) -> tuple[torch.Tensor, ...]:
+    """What `open_row` takes."""
+    return logits, seats, positions, state.settings, state.offsets, state.marks, state.allowed
+
+
 @triton.jit
-def read_chunk(source, chunk, VOCAB: tl.constexpr):
-    """A chunk's logits as the model gave them, and after penalties, bias and bans."""
+def read_runs(source, runs, VOCAB: tl.constexpr):
+    """`[run, token]` logits as the model gave them, and after penalties, bias and bans."""
     logits_ptr, offsets_ptr, marks_ptr, is_adjusted, repetition, banned, allowed_ptr = source
-    ids = chunk * CHUNK + tl.arange(0, CHUNK)
+    ids = runs[:, None] * RUN + tl.arange(0, RUN)[None, :]
     raw = tl.load(logits_ptr + ids, ids < VOCAB, -INF).to(tl.float32)
     logits = raw
     if is_adjusted:
@@ -56,56 +65,20 @@ def read_chunk(source, chunk, VOCAB: tl.constexpr):
         penalised = tl.where(raw > 0, raw / repetition, raw * repetition)
         logits = tl.where((marks & SEEN) != 0, penalised, raw)
         logits += tl.load(offsets_ptr + ids, ids < VOCAB, 0.0)
-        words = tl.load(allowed_ptr + (ids >> 5), ids < VOCAB, 0)
-        is_allowed = ((words >> (ids & 31)) & 1) != 0
-        logits = tl.where(is_allowed & ((marks & banned) == 0), logits, -INF)
+        places = runs[:, None] * (RUN // 32) + tl.arange(0, RUN // 32)[None, :]
+        words = tl.load(allowed_ptr + places, places * 32 < VOCAB, 0)
+        bits = tl.reshape(words[:, :, None] >> tl.arange(0, 32)[None, None, :], ids.shape)
+        logits = tl.where(((bits & 1) != 0) & ((marks & banned) == 0), logits, -INF)
     return raw, logits
+
+
+@triton.jit
+def read_chunk(source, chunk, VOCAB: tl.constexpr):
+    raw, logits = read_runs(source, chunk * RUNS_PER_CHUNK + tl.arange(0, RUNS_PER_CHUNK), VOCAB)
+    return tl.reshape(raw, [CHUNK]), tl.reshape(logits, [CHUNK])
 
 
 @triton.jit
 def top_and_mass(logits, coldness):
     top = tl.maximum(tl.max(logits), LOWEST)
     return top, tl.sum(tl.exp((logits - top) * coldness))
-
-
-@triton.jit
-def split_at(source, pivot, VOCAB: tl.constexpr, CHUNKS: tl.constexpr):
-    """How many logits reach `pivot`, the least of those, and the greatest of the others."""
-    count = tl.zeros([CHUNK], tl.int32)
-    least = tl.full([CHUNK], INF, tl.float32)
-    greatest = tl.full([CHUNK], -INF, tl.float32)
-    for chunk in tl.range(CHUNKS, num_stages=3):
-        _, logits = read_chunk(source, chunk, VOCAB)
-        reaches = logits >= pivot
-        count += reaches.to(tl.int32)
-        least = tl.minimum(least, tl.where(reaches, logits, INF))
-        greatest = tl.maximum(greatest, tl.where(reaches, -INF, logits))
-    return tl.sum(count), tl.min(least), tl.max(greatest)
-
-
-@triton.jit
-def kth_largest(source, k, top, VOCAB: tl.constexpr, CHUNKS: tl.constexpr):
-    """Bisect. Both ends snap to real logits, so each pass rules out at least one value."""
-    count, low, _ = split_at(source, LOWEST, VOCAB, CHUNKS)
-    high = top
-    while (count > k) & (low < high):
-        middle = low / 2 + high / 2
-        reached, least, greatest = split_at(
-            source, tl.where(middle > low, middle, high), VOCAB, CHUNKS
-        )
-        count = tl.where(reached >= k, reached, count)
-        low = tl.where(reached >= k, least, low)
-        high = tl.where(reached >= k, high, greatest)
-    return low
-
-
-@triton.jit
-def chunk_masses(source, least, rejected, top, coldness, chunks, VOCAB: tl.constexpr, CHUNKS):
-    """Each chunk's mass, over the logits that reach `least` and exceed `rejected`."""
-    masses = tl.zeros(chunks.shape, tl.float32)
-    for chunk in tl.range(CHUNKS, num_stages=3):
-        _, logits = read_chunk(source, chunk, VOCAB)
-        kept = (logits >= least) & (logits > rejected)
-        mass = tl.sum(tl.where(kept, tl.exp((logits - top) * coldness), 0.0))
-        masses = tl.where(chunks == chunk, mass, masses)
-    return masses

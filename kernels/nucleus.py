@@ -13,12 +13,21 @@ from sidecar.kernels.logit_rows import (
     TEMPERATURE,
     TOP_K,
     TOP_P,
-    kth_largest,
     open_row,
     read_chunk,
+    row_inputs,
     top_and_mass,
 )
 from sidecar.kernels.sampling_state import SamplingState, words_for
+from sidecar.kernels.truncation import (
+    kth_largest,
+    load_tops,
+    new_notes,
+    note_tops,
+    open_notes,
+    shortlist,
+    split_at,
+)
 
 
 @triton.jit
@@ -30,29 +39,16 @@ def _add_chunk(top, mass, logits, coldness):
 
 
 @triton.jit
-def _weigh_at(source, pivot, top, coldness, VOCAB: tl.constexpr, CHUNKS: tl.constexpr):
-    """The mass of the logits that reach `pivot`, the least of those, and the greatest other."""
-    mass = tl.zeros([CHUNK], tl.float32)
-    least = tl.full([CHUNK], INF, tl.float32)
-    greatest = tl.full([CHUNK], -INF, tl.float32)
-    for chunk in tl.range(CHUNKS, num_stages=3):
-        _, logits = read_chunk(source, chunk, VOCAB)
-        reaches = logits >= pivot
-        mass += tl.where(reaches, tl.exp((logits - top) * coldness), 0.0)
-        least = tl.minimum(least, tl.where(reaches, logits, INF))
-        greatest = tl.maximum(greatest, tl.where(reaches, -INF, logits))
-    return tl.sum(mass), tl.min(least), tl.max(greatest)
-
-
-@triton.jit
-def _least_by_top_p(source, top_p, floor, top, coldness, VOCAB: tl.constexpr, CHUNKS: tl.constexpr):
+def _least_by_top_p(source, notes, tops, top_p, floor, top, coldness, VOCAB: tl.constexpr):
     """Bisect for the least logit that has under `top_p` of the mass above it."""
-    total, low, _ = _weigh_at(source, floor, top, coldness, VOCAB, CHUNKS)
+    num_listed = shortlist(notes, tops >= floor)
+    _, total, low, _ = split_at(source, notes, num_listed, floor, top, coldness, VOCAB)
     high = top
     while low < high:
         middle = low / 2 + high / 2
-        mass, least, greatest = _weigh_at(
-            source, tl.where(middle > low, middle, high), top, coldness, VOCAB, CHUNKS
+        pivot = tl.where(middle > low, middle, high)
+        _count, mass, least, greatest = split_at(
+            source, notes, shortlist(notes, tops >= low), pivot, top, coldness, VOCAB
         )
         high = tl.where(mass < top_p * total, greatest, high)
         low = tl.where(mass < top_p * total, low, least)
@@ -61,35 +57,30 @@ def _least_by_top_p(source, top_p, floor, top, coldness, VOCAB: tl.constexpr, CH
 
 @triton.jit
 def _nucleus(
-    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr,
-    words_ptr, log_shares_ptr, VOCAB: tl.constexpr, CHUNKS: tl.constexpr, WORDS: tl.constexpr,
+    inputs, notes_ptr, words_ptr, log_shares_ptr,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    _, settings_ptr, coldness, source = open_row(
-        logits_ptr,
-        seats_ptr,
-        positions_ptr,
-        settings_ptr,
-        offsets_ptr,
-        marks_ptr,
-        allowed_ptr,
-        VOCAB,
-    )
+    _, settings_ptr, coldness, source = open_row(inputs, VOCAB)
+    notes = open_notes(notes_ptr, BLOCK_CHUNKS)
     lowest = tl.full([], LOWEST, tl.float32)
-    raw_top, raw_mass, top = lowest, tl.zeros([], tl.float32), lowest
+    raw_top, raw_mass = lowest, tl.zeros([], tl.float32)
     for chunk in tl.range(CHUNKS, num_stages=3):
         raw, logits = read_chunk(source, chunk, VOCAB)
         raw_top, raw_mass = _add_chunk(raw_top, raw_mass, raw, coldness)
-        top = tl.maximum(top, tl.max(logits))
+        note_tops(notes, chunk, logits)
+    tl.debug_barrier()
+    tops = load_tops(notes, CHUNKS, BLOCK_CHUNKS)
+    top = tl.maximum(tl.max(tops), LOWEST)
 
     least = top
     if (raw_mass > 0) & (tl.load(settings_ptr + TEMPERATURE) > 0):  # false for NaN
         top_k, top_p = tl.load(settings_ptr + TOP_K), tl.load(settings_ptr + TOP_P)
         least = lowest
         if top_k > 0:
-            least = kth_largest(source, top_k, top, VOCAB, CHUNKS)
+            least = kth_largest(source, notes, tops, top_k, top, VOCAB)
         if top_p < 1:
-            least = _least_by_top_p(source, top_p, least, top, coldness, VOCAB, CHUNKS)
+            least = _least_by_top_p(source, notes, tops, top_p, least, top, coldness, VOCAB)
         least = tl.maximum(least, top + tl.log(tl.load(settings_ptr + MIN_P)) / coldness)
 
     kept_top, kept_mass = lowest, tl.zeros([], tl.float32)
@@ -115,9 +106,10 @@ def nucleus(
     rows, vocab = logits.shape
     words = logits.new_empty(rows, words_for(vocab), dtype=torch.int32)
     log_shares = logits.new_empty(rows, dtype=torch.float32)
+    chunks = triton.cdiv(vocab, sampling_state.CHUNK)
+    block_chunks = triton.next_power_of_2(chunks)
     _nucleus[(rows,)](
-        logits, seats, positions, state.settings, state.offsets, state.marks, state.allowed,
-        words, log_shares, vocab, triton.cdiv(vocab, sampling_state.CHUNK), words_for(vocab),
-        num_warps=8,
+        row_inputs(logits, seats, positions, state), new_notes(logits, block_chunks), words,
+        log_shares, vocab, chunks, block_chunks, words_for(vocab), num_warps=16,
     )  # fmt: skip
     return words, log_shares

@@ -2,8 +2,8 @@
 
 One pass over the logits sums each chunk of the vocabulary. That gives the logprob's normaliser,
 and lets a draw pick a chunk and then a token in it, both by Gumbel-max. Only truncated rows are
-read again: top-k bisects for its threshold, and top-p rejects a draw that has too much mass above
-it and draws again among the likelier tokens.
+read again, in part: top-k bisects for its threshold, and top-p rejects a draw that has too much
+mass above it and draws again among the likelier tokens.
 """
 
 import torch
@@ -23,13 +23,20 @@ from sidecar.kernels.logit_rows import (
     TEMPERATURE,
     TOP_K,
     TOP_P,
-    chunk_masses,
-    kth_largest,
     open_row,
     read_chunk,
+    row_inputs,
     top_and_mass,
 )
 from sidecar.kernels.sampling_state import SamplingState
+from sidecar.kernels.truncation import (
+    chunk_masses,
+    kth_largest,
+    load_tops,
+    new_notes,
+    note_tops,
+    open_notes,
+)
 
 _GOLDEN = tl.constexpr(sampling_state.GOLDEN)
 _MIX_1 = tl.constexpr(sampling_state.MIX_1)
@@ -55,20 +62,12 @@ def _gumbel(key, counters):
 
 @triton.jit
 def _sum_chunks(
-    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr,
-    sums_ptr, VOCAB: tl.constexpr, CHUNKS: tl.constexpr,
+    inputs, sums_ptr, notes_ptr,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    _, _, coldness, source = open_row(
-        logits_ptr,
-        seats_ptr,
-        positions_ptr,
-        settings_ptr,
-        offsets_ptr,
-        marks_ptr,
-        allowed_ptr,
-        VOCAB,
-    )
+    _, _, coldness, source = open_row(inputs, VOCAB)
     raw, logits = read_chunk(source, tl.program_id(1), VOCAB)
+    note_tops(open_notes(notes_ptr, BLOCK_CHUNKS), tl.program_id(1), logits)
     raw_top, raw_mass = top_and_mass(raw, coldness)
     top, mass = raw_top, raw_mass
     if source[3]:
@@ -93,21 +92,13 @@ def _draw(source, key, masses, least, rejected, top, coldness, chunks, VOCAB: tl
 
 @triton.jit
 def _sample(
-    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr,
-    sums_ptr, keys_ptr, last_tokens_ptr, out_ptr,
+    inputs, sums_ptr, notes_ptr, keys_ptr, last_tokens_ptr, out_ptr,
     VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    seat, settings_ptr, coldness, source = open_row(
-        logits_ptr,
-        seats_ptr,
-        positions_ptr,
-        settings_ptr,
-        offsets_ptr,
-        marks_ptr,
-        allowed_ptr,
-        VOCAB,
-    )
+    seat, settings_ptr, coldness, source = open_row(inputs, VOCAB)
+    notes = open_notes(notes_ptr, BLOCK_CHUNKS)
+    runs = load_tops(notes, CHUNKS, BLOCK_CHUNKS)
     chunks = tl.arange(0, BLOCK_CHUNKS)
     sums_ptr += row * 4 * CHUNKS + chunks
     raw_tops = tl.load(sums_ptr, chunks < CHUNKS, LOWEST)
@@ -130,16 +121,16 @@ def _sample(
             least = tl.full([], LOWEST, tl.float32)
             rejected = least
             if top_k > 0:
-                least = kth_largest(source, top_k, top, VOCAB, CHUNKS)
-                masses = chunk_masses(source, least, rejected, top, coldness, chunks, VOCAB, CHUNKS)
+                least = kth_largest(source, notes, runs, top_k, top, VOCAB)
+                masses = chunk_masses(source, notes, runs, least, rejected, top, coldness, VOCAB)
             nucleus = top_p * tl.sum(masses)
             least_by_min_p = top + tl.log(tl.load(settings_ptr + MIN_P)) / coldness
             if least_by_min_p > least:
                 least = least_by_min_p
-                masses = chunk_masses(source, least, rejected, top, coldness, chunks, VOCAB, CHUNKS)
+                masses = chunk_masses(source, notes, runs, least, rejected, top, coldness, VOCAB)
 
             key = tl.load(keys_ptr + seat).to(tl.uint64, bitcast=True)
-            key = _mix(key, tl.load(positions_ptr + row))
+            key = _mix(key, tl.load(inputs[2] + row))
             is_open = is_finite
             while is_open:
                 token, rejected = _draw(
@@ -148,7 +139,7 @@ def _sample(
                 is_open = (top_p < 1) & (rejected < top)
                 if is_open:
                     masses = chunk_masses(
-                        source, least, rejected, top, coldness, chunks, VOCAB, CHUNKS
+                        source, notes, runs, least, rejected, top, coldness, VOCAB
                     )
                     is_open = tl.sum(masses) >= nucleus
                     key = _mix(key, tl.full([], VOCAB + CHUNKS, tl.int32))
@@ -180,19 +171,10 @@ def sample(
     """
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, sampling_state.CHUNK)
+    block_chunks = max(triton.next_power_of_2(chunks), 2)
     sums = logits.new_empty(rows, 4, chunks, dtype=torch.float32)
-    shared = (
-        logits,
-        seats,
-        positions,
-        state.settings,
-        state.offsets,
-        state.marks,
-        state.allowed,
-        sums,
-    )
-    _sum_chunks[rows, chunks](*shared, vocab, chunks, num_warps=4)
+    shared = row_inputs(logits, seats, positions, state), sums, new_notes(logits, block_chunks)
+    _sum_chunks[rows, chunks](*shared, vocab, chunks, block_chunks, num_warps=8)
     _sample[(rows,)](
-        *shared, state.keys, state.last_tokens, out,
-        vocab, chunks, max(triton.next_power_of_2(chunks), 2), num_warps=8,
-    )  # fmt: skip
+        *shared, state.keys, state.last_tokens, out, vocab, chunks, block_chunks, num_warps=16
+    )

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 
 from sidecar.memory.region import Region
-from sidecar.runner.transfer import Arrays, Inputs, pack, unpack
+from sidecar.runner.transfer import Arrays, Inputs, pack, packed_size, unpack
 
 PREFILL, DECODE = "prefill", "decode"
 MAX_PREFILL_ROWS = 32
@@ -31,6 +31,11 @@ class Graphs:
         self.sizes = sizes
         self._region = region
         self._inputs = region.empty(input_size, dtype=torch.int32)
+        # The host fills one while the step before may still read the other.
+        self._staging = [
+            (torch.empty(input_size, dtype=torch.int32, pin_memory=True), torch.cuda.Event())
+            for _ in range(2)
+        ]
         self._graphs: dict[tuple[str, int], torch.cuda.CUDAGraph] = {}
 
     @property
@@ -70,5 +75,11 @@ class Graphs:
         self._graphs.clear()
 
     def _load(self, arrays: Arrays) -> None:
-        packed = pack(arrays, self._inputs.device)
-        self._inputs[: len(packed)].copy_(packed, non_blocking=True)
+        from sidecar.kernels.fetch import fetch
+
+        self._staging.reverse()
+        pinned, is_read = self._staging[0]
+        is_read.synchronize()
+        pack(arrays, pinned)
+        fetch(pinned, self._inputs, packed_size(arrays))
+        is_read.record()

@@ -25,14 +25,12 @@ def packed_size(arrays: Arrays) -> int:
     return sum(_padded(array) for array in arrays.values())
 
 
-def pack(arrays: Arrays, device: torch.device) -> torch.Tensor:
-    """A step's integer arrays end to end, for one copy. Torch recycles the pinned memory safely."""
-    packed = torch.empty(packed_size(arrays), dtype=torch.int32, pin_memory=device.type == "cuda")
+def pack(arrays: Arrays, packed: torch.Tensor) -> None:
+    """A step's integer arrays end to end, for one copy."""
     cells, start = packed.numpy(), 0
     for array in arrays.values():
         cells[start : start + array.size] = array.ravel()
         start += _padded(array)
-    return packed
 
 
 def unpack(packed: torch.Tensor, arrays: Arrays) -> Inputs:
@@ -44,7 +42,10 @@ def unpack(packed: torch.Tensor, arrays: Arrays) -> Inputs:
 
 
 def upload(arrays: Arrays, device: torch.device) -> Inputs:
-    return unpack(pack(arrays, device).to(device, non_blocking=True), arrays)
+    """Torch recycles the pinned memory safely."""
+    packed = torch.empty(packed_size(arrays), dtype=torch.int32, pin_memory=device.type == "cuda")
+    pack(arrays, packed)
+    return unpack(packed.to(device, non_blocking=True), arrays)
 
 
 def pad(values: np.ndarray, length: int, filler: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sidecar.kernels import attention, attention_plan, linear, overlap
+from sidecar.kernels.fetch import fetch
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.sampling_state import SamplingState
 
@@ -47,6 +48,7 @@ def main():
     for rows in (x, x.new_zeros(64, 1024)):
         ops.gate(rows, weight, None)
         parts = ops.project(rows, weight[:1024], x[0])
+    fetch(ints, ints, 4)
     ops.add_rms_norm(parts, floats, x, 1e-6)
     ops.rope_and_store(parts, x.new_zeros(2, 1, 2, 16, 128), ints, ints, x, x, x, 1e-6)
     ops.rope_and_store(x[None], x.new_zeros(2, 1, 2, 16, 64), ints, ints, x, None, None, 1e-6)

@@ -17,6 +17,8 @@ CASES = [
     Settings(1e-5),
     Settings(1.0, top_k=2),
     Settings(1.3, top_k=50),
+    Settings(1.3, top_k=100),  # more than 9,000 tokens have runs
+    Settings(1.0, top_k=3000, is_adjusted=1),
     Settings(1.0, top_p=0.3),
     Settings(1.0, top_p=1e-30),
     Settings(0.8, min_p=0.1),
@@ -67,6 +69,18 @@ def test_kernel_and_twin_keep_the_same_nucleus_and_draws_fall_within_it(target, 
     sampling.sample(logits, seats, seats, state, out)
     for row, token in zip(words.tolist(), out[:, 0].int().tolist(), strict=True):
         assert row[token // 32] >> token % 32 & 1
+
+
+def test_top_k_keeps_ties_and_tokens_that_crowd_into_one_run(target):
+    cases = [Settings(1.0, top_k=k) for k in (1, 7, 40, 200)]
+    state, seats = make_state(cases, 9000, target.device), target.ints(range(len(cases)))
+    logits = target.randn(len(cases), 9000).mul(4).round()
+    logits[:, 300:330] += 20
+    logits[:, 2000:] = -math.inf
+    words, _ = nucleus(logits, seats, seats, state)
+    for case, row, kept in zip(cases, logits, words.tolist(), strict=True):
+        expected = row >= row.topk(int(case.top_k)).values[-1]
+        assert [bool(kept[i // 32] >> i % 32 & 1) for i in range(9000)] == expected.tolist()
 
 
 @pytest.mark.parametrize("sample", [sampling.sample, twin.sample], ids=["kernel", "twin"])
