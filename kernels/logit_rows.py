@@ -74,7 +74,7 @@ def read_runs(source, runs, VOCAB: tl.constexpr):
 
 @triton.jit
 def read_chunk(source, chunk, VOCAB: tl.constexpr):
-    raw, logits = read_runs(source, chunk * RUNS_PER_CHUNK + tl.arange(0, RUNS_PER_CHUNK), VOCAB)
+    raw, logits = read_runs(source, tl.arange(0, RUNS_PER_CHUNK) + chunk * RUNS_PER_CHUNK, VOCAB)
     return tl.reshape(raw, [CHUNK]), tl.reshape(logits, [CHUNK])
 
 
