@@ -14,6 +14,7 @@ def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)  # the engine gets dequantized weights
     config.tie_word_embeddings = _is_tied(model)
     config.architectures = [type(model).__name__]
     device = trainer.accelerator.device

@@ -88,9 +88,9 @@ class WeightSender:
         match_module(module, *self._model)
 
     def _at_once(self, module: ModuleTensors, pairs: _Pairs) -> _Pairs:
-        """Handles need all tensors to exist together. Gathered or merged ones take new memory."""
+        """Handles need all tensors to exist together. Gathered or derived ones take new memory."""
         parameters = [each for source in module.sources.values() for each in source.parameters]
-        is_plain = all(len(source.parameters) == 1 for source in module.sources.values())
+        is_plain = not any(source.is_derived for source in module.sources.values())
         are_there = is_plain and not shards.is_sharded(module.sources)
         is_wanted = self._transport == "cuda_ipc" or (are_there and self._are_near(parameters))
         with before_any_write():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import WeightUpdateError
+from sidecar.weights.quantized import dequantizer, is_bitsandbytes_linear
 from sidecar.weights.shards import whole
 
 _Compute = Callable[[], torch.Tensor]
@@ -52,7 +53,8 @@ def merged_tensors(name: str, layer: Any) -> dict[str, _Compute]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
-    sources: dict[str, _Compute] = {"weight": partial(_merged_weight, name, layer, adapters)}
+    read = dequantizer(name, base) or partial(whole, name, base.weight)
+    sources: dict[str, _Compute] = {"weight": partial(_merged_weight, name, layer, adapters, read)}
     biased = [adapter for adapter in adapters if layer.lora_bias.get(adapter)]
     if getattr(base, "bias", None) is not None:
         sources["bias"] = partial(_merged_bias, name, layer, biased)
@@ -64,18 +66,23 @@ def merged_tensors(name: str, layer: Any) -> dict[str, _Compute]:
 def _active_adapters(name: str, layer: Any) -> list[str]:
     from peft.tuners import lora
 
-    is_lora = isinstance(layer, lora.Linear | lora.Embedding)
-    if not is_lora or type(layer.base_layer).forward not in _PLAIN_FORWARDS:
-        wrapped = type(getattr(layer, "base_layer", layer)).__name__
+    base = getattr(layer, "base_layer", layer)
+    if is_bitsandbytes_linear(base):
+        is_known = isinstance(layer, lora.Linear | lora.Linear4bit | lora.Linear8bitLt)
+    else:
+        is_lora = isinstance(layer, lora.Linear | lora.Embedding)
+        is_known = is_lora and type(base).forward in _PLAIN_FORWARDS
+    if not is_known:
         raise WeightUpdateError(
-            f"{name} is a {type(layer).__name__} of PEFT's on a {wrapped}; only LoRA on plain "
-            "linear and embedding layers, and modules_to_save, can be merged"
+            f"{name} is a {type(layer).__name__} of PEFT's on a {type(base).__name__}; only LoRA "
+            "on plain or bitsandbytes linear layers and on plain embeddings, and modules_to_save, "
+            "can be merged"
         )
     if layer.merged and layer.disable_adapters:
         raise WeightUpdateError(f"{name} is both merged and disabled; call unmerge_adapter() first")
     if layer.merged or layer.disable_adapters:
         return []
-    factors = layer.lora_A if isinstance(layer, lora.Linear) else layer.lora_embedding_A
+    factors = layer.lora_embedding_A if isinstance(layer, lora.Embedding) else layer.lora_A
     adapters = [adapter for adapter in layer.active_adapters if adapter in factors]
     for adapter in adapters:
         variant = layer.lora_variant.get(adapter)
@@ -87,8 +94,8 @@ def _active_adapters(name: str, layer: Any) -> list[str]:
     return adapters
 
 
-def _merged_weight(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
-    weight = whole(name, layer.base_layer.weight)
+def _merged_weight(name: str, layer: Any, adapters: list[str], read: _Compute) -> torch.Tensor:
+    weight = read()
     if not adapters:
         return weight
     merged = weight.to(torch.float32, copy=True)

@@ -10,7 +10,7 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
-from sidecar.weights import adapters, shards
+from sidecar.weights import adapters, quantized, shards
 from sidecar.weights.names import bare_name
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
@@ -63,18 +63,23 @@ class ModuleTensors:
                 self.finish_passes()
             raise
 
-    def _visit(self, module: torch.nn.Module, path: str) -> None:
-        if hasattr(config := vars(module).get("config"), "model_type"):
-            self.configs[path] = config
+    def _visit(self, module: Any, path: str) -> None:
+        dequantize = None
         try:
+            if hasattr(config := vars(module).get("config"), "model_type"):
+                self.configs[path] = config
+                quantized.check_method(config)
             adapters.check_peft_method(module)
             if adapters.is_peft_layer(module):
                 return self._visit_peft_layer(module, path)
+            dequantize = quantized.dequantizer(path.removesuffix("."), module)
         except WeightUpdateError as refusal:
             self.refusals[path] = refusal
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             compute = partial(shards.whole, path + name, parameter)
             self.sources[path + name] = shards.Source([parameter], compute)
+        if dequantize:
+            self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize, True)
         for name, child in module._modules.items():  # named_children() skips shared ones
             if child is not None:
                 self._visit(child, f"{path}{name}." if bare_name(name) else path)
@@ -83,7 +88,7 @@ class ModuleTensors:
         if (in_use := adapters.module_in_use(layer)) is not None:
             return self._visit(in_use, path)
         for name, compute in adapters.merged_tensors(path.removesuffix("."), layer).items():
-            self.sources[path + name] = shards.Source(list(layer.parameters()), compute)
+            self.sources[path + name] = shards.Source(list(layer.parameters()), compute, True)
 
 
 def resume_weights(

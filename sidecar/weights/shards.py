@@ -16,6 +16,7 @@ class Source(NamedTuple):
 
     parameters: Sequence[Any]
     compute: Callable[[], torch.Tensor]
+    is_derived: bool = False  # merged or dequantized, so it takes new memory
 
 
 def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
@@ -27,8 +28,11 @@ def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
 
 
 def is_sharded(sources: Mapping[str, Source]) -> bool:
-    parameters = (each for source in sources.values() for each in source.parameters)
-    return any(_is_zero3(each) or hasattr(each, "full_tensor") for each in parameters)
+    return any(is_shard(each) for source in sources.values() for each in source.parameters)
+
+
+def is_shard(parameter: torch.Tensor) -> bool:
+    return _is_zero3(parameter) or hasattr(parameter, "full_tensor")
 
 
 def gathers_to_compute(source: Source) -> bool:
