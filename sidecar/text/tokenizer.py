@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, require_extra
 from sidecar.text.detokenizer import Decode
 
 Text = str | tuple[str, ...]  # a pair is for a cross-encoder
+
+_GGUF_CONTROL, _GGUF_USER_DEFINED = 3, 4  # types of tokens
+# These vocabularies take a word that they hold as one token, and start a text with BOS.
+_GGUF_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 
 
 class Encoded(NamedTuple):
@@ -23,13 +28,8 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, path: str, revision: str | None, trust_remote_code: bool) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            with _without_byte_order_marks(path) as source:
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                    source, revision=revision, trust_remote_code=trust_remote_code
-                )
+            self._tokenizer = _load(path, revision, trust_remote_code)
             self._tokenizer.name_or_path = path
             # Given a config and no tokenizer files, transformers makes an empty tokenizer.
             if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
@@ -112,10 +112,71 @@ def load_from_files(files: dict[str, bytes]) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
+def _load(path: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    if os.path.isfile(path) and _starts_with(Path(path), b"GGUF"):
+        return _load_gguf(Path(path))
+    with _without_byte_order_marks(path) as source:
+        return AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
+
+
+def _load_gguf(file: Path) -> Any:
+    """Some versions of transformers take BOS for EOS or split added tokens, so we set those."""
+    require_extra("gguf", "gguf")
+    from transformers import AddedToken, PreTrainedTokenizerFast
+    from transformers.integrations.gguf import read_gguf_metadata
+
+    metadata, _ = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
+    stated = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    _check_gguf_splitting(stated)
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
+    tokens = stated["tokens"]
+    for role, key in {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}.items():
+        index = stated.get(f"{key}_token_id")
+        setattr(tokenizer, f"{role}_token", None if index is None else tokens[index])
+    added = [
+        AddedToken(token, normalized=False, special=kind == _GGUF_CONTROL)
+        for token, kind in zip(tokens, stated.get("token_type", ()), strict=False)
+        if kind in (_GGUF_CONTROL, _GGUF_USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
+    is_like_llama3 = stated.get("pre") in _GGUF_LIKE_LLAMA3
+    tokenizer.backend_tokenizer.model.ignore_merges = is_like_llama3
+    tokenizer.add_bos_token = stated.get(
+        "add_bos_token", is_like_llama3 or stated["model"] == "llama"
+    )
+    tokenizer.add_eos_token = stated.get("add_eos_token", False)
+    ids = tokenizer.convert_tokens_to_ids([each.content for each in added])
+    if moved := [each.content for each, i in zip(added, ids, strict=True) if i >= len(tokens)]:
+        raise ValueError(f"transformers gives its token {moved[0]!r} another id")
+    return tokenizer
+
+
+def _check_gguf_splitting(stated: dict[str, Any]) -> None:
+    """Where transformers lacks the file's way of splitting text, it takes another."""
+    from transformers.integrations.gguf import gguf_tokenizer_mapping
+
+    is_qwen = stated["general.architecture"].startswith("qwen")
+    if hasattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS"):
+        known = ["gpt-2", *gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS]
+    else:  # older versions go by the architecture
+        known = ["qwen2", "deepseek-r1-qwen"] if is_qwen else ["gpt-2"]
+    if (kind := stated.get("model")) == "gpt2":
+        if stated.get("pre") not in known:
+            raise ValueError(f"this transformers lacks tokenizer.ggml.pre={stated.get('pre')!r}")
+    elif kind != "llama":
+        raise ValueError(f"it has tokenizer.ggml.model={kind!r}")
+    elif not stated.get("add_space_prefix", True):
+        raise ValueError("transformers ignores its tokenizer.ggml.add_space_prefix=False")
+
+
 @contextmanager
 def _without_byte_order_marks(path: str) -> Iterator[str]:
     """Some editors add a mark that transformers cannot read, so it gets a folder without any."""
-    marked = [file for file in Path(path).glob("*.json") if _has_mark(file)]
+    marked = [file for file in Path(path).glob("*.json") if _starts_with(file, codecs.BOM_UTF8)]
     if not marked:
         yield path
         return
@@ -128,6 +189,6 @@ def _without_byte_order_marks(path: str) -> Iterator[str]:
         yield folder
 
 
-def _has_mark(file: Path) -> bool:
+def _starts_with(file: Path, start: bytes) -> bool:
     with file.open("rb") as stream:
-        return stream.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+        return stream.read(len(start)) == start

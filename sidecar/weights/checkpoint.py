@@ -1,5 +1,6 @@
-"""Reads a checkpoint from a folder or from the Hugging Face Hub."""
+"""Reads a checkpoint from a folder, a GGUF file or the Hugging Face Hub."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -11,17 +12,30 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sidecar.errors import ConfigError
+from sidecar.weights.gguf_file import GgufFile
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        revision: str | None = None,
+        load_format: str | None = None,
+    ) -> None:
         if not (isinstance(path, str | os.PathLike) and path):
             raise ConfigError(f"model_path must be a folder or a name on the Hub, not {path!r:.60}")
         self.path = os.fspath(path)
         self._revision = revision
         self._folder = Path(path).expanduser()
+        is_file = os.path.isfile(self._folder)
+        is_named_so = self.path.endswith(".gguf") and not os.path.isdir(self._folder)
+        if not is_file and (is_named_so or load_format == "gguf"):
+            raise ConfigError(f"there is no GGUF file at {self.path!r}; pass a local file's path")
+        self._gguf = GgufFile(self._folder) if is_file else None
 
     def config(self) -> dict[str, Any]:
+        if self._gguf:
+            return copy.deepcopy(self._gguf.config)
         config = self.read_json("config.json")
         if config is None:
             raise ConfigError(f"{self.path!r} has no config.json")
@@ -37,7 +51,9 @@ class Checkpoint:
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for file in self.weight_files():
             try:
-                if file.suffix == ".safetensors":
+                if self._gguf:
+                    yield from self._gguf.tensors()
+                elif file.suffix == ".safetensors":
                     with safe_open(file, "pt") as shard:
                         yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
                 else:
@@ -58,6 +74,8 @@ class Checkpoint:
         return content
 
     def find(self, name: str) -> Path | None:
+        if self._gguf:
+            return None
         if self._folder.is_dir():
             return self._folder / name if (self._folder / name).is_file() else None
         from huggingface_hub import hf_hub_download
@@ -76,6 +94,9 @@ class Checkpoint:
             ) from problem
 
     def weight_files(self) -> list[Path]:
+        if self._gguf:
+            self._gguf.check_whole()
+            return [self._gguf.file]
         for name in ("model.safetensors", "pytorch_model.bin"):
             if file := self.find(name):
                 return [file]
