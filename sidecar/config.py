@@ -20,7 +20,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tp_size: Annotated[int, msgspec.Meta(ge=1, le=1)] = 1
-    load_format: Literal["auto", "dummy"] = "auto"
+    load_format: Literal["auto", "dummy", "gguf"] = "auto"
     skip_tokenizer_init: bool = False
     context_length: Annotated[int, msgspec.Meta(ge=2)] | None = None
     allow_auto_truncate: bool = False

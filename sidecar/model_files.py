@@ -11,7 +11,7 @@ from sidecar.weights.checkpoint import Checkpoint
 
 class ModelFiles:
     def __init__(self, config: EngineConfig) -> None:
-        self.checkpoint = Checkpoint(config.model_path, config.revision)
+        self.checkpoint = Checkpoint(config.model_path, config.revision, config.load_format)
         model_config = self.checkpoint.config() | config.model_overrides
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         self.spec = read_spec(model_config, self._read_source, config.is_embedding)

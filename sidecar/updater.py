@@ -59,9 +59,9 @@ class Updater:
             return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
-        check_format(load_format, "auto")
+        check_format(load_format, "auto", "gguf")
         with before_any_write():
-            checkpoint = Checkpoint(path)
+            checkpoint = Checkpoint(path, load_format=load_format)
             ours, overrides = self._setup.spec, self._config.model_overrides
             is_embedding = ours.task.kind == "embed"
             theirs = read_spec(checkpoint.config() | overrides, checkpoint.read_json, is_embedding)

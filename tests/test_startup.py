@@ -26,7 +26,7 @@ def folder(tiny, tmp_path):
         ({"device": "tpu"}, "device='tpu'"),
         ({"device": "cuda:99"}, "GPU"),
         ({"base_gpu_id": 1}, "does not go with device='cpu'"),
-        ({"load_format": "gguf"}, "load_format='gguf'"),
+        ({"load_format": "npcache"}, "load_format='npcache'"),
         ({"context_length": 513}, "513 exceeds the model's 512"),
         ({"chunked_prefill_size": 0}, "chunked_prefill_size must be positive"),
         ({"max_total_tokens": 3}, "max_total_tokens=3"),

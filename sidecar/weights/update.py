@@ -14,6 +14,7 @@ NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 UNCHANGED = "The engine's weights are unchanged."
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_IF_PACKED = "If bitsandbytes packed it, use update_weights_from_model"
 
 
 class Update:
@@ -124,9 +125,10 @@ class Update:
             raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
         require_data(given, tensor)
         if tensor.shape != store.tensors[name].shape:
+            hint = f". {_IF_PACKED}" if tensor.shape[1:] == (1,) else ""  # 4 bits, stored as floats
             raise WeightUpdateError(
                 f"{given} has shape {list(tensor.shape)}, "
-                f"and the engine's has {list(store.tensors[name].shape)}"
+                f"and the engine's has {list(store.tensors[name].shape)}{hint}"
             )
         for part in (name,) if name in names.aliases else names.parts_of[name]:
             if part in self._given:
@@ -162,7 +164,9 @@ def require_data(name: str, tensor: torch.Tensor) -> None:
     if tensor.numel() == 0 or hasattr(tensor, "full_tensor"):
         raise WeightUpdateError(f"{name} is a shard (ZeRO-3 or FSDP); gather it first")
     if tensor.dtype not in _FLOATS:
-        raise WeightUpdateError(f"{name} has dtype {tensor.dtype}; send unquantized floats")
+        raise WeightUpdateError(
+            f"{name} has dtype {tensor.dtype}; send unquantized floats. {_IF_PACKED}"
+        )
     if tensor.is_meta or tensor.layout != torch.strided:
         raise WeightUpdateError(f"{name} holds no dense data: it is on 'meta', or sparse")
     if tensor.untyped_storage().nbytes() == 0:
