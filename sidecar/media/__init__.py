@@ -1,0 +1,1 @@
+"""From the images and videos of a call to pictures, on the caller's thread."""

@@ -1,0 +1,112 @@
+"""Makes one picture of decoded pixels, with the model's own processors."""
+
+import hashlib
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sidecar.errors import ConfigError, RequestError, require_extra
+from sidecar.models.vision import VisionSpec
+from sidecar.pictures import Picture
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Processors:
+    def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
+        self._spec = spec
+        self._loaded: dict[str, Any] = {}
+        self._problems: dict[str, str] = {}
+        for kind in spec.placeholder_ids:
+            try:
+                self._loaded[kind] = self._load(kind, path, revision)
+            except Exception as problem:  # text alone needs none of this
+                self._problems[kind] = str(problem).strip()
+
+    def require(self, kind: str) -> None:
+        if kind not in self._spec.placeholder_ids:
+            raise RequestError(f"a {self._spec.hf_config.model_type} model takes no {kind}s")
+        if kind in self._problems:
+            raise ConfigError(f"cannot load the model's {kind} processor: {self._problems[kind]}")
+
+    def image(self, image: "Image", is_alone: bool) -> Picture:
+        from PIL import Image
+
+        sample = [image]
+        if self._spec.is_onevision and not is_alone:
+            sample.append(Image.new("RGB", (16, 16)))  # in company, an image is not cut into tiles
+        output = self._process("image", [sample])
+        if self._spec.is_qwen:
+            return self._picture("image", pixels=output.pixel_values, grid=output.image_grid_thw)
+        sizes = {"sizes": output.image_sizes[:1]} if self._spec.is_onevision else {}
+        return self._picture("image", pixels=output.pixel_values[:1], **sizes)
+
+    def video(self, frames: np.ndarray) -> Picture:
+        output = self._process(
+            "video",
+            [frames],
+            input_data_format="channels_last",
+            do_sample_frames=False,
+            return_metadata=True,
+        )
+        inputs = {"pixels": output.pixel_values_videos}
+        if self._spec.is_qwen:
+            # Frames come without a rate, so this is the one that transformers assumes.
+            seconds = self._frames_per_step / output.video_metadata[0].sampled_fps
+            inputs |= {"grid": output.video_grid_thw, "seconds_per_grid": np.array([seconds], "f4")}
+        return self._picture("video", **inputs)
+
+    def least_image_tokens(self, image: "Image") -> int:
+        """Known before it is processed. Only Qwen's images grow with their size."""
+        if not self._spec.is_qwen:
+            return 1
+        processor = self._loaded["image"]
+        patches = processor.get_number_of_image_patches(image.height, image.width, {})
+        return patches // processor.merge_size**2 if processor.do_resize else 1
+
+    def least_video_tokens(self, first_frame: np.ndarray, num_frames: int) -> int:
+        step = self.video(first_frame[None]).num_tokens - self._spec.is_onevision  # its newline
+        return step * -(-num_frames // self._frames_per_step)
+
+    @property
+    def _frames_per_step(self) -> int:
+        return self._loaded["video"].temporal_patch_size if self._spec.is_qwen else 1
+
+    def _load(self, kind: str, path: str, revision: str | None) -> Any:
+        require_extra("vision", "PIL")
+        if kind == "video" and importlib.util.find_spec("torchvision") is None:
+            raise ConfigError("videos need torchvision, in the build that matches torch")
+        # At the top level, some versions hide the image class too when torchvision is missing.
+        source = importlib.import_module(f"transformers.models.auto.{kind}_processing_auto")
+        auto = getattr(source, f"Auto{kind.title()}Processor")
+        processor = auto.from_pretrained(path, revision=revision, trust_remote_code=False)
+        config = self._spec.hf_config
+        if self._spec.is_qwen and processor.merge_size != config.vision_config.spatial_merge_size:
+            raise ConfigError("its merge_size is not the model's spatial_merge_size")
+        if self._spec.is_onevision and kind == "image":
+            ours, theirs = config.image_grid_pinpoints, processor.image_grid_pinpoints
+            if not np.array_equal(ours, theirs):
+                raise ConfigError("its image_grid_pinpoints are not the model's")
+        return processor
+
+    def _process(self, kind: str, batch: list[Any], **options: Any) -> Any:
+        try:
+            return self._loaded[kind](batch, return_tensors="pt", **options)
+        except (ValueError, RuntimeError) as problem:
+            raise RequestError(f"the {kind} processor refuses it: {problem}") from None
+
+    def _picture(self, kind: str, **tensors: Any) -> Picture:
+        inputs = {name: np.ascontiguousarray(each) for name, each in tensors.items()}
+        digest = digest_of(kind, *inputs.values())
+        return Picture(kind, digest, self._spec.count_tokens(kind, inputs), inputs)
+
+
+def digest_of(label: str, *arrays: np.ndarray) -> bytes:
+    hasher = hashlib.sha256(
+        repr([label, [(each.dtype.str, each.shape) for each in arrays]]).encode()
+    )
+    for each in arrays:
+        hasher.update(np.ascontiguousarray(each).data)
+    return hasher.digest()

@@ -1,0 +1,209 @@
+"""Gives each prompt of a call its pictures, and a placeholder for each of their tokens."""
+
+from array import array
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.media.decoding import (
+    MAX_PICTURES_PER_PROMPT,
+    MAX_VIDEO_FRAMES,
+    MAX_VIDEO_PIXELS,
+    open_image,
+)
+from sidecar.media.processing import Processors, digest_of
+from sidecar.models.vision import VisionSpec
+from sidecar.notices import warn
+from sidecar.pictures import Picture, Pictures
+
+Attached = tuple[array, Pictures | None]
+
+
+class PictureReader:
+    """Any thread may call it: what a call remembers is the call's own."""
+
+    def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
+        self._spec = spec
+        self._processors = Processors(spec, path, revision)
+
+    def attach(
+        self,
+        prompts: list[array],
+        image_data: Any,
+        video_data: Any,
+        is_batch: bool,
+        allows_paths: bool,
+        max_tokens: int,
+    ) -> list[Attached]:
+        images = _per_prompt("image", image_data, len(prompts), is_batch)
+        videos = _per_prompt("video", video_data, len(prompts), is_batch)
+        call = _Call(self._spec, self._processors, allows_paths, max_tokens)
+        attached = []
+        for index, prompt in enumerate(prompts):
+            try:
+                attached.append(
+                    call.attach(prompt, {"image": images[index], "video": videos[index]})
+                )
+            except RequestError as problem:
+                if not is_batch:
+                    raise
+                raise RequestError(f"prompt {index}: {problem}") from None
+        if call.has_bare_placeholders:
+            warn(
+                "a prompt has placeholders for pictures, but no image_data or video_data; they "
+                "are read like any token"
+            )
+        return attached
+
+
+class _Call:
+    def __init__(
+        self, spec: VisionSpec, processors: Processors, allows_paths: bool, max_tokens: int
+    ) -> None:
+        self.has_bare_placeholders = False
+        self._spec, self._processors = spec, processors
+        self._allows_paths, self._max_tokens = allows_paths, max_tokens
+        self._by_source: dict[Hashable, Picture] = {}
+        self._by_pixels: dict[bytes, Picture] = {}
+        self._attached: dict[Hashable, Attached] = {}
+
+    def attach(self, prompt: array, given: dict[str, list[Any]]) -> Attached:
+        ids = np.frombuffer(prompt, np.int32)
+        tokens = self._spec.placeholder_ids
+        slots = {kind: np.flatnonzero(ids == token) for kind, token in tokens.items()}
+        num_slots, count = sum(map(len, slots.values())), sum(map(len, given.values()))
+        if not count:
+            self.has_bare_placeholders |= num_slots > 0
+            return prompt, None
+        if count > MAX_PICTURES_PER_PROMPT:
+            raise RequestError(f"{count} pictures; the limit is {MAX_PICTURES_PER_PROMPT}")
+        for kind, sources in given.items():
+            if sources:
+                self._processors.require(kind)
+                if len(slots[kind]) < len(sources):
+                    raise RequestError(
+                        f"the prompt has {len(slots[kind])} {kind} placeholders (token "
+                        f"{tokens[kind]}) for {len(sources)} {kind}s"
+                    )
+        length = len(ids) - num_slots
+        pictures: dict[str, list[Picture]] = {kind: [] for kind in slots}
+        for kind in slots:
+            is_alone = len(given[kind]) == 1 or not self._spec.is_onevision
+            for number, source in enumerate(given[kind]):
+                try:
+                    pictures[kind].append(self._picture(kind, source, is_alone, length))
+                except RequestError as problem:
+                    raise RequestError(f"{kind} {number}: {problem}") from None
+                length += pictures[kind][-1].num_tokens
+                self._check_length(length)
+        key = (prompt.tobytes(), *(each for kind in slots for each in pictures[kind]))
+        if key not in self._attached:
+            self._attached[key] = self._place(ids, slots, pictures)
+        return self._attached[key]
+
+    def _place(
+        self, ids: np.ndarray, slots: dict[str, np.ndarray], pictures: dict[str, list[Picture]]
+    ) -> Attached:
+        repeats = np.ones(len(ids), np.int64)
+        firsts: dict[int, Picture] = {}
+        for kind, found in slots.items():
+            sizes = np.array([each.num_tokens for each in pictures[kind]], np.int64)
+            if len(found) == len(sizes):
+                repeats[found], starts = sizes, found
+            elif len(found) == sizes.sum():
+                starts, ends = found[sizes.cumsum() - sizes], found[sizes.cumsum() - 1]
+                for number in np.flatnonzero(ends - starts + 1 != sizes):
+                    run = np.argmax(ids[starts[number] :] != ids[starts[number]])
+                    raise RequestError(
+                        f"{kind} {number} fills {sizes[number]} tokens, and the prompt has {run} "
+                        "adjacent placeholders in its place"
+                    )
+            else:
+                raise RequestError(
+                    f"the prompt has {len(found)} {kind} placeholders for {len(sizes)} {kind}s; it "
+                    f"needs one for each, or the {sizes.sum()} that the model's processor makes"
+                )
+            firsts.update(zip(starts.tolist(), pictures[kind], strict=True))
+        expanded, moved = ids.repeat(repeats), repeats.cumsum() - repeats
+        placed = tuple((int(moved[start]), firsts[start]) for start in sorted(firsts))
+        positions = self._spec.rope_positions(len(expanded), placed)
+        return array("i", expanded.tobytes()), Pictures(placed, positions)
+
+    def _picture(self, kind: str, source: Any, is_alone: bool, length: int) -> Picture:
+        """`length` is that of the prompt so far."""
+        key = (kind, is_alone, _identity(source))
+        if key not in self._by_source:
+            self._by_source[key] = (
+                self._image(source, is_alone, length)
+                if kind == "image"
+                else self._video(source, length)
+            )
+        return self._by_source[key]
+
+    def _image(self, source: Any, is_alone: bool, length: int) -> Picture:
+        image = open_image(source, self._allows_paths)
+        key = digest_of(f"image {is_alone}", np.asarray(image))
+        if key not in self._by_pixels:
+            self._check_length(length + self._processors.least_image_tokens(image))
+            self._by_pixels[key] = self._processors.image(image, is_alone)
+        return self._by_pixels[key]
+
+    def _video(self, source: Any, length: int) -> Picture:
+        if not _is_list(source) and getattr(source, "ndim", 0) != 4:
+            raise RequestError(
+                "a video must be a list of frames or a uint8 array [frame, height, width, 3], not "
+                f"{type(source).__name__}; video files are not read"
+            )
+        if not 0 < len(source) <= MAX_VIDEO_FRAMES:
+            raise RequestError(f"{len(source)} frames; there must be from 1 to {MAX_VIDEO_FRAMES}")
+        first = open_image(source[0], self._allows_paths)
+        if (num_pixels := len(source) * first.width * first.height) > MAX_VIDEO_PIXELS:
+            raise RequestError(f"{num_pixels} pixels in all; the limit is {MAX_VIDEO_PIXELS}")
+        least = self._processors.least_video_tokens(np.array(first), len(source))
+        self._check_length(length + least)
+        frames = np.empty((len(source), first.height, first.width, 3), np.uint8)
+        for number, each in enumerate(source):
+            frame = open_image(each, self._allows_paths) if number else first
+            if frame.size != first.size:
+                raise RequestError(f"frame {number} has the size {frame.size}, not {first.size}")
+            frames[number] = np.asarray(frame)
+        key = digest_of("video", frames)
+        if key not in self._by_pixels:
+            self._by_pixels[key] = self._processors.video(frames)
+        return self._by_pixels[key]
+
+    def _check_length(self, length: int) -> None:
+        if length > self._max_tokens:
+            raise RequestError(
+                f"with its pictures, the prompt has at least {length} tokens, and there is room "
+                f"for {self._max_tokens}"
+            )
+
+
+def _per_prompt(kind: str, data: Any, count: int, is_batch: bool) -> list[list[Any]]:
+    def is_one(value: Any) -> bool:
+        if not _is_list(value):
+            return True
+        if kind == "image" or not value or value[0] is None:
+            return False
+        return not _is_list(value[0]) and getattr(value[0], "ndim", 0) != 4  # so it is a frame
+
+    entries = data if is_batch and not is_one(data) else [data] * count
+    if len(entries) != count:
+        raise RequestError(f"{kind}_data has {len(entries)} entries for {count} prompts")
+    return [[] if each is None else [each] if is_one(each) else list(each) for each in entries]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _identity(source: Any) -> Hashable:
+    """Equal for sources that are surely equal. The caller keeps them alive, so ids stay apart."""
+
+    def of(each: Any) -> Hashable:
+        return each if isinstance(each, str | bytes) else id(each)
+
+    return tuple(map(of, source)) if _is_list(source) else of(source)

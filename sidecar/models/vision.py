@@ -1,0 +1,229 @@
+"""Vision towers and projectors: transformers' own modules, computing with the engine's weights."""
+
+import copy
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.models.layout import Parameter
+from sidecar.pictures import Picture
+
+# Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
+VISION_FAMILIES = {
+    "llava": ("LlavaModel", "LlavaMultiModalProjector"),
+    "llava_onevision": ("LlavaOnevisionModel", "LlavaOnevisionMultiModalProjector"),
+    "qwen2_vl": ("Qwen2VLModel", "Qwen2VisionTransformerPretrainedModel"),
+    "qwen2_5_vl": ("Qwen2_5_VLModel", "Qwen2_5_VisionTransformerPretrainedModel"),
+}
+_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}  # of LLaVA's towers
+_TOKEN_TYPES = {"image": 1, "video": 2}
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    hf_config: Any  # the composite one
+
+    def __post_init__(self) -> None:
+        config, vision = self.hf_config, self.hf_config.vision_config
+        for kind, token in self.placeholder_ids.items():
+            if not 0 <= token < config.text_config.vocab_size:
+                raise ConfigError(f"{kind}_token_id {token} is outside the vocabulary")
+        if self.is_qwen:
+            name = "hidden_size" if config.model_type == "qwen2_vl" else "out_hidden_size"
+            if getattr(vision, name) != config.text_config.hidden_size:
+                raise ConfigError(f"vision_config.{name} is not the language model's hidden_size")
+            return
+        if vision.model_type not in _CLASS_TOKENS:
+            raise ConfigError(
+                f"vision tower {vision.model_type!r} is not supported; use {tuple(_CLASS_TOKENS)}"
+            )
+        layers, depth = config.vision_feature_layer, vision.num_hidden_layers
+        if not all(-depth - 1 <= layer <= depth for layer in np.atleast_1d(layers)):
+            raise ConfigError(f"vision_feature_layer {layers} is outside the {depth} layers")
+        if self.is_onevision and self._tile_tokens != self._tile_side**2:
+            raise ConfigError(
+                f"vision_feature_select_strategy {config.vision_feature_select_strategy!r} "
+                f"leaves no square of features from {vision.model_type}"
+            )
+
+    @property
+    def is_qwen(self) -> bool:
+        return self.hf_config.model_type in ("qwen2_vl", "qwen2_5_vl")
+
+    @property
+    def is_onevision(self) -> bool:
+        return self.hf_config.model_type == "llava_onevision"
+
+    @property
+    def placeholder_ids(self) -> dict[str, int]:
+        kinds = ("image",) if self.hf_config.model_type == "llava" else ("image", "video")
+        return {kind: getattr(self.hf_config, f"{kind}_token_id") for kind in kinds}
+
+    @property
+    def renames(self) -> tuple[tuple[str, str], ...]:
+        """From the names of checkpoints and of other versions, to the installed version's."""
+        shared = (
+            (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+            (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+            (r"^model\.(?=(embed_tokens|layers|norm)\.)", "model.language_model."),
+            (r"^(?=(visual|vision_tower|multi_modal_projector|image_newline)\b)", "model."),
+        )
+        if self.is_qwen:
+            return shared
+        inner = "vision_model." if hasattr(self._weightless.vision_tower, "vision_model") else ""
+        return *shared, (r"^model\.vision_tower\.(vision_model\.)?", f"model.vision_tower.{inner}")
+
+    def parameters(self) -> list[Parameter]:
+        named = self._weightless.named_parameters(prefix="model")
+        return [Parameter(name, {name: tuple(each.shape)}) for name, each in named]
+
+    def activation_bytes(self, num_tokens: int, itemsize: int) -> int:
+        """An upper bound for one picture, given that attention builds no matrix of scores."""
+        config, vision = self.hf_config, self.hf_config.vision_config
+        pixels, text = 3 * vision.patch_size**2, config.text_config.hidden_size
+        if self.is_qwen:
+            hidden = getattr(vision, "embed_dim", vision.hidden_size)
+            mlp = getattr(vision, "intermediate_size", None) or int(hidden * vision.mlp_ratio)
+            floats = pixels * vision.temporal_patch_size + 8 * hidden  # its rope works in fp32
+            patch = 4 * floats + itemsize * (floats + 3 * mlp + text)
+            return num_tokens * vision.spatial_merge_size**2 * patch
+        patches = num_tokens + 2
+        if self.is_onevision:
+            # Frames are pooled four to one. An image loses its padding, and may be shrunk.
+            area = max(height * width for height, width in config.image_grid_pinpoints)
+            most = (1 + area // vision.image_size**2) * (self._tile_tokens + 1)
+            patches = max(4 * patches, most)
+        states = (vision.num_hidden_layers + 9) * vision.hidden_size  # each layer's may be kept
+        width = pixels + states + 3 * vision.intermediate_size + 4 * text
+        return patches * (4 * pixels + itemsize * width)
+
+    def count_tokens(self, kind: str, inputs: Mapping[str, np.ndarray]) -> int:
+        """The rows that the tower will give. Inputs that would make it fail are refused here."""
+        config, vision, shape = self.hf_config, self.hf_config.vision_config, inputs["pixels"].shape
+        side = vision.patch_size if self.is_qwen else vision.image_size
+        expected = (3 * vision.temporal_patch_size * side**2,) if self.is_qwen else (3, side, side)
+        if shape[-len(expected) :] != expected:
+            raise ConfigError(
+                f"the {kind} processor gives the shape {list(shape)}, and the vision tower takes "
+                f"one that ends in {list(expected)}"
+            )
+        if self.is_qwen:
+            return shape[0] // vision.spatial_merge_size**2
+        if not self.is_onevision:
+            return self._tile_tokens
+        if kind == "video":
+            return shape[1] * ((self._tile_side + 1) // 2) ** 2 + 1
+        tiles = torch.zeros(shape[1], self._tile_tokens, 1)
+        packed, _ = self._weightless.pack_image_features(
+            [tiles], inputs["sizes"], torch.zeros(1), config.vision_aspect_ratio
+        )
+        return len(packed[0])
+
+    def rope_positions(
+        self, length: int, placed: Sequence[tuple[int, Picture]]
+    ) -> np.ndarray | None:
+        if not self.is_qwen:
+            return None
+        types = np.zeros(length, np.int64)
+        for start, picture in placed:
+            types[start : start + picture.num_tokens] = _TOKEN_TYPES[picture.kind]
+        # transformers takes adjacent pictures for one, so a text token parts them for the while.
+        seams = np.array([start for start, _ in placed if start and types[start - 1]], np.int64)
+        parted = torch.from_numpy(np.insert(types, seams, 0))[None]
+
+        def joined(kind: str, name: str) -> torch.Tensor | None:
+            arrays = [picture.inputs[name] for _, picture in placed if picture.kind == kind]
+            return torch.from_numpy(np.concatenate(arrays)) if arrays else None
+
+        positions, _ = self._weightless.get_rope_index(
+            parted,  # for its shape
+            mm_token_type_ids=parted,
+            image_grid_thw=joined("image", "grid"),
+            video_grid_thw=joined("video", "grid"),
+            second_per_grid_ts=joined("video", "seconds_per_grid"),
+        )
+        seams_before = np.searchsorted(seams, np.arange(length), side="right")
+        kept = positions[:, 0].numpy()[:, np.arange(length) + seams_before]
+        return np.ascontiguousarray(kept - seams_before, np.int32)
+
+    def skeleton(self) -> Any:
+        """The backbone on "meta", without its language model.
+
+        Its own constructor is passed over: that calls `from_config`, which sets torch's default
+        dtype for all threads and enters ZeRO-3's hooks.
+        """
+        from transformers import MODEL_MAPPING, PreTrainedModel
+
+        config, family = copy.deepcopy(self.hf_config), self.hf_config.model_type
+        config._attn_implementation = "sdpa"
+        source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        backbone, part = (getattr(source, name) for name in VISION_FAMILIES[family])
+        towers: Any = MODEL_MAPPING
+        module = backbone.__new__(backbone)
+        with torch.device("meta"):
+            PreTrainedModel.__init__(module, config)
+            if self.is_qwen:
+                module.visual = part(config.vision_config)
+            else:
+                module.vision_tower = towers[type(config.vision_config)](config.vision_config)
+                module.multi_modal_projector = part(config)
+            if self.is_onevision:
+                newline = torch.empty(config.text_config.hidden_size)
+                module.image_newline = torch.nn.Parameter(newline)
+        return module.eval().requires_grad_(False)
+
+    @functools.cached_property
+    def _weightless(self) -> Any:
+        return self.skeleton()
+
+    @property
+    def _tile_side(self) -> int:
+        return self.hf_config.vision_config.image_size // self.hf_config.vision_config.patch_size
+
+    @property
+    def _tile_tokens(self) -> int:
+        dropped = self.hf_config.vision_feature_select_strategy == "default"
+        return self._tile_side**2 + _CLASS_TOKENS[self.hf_config.vision_config.model_type] - dropped
+
+
+class Tower:
+    def __init__(self, spec: VisionSpec, weights: Mapping[str, torch.Tensor]) -> None:
+        self.spec = spec
+        self._module = module = spec.skeleton()
+        own = {name: weights[f"model.{name}"] for name, _ in module.named_parameters()}
+        first = next(iter(own.values()))
+        self._device, self._dtype = first.device, first.dtype
+        tower = module.visual if spec.is_qwen else module.vision_tower
+        for owner in tower.modules():
+            if buffers := dict(owner.named_buffers(recurse=False)):
+                for name, buffer in buffers.items():
+                    setattr(owner, name, torch.empty_like(buffer, device=self._device))
+                # Fills the buffers. `initialize_weights` would patch torch.nn.init meanwhile.
+                tower._init_weights(owner)
+        module.load_state_dict(own, assign=True)
+
+    @torch.no_grad()
+    def encode(self, picture: Picture) -> torch.Tensor:
+        """A row for each of the picture's placeholders."""
+        module, inputs, is_video = self._module, picture.inputs, picture.kind == "video"
+        pixels = torch.tensor(inputs["pixels"], device=self._device).to(self._dtype)
+        extra: dict[str, Any] = {}
+        if "grid" in inputs:
+            extra[f"{picture.kind}_grid_thw"] = torch.tensor(inputs["grid"], device=self._device)
+        if "sizes" in inputs:
+            # A lone tile is what an image gets when its prompt has others.
+            extra["batch_num_images"] = [2 if pixels.shape[1] == 1 else 1]
+            extra["image_sizes"] = torch.tensor(inputs["sizes"])
+        features = module.get_video_features if is_video else module.get_image_features
+        rows = features(pixels, return_dict=True, **extra).pooler_output[0]
+        if self.spec.is_onevision and is_video and len(rows) == picture.num_tokens - 1:
+            rows = torch.cat([rows, module.image_newline[None]])  # older versions add it later
+        if len(rows) != picture.num_tokens:
+            raise RuntimeError(f"the tower gave {len(rows)} rows for {picture.num_tokens} tokens")
+        return rows

@@ -1,0 +1,196 @@
+"""Tiny seeded models that see, with transformers' full forward pass as the independent answer."""
+
+import dataclasses
+import functools
+import json
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+
+from tests.tiny import BOS, EOS, VOCAB, Tiny, random_prompt, save_byte_tokenizer
+
+IMAGE, VIDEO, VISION_START, VISION_END = 259, 260, 261, 262
+
+_TEXT = {
+    "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
+    "initializer_range": 0.15, "bos_token_id": BOS, "eos_token_id": EOS,
+}  # fmt: skip
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+_QWEN = {
+    "text_config": _TEXT | {"rope_parameters": _MROPE}, "image_token_id": IMAGE,
+    "video_token_id": VIDEO, "vision_start_token_id": VISION_START,
+    "vision_end_token_id": VISION_END,
+}  # fmt: skip
+_QWEN_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.15}
+_LLAVA_TOWER = {
+    "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "image_size": 12, "patch_size": 4,
+}  # fmt: skip
+_PINPOINTS = [[12, 12], [12, 24], [24, 12], [24, 24], [24, 36]]
+
+CONFIGS = {
+    "qwen2_vl": _QWEN | {"vision_config": _QWEN_TOWER | {"embed_dim": 32, "hidden_size": 64}},
+    "qwen2_5_vl": _QWEN | {
+        "vision_config": _QWEN_TOWER | {
+            "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "window_size": 16,
+            "fullatt_block_indexes": [1], "tokens_per_second": 30,
+        },
+    },
+    "llava": {
+        "text_config": _TEXT | {"model_type": "llama"}, "image_token_index": IMAGE,
+        "vision_config": _LLAVA_TOWER | {"model_type": "clip_vision_model"}, "image_seq_length": 9,
+    },
+    "llava_onevision": {
+        "text_config": _TEXT | {"model_type": "qwen2"}, "image_token_index": IMAGE,
+        "video_token_index": VIDEO, "image_grid_pinpoints": _PINPOINTS,
+        "vision_config": _LLAVA_TOWER | {
+            "model_type": "siglip_vision_model", "vision_use_head": False,
+        },
+        "vision_aspect_ratio": "anyres_max_4",
+    },
+}  # fmt: skip
+
+_QWEN_PIXELS = {"patch_size": 4, "min_pixels": 2 * 64, "max_pixels": 48 * 64}  # 64 to a token
+_QWEN_PARTS = {
+    "preprocessor": _QWEN_PIXELS | {"image_processor_type": "Qwen2VLImageProcessor"},
+    "video_preprocessor": _QWEN_PIXELS | {"video_processor_type": "Qwen2VLVideoProcessor"},
+}
+_TILE = {"height": 12, "width": 12}
+_PROCESSOR_FILES = {
+    "qwen2_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2VLProcessor"}},
+    "qwen2_5_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2_5_VLProcessor"}},
+    "llava": {
+        "preprocessor": {
+            "image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 12},
+            "crop_size": _TILE,
+        },
+        "processor": {
+            "processor_class": "LlavaProcessor", "patch_size": 4, "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+    },
+    "llava_onevision": {
+        "preprocessor": {
+            "image_processor_type": "LlavaOnevisionImageProcessor", "size": _TILE,
+            "image_grid_pinpoints": _PINPOINTS,
+        },
+        "video_preprocessor": {
+            "video_processor_type": "LlavaOnevisionVideoProcessor", "size": _TILE,
+        },
+        "processor": {
+            "processor_class": "LlavaOnevisionProcessor", "num_image_tokens": 9,
+            "vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_4",
+        },
+    },
+}  # fmt: skip
+
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: "
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}"
+    "{% if part.type in ('image', 'image_url') %}IMAGE{% elif part.type == 'video' %}VIDEO"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@dataclasses.dataclass
+class TinyVision(Tiny):
+    images: tuple = ()
+    videos: tuple = ()
+
+    @property
+    def is_qwen(self):
+        return self.model.config.model_type.startswith("qwen")
+
+    def prompt_with(self, images=(), videos=(), seed=0):
+        """Text around one placeholder for each picture. The images come first."""
+        ids = random_prompt(5, seed)
+        for index, token in enumerate([IMAGE] * len(images) + [VIDEO] * len(videos)):
+            ids += [VISION_START, token, VISION_END] if self.is_qwen else [token]
+            ids += random_prompt(3, 1000 * (index + 1) + seed)
+        return ids
+
+    def seeing(self, images=(), videos=()):
+        return dataclasses.replace(self, images=tuple(images), videos=tuple(videos))
+
+    def trained(self, seed=1):
+        return dataclasses.replace(self, model=super().trained(seed).model)
+
+    @functools.cached_property
+    def pixel_inputs(self):
+        if self.videos:
+            processor = transformers.AutoProcessor.from_pretrained(self.path)
+            text = processor.decode(self.prompt_with(self.images, self.videos))
+            images = [list(self.images)] if self.images else None
+            videos = [np.stack(frames) for frames in self.videos]
+            inputs = processor(text=[text], images=images, videos=videos, return_tensors="pt")
+            of_text = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+            return {name: each for name, each in inputs.items() if name not in of_text}
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(self.path)  # needs no torchvision
+        return dict(processor([list(self.images)], return_tensors="pt"))
+
+    @torch.no_grad()
+    def logits(self, ids, prompt_length=None):
+        """Over expanded ids. A placeholder after `prompt_length` was sampled, and is plain text."""
+        if not (self.images or self.videos):
+            return super().logits(ids)
+        ids = torch.tensor([list(ids)], device=self.model.device)
+        embedding = self.model.get_input_embeddings()
+        embedded = embedding(ids)
+        if prompt_length is not None:
+            ids[:, prompt_length:] = 0
+        inputs = {name: each.to(ids.device) for name, each in self.pixel_inputs.items()}
+        if self.is_qwen:
+            inputs["mm_token_type_ids"] = (ids == IMAGE) + 2 * (ids == VIDEO)
+        with embedding.register_forward_hook(lambda *_: embedded):
+            return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].double().cpu()
+
+    def output_logprobs(self, reply, temperature=1.0):
+        length = len(reply["prompt_ids"])
+        logits = self.logits(reply["prompt_ids"] + reply["output_ids"], length)
+        return (logits[length - 1 : -1] / temperature).log_softmax(1)
+
+
+def tiny_vision_config(family, **overrides):
+    settings = json.loads(json.dumps(CONFIGS[family] | overrides))  # configs change what they get
+    return transformers.AutoConfig.for_model(family, **settings)
+
+
+def make_tiny_vision(path, family, **overrides):
+    config = tiny_vision_config(family, **overrides)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(path)
+    tiny = TinyVision(model, path)
+    _save_tokenizer(path, tiny.is_qwen)
+    for name, settings in _PROCESSOR_FILES[family].items():
+        (path / f"{name}_config.json").write_text(json.dumps(settings))
+    return tiny
+
+
+def random_image(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def _save_tokenizer(path, is_qwen):
+    image, video = ("<|image_pad|>", "<|video_pad|>") if is_qwen else ("<image>", "<video>")
+    start, end = "<|vision_start|>", "<|vision_end|>"
+    save_byte_tokenizer(path)
+    core = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json"))
+    core.add_special_tokens([image, video, start, end])
+    core.save(str(path / "tokenizer.json"))
+    if is_qwen:
+        image, video = start + image + end, start + video + end
+    template = _TEMPLATE.replace("IMAGE", image).replace("VIDEO", video)
+    (path / "chat_template.jinja").write_text(template)
