@@ -25,7 +25,7 @@ SAMPLINGS = {
 }
 KINDS = {
     "attention": ("_attend", "_merge_parts"),
-    "small kernels": ("_add_rms_norm", "_rope_and_store", "_silu_and_mul", "_fetch", "at::", "Mem"),
+    "small kernels": ("_add_rms_norm", "_rope_and_store", "_activate", "_fetch", "at::", "Mem"),
     "sampling": ("_sum_chunks", "_sample"),
 }
 

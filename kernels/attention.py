@@ -11,11 +11,14 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.eight_bits import widen
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # Stands for minus infinity in a running maximum, where the real one would give NaN.
 _LOWEST = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -26,11 +29,17 @@ def _cells(pages, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE
 
 @triton.jit
 def _attend_tile(
-    item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
-    SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr,
+    item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
+    parts_ptr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    """A cell of an 8-bit cache is a pair of dimensions, so even and odd ones are kept apart."""
+    IS_PAIRED: tl.constexpr = FORMAT != ""
+    CELLS: tl.constexpr = DIM // 2 if IS_PAIRED else DIM
+    BLOCK_C: tl.constexpr = BLOCK_D // 2 if IS_PAIRED else BLOCK_D
+    CAP: tl.constexpr = SOFTCAP * _LOG2_E
     first, count = tl.load(item_ptr), tl.load(item_ptr + 1)
     start, end = tl.load(item_ptr + 2), tl.load(item_ptr + 3)
     pages_ptr = table_ptr + tl.load(item_ptr + 4)
@@ -38,7 +47,7 @@ def _attend_tile(
     lanes = tl.arange(0, BLOCK_M)
     live = lanes < count * GROUP
     tokens, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
-    dims = tl.arange(0, BLOCK_D)[None, :]
+    dims, within = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_C)[None, :]
     rows = tokens.to(tl.int64) * KV_HEADS * GROUP + heads
     q_ptr += rows[:, None] * DIM + dims
     positions = tl.load(positions_ptr + tokens, live, end)
@@ -49,36 +58,54 @@ def _attend_tile(
         start = tl.maximum(start, tl.min(positions) - WINDOW + 1)
     if OVERLAPS and parts_ptr is not None:
         early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
-        firsts = _cells(tl.load(pages_ptr + early // PAGE), early, kv_head, KV_HEADS, DIM, PAGE)
-        lines = firsts + tl.arange(0, (BLOCK_D + 63) // 64)[None, :] * 64 % DIM
+        firsts = _cells(tl.load(pages_ptr + early // PAGE), early, kv_head, KV_HEADS, CELLS, PAGE)
+        lines = firsts + tl.arange(0, (BLOCK_C + 63) // 64)[None, :] * 64 % CELLS
         prefetch(k_ptr + lines)
         prefetch(v_ptr + lines)
+    scale = SCALE * _LOG2_E
+    if IS_PAIRED:
+        WIDENED: tl.constexpr = 256 if FORMAT == "e4m3" else 1
+        scale, v_scale = tl.load(scales_ptr) * (scale * WIDENED), tl.load(scales_ptr + 1) * WIDENED
     await_inputs(OVERLAPS)
     q = tl.load(q_ptr, live[:, None] & (dims < DIM), 0.0)
+    if IS_PAIRED:
+        q, odd_q = tl.split(tl.reshape(q.to(tl.float16), [BLOCK_M, BLOCK_C, 2]))
 
     top = tl.full([BLOCK_M], _LOWEST, tl.float32)
     mass = tl.zeros([BLOCK_M], tl.float32)
-    total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    total = tl.zeros([BLOCK_M, BLOCK_C], tl.float32)
+    odd_total = tl.zeros([BLOCK_M, BLOCK_C], tl.float32)
     for block_start in range(start, end, BLOCK_N):
         keys = block_start + tl.arange(0, BLOCK_N)
         written = keys < end  # slots past the end may hold NaN, so they are never loaded
         pages = tl.load(pages_ptr + keys // PAGE, written, 0)
-        cells = _cells(pages, keys, kv_head, KV_HEADS, DIM, PAGE) + dims
-        wanted = written[:, None] & (dims < DIM)
-        k = tl.load(k_ptr + cells, wanted, 0.0)
-        v = tl.load(v_ptr + cells, wanted, 0.0)
+        cells = _cells(pages, keys, kv_head, KV_HEADS, CELLS, PAGE) + within
+        wanted = written[:, None] & (within < CELLS)
+        k = tl.load(k_ptr + cells, wanted, 0)
+        v = tl.load(v_ptr + cells, wanted, 0)
 
         visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
         if WINDOW:
             visible &= keys[None, :] > positions[:, None] - WINDOW
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+        if IS_PAIRED:
+            k, odd_k = widen(tl.trans(k), FORMAT)
+            v, odd_v = widen(v, FORMAT)
+            scores = tl.dot(q, k, tl.dot(odd_q, odd_k)) * scale
+        else:
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if SOFTCAP > 0:
+            scores = CAP - 2 * CAP / (1 + tl.exp(scores * (2 / CAP)))  # CAP * tanh(scores / CAP)
         scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mass = mass * decay + tl.sum(weights, 1)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        if IS_PAIRED:
+            odd_total = tl.dot(weights.to(v.dtype), odd_v, odd_total * decay[:, None])
         top = new_top
 
+    if IS_PAIRED:
+        total = tl.interleave(total, odd_total) * v_scale
     mass = tl.where(mass == 0, 1.0, mass)  # the window hid every key of this item
     tl.store(
         out_ptr + rows[:, None] * DIM + dims, total / mass[:, None], live[:, None] & (dims < DIM)
@@ -89,10 +116,12 @@ def _attend_tile(
 
 @triton.jit
 def _attend(
-    items_ptr, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr, parts_ptr,
-    SCALE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, PAGE: tl.constexpr, NARROW_M: tl.constexpr, WIDE_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
+    items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
+    parts_ptr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
@@ -101,15 +130,15 @@ def _attend(
     if NARROW_M < WIDE_M:  # noqa: SIM102 (decided at compile time)
         if lanes > NARROW_M:
             _attend_tile(
-                item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-                parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D,
-                OVERLAPS,
+                item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
+                out_ptr, lse_ptr, parts_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM,
+                PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
-            item_ptr, kv_head, q_ptr, k_ptr, v_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-            parts_ptr, SCALE, WINDOW, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D,
-            OVERLAPS,
+            item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
+            lse_ptr, parts_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE,
+            NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
         )  # fmt: skip
 
 
@@ -144,48 +173,47 @@ def _merge_parts(
 
 def _launch(
     q: torch.Tensor,
-    kv: torch.Tensor,
+    cache: LayerCache,
     page_table: torch.Tensor,
     positions: torch.Tensor,
     items: torch.Tensor,
-    window: int | None,
     tiling: Tiling,
     out: torch.Tensor,
     lse: torch.Tensor | None = None,
     part_starts: torch.Tensor | None = None,
 ) -> None:
-    _, _, kv_heads, page_size, dim = kv.shape
+    _, _, kv_heads, page_size, dim = cache.kv.shape
+    kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
-        items, q, kv[0], kv[1], page_table, positions, out, lse, part_starts,
-        math.log2(math.e) / math.sqrt(dim), window or 0, kv_heads, tiling.group, dim, page_size,
-        tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, triton.next_power_of_2(dim),
+        items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
+        cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads,
+        tiling.group, dim, page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys,
+        max(triton.next_power_of_2(dim), 32 if cache.format else 16),
         num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
 
 
 def prefill_attention(
     q: torch.Tensor,
-    kv: torch.Tensor,
+    cache: LayerCache,
     page_table: torch.Tensor,
     positions: torch.Tensor,
     items: torch.Tensor,
-    window: int | None,
     tiling: Tiling,
 ) -> torch.Tensor:
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
     out = torch.empty_like(q)
-    _launch(q, kv, page_table, positions, items, window, tiling, out)
+    _launch(q, cache, page_table, positions, items, tiling, out)
     return out
 
 
 def decode_attention(
     q: torch.Tensor,
-    kv: torch.Tensor,
+    cache: LayerCache,
     page_table: torch.Tensor,
     positions: torch.Tensor,
     items: torch.Tensor,
     part_starts: torch.Tensor,
-    window: int | None,
     tiling: Tiling,
 ) -> torch.Tensor:
     """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
@@ -193,7 +221,7 @@ def decode_attention(
     max_parts = tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
-    _launch(q, kv, page_table, positions, items, window, tiling, partial, lse, part_starts)
+    _launch(q, cache, page_table, positions, items, tiling, partial, lse, part_starts)
     out = torch.empty_like(q)
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)

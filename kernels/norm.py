@@ -4,38 +4,55 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.activation import sum_parts
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 
 @triton.jit
+def _normed(x, weight, eps, WIDTH: tl.constexpr):
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
+
+
+@triton.jit
 def _add_rms_norm(
-    x_ptr, residual_ptr, weight_ptr, out_ptr, eps,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+    x_ptr, residual_ptr, weight_ptr, before_ptr, out_ptr, eps,
+    OFFSET: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
+    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32) + OFFSET
+    if before_ptr is not None:
+        before = tl.load(before_ptr + columns, inside, 0.0).to(tl.float32) + OFFSET
     await_inputs(OVERLAPS)
     total = tl.load(residual_ptr + cells, inside, 0.0)
-    for part in tl.static_range(PARTS):
-        part_ptr = x_ptr + part * tl.num_programs(0) * WIDTH
-        total += tl.load(part_ptr + cells, inside, 0.0).to(tl.float32)
+    x = sum_parts(x_ptr + cells, inside, tl.num_programs(0).to(tl.int64) * WIDTH, PARTS)
+    if before_ptr is not None:
+        x = _normed(x, before, eps, WIDTH)
+    total += x
     tl.store(residual_ptr + cells, total, inside)
-    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(out_ptr + cells, total * scale * weight, inside)
+    tl.store(out_ptr + cells, _normed(total, weight, eps, WIDTH), inside)
 
 
 def add_rms_norm(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    offset: float = 0.0,
+    before: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Add the parts of `x` into the fp32 `residual`, in place, and return the norm of the sum."""
+    """Add the parts of `x` into the fp32 `residual`, in place, and return the norm of the sum.
+
+    `offset` is added to norm weights. With the weight `before`, `x` is normed first as well.
+    """
     parts, tokens, width = x.shape
     out = weight.new_empty(tokens, width)
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 256, 1), 16)
     _add_rms_norm[(tokens,)](
-        x, residual, weight, out, eps, width, parts, block, num_warps=warps, **overlapping(x)
-    )
+        x, residual, weight, before, out, eps, offset, width, parts, block,
+        num_warps=min(max(block // 256, 1), 16), **overlapping(x),
+    )  # fmt: skip
     return out

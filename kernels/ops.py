@@ -13,6 +13,9 @@ class Ops(NamedTuple):
     rope_and_store: Callable[..., torch.Tensor]
     project: Callable[..., torch.Tensor]
     gate: Callable[..., torch.Tensor]
+    activate: Callable[..., torch.Tensor]
+    mix_experts: Callable[..., torch.Tensor]
+    add_adapters: Callable[..., None]
     sample: Callable[..., None]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
@@ -23,16 +26,25 @@ def torch_ops() -> Ops:
         layers.rope_and_store,
         layers.project,
         layers.gate,
+        layers.activate,
+        layers.mix_experts,
+        layers.add_adapters,
         sampling.sample,
         sampling.nucleus,
     )
 
 
 def triton_ops() -> Ops:
+    from sidecar.kernels.activation import activate
+    from sidecar.kernels.adapters import add_adapters
+    from sidecar.kernels.experts import mix_experts
     from sidecar.kernels.linear import gate, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
 
-    return Ops(add_rms_norm, rope_and_store, project, gate, sample, nucleus)
+    return Ops(
+        add_rms_norm, rope_and_store, project, gate, activate, mix_experts, add_adapters, sample,
+        nucleus,
+    )  # fmt: skip

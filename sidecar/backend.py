@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from sidecar.adapter_loader import AdapterLoader, max_lora_rank
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core import Core
 from sidecar.errors import ConfigError, RequestError, suggest
@@ -39,12 +40,20 @@ class Backend:
         self._processors = _import_processors(config.custom_logit_processors)
         self._grammars = Grammars(files.tokenizer, files.spec.vocab_size, files.eos_ids)
         self.log = engine_logger(config.log_level)
-        self.setup = setup = settle(config, files.spec)
+        self.setup = setup = settle(config, files.spec, max_lora_rank(config))
         self.core = CoreThread(partial(Core, config, setup, files.checkpoint))
         self.updater = Updater(self.core, config, setup, self.log)
+        self.adapters = AdapterLoader(self.core)
         self._model_path = config.model_path
 
         try:
+            self.adapters.load_at_start(config)
+            self._has_graphs = self.core.call(lambda core: core.replica.has_graphs)
+            if setup.max_graph_rows and not self._has_graphs:
+                warn(
+                    "the model's layers make the host wait for the GPU, so it runs without CUDA "
+                    "graphs, and slowly; disable_cuda_graph=True silences this"
+                )
             capacity = self.state()["max_total_num_tokens"]
             seconds = time.perf_counter() - started
             self.log.info(
@@ -132,7 +141,9 @@ class Backend:
             "context_length": setup.context_length,
             "max_running_requests": setup.num_seats,
             "chunked_prefill_size": setup.chunk_tokens,
-            "cuda_graph_max_bs": setup.max_graph_rows,
+            "cuda_graph_max_bs": setup.max_graph_rows * self._has_graphs,
+            "max_lora_rank": setup.lora and setup.lora.max_rank,
+            "max_loras_per_batch": setup.lora and setup.lora.num_slots,
             "max_total_num_tokens": state["max_total_num_tokens"],
             "weight_version": state["weight_version"],
             "internal_states": [state],

@@ -96,6 +96,8 @@ def _reading(field: inspect.Field) -> dict[str, Any]:
             return shown | {"choices": kind.values}
         case inspect.DictType():
             return {"nargs": "+", "type": _pair, "metavar": "NAME=MODULE:ATTRIBUTE"}
+        case inspect.ListType():
+            return {"nargs": "+", "metavar": "TEXT"}
         case inspect.IntType():
             return shown | {"type": int, "metavar": "N"}
         case inspect.FloatType():

@@ -21,6 +21,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tp_size: Annotated[int, msgspec.Meta(ge=1, le=1)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
+    model_impl: Literal["auto", "transformers"] = "auto"
+    quantization: Literal["fp8", "w8a8_int8"] | None = None
+    torchao_config: str | None = None
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = "auto"
+    quantization_param_path: str | None = None
+    enable_lora: bool = False
+    lora_paths: list[str] | dict[str, str] = []
+    max_lora_rank: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
+    max_loras_per_batch: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
+    lora_target_modules: list[str] = []
+    enable_return_routed_experts: bool = False
     skip_tokenizer_init: bool = False
     context_length: Annotated[int, msgspec.Meta(ge=2)] | None = None
     allow_auto_truncate: bool = False
@@ -42,10 +53,31 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
             raise ValueError("chunked_prefill_size must be positive, or -1 for the context length")
+        if self.quantization and self.torchao_config:
+            raise ValueError("quantization does not go with torchao_config")
+        if self.quantization_param_path and self.kv_cache_dtype == "auto":
+            raise ValueError("quantization_param_path needs a kv_cache_dtype of 8 bits")
+        for name in ("max_lora_rank", "max_loras_per_batch", "lora_target_modules"):
+            if getattr(self, name) and not self.serves_lora:
+                raise ValueError(f"{name} needs enable_lora")
+        if len(self.adapter_paths) < len(self.lora_paths):
+            raise ValueError("lora_paths has one name twice")
         try:
             _ = self.model_overrides
         except msgspec.DecodeError as problem:
             raise ValueError(f"json_model_override_args is no JSON object: {problem}") from None
+
+    @property
+    def serves_lora(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """By name. An entry of a list is `NAME=PATH`, or a path that is its own name."""
+        if isinstance(self.lora_paths, dict):
+            return self.lora_paths
+        entries = [each.split("=", 1) for each in self.lora_paths]
+        return {each[0]: each[-1] for each in entries}
 
     @property
     def model_overrides(self) -> dict[str, Any]:

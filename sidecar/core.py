@@ -8,7 +8,15 @@ from functools import partial
 from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
-from sidecar.errors import ConfigError, EngineStateError, RequestError, StepFault, WeightUpdateError
+from sidecar.errors import (
+    ConfigError,
+    EngineStateError,
+    RequestError,
+    SidecarError,
+    StepFault,
+    WeightUpdateError,
+    suggest,
+)
 from sidecar.memory.residency import KV_CACHE, WEIGHTS
 from sidecar.messages import FinishReason, Progress, Sink, Submission
 from sidecar.runner.profiler import Profiler
@@ -18,6 +26,7 @@ from sidecar.runner.step import Step
 from sidecar.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
+from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Update
@@ -64,6 +73,8 @@ class Core:
                 raise RequestError(f"rid {each.rid!r} is in use by a running request")
             if each.prompt_len > self.scheduler.capacity:
                 raise RequestError(self._too_long(each.prompt_len))
+            if each.adapter:
+                each.adapter_slot = self.adapters(RequestError).slot_of(each.adapter)
         self._requests |= {request.rid: request for request in requests}
         self._arrivals += requests
 
@@ -74,6 +85,9 @@ class Core:
 
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
+        if self.replica.follow_weights():
+            self.scheduler.retract()
+            self.scheduler.flush_cache()
         batch = self.scheduler.schedule(is_settled=not self._in_flight)
         launched = None
         if batch:
@@ -182,13 +196,42 @@ class Core:
             yield update
         finally:
             if update.written:
-                self.scheduler.flush_cache()
-                for request in self._requests.values():
-                    request.forget_partial_prompt_scores()
+                self._forget_old_weights()
                 self.weights.wait_for_writes()
         self.weights.rounds.end_call(is_partial)
         if version is not None:
             self.weights.rounds.label(version)
+
+    def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
+        if self.replica.adapters is None:
+            raise error("the engine serves no LoRA adapters; start it with enable_lora=True")
+        return self.replica.adapters
+
+    def loaded_adapters(self) -> dict[str, str]:
+        return self.replica.adapters.sources if self.replica.adapters else {}
+
+    def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
+        """On the calling thread. To replace or to label one, the core must be drained."""
+        is_replaced = name in self.loaded_adapters()
+        if is_replaced:
+            self._forget_old_weights()
+        try:
+            self.adapters().put(name, source, fused)
+        finally:
+            self.weights.wait_for_writes()
+            self._end_users_of_lost_adapters()
+        if is_replaced or version is not None:
+            self.weights.rounds.record_adapter()
+        if version is not None:
+            self.weights.rounds.label(version)
+
+    def drop_adapter(self, name: Any) -> None:
+        if not (isinstance(name, str) and name in self.adapters().sources):
+            hint = suggest(name, self.loaded_adapters())
+            raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
+        self.adapters().drop(name)
+        self._end_users_of_lost_adapters()
+        self.scheduler.flush_cache()
 
     def begin_update(self) -> str | None:
         """Return a warning if the round before left tensors out."""
@@ -225,6 +268,7 @@ class Core:
             "max_total_num_tokens": self.scheduler.capacity,
             "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
             "num_cached_tokens": pool.num_cached * PAGE_SIZE,
+            "lora_adapters": self.loaded_adapters(),
             "totals": dict(self._totals),
         }
 
@@ -232,6 +276,16 @@ class Core:
         self.fail(EngineStateError("the engine was shut down"))
         self.profiler.close()
         self.replica.close()
+
+    def _forget_old_weights(self) -> None:
+        self.scheduler.flush_cache()
+        for request in self._requests.values():
+            request.forget_partial_prompt_scores()
+
+    def _end_users_of_lost_adapters(self) -> None:
+        known = {None, *self.loaded_adapters()}
+        if any(request.adapter not in known for request in self._requests.values()):
+            self._end(lambda each: each.adapter not in known, _aborted("its adapter was unloaded"))
 
     def _require_runnable(self) -> None:
         """An open update cannot end before the weights are complete."""
@@ -250,7 +304,8 @@ class Core:
                 chunk_tokens=setup.chunk_tokens,
                 shares_prefixes=not (self._config.disable_radix_cache or setup.needs_whole_prompts),
                 splits_prompts=not setup.needs_whole_prompts,
-            )
+            ),
+            self.replica.collect_routes if setup.records_routes else None,
         )
 
     def _too_long(self, num_tokens: int) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from sidecar.backend import Backend
 from sidecar.errors import EngineStateError
-from sidecar.front import Front, refuse_unsupported
+from sidecar.front import Front, generate_fields
 from sidecar.intake import GenerateArguments
 from sidecar.model_files import ModelFiles
 from sidecar.options import parse_engine_config
@@ -30,6 +30,14 @@ class FlushResult(NamedTuple):
         return self.success
 
 
+class LoRAUpdateResult(NamedTuple):
+    """As SGLang's. A failure raises, so the first two fields never vary."""
+
+    success: bool
+    error_message: str | None
+    loaded_adapters: dict[str, str]  # each name, and its path or "tensors"
+
+
 class Engine:
     """A rollout engine in this process, with SGLang's interface. Any thread may call it.
 
@@ -42,7 +50,8 @@ class Engine:
         files = ModelFiles(config)
         self._tokenizer = files.tokenizer
         self._backend = Backend(config, files)
-        self._front = Front(config, files, self._backend, self._backend.setup.context_length)
+        length = self._backend.setup.context_length
+        self._front = Front(config, files, self._backend, length, allows_paths=True)
         self._holds, self._scoring = self._front.holds, self._front.scoring
         weakref.finalize(self._front, self._backend.core.stop)
 
@@ -61,6 +70,11 @@ class Engine:
         input_embeds: Any = None,
         custom_logit_processor: Any = None,
         session_params: _Params = None,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
+        return_routed_experts: bool | Sequence[bool] = False,
+        routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
         """Sample from one prompt or a batch, given as text or as `input_ids`.
@@ -68,13 +82,7 @@ class Engine:
         One sample returns `{text, prompt_ids, output_ids, meta_info}`. A batch or `n > 1` returns
         a flat list, prompt by prompt. With `stream`, an iterator yields replies as they grow.
         """
-        given = GenerateArguments(
-            prompt, sampling_params, input_ids, return_logprob, logprob_start_len,
-            top_logprobs_num, token_ids_logprob, rid, stream, input_embeds, custom_logit_processor,
-            session_params,
-        )  # fmt: skip
-        refuse_unsupported(unsupported)
-        call = self._front.generate(given)
+        call = self._front.generate(GenerateArguments(**generate_fields(locals())))
         return call.stream() if stream else call.gather()
 
     async def async_generate(
@@ -92,16 +100,15 @@ class Engine:
         input_embeds: Any = None,
         custom_logit_processor: Any = None,
         session_params: _Params = None,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
+        return_routed_experts: bool | Sequence[bool] = False,
+        routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
         """`generate` for asyncio. With `stream`, await it and then iterate with `async for`."""
-        given = GenerateArguments(
-            prompt, sampling_params, input_ids, return_logprob, logprob_start_len,
-            top_logprobs_num, token_ids_logprob, rid, stream, input_embeds, custom_logit_processor,
-            session_params,
-        )  # fmt: skip
-        refuse_unsupported(unsupported)
-        call = self._front.generate(given)
+        call = self._front.generate(GenerateArguments(**generate_fields(locals())))
         return await (call.async_stream() if stream else call.async_gather())
 
     def open_session(
@@ -168,12 +175,19 @@ class Engine:
         input_ids: Any,
         start: int | Sequence[int] = 1,
         temperature: float | Sequence[float] = 1.0,
+        *,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
     ) -> Any:
         """The logprob of each token of `input_ids[start:]`, for one sequence or a batch.
 
         Given a rollout's prompt and output, and the prompt's length, they align with `output_ids`.
         """
-        return self._front.score(self._scoring.logprobs(input_ids, start, temperature)).gather()
+        job = self._scoring.logprobs(
+            input_ids, start, temperature, lora_path, image_data, video_data
+        )
+        return self._front.score(job).gather()
 
     def update_weights_from_tensor(
         self,
@@ -271,6 +285,39 @@ class Engine:
         message = self._backend.end_update(partial)
         self._holds.drop("end_weight_update")
         return True, message
+
+    def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        pinned: bool = False,
+        *,
+        weight_version: str | None = None,
+    ) -> LoRAUpdateResult:
+        """Serve a PEFT adapter under a name. One that has the name already is replaced.
+
+        No adapter is ever evicted, whatever `pinned` says.
+        """
+        loaded = self._backend.adapters.from_disk(lora_name, lora_path, weight_version)
+        return LoRAUpdateResult(True, None, loaded)
+
+    def load_lora_adapter_from_tensors(
+        self,
+        lora_name: str,
+        tensors: NamedTensors,
+        config_dict: Mapping[str, Any],
+        *,
+        weight_version: str | None = None,
+    ) -> LoRAUpdateResult:
+        """The same, from `get_peft_model_state_dict` and the `to_dict()` of its `LoraConfig`."""
+        loaded = self._backend.adapters.from_tensors(
+            lora_name, tensors, config_dict, weight_version
+        )
+        return LoRAUpdateResult(True, None, loaded)
+
+    def unload_lora_adapter(self, lora_name: str) -> LoRAUpdateResult:
+        """It waits for earlier requests. Those that still name the adapter then are aborted."""
+        return LoRAUpdateResult(True, None, self._backend.adapters.unload(lora_name))
 
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         """The names of the tensors that `update_weights_from_model` would change."""

@@ -8,6 +8,7 @@ from typing import Any
 from sidecar.call import Call
 from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, suggest
+from sidecar.extras import Extras
 from sidecar.holds import Holds
 from sidecar.intake import GenerateArguments, Intake
 from sidecar.messages import Link, Progress, Submission
@@ -16,9 +17,6 @@ from sidecar.prompts import MAX_SAMPLES_PER_CALL, PromptReader
 from sidecar.replies import Reply, ReplyBuilder
 from sidecar.scoring import Job, Scoring, require_task
 from sidecar.sessions import Branch, Sessions
-
-# SGLang's callers often pass these as None, which asks for nothing.
-_UNSUPPORTED_KEYWORDS = ("lora_path", "image_data")
 
 
 class Front:
@@ -29,16 +27,20 @@ class Front:
         link: Link,
         context_length: int,
         max_samples: int = MAX_SAMPLES_PER_CALL,
+        allows_paths: bool = False,
     ) -> None:
         self._files, self._link = files, link
         self._is_incremental = config.incremental_streaming_output
         self.reader = PromptReader(
-            files.tokenizer, files.spec.hf_config, context_length, config.allow_auto_truncate,
-            max_samples,
+            files.tokenizer, files.spec.hf_config.get_text_config(), context_length,
+            config.allow_auto_truncate, max_samples,
         )  # fmt: skip
+        extras = Extras(config, files.spec, context_length, allows_paths)
         self.holds, self.sessions = Holds(), Sessions()
-        self.scoring = Scoring(files.spec, self.reader)
-        self._intake = Intake(self.reader, self.sessions, files.eos_ids, config.random_seed or 0)
+        self.scoring = Scoring(files.spec, self.reader, extras)
+        self._intake = Intake(
+            self.reader, extras, self.sessions, files.eos_ids, config.random_seed or 0
+        )
 
     def generate(self, given: GenerateArguments, is_incremental: bool | None = None) -> Call:
         require_task(self._files.spec.task, "generate", "generate")
@@ -69,8 +71,14 @@ class Front:
         return add_and_record
 
 
-def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
-    for name, value in arguments.items():
-        if value is not None or name not in _UNSUPPORTED_KEYWORDS:
-            known = [field.name for field in dataclasses.fields(GenerateArguments)[:-1]]
-            raise RequestError(f"unsupported argument {name!r}{suggest(name, known)}")
+def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
+    for name in arguments:
+        known = [field.name for field in dataclasses.fields(GenerateArguments)[:-1]]
+        raise RequestError(f"unsupported argument {name!r}{suggest(name, known)}")
+
+
+def generate_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """From the arguments of an engine's `generate`, by name."""
+    fields = {name: value for name, value in arguments.items() if name != "self"}
+    _refuse_unsupported(fields.pop("unsupported"))
+    return fields

@@ -13,6 +13,8 @@ import msgspec
 import numpy as np
 
 from sidecar.errors import RequestError
+from sidecar.extras import Extras, has_pictures
+from sidecar.media.reader import Attached
 from sidecar.messages import LogprobOptions, Submission
 from sidecar.notices import warn
 from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
@@ -38,6 +40,11 @@ class GenerateArguments:
     input_embeds: Any = None
     custom_logit_processor: Any = None
     session_params: Any = None
+    lora_path: Any = None
+    image_data: Any = None
+    video_data: Any = None
+    return_routed_experts: Any = False
+    routed_experts_start_len: Any = None
     prompt_name: str = "prompt"  # for messages
 
 
@@ -55,9 +62,14 @@ class _Prompts(NamedTuple):
 
 class Intake:
     def __init__(
-        self, reader: PromptReader, sessions: Sessions, eos_ids: frozenset[int], random_seed: int
+        self,
+        reader: PromptReader,
+        extras: Extras,
+        sessions: Sessions,
+        eos_ids: frozenset[int],
+        random_seed: int,
     ) -> None:
-        self._sessions = sessions
+        self._sessions, self._extras = sessions, extras
         self._reader = reader
         self._eos_ids = eos_ids
         self._random_seed = random_seed
@@ -73,14 +85,22 @@ class Intake:
         self._reader.check_call_size(total)
         all_rids = _sample_rids(given.rid, all_params, is_batch)
         read = self._read(name, entries, is_batch, given.session_params, all_rids)
+        attached = self._attach(given, read.rows, is_batch, all_params)
         prompts = [
             self._reader.fit(prompt, self._reader.context_length - (params.max_new_tokens != 0))
-            for prompt, params in zip(read.rows, all_params, strict=True)
+            for (prompt, _), params in zip(attached, all_params, strict=True)
         ]
+        adapters = self._extras.adapters(given.lora_path, count)
+        routes_starts = self._extras.routes_starts(
+            given.return_routed_experts, given.routed_experts_start_len, prompts
+        )
         all_logprobs = self._all_logprob_options(given, prompts)
         processors = _processors(given.custom_logit_processor, all_params)
         if name != "input_embeds":
-            _warn_of_identical_samples(prompts, all_params)
+            kinds = [
+                (adapter, id(each[1])) for adapter, each in zip(adapters, attached, strict=True)
+            ]
+            _warn_of_identical_samples(prompts, all_params, kinds)
         elif any(each and each.prompt_start is not None for each in all_logprobs):
             raise RequestError(
                 "input_embeds have no token ids to score; leave logprob_start_len out"
@@ -104,12 +124,27 @@ class Intake:
                     Submission(
                         rid, prompt, params, key,
                         all_logprobs[index], bool(given.stream), tuple(parents),
-                        embeds=embeds, processor=processors[index],
+                        embeds=embeds, processor=processors[index], adapter=adapters[index],
+                        pictures=attached[index][1], routes_start=routes_starts[index],
                     )
                 )  # fmt: skip
                 if branch := read.branches[index]:
                     accepted.branches[rid] = branch
         return accepted
+
+    def _attach(
+        self,
+        given: GenerateArguments,
+        rows: list[array],
+        is_batch: bool,
+        all_params: list[SamplingParams],
+    ) -> list[Attached]:
+        pictures = (given.image_data, given.video_data)
+        for name in ("input_embeds", "session_params"):
+            if getattr(given, name) is not None and any(map(has_pictures, pictures)):
+                raise RequestError(f"image_data and video_data do not go with {name}")
+        room = any(params.max_new_tokens != 0 for params in all_params)
+        return self._extras.attach(rows, *pictures, is_batch, room)
 
     def _read(
         self,
@@ -234,10 +269,12 @@ def _noise_key(source: str, seed: int, sample: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _warn_of_identical_samples(prompts: list[array], all_params: list[SamplingParams]) -> None:
+def _warn_of_identical_samples(
+    prompts: list[array], all_params: list[SamplingParams], kinds: list[Any]
+) -> None:
     seeded = [
-        (prompt.tobytes(), params.sampling_seed)
-        for prompt, params in zip(prompts, all_params, strict=True)
+        (prompt.tobytes(), params.sampling_seed, kind)
+        for prompt, params, kind in zip(prompts, all_params, kinds, strict=True)
         if params.sampling_seed is not None and params.temperature > 0
     ]
     if len(set(seeded)) < len(seeded):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
+from sidecar.pictures import Pictures
 from sidecar.sampling_params import SamplingParams
 
 FinishReason = dict[str, Any]  # as in a reply's `meta_info`
@@ -46,6 +47,9 @@ class Submission:
     segments: array | None = None  # an encoder's token types
     embeds: np.ndarray | None = None  # [token, hidden]; then `prompt` only counts them
     processor: Any = None  # a logit processor, or the name of one
+    adapter: str | None = None
+    pictures: Pictures | None = None
+    routes_start: int | None = None  # report the experts of the tokens from this position on
 
     @property
     def prompt_ids(self) -> array:
@@ -68,6 +72,7 @@ class Progress(msgspec.Struct, array_like=True):
     weight_version: str
     finish_reason: FinishReason | None
     scores: list[float] | None  # a classifier's logits, or an embedding
+    routes: bytes | None = None  # int32 [token, layer, choice], in the last report
 
 
 # Takes a call's reports, or the error that ends the call. It runs on the core's thread.

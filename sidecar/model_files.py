@@ -14,9 +14,13 @@ class ModelFiles:
         self.checkpoint = Checkpoint(config.model_path, config.revision, config.load_format)
         model_config = self.checkpoint.config() | config.model_overrides
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
-        self.spec = read_spec(model_config, self._read_source, config.is_embedding)
+        self.spec = read_spec(
+            model_config, self._read_source, config.is_embedding, config.model_impl
+        )
         self.tokenizer = _load_tokenizer(config)
-        listed = self.checkpoint.eos_ids(model_config) | {self.tokenizer and self.tokenizer.eos_id}
+        listed: set[Any] = {self.tokenizer and self.tokenizer.eos_id}
+        for fields in (model_config, model_config.get("text_config") or {}):
+            listed |= self.checkpoint.eos_ids(fields)
         size = self.spec.vocab_size
         self.eos_ids = frozenset(i for i in listed if isinstance(i, int) and 0 <= i < size)
 

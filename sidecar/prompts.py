@@ -194,7 +194,7 @@ class PromptReader:
 
 def _padding(tokenizer: Tokenizer | None, hf_config: Any) -> array:
     """What gives away a padded row. One pad token does not, if it is also the BOS or an EOS."""
-    pad = hf_config.pad_token_id
+    pad = getattr(hf_config, "pad_token_id", None)
     pad = tokenizer.pad_id if pad is None and tokenizer else pad
     if pad is None:
         return array("i")

@@ -65,6 +65,8 @@ class ReplyBuilder:
         if self._submission.params.returns_top_p_sets:
             self._top_p_sets += progress.top_p_sets
             meta_info |= _packed_sets(self._top_p_sets[start:])
+        if progress.routes is not None:
+            meta_info["routed_experts"] = base64.b64encode(progress.routes).decode()
         if progress.finish_reason:
             meta_info["e2e_latency"] = time.perf_counter() - self._started
         reply = {

@@ -4,9 +4,11 @@ import math
 import uuid
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sidecar.errors import EngineStateError, RequestError
+from sidecar.extras import Extras
 from sidecar.messages import LogprobOptions, Progress, Submission
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
@@ -55,8 +57,8 @@ class Job(NamedTuple):
 
 
 class Scoring:
-    def __init__(self, spec: Spec, reader: PromptReader) -> None:
-        self._task, self._reader = spec.task, reader
+    def __init__(self, spec: Spec, reader: PromptReader, extras: Extras) -> None:
+        self._task, self._reader, self._extras = spec.task, reader, extras
         self._is_encoder = isinstance(spec, EncoderSpec)
 
     def encode(self, **forms: Any) -> Job:
@@ -99,7 +101,15 @@ class Scoring:
             sequences, lambda reports: ScoreResult([*map(scores, reports)], num_tokens), options
         )
 
-    def logprobs(self, input_ids: Any, start: Any, temperature: Any) -> Job:
+    def logprobs(
+        self,
+        input_ids: Any,
+        start: Any,
+        temperature: Any,
+        lora_path: Any,
+        image_data: Any,
+        video_data: Any,
+    ) -> Job:
         require_task(self._task, "logprobs", "generate")
         sequences = _Sequences(*self._reader.rows("input_ids", input_ids))
         count, options = len(sequences.rows), []
@@ -117,10 +127,21 @@ class Scoring:
             params = parse_sampling_params({"temperature": scale}, 1, frozenset())
             before = integer("start", first, 1, len(row)) - 1
             options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
-        return self._job(
+        attached = self._extras.attach(sequences.rows, image_data, video_data, sequences.is_batch)
+        if any(
+            len(new) != len(old) for (new, _), old in zip(attached, sequences.rows, strict=True)
+        ):
+            raise RequestError("input_ids must have their placeholders expanded, as prompt_ids do")
+        job = self._job(
             sequences,
             lambda reports: sequences.shaped([each.prompt_logprobs for each in reports]),
             options,
+        )
+        extras = zip(
+            job.submissions, self._extras.adapters(lora_path, count), attached, strict=True
+        )
+        return job._replace(
+            submissions=[replace(each, adapter=name, pictures=own[1]) for each, name, own in extras]
         )
 
     def _read(self, **forms: Any) -> _Sequences:

@@ -64,7 +64,8 @@ class Updater:
             checkpoint = Checkpoint(path, load_format=load_format)
             ours, overrides = self._setup.spec, self._config.model_overrides
             is_embedding = ours.task.kind == "embed"
-            theirs = read_spec(checkpoint.config() | overrides, checkpoint.read_json, is_embedding)
+            fields, impl = checkpoint.config() | overrides, self._config.model_impl
+            theirs = read_spec(fields, checkpoint.read_json, is_embedding, impl)
             check_same_computation(ours, theirs.hf_config)
             if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
                 raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
@@ -140,7 +141,7 @@ class Updater:
             weights = core.resident_weights()
             if not weights.invalid.isdisjoint(self._names.parts_of[name]):
                 raise EngineStateError(f"{name} holds no valid data; send it again")
-            return weights.tensors[name][:count].tolist()
+            return weights.first_rows(name, count).tolist()
 
     def _match(self, module: ModuleTensors) -> None:
         match_module(module, self._setup.spec, self._names)

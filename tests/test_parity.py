@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from tests.tiny import FAMILIES, GREEDY, assert_idle, random_prompt
+from tests.tiny import GREEDY, assert_idle, random_prompt
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3-moe"]  # `test_families` has them all
 
 SYSTEM = random_prompt(37, seed=1)
 PROMPTS = [
@@ -58,7 +60,7 @@ def test_greedy_tokens_equal_those_of_transformers_generate(engine, tiny):
     assert reply["prompt_ids"] + reply["output_ids"] == expected[0].tolist()
 
 
-@pytest.mark.parametrize("family", ["llama3-tied", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3-tied", "mistral", "qwen2", "qwen3", "gemma3", "gpt2"])
 @pytest.mark.parametrize(("dtype", "mean_gap"), [("bfloat16", 0.03), ("float16", 0.004)])
 def test_half_precision_stays_near_fp32(start, tinies, family, dtype, mean_gap):
     tiny = tinies(family)

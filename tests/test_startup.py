@@ -20,7 +20,7 @@ def folder(tiny, tmp_path):
     ("arguments", "cause"),
     [
         ({"mem_fraction": 0.5}, "'mem_fraction'; did you mean 'mem_fraction_static'"),
-        ({"quantization": "fp8"}, "unsupported engine argument 'quantization'"),
+        ({"quantization": "awq"}, "quantization='awq': use one of 'fp8', 'w8a8_int8'"),
         ({"tp_size": 2}, "tp_size=2"),
         ({"dtype": "int8"}, "dtype='int8'"),
         ({"device": "tpu"}, "device='tpu'"),
@@ -43,8 +43,8 @@ def test_bad_arguments(start_on_cpu, tiny, arguments, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "model type 'gpt2'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"model_type": "lama"}, "no model type 'lama'; did you mean 'llama'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),

@@ -20,6 +20,24 @@ LLAMA3_ROPE = {
 
 ALTERNATING = ["full_attention", "sliding_attention"]
 
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
+LONG_ROPE = {
+    "rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [4.0] * 6,
+}  # fmt: skip
+GEMMA = {
+    "sliding_window": 24, "layer_types": ALTERNATING, "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": True, "final_logit_softcapping": 4.0,
+}  # fmt: skip
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+NO_GROUPS = {"num_key_value_heads": None}
+
 FAMILIES = {
     "llama": ("llama", {}),
     "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
@@ -29,7 +47,40 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"hidden_size": 48}),
     "qwen3-tied": ("qwen3", {"hidden_size": 48, "tie_word_embeddings": True}),
-}
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
+    "llama-linear-rope": ("llama", {"rope_parameters": LINEAR_ROPE}),
+    # Of transformers' kinds of attention, "sdpa" leaves the soft cap out.
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": {
+        "full_attention": LINEAR_ROPE,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    }}),
+    "phi3": ("phi3", {
+        "sliding_window": 24, "pad_token_id": None, "rope_parameters": LONG_ROPE,
+        "max_position_embeddings": 2048, "original_max_position_embeddings": 512,
+    }),
+    "qwen2-moe": ("qwen2_moe", EXPERTS | {
+        "shared_expert_intermediate_size": 48, "mlp_only_layers": [0],
+    }),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 24}),
+    # These run on transformers' layers.
+    "gpt2": ("gpt2", {
+        "tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True,
+    } | NO_GROUPS),
+    "stablelm": ("stablelm", {"use_qkv_bias": True, "qk_layernorm": True}),
+    "gpt-neox": ("gpt_neox", NO_GROUPS),
+    "granite": ("granite", {
+        "logits_scaling": 2.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0,
+    }),
+    "deepseek3": ("deepseek_v3", {
+        "num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 16, "q_lora_rank": 16,
+        "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1,
+        "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
+        "moe_intermediate_size": 32,
+    }),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}),
+}  # fmt: skip
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 
@@ -83,10 +134,12 @@ def make_tiny(path, family, auto_class=transformers.AutoModelForCausalLM, **over
         "max_position_embeddings": 512, "initializer_range": 0.15, "tie_word_embeddings": False,
         "bos_token_id": BOS, "eos_token_id": EOS,
     }  # fmt: skip
-    config = transformers.AutoConfig.for_model(model_type, **shape | traits | overrides)
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(shape | traits | overrides)
+    )
     torch.manual_seed(0)
     model = auto_class.from_config(config).eval()
-    for parameter in model.parameters():
+    for parameter in model.state_dict().values():
         if parameter.ndim == 1:  # norms start at one and biases at zero, which hides a skipped one
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(path)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from sidecar.kernels.cache import LayerCache
+
 
 class Gather(NamedTuple):
     """What rows with equally many queries read. It is the same for all layers of one window."""
@@ -34,17 +36,34 @@ def locate_keys(
     return Gather(cells, visible)
 
 
-def attend(q: torch.Tensor, kv: torch.Tensor, gather: Gather) -> torch.Tensor:
+def attend(q: torch.Tensor, cache: LayerCache, gather: Gather) -> torch.Tensor:
     """Attention for `q`, `[token, head, dim]`, whose tokens are grouped by row."""
     rows, kv_heads, _ = gather.cells.shape
     tokens, heads, dim = q.shape
-    k, v = (functional.embedding(gather.cells, half.view(-1, dim)) for half in kv)
+    k, v = (functional.embedding(gather.cells, half.view(-1, dim)) for half in cache.kv)
+    if cache.scales is not None:
+        k, v = ((each.float() * cache.scales[i]).to(q.dtype) for i, each in enumerate([k, v]))
     if tokens == rows:  # a KV head's query heads act as its queries, so its keys are read once
-        grouped = q.view(rows, kv_heads, -1, dim)
-        out = functional.scaled_dot_product_attention(grouped, k, v, gather.visible)
+        out = _weigh(q.view(rows, kv_heads, -1, dim), k, v, gather.visible, cache)
     else:
         by_head = q.view(rows, -1, heads, dim).transpose(1, 2)
-        out = functional.scaled_dot_product_attention(
-            by_head, k, v, gather.visible, enable_gqa=True
-        ).transpose(1, 2)
+        out = _weigh(by_head, k, v, gather.visible, cache).transpose(1, 2)
     return out.reshape(tokens, heads, dim)
+
+
+def attend_alone(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+    """For one whole sequence, in a cache of one page."""
+    table, length = torch.tensor([[0, len(q)]], device=q.device).split(1, dim=1)
+    return attend(q, cache, locate_keys(cache.kv, table, length[0], len(q), cache.window))
+
+
+def _weigh(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, cache: LayerCache
+) -> torch.Tensor:
+    if not cache.softcap:
+        return functional.scaled_dot_product_attention(
+            q, k, v, visible, scale=cache.scaling, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = cache.softcap * torch.tanh((q @ k.mT).float() * (cache.scaling / cache.softcap))
+    return scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v

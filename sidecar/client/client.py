@@ -11,7 +11,7 @@ import torch
 from sidecar.core import NOT_FLUSHED
 from sidecar.engine import FlushResult, handing_over
 from sidecar.errors import EngineStateError, require_extra
-from sidecar.front import refuse_unsupported
+from sidecar.front import generate_fields
 from sidecar.holds import Holds
 from sidecar.memory.residency import parse_tags
 from sidecar.scoring import ScoreResult
@@ -65,9 +65,14 @@ class Client:
         input_embeds: Any = None,
         custom_logit_processor: Any = None,
         session_params: _Params = None,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
+        return_routed_experts: bool | Sequence[bool] = False,
+        routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
-        fields = _generate_fields(locals())
+        fields = generate_fields(locals())
         if not stream:
             return self._wait_for("/generate", **fields)
         events = self._http.events("/generate", **fields)
@@ -89,9 +94,14 @@ class Client:
         input_embeds: Any = None,
         custom_logit_processor: Any = None,
         session_params: _Params = None,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
+        return_routed_experts: bool | Sequence[bool] = False,
+        routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
-        fields = _generate_fields(locals())
+        fields = generate_fields(locals())
         if not stream:
             return await self._http.async_post("/generate", **fields)
         events = self._http.async_events("/generate", **fields)
@@ -155,6 +165,10 @@ class Client:
         input_ids: Any,
         start: int | Sequence[int] = 1,
         temperature: float | Sequence[float] = 1.0,
+        *,
+        lora_path: str | Sequence[str | None] | None = None,
+        image_data: Any = None,
+        video_data: Any = None,
     ) -> Any:
         return self._wait_for(
             "/logprobs", input_ids=input_ids, start=start, temperature=temperature
@@ -309,10 +323,3 @@ class Client:
 
     def _status(self, path: str, **fields: Any) -> tuple[bool, str]:
         return True, self._http.post(path, **fields)["message"]
-
-
-def _generate_fields(arguments: dict[str, Any]) -> dict[str, Any]:
-    """From the arguments of `generate`, by name."""
-    fields = {name: value for name, value in arguments.items() if name != "self"}
-    refuse_unsupported(fields.pop("unsupported"))
-    return fields

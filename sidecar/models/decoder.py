@@ -1,89 +1,114 @@
-"""The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
+"""The forward pass of the families in `traits`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch.nn import functional
 
+from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
-from sidecar.models.pooling import pool
-from sidecar.models.rope import rope_table
-from sidecar.models.spec import CLASSIFIER, EMBEDDING, HEAD, ModelSpec
-
-# Queries, one layer's KV cache and its sliding window, to that layer's attention output.
-Attend = Callable[[torch.Tensor, torch.Tensor, int | None], torch.Tensor]
-
-
-class _Linear(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-
-
-class _Layer:
-    def __init__(self, weights: Mapping[str, torch.Tensor], name: str) -> None:
-        def linear(path: str) -> _Linear:
-            return _Linear(weights[f"{name}.{path}.weight"], weights.get(f"{name}.{path}.bias"))
-
-        self.input_layernorm = weights[f"{name}.input_layernorm.weight"]
-        self.qkv_proj = linear("self_attn.qkv_proj")
-        self.q_norm = weights.get(f"{name}.self_attn.q_norm.weight")
-        self.k_norm = weights.get(f"{name}.self_attn.k_norm.weight")
-        self.o_proj = linear("self_attn.o_proj")
-        self.post_attention_layernorm = weights[f"{name}.post_attention_layernorm.weight"]
-        self.gate_up_proj = linear("mlp.gate_up_proj")
-        self.down_proj = linear("mlp.down_proj")
+from sidecar.kernels.routing import Mixture
+from sidecar.models.rope import rope_axes, rope_tables
+from sidecar.models.spec import HEAD, ModelSpec
+from sidecar.models.tokens import Tokens
 
 
 class Decoder:
     """Computes with `weights` and never rebinds them, so an update in place is all it takes."""
 
+    can_be_captured = True
+
     def __init__(
-        self, spec: ModelSpec, weights: Mapping[str, torch.Tensor], ops: Ops, context_length: int
+        self,
+        spec: ModelSpec,
+        weights: Mapping[str, torch.Tensor],
+        matrices: Mapping[str, Matrix],
+        ops: Ops,
+        context_length: int,
     ) -> None:
-        self.spec = spec
-        self.ops = ops
-        self._embed_tokens = weights[EMBEDDING]
-        self._layers = [_Layer(weights, f"model.layers.{i}") for i in range(spec.num_layers)]
-        self._norm = weights["model.norm.weight"]
-        self._weights = weights
-        self._rope = rope_table(spec, context_length, self._norm.dtype).to(self._norm.device)
+        self.spec, self.ops, self.weights, self._matrices = spec, ops, weights, matrices
+        self._embed_tokens, config = weights[spec.embedding], spec.text_config
+        self._norming = (config.rms_norm_eps, spec.traits.norm_offset)
+        self._ropes = rope_tables(config, spec.head_dim, context_length, self._embed_tokens)
+        axes = rope_axes(config)
+        self._rope_axes = None if axes is None else torch.tensor(axes).to(self._ropes[0].device)
+        # Rounded as the trainer's is.
+        self._embedding_scale = self._embed_tokens.new_tensor(spec.traits.embedding_scale).item()
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        return functional.embedding(token_ids, self._embed_tokens)
+        x = functional.embedding(token_ids, self._embed_tokens)
+        return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
-    def forward(
-        self,
-        x: torch.Tensor,
-        positions: torch.Tensor,
-        slots: torch.Tensor,
-        kv: Sequence[torch.Tensor],
-        attend: Attend,
-    ) -> torch.Tensor:
-        """Write the tokens' keys and values to their `slots`, and return their hidden states."""
-        ops, eps = self.ops, self.spec.norm_eps
+    def forward(self, x: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+        """Write the tokens' keys and values to their slots, and return their hidden states."""
+        root, ropes, positions = self.spec.root, self._ropes, tokens.positions
+        if self._rope_axes is not None and tokens.rope_positions is not None:
+            own_angles = ropes[0].gather(0, tokens.rope_positions.long()[:, self._rope_axes])
+            ropes, positions = [own_angles] * len(ropes), torch.arange(len(x), device=x.device)
         # An fp32 residual costs little, and keeps our rounding out of the gap to the trainer.
         residual = torch.zeros_like(x, dtype=torch.float32)
         x = x[None]  # a product comes in parts, which the next kernel sums
-        for layer, cache, window in zip(self._layers, kv, self.spec.windows, strict=True):
-            x = ops.project(
-                ops.add_rms_norm(x, residual, layer.input_layernorm, eps), *layer.qkv_proj
+        output_norm = None
+
+        def add_and_norm(x: torch.Tensor, norm: str, before: str | None) -> torch.Tensor:
+            weight, first = self.weights[f"{norm}.weight"], self.weights.get(f"{before}.weight")
+            return self.ops.add_rms_norm(x, residual, weight, *self._norming, first)
+
+        for index, (cache, rope) in enumerate(zip(tokens.caches, ropes, strict=True)):
+            layer, attention = f"{root}.layers.{index}", f"{root}.layers.{index}.self_attn"
+            x = add_and_norm(x, f"{layer}.input_layernorm", output_norm)
+            x = self._project(x, f"{attention}.qkv_proj", tokens)
+            norms = [self.weights.get(f"{attention}.{each}_norm.weight") for each in "qk"]
+            q = self.ops.rope_and_store(
+                x, cache, positions, tokens.slots, rope, *norms, *self._norming
             )
-            q = ops.rope_and_store(
-                x, cache, positions, slots, self._rope, layer.q_norm, layer.k_norm, eps
-            )
-            x = ops.project(attend(q, cache, window).flatten(1), *layer.o_proj)
-            x = ops.add_rms_norm(x, residual, layer.post_attention_layernorm, eps)
-            x = ops.project(ops.gate(x, *layer.gate_up_proj), *layer.down_proj)
-        return ops.add_rms_norm(x, residual, self._norm, eps)
+            x = self._project(tokens.attend(q, cache).flatten(1), f"{attention}.o_proj", tokens)
+            norm, output_norm = f"{layer}.post_attention_layernorm", None
+            if self.spec.traits.norms_outputs:
+                norm, output_norm = f"{layer}.pre_feedforward_layernorm", norm
+            x = add_and_norm(x, norm, output_norm)
+            x = self._feed_forward(x, f"{layer}.mlp", index, tokens)
+            output_norm = output_norm and f"{layer}.post_feedforward_layernorm"
+        return add_and_norm(x, f"{root}.norm", output_norm)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.mm(hidden, self._weights[HEAD].T, out=out)
+        logits, cap = (
+            torch.mm(hidden, self.weights[HEAD].T, out=out),
+            self.spec.traits.logit_softcap,
+        )
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def scores(
-        self, hidden: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor
+    def _project(self, x: torch.Tensor, name: str, tokens: Tokens) -> torch.Tensor:
+        parts = self.ops.project(x, self._matrices[name])
+        if name in tokens.adapters:
+            self.ops.add_adapters(parts, x, tokens.adapters[name], tokens.adapter_tiles)
+        return parts
+
+    def _mlp(self, x: torch.Tensor, block: str, tokens: Tokens) -> torch.Tensor:
+        name, activation = f"{block}.gate_up_proj", self.spec.activation
+        if name in tokens.adapters:
+            inner = self.ops.activate(self._project(x, name, tokens), activation, x.dtype)
+        else:
+            inner = self.ops.gate(x, self._matrices[name], activation)
+        return self._project(inner, f"{block}.down_proj", tokens)
+
+    def _feed_forward(
+        self, x: torch.Tensor, block: str, layer: int, tokens: Tokens
     ) -> torch.Tensor:
-        """A classifier's logits, or an embedding, for each run of `lengths` tokens."""
-        pooled = pool(hidden, positions, lengths, self.spec.task)
-        classifier = self._weights.get(CLASSIFIER)
-        return pooled if classifier is None else pooled @ classifier.float().T
+        experts = self.spec.traits.experts
+        if not (experts and self.spec.is_sparse(layer)):
+            return self._mlp(x, block, tokens)
+        mixture = Mixture(
+            self.weights[f"{block}.{experts.router}.weight"],
+            self._matrices[f"{block}.experts.gate_up_proj"],
+            self._matrices[f"{block}.experts.down_proj"],
+            experts.choices, experts.normalizes, self.spec.activation,
+        )  # fmt: skip
+        record = None if tokens.routes is None else tokens.routes[:, layer]
+        parts = self.ops.mix_experts(x, mixture, tokens.slots, record)
+        if experts.shared_width:
+            shared = self._mlp(x, f"{block}.{experts.shared}", tokens).sum(0)
+            if experts.gates_shared:
+                shared *= (x @ self.weights[f"{block}.shared_expert_gate.weight"].T).sigmoid_()
+            parts[0] += shared
+        return parts

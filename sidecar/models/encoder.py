@@ -1,14 +1,14 @@
 """BERT and its relatives: transformers' own modules, computing with the engine's weights."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sidecar.models.layout import Layout, Parameter
+from sidecar.models.layout import Layout, plain
 from sidecar.models.pooling import pool
+from sidecar.models.skeleton import flesh_out, skeleton_of
 from sidecar.models.task import Task
 
 # Each family, and whether it counts positions from after its padding id.
@@ -53,32 +53,24 @@ class EncoderSpec:
     def layout(self) -> Layout:
         skeleton = self.skeleton()
         shapes = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
-        parameters = [Parameter(name, {name: shape}) for name, shape in shapes.items()]
+        parameters = [plain(name, *shape) for name, shape in shapes.items()]
         return Layout(parameters, {}, skeleton.base_model_prefix, _PRETRAINING_HEADS)
 
     def skeleton(self) -> Any:
-        """Made on "meta" and without `from_config`, so no RNG and no ZeRO-3 hook takes part."""
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING
 
         is_embedding = self.task.kind == "embed"
         classes: Any = MODEL_MAPPING if is_embedding else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        with torch.device("meta"):
-            module = classes[type(self.hf_config)](copy.deepcopy(self.hf_config))
+        module = skeleton_of(classes, self.hf_config)
         if is_embedding and hasattr(module, "pooler"):
             module.pooler = None
-        return module.eval()
+        return module
 
 
 class Encoder:
     def __init__(self, spec: EncoderSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
-        self._module = module = spec.skeleton()
-        device = next(iter(weights.values())).device
-        for name, buffer in list(module.named_buffers()):
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, torch.empty_like(buffer, device=device))
-        module.initialize_weights()  # fills the buffers; the parameters are still on "meta"
-        module.load_state_dict(weights, assign=True)
+        self._module = flesh_out(spec.skeleton(), weights)
         self._has_segments = getattr(spec.hf_config, "type_vocab_size", 0) > 1
 
     def scores(

@@ -1,57 +1,89 @@
 """Reads a checkpoint's config, and refuses by name what would not be computed as it says."""
 
+import re
 from typing import Any
 
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, suggest
+from sidecar.models.borrowed_spec import BorrowedSpec, borrowed_spec
 from sidecar.models.encoder import ENCODER_FAMILIES, EncoderSpec
-from sidecar.models.spec import DECODER_FAMILIES, ModelSpec, decoder_spec
+from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import ReadJson, read_task
 
-Spec = ModelSpec | EncoderSpec
+Spec = ModelSpec | BorrowedSpec | EncoderSpec
 
 _AUTO_CLASSES = {
     "generate": "AutoModelForCausalLM",
     "classify": "AutoModelForSequenceClassification",
     "embed": "AutoModel",
 }
+# transformers lacks these. Their published code is Llama's, or we have written what differs.
+_READ_AS_LLAMA = ("xverse",)
 # They change what a model computes, and no tensor's shape shows them.
-_COMPUTATION_FIELDS = (
-    "rope_parameters", "rms_norm_eps", "layer_norm_eps", "hidden_act", "activation",
-    "num_attention_heads", "sliding_window", "layer_types",
-)  # fmt: skip
+_COMPUTATION_FIELD = re.compile(
+    r"rope_parameters|num_attention_heads|n_head|sliding_window|layer_types|is_causal|moe_top_k"
+    r"|num_experts_per_tok|norm_topk_prob|use_parallel_residual|scale_attn_.*|vision_feature_.*"
+    r"|(.*_)?(eps|epsilon|act|activation(_function)?|softcapping|multiplier|scalar|scaling)"
+    r"|logit_scale"
+)
 
 
-def read_spec(config_json: dict[str, Any], read_json: ReadJson, is_embedding: bool) -> Spec:
+def read_spec(
+    config_json: dict[str, Any], read_json: ReadJson, is_embedding: bool, model_impl: str = "auto"
+) -> Spec:
     config = parse_config(config_json)
-    is_encoder = config.model_type in ENCODER_FAMILIES
+    is_encoder, is_ours = config.model_type in ENCODER_FAMILIES, config.model_type in _READ_AS_LLAMA
     task = read_task(config, read_json, is_embedding, is_encoder)
-    if _AUTO_CLASSES[task.kind] in config_json.get("auto_map", {}):
+    # Microsoft's checkpoints still name the code that has since become transformers'.
+    is_known = is_ours or config.model_type == "phi3"
+    if _AUTO_CLASSES[task.kind] in config_json.get("auto_map", {}) and not is_known:
         raise ConfigError("the checkpoint brings its own model code (auto_map), which is not run")
-    return EncoderSpec(config, task) if is_encoder else decoder_spec(config, task)
+    if is_encoder:
+        return EncoderSpec(config, task)
+    if is_native(config) and model_impl == "auto":
+        return decoder_spec(config, task)
+    if is_ours:
+        raise ConfigError(f"transformers has no {config.model_type} model; leave model_impl out")
+    return borrowed_spec(config, task)
 
 
 def parse_config(config_json: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
-    family, known = config_json.get("model_type"), [*DECODER_FAMILIES, *ENCODER_FAMILIES]
+    family, known = config_json.get("model_type"), [*CONFIG_MAPPING.keys(), *_READ_AS_LLAMA]
     if not isinstance(family, str) or family not in known:
-        raise ConfigError(f"model type {family!r} is not supported; use {', '.join(known)}")
-    if config_json.get("quantization_config"):
-        raise ConfigError("quantized checkpoints (quantization_config) are not supported")
+        raise ConfigError(f"transformers has no model type {family!r}{suggest(family, known)}")
+    if quantization := config_json.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ConfigError(
+            f"checkpoints quantized with {method or 'quantization_config'} are not supported; "
+            'load the unquantized one, with quantization="fp8" if you like'
+        )
     if family == "mistral" and "layer_types" in config_json:
         family = "ministral"  # as transformers reads it
     try:
-        return CONFIG_MAPPING[family].from_dict(config_json | {"model_type": family})
+        kind = CONFIG_MAPPING["llama" if family in _READ_AS_LLAMA else family]
+        config: Any = kind.from_dict(config_json | {"model_type": kind.model_type})
     except Exception as problem:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
+    if family in _READ_AS_LLAMA:
+        config.model_type = family
+    return config
 
 
 def check_same_computation(spec: Spec, other_config: Any) -> None:
-    defaults = {**dict.fromkeys(_COMPUTATION_FIELDS), "is_causal": True}
-    if spec.task.kind == "classify":
-        defaults["id2label"] = None
-    for field, default in defaults.items():
-        values = [getattr(config, field, default) for config in (other_config, spec.hf_config)]
+    ours = spec.hf_config
+    if other_config.model_type in _READ_AS_LLAMA:
+        other_config = parse_config(vars(other_config) | {"model_type": other_config.model_type})
+    _compare(ours, other_config, {"id2label"} if spec.task.kind == "classify" else set())
+    for name in ours.sub_configs.keys() & other_config.sub_configs.keys():
+        _compare(getattr(ours, name), getattr(other_config, name), set())
+
+
+def _compare(ours: Any, theirs: Any, more_fields: set[str]) -> None:
+    # A trainer's config may have picked up fields of its own.
+    named = {field for field in (*vars(ours), "is_causal") if _COMPUTATION_FIELD.fullmatch(field)}
+    for field in sorted(named | more_fields | {"sliding_window", "layer_types"}):
+        values = [getattr(config, field, field == "is_causal" or None) for config in (theirs, ours)]
         if values[0] != values[1]:
             raise ConfigError(
                 f"the model's config has {field}={values[0]!r:.200}, and the engine's has "

@@ -3,17 +3,29 @@
 import math
 from typing import NamedTuple
 
+Renames = tuple[tuple[str, str], ...]  # for `re.sub`, in order
+NUMBERED_EXPERTS = (
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+)
+
 
 class Parameter(NamedTuple):
     """One tensor of ours: the checkpoint's `parts`, stacked along the first axis."""
 
     name: str
     parts: dict[str, tuple[int, ...]]
+    is_projection: bool = False  # of a layer, so it may be quantized
+    num_experts: int = 0  # if any, an axis in front tells them apart
+    is_exact: bool = False  # kept in fp32 whatever the engine's dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+        rows = sum(shape[0] for shape in shapes)
+        front = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
+        return *front, *shapes[0][1:]
 
 
 class Layout(NamedTuple):
@@ -21,6 +33,7 @@ class Layout(NamedTuple):
     aliases: dict[str, str]  # a second name for a tied tensor
     backbone: str  # the submodule under the head
     unused: tuple[str, ...]  # how the names of other tasks' heads start
+    renames: Renames = ()  # from the names in published checkpoints
 
     @property
     def numel(self) -> int:
@@ -30,3 +43,35 @@ class Layout(NamedTuple):
     def most_update_bytes(self) -> int:
         """More than any update takes: each tensor twice, in float64, and room to spare."""
         return 2 * 8 * self.numel + 2**30
+
+
+def plain(name: str, *shape: int) -> Parameter:
+    return Parameter(name, {name: shape})
+
+
+def linear(block: str, name: str, inputs: int, has_bias: bool, **outputs: int) -> list[Parameter]:
+    return [
+        Parameter(
+            f"{block}.{name}.{kind}",
+            {f"{block}.{part}.{kind}": (width, *rest) for part, width in outputs.items()},
+            is_projection=kind == "weight",
+        )
+        for kind, rest in [("weight", (inputs,)), ("bias", ())][: 1 + has_bias]
+    ]
+
+
+def packed_experts(block: str, count: int, hidden: int, width: int) -> list[Parameter]:
+    """Packed as transformers holds them. The parts are each expert's, as checkpoints have them."""
+    fused = {
+        "gate_up_proj": {"gate_proj": (width, hidden), "up_proj": (width, hidden)},
+        "down_proj": {"down_proj": (hidden, width)},
+    }
+    return [
+        Parameter(
+            f"{block}.{name}",
+            {f"{block}.{i}.{part}.weight": each[part] for i in range(count) for part in each},
+            is_projection=True,
+            num_experts=count,
+        )
+        for name, each in fused.items()
+    ]

@@ -1,19 +1,66 @@
-"""The table of rotary angles."""
+"""The tables of rotary angles."""
+
+from typing import Any
 
 import torch
 
-from sidecar.models.spec import ModelSpec
+from sidecar.errors import ConfigError
+
+_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
-def rope_table(spec: ModelSpec, num_positions: int, dtype: torch.dtype) -> torch.Tensor:
-    """Cosines and then sines for each position, rounded to `dtype` as the trainer's are."""
-    rope = spec.hf_config.rope_parameters
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
-        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-    else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+def check_rope(config: Any) -> None:
+    for rope in _by_layer_type(config).values():
+        if (kind := rope["rope_type"]) not in _ROPE_TYPES:
+            raise ConfigError(f"rope type {kind!r} is not supported; use {_ROPE_TYPES}")
+        if rope.get("partial_rotary_factor", 1) != 1 and config.model_type != "phi3":
+            raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
 
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](spec.hf_config)
-    angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * frequencies
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(dtype)
+
+def usable_positions(config: Any) -> int:
+    limit = config.max_position_embeddings
+    for rope in _by_layer_type(config).values():
+        # Past this, transformers turns all of a sequence's tokens anew, which no cache can follow.
+        if rope.get("rope_type") == "longrope":
+            limit = min(limit, rope["original_max_position_embeddings"])
+        elif rope.get("rope_type") == "yarn" and rope.get("factor"):
+            limit = max(limit, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return limit
+
+
+def rope_tables(
+    config: Any, head_dim: int, num_positions: int, like: torch.Tensor
+) -> list[torch.Tensor]:
+    """For each layer: cosines and then sines for each position, rounded as the trainer's are."""
+    tables = {}
+    for layer_type, rope in _by_layer_type(config).items():
+        if rope["rope_type"] == "default":
+            width = int(head_dim * rope.get("partial_rotary_factor", 1))
+            exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+            frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
+        else:
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+            frequencies, scale = compute(config, layer_type=layer_type)
+        angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * frequencies
+        tables[layer_type] = (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(like)
+    if None in tables:
+        return [tables[None]] * config.num_hidden_layers
+    return [tables[kind] for kind in config.layer_types]
+
+
+def rope_axes(config: Any) -> list[int] | None:
+    """For M-RoPE: which of a token's three positions each column of the table follows."""
+    if not config.model_type.endswith("_vl_text"):
+        return None
+    sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
+    return 2 * [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:
+    given = getattr(config, "rope_parameters", None) or {}
+    kinds = {
+        kind: given[kind] for kind in getattr(config, "layer_types", None) or () if given.get(kind)
+    }
+    return kinds or {None: given}

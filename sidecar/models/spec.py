@@ -1,143 +1,191 @@
-"""What the decoder needs to know about a checkpoint. Families differ only here."""
+"""What our own decoder needs to know about a checkpoint."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sidecar.errors import ConfigError
-from sidecar.models.layout import Layout, Parameter
-from sidecar.models.task import Task
+import torch
 
-EMBEDDING = "model.embed_tokens.weight"
+from sidecar.errors import ConfigError
+from sidecar.kernels.cache import LayerCache
+from sidecar.models.layout import Layout, Parameter, Renames, linear, packed_experts, plain
+from sidecar.models.rope import check_rope, usable_positions
+from sidecar.models.task import Task
+from sidecar.models.traits import DECODER_FAMILIES, Traits
+from sidecar.models.vision import VISION_FAMILIES, VisionSpec
+
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
+TRY_TRANSFORMERS = 'model_impl="transformers" runs transformers\' own layers instead'
 
-_ROPE_TYPES = ("default", "llama3")
-
-
-@dataclass(frozen=True)
-class Traits:
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-
-
-DECODER_FAMILIES: dict[str, Callable[[Any], Traits]] = {
-    "llama": lambda config: Traits(config.attention_bias, config.attention_bias, config.mlp_bias),
-    "ministral": lambda config: Traits(),
-    "mistral": lambda config: Traits(),
-    "qwen2": lambda config: Traits(qkv_bias=True),
-    "qwen3": lambda config: Traits(config.attention_bias, config.attention_bias, qk_norm=True),
-}
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+# Gemma 3's larger checkpoints have a vision tower, which is left unread.
+_TOWER = ("vision_tower.", "multi_modal_projector.")
+_GEMMA3_RENAMES = (
+    (r"^language_model\.lm_head", "lm_head"),
+    (r"^language_model\.model", "model.language_model"),
+)
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class DecoderShape:
+    """What the KV pool and the attention backends need."""
+
     hf_config: Any
     task: Task
-    traits: Traits
     vocab_size: int
     hidden_size: int
-    mlp_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
     windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees
-    norm_eps: float
-    is_tied: bool
     max_positions: int
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
 
+    def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
+        return LayerCache(kv, self.windows[layer])
+
+
+@dataclass(frozen=True)
+class ModelSpec(DecoderShape):
+    traits: Traits
+    activation: str
+    vision: VisionSpec | None
+
+    @property
+    def text_config(self) -> Any:
+        return self.hf_config.get_text_config()
+
+    @property
+    def root(self) -> str:
+        return "model" if self.text_config is self.hf_config else "model.language_model"
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.root}.embed_tokens.weight"
+
     @property
     def activation_width(self) -> int:
         """An upper bound on the values that a token has alive at once."""
-        return 6 * self.hidden_size + 3 * self.mlp_size + 5 * self.num_heads * self.head_dim
+        mlp = 3 * self.text_config.intermediate_size
+        if experts := self.traits.experts:
+            routed = experts.choices * (2 * experts.width + self.hidden_size) + 3 * experts.count
+            mlp = max(mlp, routed + 3 * experts.shared_width)
+        return 6 * self.hidden_size + mlp + 5 * self.num_heads * self.head_dim
+
+    def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
+        traits = self.traits
+        return LayerCache(kv, self.windows[layer], traits.score_scale, traits.score_softcap)
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.traits.experts is not None and layer in self.traits.experts.layers
 
     def layout(self) -> Layout:
-        parameters = [_plain(EMBEDDING, self.vocab_size, self.hidden_size)]
+        parameters = [plain(self.embedding, self.vocab_size, self.hidden_size)]
         for index in range(self.num_layers):
-            parameters += self._layer_parameters(f"model.layers.{index}")
-        parameters.append(_plain("model.norm.weight", self.hidden_size))
+            parameters += self._layer_parameters(index)
+        parameters.append(plain(f"{self.root}.norm.weight", self.hidden_size))
+        renames: Renames = self.traits.renames
+        unused: tuple[str, ...] = ()
+        if self.vision:
+            parameters += self.vision.parameters()
+            renames += self.vision.renames
+        elif self.hf_config.model_type == "gemma3":
+            renames, unused = _GEMMA3_RENAMES, _TOWER
         if self.task.kind == "classify":
-            parameters.append(_plain(CLASSIFIER, len(self.task.labels), self.hidden_size))
+            parameters.append(plain(CLASSIFIER, len(self.task.labels), self.hidden_size))
         if self.task.kind != "generate":
-            return Layout(parameters, {}, "model", unused=(HEAD,))
-        if not self.is_tied:
-            parameters.append(_plain(HEAD, self.vocab_size, self.hidden_size))
-        return Layout(parameters, {HEAD: EMBEDDING} if self.is_tied else {}, "model", unused=())
+            return Layout(parameters, {}, "model", (HEAD, *unused), renames)
+        if self.hf_config.tie_word_embeddings:
+            return Layout(parameters, {HEAD: self.embedding}, "model", unused, renames)
+        parameters.append(plain(HEAD, self.vocab_size, self.hidden_size))
+        return Layout(parameters, {}, "model", unused, renames)
 
-    def _layer_parameters(self, layer: str) -> list[Parameter]:
-        hidden, mlp, traits = self.hidden_size, self.mlp_size, self.traits
+    def _layer_parameters(self, index: int) -> list[Parameter]:
+        hidden, traits, layer = self.hidden_size, self.traits, f"{self.root}.layers.{index}"
         q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        attention, feed_forward = f"{layer}.self_attn", f"{layer}.mlp"
+        attention = f"{layer}.self_attn"
         head_norms = ["q_norm", "k_norm"] if traits.qk_norm else []
+        norms = ["post_attention", *["pre_feedforward", "post_feedforward"] * traits.norms_outputs]
         return [
-            _plain(f"{layer}.input_layernorm.weight", hidden),
-            *_linear(
-                attention, "qkv_proj", hidden, traits.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv
-            ),
-            *(_plain(f"{attention}.{norm}.weight", self.head_dim) for norm in head_norms),
-            *_linear(attention, "o_proj", q, traits.output_bias, o_proj=hidden),
-            _plain(f"{layer}.post_attention_layernorm.weight", hidden),
-            *_linear(
-                feed_forward, "gate_up_proj", hidden, traits.mlp_bias, gate_proj=mlp, up_proj=mlp
-            ),
-            *_linear(feed_forward, "down_proj", mlp, traits.mlp_bias, down_proj=hidden),
+            plain(f"{layer}.input_layernorm.weight", hidden),
+            *linear(attention, "qkv_proj", hidden, traits.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
+            *(plain(f"{attention}.{norm}.weight", self.head_dim) for norm in head_norms),
+            *linear(attention, "o_proj", q, traits.output_bias, o_proj=hidden),
+            *(plain(f"{layer}.{norm}_layernorm.weight", hidden) for norm in norms),
+            *self._feed_forward(f"{layer}.mlp", self.is_sparse(index)),
+        ]
+
+    def _feed_forward(self, block: str, is_sparse: bool) -> list[Parameter]:
+        hidden, experts = self.hidden_size, self.traits.experts
+        if not (experts and is_sparse):
+            return self._mlp(block, self.text_config.intermediate_size)
+        parameters = [
+            plain(f"{block}.{experts.router}.weight", experts.count, hidden),
+            *packed_experts(f"{block}.experts", experts.count, hidden, experts.width),
+        ]
+        if experts.shared_width:
+            parameters += self._mlp(f"{block}.{experts.shared}", experts.shared_width)
+        if experts.gates_shared:
+            parameters.append(plain(f"{block}.shared_expert_gate.weight", 1, hidden))
+        return parameters
+
+    def _mlp(self, block: str, width: int) -> list[Parameter]:
+        hidden, has_bias = self.hidden_size, self.traits.mlp_bias
+        return [
+            *linear(block, "gate_up_proj", hidden, has_bias, gate_proj=width, up_proj=width),
+            *linear(block, "down_proj", width, has_bias, down_proj=hidden),
         ]
 
 
-def decoder_spec(config: Any, task: Task) -> ModelSpec:
+def is_native(config: Any) -> bool:
+    is_wrapper = config.model_type in (*VISION_FAMILIES, "gemma3")
+    return (config.text_config if is_wrapper else config).model_type in DECODER_FAMILIES
+
+
+def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     """Refuse by name whatever the decoder would not compute as transformers does."""
-    if config.hidden_act not in ("silu", "swish"):
-        raise ConfigError(f"activation {config.hidden_act!r} is not supported; use silu")
-    if not getattr(config, "is_causal", True):
-        raise ConfigError("a decoder with is_causal=false is not supported")
-    rope = config.rope_parameters
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise ConfigError(f"rope type {rope['rope_type']!r} is not supported; use {_ROPE_TYPES}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("partial_rotary_factor is not supported")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    config = whole_config.get_text_config()
+    traits = DECODER_FAMILIES[config.model_type](config)
+    activation = config.hidden_activation if traits.norms_outputs else config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise ConfigError(f"activation {activation!r} is not supported; {TRY_TRANSFORMERS}")
+    check_rope(config)
+    if traits.experts and not 0 < traits.experts.choices <= traits.experts.count:
+        raise ConfigError(
+            f"the config chooses {traits.experts.choices} of {traits.experts.count} experts"
+        )
+    has_vision = whole_config.model_type in VISION_FAMILIES
+    if has_vision and task.kind != "generate":
+        raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
     return ModelSpec(
-        hf_config=config,
-        task=task,
-        traits=DECODER_FAMILIES[config.model_type](config),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        windows=_windows(config),
-        norm_eps=config.rms_norm_eps,
-        is_tied=config.tie_word_embeddings,
-        max_positions=config.max_position_embeddings,
+        **shape_of(whole_config, task, traits.slides),
+        traits=traits,
+        activation=_ACTIVATIONS[activation],
+        vision=VisionSpec(whole_config) if has_vision else None,
     )
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("ministral", "qwen2", "qwen3"):
-        return tuple(
-            config.sliding_window if kind == "sliding_attention" else None
-            for kind in config.layer_types
-        )
-    window = config.sliding_window if config.model_type == "mistral" else None
-    return (window,) * config.num_hidden_layers
-
-
-def _plain(name: str, *shape: int) -> Parameter:
-    return Parameter(name, {name: shape})
-
-
-def _linear(block: str, name: str, inputs: int, has_bias: bool, **outputs: int) -> list[Parameter]:
-    return [
-        Parameter(
-            f"{block}.{name}.{kind}",
-            {f"{block}.{part}.{kind}": (width, *rest) for part, width in outputs.items()},
-        )
-        for kind, rest in [("weight", (inputs,)), ("bias", ())][: 1 + has_bias]
-    ]
+def shape_of(whole_config: Any, task: Task, slides: bool) -> dict[str, Any]:
+    """The fields of a `DecoderShape`."""
+    config = whole_config.get_text_config()
+    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+    if is_bidirectional or not getattr(config, "is_causal", True):
+        raise ConfigError("a decoder with is_causal=false is not supported")
+    heads = config.num_attention_heads
+    window = getattr(config, "sliding_window", None) if slides else None
+    kinds = config.layer_types if hasattr(type(config), "layer_types") else None
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
+    return {
+        "hf_config": whole_config,
+        "task": task,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "num_heads": heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "windows": tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        "max_positions": usable_positions(config),
+    }

@@ -16,6 +16,7 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 LAST_TOKEN = ("lasttoken",)
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 ReadJson = Callable[..., Any]  # a file of the checkpoint, or None if it has no such file
 
@@ -35,7 +36,7 @@ def read_task(config: Any, read_json: ReadJson, is_embedding: bool, is_encoder: 
     if architecture.endswith("ForSequenceClassification"):
         labels = (config.id2label.get(index, str(index)) for index in range(config.num_labels))
         return Task("classify", tuple(labels))
-    if not architecture.endswith(("ForCausalLM", "ForMaskedLM", "ForPreTraining", "Model")):
+    if not architecture.endswith((*_GENERATORS, "ForMaskedLM", "ForPreTraining", "Model")):
         raise ConfigError(f"{architecture} is not supported: the engine has no such head")
     if (modules := read_json("modules.json", list)) is not None:
         try:
@@ -46,7 +47,7 @@ def read_task(config: Any, read_json: ReadJson, is_embedding: bool, is_encoder: 
             ) from None
     if is_encoder:
         return Task("embed", pooling=("mean",))
-    if is_embedding or architecture.endswith("Model"):
+    if is_embedding or (architecture.endswith("Model") and not architecture.endswith(_GENERATORS)):
         return Task("embed", normalizes=True)
     return Task("generate")
 

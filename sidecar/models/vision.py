@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.layout import Parameter
+from sidecar.models.layout import Parameter, plain
+from sidecar.models.skeleton import flesh_out
 from sidecar.pictures import Picture
 
 # Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
@@ -81,7 +82,7 @@ class VisionSpec:
 
     def parameters(self) -> list[Parameter]:
         named = self._weightless.named_parameters(prefix="model")
-        return [Parameter(name, {name: tuple(each.shape)}) for name, each in named]
+        return [plain(name, *each.shape) for name, each in named]
 
     def activation_bytes(self, num_tokens: int, itemsize: int) -> int:
         """An upper bound for one picture, given that attention builds no matrix of scores."""
@@ -195,18 +196,9 @@ class VisionSpec:
 class Tower:
     def __init__(self, spec: VisionSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
-        self._module = module = spec.skeleton()
-        own = {name: weights[f"model.{name}"] for name, _ in module.named_parameters()}
-        first = next(iter(own.values()))
+        self._module = flesh_out(spec.skeleton(), weights, "model.")
+        first = next(self._module.parameters())
         self._device, self._dtype = first.device, first.dtype
-        tower = module.visual if spec.is_qwen else module.vision_tower
-        for owner in tower.modules():
-            if buffers := dict(owner.named_buffers(recurse=False)):
-                for name, buffer in buffers.items():
-                    setattr(owner, name, torch.empty_like(buffer, device=self._device))
-                # Fills the buffers. `initialize_weights` would patch torch.nn.init meanwhile.
-                tower._init_weights(owner)
-        module.load_state_dict(own, assign=True)
 
     @torch.no_grad()
     def encode(self, picture: Picture) -> torch.Tensor:

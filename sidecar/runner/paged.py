@@ -7,10 +7,14 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kernels.routing import plan_adapters
 from sidecar.memory.region import Region
-from sidecar.models.decoder import Decoder
-from sidecar.models.spec import ModelSpec
+from sidecar.models.spec import DecoderShape, ModelSpec
+from sidecar.models.tokens import Tokens
 from sidecar.runner.attention.backend import AttentionBackend, Plan
+from sidecar.runner.features import rope_positions
+from sidecar.runner.loaded import Loaded
+from sidecar.runner.routes import Routes
 from sidecar.runner.setup import Setup
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
 from sidecar.scheduler.batch import Batch, PrefillBatch
@@ -24,19 +28,24 @@ _COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go throug
 
 class PagedDecoder:
     def __init__(
-        self, setup: Setup, model: Decoder, num_pages: int, kv_region: Region, graph_region: Region
+        self, setup: Setup, loaded: Loaded, num_pages: int, kv_region: Region, graph_region: Region
     ) -> None:
-        self.model, spec = model, model.spec
-        self._device = setup.device
+        self.model, spec, dtype = loaded.model, loaded.model.spec, setup.precision.kv_dtype
+        self._setup, self._device, self._loaded = setup, setup.device, loaded
         shape = (2, num_pages + 1, spec.num_kv_heads, PAGE_SIZE, spec.head_dim)
-        per_slab = max(_SLAB_BYTES // (math.prod(shape) * setup.dtype.itemsize), 1)
+        per_slab = max(_SLAB_BYTES // (math.prod(shape) * dtype.itemsize), 1)
         self.slabs = [
-            kv_region.empty(min(per_slab, spec.num_layers - first), *shape, dtype=setup.dtype)
+            kv_region.empty(min(per_slab, spec.num_layers - first), *shape, dtype=dtype)
             for first in range(0, spec.num_layers, per_slab)
         ]
-        self._kv = [layer for slab in self.slabs for layer in slab]
+        layers = [kv for slab in self.slabs for kv in slab]
+        scales = [None] * len(layers) if loaded.kv_scales is None else loaded.kv_scales.unbind()
+        self._caches = [spec.cache(i, kv)._replace(scales=scales[i]) for i, kv in enumerate(layers)]
         self._pages_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
         self.attention = _make_backend(setup, spec, graph_region)
+        self.routes = None
+        if setup.records_routes and isinstance(spec, ModelSpec):
+            self.routes = Routes(spec, num_pages, kv_region)
 
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         """The tokens' hidden states, and their positions and `extra` on the device."""
@@ -45,6 +54,8 @@ class PagedDecoder:
         embedded = self.model.embed(inputs["token_ids"])
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
+        if self._loaded.features:
+            self._loaded.features.fill_in(embedded, batch)
         hidden = self.forward(embedded, plan, inputs)
         self.copy_pages(batch)
         return hidden, inputs
@@ -52,37 +63,50 @@ class PagedDecoder:
     def prefill_inputs(self, batch: PrefillBatch, graph_tokens: int | None) -> tuple[Arrays, Plan]:
         plan = self.attention.plan_prefill(batch, graph_tokens)
         size = graph_tokens or len(batch.token_ids)
-        arrays = {"token_ids": pad(batch.token_ids, size, 0), **token_places(batch, size)}
+        arrays = {"token_ids": pad(batch.token_ids, size, 0), **self.token_inputs(batch, size)}
         return {**arrays, **plan.arrays}, plan
+
+    def token_inputs(self, batch: Batch, size: int) -> Arrays:
+        """Padding writes to the scratch page."""
+        positions, slots = batch.token_places()
+        arrays = {
+            "positions": pad(positions, size, 0),
+            "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
+        }
+        if self._loaded.features and self._loaded.features.has_rope_positions:
+            arrays["rope_positions"] = rope_positions(batch, arrays["positions"])
+        if lora := self._setup.lora:
+            row_slots = np.array([owner.adapter_slot for owner in batch.owners], np.int64)
+            token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
+            arrays["adapter_tiles"] = plan_adapters(token_slots, size, lora.num_slots)
+        return arrays
 
     def copy_pages(self, batch: PrefillBatch) -> None:
         if batch.page_copies:
             copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
             for sources, targets in copies.split(self._pages_per_copy, dim=1):
                 for slab in self.slabs:
-                    slab.index_copy_(2, targets, slab.index_select(2, sources))
+                    cells = slab.view(torch.int16) if slab.itemsize == 1 else slab
+                    cells.index_copy_(2, targets, cells.index_select(2, sources))
+                if self.routes:
+                    self.routes.table[targets] = self.routes.table[sources]
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        attend = partial(plan.attend, inputs)
-        return self.model.forward(embedded, inputs["positions"], inputs["slots"], self._kv, attend)
+        tokens = Tokens(
+            inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
+            inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
+            self._loaded.adapters, inputs.get("adapter_tiles"),
+        )  # fmt: skip
+        return self.model.forward(embedded, tokens)
 
 
-def token_places(batch: Batch, size: int) -> Arrays:
-    """Padding writes to the scratch page."""
-    positions, slots = batch.token_places()
-    return {
-        "positions": pad(positions, size, 0),
-        "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
-    }
-
-
-def _make_backend(setup: Setup, spec: ModelSpec, region: Region) -> AttentionBackend:
+def _make_backend(setup: Setup, spec: DecoderShape, region: Region) -> AttentionBackend:
     """Imported only when chosen, since their packages are optional."""
     if setup.backend == "triton":
         from sidecar.runner.attention.triton_backend import TritonAttention
 
         return TritonAttention(spec, setup.dtype, setup.device)
-    if setup.backend == "flashinfer":
+    if setup.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 
         max_rows, max_pages = max(setup.max_graph_rows, 1), pages_for(setup.context_length)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE, EngineConfig
@@ -9,14 +10,16 @@ from sidecar.errors import EngineStateError
 from sidecar.memory.budget import initial_pages
 from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
-from sidecar.models.decoder import Decoder
 from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.runner.loaded import Loaded, load_decoder
 from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.runner import Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
 from sidecar.runner.setup import Setup
 from sidecar.scheduler.pages import pages_for
+from sidecar.scheduler.request import Request
 from sidecar.weights.backup import HostBackup
+from sidecar.weights.bank import AdapterBank
 from sidecar.weights.store import WeightStore
 
 
@@ -29,6 +32,7 @@ class Replica:
         self._setup = setup
         self._stream = None
         self._backup: HostBackup | None = None
+        self._writes_followed: int | None = None
         if setup.device.type == "cuda":
             self._stream = torch.cuda.Stream(setup.device)
             torch.cuda.set_device(setup.device)
@@ -40,6 +44,10 @@ class Replica:
             self._synchronize()
             self.memory.release(TAGS)
             raise
+
+    @property
+    def has_graphs(self) -> bool:
+        return isinstance(self.runner, Runner) and self.runner.has_graphs
 
     def require_resident(self) -> None:
         if released := self.memory.released:
@@ -55,6 +63,19 @@ class Replica:
                 f"the weights are incomplete, after a release or a failed update. "
                 f"{self.weights.name_invalid()}. Send them with update_weights_from_tensor()."
             )
+
+    def follow_weights(self) -> bool:
+        """Before a step. Return whether the KV that requests still hold has lost its meaning."""
+        if isinstance(self._loaded, Encoder) or self._writes_followed == self.weights.num_writes:
+            return False
+        self.require_ready()
+        is_rescaled = self._loaded.refresh()
+        self._writes_followed = self.weights.num_writes
+        return is_rescaled
+
+    def collect_routes(self, request: Request, pages: np.ndarray) -> None:
+        if isinstance(self.runner, Runner) and self.runner.decoder.routes:
+            self.runner.decoder.routes.collect(request, pages)
 
     def release(self, tags: set[str]) -> None:
         if WEIGHTS in tags and WEIGHTS not in self.memory.released:
@@ -79,6 +100,8 @@ class Replica:
                 self.memory.regions[WEIGHTS].resume()
                 if self._backup:
                     self._backup.restore()
+                if self.adapters:
+                    self.adapters.restore()
             if num_pages < self.num_pages or self._is_runner_lost:
                 warning = (
                     f"less memory is free than before, so the KV pool shrank from "
@@ -109,6 +132,8 @@ class Replica:
         self._synchronize()
         if isinstance(self.runner, Runner) and not (keeps_graphs and self.memory.keeps_addresses):
             self.runner.drop_graphs()
+        if isinstance(self._loaded, Loaded) and self._loaded.features:
+            self._loaded.features.forget()
         self.memory.release(tags)
 
     def _capture_graphs(self) -> None:
@@ -118,19 +143,21 @@ class Replica:
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
         setup, spec, layout = self._setup, self._setup.spec, self._setup.spec.layout()
         empty_cache(setup.device)
-        self.weights = WeightStore(layout, setup.dtype, self.memory.new_region(WEIGHTS))
+        region = self.memory.new_region(WEIGHTS)
+        self.weights = WeightStore(layout, setup.dtype, region, setup.precision.scheme)
+        self.adapters = AdapterBank(layout, setup.lora, setup.dtype, region) if setup.lora else None
         load(self.weights)
-        self._model = (
+        self._loaded = (
             Encoder(spec, self.weights.tensors)
             if isinstance(spec, EncoderSpec)
-            else Decoder(spec, self.weights.tensors, setup.ops(), setup.context_length)
+            else load_decoder(setup, spec, self.weights, self.adapters)
         )
         empty_cache(setup.device)
         num_pages = initial_pages(
             config,
             setup.footprint(),
             free=free_bytes(setup.device),
-            weight_bytes=self.weights.slab.nbytes,
+            weight_bytes=max(region.num_bytes, self.weights.slab.nbytes),
             num_parameters=layout.numel,
             context_pages=pages_for(setup.context_length),
             useful_pages=setup.useful_pages,
@@ -145,12 +172,12 @@ class Replica:
     def _make_runner(self, num_pages: int) -> None:
         self._is_runner_lost = True  # its regions are replaced before the new one exists
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
-        setup, model = self._setup, self._model
+        setup, loaded = self._setup, self._loaded
         self.runner: Runner | DecoderScorer | EncoderScorer
-        if isinstance(model, Encoder):
-            self.runner = EncoderScorer(model, setup.device)
+        if isinstance(loaded, Encoder):
+            self.runner = EncoderScorer(loaded, setup.device)
         else:
-            decoder = PagedDecoder(setup, model, num_pages, *regions)
+            decoder = PagedDecoder(setup, loaded, num_pages, *regions)
             self.runner = (
                 Runner(setup, decoder, *regions) if setup.generates else DecoderScorer(decoder)
             )

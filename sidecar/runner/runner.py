@@ -10,10 +10,11 @@ import torch
 
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
+from sidecar.runner.features import picture_spans
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts
-from sidecar.runner.paged import PagedDecoder, token_places
+from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.setup import Setup
 from sidecar.runner.step import SamplingStep, Step
@@ -34,7 +35,7 @@ class Runner:
         self._logits = graph_region.empty(seats, vocab_size, dtype=setup.dtype)
         self._samples = graph_region.empty(seats, 2, dtype=torch.float32)
         self._graphs = None
-        if rows := setup.max_graph_rows:
+        if (rows := setup.max_graph_rows) and self._model.can_be_captured:
             sizes = ladders(rows, setup.chunk_tokens if setup.backend == "triton" else 0)
             longest = max(sizes[PREFILL], default=1)
             self._hidden = graph_region.empty(
@@ -48,6 +49,11 @@ class Runner:
             page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(setup.context_length)
             self._graphs = Graphs(sizes, fixed + page_table, graph_region)
 
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
+    @torch.inference_mode()
     def capture_graphs(self) -> None:
         """Capture unless they are there. The largest goes first, so the rest reuse its memory."""
         if not self._graphs or self._graphs.are_captured:
@@ -96,7 +102,8 @@ class Runner:
             "seats": batch.seats,
             "last_positions": batch.kv_lens[batch.sampler_rows] - 1,
         }
-        fits_a_graph = len(batch.kv_lens) <= MAX_PREFILL_ROWS and not batch.embedded_spans
+        has_only_ids = not (batch.embedded_spans or any(picture_spans(batch)))
+        fits_a_graph = len(batch.kv_lens) <= MAX_PREFILL_ROWS and has_only_ids
         size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
         if self._graphs and size and fits_a_graph:
             self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
@@ -124,7 +131,7 @@ class Runner:
         rows = graph_rows or len(batch.seats)
         arrays = {
             "seats": pad(batch.seats, rows, self.sampler.spare_seat),
-            **token_places(batch, rows),
+            **self.decoder.token_inputs(batch, rows),
         }
         return {**arrays, **plan.arrays}, plan
 
@@ -140,7 +147,8 @@ class Runner:
     def _padding_step(self, kind: str, size: int) -> tuple[Arrays, Callable[[Inputs], None]]:
         """A step that touches only the scratch page and the spare seat."""
         one, seats = np.ones(1, np.int64), np.array([self.sampler.spare_seat])
-        row: tuple[Any, Any, Any, Any, Any] = (one, one, np.array([[SCRATCH_PAGE]]), [], seats)
+        table = np.array([[SCRATCH_PAGE]])
+        row: tuple[Any, Any, Any, Any, Any, Any] = (one, one, table, [], seats, [])
         if kind == DECODE:
             arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one), size)
             return arrays, partial(self._decode, plan)

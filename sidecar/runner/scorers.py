@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from sidecar.models.encoder import Encoder
+from sidecar.models.pooling import score
+from sidecar.models.spec import CLASSIFIER
 from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.step import ScoringStep, Step
 from sidecar.runner.transfer import to_device, to_host
@@ -22,7 +24,8 @@ class DecoderScorer:
         assert isinstance(batch, PrefillBatch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
-        scores = self._decoder.model.scores(hidden, inputs["positions"], inputs["lengths"])
+        model, places = self._decoder.model, (inputs["positions"], inputs["lengths"])
+        scores = score(hidden, *places, model.spec.task, model.weights.get(CLASSIFIER))
         return ScoringStep(hidden.device, batch.samplers, to_host(scores[inputs["rows"]]))
 
 

@@ -12,11 +12,13 @@ from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.memory.budget import Footprint
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
-from sidecar.models.spec import ModelSpec
+from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.models.task import LAST_TOKEN
 from sidecar.runner.logprobs import BLOCK_ROWS
+from sidecar.runner.precision import Precision, settle_precision
 from sidecar.runner.sampler import state_bytes_per_seat
 from sidecar.scheduler.pages import pages_for
+from sidecar.weights.bank import LoraLimits
 
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
@@ -31,6 +33,9 @@ class Setup:
     num_seats: int
     chunk_tokens: int
     max_graph_rows: int  # 0 without graphs
+    precision: Precision
+    lora: LoraLimits | None
+    records_routes: bool
 
     def ops(self) -> Ops:
         on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"
@@ -65,20 +70,27 @@ class Setup:
         if isinstance(spec, EncoderSpec):
             return Footprint(page=1, per_seat_state=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
+        per_token = 2 * spec.num_kv_heads * spec.head_dim * self.precision.kv_dtype.itemsize
+        if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
+            per_token += 2 * spec.traits.experts.choices
+        if isinstance(spec, ModelSpec) and spec.vision:
+            activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         return Footprint(
-            page=2 * spec.num_layers * spec.num_kv_heads * PAGE_SIZE * spec.head_dim * size,
+            page=spec.num_layers * PAGE_SIZE * per_token,
             per_seat_state=(self.num_seats + 1)
             * (state_bytes_per_seat(num_logits) + num_logits * size),
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )
 
 
-def settle(config: EngineConfig, spec: Spec) -> Setup:
+def settle(config: EngineConfig, spec: Spec, max_lora_rank: int) -> Setup:
     """Call this on the caller's thread, whose current CUDA device is the default."""
     device = _device(config)
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
+    _check_features(config, spec)
+    lora = LoraLimits(config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules)
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     context_length = config.context_length or trained_length
     if context_length > spec.max_positions:
@@ -98,7 +110,27 @@ def settle(config: EngineConfig, spec: Spec) -> Setup:
         num_seats=num_seats,
         chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
         max_graph_rows=min(config.cuda_graph_max_bs or num_seats, num_seats) if has_graphs else 0,
+        precision=settle_precision(config, spec, device, dtype),
+        lora=lora if config.serves_lora else None,
+        records_routes=config.enable_return_routed_experts,
     )
+
+
+def _check_features(config: EngineConfig, spec: Spec) -> None:
+    is_ours = isinstance(spec, ModelSpec)
+    family = spec.hf_config.model_type
+    for name in ("quantization", "torchao_config", "enable_lora", "lora_paths"):
+        if getattr(config, name) and not is_ours:
+            raise ConfigError(
+                f"{name} needs our own layers, and this {family} runs on transformers'"
+            )
+    if config.serves_lora and spec.task.kind != "generate":
+        raise ConfigError("LoRA adapters are served for a model that generates")
+    has_experts = isinstance(spec, ModelSpec) and spec.traits.experts
+    if config.enable_return_routed_experts and not (has_experts and spec.task.kind == "generate"):
+        raise ConfigError(
+            "enable_return_routed_experts needs experts that generate on our own layers"
+        )
 
 
 def _device(config: EngineConfig) -> torch.device:
@@ -137,16 +169,18 @@ def _backend(config: EngineConfig, spec: Spec, dtype: torch.dtype, is_cuda: bool
     return backend
 
 
-def _check_backend(backend: str, spec: ModelSpec, dtype: torch.dtype, is_cuda: bool) -> None:
+def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda: bool) -> None:
     is_interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if backend != "torch_native" and not (is_cuda or is_interpreted):
         raise ConfigError(f"attention_backend={backend!r} needs a GPU")
-    if backend == "triton" and spec.head_dim not in range(16, 257):
+    if backend == "triton" and spec.head_dim not in range(16, 257, 2):
         raise ConfigError(
-            f"the Triton kernels take head sizes from 16 to 256, not {spec.head_dim}; "
+            f"the Triton kernels take even head sizes from 16 to 256, not {spec.head_dim}; "
             "pass attention_backend='torch_native'"
         )
     if backend == "flashinfer":
+        if not isinstance(spec, ModelSpec) or spec.traits.score_softcap:
+            raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
         if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
             raise ConfigError(
                 "FlashInfer takes bfloat16 or float16 and head sizes 64, 128 or 256, "

@@ -26,6 +26,7 @@ class Batch:
     page_table: np.ndarray  # [row, page]; entries past a row's length mean nothing
     samplers: list[Request]  # each gets one token from this step
     seats: np.ndarray  # the samplers'
+    owners: list[Request]  # whose tokens each row has
 
     def token_places(self) -> tuple[np.ndarray, np.ndarray]:
         """Each computed token's position in its sequence, and its slot in the KV pool."""

@@ -1,8 +1,7 @@
 """Who holds which page of KV, and the radix tree that finds pages by their tokens."""
 
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from sidecar.config import PAGE_SIZE
 SCRATCH_PAGE = 0  # padding rows write here; it is never handed out
 _ROOT = -1
 
-_Edge = tuple[int, bytes]  # the parent page, and the tokens of the child
+_Edge = tuple[int, Hashable]  # the parent page, and the key of the child
+KeyOf = Callable[[int], Hashable]  # what a sequence has on its page of this number
 
 
 def pages_for(num_tokens: int) -> int:
@@ -61,17 +61,17 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def match(self, tokens: array, max_tokens: int) -> list[int]:
-        """The cached pages that spell the start of `tokens`, up to `max_tokens` of them."""
+    def match(self, key_of: KeyOf, max_tokens: int) -> list[int]:
+        """The cached pages that spell the start of a sequence, up to `max_tokens` of it."""
         path, parent = [], _ROOT
         for index in range(max_tokens // PAGE_SIZE):
-            child = self._children.get(_edge(parent, tokens, index))
+            child = self._children.get((parent, key_of(index)))
             if child is None:
                 break
             path.append(parent := child)
         return path
 
-    def publish(self, tokens: array, pages: list[int], num_published: int) -> int:
+    def publish(self, key_of: KeyOf, pages: list[int], num_published: int) -> int:
         """Add a holder's full `pages` to the tree, and return how many of them are in it now.
 
         The first `num_published` already are. It stops where the tree has its own copy, which the
@@ -79,17 +79,17 @@ class PagePool:
         """
         for index in range(num_published, len(pages)):
             parent = pages[index - 1] if index else _ROOT
-            if self._link(_edge(parent, tokens, index), pages[index]) != pages[index]:
+            if self._link((parent, key_of(index)), pages[index]) != pages[index]:
                 return index
         return len(pages)
 
-    def retire(self, tokens: array, pages: list[int], num_published: int, num_full: int) -> None:
+    def retire(self, key_of: KeyOf, pages: list[int], num_published: int, num_full: int) -> None:
         """Drop `pages`, and leave the first `num_full` cached, or the tree's copies of them."""
         path = pages[:num_published]
         for index in range(num_published, num_full):
             if self.holders[pages[index]] > 1:
                 break  # left to its last holder: the others don't hold the ancestors it would get
-            path.append(self._link(_edge(path[-1] if path else _ROOT, tokens, index), pages[index]))
+            path.append(self._link((path[-1] if path else _ROOT, key_of(index)), pages[index]))
         self.hold(path[num_published:])
         self.drop(pages[num_published:])
         self.drop(path)
@@ -110,7 +110,3 @@ class PagePool:
         page, _ = self._evictable.popitem(last=False)
         del self._children[self._edges.pop(page)]
         return page
-
-
-def _edge(parent: int, tokens: array, index: int) -> _Edge:
-    return parent, tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()

@@ -1,12 +1,15 @@
 """One sample, from its submission to its last token."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
+from sidecar.config import PAGE_SIZE
 from sidecar.messages import Alternatives, FinishReason, LogprobOptions, Progress, Sink, Submission
 
-NO_SEAT = -1
+NO_SEAT = NO_SLOT = -1
 
 
 class Request:
@@ -22,6 +25,9 @@ class Request:
         self.parent_rids = submission.parent_rids
         self.segments = submission.segments
         self.embeds = submission.embeds
+        self.adapter, self.adapter_slot = submission.adapter, NO_SLOT
+        self.pictures = submission.pictures
+        self.routes_start = submission.routes_start
         self.params = submission.params
         self.noise_key = submission.noise_key
         self.logprob_options = submission.logprobs or LogprobOptions()
@@ -42,6 +48,7 @@ class Request:
         self.prompt_logprobs: list[float] = []
         self.prompt_alternatives: list[Alternatives] = []
         self.scores: list[float] | None = None
+        self.routes: list[np.ndarray] = []  # [token, layer, choice], one for each time it has run
         self.version_starts: list[tuple[str, int]] = []
         self.finish_reason: FinishReason | None = None
         self.num_reported = 0
@@ -54,6 +61,16 @@ class Request:
         self.max_len = 0  # of prompt and output together
         self.num_published = 0  # leading pages that are in the radix tree
         self.is_cacheable = True
+
+        # What decides a page's KV beside its tokens. The tree hands it down to later pages.
+        self.salts: dict[int, tuple[Hashable, ...]] = {0: (self.adapter,)} if self.adapter else {}
+        for first, picture in self.pictures.placed if self.pictures else ():
+            page = first // PAGE_SIZE
+            self.salts[page] = (*self.salts.get(page, ()), (first, picture.digest))
+
+    def page_key(self, index: int) -> Hashable:
+        tokens = self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
+        return (tokens, self.salts[index]) if index in self.salts else tokens
 
     @property
     def num_generated(self) -> int:
@@ -101,6 +118,7 @@ class Request:
     def report(self, weight_version: str) -> None:
         start, self.num_reported = self.num_reported, self.num_generated
         top_p_sets, self.top_p_sets = self.top_p_sets[: self.num_generated - start], []
+        has_routes = self.finish_reason and self.routes_start is not None
         self.sink(
             Progress(
                 rid=self.rid,
@@ -116,5 +134,6 @@ class Request:
                 weight_version=weight_version,
                 finish_reason=self.finish_reason,
                 scores=self.scores,
+                routes=b"".join(map(bytes, self.routes)) if has_routes else None,
             )
         )

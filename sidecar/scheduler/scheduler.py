@@ -4,7 +4,7 @@ Counters advance when a step is scheduled, not when it ends. Steps run in order,
 rely on what an earlier one will have written, and the host can stay a step ahead of the device.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,8 @@ from sidecar.scheduler.request import NO_SEAT, Request
 from sidecar.scheduler.waiting import WaitingQueue
 
 _LOOKAHEAD_PAGES = 2  # admission leaves each request this much room to grow, so it doesn't thrash
+
+OnLeave = Callable[[Request, np.ndarray], None]  # a request is about to give up these pages
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class _Chunk:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, on_leave: OnLeave | None = None) -> None:
+        self.limits, self._on_leave = limits, on_leave
         self.pool = PagePool(limits.num_pages)
         self.waiting = WaitingQueue(forms_groups=limits.shares_prefixes)
         self.running: dict[int, Request] = {}  # by seat, oldest first
@@ -121,7 +123,7 @@ class Scheduler:
             self._num_computed[leader.seat] = end
             if leader.is_cacheable:
                 full_pages = self._table[leader.seat, : end // PAGE_SIZE].tolist()
-                published = self.pool.publish(leader.tokens, full_pages, leader.num_published)
+                published = self.pool.publish(leader.page_key, full_pages, leader.num_published)
                 for member in group:
                     member.num_published = published
             self._prefilling = group if end < len(leader.tokens) else []
@@ -170,7 +172,7 @@ class Scheduler:
             return []
         unscored = request.first_unscored
         limit = len(request.tokens) - 1 if unscored is None else unscored
-        return self.pool.match(request.tokens, limit)
+        return self.pool.match(request.page_key, limit)
 
     def _max_len(self, request: Request) -> int:
         wanted = request.params.max_new_tokens
@@ -195,9 +197,11 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         seat, request.seat = request.seat, NO_SEAT
         pages = self._table[seat, : self._num_pages[seat]]
+        if self._on_leave:
+            self._on_leave(request, pages)
         if request.is_cacheable:
             num_full = min(int(self._num_computed[seat]), len(request.tokens)) // PAGE_SIZE
-            self.pool.retire(request.tokens, pages.tolist(), request.num_published, num_full)
+            self.pool.retire(request.page_key, pages.tolist(), request.num_published, num_full)
         else:
             self.pool.drop(pages)
         del self.running[seat]
@@ -252,6 +256,7 @@ class Scheduler:
             page_table=self._table[leader_seats, : pages_for(kv_lens.max())],
             samplers=samplers,
             seats=seats,
+            owners=[chunk.group[0] for chunk in chunks],
             token_ids=np.concatenate(token_ids),
             sampler_rows=np.array(sampler_rows, np.int64),
             page_copies=page_copies,
@@ -294,5 +299,11 @@ class Scheduler:
             self._decode_groups = find_groups(page_table, kv_lens)
         samplers = [self.running[seat] for seat in seats.tolist()]
         return DecodeBatch(
-            np.ones_like(seats), kv_lens, page_table, samplers, seats, *self._decode_groups
+            np.ones_like(seats),
+            kv_lens,
+            page_table,
+            samplers,
+            seats,
+            samplers,
+            *self._decode_groups,
         )

@@ -26,7 +26,7 @@ class WaitingQueue:
         groups: dict[Hashable, list[Request]] = {}
         for request in requests:
             scoring = request.logprob_options if request.first_unscored is not None else None
-            key = (request.tokens.tobytes(), scoring, id(request.embeds))
+            key = (request.tokens.tobytes(), scoring, id(request.embeds), *request.salts.items())
             groups.setdefault(key, []).append(request)
         return groups
 

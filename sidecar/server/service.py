@@ -73,4 +73,5 @@ def _is_light(given: GenerateArguments) -> bool:
     """One sample of ids is quicker to check than to hand to a thread."""
     params = given.sampling_params
     is_one = isinstance(params, dict) and params.get("n") in (None, 1)
+    is_one = is_one and given.image_data is None and given.video_data is None
     return is_one and given.input_ids is not None and not is_nested(given.input_ids)

@@ -50,16 +50,7 @@ class Checkpoint:
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for file in self.weight_files():
-            try:
-                if self._gguf:
-                    yield from self._gguf.tensors()
-                elif file.suffix == ".safetensors":
-                    with safe_open(file, "pt") as shard:
-                        yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
-                else:
-                    yield from torch.load(file, "cpu", weights_only=True, mmap=True).items()
-            except (SafetensorError, RuntimeError, OSError, EOFError, UnpicklingError) as problem:
-                raise ConfigError(f"cannot read {file}: {problem}") from problem
+            yield from read_tensors(file, self._gguf)
 
     def read_json(self, name: str, kind: type = dict) -> Any:
         file = self.find(name)
@@ -111,3 +102,16 @@ class Checkpoint:
             f"{self.path!r} has no model.safetensors or pytorch_model.bin; "
             'pass load_format="dummy" to start without weights'
         )
+
+
+def read_tensors(file: Path, gguf: GgufFile | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    try:
+        if gguf:
+            yield from gguf.tensors()
+        elif file.suffix == ".safetensors":
+            with safe_open(file, "pt") as shard:
+                yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
+        else:
+            yield from torch.load(file, "cpu", weights_only=True, mmap=True).items()
+    except (SafetensorError, RuntimeError, OSError, EOFError, UnpicklingError) as problem:
+        raise ConfigError(f"cannot read {file}: {problem}") from problem

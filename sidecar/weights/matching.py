@@ -31,8 +31,10 @@ def matched_for_update(
 def match_module(module: ModuleTensors, spec: Spec, names: Names) -> None:
     """Tell `module` which tensors to read, or refuse it."""
     prefix = _find_model(module, names)
-    module.wanted = _match_tensors(module.sources, prefix, names)
-    outside = [path for path in module.sources if not path.startswith(prefix)]
+    idle = {path for path in module.buffers if not names.resolve(path.removeprefix(prefix))}
+    paths = [path for path in module.sources if path not in idle]
+    module.wanted = _match_tensors(paths, prefix, names)
+    outside = [path for path in paths if not path.startswith(prefix)]
     if outside and spec.task.kind == "embed":  # such as a projection after pooling
         raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
     if config := module.configs.get(prefix):

@@ -27,6 +27,7 @@ class ModuleTensors:
                 f"bucket_bytes must be a positive integer, not {bucket_bytes!r}"
             )
         self.sources: dict[str, shards.Source] = {}
+        self.buffers: set[str] = set()  # the sources that an engine may have no use for
         self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
         self.configs: dict[str, Any] = {}
         self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
@@ -80,6 +81,12 @@ class ModuleTensors:
             self.sources[path + name] = shards.Source([parameter], compute)
         if dequantize:
             self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize, True)
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                self.buffers.add(path + name)
+                self.sources[path + name] = shards.Source(
+                    [buffer], partial(shards.whole, path + name, buffer)
+                )
         for name, child in module._modules.items():  # named_children() skips shared ones
             if child is not None:
                 self._visit(child, f"{path}{name}." if bare_name(name) else path)

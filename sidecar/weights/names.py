@@ -1,6 +1,7 @@
 """From the name that a checkpoint or a trainer gives a tensor, to ours."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from sidecar.models.layout import Layout
 
@@ -13,7 +14,10 @@ _WRAPPER_MODULES = {
     "pretrained_model",  # value-head wrappers
 }
 # Old checkpoints store these, although they follow from the config.
-_DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids", "embeddings.token_type_ids")
+_DERIVED = (
+    "rotary_emb.inv_freq", "embeddings.position_ids", "embeddings.token_type_ids", ".attn.bias",
+    ".attention.bias", ".masked_bias",
+)  # fmt: skip
 
 
 def bare_name(name: str) -> str:
@@ -32,13 +36,16 @@ class Names:
         self.parts_of: dict[str, tuple[str, ...]] = {part: (part,) for part in self.parts}
         self.parts_of |= {each.name: tuple(each.parts) for each in layout.parameters}
         self.parts_of |= {alias: (name,) for alias, name in layout.aliases.items()}
-        self._unused = layout.unused
+        self._unused, self._renames = layout.unused, layout.renames
 
     def resolve(self, given: str) -> str | None:
         if given in self.parts_of:
             return given
-        name = bare_name(given)
-        forms = (name, self.backbone + name, name.removeprefix(self.backbone))
+        forms = (
+            form
+            for name in self._spellings(given)
+            for form in (name, self.backbone + name, name.removeprefix(self.backbone))
+        )
         return next((form for form in forms if form in self.parts_of), None)
 
     def not_covered_by(self, names: Iterable[str]) -> list[str]:
@@ -48,3 +55,9 @@ class Names:
     def is_unused(self, given: str) -> bool:
         name = bare_name(given).removeprefix(self.backbone)
         return name.endswith(_DERIVED) or name.startswith(self._unused)
+
+    def _spellings(self, given: str) -> Iterator[str]:
+        yield (name := bare_name(given))
+        for pattern, replacement in self._renames:
+            name = re.sub(pattern, replacement, name)
+        yield name

@@ -33,6 +33,11 @@ class Rounds:
             if self.partners[name] in self.unpaired:
                 self.unpaired -= {name, self.partners[name]}
 
+    def record_adapter(self) -> None:
+        """Replacing an adapter changes what replies are sampled from, and leaves nothing out."""
+        self.record("", ())
+        self.end_call(is_partial=True)
+
     def start_over(self) -> None:
         """A second sync before any forward pass must cover all tensors by itself."""
         if self._is_labelled:

@@ -1,16 +1,20 @@
 """The engine's copy of the weights, and what is known about each tensor."""
 
 import math
+import re
 
 import torch
 
-from sidecar.errors import name_some
+from sidecar.errors import ConfigError, name_some
+from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
 from sidecar.memory.region import Region
-from sidecar.models.layout import Layout
+from sidecar.models.layout import Layout, Parameter
 from sidecar.weights.names import Names
 from sidecar.weights.rounds import Rounds
 
-_ALIGNMENT = 128  # elements; matrix products are fastest from aligned addresses
+_ALIGNMENT = 256  # bytes; matrix products are fastest from aligned addresses
+_QUANTIZED_AT_ONCE = 2**27
+_NORM = re.compile(r"(norm\w*|ln_\w+)\.weight$", re.IGNORECASE)
 
 
 class WeightStore:
@@ -19,22 +23,31 @@ class WeightStore:
     A part is a tensor as a checkpoint has it. Validity is tracked by part.
     """
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, region: Region) -> None:
-        self.dtype = dtype
-        self.device = region.device
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, region: Region, scheme: Scheme | None = None
+    ) -> None:
+        self.dtype, self.device, self._scheme = dtype, region.device, scheme
         self.names = Names(layout)
+        self.num_writes = 0
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
-        sizes = [math.prod(parameter.shape) for parameter in layout.parameters]
-        padded = [size + -size % _ALIGNMENT for size in sizes]
+        self._scales: dict[str, torch.Tensor] = {}  # of those that are quantized
+        forms = [form for each in layout.parameters for form in self._forms(each)]
+        sizes = [math.prod(shape) * kind.itemsize for shape, kind in forms]
+        padded = [(size + -size % _ALIGNMENT) // dtype.itemsize for size in sizes]
         self.slab = region.empty(sum(padded), dtype=dtype)
-        for parameter, size, span in zip(
-            layout.parameters, sizes, self.slab.split(padded), strict=True
-        ):
-            whole = span[:size].view(parameter.shape)
-            pieces = whole.split([shape[0] for shape in parameter.parts.values()])
-            self.tensors[parameter.name] = whole
-            self.tensors |= zip(parameter.parts, pieces, strict=True)
-        self.tensors |= {alias: self.tensors[name] for alias, name in layout.aliases.items()}
+        views = (
+            span.view(kind)[: math.prod(shape)].view(shape)
+            for span, (shape, kind) in zip(self.slab.split(padded), forms, strict=True)
+        )
+        for parameter in layout.parameters:
+            self.shapes |= {parameter.name: parameter.shape, **parameter.parts}
+            self.tensors |= _with_parts(parameter, next(views))
+            if scheme and parameter.is_projection:
+                self._scales |= _with_parts(parameter, next(views))
+        for alias, name in layout.aliases.items():
+            self.tensors[alias], self.shapes[alias] = self.tensors[name], self.shapes[name]
+        self._projections = [each.name for each in layout.parameters if each.is_projection]
         self.invalid = set(self.names.parts)
         self.mark_as_initial()
 
@@ -46,13 +59,30 @@ class WeightStore:
         parts = self.names.parts_of[name]
         self.rounds.record(name, parts)
         self.invalid.update(parts)
-        self.tensors[name].copy_(tensor)
+        self.num_writes += 1
+        self._store(name, tensor)
         self.invalid.difference_update(parts)
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether writing `tensor` would change nothing."""
         is_valid = self.invalid.isdisjoint(self.names.parts_of[name])
-        return is_valid and torch.equal(self.tensors[name], tensor.to(self.device, self.dtype))
+        pairs = zip(self._held(name), self._encoded(name, tensor), strict=True)
+        return is_valid and all(torch.equal(held, new.to(held)) for held, new in pairs)
+
+    def first_rows(self, name: str, count: int) -> torch.Tensor:
+        values, *scales = (each[:count] for each in self._held(name))
+        return dequantize(values, scales[0], self._scheme) if scales and self._scheme else values
+
+    def matrices(self) -> dict[str, Matrix]:
+        """The layers' projections, by the names of their modules."""
+        modules = {name: name.removesuffix(".weight") for name in self._projections}
+        return {
+            module: Matrix(
+                self.tensors[name], self.tensors.get(f"{module}.bias"), self._scales.get(name),
+                self._scheme,
+            )
+            for name, module in modules.items()
+        }  # fmt: skip
 
     def wait_for_writes(self) -> None:
         """Writes run on the caller's stream, and the engine reads on its own."""
@@ -71,10 +101,55 @@ class WeightStore:
         generator = torch.Generator(self.device).manual_seed(0)
         self.slab.normal_(0, 0.02, generator=generator)
         for part in self.names.parts:
-            if part.lower().endswith("norm.weight"):
+            if _NORM.search(part):
                 self.tensors[part].fill_(1)
+        for each in self.tensors.values():
+            if each.dtype == torch.float32 != self.dtype:
+                each.zero_()
+        for name in self._projections if self._scheme else ():
+            noise = torch.empty(self.shapes[name], dtype=self.dtype, device=self.device)
+            self._store(name, noise.normal_(0, 0.02, generator=generator))
         self.invalid.clear()
 
     def mark_as_initial(self) -> None:
         """Loading the checkpoint is not an update."""
         self.rounds = Rounds(self.names.parts, self.names.aliases)
+
+    def _forms(self, parameter: Parameter) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        scheme = self._scheme
+        if not (scheme and parameter.is_projection):
+            return [(parameter.shape, torch.float32 if parameter.is_exact else self.dtype)]
+        if scheme.group and parameter.shape[-1] % scheme.group:
+            raise ConfigError(
+                f"{parameter.name} has {parameter.shape[-1]} inputs, which make no whole groups of "
+                f"{scheme.group}"
+            )
+        return [*zip(scheme.shapes(parameter.shape), (scheme.storage, torch.float32), strict=True)]
+
+    def _held(self, name: str) -> list[torch.Tensor]:
+        return [self.tensors[name], *([self._scales[name]] if name in self._scales else [])]
+
+    def _encoded(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self._scheme and name in self._scales:
+            return quantize(tensor.to(self.device, self.dtype), self._scheme)
+        return (tensor,)
+
+    def _store(self, name: str, tensor: torch.Tensor) -> None:
+        if name not in self._scales:
+            self.tensors[name].copy_(tensor)
+            return
+        # Some rows at a time, as quantizing takes several times their memory.
+        step = max(_QUANTIZED_AT_ONCE // tensor[0].numel(), 1)
+        for *held, rows in zip(
+            *(each.split(step) for each in (*self._held(name), tensor)), strict=True
+        ):
+            for target, source in zip(held, self._encoded(name, rows), strict=True):
+                target.copy_(source)
+
+
+def _with_parts(parameter: Parameter, whole: torch.Tensor) -> dict[str, torch.Tensor]:
+    if len(parameter.parts) == 1 and not parameter.num_experts:
+        return dict.fromkeys([parameter.name, *parameter.parts], whole)
+    rows = whole.flatten(0, 1) if parameter.num_experts else whole
+    pieces = rows.split([shape[0] for shape in parameter.parts.values()])
+    return {parameter.name: whole, **dict(zip(parameter.parts, pieces, strict=True))}

@@ -118,17 +118,17 @@ class Update:
             if "lora_" in given:
                 raise WeightUpdateError(
                     f"{given} is a LoRA factor, which carries no scale; "
-                    "use update_weights_from_model"
+                    "use update_weights_from_model or load_lora_adapter_from_tensors"
                 )
             if names.is_unused(given):
                 return None
             raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
         require_data(given, tensor)
-        if tensor.shape != store.tensors[name].shape:
+        if tensor.shape != store.shapes[name]:
             hint = f". {_IF_PACKED}" if tensor.shape[1:] == (1,) else ""  # 4 bits, stored as floats
             raise WeightUpdateError(
                 f"{given} has shape {list(tensor.shape)}, "
-                f"and the engine's has {list(store.tensors[name].shape)}{hint}"
+                f"and the engine's has {list(store.shapes[name])}{hint}"
             )
         for part in (name,) if name in names.aliases else names.parts_of[name]:
             if part in self._given:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from sidecar.messages import LogprobOptions, Progress, Submission
+from sidecar.pictures import Picture, Pictures
 from sidecar.sampling_params import SamplingParams
 
 STARTED = 0  # the id of the outcome that tells how the worker's start went
@@ -32,43 +33,101 @@ class _Sample(msgspec.Struct, array_like=True):
     segments: bytes | None
     embeds: int
     processor: str | None
+    adapter: str | None
+    pictures: int
+    routes_start: int | None
+
+
+class _Array(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytearray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        return cls(values.dtype.str, values.shape, bytearray(values.tobytes()))
+
+    def read(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class _Picture(msgspec.Struct, array_like=True):
+    kind: str
+    digest: bytes
+    num_tokens: int
+    inputs: dict[str, _Array]
+
+    @classmethod
+    def of(cls, picture: Picture) -> Self:
+        inputs = {name: _Array.of(values) for name, values in picture.inputs.items()}
+        return cls(picture.kind, picture.digest, picture.num_tokens, inputs)
+
+    def read(self) -> Picture:
+        inputs = {name: each.read() for name, each in self.inputs.items()}
+        return Picture(self.kind, self.digest, self.num_tokens, inputs)
+
+
+class _Pictures(msgspec.Struct, array_like=True):
+    placed: list[tuple[int, int]]  # a first token, and an index into the message's pictures
+    rope_positions: _Array | None
+
+    @classmethod
+    def of(cls, given: Pictures, index_of: Callable[[Picture], int]) -> Self:
+        placed = [(first, index_of(picture)) for first, picture in given.placed]
+        return cls(
+            placed, None if given.rope_positions is None else _Array.of(given.rope_positions)
+        )
+
+    def read(self, pictures: list[Picture]) -> Pictures:
+        placed = tuple((first, pictures[index]) for first, index in self.placed)
+        return Pictures(placed, self.rope_positions.read() if self.rope_positions else None)
 
 
 class Submit(_Message):
     samples: list[_Sample]
     prompts: list[bytes]
     params: list[SamplingParams]
-    embeds: list[tuple[int, bytearray] | None]
+    embeds: list[_Array | None]
+    picture_sets: list[_Pictures | None]
+    pictures: list[_Picture]
 
     @classmethod
     def pack(cls, call: int, submissions: list[Submission]) -> Self:
         prompts, prompt_at = _table(each.prompt for each in submissions)
         params, params_at = _table(each.params for each in submissions)
         embeds, embeds_at = _table(each.embeds for each in submissions)
+        sets, set_at = _table(each.pictures for each in submissions)
+        pictures, picture_at = _table(one for each in sets if each for _, one in each.placed)
         samples = [
             _Sample(
                 each.rid, prompt_at(each.prompt), params_at(each.params), each.noise_key,
                 each.logprobs, each.stream, each.parent_rids,
                 each.segments.tobytes() if each.segments else None, embeds_at(each.embeds),
-                each.processor,
+                each.processor, each.adapter, set_at(each.pictures), each.routes_start,
             )
             for each in submissions
         ]  # fmt: skip
-        matrices = [None if each is None else (len(each), bytearray(each.data)) for each in embeds]
-        return cls(call, samples, [each.tobytes() for each in prompts], params, matrices)
+        return cls(
+            call,
+            samples,
+            [each.tobytes() for each in prompts],
+            params,
+            [None if each is None else _Array.of(each) for each in embeds],
+            [_Pictures.of(each, picture_at) if each else None for each in sets],
+            [*map(_Picture.of, pictures)],
+        )
 
     def unpack(self) -> list[Submission]:
         prompts = [array("i", each) for each in self.prompts]
-        embeds = [
-            None if each is None else np.frombuffer(each[1], np.float32).reshape(each[0], -1)
-            for each in self.embeds
-        ]
+        embeds = [each.read() if each else None for each in self.embeds]
+        pictures = [each.read() for each in self.pictures]
+        sets = [each.read(pictures) if each else None for each in self.picture_sets]
         return [
             Submission(
                 each.rid, prompts[each.prompt], self.params[each.params], each.noise_key,
                 each.logprobs, each.stream, each.parent_rids,
                 array("i", each.segments) if each.segments else None, embeds[each.embeds],
-                each.processor,
+                each.processor, each.adapter, sets[each.pictures], each.routes_start,
             )
             for each in self.samples
         ]  # fmt: skip

@@ -12,9 +12,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sidecar.kernels import attention, attention_plan, linear, overlap
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.fetch import fetch
+from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import triton_ops
+from sidecar.kernels.routing import Factors, Mixture
 from sidecar.kernels.sampling_state import SamplingState
+from tests.kernels.matrices import quantized
 
 
 class AbsentGpu:
@@ -46,21 +50,34 @@ def main():
     linear._hopper_multiprocessors = lambda _: 132 * is_hopper
     weight = x.new_zeros(6144, 1024)
     for rows in (x, x.new_zeros(64, 1024)):
-        ops.gate(rows, weight, None)
-        parts = ops.project(rows, weight[:1024], x[0])
+        ops.gate(rows, Matrix(weight), "silu")
+        parts = ops.project(rows, Matrix(weight[:1024], x[0]))
+    schemes = ["int8", "int4-weights", *["fp8"] * (sys.argv[1] != "80")]
+    for scheme in schemes:
+        ops.gate(x.new_zeros(200, 1024), quantized(weight[:200], scheme), "gelu")
+    experts = Matrix(weight.view(3, 2048, 1024)), Matrix(weight[:3072].view(3, 1024, 1024))
+    for rows in (x, x.new_zeros(200, 1024)):
+        ops.mix_experts(rows, Mixture(x[:3], *experts, 2, True, "silu"), ints, ints.short())
+    factors = Factors(x.new_zeros(1, 256, 1024), x.new_zeros(1, 1024, 256), (1024,))
+    ops.add_adapters(parts, x, factors, ints.new_zeros(1, 65))
     fetch(ints, ints, 4)
-    ops.add_rms_norm(parts, floats, x, 1e-6)
-    ops.rope_and_store(parts, x.new_zeros(2, 1, 2, 16, 128), ints, ints, x, x, x, 1e-6)
-    ops.rope_and_store(x[None], x.new_zeros(2, 1, 2, 16, 64), ints, ints, x, None, None, 1e-6)
+    ops.add_rms_norm(parts, floats, x, 1e-6, 1.0, x)
     state = SamplingState(floats, ints.long(), ints, floats, ints.byte(), ints)
     ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
     ops.nucleus(x.new_zeros(4, 151_936), ints, ints, state)
-    for dtype, dim, window in [(x.dtype, 128, None), (x.dtype, 256, 9), (torch.float32, 64, 9)]:
-        q, kv = torch.zeros(4, 4, dim, dtype=dtype), torch.zeros(2, 1, 2, 16, dim, dtype=dtype)
+    for dtype, kv_dtype, dim, options in [
+        (x.dtype, x.dtype, 128, {}),
+        (x.dtype, torch.float8_e4m3fn, 128, {"scales": floats}),
+        (x.dtype, x.dtype, 256, {"window": 9, "softcap": 50.0}),
+        (torch.float32, torch.float32, 64, {"window": 9}),
+    ]:
+        q = torch.zeros(4, 4, dim, dtype=dtype)
+        cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), **options)
+        ops.rope_and_store(parts.new_zeros(2, 4, 8 * dim), cache, ints, ints, q[0], q, q, 1e-6)
         tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
-        attention.prefill_attention(q, kv, ints, ints, ints, window, tiling)
+        attention.prefill_attention(q, cache, ints, ints, ints, tiling)
         tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, 2, 132)
-        attention.decode_attention(q, kv, ints, ints, ints, ints, window, tiling)
+        attention.decode_attention(q, cache, ints, ints, ints, ints, tiling)
 
 
 if __name__ == "__main__":

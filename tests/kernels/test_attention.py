@@ -7,15 +7,24 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from sidecar.kernels import attention, attention_plan
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.twins import attention as twin
 
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SHAPES = pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"),
-    [(2, 2, 16, None), (7, 1, 80, 40), (6, 2, 64, 5), (4, 2, 128, None), (8, 1, 256, None)],
+    ("heads", "kv_heads", "dim", "options"),
+    [
+        (2, 2, 16, {"dtype": E5M2}),
+        (7, 1, 80, {"window": 40}),
+        (6, 2, 64, {"window": 5}),
+        (4, 2, 128, {}),
+        (4, 2, 128, {"dtype": E4M3}),
+        (8, 1, 256, {"softcap": 2.0, "score_scale": 0.1}),
+    ],
 )
 
 
-def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens):
+def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, dtype=None, **options):
     """Scattered pages that groups share, with NaN in every slot that no row has written."""
     width = -(-max(kv_lens) // 16)
     table = np.random.default_rng(0).permutation(len(kv_lens) * width).reshape(-1, width)
@@ -27,22 +36,27 @@ def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens):
         is_written[pages.repeat(16)[:length], np.arange(length) % 16] = True
     kv = target.randn(2, table.size, kv_heads, 16, dim)
     kv.masked_fill_(~is_written[:, None, :, None].to(target.device), float("nan"))
-    return kv, target.ints(table)
+    if dtype:
+        options["scales"] = torch.tensor([2**-3, 2**-5], device=target.device)
+        kv = (kv / options["scales"].view(2, 1, 1, 1, 1)).to(dtype)
+    return LayerCache(kv, **options), target.ints(table)
 
 
-def twin_attention(q, kv, table, query_lens, kv_lens, window):
-    outs = []
+def assert_equals_twin(target, out, q, cache, table, query_lens, kv_lens):
+    if cache.format and target.dtype == torch.float32:  # its products are in fp16
+        target = target._replace(dtype=torch.float16)
+    cache, outs = cache if cache.format else cache._replace(kv=cache.kv.float()), []
     for row, queries in enumerate(q.float().split(query_lens.tolist())):
         lens = torch.tensor(kv_lens[row : row + 1], device=q.device)
-        gather = twin.locate_keys(kv, table[row : row + 1], lens, len(queries), window)
-        outs.append(twin.attend(queries, kv.float(), gather))
-    return torch.cat(outs)
+        gather = twin.locate_keys(cache.kv, table[row : row + 1], lens, len(queries), cache.window)
+        outs.append(twin.attend(queries, cache, gather))
+    target.assert_close(out, torch.cat(outs))
 
 
 @SHAPES
-def test_prefill_and_extend(target, heads, kv_heads, dim, window):
+def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     query_lens, kv_lens = np.array([70, 1, 33, 16]), np.array([70, 1, 150, 32])
-    kv, table = paged_cache(target, kv_heads, dim, kv_lens, [4], [0])
+    kv, table = paged_cache(target, kv_heads, dim, kv_lens, [4], [0], **options)
     q = target.randn(query_lens.sum(), heads, dim)
     positions = np.concatenate(
         [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
@@ -50,16 +64,16 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, window):
     tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size())
     items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
     out = attention.prefill_attention(
-        q, kv, table, target.ints(positions), target.ints(items), window, tiling
+        q, kv, table, target.ints(positions), target.ints(items), tiling
     )
-    target.assert_close(out, twin_attention(q, kv, table, query_lens, kv_lens, window))
+    assert_equals_twin(target, out, q, kv, table, query_lens, kv_lens)
 
 
 @SHAPES
-def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, window):
+def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, options):
     kv_lens = np.array([1, *range(161, 171), 400, 49, 90])
     group_sizes, shared_lens = np.array([1, 10, 1, 2]), np.array([0, 160, 0, 48])
-    kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens)
+    kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, **options)
     q = target.randn(20, heads, dim)
     tiling = attention_plan.decode_tiling(heads // kv_heads, dim, q.element_size(), kv_heads, 6)
     items, part_starts = attention_plan.plan_decode(
@@ -67,10 +81,9 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, w
     )
     out = attention.decode_attention(
         q, kv, table, target.ints(kv_lens - 1), target.ints(items), target.ints(part_starts),
-        window, tiling,
+        tiling,
     )  # fmt: skip
-    expected = twin_attention(q[:14], kv, table, np.ones(14, int), kv_lens, window)
-    target.assert_close(out[:14], expected)
+    assert_equals_twin(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
     assert not out[14:].any()
 
 
@@ -78,7 +91,9 @@ def test_twin_equals_the_float64_formula():
     torch.manual_seed(0)
     kv, q = torch.randn(2, 3, 2, 16, 8), torch.randn(5, 4, 8)
     table = torch.tensor([[2, 0]])
-    out = twin.attend(q, kv, twin.locate_keys(kv, table, torch.tensor([20]), 5, window=7))
+    out = twin.attend(
+        q, LayerCache(kv), twin.locate_keys(kv, table, torch.tensor([20]), 5, window=7)
+    )
     keys, values = kv[:, table[0]].double().transpose(1, 2).flatten(2, 3)
     for token, position in enumerate(range(15, 20)):
         for head in range(4):

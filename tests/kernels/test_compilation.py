@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 def test_kernels_compile_and_fit_in_shared_memory(architecture, shared_kib):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_only", str(architecture)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

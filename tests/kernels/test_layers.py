@@ -4,7 +4,10 @@ import torch
 pytest.importorskip("triton")
 
 from sidecar.kernels import activation, linear, norm, rope
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.matrix import Matrix, dequantize
 from sidecar.kernels.twins import layers as twins
+from tests.kernels.matrices import SCHEMES, on_grid, quantized, relative_error
 
 
 def in_parts(target, count, *shape):
@@ -13,16 +16,22 @@ def in_parts(target, count, *shape):
     return parts.float() / count if count > 1 else parts
 
 
-@pytest.mark.parametrize(("width", "parts"), [(48, 1), (576, 4), (4096, 1)])
-def test_add_rms_norm(target, width, parts):
+@pytest.mark.parametrize(
+    ("width", "parts", "is_gemma"),
+    [(48, 1, False), (576, 4, False), (576, 2, True), (4096, 1, False)],
+)
+def test_add_rms_norm(target, width, parts, is_gemma):
+    more = (1.0, target.randn(width)) if is_gemma else ()
     x, weight = in_parts(target, parts, 5, width), target.randn(width)
     residual = target.randn(5, width).float()
     twin_residual = residual.clone()
     target.assert_close(
-        norm.add_rms_norm(x, residual, weight, 1e-5),
-        twins.add_rms_norm(x, twin_residual, weight, 1e-5),
+        norm.add_rms_norm(x, residual, weight, 1e-5, *more),
+        twins.add_rms_norm(x, twin_residual, weight, 1e-5, *more),
     )
-    torch.testing.assert_close(residual, twin_residual, atol=1e-6 * (parts > 1), rtol=0)
+    torch.testing.assert_close(
+        residual, twin_residual, atol=1e-6 * (parts > 1) * (1 + 9 * is_gemma), rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,35 +40,82 @@ def test_add_rms_norm(target, width, parts):
 )
 def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bias):
     x = target.randn(rows, inputs)
+    weight = target.randn(2 * outputs, inputs) / inputs**0.5
+    matrix = Matrix(weight, target.randn(2 * outputs) if has_bias else None)
     if target.device == "cpu" or linear._hopper_multiprocessors(x):
         monkeypatch.setattr(linear, "_hopper_multiprocessors", lambda _: 3 * outputs // 64)
-        assert bool(linear.choose_tiling(x, outputs, is_gated=True)) == (rows <= 64)
-    weight = target.randn(2 * outputs, inputs) / inputs**0.5
-    bias = target.randn(2 * outputs) if has_bias else None
-    exact = x.double() @ weight.double().T + (bias.double() if has_bias else 0)
-    target.assert_close(linear.project(x, weight, bias).sum(0), exact)
+        assert bool(linear.choose_tiling(x, matrix, is_gated=True)) == (rows <= 64)
+    exact = x.double() @ weight.double().T + (matrix.bias.double() if has_bias else 0)
+    target.assert_close(linear.project(x, matrix).sum(0), exact)
     gates, ups = exact.chunk(2, dim=1)
-    target.assert_close(linear.gate(x, weight, bias), gates * gates.sigmoid() * ups)
+    target.assert_close(linear.gate(x, matrix, "silu"), gates * gates.sigmoid() * ups)
 
 
-@pytest.mark.parametrize("width", [40, 1536])
-def test_silu_and_mul(target, width):
-    gate_up = 3 * target.randn(3, 2 * width)
-    target.assert_close(activation.silu_and_mul(gate_up), twins.silu_and_mul(gate_up))
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(3, 96, 40), (9, 512, 2048), (130, 256, 64)]
+)
+def test_quantized_products(target, scheme, rows, inputs, outputs):
+    outputs = min(outputs, 64) if target.device == "cpu" else outputs
+    x, weight = on_grid(target.randn(rows, inputs)), target.randn(2 * outputs, inputs) / inputs**0.5
+    matrix = quantized(weight, scheme, target.randn(2 * outputs))
+    exact = (
+        x.double() @ dequantize(matrix.values, matrix.scales, matrix.scheme).double().T
+        + matrix.bias
+    )
+    gates, ups = exact.chunk(2, dim=1)
+    for actual, expected in [
+        (linear.project(x, matrix).sum(0), exact),
+        (twins.project(x, matrix)[0], exact),
+        (linear.gate(x, matrix, "gelu"), torch.nn.functional.gelu(gates, approximate="tanh") * ups),
+    ]:
+        assert relative_error(actual, expected) < (1e-5 if target.device == "cpu" else 6e-3)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+def test_a_token_that_is_nan_stays_so_when_it_is_quantized(target, scheme):
+    x = target.randn(2, 64)
+    x[1, 5] = torch.nan
+    out = linear.project(x, quantized(target.randn(16, 64), scheme))[0]
+    assert out[0].isfinite().all() and not out[1].isfinite().any()
+
+
+@pytest.mark.parametrize(("width", "parts", "kind"), [(40, 1, "silu"), (1536, 2, "gelu")])
+def test_activate(target, width, parts, kind):
+    arguments = (3 * in_parts(target, parts, 3, 2 * width), kind, target.dtype)
+    target.assert_close(activation.activate(*arguments), twins.activate(*arguments))
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "has_norms"),
-    [(4, 4, 16, False), (7, 1, 80, True), (9, 3, 64, False), (4, 2, 256, True)],
+    ("heads", "kv_heads", "dim", "turned", "norm_offset"),
+    [(4, 4, 16, 0, None), (7, 1, 80, 80, 0.0), (9, 3, 64, 48, None), (4, 2, 256, 256, 1.0)],
 )
-def test_rope_and_store(target, heads, kv_heads, dim, has_norms):
+def test_rope_and_store(target, heads, kv_heads, dim, turned, norm_offset):
     qkv = in_parts(target, kv_heads, 6, (heads + 2 * kv_heads) * dim)
     kv = target.randn(2, 4, kv_heads, 16, dim)
     twin_kv = kv.clone()
-    norms = [target.randn(dim) if has_norms else None for _ in "qk"]
+    norming = () if norm_offset is None else (*target.randn(2, dim), 1e-6, norm_offset)
     positions, slots = target.ints([0, 1, 2, 30, 7, 49]), target.ints([16, 17, 18, 63, 5, 32])
-    rest = (positions, slots, target.randn(50, dim), *norms, 1e-6)
+    rest = (positions, slots, target.randn(50, turned), *norming)
     target.assert_close(
-        rope.rope_and_store(qkv, kv, *rest), twins.rope_and_store(qkv, twin_kv, *rest)
+        rope.rope_and_store(qkv, LayerCache(kv), *rest),
+        twins.rope_and_store(qkv, LayerCache(twin_kv), *rest),
     )
     target.assert_close(kv, twin_kv)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_8_bit_cache_rounds_as_torch_does_and_saturates(target, dtype):
+    qkv = torch.randn(1, 16, 3 * 256) * 2.0 ** torch.randint(-20, 18, (1, 16, 3 * 256))
+    qkv[0, :8] = qkv[0, :8].bfloat16().float()  # many of these lie halfway between two values
+    qkv, scales = qkv.to(target.device), torch.tensor([1.0, 4.0], device=target.device)
+    kv, slots = (
+        torch.empty(2, 1, 1, 16, 256, dtype=dtype, device=target.device),
+        target.ints(range(16)),
+    )
+    rope.rope_and_store(qkv, LayerCache(kv, scales=scales), slots, slots, target.randn(16, 0))
+    limit = torch.finfo(dtype).max
+    expected = (torch.stack(qkv[0].chunk(3, dim=1)[1:]) / scales[:, None, None]).clamp(
+        -limit, limit
+    )
+    assert torch.equal(kv[:, 0, 0].float(), expected.to(dtype).float())

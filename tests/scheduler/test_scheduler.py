@@ -89,7 +89,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
     for prompt in (recent, old, recent, new):
         run_prompts(simulation, [prompt])
     pool = simulation.scheduler.pool
-    hits = [len(pool.match(simulation.request(each).tokens, 32)) for each in (old, recent, new)]
+    hits = [len(pool.match(simulation.request(each).page_key, 32)) for each in (old, recent, new)]
     assert hits == [0, 2, 2]
 
 

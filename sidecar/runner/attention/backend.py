@@ -5,13 +5,14 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from sidecar.kernels.cache import LayerCache
 from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 
 
 class Plan(NamedTuple):
     arrays: Arrays  # travel to the device with the step's own, and come back as `Inputs`
-    attend: Callable[[Inputs, torch.Tensor, torch.Tensor, int | None], torch.Tensor]
+    attend: Callable[[Inputs, torch.Tensor, LayerCache], torch.Tensor]
 
 
 class AttentionBackend(Protocol):

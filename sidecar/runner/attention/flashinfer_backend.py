@@ -27,7 +27,7 @@ class FlashInferAttention:
     ) -> None:
         self._device = region.device
         self._shape = (spec.num_heads, spec.num_kv_heads, spec.head_dim, PAGE_SIZE)
-        self._dtype = dtype
+        self._dtype, self._score_scale = dtype, spec.traits.score_scale
         self._floats = region.empty(_FLOAT_WORKSPACE_BYTES, dtype=torch.uint8)
         self._ints = {
             window: region.empty(_INT_WORKSPACE_BYTES, dtype=torch.uint8)
@@ -86,11 +86,12 @@ class FlashInferAttention:
                 *layout,
                 *self._shape,
                 window_left=window - 1 if window else -1,
+                sm_scale=self._score_scale,
                 q_data_type=self._dtype,
                 **options,
             )
         self._plan_copied.record()
-        return Plan({}, lambda _, q, kv, window: wrappers[window].run(q, (kv[0], kv[1])))
+        return Plan({}, lambda _, q, cache: wrappers[cache.window].run(q, tuple(cache.kv)))
 
 
 def _starts(counts: np.ndarray) -> torch.Tensor:

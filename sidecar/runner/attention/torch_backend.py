@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.twins import attention
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import Inputs
@@ -17,9 +18,8 @@ class TorchAttention:
         token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
         gathers: dict[int | None, list[attention.Gather]] = {}
 
-        def attend(
-            inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
-        ) -> torch.Tensor:
+        def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            kv, window = cache.kv, cache.window
             if window not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
                 gathers[window] = [
@@ -27,7 +27,7 @@ class TorchAttention:
                     for rows, query_len in runs
                 ]
             pairs = zip(q.split(token_counts), gathers[window], strict=True)
-            return torch.cat([attention.attend(queries, kv, gather) for queries, gather in pairs])
+            return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
         return Plan({"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from sidecar.kernels import attention, attention_plan
-from sidecar.models.spec import ModelSpec
+from sidecar.kernels.cache import LayerCache
+from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.transfer import Inputs
@@ -12,7 +13,7 @@ from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 
 
 class TritonAttention:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
         shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
         multiprocessors = 2  # in Triton's interpreter
         if device.type == "cuda":
@@ -40,18 +41,10 @@ class TritonAttention:
         arrays = {"items": items, "part_starts": part_starts, "page_table": batch.page_table}
         return Plan(arrays, self._decode)
 
-    def _prefill(
-        self, inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
-    ) -> torch.Tensor:
-        return attention.prefill_attention(
-            q, kv, inputs["page_table"], inputs["positions"], inputs["items"], window,
-            self._prefill_tiling,
-        )  # fmt: skip
+    def _prefill(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        places = inputs["page_table"], inputs["positions"], inputs["items"]
+        return attention.prefill_attention(q, cache, *places, self._prefill_tiling)
 
-    def _decode(
-        self, inputs: Inputs, q: torch.Tensor, kv: torch.Tensor, window: int | None
-    ) -> torch.Tensor:
-        return attention.decode_attention(
-            q, kv, inputs["page_table"], inputs["positions"], inputs["items"],
-            inputs["part_starts"], window, self._decode_tiling,
-        )  # fmt: skip
+    def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        places = inputs["page_table"], inputs["positions"], inputs["items"], inputs["part_starts"]
+        return attention.decode_attention(q, cache, *places, self._decode_tiling)

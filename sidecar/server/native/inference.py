@@ -20,15 +20,16 @@ router = APIRouter()
 _Texts = Annotated[Any, like(str | list[str])]
 _Ids = Annotated[Any, like(list[int | list[int]])]
 _Integers = Annotated[Any, like(int | list[int])]
+_Images = Annotated[Any, like(str | list[str | list[str] | None])]
+_Videos = Annotated[Any, like(list[str | list[str | list[str]] | None])]
 _Conversations = Annotated[Any, like(list[dict[str, str] | list[dict[str, str]]])]
 
 
 class GenerateBody(msgspec.Struct):
     IDLE: ClassVar = {
-        "lora_path": None, "image_data": None, "video_data": None, "audio_data": None,
-        "modalities": None, "priority": None, "return_hidden_states": False,
-        "return_routed_experts": False, "return_text_in_logprobs": False, "return_entropy": False,
-        "return_bytes": False, "background": False, "no_logs": False, "log_metrics": True,
+        "audio_data": None, "modalities": None, "priority": None, "return_hidden_states": False,
+        "return_text_in_logprobs": False, "return_entropy": False, "return_bytes": False,
+        "background": False, "no_logs": False, "log_metrics": True,
     }  # fmt: skip
 
     text: _Texts = None
@@ -44,6 +45,11 @@ class GenerateBody(msgspec.Struct):
     rid: _Texts = None
     custom_logit_processor: str | list[str | None] | None = None
     session_params: Annotated[Any, like(SessionParams | list[SessionParams])] = None
+    lora_path: str | list[str | None] | None = None
+    image_data: _Images = None
+    video_data: _Videos = None
+    return_routed_experts: bool | list[bool] = False
+    routed_experts_start_len: _Integers = None
 
 
 @post(router, "/generate")
@@ -120,6 +126,9 @@ class LogprobsBody(msgspec.Struct):
     input_ids: _Ids
     start: _Integers = 1
     temperature: Annotated[Any, like(float | list[float])] = 1.0
+    lora_path: str | list[str | None] | None = None
+    image_data: _Images = None
+    video_data: _Videos = None
 
 
 @post(router, "/logprobs")

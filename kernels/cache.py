@@ -1,0 +1,24 @@
+"""One layer's keys and values, and how its queries attend to them."""
+
+from typing import NamedTuple
+
+import torch
+
+_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+class LayerCache(NamedTuple):
+    kv: torch.Tensor  # [2, page, kv_head, token, dim]
+    window: int | None = None  # how many tokens a query sees
+    score_scale: float | None = None  # by default, one over the root of the head size
+    softcap: float | None = None
+    scales: torch.Tensor | None = None  # fp32; what 8-bit keys, and values, are multiplied by
+
+    @property
+    def format(self) -> str:
+        """Empty unless the cache has 8 bits."""
+        return _FORMATS.get(self.kv.dtype, "")
+
+    @property
+    def scaling(self) -> float:
+        return self.score_scale or self.kv.shape[-1] ** -0.5

@@ -1,0 +1,50 @@
+"""Triton functions between 8-bit floats and wider ones, in integer steps that every GPU has.
+
+Values are read in pairs, since a GPU can transpose 16-bit cells on their way to a product, and
+cannot transpose bytes.
+"""
+
+import triton
+import triton.language as tl
+
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_ODD_E4M3 = tl.constexpr(
+    "{.reg .b32 t; shr.b32 t, $1, 1; and.b32 t, t, 0x3f803f80;"
+    "lop3.b32 $0, $1, 0x80008000, t, 0xea;}"  # the signs, or t
+)
+_ODD_E5M2 = tl.constexpr("and.b32 $0, $1, 0xff00ff00;")
+
+
+@triton.jit
+def narrow(x, FORMAT: tl.constexpr):
+    """The bytes of the nearest values, which saturate."""
+    LIMIT: tl.constexpr = 448.0 if FORMAT == "e4m3" else 57344.0
+    DROPPED: tl.constexpr = 20 if FORMAT == "e4m3" else 21
+    REBIAS: tl.constexpr = 2.0**-120 if FORMAT == "e4m3" else 2.0**-112
+    bits = (tl.minimum(tl.abs(x), LIMIT) * REBIAS).to(tl.int32, bitcast=True)
+    bits += (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)
+    return (bits >> DROPPED | tl.where(x < 0, 128, 0)).to(tl.uint8)
+
+
+@triton.jit
+def _on_two_pairs(CODE: tl.constexpr, pairs):
+    return tl.inline_asm_elementwise(CODE, "=r,r", [pairs], tl.int16, True, 2)
+
+
+@triton.jit
+def _widen_odd(pairs, FORMAT: tl.constexpr):
+    if _IS_INTERPRETED:
+        bits = pairs >> 1 & ~0x407F if FORMAT == "e4m3" else pairs & ~0xFF
+    else:
+        bits = _on_two_pairs(_ODD_E4M3 if FORMAT == "e4m3" else _ODD_E5M2, pairs)
+    return bits.to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def widen(pairs, FORMAT: tl.constexpr):
+    """From int16 pairs, the even and the odd values in fp16. Those of e4m3 come divided by 256."""
+    if _IS_INTERPRETED:  # noqa: SIM108
+        shifted = pairs << 8
+    else:
+        shifted = _on_two_pairs("shl.b32 $0, $1, 8;", pairs)
+    return _widen_odd(shifted, FORMAT), _widen_odd(pairs, FORMAT)

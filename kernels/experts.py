@@ -1,0 +1,127 @@
+"""A mixture of experts in three launches: route, gate and project.
+
+Routing files each (choice, token) pair in its expert's list, and opens a tile whenever a list
+starts a new one. So nothing is sorted, and only the experts in use are read. The order in a list
+varies from run to run, and no result depends on it.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from sidecar.config import PAGE_SIZE
+from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
+from sidecar.kernels.product import group_of, inputs_for, multiply, plain_tiling
+from sidecar.kernels.routing import Mixture
+
+_FIRST_REAL_SLOT = tl.constexpr(PAGE_SIZE)  # padding tokens write to page 0, and get no expert
+
+
+@triton.jit
+def _route(
+    logits_ptr, slots_ptr, record_ptr, record_stride, weights_ptr, counts_ptr, lists_ptr, tiles_ptr,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALIZES: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAPS)
+    token, num_tokens = tl.program_id(0), tl.num_programs(0)
+    experts, choices = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_C)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    await_inputs(OVERLAPS)
+    logits = tl.load(logits_ptr + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
+    logits = logits.to(tl.float32)
+    top = tl.max(logits)
+    # Also a token that is NaN must choose distinct experts that exist.
+    left = tl.where((logits > -1e30) | (experts >= EXPERTS), logits, -1e30)
+    chosen, weights = tl.zeros([BLOCK_C], tl.int32), tl.zeros([BLOCK_C], tl.float32)
+    for choice in tl.static_range(CHOICES):
+        logit, expert = tl.max(left, 0, return_indices=True)
+        chosen = tl.where(choices == choice, expert, chosen)
+        weights = tl.where(choices == choice, tl.exp(logit - top), weights)
+        left = tl.where(experts == expert, -float("inf"), left)
+    weights /= tl.sum(weights) if NORMALIZES else tl.sum(tl.exp(logits - top))
+
+    is_real = choices < tl.where(slot >= _FIRST_REAL_SLOT, CHOICES, 0)
+    pairs = choices * num_tokens + token
+    tl.store(weights_ptr + pairs, weights, is_real)
+    if record_ptr is not None:
+        tl.store(record_ptr + slot * record_stride + choices, chosen, is_real)
+    places = tl.atomic_add(counts_ptr + chosen, 1, is_real, sem="relaxed")
+    tl.store(lists_ptr + chosen * num_tokens + places, pairs, is_real)
+    opens = is_real & (places % BLOCK_M == 0)
+    tiles = tl.atomic_add(counts_ptr + EXPERTS + 0 * chosen, 1, opens, sem="relaxed")
+    tl.store(tiles_ptr + tiles, chosen * num_tokens + places, opens)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _expert_product(
+    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, out_ptr, weights_ptr, counts_ptr, lists_ptr,
+    tiles_ptr, num_tokens,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    GROUP: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """With an activation it reads a row for each token, and otherwise one for each pair."""
+    await_inputs(OVERLAPS)
+    num_tiles, first = tl.load(counts_ptr + EXPERTS), tl.load(tiles_ptr + tl.program_id(1))
+    if tl.program_id(1) < num_tiles:
+        expert, lanes = first // num_tokens, tl.arange(0, BLOCK_M)
+        live = first % num_tokens + lanes < tl.load(counts_ptr + expert)
+        pairs = tl.load(lists_ptr + first + lanes, live, 0)
+        columns = tl.program_id(0) * BAND + tl.arange(0, BAND)
+        IS_GATED: tl.constexpr = ACTIVATION != ""
+        rows = expert * (OUTPUTS * (2 if IS_GATED else 1)) + tl.minimum(columns, OUTPUTS - 1)
+        out = multiply(
+            x_ptr, x_scales_ptr, pairs % num_tokens if IS_GATED else pairs, live, weight_ptr,
+            scales_ptr, None, rows, 0, INPUTS, INPUTS, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, "",
+            OVERLAPS,
+        )  # fmt: skip
+        if not IS_GATED:
+            out *= tl.load(weights_ptr + pairs, live, 0.0)[None, :]
+        cells = pairs.to(tl.int64)[None, :] * OUTPUTS + columns[:, None]
+        tl.store(out_ptr + cells, out, live[None, :] & (columns < OUTPUTS)[:, None])
+
+
+def tile_tokens(num_pairs: int, num_experts: int) -> int:
+    """Twice an even share, as routing is uneven and an expert's second tile reads it again."""
+    return min(max(triton.next_power_of_2(2 * num_pairs // num_experts), 16), 128)
+
+
+def mix_experts(
+    x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, record: torch.Tensor | None
+) -> torch.Tensor:
+    """`[choice, token, hidden]`: parts whose sum is the mixture's output.
+
+    `record`, `[slot, choice]`, gets each token's experts, the likeliest first.
+    """
+    num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.choices
+    num_pairs = num_tokens * choices
+    per_tile = tile_tokens(num_pairs, num_experts)
+    max_tiles = min(num_pairs, num_experts + num_pairs // per_tile)
+    routes = (
+        x.new_empty(num_pairs, dtype=torch.float32),  # each pair's weight
+        x.new_zeros(num_experts + 1, dtype=torch.int32),  # each list's length, and the tiles' count
+        x.new_empty(num_experts, num_tokens, dtype=torch.int32),
+        x.new_empty(max_tiles, dtype=torch.int32),  # where each tile starts in the lists
+    )
+    _route[(num_tokens,)](
+        x @ mixture.router.T, slots, record, 0 if record is None else record.stride(0), *routes,
+        num_experts, choices, mixture.normalizes, triton.next_power_of_2(num_experts),
+        triton.next_power_of_2(choices), per_tile, num_warps=1, **overlapping(x),
+    )  # fmt: skip
+
+    def product(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
+        rows, scales = inputs_for(given, matrix)
+        tiling = plain_tiling(rows, matrix, per_tile, bool(activation))
+        outputs = matrix.outputs >> bool(activation)
+        out = given.new_empty(num_pairs, outputs)
+        _expert_product[triton.cdiv(outputs, tiling.band), max_tiles](
+            rows, scales, matrix.values, matrix.scales, out, *routes, num_tokens, num_experts,
+            rows.shape[1], outputs, activation, group_of(matrix), tiling.band, per_tile,
+            tiling.depth, num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
+        )  # fmt: skip
+        return out
+
+    inner = product(x, mixture.gate_up, mixture.activation)
+    return product(inner, mixture.down, "").view(choices, num_tokens, -1)

@@ -1,0 +1,141 @@
+"""What all matrix products share: a band of a weight's rows times a tile of tokens."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sidecar.kernels.activation import gated
+from sidecar.kernels.matrix import Matrix, largest
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
+
+_PREFETCHED_LINES = tl.constexpr(4)  # of each row; fetching more gained nothing
+
+
+class Tiling(NamedTuple):
+    band: int
+    tokens: int
+    depth: int  # inputs in each step of a program's loop
+    stages: int
+    parts: int = 1  # programs that share a band, each with a range of the inputs
+    warps: int = 4
+
+
+def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -> Tiling:
+    """For any shape. It fits the shared memory of every GPU."""
+    tokens = min(max(triton.next_power_of_2(tokens), 16), 128)
+    band = 128 if tokens == 128 and not is_gated else 64
+    depth = (256 if tokens <= 32 and not is_gated else 128) // x.element_size()
+    if matrix.scheme and matrix.scheme.group:
+        depth = min(depth, matrix.scheme.group)
+    return Tiling(band, tokens, depth, stages=3, warps=8 if tokens == 128 else 4)
+
+
+@triton.jit
+def prefetch_band(weight_ptr, rows, first, INPUTS: tl.constexpr, RANGE: tl.constexpr):
+    LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
+    lines = tl.minimum(tl.arange(0, _PREFETCHED_LINES) * LINE, RANGE - 1)
+    prefetch(weight_ptr + rows.to(tl.int64)[:, None] * INPUTS + first + lines[None, :])
+
+
+@triton.jit
+def _load_band(
+    weight_ptr, scales_ptr, rows, start,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr,
+):  # fmt: skip
+    steps = tl.arange(0, BLOCK_K)[None, :]
+    if GROUP:
+        steps = tl.arange(0, BLOCK_K // 2)[None, :]
+        pairs = tl.load(weight_ptr + rows * (INPUTS // 2) + start // 2 + steps)
+        scales_ptr += 2 * (rows * (INPUTS // GROUP) + start // GROUP)
+        band = tl.interleave(pairs & 15, pairs >> 4) * tl.load(scales_ptr) + tl.load(scales_ptr + 1)
+    elif INPUTS % BLOCK_K:
+        band = tl.load(weight_ptr + rows * INPUTS + start + steps, start + steps < INPUTS, 0.0)
+    else:
+        band = tl.load(weight_ptr + rows * INPUTS + start + steps, eviction_policy=EVICTION)
+    return band
+
+
+@triton.jit
+def _finish(total, token_scales, scales_ptr, bias_ptr, rows, first, GROUP: tl.constexpr):
+    total = total.to(tl.float32) * token_scales
+    if scales_ptr is not None and GROUP == 0:
+        total *= tl.load(scales_ptr + rows)
+    if bias_ptr is not None:
+        total += tl.where(first == 0, tl.load(bias_ptr + rows).to(tl.float32), 0.0)
+    return total
+
+
+@triton.jit
+def multiply(
+    x_ptr, x_scales_ptr, tokens, live, weight_ptr, scales_ptr, bias_ptr, rows, first,
+    INPUTS: tl.constexpr, RANGE: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """`[row, token]` in fp32, over `RANGE` inputs from `first`. With an activation, `rows` are
+    those of the gate, and those of `up` lie `OUTPUTS` further."""
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    SUM: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32  # noqa: SIM300
+    rows, steps = rows.to(tl.int64)[:, None], tl.arange(0, BLOCK_K)[:, None]
+    x_ptr += tokens.to(tl.int64)[None, :] * INPUTS + steps
+    gate = tl.zeros([rows.shape[0], tokens.shape[0]], SUM)
+    up = tl.zeros([rows.shape[0], tokens.shape[0]], SUM)
+    for offset in range(0, RANGE, BLOCK_K):
+        start = first + offset
+        wanted = live[None, :] & (start + steps < INPUTS) if INPUTS % BLOCK_K else live[None, :]
+        x = tl.load(x_ptr + start, wanted, 0.0)
+        band = _load_band(weight_ptr, scales_ptr, rows, start, INPUTS, GROUP, BLOCK_K, EVICTION)
+        gate = tl.dot(band.to(DTYPE), x, gate, input_precision="ieee", out_dtype=SUM)
+        if ACTIVATION != "":
+            band = _load_band(
+                weight_ptr, scales_ptr, rows + OUTPUTS, start, INPUTS, GROUP, BLOCK_K, EVICTION
+            )
+            up = tl.dot(band.to(DTYPE), x, up, input_precision="ieee", out_dtype=SUM)
+    let_next_start(OVERLAPS)  # any earlier, and the next product's fetches would slow ours
+
+    token_scales = 1.0
+    if x_scales_ptr is not None:
+        token_scales = tl.load(x_scales_ptr + tokens, live, 0.0)[None, :]
+    gate = _finish(gate, token_scales, scales_ptr, bias_ptr, rows, first, GROUP)
+    if ACTIVATION != "":
+        up = _finish(up, token_scales, scales_ptr, bias_ptr, rows + OUTPUTS, first, GROUP)
+        gate = gated(gate, up, ACTIVATION)
+    return gate
+
+
+@triton.jit
+def _quantize_rows(
+    x_ptr, out_ptr, scales_ptr,
+    WIDTH: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAPS)
+    columns = tl.arange(0, BLOCK)
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    await_inputs(OVERLAPS)
+    x = tl.load(x_ptr + cells, columns < WIDTH, 0.0).to(tl.float32)
+    # NaN has no int8, and a maximum skips it. An infinite scale brings it back.
+    scale = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), float("inf"))) / LARGEST, 1e-30)
+    x *= 1 / scale
+    if out_ptr.dtype.element_ty == tl.int8:
+        x = tl.floor(x + 0.5)
+    tl.store(out_ptr + cells, x, columns < WIDTH)
+    tl.store(scales_ptr + tl.program_id(0), scale)
+
+
+def inputs_for(x: torch.Tensor, matrix: Matrix) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`x` as the matrix takes it, and its tokens' scales if it has any."""
+    x, scheme = x.contiguous(), matrix.scheme
+    if not (scheme and scheme.quantizes_inputs):
+        return x, None
+    out = torch.empty_like(x, dtype=scheme.storage)
+    scales, block = x.new_empty(len(x), 1, dtype=torch.float32), triton.next_power_of_2(x.shape[1])
+    _quantize_rows[(len(x),)](
+        x, out, scales, x.shape[1], float(largest(scheme.storage)), block,
+        num_warps=min(max(block // 512, 1), 16), **overlapping(x),
+    )  # fmt: skip
+    return out, scales
+
+
+def group_of(matrix: Matrix) -> int:
+    return matrix.scheme.group if matrix.scheme else 0

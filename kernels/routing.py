@@ -1,0 +1,40 @@
+"""What the kernels for experts and adapters share with their twins: which token takes which."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sidecar.kernels.matrix import Matrix
+
+NO_ADAPTER = -1
+
+
+class Mixture(NamedTuple):
+    router: torch.Tensor  # [expert, hidden]
+    gate_up: Matrix
+    down: Matrix
+    choices: int
+    normalizes: bool  # whether the chosen experts' weights sum to one
+    activation: str
+
+
+class Factors(NamedTuple):
+    """The LoRA adapters of one fused matrix. Each of its `widths` of outputs has its own pair."""
+
+    down: torch.Tensor  # [slot, width * rank, input]
+    up: torch.Tensor  # [slot, output, rank], times the adapter's scale
+    widths: tuple[int, ...]
+
+
+def plan_adapters(token_slots: np.ndarray, padded_tokens: int, num_slots: int) -> np.ndarray:
+    """Tiles of tokens with one adapter. A row is its slot and then its tokens, padded with -1."""
+    size = 16 if padded_tokens <= 1024 else 64
+    most = min(padded_tokens, padded_tokens // size + num_slots)
+    tiles, first = np.full((most, 1 + size), NO_ADAPTER, np.int32), 0
+    for slot in np.unique(token_slots[token_slots != NO_ADAPTER]):
+        tokens = np.flatnonzero(token_slots == slot)
+        rows, lanes = np.divmod(np.arange(len(tokens)), size)
+        tiles[first + rows, 0], tiles[first + rows, 1 + lanes] = slot, tokens
+        first += rows[-1] + 1
+    return tiles

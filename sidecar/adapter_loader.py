@@ -1,0 +1,63 @@
+"""The ways in which LoRA adapters reach the engine, and leave it."""
+
+import os
+from typing import Any
+
+from sidecar.config import EngineConfig
+from sidecar.core import Core
+from sidecar.errors import ConfigError, WeightUpdateError
+from sidecar.transport import CoreThread
+from sidecar.weights.lora import adapter_config, adapter_files, read_adapter
+from sidecar.weights.update import before_any_write
+
+MAX_NAME_LENGTH = 1024
+_DEFAULT_RANK = 16
+
+
+class AdapterLoader:
+    """Each method returns the loaded adapters, and where each came from."""
+
+    def __init__(self, core: CoreThread) -> None:
+        self._core = core
+
+    def from_disk(self, name: Any, path: Any, version: Any) -> dict[str, str]:
+        with before_any_write():
+            config, tensors = adapter_files(path)
+        return self.from_tensors(name, tensors, config, version, os.fspath(path))
+
+    def from_tensors(
+        self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
+    ) -> dict[str, str]:
+        with before_any_write():
+            if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH):
+                raise WeightUpdateError(f"lora_name must be 1 to {MAX_NAME_LENGTH} characters")
+            bank, names = self._core.call(lambda core: (core.adapters(), core.weights.names))
+            fused = bank.fuse(read_adapter(config, tensors, names))
+        label = None if version is None else str(version)
+        # A new adapter is in nobody's way. Should another thread load its name first, look again.
+        for waits in (False, True):
+            with self._core.borrow(waits_for_requests=waits) as core:
+                if waits or (name not in bank.sources and label is None):
+                    with before_any_write():
+                        core.put_adapter(name, source, fused, label)
+                    break
+        return self._core.call(Core.loaded_adapters)
+
+    def unload(self, name: Any) -> dict[str, str]:
+        with self._core.borrow() as core:
+            core.drop_adapter(name)
+            return core.loaded_adapters()
+
+    def load_at_start(self, config: EngineConfig) -> None:
+        for name, path in config.adapter_paths.items():
+            try:
+                self.from_disk(name, path, None)
+            except WeightUpdateError as problem:
+                raise ConfigError(f"cannot load the adapter {name!r}: {problem}") from None
+
+
+def max_lora_rank(config: EngineConfig) -> int:
+    if config.max_lora_rank:
+        return config.max_lora_rank
+    ranks: list[Any] = [adapter_config(path)[1].get("r") for path in config.adapter_paths.values()]
+    return max([_DEFAULT_RANK, *(each for each in ranks if each in range(257))])

@@ -1,0 +1,31 @@
+"""transformers' own modules, computing with the engine's weights."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def skeleton_of(classes: Any, config: Any) -> Any:
+    """Made on "meta" and without `from_config`, so no RNG and no ZeRO-3 hook takes part."""
+    with torch.device("meta"):
+        return classes[type(config)](copy.deepcopy(config)).eval()
+
+
+def flesh_out(skeleton: Any, weights: Mapping[str, torch.Tensor], prefix: str = "") -> Any:
+    own = {name: weights[prefix + name] for name in skeleton.state_dict()}
+    _fill_buffers(skeleton, skeleton, next(iter(own.values())).device)
+    skeleton.load_state_dict(own, assign=True)
+    return skeleton
+
+
+def _fill_buffers(module: Any, model: Any, device: torch.device) -> None:
+    """As `initialize_weights` does, which meanwhile patches `torch.nn.init` for all threads."""
+    model = module if hasattr(module, "_init_weights") else model
+    if buffers := dict(module.named_buffers(recurse=False)):
+        for name, buffer in buffers.items():
+            setattr(module, name, torch.empty_like(buffer, device=device))
+        model._init_weights(module)  # the parameters are still on "meta"
+    for child in module.children():
+        _fill_buffers(child, model, device)

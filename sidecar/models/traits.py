@@ -1,0 +1,105 @@
+"""How each family that our own decoder runs differs from Llama."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Any
+
+from sidecar.models.layout import NUMBERED_EXPERTS, Renames
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    choices: int
+    width: int
+    normalizes: bool
+    layers: Container[int]  # the others are dense
+    router: str = "gate"
+    shared: str = "shared_expert"  # an expert that every token takes
+    shared_width: int = 0
+    gates_shared: bool = False
+
+
+@dataclass(frozen=True)
+class Traits:
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    slides: bool = False  # in the layers that `layer_types` names, or else in all
+    norms_outputs: bool = False  # of attention and the MLP, before they join the residual
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    score_scale: float | None = None
+    score_softcap: float | None = None
+    logit_softcap: float | None = None
+    experts: Experts | None = None
+    renames: Renames = ()
+
+
+def _gemma(config: Any, **more: Any) -> Traits:
+    return Traits(
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        slides=True,
+        norms_outputs=True,
+        norm_offset=1.0,
+        embedding_scale=config.hidden_size**0.5,
+        score_scale=config.query_pre_attn_scalar**-0.5,
+        logit_softcap=config.final_logit_softcapping,
+        **more,
+    )
+
+
+def _qwen3(config: Any, **more: Any) -> Traits:
+    return Traits(config.attention_bias, config.attention_bias, qk_norm=True, slides=True, **more)
+
+
+def _qwen_experts(config: Any, **more: Any) -> Experts | None:
+    step = config.decoder_sparse_step
+    layers = {*range(step - 1, config.num_hidden_layers, step)} - {*config.mlp_only_layers}
+    shape = (config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
+    return Experts(*shape, config.norm_topk_prob, layers, **more) if config.num_experts else None
+
+
+def _qwen2_moe(config: Any) -> Traits:
+    width = config.shared_expert_intermediate_size
+    experts = _qwen_experts(config, shared_width=width, gates_shared=True)
+    return Traits(config.qkv_bias, slides=True, experts=experts)
+
+
+def _mixtral(config: Any) -> Traits:
+    shape = (config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+    return Traits(
+        slides=True,
+        experts=Experts(*shape, True, range(config.num_hidden_layers)),
+        renames=((r"\.block_sparse_moe\.", ".mlp."), *NUMBERED_EXPERTS),
+    )
+
+
+def _xverse(config: Any) -> Traits:
+    """The dense and the sparse models have one model type."""
+    if not getattr(config, "num_experts", None):
+        return Traits()
+    width, layers = config.intermediate_size, range(config.num_hidden_layers)
+    shared_width = width * (getattr(config, "num_shared_experts", None) or 0)
+    shape = (config.num_experts, config.moe_top_k, width)
+    return Traits(experts=Experts(*shape, True, layers, "router", "shared_experts", shared_width))
+
+
+DECODER_FAMILIES: dict[str, Callable[[Any], Traits]] = {
+    "gemma2": lambda config: _gemma(config, score_softcap=config.attn_logit_softcapping),
+    "gemma3_text": lambda config: _gemma(config, qk_norm=True),
+    "llama": lambda config: Traits(config.attention_bias, config.attention_bias, config.mlp_bias),
+    "ministral": lambda config: Traits(slides=True),
+    "mistral": lambda config: Traits(slides=True),
+    "mixtral": _mixtral,
+    "phi3": lambda config: Traits(slides=True),
+    "qwen2": lambda config: Traits(qkv_bias=True, slides=True),
+    "qwen2_5_vl_text": lambda config: Traits(qkv_bias=True, slides=True),
+    "qwen2_moe": _qwen2_moe,
+    "qwen2_vl_text": lambda config: Traits(qkv_bias=True, slides=True),
+    "qwen3": _qwen3,
+    "qwen3_moe": lambda config: _qwen3(config, experts=_qwen_experts(config)),
+    "xverse": _xverse,
+}

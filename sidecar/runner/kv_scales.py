@@ -1,0 +1,69 @@
+"""The scales of an 8-bit KV cache: read from a file, or measured whenever the weights change."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.matrix import largest
+from sidecar.kernels.twins.attention import attend_alone
+from sidecar.models.borrowed import BorrowedDecoder
+from sidecar.models.decoder import Decoder
+from sidecar.models.tokens import Tokens
+
+_TRIAL_TOKENS = 128
+# For what real text has beyond the trial. As the values are floats, it costs them no precision.
+_HEADROOM = 16
+
+
+class _CacheScales(msgspec.Struct):
+    dtype: Literal["float8_e4m3fn", "float8_e5m2"]
+    scaling_factor: dict[int, dict[int, Annotated[float, msgspec.Meta(gt=1e-30, lt=1e30)]]]
+
+
+class _ScalesFile(msgspec.Struct):
+    kv_cache: _CacheScales
+
+
+def read_scales(path: str, num_layers: int, dtype: torch.dtype) -> tuple[float, ...]:
+    """From SGLang's file: for each rank, a factor for each layer."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        found = msgspec.json.decode(text, type=_ScalesFile).kv_cache
+    except (OSError, ValueError, msgspec.DecodeError) as problem:
+        raise ConfigError(f"cannot read quantization_param_path: {problem}") from None
+    if getattr(torch, found.dtype) != dtype:
+        raise ConfigError(f"quantization_param_path is for {found.dtype}, not {dtype}")
+    factors = found.scaling_factor
+    if [*factors] != [0] or sorted(factors[0]) != [*range(num_layers)]:
+        raise ConfigError(
+            f"quantization_param_path must have rank 0 alone, with layers 0 to {num_layers - 1}"
+        )
+    return tuple(factors[0][layer] for layer in range(num_layers))
+
+
+@torch.inference_mode()
+def measure_scales(
+    model: Decoder | BorrowedDecoder, dtype: torch.dtype, length: int
+) -> torch.Tensor:
+    """`[layer, 2]` powers of two, from a pass over fixed tokens, so the weights decide them."""
+    spec, like = model.spec, model.weights[next(iter(model.weights))]
+    positions = torch.arange(min(_TRIAL_TOKENS, length), dtype=torch.int32, device=like.device)
+    ids = positions.long() * 7919 % min(spec.vocab_size, 30_000)  # common tokens come first
+    first: Any = getattr(spec.hf_config.get_text_config(), "bos_token_id", None)
+    ids[0] = first if first in range(spec.vocab_size) else 0
+    # The second page, since the first slots are those of padding.
+    kv = like.new_zeros(2, 2, spec.num_kv_heads, _TRIAL_TOKENS, spec.head_dim)
+    caches = [spec.cache(layer, kv) for layer in range(spec.num_layers)]
+    peaks = []
+
+    def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        peaks.append(kv.abs().flatten(1).amax(1))
+        return attend_alone(q, cache._replace(kv=kv[:, 1:]))
+
+    model.forward(model.embed(ids), Tokens(positions, positions + _TRIAL_TOKENS, caches, attend))
+    peak = torch.stack(peaks).float().nan_to_num(1, 1).clamp_min(2**-20)
+    return 2 ** (peak * (_HEADROOM / largest(dtype))).log2().ceil()

@@ -1,0 +1,53 @@
+"""How few bits the weights and the KV cache are kept in."""
+
+from typing import NamedTuple
+
+import torch
+
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError
+from sidecar.kernels.matrix import Scheme
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec
+from sidecar.runner.kv_scales import read_scales
+
+_FP8, _INT8 = torch.float8_e4m3fn, torch.int8
+_QUANTIZATIONS = {"fp8": Scheme(_FP8, True), "w8a8_int8": Scheme(_INT8, True)}
+_TORCHAO_CONFIGS = {
+    "int8wo": Scheme(_INT8),
+    "int8dq": Scheme(_INT8, True),
+    "fp8wo": Scheme(_FP8),
+    "fp8dq-per_row": Scheme(_FP8, True),
+    **{f"int4wo-{group}": Scheme(torch.uint8, group=group) for group in (32, 64, 128, 256)},
+}
+_KV_DTYPES = {"fp8_e4m3": _FP8, "fp8_e5m2": torch.float8_e5m2}
+
+
+class Precision(NamedTuple):
+    scheme: Scheme | None  # of the layers' projections
+    kv_dtype: torch.dtype
+    kv_scales: tuple[float, ...] | None  # for each layer, if they are not to be measured
+
+
+def settle_precision(
+    config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype
+) -> Precision:
+    scheme = _QUANTIZATIONS.get(config.quantization or "")
+    if name := config.torchao_config:
+        if name not in _TORCHAO_CONFIGS:
+            why = "; it would make a token's result depend on its batch" * ("per_tensor" in name)
+            raise ConfigError(
+                f"torchao_config {name!r:.40} is not one of {', '.join(_TORCHAO_CONFIGS)}{why}"
+            )
+        scheme = _TORCHAO_CONFIGS[name]
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+    if scheme and scheme.storage == _FP8 and is_old:
+        raise ConfigError('fp8 weights need Ada, Hopper or later; use quantization="w8a8_int8"')
+    if config.kv_cache_dtype == "auto":
+        return Precision(scheme, dtype, None)
+    if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
+        raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
+    kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
+    return Precision(
+        scheme, kv_dtype, read_scales(path, spec.num_layers, kv_dtype) if path else None
+    )

@@ -1,0 +1,27 @@
+import torch
+
+from sidecar.kernels.matrix import Matrix, Scheme, quantize
+
+SCHEMES = {
+    "fp8": Scheme(torch.float8_e4m3fn, quantizes_inputs=True),
+    "int8": Scheme(torch.int8, quantizes_inputs=True),
+    "fp8-weights": Scheme(torch.float8_e4m3fn),
+    "int8-weights": Scheme(torch.int8),
+    "int4-weights": Scheme(torch.uint8, group=32),
+}
+
+
+def quantized(weight, scheme, bias=None):
+    if scheme is None:
+        return Matrix(weight, bias)
+    values, scales = quantize(weight, SCHEMES[scheme])
+    return Matrix(values, bias, scales, SCHEMES[scheme])
+
+
+def on_grid(x):
+    """Rows of one size each, which every scheme holds exactly."""
+    return x.sign() * x[:, :1].abs()
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()

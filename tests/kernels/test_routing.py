@@ -1,0 +1,89 @@
+"""The kernels for experts and for adapters."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+from sidecar.kernels.adapters import add_adapters
+from sidecar.kernels.experts import mix_experts
+from sidecar.kernels.routing import Factors, Mixture, plan_adapters
+from sidecar.kernels.twins import layers as twins
+from tests.kernels.matrices import quantized, relative_error
+
+
+def make_mixture(target, experts, choices, hidden, width, scheme=None):
+    gate_up = target.randn(experts, 2 * width, hidden) / hidden**0.5
+    down = target.randn(experts, hidden, width) / width**0.5
+    router = target.randn(experts, hidden) / hidden**0.5
+    matrices = (quantized(each, scheme) for each in (gate_up, down))
+    return Mixture(router, *matrices, choices, normalizes=experts > 5, activation="silu")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "choices", "hidden", "width", "scheme"),
+    [
+        (1, 12, 3, 64, 32, None),
+        (40, 5, 2, 72, 40, None),
+        (150, 2, 2, 64, 64, None),
+        (9, 6, 2, 64, 32, "int8"),
+        (9, 6, 2, 64, 32, "fp8"),
+        (9, 6, 2, 64, 32, "int4-weights"),
+    ],
+)
+def test_experts(target, tokens, experts, choices, hidden, width, scheme):
+    mixture = make_mixture(target, experts, choices, hidden, width, scheme)
+    x, slots = target.randn(tokens, hidden), target.ints(16 + torch.randperm(tokens))
+    records = torch.zeros(2, 16 + tokens, 3, choices, dtype=torch.int16, device=target.device)
+    out = mix_experts(x, mixture, slots, records[0, :, 1])
+    expected = twins.mix_experts(x, mixture, slots, records[1, :, 1])
+    assert torch.equal(*records)
+    if scheme in ("int8", "fp8"):  # a last bit may move an input to the next step
+        assert relative_error(out, expected) < (0.08 if scheme == "fp8" else 0.015)
+    else:
+        target.assert_close(out, expected)
+
+
+def test_padding_and_nan_leave_the_other_tokens_alone(target):
+    mixture, x = make_mixture(target, 6, 3, 64, 32), target.randn(20, 64)
+    slots = target.ints([0] * 2 + [*range(16, 34)])
+    expected = twins.mix_experts(x, mixture, slots, None)
+    x[:6] = torch.nan
+    out = mix_experts(x, mixture, slots, None)
+    target.assert_close(out[:, 6:], expected[:, 6:])
+    assert out[:, 2:6].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "widths", "rank"),
+    [(5, 48, (40, 8, 8), 16), (70, 1024, (300, 300), 32), (1030, 64, (64,), 128)],
+)
+def test_adapters(target, tokens, inputs, widths, rank):
+    token_slots = np.random.default_rng(0).choice([-1, 0, 2], tokens)
+    tiles = target.ints(plan_adapters(token_slots, tokens, 3))
+    down = target.randn(3, len(widths) * rank, inputs) / inputs**0.5
+    factors = Factors(down, target.randn(3, sum(widths), rank) / rank**0.5, widths)
+    factors.down[1] = factors.up[1] = torch.nan  # an empty slot holds garbage
+    x, parts = target.randn(tokens, inputs), target.randn(2, tokens, sum(widths))
+    expected, twin_parts = parts.double(), parts.clone()
+    for token, slot in enumerate(token_slots):
+        if slot >= 0:
+            up = torch.block_diag(*factors.up[slot].double().split(widths))
+            expected[0, token] += up @ down[slot].double() @ x[token].double()
+    add_adapters(parts, x, factors, tiles)
+    twins.add_adapters(twin_parts, x, factors, tiles)
+    target.assert_close(parts, expected)
+    assert relative_error(twin_parts, expected) < (1e-6 if x.itemsize == 4 else 6e-3)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(-1, 3), st.integers(1, 400)), max_size=9), st.integers(1, 9))
+def test_a_plan_of_adapters_has_each_token_once_in_a_fixed_shape(runs, padding):
+    slots = np.array([slot for slot, count in runs for _ in range(count)], np.int64)
+    tiles = plan_adapters(slots, len(slots) + padding, 4)
+    assert tiles.shape == plan_adapters(slots[:0], len(slots) + padding, 4).shape
+    planned = [(token, row[0]) for row in tiles.tolist() for token in row[1:] if token >= 0]
+    assert sorted(planned) == [each for each in enumerate(slots.tolist()) if each[1] >= 0]
