@@ -1,7 +1,6 @@
 """A GRPO rollout in-process and as separate HTTP requests, and weight updates over CUDA IPC.
 
-The weights are random, in bf16. 64 prompts of 512 tokens are sampled 8 times each, and answer
-lengths are log-normal, with a median of 400 tokens and at most 2,048.
+The weights are random, in bf16. The work is `sidecar bench`'s `grpo`.
 """
 
 import argparse
@@ -12,36 +11,28 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import transformers
 
 import sidecar
-
-_Requests = list[tuple[list[int], dict[str, Any]]]
-
-
-def draw_requests(seed: int, longest: int = 2048) -> _Requests:
-    rng = np.random.default_rng(seed)
-    prompts = rng.integers(1000, 100_000, (64, 512)).tolist()
-    lengths = (400 * rng.lognormal(0, 0.7, 64 * 8)).clip(8, longest).astype(int).tolist()
-    return [
-        (prompts[index // 8], {"max_new_tokens": length, "ignore_eos": True})
-        for index, length in enumerate(lengths)
-    ]
+from sidecar.bench.workloads import Request, parse_workload
 
 
-def in_one_call(engine: Any, requests: _Requests) -> list[Any]:
-    prompts, params = zip(*requests, strict=True)
+def draw_requests(seed: int, longest: int = 2048) -> list[Request]:
+    return parse_workload(f"grpo:max_tokens={longest}").draw(151_936, seed)
+
+
+def in_one_call(engine: Any, requests: list[Request]) -> list[Any]:
+    prompts, params, _ = zip(*requests, strict=True)
     return engine.generate(None, params, prompts, return_logprob=True)
 
 
-def one_by_one(engine: Any, requests: _Requests) -> list[Any]:
+def one_by_one(engine: Any, requests: list[Request]) -> list[Any]:
     async def send_all() -> list[Any]:
         calls = (
             engine.async_generate(None, params, ids, return_logprob=True)
-            for ids, params in requests
+            for ids, params, _ in requests
         )
         return await asyncio.gather(*calls)
 
@@ -57,7 +48,7 @@ def time_rollouts(name: str, engine: Any, send: Callable[..., list[Any]], runs: 
         replies = send(engine, requests)
         times.append(time.perf_counter() - started)
         lengths = [len(reply["meta_info"]["output_token_logprobs"]) for reply in replies]
-        assert lengths == [params["max_new_tokens"] for _, params in requests]
+        assert lengths == [params["max_new_tokens"] for _, params, _ in requests]
     print(f"{name}: {', '.join(f'{each:.2f}' for each in times)} s")
     return statistics.median(times)
 

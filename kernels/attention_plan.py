@@ -42,7 +42,7 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
 
 
 def decode_tiling(
-    group: int, dim: int, itemsize: int, kv_heads: int, multiprocessors: int
+    group: int, dim: int, itemsize: int, kv_itemsize: int, kv_heads: int, multiprocessors: int
 ) -> Tiling:
     is_small = dim <= 128 and itemsize == 2
     narrow = max(16, _next_power_of_2(group))
@@ -50,6 +50,8 @@ def decode_tiling(
     keys, warps, stages = (64, 4, 2) if is_small else (32, 4, 1)
     if is_small and dim <= 64:  # one warp needs no barriers, and such a tile fits its registers
         keys, warps = 32, 1
+    elif is_small and kv_itemsize == 1:
+        keys, warps, stages = 32, 1, 5
     target_items = max(4 * multiprocessors // kv_heads, 1)
     return Tiling(group, narrow, wide, keys, warps, stages, target_items)
 

@@ -27,6 +27,12 @@ def narrow(x, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def to_e4m3(x):
+    """For GPUs that have the type. The interpreter's own cast drops the carry of a rounding."""
+    return narrow(x, "e4m3").to(tl.float8e4nv, bitcast=True) if _IS_INTERPRETED else x
+
+
+@triton.jit
 def _on_two_pairs(CODE: tl.constexpr, pairs):
     return tl.inline_asm_elementwise(CODE, "=r,r", [pairs], tl.int16, True, 2)
 

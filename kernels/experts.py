@@ -84,8 +84,8 @@ def _expert_product(
 
 
 def tile_tokens(num_pairs: int, num_experts: int) -> int:
-    """Twice an even share, as routing is uneven and an expert's second tile reads it again."""
-    return min(max(triton.next_power_of_2(2 * num_pairs // num_experts), 16), 128)
+    """Four even shares, as routing is uneven and an expert's second tile reads it again."""
+    return min(max(triton.next_power_of_2(4 * num_pairs // num_experts), 16), 128)
 
 
 def mix_experts(

@@ -22,7 +22,6 @@ from sidecar.kernels.product import (
     prefetch_band,
 )
 
-MAX_ROWS = 64
 _BAND = 64  # the least that Hopper's matrix instruction takes
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
@@ -69,7 +68,7 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
     """For few rows: about a program for each multiprocessor, as a second wave would be slow."""
     (rows, inputs), (bands, rest) = x.shape, divmod(matrix.outputs >> is_gated, _BAND)
     chip, longest = _hopper_multiprocessors(x), 256 // matrix.values.element_size()
-    if rows > MAX_ROWS or rest or inputs % longest or group_of(matrix) or not chip:
+    if not (chip and _are_few(x)) or rest or inputs % longest or group_of(matrix):
         return None
     splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * chip and inputs % (longest * n) == 0]
     parts = 1 if is_gated else max(splits, default=1)
@@ -81,6 +80,10 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
         if stages >= 3 and 3 * bands * parts >= chip:
             return Tiling(_BAND, tokens, depth, stages, parts)
     return None
+
+
+def _are_few(x: torch.Tensor) -> bool:
+    return len(x) <= (128 if x.element_size() == 1 else 64)
 
 
 def _hopper_multiprocessors(x: torch.Tensor) -> int:
@@ -102,7 +105,7 @@ def _multiply(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Ten
     _product[triton.cdiv(outputs, tiling.band), tiling.parts, triton.cdiv(rows, tiling.tokens)](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
-        "evict_first" if rows <= MAX_ROWS else "",
+        "evict_first" if _are_few(x) else "",
         num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
     )  # fmt: skip
     return out

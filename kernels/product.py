@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import gated
+from sidecar.kernels.eight_bits import to_e4m3
 from sidecar.kernels.matrix import Matrix, largest
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 
@@ -117,8 +118,7 @@ def _quantize_rows(
     # NaN has no int8, and a maximum skips it. An infinite scale brings it back.
     scale = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), float("inf"))) / LARGEST, 1e-30)
     x *= 1 / scale
-    if out_ptr.dtype.element_ty == tl.int8:
-        x = tl.floor(x + 0.5)
+    x = tl.floor(x + 0.5) if out_ptr.dtype.element_ty == tl.int8 else to_e4m3(x)
     tl.store(out_ptr + cells, x, columns < WIDTH)
     tl.store(scales_ptr + tl.program_id(0), scale)
 

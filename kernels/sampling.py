@@ -115,7 +115,9 @@ def _sample(
         if tl.load(settings_ptr + TEMPERATURE) == 0:
             chunk = tl.argmax(tops, 0)
             _, logits = read_chunk(source, chunk, VOCAB)
-            token = chunk * CHUNK + tl.argmax(logits, 0)
+            # No argmax: Triton 3.6 lets a reshape reorder its values if a reduction comes next.
+            is_top = logits == tl.max(logits)
+            token = chunk * CHUNK + tl.min(tl.where(is_top, tl.arange(0, CHUNK), CHUNK))
         else:
             top_k, top_p = tl.load(settings_ptr + TOP_K), tl.load(settings_ptr + TOP_P)
             least = tl.full([], LOWEST, tl.float32)

@@ -16,6 +16,7 @@ from sidecar.bench.serving import token_gaps
 from sidecar.bench.workloads import WORKLOADS, arrival_times
 from sidecar.cli import main
 from tests.server.threaded import ThreadedServer
+from tests.test_experts import routes_of
 
 SMALL = "prompts=2,samples=3,prompt_tokens=20,median_tokens=16,max_tokens=24"
 GRPO = f"grpo:{SMALL}"
@@ -43,10 +44,12 @@ def bench(command, tiny):
 def test_the_roofline_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
-        intermediate_size=8, vocab_size=10,
+        intermediate_size=8, vocab_size=10, model_type="mistral",
     )  # fmt: skip
-    shape = Shape.of(config, torch.bfloat16)
-    assert shape == Shape(16 + 8 + 8 + 16 + 3 * 32, 40, attention_flop=16, kv_bytes=8, itemsize=2)
+    shape = Shape.of(config, torch.bfloat16, {})
+    assert shape == Shape(
+        16 + 8 + 8 + 16 + 3 * 32, 0, 0, 40, 16, 8, 2, layer_itemsize=2, layer_flop=2
+    )
     roofline = Roofline(shape, bytes_per_s=100, flop_per_s=200)
     prompts, lengths = [[1, 2, 3], [1, 2, 3], [1, 9]], [2, 3, 2]
     prefill = (
@@ -59,6 +62,58 @@ def test_the_roofline_is_that_worked_by_hand():
     assert late == pytest.approx(50 + 368 / 100 + (368 + 8 * 3) / 100, rel=1e-12)
     only_memory = Roofline(shape, 1, np.inf).seconds(prompts, lengths)
     assert only_memory == 368 + (368 + 8 * (4 + 3)) + (368 + 8 * 5)
+
+
+def test_the_floor_of_experts_in_8_bits_is_that_worked_by_hand():
+    config = SimpleNamespace(
+        num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
+        intermediate_size=8, vocab_size=10, model_type="mixtral", num_local_experts=5,
+        num_experts_per_tok=2,
+    )  # fmt: skip
+    shape = Shape.of(config, torch.bfloat16, {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"})
+    always, expert, work = 48 + 20, 96, ([[1], [2]], [3, 2], np.array([3, 2]))
+    reads = 3 * (always + 80) + expert * (2 + 3 + 2) + 4 * (4 + 3)
+    assert Roofline(shape, 1, np.inf).seconds(*work) == reads
+    operations = 5 * (always + 2 * expert) + 3 * 80 + 16 * (0.5 + 0.5 + 4 + 3)
+    assert Roofline(shape, np.inf, 1).seconds(*work) == operations
+
+
+def test_the_floor_counts_the_experts_that_the_engine_chose(bench, tinies, monkeypatch):
+    generate, seconds, seen = sidecar.Engine.generate, Roofline.seconds, {}
+
+    def routed(engine, **arguments):
+        seen["replies"] = generate(engine, **arguments, return_routed_experts=True)
+        return seen["replies"]
+
+    monkeypatch.setattr(sidecar.Engine, "generate", routed)
+    monkeypatch.setattr(Roofline, "seconds", lambda *a: seen.update(counts=a[3]) or seconds(*a))
+    flags = ["--model-path", tinies("qwen3-moe").path, "--set", "enable_return_routed_experts=true"]
+    bench("rollout", "--workload", GRPO, *flags)
+    routes = [routes_of(reply)[20:] for reply in seen["replies"]]
+    steps = [[each[step] for each in routes if step < len(each)] for step in range(23)]
+    expected = [sum(len({*row}) for row in np.hstack(step)) for step in steps if step]
+    assert seen["counts"].tolist() == expected
+
+
+def test_adapters_must_be_applied(bench, monkeypatch):
+    (row,) = bench("rollout", "--workload", GRPO, "--loras", 2)
+    assert row["gap"] < 1e-4
+    generate = sidecar.Engine.generate
+
+    def swapped(engine, lora_path, **rest):
+        return generate(engine, lora_path=lora_path[::-1], **rest)
+
+    monkeypatch.setattr(sidecar.Engine, "generate", swapped)
+    with pytest.raises(SystemExit, match="nats from the trainer's"):
+        bench("rollout", "--workload", GRPO, "--loras", 2)
+
+
+def test_a_quantized_engine_may_be_far_from_the_trainer_but_not_unrelated(bench, monkeypatch):
+    flags = ["rollout", "--workload", GRPO, "--set", "torchao_config=int4wo-32"]
+    assert bench(*flags)[0]["gap"] > 0.05
+    monkeypatch.setattr(sidecar.Engine, "update_weights_from_tensor", lambda *_: (True, ""))
+    with pytest.raises(SystemExit, match="nats from the trainer's"):
+        bench(*flags)
 
 
 def test_workloads_and_arrivals_have_their_distributions():

@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from sidecar.runner.graphs import Graphs
-from tests.tiny import GREEDY, assert_idle, random_prompt
+from tests.tiny import GREEDY, Tiny, assert_idle, random_prompt, with_adapter
 
 pytestmark = pytest.mark.gpu
 
 WIDE_HEADS = {"head_dim": 128, "initializer_range": 0.08}
+WIDE_LAYERS = {
+    "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128,
+    "initializer_range": 0.015,
+}  # fmt: skip
 SYSTEM = random_prompt(37)
 PROMPTS = [SYSTEM + random_prompt(length, seed=length) for length in (1, 11, 60, 200)] + [[5]]
 
@@ -69,18 +73,61 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
 @pytest.mark.parametrize("disable_cuda_graph", [False, True])
 def test_overlapping_kernels_are_right_and_repeat_exactly(start, tinies, disable_cuda_graph):
     """The model is wide enough for the products of few rows. A race would not repeat."""
-    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8}
-    tiny = tinies("llama-biased", **shape, head_dim=128, initializer_range=0.015)
+    tiny = tinies("llama-biased", **WIDE_LAYERS)
     engine = start(
         tiny, dtype="bfloat16", max_running_requests=64, disable_cuda_graph=disable_cuda_graph
     )
     check_rollout(engine, tiny)
+    assert_repeats(engine)
+
+
+@pytest.mark.parametrize(
+    ("family", "arguments"),
+    [
+        ("qwen2-moe", {}),
+        ("qwen3-moe", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+        ("qwen3", {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"}),
+        ("qwen3", {"quantization": "w8a8_int8"}),
+        ("qwen3", {"torchao_config": "int4wo-128"}),
+        ("qwen3", {"enable_lora": True}),
+        ("gemma2", {}),
+        ("gemma3", {"attention_backend": "flashinfer"}),
+        ("stablelm", {}),
+    ],
+)
+def test_each_kernel_path_is_as_near_to_transformers_as_its_twins(
+    start, start_on_cpu, tinies, family, arguments
+):
+    tiny = judge = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256)
+    pytest.importorskip(arguments.get("attention_backend", "triton"))
+    arguments = arguments | {"dtype": "bfloat16"}
+    engines = [
+        start(tiny, **arguments),
+        start_on_cpu(tiny, **arguments | {"attention_backend": None}),
+    ]
+    named = {"lora_path": "a"} if "enable_lora" in arguments else {}
+    if named:
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(r=16, lora_alpha=2, target_modules="all-linear")
+        judge = Tiny(with_adapter(tiny.model, config), None)
+        for engine in engines:
+            tensors = peft.get_peft_model_state_dict(judge.model)
+            engine.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
+    params, gaps = {"n": 3, "max_new_tokens": 40, "ignore_eos": True}, []
+    for engine in engines:
+        replies = engine.generate(None, params, PROMPTS, return_logprob=True, **named)
+        gaps.append(torch.cat([judge.gaps(reply) for reply in replies]).mean())
+    assert gaps[0] < 1.3 * gaps[1]
+    assert_repeats(engines[0], **named)
+
+
+def assert_repeats(engine, **named):
     runs = set()
     for _ in range(4):
         # The order of the free pages decides that of the rows, and so their rounding.
         engine._backend.core.call(lambda core: core.scheduler.resize(core.replica.num_pages))
         params = {"n": 5, "sampling_seed": 1, "max_new_tokens": 100, "ignore_eos": True}
-        replies = engine.generate(None, params, PROMPTS, return_logprob=True)
+        replies = engine.generate(None, params, PROMPTS, return_logprob=True, **named)
         runs.add(str([reply["meta_info"]["output_token_logprobs"] for reply in replies]))
     assert len(runs) == 1
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import sidecar
 from tests.tiny import GREEDY, Tiny, random_prompt
@@ -14,9 +15,12 @@ PROMPTS = [random_prompt(45), random_prompt(20, seed=1)]
 SAMPLED = {"n": 3, "max_new_tokens": 20, "ignore_eos": True}
 
 
+def sample(engine):
+    return engine.generate(None, SAMPLED, PROMPTS, return_logprob=True)
+
+
 def mean_gap(engine, tiny):
-    replies = engine.generate(None, SAMPLED, PROMPTS, return_logprob=True)
-    return torch.cat([tiny.gaps(reply) for reply in replies]).mean().item()
+    return torch.cat([tiny.gaps(reply) for reply in sample(engine)]).mean().item()
 
 
 def round_rows(x, form):
@@ -32,11 +36,15 @@ def round_rows(x, form):
     return (steps * scale).float()
 
 
-def rounded(tiny, form, rounds_inputs):
-    model = copy.deepcopy(tiny.model)
-    for name, parameter in model.model.layers.named_parameters():
+def rounded(engine, tiny, form, rounds_inputs):
+    """transformers with the engine's weights, which are the formula's but for a rare tie."""
+    model, num_ties = copy.deepcopy(tiny.model), 0
+    for name, parameter in model.named_parameters():
         if "_proj" in name and parameter.ndim > 1:
-            parameter.data = round_rows(parameter.data, form)
+            held = torch.tensor(engine.get_weights_by_name(name, len(parameter)))
+            num_ties += ((held - round_rows(parameter.data, form)).abs() > 1e-6).sum()
+            parameter.data = held
+    assert num_ties < 10
     for module in model.model.layers.modules():
         if rounds_inputs and isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0], form))
@@ -63,11 +71,9 @@ def test_weights_are_quantized_anew_in_each_update(
     for step in range(2):
         # A last bit may move an input to its next step, so the two differ by part of the rounding.
         limit = 0.6 * mean_gap(engine, tiny) if rounds_inputs else 1e-4
-        assert mean_gap(engine, rounded(tiny, form, rounds_inputs)) < limit
+        assert mean_gap(engine, rounded(engine, tiny, form, rounds_inputs)) < limit
         assert engine.verify_weights(tiny.model) == []
         name = "model.layers.1.self_attn.k_proj.weight"
-        rows = round_rows(tiny.model.get_parameter(name)[:3], form)
-        torch.testing.assert_close(torch.tensor(engine.get_weights_by_name(name, 3)), rows)
         tiny = tiny.trained(step)
         assert name in engine.verify_weights(tiny.model)
         with engine.handover(tiny.model):
@@ -83,16 +89,39 @@ def with_values_times(tiny, factor):
     return model
 
 
-@pytest.mark.parametrize(("kind", "most"), [("fp8_e4m3", 0.012), ("fp8_e5m2", 0.024)])
+class RoundingCache(transformers.DynamicCache):
+    """Keeps as many bits of each value as the format does, with no limit to the exponent."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.steps = 2 ** (int(kind[-1]) + 1)
+
+    def update(self, keys, values, *more, **named):
+        parts = (torch.frexp(each) for each in (keys, values))
+        rounded = (torch.ldexp((m * self.steps).round() / self.steps, e) for m, e in parts)
+        return super().update(*rounded, *more, **named)
+
+
+def is_explained_by_rounding(replies, tiny, kind="fp8_e4m3"):
+    """Whether most of the gap goes away when transformers rounds its KV as well."""
+    rounding = copy.copy(tiny)
+    rounding.logits = torch.no_grad()(
+        lambda ids: tiny.model(torch.tensor([ids]), None, None, RoundingCache(kind)).logits[0]
+    )
+    left, whole = (torch.cat([*map(each.gaps, replies)]).mean() for each in (rounding, tiny))
+    return left < 0.25 * whole
+
+
+@pytest.mark.parametrize("kind", ["fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("family", ["llama", "stablelm"])
-def test_the_scales_of_kv_follow_the_weights(start, tinies, family, kind, most):
+def test_the_scales_of_kv_follow_the_weights(start, tinies, family, kind):
     tiny = tinies(family, **SHAPE, use_qkv_bias=False)
     engine = start(tiny, kv_cache_dtype=kind, enable_memory_saver=True)
-    assert 1e-4 < mean_gap(engine, tiny) < most
+    assert is_explained_by_rounding(sample(engine), tiny, kind)
     for factor in (2.0**20, 2.0**-24):
         with engine.handover(with_values_times(tiny, factor)):
             pass
-        assert mean_gap(engine, tiny) < most
+        assert is_explained_by_rounding(sample(engine), tiny, kind)
 
 
 def test_kv_that_was_kept_in_place_is_computed_again_under_other_scales(start, tinies):
@@ -110,7 +139,7 @@ def test_kv_that_was_kept_in_place_is_computed_again_under_other_scales(start, t
     engine.continue_generation()
     *_, reply = stream
     assert reply["meta_info"]["num_retractions"] == 1
-    assert tiny.gaps(reply).mean() < 0.012
+    assert is_explained_by_rounding([reply], tiny)
 
 
 def scales_file(folder, factors, dtype="float8_e4m3fn", prefix=""):
@@ -121,10 +150,10 @@ def scales_file(folder, factors, dtype="float8_e4m3fn", prefix=""):
 
 def test_scales_from_a_file_take_effect(start, tinies, tmp_path):
     tiny = tinies("llama", **SHAPE)
-    fitting = scales_file(tmp_path, {0: {0: 0.03, 1: 0.02}}, prefix="\ufeff")
-    assert mean_gap(start(tiny, **fitting), tiny) < 0.012
-    saturating = scales_file(tmp_path, {0: {0: 0.03, 1: 1e-5}})
-    assert mean_gap(start(tiny, **saturating), tiny) > 0.05
+    fitting = scales_file(tmp_path, {0: {0: 2**-5, 1: 2**-6}}, prefix="\ufeff")
+    assert is_explained_by_rounding(sample(start(tiny, **fitting)), tiny)
+    saturating = scales_file(tmp_path, {0: {0: 2**-5, 1: 1e-5}})
+    assert not is_explained_by_rounding(sample(start(tiny, **saturating)), tiny)
 
 
 @pytest.mark.parametrize(

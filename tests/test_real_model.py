@@ -58,6 +58,14 @@ def test_text_and_its_end_equal_those_of_transformers_generate(start_on_cpu, smo
     assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": 2}
 
 
+def test_gpt2_equals_transformers(start_on_cpu):
+    name = "openai-community/gpt2"
+    gpt2 = Tiny(transformers.AutoModelForCausalLM.from_pretrained(name).eval(), name)
+    engine = start_on_cpu(gpt2, chunked_prefill_size=19)
+    for reply in engine.generate(QUESTIONS, GREEDY, return_logprob=True):
+        gpt2.assert_greedy(reply, tolerance=1e-3)
+
+
 def test_a_split_that_the_tokenizer_would_not_make_passes_through_turns(start_on_cpu, smol):
     engine = start_on_cpu(smol)
     tokenizer = engine.get_tokenizer()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from sidecar.bench.adapters import RandomAdapters
 from sidecar.bench.workloads import Request
 from sidecar.errors import SidecarError
 
@@ -28,7 +29,7 @@ def tokens_of(reply: Any) -> list[int]:
 
 def check_endings(requests: Sequence[Request], replies: Sequence[Any], eos_ids: set[int]) -> None:
     require(len(replies) == len(requests), f"{len(requests)} requests got {len(replies)} replies")
-    for index, ((_, params), reply) in enumerate(zip(requests, replies, strict=True)):
+    for index, ((_, params, _), reply) in enumerate(zip(requests, replies, strict=True)):
         tokens, stops = tokens_of(reply), set(params.get("stop_token_ids") or ())
         stops |= set() if params.get("ignore_eos") else eos_ids
         # A server may know of stops that the config lacks.
@@ -42,7 +43,13 @@ def check_endings(requests: Sequence[Request], replies: Sequence[Any], eos_ids: 
         )
 
 
-def logprob_gap(trainer: Any, requests: Sequence[Request], replies: Sequence[Any]) -> float:
+def logprob_gap(
+    trainer: Any,
+    adapters: RandomAdapters,
+    requests: Sequence[Request],
+    replies: Sequence[Any],
+    is_quantized: bool,
+) -> float:
     """The mean distance from the trainer's logprobs, if the tokens are samples of its model."""
     params, answers = requests[0].params, [tokens_of(reply) for reply in replies]
     longest = max(range(len(answers)), key=lambda index: len(answers[index]))
@@ -52,13 +59,17 @@ def logprob_gap(trainer: Any, requests: Sequence[Request], replies: Sequence[Any
     scale = temperature if temperature >= 1e-6 else 1
 
     rows = [row for i in picked for row in replies[i]["meta_info"]["output_token_logprobs"]]
-    scores = [
-        _rescore(trainer, requests[i].prompt, answers[i], scale, top_k, top_p) for i in picked
-    ]
+    scores = []
+    for i in picked:
+        with adapters.applied(requests[i].adapter):
+            scores.append(_rescore(trainer, requests[i].prompt, answers[i], scale, top_k, top_p))
     chosen, entropy, cutoff = torch.cat(scores, dim=1)
-    gap = (chosen - torch.tensor([row[0] for row in rows])).abs().mean().item()
-    limit = (0.05 if trainer.dtype == torch.float32 else 0.5) / min(scale, 1)
-    require(gap < limit, f"its logprobs are {gap:.3g} nats from the trainer's")
+    claimed = torch.tensor([row[0] for row in rows])
+    gap = (chosen - claimed).abs().mean().item()
+    is_near = gap < (0.05 if trainer.dtype == torch.float32 else 0.5) / min(scale, 1)
+    # Random layers magnify rounding, so no distance tells few bits from other weights.
+    is_related = is_quantized and torch.stack([chosen, claimed]).corrcoef()[0, 1] > 0.3
+    require(is_near or is_related, f"its logprobs are {gap:.3g} nats from the trainer's")
     if not params.keys() <= _MODELLED:
         return gap
 

@@ -11,7 +11,9 @@ from sidecar.bench.workloads import WORKLOADS
 
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(required=True, dest="bench", metavar="BENCHMARK")
-    parser.set_defaults(url=None, profile=None, sampling=[], request_rate=None, prompts=None)
+    parser.set_defaults(
+        url=None, profile=None, sampling=[], request_rate=None, prompts=None, loras=None
+    )
 
     def add(name: str, summary: str) -> Callable[..., Any]:
         one = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -30,6 +32,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     flag("--workload", nargs="+", default=["grpo"], metavar="NAME[:FIELD=VALUE,...]",
          help=f"of {', '.join(WORKLOADS)}; default: grpo")  # fmt: skip
     flag("--request-rate", **rate)
+    flag("--loras", help="random adapters, which the prompts take in turn", **count)
 
     flag = add("one-batch", "time the prefill and a decode step of one batch")
     flag("--batch-size", nargs="+", default=[1, 8, 64, 512], help="default: 1 8 64 512", **count)

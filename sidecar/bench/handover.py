@@ -6,7 +6,6 @@ from statistics import median
 
 import numpy as np
 
-from sidecar.bench.audit import logprob_gap
 from sidecar.bench.clock import timed
 from sidecar.bench.rig import Figures, Rig, beside_floor
 from sidecar.bench.workloads import fixed_length, random_prompts
@@ -31,7 +30,7 @@ def measure(rig: Rig, flags: Namespace, seed: int) -> Iterator[Figures]:
         times["update_s"], _ = timed(rig.update_weights)
         times["first_token_s"], _ = timed(rig.generate, probe)
         rounds.append(times)
-        gaps.append(logprob_gap(rig.trainer, checked, rig.generate(checked)))
+        gaps.append(rig.gap(checked, rig.generate(checked)) or 0.0)
 
     floor = None
     if rig.roofline:

@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from sidecar.errors import ConfigError
-
-_DENSE_DECODERS = ("llama", "ministral", "mistral", "qwen2", "qwen3")
+from sidecar.models.traits import DECODER_FAMILIES
 
 
 class ModelSource:
@@ -25,8 +24,8 @@ class ModelSource:
             fields, _ = transformers.PreTrainedConfig.get_config_dict(path, revision=self._revision)
             overrides = arguments.get("json_model_override_args") or {}
             fields |= json.loads(overrides) if isinstance(overrides, str) else overrides
-            if (kind := fields.get("model_type")) not in _DENSE_DECODERS:
-                raise ValueError(f"model_type is {kind!r}, not one of {', '.join(_DENSE_DECODERS)}")
+            if (kind := fields.get("model_type")) not in DECODER_FAMILIES:
+                raise ValueError(f"model_type is {kind!r}, which does not run on our own layers")
             self.config: Any = transformers.AutoConfig.for_model(**fields)
         except Exception as problem:  # transformers and the Hub raise many kinds
             raise ConfigError(f"--model-path {path!r} gives no config to use: {problem}") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sidecar.bench.audit import check_endings, logprob_gap, require, tokens_of
+from sidecar.bench.audit import check_endings, require, tokens_of
 from sidecar.bench.clock import timed
 from sidecar.bench.rig import Figures, Rig, beside_floor
 from sidecar.bench.workloads import fixed_length, random_prompts
@@ -56,6 +56,6 @@ def _measure_batch(rig: Rig, flags: Namespace, seed: int, size: int) -> Figures:
         "steps": flags.steps,
         **beside_floor(best[1], prefill_floor, "prefill_"),
         **beside_floor((best[long] - best[short]) / flags.steps, step_floor, "step_"),
-        "gap": None if rig.trainer is None else logprob_gap(rig.trainer, runs[long], replies),
+        "gap": rig.gap(runs[long], replies),
         **rig.trace(flags.profile, lambda: rig.generate(runs[long])),
     }

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sidecar.bench.audit import require
+from sidecar.bench.adapters import RandomAdapters
+from sidecar.bench.audit import logprob_gap, require
 from sidecar.bench.model import ModelSource
-from sidecar.bench.roofline import Roofline
+from sidecar.bench.roofline import PRECISIONS, Roofline
 from sidecar.bench.workloads import Request
 from sidecar.errors import ConfigError
 
@@ -25,16 +26,26 @@ class Rig:
     name: str
     engine: Any
     source: ModelSource
+    adapters: RandomAdapters
     trainer: Any = None  # a server keeps its own weights, so it has none
     roofline: Roofline | None = None
     gib_before_start: float | None = None
 
     def generate(self, requests: Sequence[Request]) -> list[Any]:
+        names = [each.adapter for each in requests]
         return self.engine.generate(
             input_ids=[each.prompt for each in requests],
             sampling_params=[each.params for each in requests],
             return_logprob=True,
+            **({"lora_path": names} if any(names) else {}),
         )
+
+    def gap(self, requests: Sequence[Request], replies: Sequence[Any]) -> float | None:
+        if self.trainer is None:
+            return None
+        info = self.engine.get_server_info()
+        is_quantized = any(info.get(key) not in (None, "", "auto") for key in PRECISIONS)
+        return logprob_gap(self.trainer, self.adapters, requests, replies, is_quantized)
 
     def send_each(
         self, send: Callable[[int], Coroutine], arrivals: np.ndarray, cap: int | None = None
@@ -57,7 +68,7 @@ class Rig:
 
     def warm_up(self, requests: Sequence[Request]) -> None:
         """Compile what these requests need, and leave nothing of them in the cache."""
-        longest = max(len(prompt) + params["max_new_tokens"] for prompt, params in requests)
+        longest = max(len(prompt) + params["max_new_tokens"] for prompt, params, _ in requests)
         info = self.engine.get_server_info()
         for key in ("context_length", "max_total_num_tokens"):
             if longest > (info.get(key) or longest):

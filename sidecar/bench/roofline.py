@@ -1,6 +1,6 @@
-"""The least time that a dense decoder needs, given a device's two ceilings."""
+"""The least time that a decoder needs, given a device's two ceilings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,28 +8,52 @@ import numpy as np
 import torch
 
 from sidecar.bench.clock import timed
+from sidecar.models.traits import DECODER_FAMILIES
+from sidecar.options import parse_engine_config
+from sidecar.runner.precision import weight_scheme
+
+PRECISIONS = ("quantization", "torchao_config", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
 class Shape:
-    layer_weights: int  # in the matrices of all layers
+    layer_weights: int  # in the matrices that every token takes, in all layers
+    expert_weights: int  # in one expert
+    routes: int  # the experts that a token takes, in all layers
     head_weights: int
     attention_flop: int  # for one query and one key, in all layers
     kv_bytes: int  # for one token
     itemsize: int
+    layer_itemsize: float
+    layer_flop: int  # for one weight and one token; 8-bit products count half
 
     @classmethod
-    def of(cls, config: Any, dtype: torch.dtype) -> Self:
+    def of(cls, config: Any, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Self:
+        """`arguments` are the engine's."""
         layers, hidden = config.num_hidden_layers, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+        rows, sparse = layers * (2 * q + 2 * kv), 0
+        if experts := DECODER_FAMILIES[config.model_type](config).experts:
+            sparse = sum(layer in experts.layers for layer in range(layers))
+            rows += sparse * (experts.count + 3 * experts.shared_width)
+        given = parse_engine_config({"model_path": "-"} | {k: arguments.get(k) for k in PRECISIONS})
+        scheme = weight_scheme(given)
         return cls(
-            layer_weights=layers * hidden * (2 * q + 2 * kv + 3 * config.intermediate_size),
+            layer_weights=hidden * (rows + (layers - sparse) * 3 * config.intermediate_size),
+            expert_weights=3 * hidden * experts.width if experts else 0,
+            routes=sparse * experts.choices if experts else 0,
             head_weights=config.vocab_size * hidden,
             attention_flop=4 * layers * q,
-            kv_bytes=2 * layers * kv * dtype.itemsize,
+            kv_bytes=2 * layers * kv * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
             itemsize=dtype.itemsize,
+            layer_itemsize=(0.5 if scheme.group else 1) if scheme else dtype.itemsize,
+            layer_flop=1 if scheme and scheme.quantizes_inputs else 2,
         )
+
+    def weight_bytes(self, num_experts: Any) -> Any:
+        layers = self.layer_weights + self.expert_weights * num_experts
+        return layers * self.layer_itemsize + self.head_weights * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -38,42 +62,59 @@ class Roofline:
     bytes_per_s: float
     flop_per_s: float
 
-    def seconds(self, prompts: Sequence[list[int]], lengths: Sequence[int]) -> float:
+    def seconds(
+        self,
+        prompts: Sequence[list[int]],
+        lengths: Sequence[int],
+        experts: np.ndarray | None = None,
+    ) -> float:
         """For answers of these lengths, all begun at once, at one token a step.
 
-        A prefix that several prompts share is computed once, and read once a step.
+        A prefix that several prompts share is computed once, and read once a step. `experts` is
+        how many each decode step reads. Without it, all tokens are taken to choose the same ones.
         """
         # With the longest answers first, those still running at any step are the first few.
         order = np.argsort(lengths)[::-1]
         sizes = np.array([len(prompts[index]) for index in order], float)
         unshared = _new_tokens([prompts[index] for index in order])
-        return self._seconds(sizes, unshared, np.array(lengths)[order])
+        return self._seconds(sizes, unshared, np.array(lengths)[order], experts)
 
     def alone(self, prompt_tokens: float, length: int) -> float:
         size = np.array([prompt_tokens], float)
-        return self._seconds(size, size, np.array([length]))
+        return self._seconds(size, size, np.array([length]), None)
 
     def staggered(
-        self, prompts: Sequence[list[int]], lengths: Sequence[int], arrivals: np.ndarray
+        self,
+        prompts: Sequence[list[int]],
+        lengths: Sequence[int],
+        arrivals: np.ndarray,
+        experts: np.ndarray | None = None,
     ) -> float:
         """No sooner than if all came at once, nor than any request could end on its own."""
         each = zip(prompts, lengths, arrivals, strict=True)
         last = max(arrival + self.alone(len(prompt), length) for prompt, length, arrival in each)
-        return max(self.seconds(prompts, lengths), float(last))
+        return max(self.seconds(prompts, lengths, experts), float(last))
 
-    def _seconds(self, sizes: np.ndarray, unshared: np.ndarray, lengths: np.ndarray) -> float:
+    def _seconds(
+        self,
+        sizes: np.ndarray,
+        unshared: np.ndarray,
+        lengths: np.ndarray,
+        experts: np.ndarray | None,
+    ) -> float:
         shape = self.shape
-        weights = shape.layer_weights + shape.head_weights
-        per_token = 2 * shape.layer_weights + shape.attention_flop * (sizes - unshared / 2)
-        prefill = self._bound(weights * shape.itemsize, (unshared * per_token).sum())
+        layer_flop = shape.layer_flop * (shape.layer_weights + shape.routes * shape.expert_weights)
+        per_token = layer_flop + shape.attention_flop * (sizes - unshared / 2)
+        prefill = self._bound(shape.weight_bytes(shape.routes), (unshared * per_token).sum())
 
         steps = np.arange(1, lengths[0])
         running = np.searchsorted(-lengths, -steps)
         stored = unshared.cumsum()[running - 1] + running * steps
         attended = sizes.cumsum()[running - 1] + running * steps
         decode = self._bound(
-            weights * shape.itemsize + shape.kv_bytes * stored,
-            2.0 * weights * running + shape.attention_flop * attended,
+            shape.weight_bytes(shape.routes if experts is None else experts)
+            + shape.kv_bytes * stored,
+            (layer_flop + 2.0 * shape.head_weights) * running + shape.attention_flop * attended,
         )
         return float(prefill + decode.sum())
 

@@ -65,6 +65,7 @@ def _refuse_what_cannot_work(flags: Namespace) -> None:
             "--engine sglang", "--engine transformers", "--set", "--kv-gib", "--real-weights",
         ],
         "--engine transformers": ["handover", "serving", "--request-rate", "--profile"],
+        "--loras": ["--url", "--engine sglang", "--engine transformers"],
         "--prompts": ["--prompt-tokens"],
         "--kv-gib": ["--set max_total_tokens"],
         flags.bench: [

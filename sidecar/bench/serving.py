@@ -59,7 +59,7 @@ def token_gaps(chunks: Chunks) -> Iterator[float]:
 
 
 async def _stream(rig: Rig, requests: list[Request], index: int) -> Chunks:
-    prompt, params = requests[index]
+    prompt, params, _ = requests[index]
     chunks: Chunks = []
     sent, num_tokens, reason = perf_counter(), 0, None
     replies = await rig.engine.async_generate(input_ids=prompt, sampling_params=params, stream=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sidecar.bench import roofline
+from sidecar.bench.adapters import RandomAdapters
 from sidecar.bench.clock import timed
 from sidecar.bench.model import ModelSource
 from sidecar.bench.rig import Figures, Rig, used_gib
@@ -36,21 +37,27 @@ def connect(flags: Namespace, stack: ExitStack) -> tuple[Rig, str, Figures]:
     source = ModelSource(
         flags.model_path, {k: info[k] for k in _SOURCE_ARGUMENTS - {"tokenizer_path"}}
     )
-    rig = Rig("sidecar", client, source)
+    rig = Rig("sidecar", client, source, RandomAdapters(None))
     if flags.tb_per_s and flags.tflop_per_s:
-        shape = roofline.Shape.of(source.config, getattr(torch, info["dtype"]))
+        shape = roofline.Shape.of(source.config, getattr(torch, info["dtype"]), info)
         rig.roofline = roofline.Roofline(shape, flags.tb_per_s * 1e12, flags.tflop_per_s * 1e12)
     return rig, "server", {}
 
 
 def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig, str, Figures]:
     given = dict(flags.set)
+    if flags.loras:
+        given = {
+            "enable_lora": True,
+            "max_loras_per_batch": flags.loras,
+            "max_lora_rank": 16,
+        } | given
     engine_class = _engine_class(flags.engine, given)
     device, dtype = _placement(given)
     is_cuda = device.type == "cuda"
     if is_cuda:
         stack.enter_context(torch.cuda.device(device))
-    shape = roofline.Shape.of(source.config, dtype)
+    shape = roofline.Shape.of(source.config, dtype, given)
     floors = roofline.Roofline(
         shape,
         flags.tb_per_s * 1e12 if flags.tb_per_s else roofline.measure_bytes_per_s(device),
@@ -62,6 +69,7 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig,
     trainer = (
         source.real(device, dtype) if flags.real_weights else source.random(device, dtype, seed)
     )
+    adapters = RandomAdapters(trainer, flags.loras or 0, given.get("max_lora_rank") or 0)
     gib_before_start = used_gib() if is_cuda else None
 
     # The engine reads only this config, and then takes the trainer's weights.
@@ -82,12 +90,13 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig,
     name = torch.cuda.get_device_name(device) if is_cuda else "cpu"
     if engine_class is TransformersEngine:
         engine = TransformersEngine(trainer, source.eos_ids, arguments.get("max_total_tokens"))
-        return Rig(flags.engine, engine, source, trainer, floors), name, {}
+        return Rig(flags.engine, engine, source, adapters, trainer, floors), name, {}
     seconds, started = timed(lambda: engine_class(**arguments))
     stack.callback(started.shutdown)
-    rig = Rig(flags.engine, started, source, trainer, floors, gib_before_start)
+    rig = Rig(flags.engine, started, source, adapters, trainer, floors, gib_before_start)
     figures = {"s": seconds, "held_gib": rig.held_gib()}
     rig.update_weights()
+    adapters.load_into(started)
     return rig, name, figures
 
 

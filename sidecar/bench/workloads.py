@@ -15,9 +15,10 @@ _LENGTH_SIGMA = 0.7
 class Request(NamedTuple):
     prompt: list[int]
     params: dict[str, Any]
+    adapter: str | None = None
 
     def updated(self, **params: Any) -> "Request":
-        return Request(self.prompt, self.params | params)
+        return self._replace(params=self.params | params)
 
 
 class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

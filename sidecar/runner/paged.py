@@ -105,7 +105,7 @@ def _make_backend(setup: Setup, spec: DecoderShape, region: Region) -> Attention
     if setup.backend == "triton":
         from sidecar.runner.attention.triton_backend import TritonAttention
 
-        return TritonAttention(spec, setup.dtype, setup.device)
+        return TritonAttention(spec, setup.dtype, setup.precision.kv_dtype, setup.device)
     if setup.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 

@@ -29,17 +29,21 @@ class Precision(NamedTuple):
     kv_scales: tuple[float, ...] | None  # for each layer, if they are not to be measured
 
 
+def weight_scheme(config: EngineConfig) -> Scheme | None:
+    if not (name := config.torchao_config):
+        return _QUANTIZATIONS.get(config.quantization or "")
+    if name not in _TORCHAO_CONFIGS:
+        why = "; it would make a token's result depend on its batch" * ("per_tensor" in name)
+        raise ConfigError(
+            f"torchao_config {name!r:.40} is not one of {', '.join(_TORCHAO_CONFIGS)}{why}"
+        )
+    return _TORCHAO_CONFIGS[name]
+
+
 def settle_precision(
     config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype
 ) -> Precision:
-    scheme = _QUANTIZATIONS.get(config.quantization or "")
-    if name := config.torchao_config:
-        if name not in _TORCHAO_CONFIGS:
-            why = "; it would make a token's result depend on its batch" * ("per_tensor" in name)
-            raise ConfigError(
-                f"torchao_config {name!r:.40} is not one of {', '.join(_TORCHAO_CONFIGS)}{why}"
-            )
-        scheme = _TORCHAO_CONFIGS[name]
+    scheme = weight_scheme(config)
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
     if scheme and scheme.storage == _FP8 and is_old:
         raise ConfigError('fp8 weights need Ada, Hopper or later; use quantization="w8a8_int8"')

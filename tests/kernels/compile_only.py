@@ -4,6 +4,7 @@ It replaces Triton's driver, so it runs in a process of its own. Each line of ou
 name and its shared memory in bytes.
 """
 
+import re
 import sys
 
 import torch
@@ -35,6 +36,9 @@ class AbsentGpu:
 def compile_instead_of_launching(kernel, grid):
     def compile_for(*args, **options):
         compiled = kernel.warmup(*args, grid=grid, **options)
+        shuffled = re.findall(r"(%\S+) = tt.reshape \S+ allow_reorder", compiled.asm["ttir"])
+        indexed = re.findall(r'"tt.reduce"\((%\S+),', compiled.asm["ttir"])
+        assert not {*shuffled} & {*indexed}, f"{compiled.name} takes an argmax in any order"
         print(compiled.name, compiled.metadata.shared)
 
     return compile_for
@@ -76,7 +80,7 @@ def main():
         ops.rope_and_store(parts.new_zeros(2, 4, 8 * dim), cache, ints, ints, q[0], q, q, 1e-6)
         tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
         attention.prefill_attention(q, cache, ints, ints, ints, tiling)
-        tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, 2, 132)
+        tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, kv_dtype.itemsize, 2, 132)
         attention.decode_attention(q, cache, ints, ints, ints, ints, tiling)
 
 

@@ -75,7 +75,9 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
     group_sizes, shared_lens = np.array([1, 10, 1, 2]), np.array([0, 160, 0, 48])
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, **options)
     q = target.randn(20, heads, dim)
-    tiling = attention_plan.decode_tiling(heads // kv_heads, dim, q.element_size(), kv_heads, 6)
+    tiling = attention_plan.decode_tiling(
+        heads // kv_heads, dim, q.itemsize, kv.kv.itemsize, kv_heads, 6
+    )
     items, part_starts = attention_plan.plan_decode(
         kv_lens, group_sizes, shared_lens, table.shape[1], tiling, padded_rows=20
     )
@@ -117,7 +119,7 @@ def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(groups, group, m
     kv_lens = np.array([16 * pages + own for pages, owns in groups for own in owns])
     sizes = np.array([len(owns) for _, owns in groups])
     shared = np.array([16 * pages for pages, _ in groups])
-    tiling = attention_plan.decode_tiling(group, 128, 2, 4, multiprocessors)
+    tiling = attention_plan.decode_tiling(group, 128, 2, 2, 4, multiprocessors)
     items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, len(kv_lens))
 
     reads = np.zeros((len(kv_lens), kv_lens.max()), int)

@@ -53,7 +53,7 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(3, 96, 40), (9, 512, 2048), (130, 256, 64)]
+    ("rows", "inputs", "outputs"), [(3, 96, 40), (9, 512, 2048), (100, 512, 3072), (130, 256, 64)]
 )
 def test_quantized_products(target, scheme, rows, inputs, outputs):
     outputs = min(outputs, 64) if target.device == "cpu" else outputs

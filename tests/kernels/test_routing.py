@@ -42,7 +42,7 @@ def test_experts(target, tokens, experts, choices, hidden, width, scheme):
     expected = twins.mix_experts(x, mixture, slots, records[1, :, 1])
     assert torch.equal(*records)
     if scheme in ("int8", "fp8"):  # a last bit may move an input to the next step
-        assert relative_error(out, expected) < (0.08 if scheme == "fp8" else 0.015)
+        assert relative_error(out, expected) < (0.04 if scheme == "fp8" else 0.015)
     else:
         target.assert_close(out, expected)
 

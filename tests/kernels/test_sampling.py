@@ -43,7 +43,7 @@ def make_state(cases, vocab, device):
     return SamplingState(*(tensor.to(device) for tensor in tensors))
 
 
-@pytest.mark.parametrize("vocab", [61, 9000])
+@pytest.mark.parametrize("vocab", [61, 9000, pytest.param(151_936, marks=pytest.mark.gpu)])
 def test_kernel_and_twin_draw_the_same_tokens_and_keep_the_same_state(target, vocab):
     state, twin_state = (make_state(CASES, vocab, target.device) for _ in range(2))
     seats = target.ints(torch.randperm(len(CASES)))

@@ -13,14 +13,16 @@ from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 
 
 class TritonAttention:
-    def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, spec: DecoderShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+    ) -> None:
         shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
         multiprocessors = 2  # in Triton's interpreter
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._prefill_tiling = attention_plan.prefill_tiling(*shape)
         self._decode_tiling = attention_plan.decode_tiling(
-            *shape, spec.num_kv_heads, multiprocessors
+            *shape, kv_dtype.itemsize, spec.num_kv_heads, multiprocessors
         )
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
