@@ -1,6 +1,8 @@
 """The ways in which LoRA adapters reach the engine, and leave it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from sidecar.config import EngineConfig
@@ -8,7 +10,7 @@ from sidecar.core import Core
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.transport import CoreThread
 from sidecar.weights.lora import adapter_config, adapter_files, read_adapter
-from sidecar.weights.update import before_any_write
+from sidecar.weights.update import before_any_write, draining
 
 MAX_NAME_LENGTH = 1024
 _DEFAULT_RANK = 16
@@ -22,15 +24,20 @@ class AdapterLoader:
 
     def from_disk(self, name: Any, path: Any, version: Any) -> dict[str, str]:
         with before_any_write():
+            check_adapter_name(name)
+            if not (isinstance(path, str | os.PathLike) and path):
+                raise WeightUpdateError(
+                    f"lora_path must be a folder or a name on the Hub, not {path!r:.60}"
+                )
             config, tensors = adapter_files(path)
         return self.from_tensors(name, tensors, config, version, os.fspath(path))
 
     def from_tensors(
         self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
     ) -> dict[str, str]:
-        with before_any_write():
-            if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH):
-                raise WeightUpdateError(f"lora_name must be 1 to {MAX_NAME_LENGTH} characters")
+        is_iterator = isinstance(tensors, Iterator)
+        with before_any_write(), draining(tensors) if is_iterator else nullcontext():
+            check_adapter_name(name)
             bank, names = self._core.call(lambda core: (core.adapters(), core.weights.names))
             fused = bank.fuse(read_adapter(config, tensors, names))
         label = None if version is None else str(version)
@@ -41,6 +48,9 @@ class AdapterLoader:
                     with before_any_write():
                         core.put_adapter(name, source, fused, label)
                     break
+        return self.loaded()
+
+    def loaded(self) -> dict[str, str]:
         return self._core.call(Core.loaded_adapters)
 
     def unload(self, name: Any) -> dict[str, str]:
@@ -54,6 +64,15 @@ class AdapterLoader:
                 self.from_disk(name, path, None)
             except WeightUpdateError as problem:
                 raise ConfigError(f"cannot load the adapter {name!r}: {problem}") from None
+
+
+def is_adapter_name(name: Any) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()
+
+
+def check_adapter_name(name: Any) -> None:
+    if not is_adapter_name(name):
+        raise WeightUpdateError(f"lora_name must be 1 to {MAX_NAME_LENGTH} printable characters")
 
 
 def max_lora_rank(config: EngineConfig) -> int:

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import torch
 
+from sidecar.client.pictures import with_pictures_as_text
 from sidecar.core import NOT_FLUSHED
-from sidecar.engine import FlushResult, handing_over
+from sidecar.engine import FlushResult, LoRAUpdateResult, handing_over
 from sidecar.errors import EngineStateError, require_extra
 from sidecar.front import generate_fields
 from sidecar.holds import Holds
@@ -72,7 +73,7 @@ class Client:
         routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
-        fields = generate_fields(locals())
+        fields = with_pictures_as_text(generate_fields(locals()))
         if not stream:
             return self._wait_for("/generate", **fields)
         events = self._http.events("/generate", **fields)
@@ -101,7 +102,7 @@ class Client:
         routed_experts_start_len: int | Sequence[int] | None = None,
         **unsupported: Any,
     ) -> Any:
-        fields = generate_fields(locals())
+        fields = with_pictures_as_text(generate_fields(locals()))
         if not stream:
             return await self._http.async_post("/generate", **fields)
         events = self._http.async_events("/generate", **fields)
@@ -170,9 +171,11 @@ class Client:
         image_data: Any = None,
         video_data: Any = None,
     ) -> Any:
+        pictures = with_pictures_as_text({"image_data": image_data, "video_data": video_data})
         return self._wait_for(
-            "/logprobs", input_ids=input_ids, start=start, temperature=temperature
-        )
+            "/logprobs", input_ids=input_ids, start=start, temperature=temperature,
+            lora_path=lora_path, **pictures,
+        )  # fmt: skip
 
     def update_weights_from_tensor(
         self,
@@ -256,6 +259,36 @@ class Client:
         status = self._status("/end_weight_update", partial=partial)
         self._holds.drop("end_weight_update")
         return status
+
+    def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        pinned: bool = False,
+        *,
+        weight_version: str | None = None,
+    ) -> LoRAUpdateResult:
+        """`lora_path` is read by the server."""
+        reply = self._http.post(
+            "/load_lora_adapter", lora_name=lora_name, lora_path=lora_path,
+            weight_version=weight_version,
+        )  # fmt: skip
+        return LoRAUpdateResult(True, None, reply["loaded_adapters"])
+
+    def load_lora_adapter_from_tensors(
+        self,
+        lora_name: str,
+        tensors: NamedTensors,
+        config_dict: Mapping[str, Any],
+        *,
+        weight_version: str | None = None,
+    ) -> LoRAUpdateResult:
+        loaded = self._weights.adapter(lora_name, tensors, config_dict, weight_version)
+        return LoRAUpdateResult(True, None, loaded)
+
+    def unload_lora_adapter(self, lora_name: str) -> LoRAUpdateResult:
+        reply = self._http.post("/unload_lora_adapter", lora_name=lora_name)
+        return LoRAUpdateResult(True, None, reply["loaded_adapters"])
 
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         return self._weights.differences(model)

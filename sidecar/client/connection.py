@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 import httpx
 
-from sidecar.client.protocol import Events, check, decode, encode
+from sidecar.client.protocol import Events, as_json, check, decode, encode
 from sidecar.errors import ConfigError, EngineStateError
 from sidecar.server.options import check_api_key
 
@@ -59,7 +59,11 @@ class Connection:
             return response
 
     def upload(self, path: str, chunks: Iterator[bytes], query: dict[str, Any]) -> Any:
-        given = {name: value for name, value in query.items() if value is not None}
+        given = {
+            name: value if isinstance(value, str) else as_json(name, value)
+            for name, value in query.items()
+            if value is not None
+        }
         with self._open("POST", path, _BYTES, content=chunks, params=given) as response:
             return decode(response.read())
 

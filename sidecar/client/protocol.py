@@ -72,14 +72,14 @@ def _repeat_warnings(listed: str | bytearray) -> None:
 def encode(fields: Mapping[str, Any]) -> bytes:
     """With Python's own writer, which keeps infinities and NaN for the engine to judge."""
     given = (
-        f"{json.dumps(name)}:{_as_json(name, value)}"
+        f"{json.dumps(name)}:{as_json(name, value)}"
         for name, value in fields.items()
         if value is not None
     )
     return f"{{{','.join(given)}}}".encode()
 
 
-def _as_json(name: str, value: Any) -> str:
+def as_json(name: str, value: Any) -> str:
     try:
         return json.dumps(
             _with_plain_keys(value) if name == "sampling_params" else value,

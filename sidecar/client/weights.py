@@ -1,20 +1,25 @@
 """Sends a trainer's tensors to a server: all of one call in one request, so all or none apply."""
 
 import functools
+import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
+from urllib.parse import quote_plus
 
 import msgspec
 import safetensors.torch
 import torch
 
+from sidecar.adapter_loader import check_adapter_name
 from sidecar.client.connection import Connection
-from sidecar.errors import ConfigError, WeightUpdateError
+from sidecar.client.protocol import as_json
+from sidecar.errors import ConfigError, RequestError, WeightUpdateError
 from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
 from sidecar.weights import cuda_ipc, shards
 from sidecar.weights.bucket import unflatten
+from sidecar.weights.lora import check_adapter_config
 from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
@@ -29,6 +34,8 @@ from sidecar.weights.update import (
 
 _TRANSPORTS = ("auto", "cuda_ipc", "safetensors")
 _UPDATE, _VERIFY = "/update_weights_from_tensor", "/verify_weights"
+_LOAD_ADAPTER = "/load_lora_adapter_from_tensors"
+_MAX_CONFIG_LENGTH = 50_000  # with the name, within the 64 KiB that a URL may have
 _FILE_BYTES = 128 * 2**20  # of tensors on the host at a time
 _CHUNK_BYTES = 2**20
 
@@ -64,6 +71,16 @@ class WeightSender:
         module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
         return reply["message"]
 
+    def adapter(self, name: Any, tensors: Any, config: Any, version: Any) -> dict[str, str]:
+        with draining(tensors) if isinstance(tensors, Iterator) else nullcontext():
+            with before_any_write():
+                check_adapter_name(name)
+                check_adapter_config(config)
+                options = {"lora_name": name, "config_dict": _for_a_url(config)}
+                pairs = pairs_of(tensors)
+            reply = self._send(_LOAD_ADAPTER, pairs, options | {"weight_version": _label(version)})
+        return reply["loaded_adapters"]
+
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
         with draining(pairs := module.read()):
@@ -77,7 +94,8 @@ class WeightSender:
     def _model(self) -> tuple[Spec, Names]:
         info = self._connection.get("/get_model_info")
         files, embeds = info["config_files"], info["task"] == "embed"
-        spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds)
+        impl = info["model_impl"]
+        spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
         return spec, Names(spec.layout())
 
     @functools.cached_property
@@ -132,6 +150,20 @@ class WeightSender:
 
 def _label(version: Any) -> str | None:
     return None if version is None else str(version)
+
+
+def _for_a_url(config: Any) -> dict[str, Any]:
+    """Beside safetensors, it travels in the URL."""
+    try:
+        text = as_json("config_dict", config)
+    except RequestError as problem:
+        raise WeightUpdateError(str(problem)) from None
+    if (length := len(quote_plus(text))) > _MAX_CONFIG_LENGTH:
+        raise WeightUpdateError(
+            f"config_dict takes {length} characters in a URL, and the limit is "
+            f"{_MAX_CONFIG_LENGTH}; save the adapter, and call load_lora_adapter"
+        )
+    return json.loads(text)
 
 
 def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:

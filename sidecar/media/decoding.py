@@ -81,8 +81,11 @@ def _encoded(given: Any, allows_paths: bool) -> bytes | bytearray:
         raise RequestError(f"{url[1].lower()} URLs are not fetched; pass the image itself")
     if allows_paths and os.path.isfile(text):
         _check_bytes(os.path.getsize(text))
-        with open(text, "rb") as file:
-            return file.read(MAX_IMAGE_BYTES)
+        try:
+            with open(text, "rb") as file:
+                return file.read(MAX_IMAGE_BYTES)
+        except OSError as problem:
+            raise RequestError(f"cannot read the image: {problem}") from None
     _check_bytes(len(text) * 3 // 4)
     payload = text.partition(";base64,")[2] if text.startswith("data:") else text
     try:

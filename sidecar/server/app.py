@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
-from sidecar.server.native import control, inference, status, weights
+from sidecar.server.native import adapters, control, inference, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
 from sidecar.server.openai.refusals import refusal
@@ -21,7 +21,7 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.metrics = service, Metrics()
     app.state.openai = Api(service)
-    for routes in (inference, control, weights, status, openai):
+    for routes in (inference, control, weights, adapters, status, openai):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)

@@ -15,6 +15,7 @@ from sidecar.model_files import ModelFiles
 from sidecar.prompts import is_nested
 from sidecar.replies import Reply
 from sidecar.scoring import Job, Scoring
+from sidecar.server.model_names import ModelNames
 from sidecar.server.options import ServerOptions
 from sidecar.workers.link import WorkerLink
 
@@ -31,6 +32,7 @@ class Service:
         self.most_update_bytes = self.files.spec.layout().most_update_bytes
         self.settled = worker.wait_until_ready()
         self.model_name = options.served_model_name or config.model_path
+        self.models = ModelNames(config, self.model_name)
         self.id = uuid.uuid4().hex
         self.has_stopped = False
         length = self.settled["context_length"]

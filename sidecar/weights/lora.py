@@ -44,7 +44,7 @@ def adapter_config(path: Any) -> tuple[Checkpoint, dict[str, Any]]:
 
 def read_adapter(config: Any, tensors: Any, names: Names) -> dict[str, Pair]:
     """By the name of the weight that each pair adapts."""
-    _check_config(config)
+    check_adapter_config(config)
     halves: dict[str, dict[str, torch.Tensor]] = {}
     for item in pairs_of(tensors):
         given, tensor = check_pair(item)
@@ -67,7 +67,7 @@ def read_adapter(config: Any, tensors: Any, names: Names) -> dict[str, Pair]:
     return pairs
 
 
-def _check_config(config: Any) -> None:
+def check_adapter_config(config: Any) -> None:
     if not isinstance(config, Mapping):
         raise WeightUpdateError(f"config_dict must be a dict, not {type(config).__name__}")
     if (method := config.get("peft_type") or "LORA") != "LORA":

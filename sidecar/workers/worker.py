@@ -32,6 +32,8 @@ from sidecar.workers.channel import Channel
 from sidecar.workers.children import exit_with
 from sidecar.workers.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
 
+_OPEN_HANDLES = ("update", "differing", "adapter_from_payload")
+
 
 @dataclass(frozen=True)
 class _Sink:
@@ -90,13 +92,13 @@ class Worker:
             if is_cuda:
                 torch.cuda.set_device(self._device)
             outcome.result = self._method(message.method)(*message.arguments)
-        if is_cuda and outcome.error and message.method in ("update", "differing"):
+        if is_cuda and outcome.error and message.method in _OPEN_HANDLES:
             gc.collect()  # a traceback may hold the sender's memory
         self._awaited.pop(message.id, None)
         _answer(self._channel, outcome)
 
     def _method(self, name: str) -> Callable[..., Any]:
-        updater = self.backend.updater
+        updater, adapters = self.backend.updater, self.backend.adapters
         special: dict[str, Callable[..., Any]] = {
             "update": self._update,
             "differing": lambda payload: updater.differing(self._open(payload)),
@@ -104,6 +106,10 @@ class Worker:
             "join_group": updater.join_group,
             "leave_group": updater.leave_group,
             "first_rows": updater.first_rows,
+            "adapter_from_disk": adapters.from_disk,
+            "adapter_from_payload": self._load_adapter,
+            "unload_adapter": adapters.unload,
+            "loaded_adapters": adapters.loaded,
         }
         return special.get(name) or getattr(self.backend, name)
 
@@ -111,6 +117,11 @@ class Worker:
         with before_any_write():
             tensors = self._open(payload)
         return self.backend.updater.from_tensors(tensors, *options)
+
+    def _load_adapter(self, name: Any, payload: Any, *options: Any) -> dict[str, str]:
+        with before_any_write():
+            tensors = self._open(payload)
+        return self.backend.adapters.from_tensors(name, tensors, *options)
 
     def _open(self, payload: Any) -> Any:
         return msgspec.convert(payload, Payload).open(self._device)

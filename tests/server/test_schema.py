@@ -25,6 +25,8 @@ def keep_at_home(case, folder):
         safe = {"master_address": "127.0.0.1", "master_port": free_port(), "timeout": 0.01}
         safe = safe if "master_address" in case.body else {}
         safe |= {"model_path": str(folder)} if isinstance(case.body.get("model_path"), str) else {}
+        if case.path == "/load_lora_adapter":
+            safe |= {"lora_path": str(folder)}
         case.body = case.body | safe
 
 

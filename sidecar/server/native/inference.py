@@ -113,6 +113,7 @@ class ScoreBody(msgspec.Struct):
 
 @post(router, "/v1/score")
 async def score(service: Service, body: ScoreBody) -> Any:
+    service.models.require_base(body.model)
     scores, count = await service.score(
         lambda scoring: scoring.score(
             body.query, body.items, body.label_token_ids, body.apply_softmax, body.item_first

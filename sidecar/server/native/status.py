@@ -50,7 +50,7 @@ async def server_args(service: TheService) -> Response:
 @router.get("/model_info")
 async def model_info(service: TheService) -> Response:
     info = await _info(service)
-    shown = ("model_path", "tokenizer_path", "served_model_name", "weight_version")
+    shown = ("model_path", "tokenizer_path", "served_model_name", "weight_version", "model_impl")
     return json_response(
         {key: info[key] for key in shown}
         | {

@@ -1,32 +1,19 @@
 """Routes that update and read the weights."""
 
-import asyncio
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from sidecar.errors import RequestError, WeightUpdateError
-from sidecar.server.access import carries_tensors
-from sidecar.server.bodies import like, parse_body
-from sidecar.server.native.uploads import save_files
-from sidecar.server.routing import TheService, post, read_body, respond, takes
+from sidecar.errors import RequestError
+from sidecar.server.bodies import like
+from sidecar.server.native.tensors import Version, WithTensors, received, takes_tensors
+from sidecar.server.routing import TheService, post, respond
 from sidecar.server.service import Service
-from sidecar.weights.payload import Handles, Payload
-from sidecar.weights.serialized import read_serialized
-from sidecar.weights.update import before_any_write
 
 router = APIRouter()
 
 _GROUP = "weight_update_group"
-_Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
-_SAFETENSORS: dict[str, Any] = {
-    "application/octet-stream": {"schema": {"type": "string", "format": "binary"}}
-}
 
 
 class _UpdateBody(msgspec.Struct, kw_only=True):
@@ -34,31 +21,32 @@ class _UpdateBody(msgspec.Struct, kw_only=True):
 
     load_format: str | None = None
     flush_cache: bool = True  # old KV is never hit, whatever it says
-    weight_version: _Version = None
+    weight_version: Version = None
 
 
-class TensorsBody(_UpdateBody):
-    serialized_named_tensors: list[str] | None = None
-    cuda_ipc_tensors: Handles | None = None
+class TensorsBody(WithTensors):
+    IDLE: ClassVar = _UpdateBody.IDLE
+
+    flush_cache: bool = True
     partial: bool = False
 
 
-@router.post("/update_weights_from_tensor", openapi_extra=takes(TensorsBody, **_SAFETENSORS))
+@router.post("/update_weights_from_tensor", openapi_extra=takes_tensors(TensorsBody))
 async def update_weights_from_tensor(service: TheService, request: Request) -> Response:
     """Takes JSON, or safetensors files with `weight_version` and `partial` in the URL."""
 
     async def update() -> Any:
-        async with _received(service, request) as (payload, body):
+        async with received(service, request, TensorsBody) as (payload, body):
             options = (body.load_format, body.partial, body.weight_version)
             return _status(await service.worker.invoke("update", payload, *options))
 
     return await respond(update(), is_status=True)
 
 
-@router.post("/verify_weights", openapi_extra=takes(TensorsBody, **_SAFETENSORS))
+@router.post("/verify_weights", openapi_extra=takes_tensors(TensorsBody))
 async def verify_weights(service: TheService, request: Request) -> list[str]:
     """The names of the tensors that differ from the engine's. Nothing is written."""
-    async with _received(service, request) as (payload, body):
+    async with received(service, request, TensorsBody) as (payload, body):
         if body.load_format:
             raise RequestError("verify_weights takes no load_format")
         return await service.worker.invoke("differing", payload)
@@ -146,36 +134,3 @@ async def get_weights_by_name(service: Service, body: RowsBody) -> Any:
 
 def _status(message: str) -> dict[str, Any]:
     return {"success": True, "message": message}
-
-
-@asynccontextmanager
-async def _received(
-    service: Service, request: Request
-) -> AsyncIterator[tuple[Payload, TensorsBody]]:
-    if not carries_tensors(request.url.path, request.headers):
-        body = await read_body(request, TensorsBody)
-        with before_any_write():
-            payload = await asyncio.to_thread(_handles, body)
-        yield payload, body
-        return
-    query: dict[str, Any] = dict(request.query_params)
-    if "partial" in query:
-        query["partial"] = {"true": True, "false": False}.get(
-            query["partial"].lower(), query["partial"]
-        )
-    body = parse_body(query, TensorsBody)
-    with tempfile.TemporaryDirectory(dir=service.scratch) as folder:
-        with before_any_write():
-            files = await save_files(request.stream(), Path(folder))
-        yield Payload(files=files), body
-
-
-def _handles(body: TensorsBody) -> Payload:
-    match body.serialized_named_tensors, body.cuda_ipc_tensors:
-        case None, list() as handles:
-            return Payload(handles=handles)
-        case [text], None:
-            return read_serialized(text, is_bucket=body.load_format == "flattened_bucket")
-    raise WeightUpdateError(
-        "pass either cuda_ipc_tensors, or serialized_named_tensors with one entry for the one rank"
-    )
