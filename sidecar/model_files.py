@@ -5,6 +5,7 @@ from typing import Any
 
 from sidecar.config import EngineConfig
 from sidecar.models.family import read_spec
+from sidecar.models.spec import ModelSpec
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint import Checkpoint
 
@@ -17,6 +18,7 @@ class ModelFiles:
         self.spec = read_spec(
             model_config, self._read_source, config.is_embedding, config.model_impl
         )
+        self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         self.tokenizer = _load_tokenizer(config)
         listed: set[Any] = {self.tokenizer and self.tokenizer.eos_id}
         for fields in (model_config, model_config.get("text_config") or {}):

@@ -103,6 +103,19 @@ class Processors:
         return Picture(kind, digest, self._spec.count_tokens(kind, inputs), inputs)
 
 
+def processor_template(path: str, revision: str | None) -> str | None:
+    """The chat template that knows of pictures. The tokenizer's may be another."""
+    from transformers import ProcessorMixin
+
+    try:
+        template = ProcessorMixin.get_processor_dict(path, revision=revision)[0].get(
+            "chat_template"
+        )
+    except (OSError, ValueError, KeyError) as problem:
+        raise ConfigError(f"cannot read the processor's chat template: {problem}") from None
+    return template.get("default") if isinstance(template, dict) else template
+
+
 def digest_of(label: str, *arrays: np.ndarray) -> bytes:
     hasher = hashlib.sha256(
         repr([label, [(each.dtype.str, each.shape) for each in arrays]]).encode()

@@ -10,7 +10,11 @@ from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 
 _OPEN_PATHS = ("/health", "/health_generate")
-_TENSOR_PATHS = ("/update_weights_from_tensor", "/verify_weights", "/load_lora_adapter_from_tensors")
+_TENSOR_PATHS = (
+    "/update_weights_from_tensor",
+    "/verify_weights",
+    "/load_lora_adapter_from_tensors",
+)
 
 
 def carries_tensors(path: str, headers: Headers) -> bool:

@@ -52,6 +52,22 @@ def test_an_iterator_that_breaks_off_changes_nothing_and_is_drained(cpu_engine, 
     tiny.assert_served_by(cpu_engine)
 
 
+@pytest.mark.parametrize(
+    ("family", "model_impl"),
+    [("qwen2-moe", "auto"), ("mixtral", "auto"), ("gpt2", "auto"), ("phi3", "transformers")],
+)
+def test_the_client_knows_the_tensors_of_each_kind_of_model(
+    start_on_cpu, tinies, family, model_impl
+):
+    tiny = tinies(family)
+    client, trained = start_on_cpu(tiny, model_impl=model_impl), tiny.trained()
+    assert len(client.verify_weights(trained.model)) == len(trained.model.state_dict())
+    with client.handover(trained.model):
+        pass
+    assert client.verify_weights(trained.model) == []
+    trained.assert_served_by(client)
+
+
 def test_a_callable_is_never_sent(cpu_engine):
     with pytest.raises(sidecar.RequestError, match="custom_logit_processors names at its start"):
         cpu_engine.generate("a", GREEDY, custom_logit_processor=print)

@@ -36,7 +36,11 @@ async def load_lora_adapter(service: Service, body: DiskBody) -> Response:
 
 
 class TensorsBody(WithTensors):
-    IDLE: ClassVar = {"lora_id": None, "added_tokens_config": {}, "expected_checksums": None}
+    IDLE: ClassVar[dict[str, Any]] = {
+        "lora_id": None,
+        "added_tokens_config": {},
+        "expected_checksums": None,
+    }
 
     lora_name: _Text = None
     config_dict: Annotated[Any, like(dict[str, Any])] = None

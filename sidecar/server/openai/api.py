@@ -1,11 +1,13 @@
 """What OpenAI's routes keep between requests."""
 
+import os
 import time
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
+from sidecar.media.processing import processor_template
 from sidecar.server.openai.batches import Batches, Endpoint
 from sidecar.server.openai.chat import ChatBody, chat
 from sidecar.server.openai.completions import CompletionBody, complete
@@ -19,9 +21,13 @@ from sidecar.server.service import Service
 class Api:
     def __init__(self, service: Service) -> None:
         tokenizer, options = service.files.tokenizer, service.options
-        template = ChatTemplate(tokenizer, options.chat_template, options.tool_call_parser)
+        config, own = service.config, None
+        if service.files.vision and tokenizer and options.chat_template is None:
+            own = processor_template(os.path.expanduser(config.model_path), config.revision)
+        template = ChatTemplate(tokenizer, options.chat_template, options.tool_call_parser, own)
         spellings = Spellings(tokenizer)
-        self.model = {
+        self._service = service
+        self._model = {
             "id": service.model_name,
             "object": "model",
             "created": int(time.time()),
@@ -37,6 +43,17 @@ class Api:
         self.batches = Batches(
             self.files, self.endpoints, lambda: service.has_stopped or bool(service.worker.death)
         )
+
+    async def models(self) -> dict[str, dict[str, Any]]:
+        """The base model and each loaded adapter, by id."""
+        service, base = self._service, self._service.model_name
+        loaded = (
+            await service.worker.invoke("loaded_adapters") if service.config.serves_lora else {}
+        )
+        return {base: self._model} | {
+            name: self._model | {"id": name, "root": source, "parent": base}
+            for name, source in loaded.items()
+        }
 
 
 async def _api(request: Request) -> Api:

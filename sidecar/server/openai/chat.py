@@ -1,6 +1,7 @@
 """`/v1/chat/completions`."""
 
 import asyncio
+from array import array
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -12,6 +13,7 @@ from sidecar.scoring import require_task
 from sidecar.server.bodies import like
 from sidecar.server.openai.choices import Choices, Kind, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, SamplingBody
+from sidecar.server.openai.images import check_placeholders, image_urls
 from sidecar.server.openai.messages import Message, new_call_id
 from sidecar.server.openai.refusals import naming_fields, refusal
 from sidecar.server.openai.template import ChatTemplate
@@ -28,6 +30,7 @@ from sidecar.text.tool_calls import LLAMA3, ToolCallParser, ToolFormat
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 _RENAMED = {"input_ids": "messages", "prompt": "messages", "top_logprobs_num": "top_logprobs"}
+_RENAMED |= dict.fromkeys(("image", "pictures"), "messages")
 _FORCED = LLAMA3  # a schema gives bare JSON, which this format takes
 
 
@@ -35,7 +38,7 @@ class ChatBody(SamplingBody, kw_only=True):
     IDLE: ClassVar = {
         "best_of": 1, "store": False, "modalities": ["text"], "service_tier": "auto", "audio": None,
         "functions": [], "function_call": "none", "prediction": None, "reasoning_effort": None,
-        "verbosity": None, "web_search_options": None, "moderation": None, "lora_path": None,
+        "verbosity": None, "web_search_options": None, "moderation": None,
         "prompt_cache_options": None, "prompt_cache_retention": None, "separate_reasoning": False,
     }  # fmt: skip
 
@@ -62,11 +65,12 @@ async def chat(
         allows_several = body.tool_choice == "required" and body.parallel_tool_calls
         schema = schema_of_calls(functions, allows_several)
     params, renamed = body.sampling_params(_max_tokens(body), tools=schema)
+    images = image_urls(body.messages, service.files.vision)
 
     def prepare() -> tuple[Any, ToolFormat | None]:
         form = _FORCED if schema else _format_to_parse(template, body, functions, params)
         text = _render(template, body, body.tools if functions else None)
-        return service.front.reader.templated("messages", [text])[0], form
+        return _tokenize(service, text, len(images)), form
 
     def new_shape(_: int) -> Shape:
         parser = form and ToolCallParser(form, functions, body.parallel_tool_calls)
@@ -75,9 +79,24 @@ async def chat(
     with naming_fields(body, renamed | _RENAMED):
         ids, form = await asyncio.to_thread(prepare)
         has_logprobs = body.logprobs or body.top_logprobs > 0
-        given = GenerateArguments(None, params, ids, has_logprobs, None, body.top_logprobs)
+        given = GenerateArguments(
+            None, params, ids, has_logprobs, None, body.top_logprobs, image_data=images or None
+        )
         opening = {"delta": {"role": "assistant", "content": None if form else ""}}
         return await Choices(service, body, _KIND, new_shape).answer(given, opening)
+
+
+def _tokenize(service: Service, text: str, num_images: int) -> array:
+    """A processor, unlike a tokenizer, adds special tokens unless its template starts with BOS."""
+    files, reader = service.files, service.front.reader
+    bos = files.tokenizer and files.tokenizer.for_callers.bos_token
+    if files.vision and not (bos and text.startswith(bos)):
+        (ids,), _ = reader.texts("messages", text)
+    else:
+        (ids,) = reader.templated("messages", [text])
+    if files.vision and num_images:
+        check_placeholders(ids, num_images, files.vision)
+    return ids
 
 
 def _max_tokens(body: ChatBody) -> int | None:

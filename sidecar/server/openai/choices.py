@@ -43,6 +43,7 @@ class Choices:
     ) -> None:
         self._service, self._body, self._kind, self._new_shape = service, body, kind, new_shape
         self._id = body.rid if isinstance(body.rid, str) else kind.id_prefix + uuid.uuid4().hex
+        self._adapter = service.models.adapter(body.model, body.lora_path)
         self._created = int(time.time())
         self._shapes: dict[int, Shape] = {}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
@@ -53,7 +54,8 @@ class Choices:
     ) -> dict[str, Any] | EventStream:
         """In a stream, each choice starts with a chunk of `opening`."""
         body = self._body
-        given = replace(given, rid=self._id if body.rid is None else body.rid, stream=body.stream)
+        rid = self._id if body.rid is None else body.rid
+        given = replace(given, rid=rid, stream=body.stream, lora_path=self._adapter)
         if body.stream:
             source = await self._service.stream(given, is_incremental=True)
             return EventStream(self._chunks(source, opening, given.return_logprob), source)
@@ -105,7 +107,7 @@ class Choices:
             "id": self._id,
             "object": name,
             "created": self._created,
-            "model": self._service.model_name,
+            "model": self._adapter if isinstance(self._adapter, str) else self._service.model_name,
             "choices": choices,
             "usage": None,
             "metadata": None if version is None else {"weight_version": version},

@@ -17,7 +17,7 @@ _RENAMED = {"input_ids": "prompt", "top_logprobs_num": "logprobs"}
 
 
 class CompletionBody(SamplingBody, kw_only=True):
-    IDLE: ClassVar = {"best_of": 1, "suffix": "", "lora_path": None}
+    IDLE: ClassVar = {"best_of": 1, "suffix": ""}
 
     prompt: Prompts
     echo: bool = False

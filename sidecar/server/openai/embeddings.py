@@ -24,6 +24,7 @@ class EmbeddingBody(msgspec.Struct):
 async def embed(service: Service, body: EmbeddingBody) -> dict[str, Any]:
     spec = service.files.spec
     require_task(spec.task, "/v1/embeddings", "embed")
+    service.models.require_base(body.model)
     size = spec.hf_config.hidden_size * len(spec.task.pooling)
     if (body.dimensions or 0) > size:
         raise refusal("dimensions", f"the model's embeddings have only {size}")

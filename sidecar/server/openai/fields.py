@@ -51,6 +51,7 @@ class SamplingBody(msgspec.Struct, kw_only=True):
     """The engine checks the ranges of those that it has itself."""
 
     model: str | None = None
+    lora_path: str | list[str | None] | None = None
     user: str | None = None
     rid: str | list[str] | None = None
     stream: bool = False
@@ -101,6 +102,7 @@ class SamplingBody(msgspec.Struct, kw_only=True):
             max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, sampling_seed=self.seed
         )
         renamed = {"min_new_tokens": "min_tokens", "samples": "n"}
+        renamed["LoRA"] = "model" if self.lora_path is None else "lora_path"
         taken = [name for name in GRAMMAR_KINDS if params[name] is not None]
         for field, schema in ({"response_format": self.response_schema} | schemas).items():
             if schema is not None:

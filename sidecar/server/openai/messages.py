@@ -16,9 +16,17 @@ from sidecar.server.openai.refusals import refusal
 _ID_LENGTH = 9  # Mistral's templates take no other
 
 
-class TextPart(Part):
-    type: Literal["text"]
+class TextPart(Part, tag="text"):
     text: str
+
+
+class ImageUrl(Part):
+    url: str
+    detail: Literal["auto", "high"] | None = None  # the model's processor sets the size
+
+
+class ImagePart(Part, tag="image_url"):
+    image_url: ImageUrl
 
 
 class CalledFunction(Part):
@@ -36,7 +44,7 @@ class EarlierCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[EarlierCall] | None = None
@@ -54,18 +62,21 @@ class Message(Part):
         if self.content is None and self.role != "assistant":
             raise ValueError("the message has no content")
 
+    @property
+    def parts(self) -> list[TextPart | ImagePart]:
+        return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
+
 
 def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
 
-def for_template(message: Message, needs_short_ids: bool) -> dict[str, Any]:
+def for_template(message: Message, needs_short_ids: bool, needs_parts: bool) -> dict[str, Any]:
     def call_id(given: str | None) -> str | None:
         if not (given and needs_short_ids) or re.fullmatch(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}", given):
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:_ID_LENGTH]
 
-    content = message.content or ""
     calls = [
         _present(
             id=call_id(call.id), type="function",
@@ -75,12 +86,22 @@ def for_template(message: Message, needs_short_ids: bool) -> dict[str, Any]:
     ]  # fmt: skip
     return _present(
         role="system" if message.role == "developer" else message.role,
-        content=content if isinstance(content, str) else "".join(part.text for part in content),
+        content=_content(message.parts, needs_parts),
         name=message.name,
         reasoning_content=message.reasoning_content,
         tool_calls=calls or None,
         tool_call_id=call_id(message.tool_call_id),
     )
+
+
+def _content(parts: list[TextPart | ImagePart], needs_parts: bool) -> str | list[dict[str, str]]:
+    texts = [part.text for part in parts if isinstance(part, TextPart)]
+    if len(texts) == len(parts) and not needs_parts:
+        return "".join(texts)
+    return [
+        {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": "image"}
+        for part in parts
+    ]
 
 
 def _present(**values: Any) -> dict[str, Any]:

@@ -31,12 +31,12 @@ _UPLOAD = {
 
 @router.get("/models")
 async def list_models(api: TheApi) -> Response:
-    return json_response({"object": "list", "data": [api.model]})
+    return json_response({"object": "list", "data": [*(await api.models()).values()]})
 
 
 @router.get("/models/{model:path}")
 async def retrieve_model(api: TheApi, model: str) -> Response:
-    return json_response(find({str(api.model["id"]): api.model}, "model", model))
+    return json_response(find(await api.models(), "model", model))
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))

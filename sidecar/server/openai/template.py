@@ -1,4 +1,4 @@
-"""The server's chat template. It comes from the tokenizer or from a file, never from a request."""
+"""The server's chat template. It comes from the model or from a file, never from a request."""
 
 import inspect
 from functools import cached_property
@@ -14,13 +14,21 @@ from sidecar.server.openai.refusals import refusal
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.text.tool_calls import FORMATS, MISTRAL, ToolFormat, format_of_template
 
+_PROBE = "A plain text."
+
 
 class ChatTemplate:
     """Its first use copies the tokenizer, and rendering is slow too, so use it on a thread."""
 
-    def __init__(self, tokenizer: Tokenizer | None, path: str | None, parser: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        path: str | None,
+        parser: str | None,
+        of_processor: str | None = None,
+    ) -> None:
         self._optional_tokenizer, self._parser = tokenizer, parser
-        self._given = None if path is None else self._read(path)
+        self._given = of_processor if path is None else self._read(path)
 
     def tool_format(self) -> ToolFormat | None:
         return FORMATS[self._parser] if self._parser else format_of_template(self._source([]))
@@ -40,7 +48,7 @@ class ChatTemplate:
         source = self._source(tools)
         self._check_variables(source, variables)
         needs_short_ids = format_of_template(source) is MISTRAL
-        conversation = [for_template(message, needs_short_ids) for message in messages]
+        conversation = [for_template(each, needs_short_ids, self._needs_parts) for each in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 conversation, tools=tools, chat_template=source, tokenize=False,
@@ -52,6 +60,21 @@ class ChatTemplate:
     def check_history(self, messages: list[Message], tools: list[Any] | None) -> None:
         if any(each.tool_calls for each in messages) and "tool_calls" not in self._source(tools):
             raise refusal("messages", "the chat template would leave their tool_calls out")
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates, such as LLaVA's, pass over a content that is a string."""
+
+        def shows(content: Any) -> bool:
+            try:
+                return _PROBE in self._tokenizer.apply_chat_template(
+                    [{"role": "user", "content": content}],
+                    chat_template=self._source(None), tokenize=False,
+                )  # fmt: skip
+            except Exception:
+                return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
     @property
     def _tokenizer(self) -> Any:
