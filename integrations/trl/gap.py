@@ -6,29 +6,33 @@ from typing import Any
 
 import torch
 
+from sidecar.integrations.trl.pictures import inputs_for_sequence
 from sidecar.replies import output_logprobs
 
 _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 
 
 @torch.no_grad()
-def logprob_gap(trainer: Any, reply: Any) -> float:
+def logprob_gap(trainer: Any, reply: Any, images: Any) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""
     sampled = output_logprobs(reply)[:_MAX_TOKENS]
     ids = reply["prompt_ids"] + reply["output_ids"][:_MAX_TOKENS]
     with _without_dropout(trainer.model):
         logprobs = _last_logprobs(
-            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled)
+            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled), images
         )
     return (logprobs.cpu() - torch.tensor(sampled)).abs().mean().item()
 
 
-def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
+def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, images: Any) -> torch.Tensor:
     """By the trainer's own way through the model: ZeRO-3 breaks if that way changes."""
     if score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
-        return score(trainer.model, ids, torch.ones_like(ids), count)[0][0].float()
+        seen: dict[str, Any] = inputs_for_sequence(trainer, ids, images)
+        seen |= {"num_images": [len(images)]} if images else {}
+        return score(trainer.model, ids, torch.ones_like(ids), count, **seen)[0][0].float()
+    seen = inputs_for_sequence(trainer, ids[:, :-1], images)
     with trainer.accelerator.autocast():
-        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0]
+        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False, **seen).logits[0]
     logprobs = (logits.float() / (trainer.args.temperature or 1)).log_softmax(1)
     return logprobs.gather(1, ids[0, -count:, None])[:, 0]
 

@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.client.client import Client
 from sidecar.engine import Engine
-from sidecar.errors import ConfigError, RequestError
+from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.live_engine import engine_for
+from sidecar.integrations.trl.pictures import images_in, model_inputs
 from sidecar.integrations.trl.rollouts import Rollouts
 from sidecar.replies import output_logprobs
 
@@ -64,9 +65,9 @@ def make_rollout_func(
             if trainer.args.vllm_importance_sampling_correction:
                 _check_hooks(trainer)
                 _stand_in_for_vllm(trainer, attached[trainer])
-        prompt_ids = _tokenize_as_grpo(trainer, prompts)
+        prompt_ids, images = _tokenize_as_grpo(trainer, prompts)
         with attached[trainer].awake():
-            replies = attached[trainer].generate(prompt_ids)
+            replies = attached[trainer].generate(prompt_ids, images)
         return {
             "prompt_ids": prompt_ids,
             "completion_ids": [reply["output_ids"] for reply in replies],
@@ -85,7 +86,7 @@ def _attach(
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
-    settings.check_correction(trainer.args, params)
+    settings.check_correction(trainer, params)
     if engine is None:
         engine = engine_for(trainer, arguments)
     elif arguments:
@@ -125,8 +126,7 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
     """TRL corrects for the gap between engine and trainer only if it believes that vLLM runs."""
 
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
-        _refuse_images(images)
-        replies = rollouts.generate(prompts) if prompts else []
+        replies = rollouts.generate(prompts, images) if prompts else []
         logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
         return prompts, [reply["output_ids"] for reply in replies], logprobs, None, None
 
@@ -158,35 +158,41 @@ def _generate_pairs(
     """The first sample of every prompt, and then the second, as `OnlineDPOTrainer` pads them."""
     from trl import maybe_apply_chat_template
 
-    _refuse_images(images)
-    tokenizer = trainer.processing_class
-    texts = [maybe_apply_chat_template({"prompt": each}, tokenizer)["prompt"] for each in prompts]
-    prompt_ids = 2 * tokenizer(texts, add_special_tokens=False)["input_ids"]
+    processor = trainer.processing_class
+    texts = [maybe_apply_chat_template({"prompt": each}, processor)["prompt"] for each in prompts]
+    seen = {"images": [[each] for each in images]} if images else {}
+    batch = processor(
+        text=texts, return_tensors="pt", padding=True, padding_side="left",
+        add_special_tokens=False, **seen,
+    )  # fmt: skip
+    ids, mask = batch["input_ids"].repeat(2, 1), batch["attention_mask"].repeat(2, 1)
+    prompt_ids = [row[kept.bool()].tolist() for row, kept in zip(ids, mask, strict=True)]
     with rollouts.awake():
-        outputs = [reply["output_ids"] for reply in rollouts.generate(prompt_ids)]
-
-    def padded(rows: list[list[int]], side: Any) -> list[torch.Tensor]:
-        ids = [torch.tensor(row) for row in rows]
-        return [
-            pad_sequence(tensors, True, filler, side).to(trainer.accelerator.device)
-            for tensors, filler in [
-                (ids, tokenizer.pad_token_id),
-                ([*map(torch.ones_like, ids)], 0),
-            ]
-        ]
-
-    return *padded(prompt_ids, "left"), *padded(outputs, "right"), None
+        replies = rollouts.generate(prompt_ids, 2 * seen["images"] if seen else None)
+    outputs = [torch.tensor(reply["output_ids"]) for reply in replies]
+    filler = getattr(processor, "tokenizer", processor).pad_token_id
+    completions = pad_sequence(outputs, True, filler)
+    completion_mask = pad_sequence([*map(torch.ones_like, outputs)], True, 0)
+    twice = {name: torch.cat([each] * 2) for name, each in model_inputs(trainer, batch).items()}
+    tensors = (
+        each.to(trainer.accelerator.device) for each in (ids, mask, completions, completion_mask)
+    )
+    return *tensors, twice if seen else None
 
 
-def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> list[list[int]]:
+def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]], Any]:
+    """The ids of each prompt, and its images."""
+    from transformers import ProcessorMixin
+
+    from trl import prepare_multimodal_messages
+
+    processor = trainer.processing_class
     if isinstance(prompts[0], str):
-        return trainer.processing_class(text=prompts)["input_ids"]
-    return trainer.processing_class.apply_chat_template(
+        return processor(text=prompts)["input_ids"], None
+    if isinstance(processor, ProcessorMixin):
+        prompts = [*map(prepare_multimodal_messages, prompts)]
+    ids = processor.apply_chat_template(
         prompts, chat_template=trainer.chat_template, add_generation_prompt=True, tokenize=True,
         return_dict=True, **trainer.chat_template_kwargs,
     )["input_ids"]  # fmt: skip
-
-
-def _refuse_images(images: Any) -> None:
-    if images is not None and any(each is not None for each in images):
-        raise RequestError("a prompt has images, which sidecar does not take")
+    return ids, [*map(images_in, prompts)]

@@ -36,6 +36,7 @@ class Rollouts(TrainerCallback):
         self.engine = engine
         self._params = params
         self.replies: list[Any] = []  # of the current rollout, over all its turns
+        self._images: list[Any] = []  # those of each reply's prompt
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
         self._num_syncs = 0
@@ -57,7 +58,7 @@ class Rollouts(TrainerCallback):
     def awake(self) -> Iterator[None]:
         """All ranks enter and leave together. In between, `generate` needs no collective."""
         is_new = not self._has_weights
-        self.replies = []
+        self.replies, self._images = [], []
         try:
             self._wake()
             self._shared.wait_for_all()
@@ -73,13 +74,18 @@ class Rollouts(TrainerCallback):
         if not self._generates_again_in_this_step():
             self._drop_weights()
         if is_new and self.replies:
-            self._metrics["logprob_gap"].append(logprob_gap(self._trainer, self.replies[0]))
+            # One with images, if any: a sharded tower must run on all ranks or none.
+            index = next((index for index, each in enumerate(self._images) if each), 0)
+            gap = logprob_gap(self._trainer, self.replies[index], self._images[index])
+            self._metrics["logprob_gap"].append(gap)
 
-    def generate(self, prompts: list[list[int]]) -> list[Any]:
-        """One sample for each prompt."""
+    def generate(self, prompts: list[list[int]], images: list[Any] | None) -> list[Any]:
+        """One sample for each prompt. Each entry of `images` is a list, or None."""
         params = [self._params | {"sampling_seed": self._next_seed()} for _ in prompts]
         started = time.perf_counter()
-        replies = self.engine.generate(None, params, prompts, return_logprob=True)
+        replies = self.engine.generate(
+            None, params, prompts, return_logprob=True, image_data=images
+        )
         seconds = time.perf_counter() - started
 
         def total(key: str) -> int:
@@ -89,6 +95,7 @@ class Rollouts(TrainerCallback):
         self._metrics["tokens_per_second"].append(total("completion_tokens") / seconds)
         self._metrics["cache_hit_rate"].append(total("cached_tokens") / total("prompt_tokens"))
         self.replies += replies
+        self._images += images or [None] * len(replies)
         return replies
 
     def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -85,14 +85,20 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     return params
 
 
-def check_correction(args: Any, params: dict[str, Any]) -> None:
+def check_correction(trainer: Any, params: dict[str, Any]) -> None:
     """What TRL checks of its importance correction only when it starts vLLM itself."""
+    args = trainer.args
     if not getattr(args, "vllm_importance_sampling_correction", False):
         return
     if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token"):
         raise ConfigError(
             "loss_type='vespo' needs vllm_importance_sampling_mode 'token_truncate' or 'token_mask'"
         )
+    # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
+    placeholder = getattr(trainer.processing_class, "image_token_id", None)
+    params = params | {
+        "logit_bias": {k: v for k, v in params["logit_bias"].items() if k != placeholder}
+    }
     if names := [name for name, off in _RESHAPING.items() if params.get(name, off) != off]:
         warn(
             f"with {', '.join(names)}, logprobs are still the model's own over the whole "

@@ -71,6 +71,16 @@ def check_syncs(rank, tiny):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
+def check_experts(rank, tiny):
+    from sidecar.integrations.deepspeed import generating
+
+    engine, trainer = sidecar.Engine(tiny.path, **SMALL), make_trainer(tiny.model, 3)
+    for count in range(2):
+        step(trainer, 2 * count + rank)
+        with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
+            Tiny(plain_copy(trainer.module, tiny.model), None).assert_served_by(engine)
+
+
 def check_gathers(rank, tiny):
     """Only rank 0 has an engine."""
     from deepspeed.runtime import zero
@@ -155,12 +165,13 @@ def check_rollouts(rank, tiny):
     rollout.shutdown()
 
 
-def check_all(rank, tiny):
+def check_all(rank, tiny, mixture):
     start_deepspeed()
     for check in (check_syncs, check_gathers, check_rollouts):
         check(rank, tiny)
+    check_experts(rank, mixture)
 
 
 def test_syncs_gathers_and_rollouts(tinies, tmp_path):
-    """One start of the ranks serves all three, as importing takes longer than any of them."""
-    on_ranks(check_all, tmp_path, tinies("qwen3-tied"))
+    """One start of the ranks serves all, as importing takes longer than any of them."""
+    on_ranks(check_all, tmp_path, tinies("qwen3-tied"), tinies("qwen3-moe"))

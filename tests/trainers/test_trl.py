@@ -92,6 +92,14 @@ def test_every_rollout_is_on_policy(new_trainer, watch, tokenizer, kind, prompts
             assert 0 < logs["sampling/sampling_logp_difference/max"] < 1e-4
 
 
+def test_a_mixture_of_experts_stays_on_policy(new_trainer, watch, tinies):
+    trainer = new_trainer(model=tinies("qwen3-moe").trained().model, max_steps=2)
+    experts = trainer.model.model.layers[0].mlp.experts.down_proj
+    watched, before = watch(trainer, verify_every=1), experts.clone()
+    trainer.train()
+    assert watched.steps == watched.sync_steps == [0, 1] and (experts != before).any()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_check_fails_when_the_sync_is_off(new_trainer, kind, monkeypatch):
     for is_watched, error, cause in [

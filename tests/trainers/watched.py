@@ -31,8 +31,10 @@ def reward(completions, **_):
     return [float(sum(map(ord, str(completion))) % 7) for completion in completions]
 
 
-def make_trainer(kind, model, tokenizer, folder, prompts=QUESTIONS, extras=(), **settings):
-    dataset = datasets.Dataset.from_dict({"prompt": prompts})
+def make_trainer(
+    kind, model, tokenizer, folder, prompts=QUESTIONS, extras=(), columns=(), **settings
+):
+    dataset = datasets.Dataset.from_dict({"prompt": prompts, **dict(columns)})
     common = {
         "output_dir": str(folder), "max_steps": 3, "learning_rate": 0.02, "bf16": False,
         "temperature": TEMPERATURE, "per_device_train_batch_size": 4, "logging_steps": 1,
