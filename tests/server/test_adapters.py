@@ -130,6 +130,8 @@ def test_openais_model_chooses_the_adapter(server, tiny):
     first, second = adapted(tiny), adapted(tiny, "qv")
     server.load_lora_adapter_from_tensors("a", *parts_of(first))
     server.load_lora_adapter_from_tensors("x:a", *parts_of(second))
+    with pytest.raises(sidecar.WeightUpdateError):  # which must not take the name
+        server.load_lora_adapter_from_tensors("default", {}, {})
     with connect(server) as client:
         assert [each.id for each in client.models.list()] == ["org/base:v1", "a", "x:a"]
         assert client.models.retrieve("a").parent == "org/base:v1"

@@ -174,4 +174,5 @@ def check_all(rank, tiny, mixture):
 
 def test_syncs_gathers_and_rollouts(tinies, tmp_path):
     """One start of the ranks serves all, as importing takes longer than any of them."""
-    on_ranks(check_all, tmp_path, tinies("qwen3-tied"), tinies("qwen3-moe"))
+    mixture = tinies("qwen3-moe", num_experts=4)  # a shared one may have hooks, which do not pickle
+    on_ranks(check_all, tmp_path, tinies("qwen3-tied"), mixture)

@@ -1,5 +1,6 @@
 """Routes that load and unload LoRA adapters."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Annotated, Any, ClassVar
 
@@ -73,8 +74,13 @@ async def unload_lora_adapter(service: Service, body: UnloadBody) -> Response:
 
 
 async def _load(service: Service, method: str, name: Any, *arguments: Any) -> Any:
-    service.models.reserve(name)  # first, as a caller who leaves may still have loaded it
-    return await service.worker.invoke(method, name, *arguments)
+    try:
+        loaded = await service.worker.invoke(method, name, *arguments)
+    except asyncio.CancelledError:
+        service.models.reserve(name)  # a caller who has left may still have loaded it
+        raise
+    service.models.reserve(name)
+    return loaded
 
 
 async def _result(loading: Awaitable[Any]) -> Response:
