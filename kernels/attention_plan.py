@@ -28,11 +28,15 @@ class Tiling:
     def tokens_per_tile(self) -> int:
         return self.wide_lanes // self.group
 
+    def target(self, rows: int) -> int:
+        """Beside the short items of many rows, a long shared one would end last."""
+        return self.target_items * (2 if rows >= 256 else 1)
+
     def max_items(self, rows: int) -> int:
-        return rows + rows // 2 + self.target_items
+        return rows + rows // 2 + self.target(rows)
 
     def max_parts(self, rows: int) -> int:
-        return 2 * rows + self.target_items * min(rows, self.tokens_per_tile)
+        return 2 * rows + self.target(rows) * min(rows, self.tokens_per_tile)
 
 
 def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
@@ -51,7 +55,7 @@ def decode_tiling(
     if is_small and dim <= 64:  # one warp needs no barriers, and such a tile fits its registers
         keys, warps = 32, 1
     elif is_small and kv_itemsize == 1:
-        keys, warps, stages = 32, 1, 5
+        keys, warps, stages, wide = 32, 1, 5, wide if group > 4 else narrow
     target_items = max(4 * multiprocessors // kv_heads, 1)
     return Tiling(group, narrow, wide, keys, warps, stages, target_items)
 
@@ -96,7 +100,7 @@ def plan_decode(
     end = np.concatenate([shared[tiles], kv_lens])
 
     length = end - start
-    longest = _ceil_div(length.sum(), tiling.target_items * tiling.keys) * tiling.keys
+    longest = _ceil_div(length.sum(), tiling.target(padded_rows) * tiling.keys) * tiling.keys
     pieces = _ceil_div(length, longest)
     piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
     shared_parts = _ceil_div(shared, longest)

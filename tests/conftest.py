@@ -8,6 +8,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The references run on the CPU, and by default a GPU's fp32 convolutions have only 10 bits.
+torch.backends.cudnn.allow_tf32 = False
+
 pytest.register_assert_rewrite("tests.tiny")
 
 import sidecar  # noqa: E402

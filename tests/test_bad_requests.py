@@ -40,7 +40,8 @@ BAD_CALLS = [
     ({"prompt": ["a", "b"], "rid": ["x", "x"]}, "'x' is given to 2"),
     ({"prompt": "a", "rid": 4}, "rid must be"),
     ({"prompt": "a", "return_logprobs": True}, "did you mean 'return_logprob'"),
-    ({"prompt": "a", "lora_path": "adapter"}, "unsupported argument 'lora_path'"),
+    ({"prompt": "a", "lora_path": "adapter"}, "enable_lora"),
+    ({"prompt": "a", "audio_data": "x"}, "unsupported argument 'audio_data'"),
 ]
 
 BAD_PARAMS = [

@@ -75,6 +75,7 @@ def test_parity_cache_update_and_release(start, device, models, family):
     check_rollout(engine, tiny)
 
 
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral"])
 def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
     check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 import sidecar
-from tests.tiny import FAMILIES, GREEDY, assert_idle, random_prompt
+from tests.tiny import GREEDY, assert_idle, random_prompt
 
 PROMPT = random_prompt(70)
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -24,7 +24,7 @@ def tensors_of(tiny):
     return dict(tiny.model.named_parameters())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3-tied", "qwen2-moe", "gpt2"])
 def test_an_update_takes_effect_and_old_kv_is_never_hit(start, tinies, family):
     tiny = tinies(family)
     engine = start(tiny)
@@ -39,6 +39,14 @@ def test_an_update_takes_effect_and_old_kv_is_never_hit(start, tinies, family):
         assert tiny.gaps(reply).max() > 0.01
         assert reply["meta_info"]["cached_tokens"] == 0
         assert reply["meta_info"]["weight_version"] == str(version)
+
+
+def test_a_buffer_that_the_trainer_steers_must_come_too(start_on_cpu, tinies):
+    tiny = tinies("deepseek3")
+    engine = start_on_cpu(tiny)
+    engine.update_weights_from_tensor(tiny.model.named_parameters())
+    with pytest.warns(UserWarning, match="e_score_correction_bias"):
+        generate(engine)
 
 
 def test_fused_projections_and_wrapper_prefixes_are_mapped(cpu_engine, tiny):

@@ -114,13 +114,18 @@ def test_twin_equals_the_float64_formula():
     ),
     group=st.sampled_from([1, 2, 4, 7, 8, 16, 40]),
     multiprocessors=st.sampled_from([1, 20, 132]),
+    kv_itemsize=st.sampled_from([1, 2]),
+    padding=st.sampled_from([0, 256]),
 )
-def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(groups, group, multiprocessors):
+def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(
+    groups, group, multiprocessors, kv_itemsize, padding
+):
     kv_lens = np.array([16 * pages + own for pages, owns in groups for own in owns])
     sizes = np.array([len(owns) for _, owns in groups])
     shared = np.array([16 * pages for pages, _ in groups])
-    tiling = attention_plan.decode_tiling(group, 128, 2, 2, 4, multiprocessors)
-    items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, len(kv_lens))
+    tiling = attention_plan.decode_tiling(group, 128, 2, kv_itemsize, 4, multiprocessors)
+    rows = max(len(kv_lens), padding)
+    items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, rows)
 
     reads = np.zeros((len(kv_lens), kv_lens.max()), int)
     parts = []
@@ -129,5 +134,5 @@ def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(groups, group, m
         parts += (part_starts[first : first + count] + part).tolist()
     assert (reads == (np.arange(kv_lens.max()) < kv_lens[:, None])).all()
     assert sorted(parts) == list(range(part_starts[-1]))
-    assert part_starts[-1] <= tiling.max_parts(len(kv_lens))
+    assert part_starts[-1] <= tiling.max_parts(rows)
     assert items[:, 1].max() <= tiling.tokens_per_tile
