@@ -28,15 +28,11 @@ class Tiling:
     def tokens_per_tile(self) -> int:
         return self.wide_lanes // self.group
 
-    def target(self, rows: int) -> int:
-        """Beside the short items of many rows, a long shared one would end last."""
-        return self.target_items * (2 if rows >= 256 else 1)
-
     def max_items(self, rows: int) -> int:
-        return rows + rows // 2 + self.target(rows)
+        return rows + rows // 2 + self.target_items
 
     def max_parts(self, rows: int) -> int:
-        return 2 * rows + self.target(rows) * min(rows, self.tokens_per_tile)
+        return 2 * rows + self.target_items * min(rows, self.tokens_per_tile)
 
 
 def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
@@ -46,17 +42,29 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
 
 
 def decode_tiling(
-    group: int, dim: int, itemsize: int, kv_itemsize: int, kv_heads: int, multiprocessors: int
+    group: int,
+    dim: int,
+    itemsize: int,
+    kv_itemsize: int,
+    kv_heads: int,
+    multiprocessors: int,
+    rows: int,
 ) -> Tiling:
-    is_small = dim <= 128 and itemsize == 2
+    """Measured on an H100. A program of one warp needs no barriers, if its tile fits registers."""
     narrow = max(16, _next_power_of_2(group))
     wide = max(narrow, 32) if dim <= 128 else narrow
-    keys, warps, stages = (64, 4, 2) if is_small else (32, 4, 1)
-    if is_small and dim <= 64:  # one warp needs no barriers, and such a tile fits its registers
-        keys, warps = 32, 1
-    elif is_small and kv_itemsize == 1:
+    if dim > 128 or itemsize > 2:
+        keys, warps, stages = 32, 4, 1
+    elif dim <= 64:
+        keys, warps, stages = 32, 1, 2
+    elif kv_itemsize == 1:
         keys, warps, stages, wide = 32, 1, 5, wide if group > 4 else narrow
-    target_items = max(4 * multiprocessors // kv_heads, 1)
+    elif group == 4 and rows > 64:
+        keys, warps, stages = 16, 1, 4
+    else:
+        keys, warps, stages = 64, 4, 2
+    # Beside the short items of many rows, a long shared one would end last.
+    target_items = max(4 * multiprocessors // kv_heads, 1) * (2 if rows >= 256 else 1)
     return Tiling(group, narrow, wide, keys, warps, stages, target_items)
 
 
@@ -100,7 +108,7 @@ def plan_decode(
     end = np.concatenate([shared[tiles], kv_lens])
 
     length = end - start
-    longest = _ceil_div(length.sum(), tiling.target(padded_rows) * tiling.keys) * tiling.keys
+    longest = _ceil_div(length.sum(), tiling.target_items * tiling.keys) * tiling.keys
     pieces = _ceil_div(length, longest)
     piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
     shared_parts = _ceil_div(shared, longest)

@@ -113,11 +113,15 @@ def test_each_kernel_path_is_as_near_to_transformers_as_its_twins(
         for engine in engines:
             tensors = peft.get_peft_model_state_dict(judge.model)
             engine.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
-    params, gaps = {"n": 3, "max_new_tokens": 40, "ignore_eos": True}, []
-    for engine in engines:
-        replies = engine.generate(None, params, PROMPTS, return_logprob=True, **named)
-        gaps.append(torch.cat([judge.gaps(reply) for reply in replies]).mean())
-    assert gaps[0] < 1.3 * gaps[1]
+    params = {"n": 2, "max_new_tokens": 60, "ignore_eos": True}
+    replies = engines[0].generate(None, params, PROMPTS[:3], return_logprob=True, **named)
+    ids = [reply["prompt_ids"] + reply["output_ids"] for reply in replies]
+    rescored = engines[1].logprobs(ids, [len(each) - 60 for each in ids], **named)
+    ours, twins = [judge.gaps(reply) for reply in replies], []
+    for reply, logprobs in zip(replies, rescored, strict=True):
+        rows = [*zip(logprobs, reply["output_ids"], strict=True)]
+        twins.append(judge.gaps(reply | {"meta_info": {"output_token_logprobs": rows}}))
+    assert torch.cat(ours).mean() < 1.3 * torch.cat(twins).mean()
     assert_repeats(engines[0], **named)
 
 

@@ -18,6 +18,7 @@ SHAPES = pytest.mark.parametrize(
         (7, 1, 80, {"window": 40}),
         (6, 2, 64, {"window": 5}),
         (4, 2, 128, {}),
+        (4, 1, 128, {}),
         (4, 2, 128, {"dtype": E4M3}),
         (8, 1, 256, {"softcap": 2.0, "score_scale": 0.1}),
     ],
@@ -76,7 +77,7 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, **options)
     q = target.randn(20, heads, dim)
     tiling = attention_plan.decode_tiling(
-        heads // kv_heads, dim, q.itemsize, kv.kv.itemsize, kv_heads, 6
+        heads // kv_heads, dim, q.itemsize, kv.kv.itemsize, kv_heads, 6, 100
     )
     items, part_starts = attention_plan.plan_decode(
         kv_lens, group_sizes, shared_lens, table.shape[1], tiling, padded_rows=20
@@ -123,8 +124,8 @@ def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(
     kv_lens = np.array([16 * pages + own for pages, owns in groups for own in owns])
     sizes = np.array([len(owns) for _, owns in groups])
     shared = np.array([16 * pages for pages, _ in groups])
-    tiling = attention_plan.decode_tiling(group, 128, 2, kv_itemsize, 4, multiprocessors)
     rows = max(len(kv_lens), padding)
+    tiling = attention_plan.decode_tiling(group, 128, 2, kv_itemsize, 4, multiprocessors, rows)
     items, part_starts = attention_plan.plan_decode(kv_lens, sizes, shared, 1, tiling, rows)
 
     reads = np.zeros((len(kv_lens), kv_lens.max()), int)

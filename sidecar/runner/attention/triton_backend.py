@@ -1,5 +1,7 @@
 """Our own kernels. Decode reads a shared prompt once for its whole group."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -21,8 +23,12 @@ class TritonAttention:
         if device.type == "cuda":
             multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._prefill_tiling = attention_plan.prefill_tiling(*shape)
-        self._decode_tiling = attention_plan.decode_tiling(
-            *shape, kv_dtype.itemsize, spec.num_kv_heads, multiprocessors
+        self._decode_tiling = partial(
+            attention_plan.decode_tiling,
+            *shape,
+            kv_dtype.itemsize,
+            spec.num_kv_heads,
+            multiprocessors,
         )
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
@@ -36,8 +42,9 @@ class TritonAttention:
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         rows, width = batch.page_table.shape
+        tiling = self._decode_tiling(graph_rows or rows)
         items, part_starts = attention_plan.plan_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, self._decode_tiling,
+            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, tiling,
             graph_rows or rows,
         )  # fmt: skip
         arrays = {"items": items, "part_starts": part_starts, "page_table": batch.page_table}
@@ -49,4 +56,4 @@ class TritonAttention:
 
     def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         places = inputs["page_table"], inputs["positions"], inputs["items"], inputs["part_starts"]
-        return attention.decode_attention(q, cache, *places, self._decode_tiling)
+        return attention.decode_attention(q, cache, *places, self._decode_tiling(len(q)))
