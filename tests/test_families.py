@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import sidecar
-from tests.tiny import FAMILIES, GREEDY, Tiny, assert_idle, make_tiny, random_prompt
+from tests.tiny import FAMILIES, GREEDY, YARN, Tiny, assert_idle, make_tiny, random_prompt
 from tests.tiny_vision import CONFIGS as VISION_FAMILIES
 from tests.tiny_vision import make_tiny_vision, random_image
 from tests.xverse import make_tiny_xverse
@@ -193,3 +193,13 @@ def test_weights_that_go_with_another_computation_are_refused(
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(sidecar.WeightUpdateError, match=f"has {min(change)}="):
         start_on_cpu(tiny).update_weights_from_disk(tmp_path)
+
+
+def test_an_override_in_the_old_spelling_never_loses_the_base_of_the_rope(start_on_cpu, tinies):
+    tiny = tinies("qwen3-yarn")
+    scaling = {key: value for key, value in YARN.items() if key != "rope_theta"}
+    for override in ({"rope_scaling": scaling}, {"rope_theta": 50.0}):
+        with pytest.raises(sidecar.ConfigError, match="give the whole rope"):
+            start_on_cpu(tiny, json_model_override_args=override)
+    whole = {"rope_scaling": scaling, "rope_theta": YARN["rope_theta"]}
+    tiny.assert_served_by(start_on_cpu(tiny, json_model_override_args=whole))

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, and refuses by name what would not be computed as it says."""
 
+import copy
 import re
 from typing import Any
 
@@ -62,12 +63,28 @@ def parse_config(config_json: dict[str, Any]) -> Any:
         family = "ministral"  # as transformers reads it
     try:
         kind = CONFIG_MAPPING["llama" if family in _READ_AS_LLAMA else family]
-        config: Any = kind.from_dict(config_json | {"model_type": kind.model_type})
+        fields = copy.deepcopy(config_json)  # configs change what they get
+        config: Any = kind.from_dict(fields | {"model_type": kind.model_type})
     except Exception as problem:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
     if family in _READ_AS_LLAMA:
         config.model_type = family
+    _check_rope_is_as_stated(config_json, config)
     return config
+
+
+def _check_rope_is_as_stated(config_json: dict[str, Any], config: Any) -> None:
+    """Given both spellings, transformers drops one, and may fall back on a default base."""
+    if not isinstance(new := config_json.get("rope_parameters"), dict):
+        return
+    read = getattr(config, "rope_parameters", None) or {}
+    lost = [key for key in new if key != "rope_type" and key not in read]
+    bases = {each.get("rope_theta") for each in (config_json, new, read)} - {None}
+    if len(bases) > 1 or (lost and config_json.get("rope_scaling")):
+        raise ConfigError(
+            "the config has rope_parameters, and rope_scaling or rope_theta would replace them or "
+            "be ignored; give the whole rope, with its rope_theta, as rope_parameters"
+        )
 
 
 def check_same_computation(spec: Spec, other_config: Any) -> None:
