@@ -182,6 +182,7 @@ def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):
         ("gemma2", {"attn_logit_softcapping": 3.0}),
         ("qwen3-moe", {"num_experts_per_tok": 3}),
         ("granite", {"logits_scaling": 1.0}),
+        ("deepseek3", {"routed_scaling_factor": 1.0}),
     ],
 )
 def test_weights_that_go_with_another_computation_are_refused(
@@ -203,3 +204,12 @@ def test_an_override_in_the_old_spelling_never_loses_the_base_of_the_rope(start_
             start_on_cpu(tiny, json_model_override_args=override)
     whole = {"rope_scaling": scaling, "rope_theta": YARN["rope_theta"]}
     tiny.assert_served_by(start_on_cpu(tiny, json_model_override_args=whole))
+
+
+def test_another_family_or_tower_with_the_same_tensors_is_refused(start_on_cpu, models):
+    with pytest.raises(sidecar.WeightUpdateError, match="has attention_multiplier="):
+        start_on_cpu(models("llama")).update_weights_from_model(models("granite").model)
+    engine, other = start_on_cpu(models("qwen2_5_vl")), models("qwen2_5_vl").trained().model
+    other.config.vision_config.window_size = 32
+    with pytest.raises(sidecar.WeightUpdateError, match="has window_size="):
+        engine.update_weights_from_model(other)

@@ -24,7 +24,9 @@ _COMPUTATION_FIELD = re.compile(
     r"rope_parameters|num_attention_heads|n_head|sliding_window|layer_types|is_causal|moe_top_k"
     r"|num_experts_per_tok|norm_topk_prob|use_parallel_residual|scale_attn_.*|vision_feature_.*"
     r"|(.*_)?(eps|epsilon|act|activation(_function)?|softcapping|multiplier|scalar|scaling)"
-    r"|logit_scale"
+    r"|logit_scale|.*scaling_factor|n_group|topk_(group|method)|moe_k|rope_interleave|clip_qkv"
+    r"|no_rope_layers|do_layer_norm_before|num_heads|window_size|fullatt_block_indexes"
+    r"|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
 )
 
 
@@ -97,12 +99,17 @@ def check_same_computation(spec: Spec, other_config: Any) -> None:
 
 
 def _compare(ours: Any, theirs: Any, more_fields: set[str]) -> None:
-    # A trainer's config may have picked up fields of its own.
-    named = {field for field in (*vars(ours), "is_causal") if _COMPUTATION_FIELD.fullmatch(field)}
+    # A trainer's config may have picked up fields of its own, which its class does not declare.
+    declared = (field for field in vars(theirs) if hasattr(type(theirs), field))
+    named = {*filter(_COMPUTATION_FIELD.fullmatch, (*vars(ours), *declared, "is_causal"))}
     for field in sorted(named | more_fields | {"sliding_window", "layer_types"}):
         values = [getattr(config, field, field == "is_causal" or None) for config in (theirs, ours)]
-        if values[0] != values[1]:
+        if _as_in_json(values[0]) != _as_in_json(values[1]):
             raise ConfigError(
                 f"the model's config has {field}={values[0]!r:.200}, and the engine's has "
                 f"{values[1]!r:.200}"
             )
+
+
+def _as_in_json(value: Any) -> Any:
+    return [*map(_as_in_json, value)] if isinstance(value, list | tuple) else value
