@@ -99,6 +99,7 @@ def save_random(path, model_type, **fields):
     [
         ("bloom", {}, "no attention of the usual shape|attention interface"),
         ("xglm", {}, "attention interface"),
+        ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
         ("mamba", {}, "layers keep something other|no attention of the usual shape"),
         ("t5", {}, "an encoder beside its decoder"),
         ("qwen3_next", {}, "linear_attention layers keep something other"),
@@ -213,3 +214,20 @@ def test_another_family_or_tower_with_the_same_tensors_is_refused(start_on_cpu, 
     other.config.vision_config.window_size = 32
     with pytest.raises(sidecar.WeightUpdateError, match="has window_size="):
         engine.update_weights_from_model(other)
+
+
+def test_in_half_precision_borrowed_layers_keep_their_own_dtypes(start_on_cpu, tinies, monkeypatch):
+    tiny = tinies("deepseek3")
+    kind, name = type(tiny.model), "model.layers.1.mlp.gate.weight"
+    monkeypatch.setattr(kind, "_keep_in_fp32_modules_strict", ["gate.weight"])
+    forward = kind.forward
+
+    def with_fp32_logits(*arguments, **options):
+        out = forward(*arguments, **options)
+        out.logits = out.logits.float()
+        return out
+
+    monkeypatch.setattr(kind, "forward", with_fp32_logits)
+    engine = start_on_cpu(tiny, dtype="bfloat16")
+    assert engine.get_weights_by_name(name) == tiny.model.get_parameter(name).tolist()
+    assert len(engine.generate(None, GREEDY, [1, 2])["output_ids"]) == 8

@@ -54,7 +54,7 @@ class BorrowedDecoder:
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The model's own forward pass, whose backbone only hands on what it is given."""
         logits = self._module(inputs_embeds=hidden[None], use_cache=False).logits[0]
-        return logits if out is None else out.copy_(logits)
+        return logits.to(hidden.dtype) if out is None else out.copy_(logits)
 
     def _build(self, config: Any) -> Any:
         module = flesh_out(self.spec.skeleton(config), self.weights)
@@ -145,6 +145,9 @@ class BorrowedDecoder:
 def _through_interface(
     module: Any, q: Any, k: Any, v: Any, attention_mask: Any = None, **options: Any
 ) -> tuple[torch.Tensor, None]:
+    is_causal = options.get("is_causal")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise ValueError("its attention is not causal")
     return _attention.get()(q, k, v, attention_mask=attention_mask, **options), None
 
 

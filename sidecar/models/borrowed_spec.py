@@ -1,6 +1,7 @@
 """A decoder that transformers' own layers compute: its parameters, and what rules it out."""
 
 import functools
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,11 @@ class BorrowedSpec(DecoderShape):
         owners = {name: first_names[id(each)] for name, each in every}
         shapes = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
         _check_modules(skeleton, self.task, owners)
-        parameters = [_as_experts(name, shapes) or plain(name, *shapes[name]) for name in shapes]
+        parameters = [
+            _as_experts(name, shapes)
+            or plain(name, *shapes[name])._replace(is_exact=_stays_in_fp32(name, skeleton))
+            for name in shapes
+        ]
         parameters += [
             plain(name, *each.shape)._replace(is_exact=each.dtype == torch.float32)
             for name, each in skeleton.state_dict().items()
@@ -102,6 +107,12 @@ def _check_modules(skeleton: Any, task: Task, parameters: dict[str, Any]) -> Non
     head = {name for name in parameters if not name.startswith(f"{skeleton.base_model_prefix}.")}
     if task.kind == "classify" and head != {CLASSIFIER}:
         raise refusal(config, f"its classifier is more than {CLASSIFIER}")
+
+
+def _stays_in_fp32(name: str, skeleton: Any) -> bool:
+    """As `from_pretrained` keeps some routers: rounded, they would choose other experts."""
+    patterns = getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
 def _as_experts(name: str, shapes: dict[str, tuple[int, ...]]) -> Parameter | None:
