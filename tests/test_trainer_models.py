@@ -86,6 +86,25 @@ def test_adapters_are_merged_exactly_and_into_our_copy_alone(start, tinies, devi
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (
+            "gpt2",
+            {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True},
+        ),
+        ("qwen3-moe", {"target_parameters": ["gate.weight", "gate_up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_adapters_on_transposed_layers_and_on_experts(start_on_cpu, tinies, family, options):
+    tiny = tinies(family)
+    adapted = with_adapter(tiny.model, lora(**{"target_modules": ["q_proj"]} | options))
+    engine = start_on_cpu(tiny)
+    engine.update_weights_from_model(adapted)
+    Tiny(adapted, tiny.path).assert_served_by(engine)
+
+
 def test_several_adapters_and_merged_ones(cpu_engine, tiny):
     model = with_adapter(tiny.model, lora(), second=lora(target_modules=["q_proj", "up_proj"]))
     for change in [

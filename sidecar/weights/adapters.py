@@ -9,11 +9,9 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.quantized import dequantizer, is_bitsandbytes_linear
-from sidecar.weights.shards import whole
+from sidecar.weights.shards import Source, whole
 
 _Compute = Callable[[], torch.Tensor]
-
-_PLAIN_FORWARDS = (torch.nn.Linear.forward, torch.nn.Embedding.forward)
 
 
 def is_peft_layer(module: torch.nn.Module) -> bool:
@@ -63,20 +61,51 @@ def merged_tensors(name: str, layer: Any) -> dict[str, _Compute]:
     return sources
 
 
-def _active_adapters(name: str, layer: Any) -> list[str]:
+def wraps_parameter(layer: Any) -> bool:
+    """PEFT adapts packed experts and routers so. Such layers nest, one for each parameter."""
     from peft.tuners import lora
 
+    return isinstance(layer, getattr(lora, "ParamWrapper", ()))
+
+
+def merged_parameter(name: str, layer: Any, base: Source) -> Source:
+    adapters = _active_adapters(name, layer)
+
+    def compute() -> torch.Tensor:
+        merged = base.compute().to(torch.float32, copy=True)
+        stack = merged.view(-1, *merged.shape[-2:])
+        is_swapped = getattr(layer, "_did_swap_in_out_features", False)
+        outputs_first = stack if merged.ndim == 2 or is_swapped else stack.mT
+        for adapter in adapters:
+            factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
+            up, down = (whole(name, factor).to(merged) for factor in factors)
+            ups = up.unflatten(1, (-1, len(stack))).permute(2, 0, 1)
+            downs = down.unflatten(0, (len(stack), -1))
+            outputs_first.baddbmm_(ups, downs, alpha=layer.scaling[adapter])
+        return merged
+
+    own = [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
+    return Source([*base.parameters, *own], compute, True)
+
+
+def _active_adapters(name: str, layer: Any) -> list[str]:
+    from peft.tuners import lora
+    from transformers.pytorch_utils import Conv1D
+
     base = getattr(layer, "base_layer", layer)
-    if is_bitsandbytes_linear(base):
+    if wraps_parameter(layer):
+        is_known = True
+    elif is_bitsandbytes_linear(base):
         is_known = isinstance(layer, lora.Linear | lora.Linear4bit | lora.Linear8bitLt)
     else:
         is_lora = isinstance(layer, lora.Linear | lora.Embedding)
-        is_known = is_lora and type(base).forward in _PLAIN_FORWARDS
+        plain = (torch.nn.Linear.forward, torch.nn.Embedding.forward, Conv1D.forward)
+        is_known = is_lora and type(base).forward in plain
     if not is_known:
         raise WeightUpdateError(
             f"{name} is a {type(layer).__name__} of PEFT's on a {type(base).__name__}; only LoRA "
-            "on plain or bitsandbytes linear layers and on plain embeddings, and modules_to_save, "
-            "can be merged"
+            "on plain or bitsandbytes linear layers, plain embeddings and target_parameters, and "
+            "modules_to_save, can be merged"
         )
     if layer.merged and layer.disable_adapters:
         raise WeightUpdateError(f"{name} is both merged and disabled; call unmerge_adapter() first")
@@ -98,7 +127,8 @@ def _merged_weight(name: str, layer: Any, adapters: list[str], read: _Compute) -
     weight = read()
     if not adapters:
         return weight
-    merged = weight.to(torch.float32, copy=True)
+    result = weight.to(torch.float32, copy=True)
+    merged = result.T if getattr(layer, "is_target_conv_1d_layer", False) else result  # as in GPT-2
     for adapter in adapters:
         if adapter in layer.lora_A:
             factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
@@ -110,7 +140,7 @@ def _merged_weight(name: str, layer: Any, adapters: list[str], read: _Compute) -
         if adapter in layer.lora_variant:
             magnitude = whole(name, layer.lora_magnitude_vector[adapter].weight).to(merged)
             merged *= (magnitude / merged.norm(dim=1))[:, None]
-    return merged
+    return result
 
 
 def _merged_bias(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:

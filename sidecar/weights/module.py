@@ -91,9 +91,14 @@ class ModuleTensors:
             if child is not None:
                 self._visit(child, f"{path}{name}." if bare_name(name) else path)
 
-    def _visit_peft_layer(self, layer: torch.nn.Module, path: str) -> None:
+    def _visit_peft_layer(self, layer: Any, path: str) -> None:
         if (in_use := adapters.module_in_use(layer)) is not None:
             return self._visit(in_use, path)
+        if adapters.wraps_parameter(layer):
+            self._visit(layer.base_layer, path)
+            if base := self.sources.get(name := path + layer.parameter_name):
+                self.sources[name] = adapters.merged_parameter(name, layer, base)
+            return None
         for name, compute in adapters.merged_tensors(path.removesuffix("."), layer).items():
             self.sources[path + name] = shards.Source(list(layer.parameters()), compute, True)
 
