@@ -79,10 +79,10 @@ def _check_rope_is_as_stated(config_json: dict[str, Any], config: Any) -> None:
     """Given both spellings, transformers drops one, and may fall back on a default base."""
     if not isinstance(new := config_json.get("rope_parameters"), dict):
         return
-    read = getattr(config, "rope_parameters", None) or {}
+    read = getattr(config.get_text_config(), "rope_parameters", None) or {}
     lost = [key for key in new if key != "rope_type" and key not in read]
-    bases = {each.get("rope_theta") for each in (config_json, new, read)} - {None}
-    if len(bases) > 1 or (lost and config_json.get("rope_scaling")):
+    bases = [each["rope_theta"] for each in (config_json, new, read) if each.get("rope_theta")]
+    if bases[1:] != bases[:-1] or (lost and config_json.get("rope_scaling")):
         raise ConfigError(
             "the config has rope_parameters, and rope_scaling or rope_theta would replace them or "
             "be ignored; give the whole rope, with its rope_theta, as rope_parameters"
