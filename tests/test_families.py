@@ -154,7 +154,7 @@ def test_the_text_of_a_gemma3_with_a_vision_tower(start_on_cpu, tinies, tmp_path
     }
     text = tinies("gemma3").model.config.to_dict()
     config = transformers.Gemma3Config(
-        text_config=text | {"final_logit_softcapping": None},
+        text_config=text,  # its soft cap on logits is not applied by the whole model
         vision_config=vision,
         mm_tokens_per_image=4,
     )

@@ -223,3 +223,12 @@ def test_the_limits_of_the_engine_are_named(start_on_cpu, cpu_engine, tiny, tmp_
         engine.load_lora_adapter("a", tmp_path)
     engine.load_lora_adapter_from_tensors("a", *parts_of(policy := adapted(tiny, "qv")))
     policy.assert_greedy(generate(engine, "a"))
+
+
+def test_unloading_and_loading_again_raises_the_version_as_replacing_does(lora_engine, tiny):
+    versions = set()
+    for kind in ("all", "qv"):
+        lora_engine.load_lora_adapter_from_tensors("a", *parts_of(adapted(tiny, kind)))
+        versions.add(generate(lora_engine, "a")["meta_info"]["weight_version"])
+        lora_engine.unload_lora_adapter("a")
+    assert len(versions) == 2
