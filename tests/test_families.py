@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import sidecar
-from tests.tiny import FAMILIES, GREEDY, Tiny, assert_idle, make_tiny, random_prompt
+from tests.tiny import FAMILIES, GREEDY, YARN, Tiny, assert_idle, make_tiny, random_prompt
 from tests.tiny_vision import CONFIGS as VISION_FAMILIES
 from tests.tiny_vision import make_tiny_vision, random_image
 from tests.xverse import make_tiny_xverse
@@ -100,6 +100,7 @@ def save_random(path, model_type, **fields):
     [
         ("bloom", {}, "no attention of the usual shape|attention interface"),
         ("xglm", {}, "attention interface"),
+        ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
         ("mamba", {}, "layers keep something other|no attention of the usual shape"),
         ("t5", {}, "an encoder beside its decoder"),
         ("qwen3_next", {}, "linear_attention layers keep something other"),
@@ -154,7 +155,7 @@ def test_the_text_of_a_gemma3_with_a_vision_tower(start_on_cpu, tinies, tmp_path
     }
     text = tinies("gemma3").model.config.to_dict()
     config = transformers.Gemma3Config(
-        text_config=text | {"final_logit_softcapping": None},
+        text_config=text,  # its soft cap on logits is not applied by the whole model
         vision_config=vision,
         mm_tokens_per_image=4,
     )
@@ -183,6 +184,7 @@ def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):
         ("gemma2", {"attn_logit_softcapping": 3.0}),
         ("qwen3-moe", {"num_experts_per_tok": 3}),
         ("granite", {"logits_scaling": 1.0}),
+        ("deepseek3", {"routed_scaling_factor": 1.0}),
     ],
 )
 def test_weights_that_go_with_another_computation_are_refused(
@@ -194,3 +196,39 @@ def test_weights_that_go_with_another_computation_are_refused(
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(sidecar.WeightUpdateError, match=f"has {min(change)}="):
         start_on_cpu(tiny).update_weights_from_disk(tmp_path)
+
+
+def test_an_override_in_the_old_spelling_never_loses_the_base_of_the_rope(start_on_cpu, tinies):
+    tiny = tinies("qwen3-yarn")
+    scaling = {key: value for key, value in YARN.items() if key != "rope_theta"}
+    for override in ({"rope_scaling": scaling}, {"rope_theta": 50.0}):
+        with pytest.raises(sidecar.ConfigError, match="give the whole rope"):
+            start_on_cpu(tiny, json_model_override_args=override)
+    whole = {"rope_scaling": scaling, "rope_theta": YARN["rope_theta"]}
+    tiny.assert_served_by(start_on_cpu(tiny, json_model_override_args=whole))
+
+
+def test_another_family_or_tower_with_the_same_tensors_is_refused(start_on_cpu, models):
+    with pytest.raises(sidecar.WeightUpdateError, match="has attention_multiplier="):
+        start_on_cpu(models("llama")).update_weights_from_model(models("granite").model)
+    engine, other = start_on_cpu(models("qwen2_5_vl")), models("qwen2_5_vl").trained().model
+    other.config.vision_config.window_size = 32
+    with pytest.raises(sidecar.WeightUpdateError, match="has window_size="):
+        engine.update_weights_from_model(other)
+
+
+def test_in_half_precision_borrowed_layers_keep_their_own_dtypes(start_on_cpu, tinies, monkeypatch):
+    tiny = tinies("deepseek3")
+    kind, name = type(tiny.model), "model.layers.1.mlp.gate.weight"
+    monkeypatch.setattr(kind, "_keep_in_fp32_modules_strict", ["gate.weight"])
+    forward = kind.forward
+
+    def with_fp32_logits(*arguments, **options):
+        out = forward(*arguments, **options)
+        out.logits = out.logits.float()
+        return out
+
+    monkeypatch.setattr(kind, "forward", with_fp32_logits)
+    engine = start_on_cpu(tiny, dtype="bfloat16")
+    assert engine.get_weights_by_name(name) == tiny.model.get_parameter(name).tolist()
+    assert len(engine.generate(None, GREEDY, [1, 2])["output_ids"]) == 8

@@ -1,5 +1,6 @@
 """Reads a checkpoint's config, and refuses by name what would not be computed as it says."""
 
+import copy
 import re
 from typing import Any
 
@@ -23,7 +24,9 @@ _COMPUTATION_FIELD = re.compile(
     r"rope_parameters|num_attention_heads|n_head|sliding_window|layer_types|is_causal|moe_top_k"
     r"|num_experts_per_tok|norm_topk_prob|use_parallel_residual|scale_attn_.*|vision_feature_.*"
     r"|(.*_)?(eps|epsilon|act|activation(_function)?|softcapping|multiplier|scalar|scaling)"
-    r"|logit_scale"
+    r"|logit_scale|.*scaling_factor|n_group|topk_(group|method)|moe_k|rope_interleave|clip_qkv"
+    r"|no_rope_layers|do_layer_norm_before|num_heads|window_size|fullatt_block_indexes"
+    r"|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
 )
 
 
@@ -62,12 +65,28 @@ def parse_config(config_json: dict[str, Any]) -> Any:
         family = "ministral"  # as transformers reads it
     try:
         kind = CONFIG_MAPPING["llama" if family in _READ_AS_LLAMA else family]
-        config: Any = kind.from_dict(config_json | {"model_type": kind.model_type})
+        fields = copy.deepcopy(config_json)  # configs change what they get
+        config: Any = kind.from_dict(fields | {"model_type": kind.model_type})
     except Exception as problem:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
     if family in _READ_AS_LLAMA:
         config.model_type = family
+    _check_rope_is_as_stated(config_json, config)
     return config
+
+
+def _check_rope_is_as_stated(config_json: dict[str, Any], config: Any) -> None:
+    """Given both spellings, transformers drops one, and may fall back on a default base."""
+    if not isinstance(new := config_json.get("rope_parameters"), dict):
+        return
+    read = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    lost = [key for key in new if key != "rope_type" and key not in read]
+    bases = [each["rope_theta"] for each in (config_json, new, read) if each.get("rope_theta")]
+    if bases[1:] != bases[:-1] or (lost and config_json.get("rope_scaling")):
+        raise ConfigError(
+            "the config has rope_parameters, and rope_scaling or rope_theta would replace them or "
+            "be ignored; give the whole rope, with its rope_theta, as rope_parameters"
+        )
 
 
 def check_same_computation(spec: Spec, other_config: Any) -> None:
@@ -80,12 +99,17 @@ def check_same_computation(spec: Spec, other_config: Any) -> None:
 
 
 def _compare(ours: Any, theirs: Any, more_fields: set[str]) -> None:
-    # A trainer's config may have picked up fields of its own.
-    named = {field for field in (*vars(ours), "is_causal") if _COMPUTATION_FIELD.fullmatch(field)}
+    # A trainer's config may have picked up fields of its own, which its class does not declare.
+    declared = (field for field in vars(theirs) if hasattr(type(theirs), field))
+    named = {*filter(_COMPUTATION_FIELD.fullmatch, (*vars(ours), *declared, "is_causal"))}
     for field in sorted(named | more_fields | {"sliding_window", "layer_types"}):
         values = [getattr(config, field, field == "is_causal" or None) for config in (theirs, ours)]
-        if values[0] != values[1]:
+        if _as_in_json(values[0]) != _as_in_json(values[1]):
             raise ConfigError(
                 f"the model's config has {field}={values[0]!r:.200}, and the engine's has "
                 f"{values[1]!r:.200}"
             )
+
+
+def _as_in_json(value: Any) -> Any:
+    return [*map(_as_in_json, value)] if isinstance(value, list | tuple) else value
