@@ -230,6 +230,7 @@ class Core:
             hint = suggest(name, self.loaded_adapters())
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
         self.adapters().drop(name)
+        self.weights.rounds.record_adapter()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
         self.scheduler.flush_cache()
 

@@ -1,6 +1,6 @@
 """What our own decoder needs to know about a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -149,6 +149,8 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     """Refuse by name whatever the decoder would not compute as transformers does."""
     config = whole_config.get_text_config()
     traits = DECODER_FAMILIES[config.model_type](config)
+    if config is not whole_config:  # the head is then the wrapper's, which has no cap
+        traits = replace(traits, logit_softcap=None)
     activation = config.hidden_activation if traits.norms_outputs else config.hidden_act
     if activation not in _ACTIVATIONS:
         raise ConfigError(f"activation {activation!r} is not supported; {TRY_TRANSFORMERS}")
