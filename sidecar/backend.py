@@ -5,6 +5,8 @@ import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +15,17 @@ import msgspec
 from sidecar.adapter_loader import AdapterLoader, max_lora_rank
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core import Core
-from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.errors import ConfigError, EngineStateError, RequestError, suggest
 from sidecar.memory.residency import parse_tags
 from sidecar.messages import Sink, Submission
 from sidecar.model_files import ModelFiles
 from sidecar.notices import engine_logger, warn
 from sidecar.options import parse_options
+from sidecar.rank_processes import start_ranks
+from sidecar.ranks.group import ORDERS, Group
+from sidecar.ranks.links import Links
 from sidecar.runner.profiler import ProfileOptions
-from sidecar.runner.setup import settle
+from sidecar.runner.setup import Setup, settle
 from sidecar.scheduler.request import Request
 from sidecar.text.detokenizer import StopWatcher
 from sidecar.text.grammar import Grammars
@@ -34,14 +39,20 @@ _PAUSE_MODES = ("abort", "retract", "in_place")
 class Backend:
     """Any thread may call it. Apart from `submit` and `cancel`, it takes and gives plain data."""
 
-    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+    def __init__(self, config: EngineConfig, files: ModelFiles, links: Links | None = None) -> None:
+        """With `links`, the other ranks are there already."""
         started = time.perf_counter()
         self._config, self._tokenizer = config, files.tokenizer
         self._processors = _import_processors(config.custom_logit_processors)
         self._grammars = Grammars(files.tokenizer, files.spec.vocab_size, files.eos_ids)
         self.log = engine_logger(config.log_level)
-        self.setup = setup = settle(config, files.spec, max_lora_rank(config))
-        self.core = CoreThread(partial(Core, config, setup, files.checkpoint))
+        self.setup = setup = _lead(config, files, links)
+        try:
+            self.core = CoreThread(partial(Core, config, setup, files.checkpoint))
+        except BaseException as problem:
+            setup.ranks.close(f"rank 0 could not start: {problem}")
+            raise
+        setup.ranks.when_failed(self._fail_waiting_calls)
         self.updater = Updater(self.core, config, setup, self.log)
         self.adapters = AdapterLoader(self.core)
         self._model_path = config.model_path
@@ -150,9 +161,17 @@ class Backend:
             "version": __version__,
         }
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Safe from a finalizer, on any thread and in a forked child."""
         self.core.stop()
+
+    def close(self) -> None:
+        self.stop()
         self.updater.leave_all_groups()
+
+    def _fail_waiting_calls(self) -> None:
+        with suppress(EngineStateError):
+            self.core.post(Core.fail_if_a_rank_is_lost)
 
     def _new_request(self, submission: Submission, sink: Sink) -> Request:
         params, watcher = submission.params, None
@@ -171,6 +190,21 @@ class Backend:
                 f"in custom_logit_processors{suggest(given, self._processors)}"
             )
         return self._processors[given]
+
+
+def _lead(config: EngineConfig, files: ModelFiles, links: Links | None) -> Setup:
+    """Settle the arguments, and bring the other ranks so far that they can load."""
+    if config.gather_prompts and not links:
+        raise ConfigError("gather_prompts needs a process_group")
+    is_split, lora_rank = links or config.tp_size > 1, max_lora_rank(config)
+    setup = settle(config, files.spec, lora_rank, 0 if is_split else None)
+    if not is_split:
+        return setup
+    links, processes = (links, None) if links else start_ranks(config)
+    if processes:
+        links.when_failed(processes.end)
+    links.send(ORDERS, [config, files.spec_sources, lora_rank])
+    return replace(setup, ranks=Group(links, setup.device))
 
 
 def _import_processors(paths: dict[str, str]) -> dict[str, Callable[..., Any]]:

@@ -14,6 +14,7 @@ from sidecar.bench.flags import add_benchmarks
 from sidecar.check_env import check_env
 from sidecar.config import EngineConfig
 from sidecar.errors import SidecarError, suggest
+from sidecar.rank_processes import serve_as_other_node
 from sidecar.server.options import ServerOptions, parse_arguments
 from sidecar.version import __version__
 
@@ -67,6 +68,8 @@ def _serve(arguments: dict[str, Any]) -> None:
     if arguments["api_key"] is None:
         arguments["api_key"] = os.environ.get("SIDECAR_API_KEY")
     config, options = parse_arguments(arguments)
+    if config.node_rank:
+        return serve_as_other_node(config)
     from sidecar.server.run import serve
 
     serve(config, options, lambda url: print(f"sidecar is ready at {url}", flush=True))

@@ -19,7 +19,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    tp_size: Annotated[int, msgspec.Meta(ge=1, le=1)] = 1
+    tp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
+    nnodes: _Positive = 1
+    node_rank: Annotated[int, msgspec.Meta(ge=0)] = 0
+    dist_init_addr: str | None = None
+    dist_timeout: Annotated[float, msgspec.Meta(ge=1, le=7 * 86_400)] = 600
+    gather_prompts: bool = False
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers"] = "auto"
     quantization: Literal["fp8", "w8a8_int8"] | None = None
@@ -53,6 +58,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
             raise ValueError("chunked_prefill_size must be positive, or -1 for the context length")
+        if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
+            raise ValueError("nnodes must divide tp_size, and node_rank be less than nnodes")
+        if self.nnodes > 1:
+            _ = self.init_address
+        elif self.dist_init_addr:
+            raise ValueError("dist_init_addr needs nnodes")
         if self.quantization and self.torchao_config:
             raise ValueError("quantization does not go with torchao_config")
         if self.quantization_param_path and self.kv_cache_dtype == "auto":
@@ -66,6 +77,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             _ = self.model_overrides
         except msgspec.DecodeError as problem:
             raise ValueError(f"json_model_override_args is no JSON object: {problem}") from None
+
+    @property
+    def init_address(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if not (host and port.isdecimal() and len(port) < 6 and 0 < int(port) < 2**16):
+            raise ValueError("nnodes needs dist_init_addr, as the first machine's HOST:PORT")
+        return host.strip("[]"), int(port)
 
     @property
     def serves_lora(self) -> bool:

@@ -29,14 +29,14 @@ from sidecar.scheduler.scheduler import Limits, Scheduler
 from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Update
+from sidecar.weights.update import Ballot, Update
 
 NOT_FLUSHED = "the cache was not flushed"
 
 
 class Core:
     def __init__(self, config: EngineConfig, setup: Setup, checkpoint: Checkpoint) -> None:
-        self._config, self._setup = config, setup
+        self._config, self._setup, self._ranks = config, setup, setup.ranks
         is_dummy = config.load_format == "dummy"
         load = WeightStore.fill_randomly if is_dummy else partial(_load, checkpoint)
         self.replica = Replica(config, setup, load)
@@ -66,6 +66,7 @@ class Core:
 
     def submit(self, requests: list[Request]) -> None:
         """Take all of a call's samples or none. While paused, they wait whatever the state."""
+        self._ranks.require_alive()
         if not self._is_paused:
             self._require_runnable()
         for each in requests:
@@ -95,13 +96,15 @@ class Core:
             if self.weights.rounds.is_open and (warning := self.weights.rounds.close()):
                 self._tell_callers(UserWarning(warning))
             self.profiler.before_step()
-            launched = self.replica.runner.launch(batch, self._settle)
+            with self._ranks.in_step():
+                launched = self.replica.runner.launch(batch, self._settle)
         self._settle()
         self._in_flight = launched
         self.profiler.after_step()
 
     def probe(self) -> bool:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
+        self._ranks.require_alive()
         self._settle()
         is_changing = self.weights.rounds.is_open or self.weights.invalid
         if self._requests or self._is_held or self.replica.memory.released or is_changing:
@@ -137,6 +140,12 @@ class Core:
         self._tell_callers(error)
         self._requests, self._arrivals, self._in_flight = {}, [], None
         self.scheduler = self._new_scheduler()
+
+    def fail_if_a_rank_is_lost(self) -> None:
+        try:
+            self._ranks.require_alive()
+        except StepFault as problem:
+            self.fail(problem)
 
     def pause(self, mode: str) -> None:
         self._settle()
@@ -182,6 +191,7 @@ class Core:
                 self._end(lambda each: len(each.tokens) > self.scheduler.capacity, self._outgrown)
 
     def resident_weights(self) -> WeightStore:
+        self._ranks.require_alive()
         if WEIGHTS in self.replica.memory.released:
             raise EngineStateError(
                 'the weights are released; call resume_memory_occupation(["weights"]) first'
@@ -189,9 +199,11 @@ class Core:
         return self.weights
 
     @contextmanager
-    def updating(self, is_partial: bool, version: str | None) -> Iterator[Update]:
+    def updating(
+        self, is_partial: bool, version: str | None, ballot: Ballot | None = None
+    ) -> Iterator[Update]:
         """A scope for one call's writes, on the calling thread and its stream."""
-        update = Update(self.resident_weights())
+        update = Update(self.resident_weights(), ballot)
         try:
             yield update
         finally:
@@ -217,6 +229,8 @@ class Core:
             self._forget_old_weights()
         try:
             self.adapters().put(name, source, fused)
+            if self._ranks.size > 1:
+                self._ranks.tell("put_adapter", name, source, self.adapters().pack(fused))
         finally:
             self.weights.wait_for_writes()
             self._end_users_of_lost_adapters()
@@ -230,6 +244,7 @@ class Core:
             hint = suggest(name, self.loaded_adapters())
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
         self.adapters().drop(name)
+        self._ranks.tell("drop_adapter", name)
         self.weights.rounds.record_adapter()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
         self.scheduler.flush_cache()
@@ -337,7 +352,9 @@ class Core:
         if step is None:
             return
         try:
-            for request, reason in step.collect(self.weights.version):
+            with self._ranks.in_step():
+                outcomes = step.collect(self.weights.version)
+            for request, reason in outcomes:
                 if reason:
                     self.scheduler.finish(request, reason)
                 self._report(request)
@@ -360,6 +377,8 @@ class Core:
 
 
 def fault(cause: Exception) -> StepFault:
+    if isinstance(cause, StepFault):
+        return cause
     error = StepFault(f"the engine failed in a step: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error

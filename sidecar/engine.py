@@ -12,8 +12,11 @@ from sidecar.backend import Backend
 from sidecar.errors import EngineStateError
 from sidecar.front import Front, generate_fields
 from sidecar.intake import GenerateArguments
+from sidecar.lockstep.backend import LockstepBackend
+from sidecar.lockstep.joining import group_size
 from sidecar.model_files import ModelFiles
 from sidecar.options import parse_engine_config
+from sidecar.rank_processes import serve_as_other_node
 from sidecar.scoring import ScoreResult
 from sidecar.weights.module import resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
@@ -45,15 +48,27 @@ class Engine:
     arguments.
     """
 
-    def __init__(self, model_path: str | os.PathLike[str], **arguments: Any) -> None:
+    def __init__(
+        self, model_path: str | os.PathLike[str], *, process_group: Any = None, **arguments: Any
+    ) -> None:
+        if process_group is not None:
+            size = group_size(process_group)
+            arguments["tp_size"] = arguments.get("tp_size") or size
         config = parse_engine_config({"model_path": model_path, **arguments})
+        if config.node_rank and process_group is None:
+            serve_as_other_node(config)
+            raise SystemExit  # the program after this line is the first machine's
         files = ModelFiles(config)
         self._tokenizer = files.tokenizer
-        self._backend = Backend(config, files)
+        self._backend: Backend | LockstepBackend = (
+            Backend(config, files)
+            if process_group is None
+            else LockstepBackend(config, files, process_group)
+        )
         length = self._backend.setup.context_length
         self._front = Front(config, files, self._backend, length, allows_paths=True)
         self._holds, self._scoring = self._front.holds, self._front.scoring
-        weakref.finalize(self._front, self._backend.core.stop)
+        weakref.finalize(self._front, self._backend.stop)
 
     def generate(
         self,
@@ -228,7 +243,8 @@ class Engine:
         weight_version: str | None = None,
     ) -> tuple[bool, str, int]:
         """Take all weights from a checkpoint. The number is that of the requests left waiting."""
-        return True, *self._backend.update_from_disk(model_path, load_format, weight_version)
+        message, count = self._backend.update_from_disk(model_path, load_format, weight_version)
+        return True, message, count
 
     def init_weights_update_group(
         self,

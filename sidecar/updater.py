@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,10 @@ from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUp
 from sidecar.memory.device import free_bytes, gib
 from sidecar.models.family import check_same_computation, read_spec
 from sidecar.options import parse_options
+from sidecar.ranks.group import PEER_ORDERS
 from sidecar.runner.setup import Setup
 from sidecar.transport import CoreThread
-from sidecar.weights.bucket import unflatten
+from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
@@ -25,8 +26,6 @@ from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import Update, before_any_write, check_format, draining
-
-_BUCKET = "flattened_bucket"
 
 
 class Updater:
@@ -41,10 +40,10 @@ class Updater:
         self._groups: dict[str, PeerGroup] = {}
 
     def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        check_format(load_format, "direct", _BUCKET)
+        check_format(load_format, "direct", FLATTENED)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
-        if load_format == _BUCKET:
+        if load_format == FLATTENED:
             with before_any_write():
                 given = unflatten(given)
             if not given:
@@ -83,16 +82,18 @@ class Updater:
         self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
     ) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
-        check_format(load_format, _BUCKET)
+        check_format(load_format, FLATTENED)
         with before_any_write():
             group, announced = self._group(group_name), parse_announcement(*announcement)
             num_bytes = sum(each.num_bytes for each in announced)
             if num_bytes > self._layout.most_update_bytes:
                 raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
+            sizes = [num_bytes] if load_format else [each.num_bytes for each in announced]
+            self._setup.ranks.tell("receive", group_name, sizes, lane=PEER_ORDERS)
             tensors: Any = group.receive_each(announced)
-            if load_format == _BUCKET:
+            if load_format == FLATTENED:
                 tensors = group.receive_bucket(announced)
-            elif num_bytes < free_bytes(group.device) // 2:
+            elif self._setup.ranks.size > 1 or num_bytes < free_bytes(group.device) // 2:
                 tensors = list(tensors)
         return self.from_tensors(tensors, None, is_partial, version)
 
@@ -102,6 +103,9 @@ class Updater:
         name = options.group_name
         if name in self._groups and not self._groups[name].is_closed:
             raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
+        if options.rank_offset + self._setup.ranks.size > options.world_size:
+            raise WeightUpdateError("world_size must count each of the engine's tp_size ranks")
+        self._setup.ranks.tell("join", options, lane=PEER_ORDERS)
         self._groups[name] = PeerGroup(options, self._setup.device)
         return f"joined the group {name!r}"
 
@@ -110,6 +114,8 @@ class Updater:
         if name not in self._groups:
             raise _no_such_group(name)
         self._groups.pop(name).close()
+        with suppress(EngineStateError):
+            self._setup.ranks.tell("leave", name, lane=PEER_ORDERS)
         return f"left the group {name!r}"
 
     def leave_all_groups(self) -> None:
@@ -151,9 +157,7 @@ class Updater:
         with self._core.borrow() as core:
             with core.updating(is_partial, label) as update:
                 write(update)
-            message = (
-                f"updated {len(update.written)} tensors for weight version {core.weights.version}"
-            )
+            message = update.describe()
         self._log.info(message)
         return message
 

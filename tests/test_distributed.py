@@ -58,13 +58,13 @@ def test_ddp_fsdp2_peft_and_compile_nested(tinies, tmp_path):
     on_ranks(sync_from_wrapped_trainers, tmp_path, tinies("qwen3-tied"))
 
 
-def trainers_group(port, name, backend):
+def trainers_group(port, name, backend, world_size=2):
     """As slime and OpenRLHF make theirs."""
-    store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port, 2, is_master=True))
+    store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port, world_size, is_master=True))
     group, _ = dist.distributed_c10d._new_process_group_helper(
-        2, 0, [], backend, store, group_name=name, timeout=timedelta(seconds=60)
+        world_size, 0, [], backend, store, group_name=name, timeout=timedelta(seconds=60)
     )
-    dist.distributed_c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+    dist.distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(world_size)}
     return group
 
 

@@ -1,5 +1,6 @@
 """Weights and memory between a DeepSpeed engine and ours."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,8 +12,16 @@ from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_ad
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
+from sidecar.integrations.splitting import split_arguments
 from sidecar.weights.module import ModuleTensors, resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
+
+
+def make_engine(
+    model_path: str | os.PathLike[str], *, tp_size: int = 1, **arguments: Any
+) -> Engine:
+    """On every rank. Each run of `tp_size` ranks shares one, and each passes its own prompts."""
+    return Engine(model_path, tp_size=tp_size, **split_arguments(tp_size) | arguments)
 
 
 def sync_weights(

@@ -40,7 +40,7 @@ class SidecarRollout(RolloutEngine):
     def generate(
         self, request: RolloutRequest, sampling: SamplingConfig
     ) -> RolloutBatchWithLogprobs:
-        """It needs no collective, so ranks may finish at different times."""
+        """It needs none of the trainer's collectives."""
         if sampling.continuous_batch_size is not None:
             raise RequestError("set the engine's max_running_requests, not continuous_batch_size")
         prompts, is_token = request.prompt_ids, request.prompt_attention_mask.bool()

@@ -126,11 +126,14 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
     """TRL corrects for the gap between engine and trainer only if it believes that vLLM runs."""
 
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
-        replies = rollouts.generate(prompts, images) if prompts else []
+        replies = rollouts.generate(prompts, images)
         logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
         return prompts, [reply["output_ids"] for reply in replies], logprobs, None, None
 
-    limits = SimpleNamespace(max_model_len=rollouts.engine.get_server_info()["context_length"])
+    info = rollouts.engine.get_server_info()
+    if info["gather_prompts"]:  # so that a rank without tool calls still joins each turn
+        trainer.args.vllm_tensor_parallel_size = info["tp_size"]
+    limits = SimpleNamespace(max_model_len=info["context_length"])
     trainer.vllm_generation = SimpleNamespace(
         generate=generate,
         sync_weights=lambda: None,  # waking has done that

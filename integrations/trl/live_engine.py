@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sidecar.engine import Engine
+from sidecar.integrations.splitting import split_arguments
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
@@ -23,6 +24,7 @@ def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
         "dtype": _compute_dtype(trainer, model),
         "enable_memory_saver": True,
         "load_format": "dummy",
+        **split_arguments(arguments.get("tp_size")),
     }
     with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
         config.save_pretrained(folder)

@@ -43,7 +43,8 @@ class Rollouts(TrainerCallback):
         self._num_samples: dict[bool, int] = defaultdict(int)  # in this step, by training or not
         self._unlogged: dict[bool, _Metrics] = {mode: defaultdict(list) for mode in (True, False)}
 
-        is_float32 = engine.get_server_info()["dtype"] == "float32"
+        info = engine.get_server_info()
+        is_float32, self._gathers = info["dtype"] == "float32", info["gather_prompts"]
         if getattr(trainer.args, "cast_lm_head_to_fp32", False) and not is_float32:
             raise ConfigError(
                 "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
@@ -56,7 +57,7 @@ class Rollouts(TrainerCallback):
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """All ranks enter and leave together. In between, `generate` needs no collective."""
+        """All ranks enter and leave together. In between, the trainer is not called."""
         is_new = not self._has_weights
         self.replies, self._images = [], []
         try:
@@ -81,6 +82,10 @@ class Rollouts(TrainerCallback):
 
     def generate(self, prompts: list[list[int]], images: list[Any] | None) -> list[Any]:
         """One sample for each prompt. Each entry of `images` is a list, or None."""
+        if not prompts:
+            if self._gathers:  # the engine's other ranks wait for this one
+                self.engine.generate(None, {"max_new_tokens": 0}, [0])
+            return []
         params = [self._params | {"sampling_seed": self._next_seed()} for _ in prompts]
         started = time.perf_counter()
         replies = self.engine.generate(

@@ -35,6 +35,7 @@ _RESHAPING: dict[str, Any] = {
 _ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "mem_fraction_static",
     "vllm_max_model_length": "context_length",
+    "vllm_tensor_parallel_size": "tp_size",
 }
 _HONOURED_ELSEWHERE = ("vllm_importance_sampling_", "vllm_enable_sleep_mode")
 _OTHER_BACKENDS = ("vllm_", "use_vllm", "use_transformers_", "cache_implementation")

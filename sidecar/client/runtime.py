@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from sidecar.children import start_module
 from sidecar.client.client import Client
 from sidecar.errors import EngineStateError, error_named
 from sidecar.notices import warn
 from sidecar.server.options import parse_arguments
-from sidecar.workers.children import start_module
 
 _EXIT_S = 15  # beyond the drain
 

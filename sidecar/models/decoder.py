@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 
 import torch
-from torch.nn import functional
 
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Mixture
+from sidecar.models import split
 from sidecar.models.rope import rope_axes, rope_tables
 from sidecar.models.spec import HEAD, ModelSpec
 from sidecar.models.tokens import Tokens
+from sidecar.ranks.group import Ranks
 
 
 class Decoder:
@@ -25,7 +26,9 @@ class Decoder:
         matrices: Mapping[str, Matrix],
         ops: Ops,
         context_length: int,
+        ranks: Ranks,
     ) -> None:
+        self._ranks = ranks
         self.spec, self.ops, self.weights, self._matrices = spec, ops, weights, matrices
         self._embed_tokens, config = weights[spec.embedding], spec.text_config
         self._norming = (config.rms_norm_eps, spec.traits.norm_offset)
@@ -36,7 +39,7 @@ class Decoder:
         self._embedding_scale = self._embed_tokens.new_tensor(spec.traits.embedding_scale).item()
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        x = functional.embedding(token_ids, self._embed_tokens)
+        x = split.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
     def forward(self, x: torch.Tensor, tokens: Tokens) -> torch.Tensor:
@@ -66,17 +69,18 @@ class Decoder:
             norm, output_norm = f"{layer}.post_attention_layernorm", None
             if self.spec.traits.norms_outputs:
                 norm, output_norm = f"{layer}.pre_feedforward_layernorm", norm
-            x = add_and_norm(x, norm, output_norm)
-            x = self._feed_forward(x, f"{layer}.mlp", index, tokens)
+            x = add_and_norm(self._summed(x), norm, output_norm)
+            x = self._summed(self._feed_forward(x, f"{layer}.mlp", index, tokens))
             output_norm = output_norm and f"{layer}.post_feedforward_layernorm"
         return add_and_norm(x, f"{root}.norm", output_norm)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        logits, cap = (
-            torch.mm(hidden, self.weights[HEAD].T, out=out),
-            self.spec.traits.logit_softcap,
-        )
+        logits = split.logits(hidden, self.weights[HEAD], self.spec.vocab_size, self._ranks, out)
+        cap = self.spec.traits.logit_softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _summed(self, parts: torch.Tensor) -> torch.Tensor:
+        return split.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
 
     def _project(self, x: torch.Tensor, name: str, tokens: Tokens) -> torch.Tensor:
         parts = self.ops.project(x, self._matrices[name])

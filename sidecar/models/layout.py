@@ -36,6 +36,14 @@ class Layout(NamedTuple):
     renames: Renames = ()  # from the names in published checkpoints
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """By fused name, by checkpoint name and by tied name."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for parameter in self.parameters:
+            shapes |= {parameter.name: parameter.shape, **parameter.parts}
+        return shapes | {alias: shapes[name] for alias, name in self.aliases.items()}
+
+    @property
     def numel(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters)
 

@@ -28,7 +28,9 @@ class _ScalesFile(msgspec.Struct):
     kv_cache: _CacheScales
 
 
-def read_scales(path: str, num_layers: int, dtype: torch.dtype) -> tuple[float, ...]:
+def read_scales(
+    path: str, num_layers: int, dtype: torch.dtype, rank: int, size: int
+) -> tuple[float, ...]:
     """From SGLang's file: for each rank, a factor for each layer."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
@@ -37,12 +39,14 @@ def read_scales(path: str, num_layers: int, dtype: torch.dtype) -> tuple[float, 
         raise ConfigError(f"cannot read quantization_param_path: {problem}") from None
     if getattr(torch, found.dtype) != dtype:
         raise ConfigError(f"quantization_param_path is for {found.dtype}, not {dtype}")
-    factors = found.scaling_factor
-    if [*factors] != [0] or sorted(factors[0]) != [*range(num_layers)]:
+    factors, layers = found.scaling_factor, range(num_layers)
+    is_whole = all(sorted(each) == [*layers] for each in factors.values())
+    if sorted(factors) not in ([0], [*range(size)]) or not is_whole:
         raise ConfigError(
-            f"quantization_param_path must have rank 0 alone, with layers 0 to {num_layers - 1}"
+            "quantization_param_path must have rank 0 alone, or each of tp_size's ranks, with "
+            f"layers 0 to {num_layers - 1}"
         )
-    return tuple(factors[0][layer] for layer in range(num_layers))
+    return tuple(factors.get(rank, factors[0])[layer] for layer in layers)
 
 
 @torch.inference_mode()

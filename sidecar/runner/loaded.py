@@ -46,7 +46,9 @@ def load_decoder(
     if isinstance(spec, BorrowedSpec):
         model = BorrowedDecoder(spec, store.tensors, setup.ops())
     else:
-        model = Decoder(spec, store.tensors, store.matrices(), setup.ops(), setup.context_length)
+        model = Decoder(
+            spec, store.tensors, store.matrices(), setup.ops(), setup.context_length, setup.ranks
+        )
         features = PictureFeatures(Tower(spec.vision, store.tensors)) if spec.vision else None
     if setup.precision.kv_dtype != setup.dtype:
         given = setup.precision.kv_scales or (1.0,) * spec.num_layers

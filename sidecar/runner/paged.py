@@ -12,8 +12,9 @@ from sidecar.memory.region import Region
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.models.tokens import Tokens
 from sidecar.runner.attention.backend import AttentionBackend, Plan
-from sidecar.runner.features import rope_positions
+from sidecar.runner.features import picture_spans, rope_positions
 from sidecar.runner.loaded import Loaded
+from sidecar.runner.relay import pack_batch
 from sidecar.runner.routes import Routes
 from sidecar.runner.setup import Setup
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
@@ -47,6 +48,18 @@ class PagedDecoder:
         if setup.records_routes and isinstance(spec, ModelSpec):
             self.routes = Routes(spec, num_pages, kv_region)
 
+    def announce(self, batch: Batch) -> None:
+        """Note what its owners bring beside their tokens, and have the other ranks run it too."""
+        features = self._loaded.features
+        if features and features.has_rope_positions:
+            batch.facts["rope_positions"] = rope_positions(batch, batch.token_places()[0])
+        if self._setup.lora:
+            batch.facts["adapter_slots"] = np.array([each.adapter_slot for each in batch.owners])
+        if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(picture_spans(batch))):
+            batch.facts["has_embeddings"] = np.ones(1)
+        if self._setup.ranks.size > 1:
+            self._setup.ranks.tell("step", *pack_batch(batch))
+
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         """The tokens' hidden states, and their positions and `extra` on the device."""
         arrays, plan = self.prefill_inputs(batch, None)
@@ -56,6 +69,8 @@ class PagedDecoder:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         if self._loaded.features:
             self._loaded.features.fill_in(embedded, batch)
+        if "has_embeddings" in batch.facts:
+            self._setup.ranks.broadcast(embedded)
         hidden = self.forward(embedded, plan, inputs)
         self.copy_pages(batch)
         return hidden, inputs
@@ -74,9 +89,10 @@ class PagedDecoder:
             "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
         }
         if self._loaded.features and self._loaded.features.has_rope_positions:
-            arrays["rope_positions"] = rope_positions(batch, arrays["positions"])
+            turned = arrays["rope_positions"] = np.zeros((size, 3), np.int32)
+            turned[: len(positions)] = batch.facts.get("rope_positions", 0)
         if lora := self._setup.lora:
-            row_slots = np.array([owner.adapter_slot for owner in batch.owners], np.int64)
+            row_slots = batch.facts.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
             arrays["adapter_tiles"] = plan_adapters(token_slots, size, lora.num_slots)
         return arrays

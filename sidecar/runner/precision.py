@@ -41,7 +41,7 @@ def weight_scheme(config: EngineConfig) -> Scheme | None:
 
 
 def settle_precision(
-    config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype
+    config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype, rank: int
 ) -> Precision:
     scheme = weight_scheme(config)
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
@@ -52,6 +52,5 @@ def settle_precision(
     if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
         raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
     kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
-    return Precision(
-        scheme, kv_dtype, read_scales(path, spec.num_layers, kv_dtype) if path else None
-    )
+    scales = read_scales(path, spec.num_layers, kv_dtype, rank, config.tp_size) if path else None
+    return Precision(scheme, kv_dtype, scales)

@@ -16,10 +16,12 @@ from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.runner import Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
 from sidecar.runner.setup import Setup
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.pages import pages_for
 from sidecar.scheduler.request import Request
 from sidecar.weights.backup import HostBackup
 from sidecar.weights.bank import AdapterBank
+from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
 
 
@@ -29,7 +31,8 @@ class Replica:
     def __init__(
         self, config: EngineConfig, setup: Setup, load: Callable[[WeightStore], None]
     ) -> None:
-        self._setup = setup
+        self._setup, self._ranks = setup, setup.ranks
+        self.num_pages, self._is_runner_lost = 0, False
         self._stream = None
         self._backup: HostBackup | None = None
         self._writes_followed: int | None = None
@@ -50,6 +53,7 @@ class Replica:
         return isinstance(self.runner, Runner) and self.runner.has_graphs
 
     def require_resident(self) -> None:
+        self._ranks.require_alive()
         if released := self.memory.released:
             then = ", and send the weights again" if self.weights.invalid else ""
             raise EngineStateError(
@@ -69,15 +73,31 @@ class Replica:
         if isinstance(self._loaded, Encoder) or self._writes_followed == self.weights.num_writes:
             return False
         self.require_ready()
-        is_rescaled = self._loaded.refresh()
+        is_rescaled = self.refresh()
         self._writes_followed = self.weights.num_writes
         return is_rescaled
+
+    def refresh(self) -> bool:
+        assert isinstance(self._loaded, Loaded)
+        with self._ranks.in_step():
+            self._ranks.tell("refresh")
+            is_rescaled = self._loaded.refresh()
+            return any(self._ranks.together(lambda: is_rescaled))
+
+    def follow(self, batch: Batch) -> None:
+        assert not isinstance(self.runner, EncoderScorer)
+        self.runner.follow(batch)
 
     def collect_routes(self, request: Request, pages: np.ndarray) -> None:
         if isinstance(self.runner, Runner) and self.runner.decoder.routes:
             self.runner.decoder.routes.collect(request, pages)
 
     def release(self, tags: set[str]) -> None:
+        with self._ranks.in_step():
+            self._ranks.tell("release", [*tags])
+            self._ranks.together(lambda: self._release(tags))
+
+    def _release(self, tags: set[str]) -> None:
         if WEIGHTS in tags and WEIGHTS not in self.memory.released:
             if self._backup:
                 self._backup.save()
@@ -92,41 +112,50 @@ class Replica:
         wanted = (tags | {CUDA_GRAPH} if KV_CACHE in tags else tags) & {*self.memory.released}
         if not wanted:
             return None
+        self._ranks.tell("resume", [*tags])
         empty_cache(self._setup.device)
-        num_pages = self._pages_that_fit() if KV_CACHE in wanted else self.num_pages
-        warning = None
+        num_pages = had = self.num_pages
+        if KV_CACHE in wanted:
+            num_pages = min(self._ranks.together(self._pages_that_fit))
+        is_remade = num_pages < had or self._is_runner_lost
         try:
-            if WEIGHTS in wanted:
-                self.memory.regions[WEIGHTS].resume()
-                if self._backup:
-                    self._backup.restore()
-                if self.adapters:
-                    self.adapters.restore()
-            if num_pages < self.num_pages or self._is_runner_lost:
-                warning = (
-                    f"less memory is free than before, so the KV pool shrank from "
-                    f"{self.num_pages * PAGE_SIZE} to {num_pages * PAGE_SIZE} tokens"
-                )
-                self._make_runner(num_pages)
-            else:
-                for tag in (KV_CACHE, CUDA_GRAPH):
-                    if tag in wanted:
-                        self.memory.regions[tag].resume()
-                if KV_CACHE in wanted and isinstance(self.runner, Runner):
-                    self.runner.sampler.reset()
+            self._ranks.together(lambda: self._take_back(wanted, num_pages if is_remade else None))
             self._capture_graphs()
         except Exception as problem:
-            self._give_back(wanted | {KV_CACHE, CUDA_GRAPH} if self._is_runner_lost else wanted)
+            # Alike on all ranks, wherever each had got to.
+            self.num_pages, self._is_runner_lost = had, is_remade
+            self._give_back(wanted | {KV_CACHE, CUDA_GRAPH} if is_remade else wanted)
             raise EngineStateError(
                 f"could not resume, and is still released: {problem}"
             ) from problem
-        self._synchronize()  # the trainer's stream writes the weights next
-        return warning
+        self._ranks.together(self._synchronize)  # the trainer's stream writes the weights next
+        if not is_remade:
+            return None
+        return (
+            f"less memory is free than before, so the KV pool shrank from {had * PAGE_SIZE} to "
+            f"{num_pages * PAGE_SIZE} tokens"
+        )
 
     def close(self) -> None:
         self._give_back({*TAGS}, keeps_graphs=False)
         if self._backup:
             self._backup.close()
+        self._ranks.close()
+
+    def _take_back(self, tags: set[str], new_num_pages: int | None) -> None:
+        if WEIGHTS in tags:
+            self.memory.regions[WEIGHTS].resume()
+            if self._backup:
+                self._backup.restore()
+            if self.adapters:
+                self.adapters.restore()
+        if new_num_pages:
+            return self._make_runner(new_num_pages)
+        for tag in (KV_CACHE, CUDA_GRAPH):
+            if tag in tags:
+                self.memory.regions[tag].resume()
+        if KV_CACHE in tags and isinstance(self.runner, Runner):
+            self.runner.sampler.reset()
 
     def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
         self._synchronize()
@@ -138,15 +167,25 @@ class Replica:
 
     def _capture_graphs(self) -> None:
         if isinstance(self.runner, Runner) and not self.memory.released:
-            self.runner.capture_graphs()
+            with self._ranks.in_step():
+                self.runner.capture_graphs()
 
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
-        setup, spec, layout = self._setup, self._setup.spec, self._setup.spec.layout()
+        setup, spec, layout = self._setup, self._setup.own_spec, self._setup.spec.layout()
         empty_cache(setup.device)
-        region = self.memory.new_region(WEIGHTS)
-        self.weights = WeightStore(layout, setup.dtype, region, setup.precision.scheme)
-        self.adapters = AdapterBank(layout, setup.lora, setup.dtype, region) if setup.lora else None
+        region, scheme = self.memory.new_region(WEIGHTS), setup.precision.scheme
+        self.weights = (
+            ShardedStore(setup.sharding, setup.dtype, region, scheme, self._ranks)
+            if setup.sharding
+            else WeightStore(layout, setup.dtype, region, scheme)
+        )
+        self.adapters = (
+            AdapterBank(layout, setup.lora, setup.dtype, region, setup.sharding)
+            if setup.lora
+            else None
+        )
         load(self.weights)
+        self._ranks.tell("loaded")
         self._loaded = (
             Encoder(spec, self.weights.tensors)
             if isinstance(spec, EncoderSpec)
@@ -158,19 +197,18 @@ class Replica:
             setup.footprint(),
             free=free_bytes(setup.device),
             weight_bytes=max(region.num_bytes, self.weights.slab.nbytes),
-            num_parameters=layout.numel,
+            num_parameters=layout.numel // self._ranks.size,
             context_pages=pages_for(setup.context_length),
             useful_pages=setup.useful_pages,
             is_cpu=setup.device.type == "cpu",
         )
-        self._make_runner(num_pages)
+        self._make_runner(min(self._ranks.together(lambda: num_pages)))
         self._capture_graphs()
         self._synchronize()
         if config.enable_weights_cpu_backup:
             self._backup = HostBackup(self.weights.slab)
 
     def _make_runner(self, num_pages: int) -> None:
-        self._is_runner_lost = True  # its regions are replaced before the new one exists
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
         setup, loaded = self._setup, self._loaded
         self.runner: Runner | DecoderScorer | EncoderScorer

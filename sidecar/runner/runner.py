@@ -10,7 +10,6 @@ import torch
 
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.features import picture_spans
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts
@@ -71,9 +70,10 @@ class Runner:
     def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
         """`settle` delivers the step before. Guided rows wait for it behind their forward pass."""
         prompt_scores = []
+        self.decoder.announce(batch)
         if isinstance(batch, PrefillBatch):
             hidden, inputs = self._prefill(batch)
-            prompt_scores = list(score_prompts(hidden, batch.scored_spans, self._model.logits))
+            prompt_scores = list(score_prompts(hidden, batch.scored_spans, self._head))
             seats, positions = inputs["seats"], inputs["last_positions"]
         elif isinstance(batch, DecodeBatch):
             inputs = self._launch_decode(batch)
@@ -94,6 +94,22 @@ class Runner:
             self._device, requests, to_host(samples), alternatives, prompt_scores, top_p_sets
         )
 
+    @torch.inference_mode()
+    def follow(self, batch: Batch) -> None:
+        """On another rank than the first, which alone samples."""
+        if isinstance(batch, PrefillBatch):
+            self._hidden_states(batch, {})
+        elif isinstance(batch, DecodeBatch):
+            self._launch_decode(batch)
+
+    @torch.inference_mode()
+    def follow_head(self, num_rows: int) -> None:
+        self._head(self._logits.new_empty(num_rows, self._model.spec.hidden_size))
+
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        self._setup.ranks.tell("head", len(hidden))
+        return self._model.logits(self._setup.ranks.broadcast(hidden))
+
     def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:
         rows, ranks = np.unique(batch.sampler_rows, return_inverse=True)
         arrays = {
@@ -102,21 +118,24 @@ class Runner:
             "seats": batch.seats,
             "last_positions": batch.kv_lens[batch.sampler_rows] - 1,
         }
-        has_only_ids = not (batch.embedded_spans or any(picture_spans(batch)))
-        fits_a_graph = len(batch.kv_lens) <= MAX_PREFILL_ROWS and has_only_ids
-        size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
-        if self._graphs and size and fits_a_graph:
-            self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
-            self.decoder.copy_pages(batch)
-            hidden, inputs = self._hidden, upload(arrays, self._device)
-        else:
-            hidden, inputs = self.decoder.prefill(batch, arrays)
+        hidden, inputs = self._hidden_states(batch, arrays)
         if batch.samplers:
             self.sampler.seat(batch.samplers)
             logits = self._logits[: len(ranks)]
-            row_logits = self._model.logits(hidden[inputs["last_of_rows"]])
+            row_logits = self._head(hidden[inputs["last_of_rows"]])
             torch.index_select(row_logits, 0, inputs["ranks"], out=logits)
         return hidden, inputs
+
+    def _hidden_states(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
+        fits_a_graph = (
+            len(batch.kv_lens) <= MAX_PREFILL_ROWS and "has_embeddings" not in batch.facts
+        )
+        size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
+        if not (self._graphs and size and fits_a_graph):
+            return self.decoder.prefill(batch, extra)
+        self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
+        self.decoder.copy_pages(batch)
+        return self._hidden, upload(extra, self._device) if extra else {}
 
     def _launch_decode(self, batch: DecodeBatch) -> Inputs:
         rows = self._graphs.size_for(DECODE, len(batch.seats)) if self._graphs else None
@@ -137,6 +156,7 @@ class Runner:
 
     def _decode(self, plan: Plan, inputs: Inputs) -> None:
         token_ids = self.sampler.state.last_tokens.index_select(0, inputs["seats"])
+        self._setup.ranks.broadcast(token_ids)
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
         self._model.logits(hidden, out=self._logits[: len(hidden)])
 

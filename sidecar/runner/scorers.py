@@ -22,11 +22,17 @@ class DecoderScorer:
     @torch.inference_mode()
     def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
         assert isinstance(batch, PrefillBatch)
+        self._decoder.announce(batch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
         model, places = self._decoder.model, (inputs["positions"], inputs["lengths"])
         scores = score(hidden, *places, model.spec.task, model.weights.get(CLASSIFIER))
         return ScoringStep(hidden.device, batch.samplers, to_host(scores[inputs["rows"]]))
+
+    @torch.inference_mode()
+    def follow(self, batch: Batch) -> None:
+        assert isinstance(batch, PrefillBatch)
+        self._decoder.prefill(batch, {})
 
 
 class EncoderScorer:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -12,8 +12,10 @@ from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.memory.budget import Footprint
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
+from sidecar.models.sharding import Sharding
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.models.task import LAST_TOKEN
+from sidecar.ranks.group import Ranks
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.precision import Precision, settle_precision
 from sidecar.runner.sampler import state_bytes_per_seat
@@ -36,6 +38,17 @@ class Setup:
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool
+    sharding: Sharding | None
+    ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def own_spec(self) -> Spec:
+        """With the heads that this rank has."""
+        spec, size = self.spec, self.sharding.size if self.sharding else 1
+        if not isinstance(spec, ModelSpec):
+            return spec
+        kv_heads = max(spec.num_kv_heads // size, 1)
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads)
 
     def ops(self) -> Ops:
         on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"
@@ -61,10 +74,13 @@ class Setup:
     def activation_bytes(self, num_tokens: int) -> int:
         """An upper bound for one forward pass. Doubled, as the allocator fragments."""
         workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
+        if self.sharding and self.generates:  # a rank's own logits, and those of all
+            rows = min(num_tokens, self.num_seats)
+            workspace += 2 * rows * self.spec.vocab_size * self.dtype.itemsize
         return 2 * num_tokens * self.spec.activation_width * self.dtype.itemsize + workspace
 
     def footprint(self) -> Footprint:
-        spec, size = self.spec, self.dtype.itemsize
+        spec, size = self.own_spec, self.dtype.itemsize
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
         activations = self.activation_bytes(max(num_tokens, self.num_seats))
         if isinstance(spec, EncoderSpec):
@@ -83,9 +99,9 @@ class Setup:
         )
 
 
-def settle(config: EngineConfig, spec: Spec, max_lora_rank: int) -> Setup:
-    """Call this on the caller's thread, whose current CUDA device is the default."""
-    device = _device(config)
+def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | None) -> Setup:
+    """`rank` is None for an engine that is not split."""
+    device = choose_device(config)
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
@@ -110,9 +126,10 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int) -> Setup:
         num_seats=num_seats,
         chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
         max_graph_rows=min(config.cuda_graph_max_bs or num_seats, num_seats) if has_graphs else 0,
-        precision=settle_precision(config, spec, device, dtype),
+        precision=settle_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,
+        sharding=None if rank is None else _sharding(spec, rank, config.tp_size),
     )
 
 
@@ -133,7 +150,17 @@ def _check_features(config: EngineConfig, spec: Spec) -> None:
         )
 
 
-def _device(config: EngineConfig) -> torch.device:
+def _sharding(spec: Spec, rank: int, size: int) -> Sharding:
+    if not isinstance(spec, ModelSpec):
+        raise ConfigError(
+            f"tp_size needs our own layers, and this {spec.hf_config.model_type} runs on "
+            "transformers'"
+        )
+    return Sharding(spec, rank, size)
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    """Call this on the caller's thread, whose current CUDA device is the default."""
     wants_gpu = torch.cuda.is_available() or config.base_gpu_id
     device = torch.device(config.device or ("cuda" if wants_gpu else "cpu"))
     if device.type == "cpu":

@@ -1,6 +1,6 @@
 """The description of one step, from the scheduler to the runner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ class Batch:
     samplers: list[Request]  # each gets one token from this step
     seats: np.ndarray  # the samplers'
     owners: list[Request]  # whose tokens each row has
+    # What the forward pass needs to know of the owners, whom other ranks never see.
+    facts: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
 
     def token_places(self) -> tuple[np.ndarray, np.ndarray]:
         """Each computed token's position in its sequence, and its slot in the KV pool."""

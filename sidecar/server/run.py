@@ -17,13 +17,13 @@ from pathlib import Path
 import msgspec
 import uvicorn
 
+from sidecar.children import exit_with
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, SidecarError
 from sidecar.notices import warn
 from sidecar.server.app import make_app
 from sidecar.server.options import ServerOptions
 from sidecar.server.service import Service
-from sidecar.workers.children import exit_with
 from sidecar.workers.link import WorkerLink
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # or collections take much of the time of a burst

@@ -10,6 +10,7 @@ from sidecar.errors import ConfigError, RequestError, WeightUpdateError, suggest
 from sidecar.kernels.routing import Factors
 from sidecar.memory.region import Region
 from sidecar.models.layout import Layout, Parameter
+from sidecar.models.sharding import INPUTS, Sharding
 from sidecar.weights.lora import Pair
 
 Fused = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
@@ -29,13 +30,22 @@ class _Loaded(NamedTuple):
 
 class AdapterBank:
     def __init__(
-        self, layout: Layout, limits: LoraLimits, dtype: torch.dtype, region: Region
+        self,
+        layout: Layout,
+        limits: LoraLimits,
+        dtype: torch.dtype,
+        region: Region,
+        sharding: Sharding | None,
     ) -> None:
         self._limits, self._dtype, self._region = limits, dtype, region
         self._rank = max(1 << (limits.max_rank - 1).bit_length(), 16)  # as the kernels take it
         self._loaded: dict[str, _Loaded] = {}
         self._targets = _targets(layout, limits.targets)
-        shapes = [shape for each in self._targets for shape in self._shapes(each)]
+        self._sharding, own = (
+            sharding,
+            _targets(sharding.own if sharding else layout, limits.targets),
+        )
+        shapes = [shape for each in own for shape in self._shapes(each)]
         sizes = [limits.num_slots * math.prod(shape) for shape in shapes]
         spans = zip(region.empty(sum(sizes), dtype=dtype).split(sizes), shapes, strict=True)
         views = (span.view(-1, *shape) for span, shape in spans)
@@ -43,7 +53,7 @@ class AdapterBank:
             each.name.removesuffix(".weight"): Factors(
                 next(views), next(views), tuple(shape[0] for shape in each.parts.values())
             )
-            for each in self._targets
+            for each in own
         }
 
     @property
@@ -92,7 +102,8 @@ class AdapterBank:
         free = min({*range(self._limits.num_slots)} - taken)
         slot = self._loaded[name].slot if name in self._loaded else free
         self._loaded.pop(name, None)  # if the upload breaks off, the slot is nobody's
-        self._upload(loaded := _Loaded(slot, source, fused))
+        own = {module: self._own_pieces(module, *pair) for module, pair in fused.items()}
+        self._upload(loaded := _Loaded(slot, source, own))
         self._loaded[name] = loaded
 
     def drop(self, name: str) -> None:
@@ -102,6 +113,30 @@ class AdapterBank:
         """After a resume."""
         for each in self._loaded.values():
             self._upload(each)
+
+    def pack(self, fused: Fused) -> list[bytes]:
+        """For the other ranks."""
+        return [
+            each.view(torch.uint8).numpy().tobytes() for pair in fused.values() for each in pair
+        ]
+
+    def unpack(self, packed: list[bytes]) -> Fused:
+        flat = (torch.frombuffer(bytearray(each), dtype=self._dtype) for each in packed)
+        fused = {}
+        for parameter in self._targets:
+            down, up = (next(flat).view(shape) for shape in self._shapes(parameter))
+            fused[parameter.name.removesuffix(".weight")] = down, up
+        return fused
+
+    def _own_pieces(
+        self, module: str, down: torch.Tensor, up: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The factor that has the weight's split axis is cut as the weight is."""
+        if not self._sharding:
+            return down, up
+        if self._sharding.cuts[name := f"{module}.weight"].axis == INPUTS:
+            return self._sharding.cut(name, down).clone(), up
+        return down, self._sharding.cut(name, up).clone()
 
     def _upload(self, adapter: _Loaded) -> None:
         if self._region.is_resident:

@@ -7,6 +7,8 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 
+FLATTENED = "flattened_bucket"  # its load_format
+
 
 def parse_dtype(dtype: Any) -> torch.dtype:
     found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype

@@ -76,11 +76,11 @@ class PeerGroup:
 
     def receive_each(self, announced: Sequence[Announced]) -> Iterator[tuple[str, torch.Tensor]]:
         for each in announced:
-            yield each.name, self._receive(each.num_bytes).view(each.dtype).view(each.shape)
+            yield each.name, self.receive(each.num_bytes).view(each.dtype).view(each.shape)
 
     def receive_bucket(self, announced: Sequence[Announced]) -> list[tuple[str, torch.Tensor]]:
         sizes = [each.num_bytes for each in announced]
-        flat = self._receive(sum(sizes))
+        flat = self.receive(sum(sizes))
         pairs = zip(announced, flat.split(sizes), strict=True)
         return [
             (name, reinterpret(span, dtype).view(shape)) for (name, dtype, shape), span in pairs
@@ -108,7 +108,7 @@ class PeerGroup:
         with variable_set_to("TORCH_NCCL_BLOCKING_WAIT", "1"):
             return dist.ProcessGroupNCCL(*place, settings)
 
-    def _receive(self, num_bytes: int) -> torch.Tensor:
+    def receive(self, num_bytes: int) -> torch.Tensor:
         """All bits set is NaN, so a message shorter than announced fails the update's check."""
         tensor = torch.full([num_bytes], 255, dtype=torch.uint8, device=self.device)
         try:

@@ -90,10 +90,10 @@ def _pairs(content: Any, reader: "_Reader") -> dict[str, Any]:
     for name, value in items:
         if isinstance(value, _Record) and value.meaning == _LOCAL:
             match value.fields.get("values"):
-                case [bytes() as nested]:
+                case [bytes() as nested, *_]:
                     value = reader.read(nested)
                 case _:
-                    raise ValueError("a LocalSerializedTensor needs one value, for the one rank")
+                    raise ValueError("a LocalSerializedTensor needs a value for each rank")
         handles.append((name, _fields(value, _REBUILD)))
     return {"handles": handles}
 

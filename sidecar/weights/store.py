@@ -29,7 +29,7 @@ class WeightStore:
         self.dtype, self.device, self._scheme = dtype, region.device, scheme
         self.names = Names(layout)
         self.num_writes = 0
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.shapes = layout.shapes
         self.tensors: dict[str, torch.Tensor] = {}
         self._scales: dict[str, torch.Tensor] = {}  # of those that are quantized
         forms = [form for each in layout.parameters for form in self._forms(each)]
@@ -41,13 +41,12 @@ class WeightStore:
             for span, (shape, kind) in zip(self.slab.split(padded), forms, strict=True)
         )
         for parameter in layout.parameters:
-            self.shapes |= {parameter.name: parameter.shape, **parameter.parts}
             self.tensors |= _with_parts(parameter, next(views))
             if scheme and parameter.is_projection:
                 self._scales |= _with_parts(parameter, next(views))
         for alias, name in layout.aliases.items():
-            self.tensors[alias], self.shapes[alias] = self.tensors[name], self.shapes[name]
-        self._projections = [each.name for each in layout.parameters if each.is_projection]
+            self.tensors[alias] = self.tensors[name]
+        self._projections = {p.name: p.shape for p in layout.parameters if p.is_projection}
         self.invalid = set(self.names.parts)
         self.mark_as_initial()
 
@@ -106,8 +105,8 @@ class WeightStore:
         for each in self.tensors.values():
             if each.dtype == torch.float32 != self.dtype:
                 each.zero_()
-        for name in self._projections if self._scheme else ():
-            noise = torch.empty(self.shapes[name], dtype=self.dtype, device=self.device)
+        for name, shape in self._projections.items() if self._scheme else ():
+            noise = torch.empty(shape, dtype=self.dtype, device=self.device)
             self._store(name, noise.normal_(0, 0.02, generator=generator))
         self.invalid.clear()
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -17,16 +17,32 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _IF_PACKED = "If bitsandbytes packed it, use update_weights_from_model"
 
 
+class Ballot:
+    """How ranks that each have the tensors agree to write them. One engine needs no agreement."""
+
+    def agree(self, names: Iterable[str | None] = ()) -> None:
+        """Return if all ranks have come this far with the same names."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, problem: BaseException | None, traceback: Any) -> None:
+        """Tell the others of a fault, before this rank joins any more of their gathers."""
+
+
 class Update:
     """One call's worth of tensors. `written` says what has changed, also after an error."""
 
-    def __init__(self, store: WeightStore) -> None:
-        self._store = store
+    def __init__(self, store: WeightStore, ballot: Ballot | None = None) -> None:
+        self._store, self._ballot = store, ballot or Ballot()
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._is_second_sync = store.rounds.is_whole
         # A tied tensor that differs starts a second sync, unless nothing follows it.
         self._doubt: WeightUpdateError | None = None
         self.written: set[str] = set()
+
+    def describe(self) -> str:
+        return f"updated {len(self.written)} tensors for weight version {self._store.version}"
 
     def apply(self, named_tensors: NamedTensors) -> None:
         items = pairs_of(named_tensors)
@@ -37,21 +53,24 @@ class Update:
 
     def apply_whole(self, read: Callable[[], Iterable[Any]], must_cover: bool = False) -> None:
         """Check all before any write. `read` is called twice, so tensors may be made on demand."""
-        with self._writing():
+        with self._writing(), self._ballot:
             names = self._check(iter(read()), is_whole_call=True)
             if must_cover and (missing := self._store.names.not_covered_by(filter(None, names))):
                 raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
+            self._ballot.agree(names)
             for name, (_, tensor) in zip(names, read(), strict=True):
                 self._write(name, tensor)
 
     def _apply_as_they_come(self, items: Iterator[Any]) -> None:
         """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
-        with self._writing(), draining(items):
+        with self._writing(), draining(items), self._ballot:
             for item in items:
                 (name,) = self._check(iter([item]), is_whole_call=False)
+                self._ballot.agree([name])
                 self._write(name, item[1])
             if self._doubt and len(self.written) == 1:
                 raise self._doubt
+            self._ballot.agree()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

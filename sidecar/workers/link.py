@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import os
-import signal
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from sidecar.children import describe_end, start_module
 from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, SidecarError, StepFault, Unavailable, error_named
 from sidecar.messages import Sink, Submission
 from sidecar.notices import warn
 from sidecar.workers.channel import Channel
-from sidecar.workers.children import start_module
 from sidecar.workers.wire import STARTED, Cancel, FromWorker, Invoke, Outcome, Report, Submit
 
 
@@ -135,12 +134,7 @@ class WorkerLink:
             del self._calls[call.id], self._calls_by_sink[call.sink]
 
     def _await_death(self) -> None:
-        status = self._process.wait()
-        how = (
-            f"by signal {-status} ({signal.strsignal(-status)})"
-            if status < 0
-            else f"with status {status}"
-        )
+        how = describe_end(self._process.wait())
         with self._lock:
             self.death = f"the engine's worker process ended {how}; start the server again"
             while self._outcomes:

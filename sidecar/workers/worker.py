@@ -20,6 +20,7 @@ import msgspec
 import torch
 
 from sidecar.backend import Backend
+from sidecar.children import exit_with
 from sidecar.config import EngineConfig
 from sidecar.errors import SidecarError
 from sidecar.messages import Progress
@@ -29,7 +30,6 @@ from sidecar.weights import cuda_ipc
 from sidecar.weights.payload import Payload
 from sidecar.weights.update import before_any_write
 from sidecar.workers.channel import Channel
-from sidecar.workers.children import exit_with
 from sidecar.workers.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
 
 _OPEN_HANDLES = ("update", "differing", "adapter_from_payload")

@@ -133,7 +133,7 @@ def test_the_command_refuses_by_name(capsys, monkeypatch):
         main(["serve", "--model", "m", "--mem-fraction", "0.5"])
     assert "did you mean '--mem-fraction-static'" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="tp_size"):
-        main(["serve", "--model", "m", "--tp-size", "2"])
+        main(["serve", "--model", "m", "--tp-size", "0"])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr("logging.basicConfig", lambda **_: None)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="in use"):

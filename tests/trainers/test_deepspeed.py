@@ -11,7 +11,7 @@ import torch
 
 import sidecar
 from tests.ranks import on_ranks
-from tests.tiny import EOS, Tiny, random_prompt, state_of, with_adapter
+from tests.tiny import EOS, GREEDY, Tiny, random_prompt, state_of, with_adapter
 from tests.trainers.sharded import from_all_ranks, plain_copy, start_deepspeed
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
@@ -79,6 +79,20 @@ def check_experts(rank, tiny):
         step(trainer, 2 * count + rank)
         with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
             Tiny(plain_copy(trainer.module, tiny.model), None).assert_served_by(engine)
+
+
+def check_tensor_parallel(rank, tiny):
+    from sidecar.integrations.deepspeed import generating, make_engine
+
+    trainer = make_trainer(tiny.model, 3)
+    with make_engine(tiny.path, tp_size=2, **SMALL) as engine:
+        for count in range(2):
+            step(trainer, 2 * count + rank)
+            with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
+                prompt = random_prompt(20 + rank, rank)
+                reply = engine.generate(None, GREEDY, prompt, return_logprob=True)
+            Tiny(plain_copy(trainer.module, tiny.model), None).assert_greedy(reply)
+            assert reply["prompt_ids"] == prompt
 
 
 def check_gathers(rank, tiny):
@@ -167,7 +181,7 @@ def check_rollouts(rank, tiny):
 
 def check_all(rank, tiny, mixture):
     start_deepspeed()
-    for check in (check_syncs, check_gathers, check_rollouts):
+    for check in (check_syncs, check_tensor_parallel, check_gathers, check_rollouts):
         check(rank, tiny)
     check_experts(rank, mixture)
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from pathlib import Path
 
 import peft
 import pytest
@@ -12,7 +11,15 @@ import transformers
 import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
 from tests.tiny import BOS, EOS, state_of
-from tests.trainers.watched import KINDS, QUESTIONS, Watch, make_tokenizer, make_trainer, trl
+from tests.trainers.watched import (
+    KINDS,
+    QUESTIONS,
+    Watch,
+    make_tokenizer,
+    make_trainer,
+    tool_calling,
+    trl,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
 
@@ -221,28 +228,10 @@ def test_peft_on_a_tied_model_with_resized_embeddings(new_trainer, watch, tinies
 
 @pytest.mark.filterwarnings("ignore:.*does not correct")
 def test_tool_calling_turns(new_trainer, watch, tinies, tokenizer):
-    call = '<tool_call>\n{"name": "double", "arguments": {"number": 2}}\n</tool_call>'
-    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-    tokenizer.add_tokens(["<|im_start|>", call])
-    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
-    call_id, end_id = tokenizer.convert_tokens_to_ids([call, "<|im_end|>"])
     calls = []
-
-    def double(number: int) -> int:
-        """Double a number.
-
-        Args:
-            number: The number.
-        """
-        calls.append(number)
-        return 2 * number
-
-    bias = {"logit_bias": {call_id: 50, end_id: 100}, "min_new_tokens": 1}
-    trainer = new_trainer(
-        model=tinies("llama", max_position_embeddings=2048).trained().model, prompts=CHATS,
-        extras={"tools": [double]}, generation_kwargs=bias, max_completion_length=120, max_steps=2,
-        max_tool_calling_iterations=1,
-    )  # fmt: skip
+    _, settings = tool_calling(tokenizer, calls)
+    model = tinies("llama", max_position_embeddings=2048).trained().model
+    trainer = new_trainer(model=model, prompts=CHATS, max_steps=2, **settings)
     watched = watch(trainer)
     trainer.train()
     assert calls and watched.steps == [0, 0, 1, 1] and watched.sync_steps == [0, 1]

@@ -1,6 +1,7 @@
 """Tiny TRL trainers, with each rollout held to a plain copy of the model as it then is."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,32 @@ def make_tokenizer(folder):
     return transformers.AutoTokenizer.from_pretrained(
         folder, pad_token="<tool>", chat_template=TEMPLATE
     )
+
+
+def tool_calling(tokenizer, calls=None):
+    """The tokenizer, changed in place, and settings under which each turn is one tool call."""
+    call = '<tool_call>\n{"name": "double", "arguments": {"number": 2}}\n</tool_call>'
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.add_tokens(["<|im_start|>", call])
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
+    call_id, end_id = tokenizer.convert_tokens_to_ids([call, "<|im_end|>"])
+
+    def double(number: int) -> int:
+        """Double a number.
+
+        Args:
+            number: The number.
+        """
+        if calls is not None:
+            calls.append(number)
+        return 2 * number
+
+    return tokenizer, {
+        "extras": {"tools": [double]},
+        "generation_kwargs": {"logit_bias": {call_id: 50, end_id: 100}, "min_new_tokens": 1},
+        "max_completion_length": 120,
+        "max_tool_calling_iterations": 1,
+    }
 
 
 def reward(completions, **_):

@@ -66,8 +66,8 @@ def _handles(body: WithTensors) -> Payload:
     match body.serialized_named_tensors, body.cuda_ipc_tensors:
         case None, list() as handles:
             return Payload(handles=handles)
-        case [text], None:
+        case [text, *_], None:  # one for each rank, and all have the whole tensors
             return read_serialized(text, is_bucket=body.load_format == "flattened_bucket")
     raise WeightUpdateError(
-        "pass either cuda_ipc_tensors, or serialized_named_tensors with one entry for the one rank"
+        "pass either cuda_ipc_tensors, or serialized_named_tensors with an entry for each rank"
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -29,6 +30,12 @@ def start_module(name: str, orders: Any, pass_fds: Sequence[int] = ()) -> subpro
     with suppress(BrokenPipeError), child.stdin:
         child.stdin.write(encoded)
     return child
+
+
+def describe_end(status: int) -> str:
+    if status < 0:
+        return f"by signal {-status} ({signal.strsignal(-status)})"
+    return f"with status {status}"
 
 
 def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:

@@ -1,0 +1,12 @@
+"""Tensor parallelism under a data-parallel trainer, where each rank has prompts of its own."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+def split_arguments(tp_size: Any) -> dict[str, Any]:
+    """With several ranks, each run of `tp_size` makes one engine. One rank starts its own."""
+    if tp_size in (None, 1) or not (dist.is_initialized() and dist.get_world_size() > 1):
+        return {}
+    return {"process_group": dist.group.WORLD, "gather_prompts": True}

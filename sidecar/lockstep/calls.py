@@ -1,0 +1,73 @@
+"""Calls that all ranks make together. Each waits for the others, and they must be the same."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sidecar.errors import EngineStateError, error_named
+from sidecar.notices import collecting_warnings, warn
+from sidecar.ranks.links import Links
+
+LANE = "calls"
+
+
+class Calls:
+    def __init__(self, links: Links) -> None:
+        self.links = links
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def meeting(self, name: str) -> Iterator[None]:
+        """In the scope, the lane is this call's."""
+        with self._lock:
+            names = self.links.exchange(LANE, name)
+            if len({*names}) > 1:
+                made = ", ".join(f"rank {rank}: {each}" for rank, each in enumerate(names))
+                raise EngineStateError(f"the ranks made different calls ({made}), so none was made")
+            yield
+
+    def on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """All get its result or its error, and its warnings."""
+        warnings: list[str] = []
+        if self.links.rank:
+            result, error, warnings = self.links.receive(LANE, is_due=False)
+            problem = error and error_named(*error)
+        else:
+            result = problem = None
+            try:
+                with collecting_warnings(warnings):
+                    result = action()
+            except Exception as raised:
+                problem = raised
+            except BaseException:
+                self.links.fail("rank 0 was interrupted")
+                raise
+            self.links.send(LANE, [result, problem and describe(problem), warnings])
+        for each in warnings:
+            warn(each)
+        if problem:
+            raise problem
+        return result
+
+
+class Relay:
+    """Stands for an object that only rank 0 has. That rank's arguments count."""
+
+    def __init__(self, calls: Calls, target: Any) -> None:
+        self._calls, self._target = calls, target
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any) -> Any:
+            with self._calls.meeting(name):
+                for each in arguments:  # rank 0's copy may need ours for its collectives
+                    if isinstance(each, Iterator) and self._target is None:
+                        deque(each, maxlen=0)
+                return self._calls.on_first_rank(lambda: getattr(self._target, name)(*arguments))
+
+        return call
+
+
+def describe(problem: Exception) -> tuple[str, str]:
+    return type(problem).__name__, str(problem).encode(errors="replace").decode()

@@ -1,0 +1,179 @@
+"""The way from each rank's front to rank 0's core, and back."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from sidecar.backend import Backend
+from sidecar.errors import EngineStateError, RequestError, StepFault, error_named
+from sidecar.lockstep.calls import LANE, Calls, describe
+from sidecar.messages import Progress, Sink, Submission
+from sidecar.workers.wire import Report, Submit
+
+_REPORTS, _CANCELS = "reports", "cancels"
+
+
+class Requests:
+    """Either all ranks have the same samples and get the same reports, or each has its own."""
+
+    def __init__(self, calls: Calls, backend: Backend | None, gathers: bool) -> None:
+        self._calls, self._links, self._backend = calls, calls.links, backend
+        self._gathers, self._ids = gathers, itertools.count()
+        self._open: dict[int, _OwnCall] = {}
+        self._rounds: dict[int, _Round] = {}  # on rank 0
+        self._links.handlers |= {_REPORTS: self._take_packed, _CANCELS: self._cancel}
+        self._links.when_failed(self._fail_all)
+
+    def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
+        packed = _pack(submissions) if self._gathers and self._links.rank else None
+        name = "own requests" if self._gathers else f"requests {_digest(submissions)}"
+        try:
+            with self._calls.meeting(name):
+                self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
+                others = self._links.collect(LANE, packed)[1:] if self._gathers else []
+                try:
+                    self._calls.on_first_rank(lambda: self._start(call, submissions, others))
+                except BaseException:
+                    del self._open[call]
+                    raise
+        except EngineStateError as problem:
+            if str(problem).count(": requests ") == self._links.size > 1:
+                raise RequestError(
+                    "the ranks passed different prompts or parameters; for each to pass its own, "
+                    "start the engine with gather_prompts=True"
+                ) from None
+            raise
+        taken: Future[None] = Future()
+        taken.set_result(None)
+        return taken
+
+    def cancel(self, sink: Sink) -> None:
+        for call, own in list(self._open.items()):
+            if own.sink == sink and self._open.pop(call, None) is not None:
+                if self._links.rank:
+                    self._links.send(_CANCELS, [call, self._links.rank])
+                else:
+                    self._cancel([call, 0])
+
+    def _start(self, call: int, own: list[Submission], others: list[bytes]) -> None:
+        assert self._backend
+        parts = [own, *(msgspec.msgpack.decode(each, type=Submit).unpack() for each in others)]
+        self._rounds[call] = round_ = _Round(self, call, parts)
+        try:
+            self._backend.submit([each for part in parts for each in part], round_).result()
+        except BaseException:
+            self._rounds.pop(call, None)
+            raise
+
+    def _cancel(self, message: list[int]) -> None:
+        """One rank's leaving ends the call for all, as the others may depend on its going on."""
+        call, rank = message
+        if self._backend and (round_ := self._rounds.pop(call, None)):
+            with suppress(EngineStateError):
+                self._backend.cancel(round_)
+                round_(EngineStateError(f"rank {rank} has left this call"))
+
+    def deliver(self, call: int, reports: Iterable[tuple[int | None, Report]]) -> None:
+        """On rank 0. Each report is for one rank, or for all. Its id is a sample's place."""
+        listed = list(reports)
+        ranks = {rank for rank, _ in listed}
+        with suppress(StepFault):
+            if ranks != {0} and self._links.size > 1:
+                to = ranks.pop() if len(ranks) == 1 else None
+                self._links.send(_REPORTS, msgspec.msgpack.encode([call, listed]), to)
+        self._take(call, listed)
+
+    def forget(self, call: int) -> None:
+        self._rounds.pop(call, None)
+
+    def _take_packed(self, data: bytes) -> None:
+        self._take(*msgspec.msgpack.decode(data, type=tuple[int, list[tuple[int | None, Report]]]))
+
+    def _take(self, call: int, reports: list[tuple[int | None, Report]]) -> None:
+        for rank, report in reports:
+            own = self._open.get(call) if rank in (None, self._links.rank) else None
+            if own and own.take(report):
+                self._open.pop(call, None)
+
+    def _fail_all(self) -> None:
+        try:
+            self._links.require_alive()
+        except StepFault as problem:
+            for own in list(self._open.values()):
+                own.sink(problem)
+
+
+class _OwnCall:
+    def __init__(self, sink: Sink, submissions: list[Submission]) -> None:
+        self.sink, self._rids = sink, [each.rid for each in submissions]
+        self._num_unfinished = len(submissions)
+
+    def take(self, report: Report) -> bool:
+        """Whether it was the last."""
+        if progress := report.progress:
+            self.sink(msgspec.structs.replace(progress, rid=self._rids[report.id]))
+            self._num_unfinished -= bool(progress.finish_reason)
+        else:
+            self.sink(error_named(*report.error) if report.error else UserWarning(report.warning))
+        return not self._num_unfinished
+
+
+class _Round:
+    """The sink of one call of all ranks.
+
+    Each rank's last report waits for the others'. A rank that went on to its trainer's collectives
+    while ours still ran could deadlock with them.
+    """
+
+    def __init__(self, requests: Requests, call: int, parts: list[list[Submission]]) -> None:
+        self._requests, self._call = requests, call
+        ranks: list[Any] = [*range(len(parts))] if len(parts) > 1 else [None]
+        self._places = {
+            each.rid: (rank, place)
+            for rank, part in zip(ranks, parts, strict=True)
+            for place, each in enumerate(part)
+        }
+        if len(self._places) < sum(map(len, parts)):
+            raise RequestError("two ranks gave the same rid")
+        self._num_unfinished = dict(zip(ranks, map(len, parts), strict=True))
+        self._last: list[tuple[int | None, Report]] = []
+
+    def __call__(self, report: Progress | Exception) -> None:
+        if isinstance(report, Warning):
+            return self._requests.deliver(self._call, [(None, Report(0, warning=str(report)))])
+        if isinstance(report, Exception):
+            return self._requests.deliver(self._call, [(None, Report(0, error=describe(report)))])
+        rank, place = self._places[report.rid]
+        self._num_unfinished[rank] -= bool(report.finish_reason)
+        if self._num_unfinished[rank]:
+            return self._requests.deliver(self._call, [(rank, Report(place, report))])
+        self._last.append((rank, Report(place, report)))
+        if len(self._last) == len(self._num_unfinished):
+            self._requests.forget(self._call)
+            self._requests.deliver(self._call, self._last)
+
+
+def _pack(submissions: list[Submission]) -> bytes:
+    try:
+        return msgspec.msgpack.encode(Submit.pack(0, submissions))
+    except (OverflowError, TypeError) as problem:
+        raise RequestError(
+            f"with gather_prompts, a request holds plain data, and names its processor: {problem}"
+        ) from None
+
+
+def _digest(submissions: list[Submission]) -> str:
+    """Of what decides a reply, apart from rids and the noise, which are rank 0's."""
+    digest = hashlib.blake2b(digest_size=8)
+    encoder = msgspec.json.Encoder(enc_hook=lambda each: type(each).__name__, order="sorted")
+    for each in submissions:
+        pictures = [one.digest for _, one in each.pictures.placed] if each.pictures else ()
+        options = (each.params, each.logprobs, each.stream, each.adapter, each.routes_start)
+        digest.update(encoder.encode([*options, pictures, len(each.prompt)]))
+        digest.update(each.prompt if each.embeds is None else each.embeds.tobytes())
+    return digest.hexdigest()

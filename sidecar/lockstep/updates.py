@@ -1,0 +1,142 @@
+"""Updates in which each rank cuts its piece from its own tensors, so that none is sent."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.backend import Backend
+from sidecar.errors import EngineStateError, WeightUpdateError, error_named
+from sidecar.lockstep.calls import LANE, Calls, Relay, describe
+from sidecar.models.family import Spec
+from sidecar.weights.bucket import FLATTENED, unflatten
+from sidecar.weights.matching import match_module, matched_for_update
+from sidecar.weights.module import PASSES_PER_UPDATE, ModuleTensors
+from sidecar.weights.sharded_store import ShardedStore
+from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.update import (
+    Ballot,
+    Update,
+    before_any_write,
+    check_format,
+    draining,
+    pairs_of,
+)
+
+
+class RankUpdater(Relay):
+    """An `Updater`. What it does not define, rank 0's does for all."""
+
+    def __init__(
+        self, calls: Calls, backend: Backend | None, store: ShardedStore, spec: Spec
+    ) -> None:
+        super().__init__(calls, backend and backend.updater)
+        self._backend, self._store, self._spec = backend, store, spec
+
+    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
+        check_format(load_format, "direct", FLATTENED)
+        if isinstance(given, torch.nn.Module):
+            return self.from_model(given, version, BUCKET_BYTES)
+        with before_any_write():
+            items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
+        if load_format == FLATTENED and not items:
+            return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
+        if not isinstance(items, Collection):
+            with draining(stream := map(_gathered, items)):
+                return self._apply(partial(Update.apply, named_tensors=stream), is_partial, version)
+        with _passes(items) as read:
+            return self._apply(partial(Update.apply_whole, read=read), is_partial, version)
+
+    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
+        with matched_for_update(model, bucket_bytes, self._match) as module:
+            return self._apply(partial(Update.apply_whole, read=module.read), False, version)
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        self._match(ModuleTensors(model))
+
+    def differences(self, model: torch.nn.Module) -> list[str]:
+        self._match(module := ModuleTensors(model))
+        store = self._store
+        with self._calls.meeting("verify_weights"), ExitStack() as stack:
+            with _Votes(self._calls) as ballot:
+                if self._backend:
+                    core = stack.enter_context(self._backend.core.borrow(waits_for_requests=False))
+                    core.resident_weights()
+                ballot.agree()
+                with store.alone():
+                    own = [name for name, tensor in module.read() if not store.holds(name, tensor)]
+                ballot.agree()
+            return [*{name: 0 for each in self._calls.links.exchange(LANE, own) for name in each}]
+
+    def _match(self, module: ModuleTensors) -> None:
+        with self._calls.meeting("a model's weights"), _Votes(self._calls) as ballot:
+            match_module(module, self._spec, self._store.names)
+            ballot.agree()
+
+    def _apply(self, write: Callable[[Update], None], is_partial: bool, version: Any) -> str:
+        label = None if version is None else str(version)
+        with self._calls.meeting("a weight update"):
+            with _Votes(self._calls) as ballot, ExitStack() as stack:
+                if self._backend:
+                    core = stack.enter_context(self._backend.core.borrow())
+                    update = stack.enter_context(core.updating(is_partial, label, ballot))
+                else:
+                    self._store.mark_as_initial()  # rounds are rank 0's to count
+                    update = Update(self._store, ballot)
+                ballot.agree(is_due=False)  # rank 0 may wait for requests
+                with self._store.alone():
+                    write(update)
+                self._store.wait_for_writes()
+                ballot.agree()
+            return self._calls.on_first_rank(update.describe)
+
+
+class _Votes(Ballot):
+    """A rank that meets a fault casts it as its next vote, and then all raise."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._links, self._is_over = calls.links, False
+
+    def agree(self, names: Iterable[str | None] = (), is_due: bool = True) -> None:
+        own = hashlib.blake2b(repr([*names]).encode(), digest_size=8).hexdigest()
+        self._is_over = True
+        votes = self._links.exchange(LANE, own, is_due)
+        for rank, vote in enumerate(votes):
+            if not isinstance(vote, str):
+                raise error_named(vote[0], f"on rank {rank}, {vote[1]}")
+        if len({*votes}) > 1:
+            raise WeightUpdateError("the ranks sent other tensors, or in another order")
+        self._is_over = False
+
+    def __exit__(self, kind: Any, problem: BaseException | None, traceback: Any) -> None:
+        if problem and not self._is_over:
+            self._is_over = True
+            if not isinstance(problem, Exception):
+                return self._links.fail(f"rank {self._links.rank} was interrupted")
+            with suppress(EngineStateError):
+                self._links.exchange(LANE, describe(problem), is_due=False)
+
+
+def _gathered(item: Any) -> Any:
+    match item:
+        case (name, torch.Tensor() as tensor) if hasattr(tensor, "full_tensor"):
+            shard: Any = tensor.detach()
+            return name, shard.full_tensor()
+    return item
+
+
+@contextmanager
+def _passes(items: Collection[Any]) -> Iterator[Callable[[], Iterator[Any]]]:
+    """After a fault, ranks of other engines still get the gathers of both passes."""
+    passes = [map(_gathered, items) for _ in range(PASSES_PER_UPDATE)]
+    try:
+        yield iter(passes).__next__
+    except Exception:
+        with suppress(Exception):
+            for each in passes:
+                deque(each, maxlen=0)
+        raise

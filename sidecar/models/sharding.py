@@ -1,0 +1,84 @@
+"""Which piece of each tensor a rank holds. Loading, updates and adapters all cut by this."""
+
+from typing import NamedTuple
+
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.models.layout import Layout, Parameter
+from sidecar.models.spec import HEAD, ModelSpec
+
+OUTPUTS, INPUTS = 0, 1
+# By the name of its module, the axis along which a tensor is split. All else is kept whole. Experts
+# are split as dense layers are, so each rank has the same work however tokens are routed.
+_AXES = {
+    "embed_tokens": OUTPUTS, "lm_head": OUTPUTS,
+    "q_proj": OUTPUTS, "k_proj": OUTPUTS, "v_proj": OUTPUTS, "o_proj": INPUTS,
+    "gate_proj": OUTPUTS, "up_proj": OUTPUTS, "down_proj": INPUTS,
+}  # fmt: skip
+
+
+class Cut(NamedTuple):
+    axis: int
+    spans: list[tuple[int, int]]  # starts and lengths, which the rank holds end to end
+
+
+def vocabulary_span(vocab_size: int, rank: int, size: int) -> tuple[int, int]:
+    """Where it does not divide, the last spans overlap, so that all are equally long."""
+    length = -(-vocab_size // size)
+    return min(rank * length, vocab_size - length), length
+
+
+def _check_heads(spec: ModelSpec, size: int) -> None:
+    if spec.num_heads % size or (spec.num_kv_heads % size and size % spec.num_kv_heads):
+        raise ConfigError(
+            f"tp_size={size} must divide the model's {spec.num_heads} query heads, and divide its "
+            f"{spec.num_kv_heads} KV heads or be a multiple of them"
+        )
+
+
+class Sharding:
+    def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
+        _check_heads(spec, size)
+        self._spec, self._rank, self.size = spec, rank, size
+        self.whole, self.cuts = spec.layout(), dict[str, Cut]()
+        own = [self._split(parameter) for parameter in self.whole.parameters]
+        self.own: Layout = self.whole._replace(parameters=own)
+        self.cuts |= {alias: self.cuts[name] for alias, name in self.whole.aliases.items()}
+
+    def cut(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in self.cuts:
+            return tensor
+        axis, spans = self.cuts[name]
+        pieces = [tensor.narrow(axis, *span) for span in spans]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+
+    def _split(self, parameter: Parameter) -> Parameter:
+        own, spans, offset = {}, [], 0
+        for part, shape in parameter.parts.items():
+            axis = _AXES.get(part.split(".")[-2]) if self._is_decoders(part) else None
+            if axis is None or axis >= len(shape):
+                return parameter
+            start, length = self._span(part, shape[axis])
+            self.cuts[part] = Cut(axis, [(start, length)])
+            own[part] = (*shape[:axis], length, *shape[axis + 1 :])
+            spans.append((offset + start, length))
+            offset += shape[axis]
+        assert axis is not None
+        if parameter.num_experts:  # each is cut as the first is
+            spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
+        self.cuts[parameter.name] = Cut(axis, spans)
+        return parameter._replace(parts=own)
+
+    def _is_decoders(self, part: str) -> bool:
+        return part == HEAD or part.startswith(f"{self._spec.root}.")
+
+    def _span(self, part: str, length: int) -> tuple[int, int]:
+        if part in (HEAD, self._spec.embedding):
+            return vocabulary_span(length, self._rank, self.size)
+        pieces = self.size
+        if part.split(".")[-2] in ("k_proj", "v_proj"):  # too few heads are held by several ranks
+            pieces = min(pieces, self._spec.num_kv_heads)
+        if length % pieces:
+            raise ConfigError(f"tp_size={self.size} does not divide the width {length} of {part}")
+        return self._rank * pieces // self.size * (length // pieces), length // pieces

@@ -1,0 +1,36 @@
+"""Where the ranks of a split decoder put their results together."""
+
+import torch
+from torch.nn import functional
+
+from sidecar.models.sharding import vocabulary_span
+from sidecar.ranks.group import Ranks
+
+
+def sum_over_ranks(parts: torch.Tensor, dtype: torch.dtype, ranks: Ranks) -> torch.Tensor:
+    if not ranks.is_group:
+        return parts
+    return ranks.sum((parts if len(parts) == 1 else parts.sum(0, keepdim=True)).to(dtype))
+
+
+def embed(ids: torch.Tensor, rows: torch.Tensor, vocab_size: int, ranks: Ranks) -> torch.Tensor:
+    if not ranks.is_group:
+        return functional.embedding(ids, rows)
+    start, length = vocabulary_span(vocab_size, ranks.rank, ranks.size)
+    is_own = ids // length == ranks.rank
+    return ranks.sum(functional.embedding((ids - start) * is_own, rows) * is_own[:, None])
+
+
+def logits(
+    hidden: torch.Tensor,
+    rows: torch.Tensor,
+    vocab_size: int,
+    ranks: Ranks,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    if not ranks.is_group:
+        return torch.mm(hidden, rows.T, out=out)
+    out = hidden.new_empty(len(hidden), vocab_size) if out is None else out
+    for rank, piece in enumerate(ranks.stack(hidden @ rows.T)):
+        out.narrow(1, *vocabulary_span(vocab_size, rank, ranks.size)).copy_(piece)
+    return out

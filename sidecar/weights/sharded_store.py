@@ -1,0 +1,88 @@
+"""One rank's pieces of the weights, behind the names and shapes of the whole model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from sidecar.kernels.matrix import Matrix, Scheme
+from sidecar.memory.region import Region
+from sidecar.models.sharding import INPUTS, Sharding
+from sidecar.ranks.group import Ranks
+from sidecar.weights.store import WeightStore
+
+
+class ShardedStore(WeightStore):
+    """What rank 0 does with a whole tensor, it has the others do too. Only its records count."""
+
+    def __init__(
+        self,
+        sharding: Sharding,
+        dtype: torch.dtype,
+        region: Region,
+        scheme: Scheme | None,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__(sharding.own, dtype, region, scheme)
+        self._sharding, self._ranks, self._is_alone = sharding, ranks, False
+        self.shapes = sharding.whole.shapes
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a call in which each rank has the whole tensors already."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
+    def blank(self, name: str) -> torch.Tensor:
+        """What the other ranks pass, to be filled from rank 0."""
+        return torch.empty(self.shapes[name], dtype=self.dtype, device=self.device)
+
+    def write(self, name: str, tensor: torch.Tensor) -> None:
+        if not self._is_alone:
+            tensor = tensor.to(self.device, self.dtype).contiguous()
+        with self._ranks.in_step():
+            super().write(name, self._own_piece("write", name, tensor))
+
+    def holds(self, name: str, tensor: torch.Tensor) -> bool:
+        if tensor.shape != self.shapes[name]:
+            return False
+        tensor = tensor.to(self.device, self.dtype).contiguous()
+        with self._ranks.in_step():
+            is_held = super().holds(name, self._own_piece("holds", name, tensor))
+        return is_held if self._is_alone else all(self._ranks.together(lambda: is_held))
+
+    def first_rows(self, name: str, count: int) -> torch.Tensor:
+        count = min(count, self.shapes[name][0])
+        own = super().first_rows(name, count).float()
+        if name not in self._sharding.cuts or not count:
+            return own
+        rows = own.new_full((count, *self.shapes[name][1:]), -torch.inf)
+        axis, spans = self._sharding.cuts[name]
+        places = torch.cat([torch.arange(start, start + length) for start, length in spans])
+        places = places[places < rows.shape[axis]].to(self.device)
+        rows.index_copy_(axis, places, own.narrow(axis, 0, len(places)))
+        with self._ranks.in_step():
+            self._ranks.tell("first_rows", name, count)
+            return self._ranks.stack(rows).amax(0).cpu()
+
+    def matrices(self) -> dict[str, Matrix]:
+        """Where the ranks' products are summed, only the first adds the bias."""
+        matrices, cuts = super().matrices(), self._sharding.cuts
+        for module, matrix in matrices.items():
+            if self._ranks.rank and matrix.bias is not None:
+                is_summed = cuts[f"{module}.weight"].axis == INPUTS
+                matrices[module] = matrix._replace(bias=None) if is_summed else matrix
+        return matrices
+
+    def wait_for_writes(self) -> None:
+        with self._ranks.in_step():
+            super().wait_for_writes()
+
+    def _own_piece(self, order: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._is_alone:
+            self._ranks.tell(order, name)
+            self._ranks.broadcast(tensor)
+        return self._sharding.cut(name, tensor)
