@@ -1,6 +1,7 @@
 """A rollout engine for RL on language models, on the trainer's GPU.
 
-The names here and in `sidecar.integrations.trl` and `.deepspeed` are public. All else is private.
+The names here and in `sidecar.integrations.trl`, `.deepspeed` and `.verl` are public. All else is
+private.
 """
 
 from sidecar.client.client import Client
@@ -13,6 +14,7 @@ from sidecar.errors import (
     SidecarError,
     WeightUpdateError,
 )
+from sidecar.router.router import Router
 from sidecar.version import __version__
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Engine",
     "EngineStateError",
     "RequestError",
+    "Router",
     "Runtime",
     "SidecarError",
     "WeightUpdateError",

@@ -20,6 +20,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tp_size: Annotated[int, msgspec.Meta(ge=1, le=1)] = 1
+    dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers"] = "auto"
     quantization: Literal["fp8", "w8a8_int8"] | None = None

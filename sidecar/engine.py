@@ -45,6 +45,13 @@ class Engine:
     arguments.
     """
 
+    def __new__(cls, model_path: str | os.PathLike[str], **arguments: Any) -> Any:
+        if arguments.get("dp_size") in (None, 1):
+            return super().__new__(cls)
+        from sidecar.router.launch import LaunchedRouter
+
+        return LaunchedRouter({"model_path": model_path, **arguments})
+
     def __init__(self, model_path: str | os.PathLike[str], **arguments: Any) -> None:
         config = parse_engine_config({"model_path": model_path, **arguments})
         files = ModelFiles(config)

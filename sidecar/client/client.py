@@ -126,8 +126,7 @@ class Client:
         self._holds.drop("continue_generation")
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> int:
-        response = self._http.post_for_response("/abort_request", rid=rid, abort_all=abort_all)
-        return int(response.headers["sidecar-aborted"])
+        return self._http.abort(rid=rid, abort_all=abort_all)
 
     def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
         return self._wait_for("/encode", text=prompt, input_ids=input_ids)
@@ -310,7 +309,7 @@ class Client:
 
     def flush_cache(self) -> FlushResult:
         try:
-            return FlushResult(True, self._http.post_for_response("/flush_cache").text)
+            return FlushResult(True, self._http.flush())
         except EngineStateError as problem:
             if NOT_FLUSHED not in str(problem):
                 raise

@@ -5,7 +5,7 @@ import functools
 import secrets
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import aiohttp
 import httpx
 
 from sidecar.client.protocol import Events, as_json, check, decode, encode
-from sidecar.errors import ConfigError, EngineStateError
+from sidecar.errors import ConfigError, EngineStateError, Unavailable
 from sidecar.server.options import check_api_key
 
 _CONNECT_S = 10
@@ -58,13 +58,14 @@ class Connection:
             response.read()
             return response
 
+    def abort(self, **fields: Any) -> int:
+        return int(self.post_for_response("/abort_request", **fields).headers["sidecar-aborted"])
+
+    def flush(self) -> str:
+        return self.post_for_response("/flush_cache").text
+
     def upload(self, path: str, chunks: Iterator[bytes], query: dict[str, Any]) -> Any:
-        given = {
-            name: value if isinstance(value, str) else as_json(name, value)
-            for name, value in query.items()
-            if value is not None
-        }
-        with self._open("POST", path, _BYTES, content=chunks, params=given) as response:
+        with self._open("POST", path, _BYTES, content=chunks, params=_as_query(query)) as response:
             return decode(response.read())
 
     def events(self, path: str, **fields: Any) -> Generator[Any, None, None]:
@@ -77,8 +78,36 @@ class Connection:
             events.require_end()
 
     async def async_post(self, path: str, **fields: Any) -> Any:
-        async with self._async_open(path, encode(fields)) as response:
+        return await self.async_send(path, fields, {})
+
+    async def async_get(self, path: str) -> Any:
+        async with self._async_open(path, None) as response:
             return decode(await response.read())
+
+    async def async_send(
+        self, path: str, fields: Mapping[str, Any], headers: dict[str, str]
+    ) -> Any:
+        async with self._async_open(path, encode(fields), headers) as response:
+            return decode(await response.read())
+
+    async def async_upload(
+        self,
+        path: str,
+        chunks: AsyncIterator[bytes],
+        query: dict[str, Any],
+        headers: dict[str, str],
+    ) -> Any:
+        headers = headers | {"Content-Type": _BYTES}
+        async with self._async_open(path, chunks, headers, _as_query(query)) as response:
+            return decode(await response.read())
+
+    async def async_abort(self, **fields: Any) -> int:
+        async with self._async_open("/abort_request", encode(fields)) as response:
+            return int(response.headers["sidecar-aborted"])
+
+    async def async_flush(self) -> str:
+        async with self._async_open("/flush_cache", b"") as response:
+            return await response.text()
 
     async def async_events(self, path: str, **fields: Any) -> AsyncGenerator[Any, None]:
         async with self._async_open(path, encode(fields)) as response:
@@ -112,15 +141,24 @@ class Connection:
 
     @asynccontextmanager
     async def _async_open(
-        self, path: str, body: bytes
+        self,
+        path: str,
+        body: bytes | AsyncIterator[bytes] | None,
+        more_headers: dict[str, str] | None = None,
+        query: dict[str, str] | None = None,
     ) -> AsyncGenerator[aiohttp.ClientResponse, None]:
         await self._take_turn()
         limits = aiohttp.ClientTimeout(sock_connect=self._connect_s, sock_read=self._timeout)
         with self._calling(path, _JSON) as headers:
             async with (
                 aiohttp.ClientSession(timeout=limits, max_field_size=2**16) as session,
-                session.post(
-                    self.url + path, data=body, headers=headers, allow_redirects=False
+                session.request(
+                    "GET" if body is None else "POST",
+                    self.url + path,
+                    data=body,
+                    params=query,
+                    headers=headers | (more_headers or {}),
+                    allow_redirects=False,
                 ) as response,
             ):
                 status = response.status
@@ -149,8 +187,16 @@ class Connection:
             if isinstance(problem, _TIMEOUTS):
                 raise EngineStateError(f"{what} timed out after {self._timeout:g} s") from problem
             if isinstance(problem, httpx.TransportError | aiohttp.ClientError):
-                raise EngineStateError(f"{what} could not be reached: {problem!r}") from problem
+                raise Unavailable(f"{what} could not be reached: {problem!r}") from problem
             raise
         for each in left:
             with suppress(ValueError):
                 self._left.remove(each)
+
+
+def _as_query(fields: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: value if isinstance(value, str) else as_json(name, value)
+        for name, value in fields.items()
+        if value is not None
+    }

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from sidecar.errors import EngineStateError, RequestError, error_named
+from sidecar.errors import EngineStateError, RequestError, Unavailable, error_named
 from sidecar.notices import warn
 from sidecar.replies import restore_tuples
 
@@ -38,7 +38,7 @@ class Events:
 
     def require_end(self) -> None:
         if not self._has_ended:
-            raise EngineStateError("the server's stream broke off")
+            raise Unavailable("the server's stream broke off")
 
 
 def decode(data: bytes | bytearray) -> Any:

@@ -92,11 +92,7 @@ class WeightSender:
 
     @functools.cached_property
     def _model(self) -> tuple[Spec, Names]:
-        info = self._connection.get("/get_model_info")
-        files, embeds = info["config_files"], info["task"] == "embed"
-        impl = info["model_impl"]
-        spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
-        return spec, Names(spec.layout())
+        return read_model(self._connection.get("/get_model_info"))
 
     @functools.cached_property
     def _gpu_uuid(self) -> str | None:
@@ -140,12 +136,22 @@ class WeightSender:
                     self._transport = "safetensors"
         elif self._transport == "cuda_ipc":
             raise WeightUpdateError("an iterator may reuse its buffer, so CUDA IPC needs a list")
-        return self._connection.upload(path, _files(_checked(pairs)), options)
+        return self._upload(path, _checked(pairs), options)
+
+    def _upload(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
+        return self._connection.upload(path, as_files(pairs), options)
 
     def _share(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
         with before_any_write():
             handles = cuda_ipc.share_all(pairs)
         return self._connection.post(path, cuda_ipc_tensors=msgspec.to_builtins(handles), **options)
+
+
+def read_model(info: dict[str, Any]) -> tuple[Spec, Names]:
+    """From a server's `/get_model_info`."""
+    files, embeds, impl = info["config_files"], info["task"] == "embed", info["model_impl"]
+    spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
+    return spec, Names(spec.layout())
 
 
 def _label(version: Any) -> str | None:
@@ -175,7 +181,7 @@ def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, tensor.detach()
 
 
-def _files(pairs: _Pairs) -> Iterator[bytes]:
+def as_files(pairs: _Pairs) -> Iterator[bytes]:
     """Each tensor is copied before the next is taken, as an iterator may reuse its buffer."""
     held: dict[str, torch.Tensor] = {}
     num_bytes = 0

@@ -7,12 +7,13 @@ from starlette.exceptions import HTTPException
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
-from sidecar.server.native import adapters, control, inference, status, weights
+from sidecar.server.native import adapters, control, inference, routers, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
 from sidecar.server.openai.refusals import refusal
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
+from sidecar.server.stamps import Stamping
 from sidecar.version import __version__
 
 
@@ -21,12 +22,13 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.metrics = service, Metrics()
     app.state.openai = Api(service)
-    for routes in (inference, control, weights, adapters, status, openai):
+    for routes in (inference, control, weights, adapters, status, routers, openai):
         app.include_router(routes.router)
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     # The last is the outermost.
     app.add_middleware(Exchanges)
+    app.add_middleware(Stamping, service)
     app.add_middleware(Access, service)
     app.add_middleware(Timing, app.state.metrics)
     return app

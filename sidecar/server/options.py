@@ -47,4 +47,9 @@ def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerO
         key: value for key, value in arguments.items() if key in ServerOptions.__struct_fields__
     }
     config = parse_engine_config({key: arguments[key] for key in arguments if key not in ours})
+    if config.dp_size > 1:
+        raise ConfigError(
+            "a server is one replica, so it takes no dp_size; start one for each base_gpu_id, and "
+            "give their URLs to sidecar.Router, or use sidecar.Engine(dp_size=...)"
+        )
     return config, parse_options(ours, ServerOptions, "server argument", ConfigError)

@@ -35,6 +35,9 @@ class Service:
         self.models = ModelNames(config, self.model_name)
         self.id = uuid.uuid4().hex
         self.has_stopped = False
+        # For routers: the update that the weights, under "", and each adapter stem from.
+        self.stamps: dict[str, int | None] = dict.fromkeys(["", *config.adapter_paths], 0)
+        self.arriving_stamps: dict[str, int] = {}  # of the updates that are under way
         length = self.settled["context_length"]
         self.front = Front(config, self.files, worker, length, options.max_batch_size)
 

@@ -1,0 +1,1 @@
+"""Data parallelism: the engine's methods over several servers of one model."""

@@ -1,0 +1,191 @@
+"""Takes a call apart into its prompts, and puts the replicas' answers together again."""
+
+import re
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.prompts import is_list, is_nested, per_prompt
+
+GENERATE, SCORE = "/generate", "/v1/score"
+SEQUENCES = {  # the fields of each route that may hold its sequences
+    GENERATE: ("prompt", "input_ids", "input_embeds"),
+    SCORE: ("items",),
+    "/encode": ("text", "input_ids"),
+    "/reward": ("texts", "conversations", "input_ids"),
+    "/logprobs": ("input_ids",),
+}
+_FOR_ALL = ("stream", "query", "label_token_ids", "label", "apply_softmax", "item_first")
+_POSITION = re.compile(r"^(prompt |(?:prompt|texts?|input_ids|items|conversations)\[)(\d+)(?=[]:])")
+
+
+@dataclass(eq=False)
+class Row:
+    """One prompt, with its entry of each argument."""
+
+    index: int
+    fields: dict[str, Any]
+    num_samples: int = 1
+    first_sample: int = 0  # its place among the call's replies
+
+    @property
+    def rid(self) -> str | None:
+        return rid if isinstance(rid := self.fields.get("rid"), str) else None
+
+    @property
+    def adapter(self) -> str | None:
+        return name if isinstance(name := self.fields.get("lora_path"), str) else None
+
+    @property
+    def session(self) -> str | None:
+        params = self.fields.get("session_params")
+        return (
+            name
+            if isinstance(params, Mapping) and isinstance(name := params.get("id"), str)
+            else None
+        )
+
+    @property
+    def samples(self) -> range:
+        return range(self.first_sample, self.first_sample + self.num_samples)
+
+    def tokens(self) -> np.ndarray | None:
+        """Numbers that stand for the prompt, unless it is one that a server will refuse."""
+        prompt, embeds = self.fields.get("prompt"), self.fields.get("input_embeds")
+        if isinstance(prompt, str):
+            return np.frombuffer(prompt.encode(errors="replace"), np.uint8)
+        try:
+            if embeds is not None:
+                return np.array([hash(tuple(each)) for each in embeds], np.int64)
+            return np.array(self.fields.get("input_ids"), np.int64).ravel()
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            return None
+
+    def salt(self) -> int:
+        """Of pictures only the first counts, as a later turn may add some."""
+        firsts = [self.fields.get("image_data"), self.fields.get("video_data")]
+        while any(isinstance(each, list) for each in firsts):
+            firsts = [next(iter(each), None) if isinstance(each, list) else each for each in firsts]
+        return hash((self.adapter, *firsts))
+
+
+class Batch:
+    """What is wrong with a call is left for a server to say, unless splitting would hide it."""
+
+    def __init__(self, path: str, fields: Mapping[str, Any], next_seed: Callable[[], int]) -> None:
+        self.path = path
+        given = {name: _plain(value) for name, value in fields.items() if value is not None}
+        self._for_all = {name: given.pop(name) for name in _FOR_ALL if name in given}
+        forms = [name for name in SEQUENCES[path] if name in given]
+        self._is_batch = len(forms) == 1 and self._holds_several(forms[0], given[forms[0]])
+        self.rid: str | None = None  # one that stands for all of a batch
+        if self._is_batch:
+            columns = self._columns(given, len(given[forms[0]]))
+            entries = [
+                dict(zip(columns, each, strict=True))
+                for each in zip(*columns.values(), strict=True)
+            ]
+        else:
+            if path == GENERATE:
+                for name in given.keys() & {
+                    "sampling_params",
+                    "session_params",
+                    "lora_path",
+                    "rid",
+                }:
+                    (given[name],) = per_prompt(name, given[name], 1)
+            entries = [given]
+        self.rows = [Row(index, each, first_sample=index) for index, each in enumerate(entries)]
+        if path == GENERATE:
+            self._settle_samples(next_seed)
+
+    def fields(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if not self._is_batch:
+            return self._for_all | rows[0].fields
+        columns = {name: [row.fields[name] for row in rows] for name in rows[0].fields}
+        return self._for_all | {
+            name: column
+            for name, column in columns.items()
+            if name in SEQUENCES[self.path] or any(each is not None for each in column)
+        }
+
+    def merged(self, answers: Sequence[tuple[Sequence[Row], Any]]) -> Any:
+        if not self._is_batch:
+            return answers[0][1]
+        by_sample: dict[int, Any] = {}
+        for rows, answer in answers:
+            results = answer["scores"] if self.path == SCORE else answer
+            by_sample.update(zip(samples_of(rows), results, strict=True))
+        results = [by_sample[index] for index in range(len(by_sample))]
+        if self.path != SCORE:
+            return results
+        count = sum(answer["usage"]["prompt_tokens"] for _, answer in answers)
+        return {"scores": results, "usage": {"prompt_tokens": count}}
+
+    def _holds_several(self, name: str, value: Any) -> bool:
+        if name == "input_embeds":
+            return is_nested(value) and is_nested(value[0])
+        if name == "input_ids" or (
+            name == "items" and not isinstance(self._for_all.get("query"), str)
+        ):
+            return is_nested(value) and all(map(is_list, value))
+        # A list of messages is one conversation.
+        return (
+            is_list(value)
+            and len(value) > 0
+            and not any(isinstance(each, Mapping) for each in value)
+        )
+
+    def _columns(self, given: dict[str, Any], count: int) -> dict[str, list[Any]]:
+        if (
+            self.path == GENERATE
+            and isinstance(rid := given.setdefault("rid", uuid.uuid4().hex), str)
+            and rid
+        ):
+            self.rid, given["rid"] = rid, [f"{rid}_{index}" for index in range(count)]
+        if not is_nested(named := given.get("token_ids_logprob")):
+            given["token_ids_logprob"] = [named] * count
+        if (frames := given.get("video_data")) and isinstance(frames[0], str):
+            given["video_data"] = [frames] * count  # one video, for all prompts
+        return {name: per_prompt(name, value, count) for name, value in given.items()}
+
+    def _settle_samples(self, next_seed: Callable[[], int]) -> None:
+        """With a seed of its own, a prompt's draws don't depend on the replica that it gets."""
+        for row in self.rows:
+            params = row.fields.get("sampling_params")
+            params = {} if params is None else params
+            if isinstance(params, Mapping):
+                if params.get("sampling_seed") is None:
+                    params = {**params, "sampling_seed": next_seed()}
+                if isinstance(count := _plain(params.get("n")), int) and count > 0:
+                    row.num_samples = count
+            row.fields["sampling_params"] = params
+        firsts = accumulate((row.num_samples for row in self.rows), initial=0)
+        for row, first in zip(self.rows, firsts, strict=False):
+            row.first_sample = first
+        for rid, uses in Counter(row.rid for row in self.rows if row.rid).most_common(1):
+            if uses > 1:
+                raise RequestError(f"rid {rid!r} is given to {uses} requests")
+
+
+def samples_of(rows: Sequence[Row]) -> list[int]:
+    return [sample for row in rows for sample in row.samples]
+
+
+def renumbered(problem: RequestError, rows: Sequence[Row]) -> RequestError:
+    """A server counts the prompts of its own share."""
+    text = _POSITION.sub(lambda found: f"{found[1]}{rows[int(found[2])].index}", str(problem))
+    return RequestError(text)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor is read on the caller's thread and stream."""
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "tolist"):
+        return [*map(_plain, value)]
+    return value.tolist() if hasattr(value, "tolist") else value

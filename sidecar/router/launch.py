@@ -1,0 +1,77 @@
+"""What `Engine(dp_size=N)` gives: a router that has started its replicas."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import torch
+
+from sidecar.client.runtime import Runtime
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError
+from sidecar.notices import collecting_warnings, warn
+from sidecar.options import parse_engine_config
+from sidecar.router.router import Router
+
+
+class LaunchedRouter(Router):
+    """Its replicas end at `shutdown`, and with this process."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        for name in ("process_group", "dist_init_addr"):
+            if arguments.get(name) is not None:
+                raise ConfigError(
+                    f"dp_size does not go with {name}; start servers, and a Router over them"
+                )
+        config = parse_engine_config(arguments)
+        common, warnings = msgspec.to_builtins(config) | {"dp_size": 1}, list[str]()
+
+        def start(place: dict[str, Any]) -> Runtime:
+            with collecting_warnings(warnings):
+                return Runtime(**common | place, timeout=None)
+
+        pool = ThreadPoolExecutor(config.dp_size, "sidecar-start")
+        self._starts = [pool.submit(start, place) for place in places(config)]
+        pool.shutdown(wait=False)
+        try:
+            urls = [each.result().url for each in self._starts]
+            for message in dict.fromkeys(warnings):
+                warn(message)
+            super().__init__(urls, timeout=None, random_seed=config.random_seed)
+        except BaseException:
+            self._end_replicas()
+            raise
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._end_replicas()
+
+    def _end_replicas(self) -> None:
+        for each in self._starts:
+            each.add_done_callback(_end)  # at once, unless it is still starting
+
+
+def _end(start: Future[Runtime]) -> None:
+    if start.exception() is None:
+        start.result().shutdown()
+
+
+def places(config: EngineConfig) -> list[dict[str, Any]]:
+    """For each replica, the arguments that give it its GPUs."""
+    if config.device == "cpu" or not torch.cuda.is_available():
+        return [{}] * config.dp_size
+    if config.device not in (None, "cuda"):
+        if config.max_total_tokens is None:
+            raise ConfigError(
+                f"{config.dp_size} replicas on {config.device} need max_total_tokens, the size of "
+                "each one's KV pool; or leave device out, for a GPU each"
+            )
+        return [{}] * config.dp_size
+    first, count = config.base_gpu_id or 0, torch.cuda.device_count()
+    if (end := first + config.dp_size * config.tp_size) > count:
+        raise ConfigError(
+            f"dp_size={config.dp_size} needs the GPUs {first} to {end - 1}, and there are {count}; "
+            'with device="cuda:0", the replicas share one'
+        )
+    return [{"base_gpu_id": each} for each in range(first, end, config.tp_size)]

@@ -1,0 +1,164 @@
+"""Changes the weights or an adapter on all replicas, and brings back those that were behind."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from sidecar.client.weights import read_model
+from sidecar.errors import SidecarError, Unavailable, WeightUpdateError
+from sidecar.notices import warn
+from sidecar.router.fleet import Fleet
+from sidecar.router.replica import WEIGHTS, Replica
+from sidecar.weights.names import Names
+
+_RANDOM_BITS = 24  # so that two routers' updates at one time get different stamps
+UNLOAD = "/unload_lora_adapter"
+
+# Sends to a replica, with these fields and headers.
+SendUpdate = Callable[[Replica, dict[str, Any], dict[str, str]], Coroutine[Any, Any, Any]]
+
+
+class Updates:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._lock = asyncio.Lock()
+        self._received: dict[Replica, set[str]] = {}  # the tensors that one has caught up on
+        self._names: Names | None = None
+        self._number = 0
+        self._is_open = False  # between begin_weight_update and end_weight_update
+        self._open_version: str | None = None
+
+    def set_open(self, is_open: bool) -> None:
+        self._is_open, self._open_version = is_open, None
+
+    async def apply(
+        self, path: str, fields: dict[str, Any], send: SendUpdate, names: Collection[str] | None
+    ) -> Any:
+        """`names` are those of the tensors, by the time they are sent. None stands for all."""
+        fleet = self._fleet
+        async with self._lock:
+            await fleet.refresh()
+            key = str(fields["lora_name"])[:1024] if "lora_name" in fields else WEIGHTS
+            is_adapter = "lora_name" in fields
+            serial = (max(fleet.newest.values()) >> _RANDOM_BITS) + 1
+            stamp = serial << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
+            leaders, reachable = fleet.leaders(), fleet.reachable()
+            behind = [] if is_adapter else [each for each in reachable if fleet.staleness(each)]
+            for each in behind:  # what it has counts only if it got each update since
+                if (
+                    each.status.stamps[WEIGHTS] != -fleet.newest[WEIGHTS]
+                    or each not in self._received
+                ):
+                    self._received[each] = set()
+            if path != UNLOAD and (
+                not is_adapter or key in fleet.newest or fields.get("weight_version") is not None
+            ):
+                fields = fields | {"weight_version": await self._version(fields, leaders)}
+
+            def stamped(replica: Replica) -> Coroutine[Any, Any, Any]:
+                header = f"{-stamp if replica in behind else stamp} {quote(key, errors='replace')}"
+                return send(replica, fields, {"Sidecar-Stamp": header.strip()})
+
+            fleet.is_updating = True
+            try:
+                outcomes = await fleet.on_each(reachable, stamped)
+                done = [each for each in reachable if not isinstance(outcomes[each], Exception)]
+                for each in behind:
+                    if each in done:
+                        await self._promote_if_whole(each, names, stamp)
+                await fleet.poll()
+            finally:
+                fleet.is_updating = False
+            if not done:
+                fleet.answers({each: outcomes[each] for each in leaders})
+            self._note_success(path, key, stamp, fields.get("weight_version"))
+            for each in reachable:
+                if each not in done and path != UNLOAD:
+                    warn(f"the update failed on the replica at {each.http.url}: {outcomes[each]}")
+            return outcomes[next((each for each in leaders if each in done), done[0])]
+
+    async def join_group(self, fields: dict[str, Any]) -> Any:
+        """The replicas take the ranks from `rank_offset` on, in the order of their URLs."""
+        fleet, path = self._fleet, "/init_weights_update_group"
+        await fleet.refresh()
+        for each in fleet.replicas:
+            if each.failure:
+                raise WeightUpdateError(
+                    f"the replica at {each.http.url} cannot join: {each.failure}"
+                )
+        first, world_size = fields["rank_offset"], fields["world_size"]
+        sizes = [each.status.tp_size for each in fleet.replicas]
+        if not (
+            isinstance(first, int)
+            and isinstance(world_size, int)
+            and 1 <= first <= world_size - sum(sizes)
+        ):
+            raise WeightUpdateError(
+                f"the replicas take {sum(sizes)} ranks, so rank_offset must be from 1 to "
+                f"world_size - {sum(sizes)}"
+            )
+        outcomes = await fleet.on_each(
+            fleet.replicas,
+            lambda each: each.http.async_post(
+                path, **fields | {"rank_offset": first + sum(sizes[: each.index])}
+            ),
+        )
+        if failed := [each for each in outcomes.values() if isinstance(each, Exception)]:
+            await fleet.on_each(
+                (each for each in outcomes if outcomes[each] not in failed),
+                lambda each: each.http.async_post(
+                    "/destroy_weights_update_group", group_name=fields["group_name"]
+                ),
+            )
+            raise failed[0]
+        return outcomes[fleet.replicas[0]]
+
+    async def _version(self, fields: dict[str, Any], leaders: list[Replica]) -> Any:
+        """Left to themselves, replicas would count differently: an idle one's round never ends."""
+        if (given := fields.get("weight_version")) is not None:
+            return given
+        if self._open_version is not None:
+            return self._open_version
+        for each in leaders:  # another router may have counted
+            with suppress(Unavailable):
+                self._count(
+                    (await each.watched(each.http.async_get("/get_weight_version")))[
+                        "weight_version"
+                    ]
+                )
+                break
+        return str(self._number + 1)
+
+    def _count(self, version: str) -> None:
+        if version.isdecimal() and len(version) < 20:
+            self._number = max(self._number, int(version))
+
+    def _note_success(self, path: str, key: str, stamp: int, version: Any) -> None:
+        if path == UNLOAD:
+            self._fleet.newest.pop(key, None)
+        else:
+            self._fleet.newest[key] = stamp
+        if version is not None:
+            self._count(str(version))
+            self._open_version = str(version) if self._is_open else None
+
+    async def _promote_if_whole(
+        self, replica: Replica, names: Collection[str] | None, stamp: int
+    ) -> None:
+        with suppress(SidecarError):  # then it stays behind
+            if names is not None:
+                self._received[replica].update(names)
+                if self._names is None:
+                    self._names = read_model(
+                        await replica.watched(replica.http.async_get("/get_model_info"))
+                    )[1]
+                resolved = map(self._names.resolve, self._received[replica])
+                if self._names.not_covered_by(filter(None, resolved)):
+                    return
+            del self._received[replica]
+            await replica.watched(
+                replica.http.async_post("/replica/restamp", old=-stamp, new=stamp)
+            )
