@@ -1,0 +1,11 @@
+"""verl's rollout, as `rollout.name=sidecar`. Importing this registers it. See `docs/ray.md`."""
+
+from sidecar.integrations.verl.replica import SidecarReplica
+from sidecar.integrations.verl.rollout import SidecarRollout
+from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+__all__ = ["SidecarReplica", "SidecarRollout"]
+
+_ROLLOUT_REGISTRY["sidecar", "async"] = f"{__name__}.SidecarRollout"  # it has no `register`
+RolloutReplicaRegistry.register("sidecar", lambda: SidecarReplica)

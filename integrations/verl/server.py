@@ -1,0 +1,104 @@
+"""The Ray actor that verl generates with. It owns a server on its workers' GPUs."""
+
+import asyncio
+import os
+from typing import Any
+
+import ray
+
+from sidecar.client.runtime import Runtime
+from sidecar.errors import RequestError
+from sidecar.integrations.verl.settings import TAGS
+from sidecar.replies import output_logprobs
+from verl.workers.rollout.replica import TokenOutput
+
+
+class Server:
+    """verl calls its methods by name."""
+
+    def __init__(self, config: Any, keeps_weights: bool) -> None:
+        self._config = config
+        self._sleep_tags = TAGS["kv_cache"] if keeps_weights else None
+        self._is_rejecting = False
+
+    async def launch(self, arguments: dict[str, Any], visible_gpus: str | None) -> str:
+        """Return the address for the OpenAI API."""
+        if visible_gpus:  # for the server's processes; Ray gives this actor no GPU
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
+        self._engine = await asyncio.to_thread(Runtime, **arguments)
+        self._api_key = arguments.get("api_key")
+        self._context_length = self._engine.get_server_info()["context_length"]
+        address = self._engine.url.removeprefix("http://")
+        if arguments.get("host") == "0.0.0.0":
+            return address.replace("127.0.0.1", ray.util.get_node_ip_address())
+        return address
+
+    async def connection(self) -> tuple[str, str | None]:
+        """The URL and the API key, for a worker on this node."""
+        return self._engine.url, self._api_key
+
+    async def generate(
+        self,
+        prompt_ids: list[int],
+        sampling_params: dict[str, Any],
+        request_id: str,
+        image_data: Any = None,
+        video_data: Any = None,
+        **unsupported: Any,
+    ) -> TokenOutput:
+        for name in [*unsupported, *(["video_data"] if video_data else [])]:
+            raise RequestError(f"sidecar's rollout does not support {name}")
+        if self._is_rejecting:
+            return TokenOutput(
+                token_ids=[], stop_reason="aborted", extra_fields={"global_steps": None}
+            )
+        config, params = self._config, {"ignore_eos": self._config.ignore_eos} | sampling_params
+        wants_logprobs = bool(params.pop("logprobs", False))
+        limit = params.pop("max_tokens", params.get("max_new_tokens"))
+        if limit is None:  # later turns use up the budget for the response
+            limit = config.response_length - max(len(prompt_ids) - config.prompt_length, 0)
+        params["max_new_tokens"] = max(min(limit, self._context_length - len(prompt_ids)), 0)
+        reply = await self._engine.async_generate(
+            None, params, prompt_ids, return_logprob=wants_logprobs, rid=request_id,
+            image_data=image_data or None,
+        )  # fmt: skip
+        meta_info = reply["meta_info"]
+        version = meta_info["weight_version"]
+        return TokenOutput(
+            token_ids=reply["output_ids"],
+            log_probs=output_logprobs(reply) if wants_logprobs else None,
+            stop_reason="aborted" if meta_info["finish_reason"]["type"] == "abort" else "completed",
+            num_preempted=meta_info["num_retractions"],
+            extra_fields={
+                "global_steps": int(version) if version.isdecimal() else None,
+                "num_cached_tokens": meta_info["cached_tokens"],
+            },
+        )
+
+    async def sleep(self) -> None:
+        await self._release(self._sleep_tags)
+
+    async def wake_up(self) -> None:
+        await asyncio.to_thread(self._engine.resume_memory_occupation)
+
+    async def release_kv_cache(self) -> None:
+        await self._release(TAGS["kv_cache"])
+
+    async def resume_kv_cache(self) -> None:
+        await asyncio.to_thread(self._engine.resume_memory_occupation, TAGS["kv_cache"])
+
+    async def clear_kv_cache(self) -> None:
+        """It may be refused while requests run. Old weights' KV is never hit in any case."""
+        await asyncio.to_thread(self._engine.flush_cache)
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        self._is_rejecting = reject_request
+        await asyncio.to_thread(self._engine.pause_generation, "abort")
+
+    async def resume_generation(self) -> None:
+        await asyncio.to_thread(self._engine.continue_generation)
+        self._is_rejecting = False
+
+    async def _release(self, tags: list[str] | None) -> None:
+        if self._config.free_cache_engine:
+            await asyncio.to_thread(self._engine.release_memory_occupation, tags)

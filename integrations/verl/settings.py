@@ -1,0 +1,69 @@
+"""From verl's configuration to a server's arguments."""
+
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from sidecar.errors import ConfigError
+
+# verl knows two tags. Our graphs go with the KV pool, which they point into.
+TAGS = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
+
+
+def actor_name(replica_rank: int, role: str = "") -> str:
+    """By which a worker finds its replica's server."""
+    return f"sidecar_server_{replica_rank}{role}"
+
+
+def check_supported(config: Any, model_config: Any) -> None:
+    lora = model_config.lora
+    has_adapter = model_config.lora_rank or lora.get("rank") or model_config.lora_adapter_path
+    unsupported = {
+        "rollout.data_parallel_size above 1 (verl makes a replica for each tensor-parallel group)": config.data_parallel_size
+        > 1,
+        "rollout.pipeline_model_parallel_size above 1": config.pipeline_model_parallel_size > 1,
+        "rollout.expert_parallel_size above 1": (config.expert_parallel_size or 1) > 1,
+        "rollout.enable_rollout_routing_replay": config.enable_rollout_routing_replay,
+        "rollout.full_determinism": config.full_determinism,
+        "rollout.mtp.enable_rollout": config.mtp
+        and config.mtp.enable
+        and config.mtp.enable_rollout,
+        "LoRA without model.lora.merge=True": has_adapter and not lora.get("merge"),
+    }
+    for what, is_set in unsupported.items():
+        if is_set:
+            raise ConfigError(f"sidecar's rollout does not support {what}")
+
+
+def server_arguments(
+    config: Any, model_config: Any, replica_rank: int, is_synced: bool
+) -> dict[str, Any]:
+    """`is_synced` says that a trainer sends all weights after each sleep."""
+    overrides = _as_dict(model_config.override_config)
+    overrides = overrides.get("model_config", overrides)
+    overrides.pop("attn_implementation", None)
+    return {
+        "model_path": model_config.local_path,
+        "tokenizer_path": model_config.local_tokenizer_path,
+        "trust_remote_code": model_config.trust_remote_code,
+        "json_model_override_args": overrides,
+        "dtype": config.dtype,
+        "quantization": config.quantization,
+        "tp_size": config.tensor_model_parallel_size,
+        "context_length": config.max_model_len,
+        "mem_fraction_static": config.gpu_memory_utilization,
+        "max_running_requests": config.max_num_seqs,
+        "chunked_prefill_size": config.max_num_batched_tokens
+        if config.enable_chunked_prefill
+        else -1,
+        "disable_cuda_graph": config.enforce_eager,
+        "disable_radix_cache": not config.enable_prefix_caching,
+        "enable_memory_saver": config.free_cache_engine,
+        "enable_weights_cpu_backup": config.free_cache_engine and not is_synced,
+        "random_seed": (config.seed or 0) * 2**20 + replica_rank,  # replicas must share no noise
+    } | _as_dict(config.engine_kwargs.get("sidecar") or {})
+
+
+def _as_dict(given: Any) -> dict[str, Any]:
+    plain: Any = OmegaConf.to_container(OmegaConf.create(given), resolve=True)
+    return plain
