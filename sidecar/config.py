@@ -25,6 +25,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     dist_init_addr: str | None = None
     dist_timeout: Annotated[float, msgspec.Meta(ge=1, le=7 * 86_400)] = 600
     gather_prompts: bool = False
+    dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers"] = "auto"
     quantization: Literal["fp8", "w8a8_int8"] | None = None
