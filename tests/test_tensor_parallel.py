@@ -35,10 +35,11 @@ def check_rl_step(engine, tiny):
     return trained
 
 
-def test_an_engines_own_ranks_serve_and_a_lost_one_fails_every_call(start_on_cpu, tinies):
+def test_an_engines_own_ranks_serve_and_a_lost_one_fails_every_call(start_on_cpu, tinies, capfd):
     tiny = tinies("qwen3-moe", tie_word_embeddings=True)
     engine = start_on_cpu(tiny, tp_size=2)
     (rank,) = ranks_of(os.getpid())
+    assert "RuntimeWarning" not in capfd.readouterr().err
     trained = check_rl_step(engine, tiny)
     name = "model.layers.1.mlp.experts.down_proj"
     tensors = tiny.model.state_dict()

@@ -1,21 +1,18 @@
 """The ranks that an engine starts for itself: a process each, on this machine and on others."""
 
-import json
 import os
 import secrets
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
 import torch
 
-from sidecar.children import describe_end, exit_with, start_module
+from sidecar.children import describe_end, start_module
 from sidecar.config import EngineConfig
-from sidecar.errors import ConfigError, EngineStateError, SidecarError
-from sidecar.follower import Follower
-from sidecar.ranks.links import SHUT_DOWN, Links
-from sidecar.ranks.sockets import Address, accept_ranks, connect, listen
+from sidecar.errors import ConfigError, EngineStateError
+from sidecar.ranks.links import Links
+from sidecar.ranks.sockets import Address, accept_ranks, listen
 from sidecar.runner.setup import choose_device
 
 _KEY_VARIABLE = "SIDECAR_DIST_KEY"  # not an argument, as those are shown and logged
@@ -101,29 +98,3 @@ def _shared_key() -> str:
             f"{_MIN_KEY_LENGTH} characters"
         )
     return key
-
-
-def main() -> None:
-    orders = json.load(sys.stdin)
-    exit_with(orders["parent"])
-    torch.set_num_threads(orders["threads"])
-    place = (orders["rank"], orders["size"])
-
-    def leave(cause: str | None) -> None:
-        if cause != SHUT_DOWN:
-            print(f"sidecar's rank {place[0]} ends: {cause}", file=sys.stderr, flush=True)
-        os._exit(cause != SHUT_DOWN)  # its main thread may be stuck in a collective
-
-    try:
-        wire = connect(tuple(orders["address"]), orders["key"], *place, orders["timeout"])
-    except SidecarError as problem:
-        return leave(str(problem))
-    links = Links(*place, [wire], orders["timeout"])
-    links.when_failed(lambda: leave(links.failure))
-    with suppress(Exception):
-        Follower(links, orders["device"]).serve()
-    leave(links.failure)
-
-
-if __name__ == "__main__":
-    main()
