@@ -77,6 +77,9 @@ class Follower:
     def write(self, name: str) -> None:
         self.weights.write(name, self.weights.blank(name))
 
+    def finish_writes(self) -> None:
+        self.weights.wait_for_followers()
+
     def holds(self, name: str) -> None:
         self.weights.holds(name, self.weights.blank(name))
 

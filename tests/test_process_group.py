@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -14,6 +15,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import sidecar
 from sidecar.runner.runner import Runner
+from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.store import WeightStore
 from tests.ranks import free_port, on_ranks
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, state_of
 from tests.tiny_vision import make_tiny_vision, random_image
@@ -96,6 +99,8 @@ def check_own_prompts(rank, tinies):
         assert_idle(engine)  # so no rank returned before the others had their replies
         with pytest.raises(sidecar.RequestError, match="same rid"):
             engine.generate(None, GREEDY, [1], rid="x")
+        with pytest.raises(sidecar.SidecarError, match="holds plain data"):
+            engine.generate(None, GREEDY, [1], custom_logit_processor=lambda logits, _: logits)
 
 
 def check_updates(rank, tinies):
@@ -129,6 +134,46 @@ def check_updates(rank, tinies):
         assert engine.verify_weights(drifted) == [late]
         with pytest.raises(sidecar.WeightUpdateError, match="model has no"):
             engine.update_weights_from_model(torch.nn.Linear(1, 1) if rank % 2 else drifted)
+
+
+class BreakingOff(list):
+    """Its second pass, the one that is written, fails as a gather without memory would."""
+
+    has_been_read = False
+
+    def __iter__(self):
+        if self.has_been_read:
+            raise MemoryError("no room")
+        self.has_been_read = True
+        yield from super().__iter__()
+
+
+def check_no_mixed_weights(rank, tinies):
+    tiny, trained = tinies["dense"], tinies["dense"].trained()
+    tensors, store = trained.model.state_dict(), WeightStore._store
+    last = [name for name, _ in Checkpoint(tiny.path).tensors()][-1]
+    with start(tiny, tp_size=2) as engine:
+        # It is the first rank of one engine, and the second of the other.
+        given = BreakingOff(tensors.items()) if rank in (0, 3) else tensors
+        with pytest.raises(sidecar.WeightUpdateError, match="no room.*incomplete"):
+            engine.update_weights_from_tensor(given)
+        with pytest.raises(sidecar.EngineStateError, match="incomplete"):
+            engine.generate(None, GREEDY, [1])
+
+        with pytest.raises(sidecar.SidecarError, match="expected a dict"):
+            engine.update_weights_from_tensor(None if rank % 2 else tensors)
+        with pytest.raises((ZeroDivisionError, sidecar.WeightUpdateError)):
+            engine.load_lora_adapter_from_tensors("a", (1 / 0 for _ in "x"), {})
+
+        def store_late(self, name, tensor):
+            if name == last and threading.current_thread().name == "sidecar-follower":
+                time.sleep(0.3)
+            store(self, name, tensor)
+
+        with mock.patch.object(WeightStore, "_store", store_late):
+            engine.update_weights_from_disk(tiny.path)
+            engine.update_weights_from_tensor(tensors)
+            check_rollout(engine, trained)
 
 
 def check_memory(rank, tinies):
@@ -226,8 +271,8 @@ def check_broadcast(rank, tinies):
 
 def check_all(rank, tinies):
     for check in (
-        check_parity, check_sampling, check_own_prompts, check_updates, check_memory,
-        check_features, check_broadcast, check_faults,
+        check_parity, check_sampling, check_own_prompts, check_updates, check_no_mixed_weights,
+        check_memory, check_features, check_broadcast, check_faults,
     ):  # fmt: skip
         check(rank, tinies)
         dist.barrier()

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sidecar.errors import EngineStateError, error_named
@@ -16,17 +16,30 @@ LANE = "calls"
 class Calls:
     def __init__(self, links: Links) -> None:
         self.links = links
-        self._lock = threading.Lock()
+        self._lock, self._num_meetings = threading.Lock(), 0
 
     @contextmanager
     def meeting(self, name: str) -> Iterator[None]:
         """In the scope, the lane is this call's."""
         with self._lock:
+            self._num_meetings += 1
             names = self.links.exchange(LANE, name)
             if len({*names}) > 1:
                 made = ", ".join(f"rank {rank}: {each}" for rank, each in enumerate(names))
                 raise EngineStateError(f"the ranks made different calls ({made}), so none was made")
             yield
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """A rank that refuses its arguments still meets the others, or its next call would."""
+        before = self._num_meetings
+        try:
+            yield
+        except Exception as problem:
+            if self._num_meetings == before:
+                with suppress(EngineStateError), self.meeting(f"refused, {describe(problem)[1]}"):
+                    pass
+            raise
 
     def on_first_rank(self, action: Callable[[], Any]) -> Any:
         """All get its result or its error, and its warnings."""
@@ -63,7 +76,8 @@ class Relay:
             with self._calls.meeting(name):
                 for each in arguments:  # rank 0's copy may need ours for its collectives
                     if isinstance(each, Iterator) and self._target is None:
-                        deque(each, maxlen=0)
+                        with suppress(Exception):  # rank 0's answer must still be taken
+                            deque(each, maxlen=0)
                 return self._calls.on_first_rank(lambda: getattr(self._target, name)(*arguments))
 
         return call

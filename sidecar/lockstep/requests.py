@@ -30,8 +30,9 @@ class Requests:
         self._links.when_failed(self._fail_all)
 
     def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
-        packed = _pack(submissions) if self._gathers and self._links.rank else None
-        name = "own requests" if self._gathers else f"requests {_digest(submissions)}"
+        with self._calls.attending():
+            packed = _pack(submissions) if self._gathers and self._links.rank else None
+            name = "own requests" if self._gathers else f"requests {_digest(submissions)}"
         try:
             with self._calls.meeting(name):
                 self._open[call := next(self._ids)] = _OwnCall(sink, submissions)

@@ -38,34 +38,42 @@ class RankUpdater(Relay):
         self._backend, self._store, self._spec = backend, store, spec
 
     def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        check_format(load_format, "direct", FLATTENED)
-        if isinstance(given, torch.nn.Module):
-            return self.from_model(given, version, BUCKET_BYTES)
-        with before_any_write():
-            items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
+        with self._calls.attending():
+            check_format(load_format, "direct", FLATTENED)
+            if isinstance(given, torch.nn.Module):
+                return self.from_model(given, version, BUCKET_BYTES)
+            with before_any_write():
+                items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
         if load_format == FLATTENED and not items:
             return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
         if not isinstance(items, Collection):
             with draining(stream := map(_gathered, items)):
-                return self._apply(partial(Update.apply, named_tensors=stream), is_partial, version)
+                write = partial(Update.apply, named_tensors=stream)
+                return self._apply(write, is_partial, version, is_stream=True)
         with _passes(items) as read:
             return self._apply(partial(Update.apply_whole, read=read), is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with matched_for_update(model, bucket_bytes, self._match) as module:
+        with (
+            self._calls.attending(),
+            matched_for_update(model, bucket_bytes, self._match) as module,
+        ):
             return self._apply(partial(Update.apply_whole, read=module.read), False, version)
 
     def check_fit(self, model: torch.nn.Module) -> None:
-        self._match(ModuleTensors(model))
+        with self._calls.attending():
+            self._match(ModuleTensors(model))
 
     def differences(self, model: torch.nn.Module) -> list[str]:
-        self._match(module := ModuleTensors(model))
+        with self._calls.attending():
+            self._match(module := ModuleTensors(model))
         store = self._store
         with self._calls.meeting("verify_weights"), ExitStack() as stack:
             with _Votes(self._calls) as ballot:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow(waits_for_requests=False))
                     core.resident_weights()
+                    store.wait_for_followers()
                 ballot.agree()
                 with store.alone():
                     own = [name for name, tensor in module.read() if not store.holds(name, tensor)]
@@ -77,22 +85,44 @@ class RankUpdater(Relay):
             match_module(module, self._spec, self._store.names)
             ballot.agree()
 
-    def _apply(self, write: Callable[[Update], None], is_partial: bool, version: Any) -> str:
+    def _apply(
+        self,
+        write: Callable[[Update], None],
+        is_partial: bool,
+        version: Any,
+        is_stream: bool = False,
+    ) -> str:
         label = None if version is None else str(version)
         with self._calls.meeting("a weight update"):
             with _Votes(self._calls) as ballot, ExitStack() as stack:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow())
                     update = stack.enter_context(core.updating(is_partial, label, ballot))
+                    self._store.wait_for_followers()
                 else:
                     self._store.mark_as_initial()  # rounds are rank 0's to count
                     update = Update(self._store, ballot)
                 ballot.agree(is_due=False)  # rank 0 may wait for requests
-                with self._store.alone():
-                    write(update)
-                self._store.wait_for_writes()
-                ballot.agree()
+                try:
+                    with self._store.alone():
+                        write(update)
+                    self._store.wait_for_writes()
+                    ballot.agree()
+                except Exception as problem:
+                    if is_stream or not ballot.has_passed_names:
+                        raise  # all ranks have stopped at the same tensor
+                    raise self._broken_off(problem) from problem
             return self._calls.on_first_rank(update.describe)
+
+    def _broken_off(self, problem: Exception) -> Exception:
+        """Each rank wrote at its own pace, so any tensor may be part old and part new."""
+        self._calls.links.require_alive()
+        self._store.invalidate()
+        cause = str(problem).partition(". The engine's weights")[0]  # that was this rank's view
+        return WeightUpdateError(
+            f"the update broke off: {cause}. The engine's weights are incomplete: "
+            f"{self._store.name_invalid()}."
+        )
 
 
 class _Votes(Ballot):
@@ -100,9 +130,11 @@ class _Votes(Ballot):
 
     def __init__(self, calls: Calls) -> None:
         self._links, self._is_over = calls.links, False
+        self.has_passed_names = False  # from then on, any rank may have written
 
     def agree(self, names: Iterable[str | None] = (), is_due: bool = True) -> None:
-        own = hashlib.blake2b(repr([*names]).encode(), digest_size=8).hexdigest()
+        listed = [*names]
+        own = hashlib.blake2b(repr(listed).encode(), digest_size=8).hexdigest()
         self._is_over = True
         votes = self._links.exchange(LANE, own, is_due)
         for rank, vote in enumerate(votes):
@@ -111,6 +143,7 @@ class _Votes(Ballot):
         if len({*votes}) > 1:
             raise WeightUpdateError("the ranks sent other tensors, or in another order")
         self._is_over = False
+        self.has_passed_names |= any(listed)
 
     def __exit__(self, kind: Any, problem: BaseException | None, traceback: Any) -> None:
         if problem and not self._is_over:

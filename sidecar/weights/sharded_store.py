@@ -81,6 +81,11 @@ class ShardedStore(WeightStore):
         with self._ranks.in_step():
             super().wait_for_writes()
 
+    def wait_for_followers(self) -> None:
+        """Before the ranks' callers use their pieces, which earlier orders may still be writing."""
+        self._ranks.tell("finish_writes")
+        self._ranks.together(self.wait_for_writes)
+
     def _own_piece(self, order: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if not self._is_alone:
             self._ranks.tell(order, name)
