@@ -16,6 +16,7 @@ from sidecar.errors import StepFault
 from sidecar.ranks.sockets import Wire
 
 SHUT_DOWN = "the engine was shut down"
+START_AGAIN = "; start the engine again"  # ends the message of a fault that lasts
 
 _PULSE, _FAILURE = "pulse", "failure"
 _TICK_S = 0.25
@@ -156,7 +157,7 @@ class Links:
 
     def _error(self) -> StepFault:
         is_plain = self.failure == SHUT_DOWN
-        return StepFault(self.failure if is_plain else f"{self.failure}; start the engine again")
+        return StepFault(self.failure if is_plain else f"{self.failure}{START_AGAIN}")
 
     def _read(self, peer: int) -> None:
         try:

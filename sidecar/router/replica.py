@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from sidecar.client.connection import Connection
-from sidecar.errors import SidecarError, Unavailable
+from sidecar.errors import EngineStateError, SidecarError, Unavailable
+from sidecar.ranks.links import START_AGAIN
 
 SILENCE_S = 30  # after which a server counts as dead
 _HEARTBEAT_S = 5
@@ -34,6 +35,7 @@ class Replica:
         self.is_in_step = True  # paused and released as the others are
         self.num_samples = 0  # that this router has there
         self._num_foreign = 0
+        self._lost_ranks: dict[str, str] = {}  # the cause, by the id of the server
         self._next_poll: asyncio.Task[None] | None = None
         self._heartbeat: asyncio.Task[None] | None = None
         self._polling = asyncio.Lock()
@@ -62,12 +64,19 @@ class Replica:
         """A machine that is lost closes no connections, so polls go on while `call` waits."""
         if self._heartbeat is None or self._heartbeat.done():
             self._heartbeat = asyncio.create_task(self._beat())
+        server_id = self.status.server_id
         try:
             async with asyncio.timeout(None) as deadline:
                 self._calls.add(deadline)
                 return await call
         except TimeoutError:
             raise Unavailable(f"{self.http.url} was silent for {SILENCE_S} s") from None
+        except EngineStateError as problem:
+            if not str(problem).endswith(START_AGAIN):
+                raise
+            # A server that has lost a rank still answers polls, but will never serve again.
+            self.failure = self._lost_ranks[server_id] = str(problem)
+            raise Unavailable(self.failure) from None
         finally:
             self._calls.discard(deadline)
 
@@ -92,5 +101,6 @@ class Replica:
             else:
                 if self.status.server_id not in ("", status.server_id):
                     self.is_in_step = False
-                self.status, self.failure, self.is_silent = status, None, False
+                self.status, self.is_silent = status, False
+                self.failure = self._lost_ranks.get(status.server_id)
                 self._num_foreign = max(status.num_unfinished - max(num_ours, self.num_samples), 0)

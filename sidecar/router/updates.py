@@ -74,7 +74,7 @@ class Updates:
                 fleet.is_updating = False
             if not done:
                 fleet.answers({each: outcomes[each] for each in leaders})
-            self._note_success(path, key, stamp, fields.get("weight_version"))
+            self._note_success(key, stamp, fields.get("weight_version"))
             for each in reachable:
                 if each not in done and path != UNLOAD:
                     warn(f"the update failed on the replica at {each.http.url}: {outcomes[each]}")
@@ -136,11 +136,9 @@ class Updates:
         if version.isdecimal() and len(version) < 20:
             self._number = max(self._number, int(version))
 
-    def _note_success(self, path: str, key: str, stamp: int, version: Any) -> None:
-        if path == UNLOAD:
-            self._fleet.newest.pop(key, None)
-        else:
-            self._fleet.newest[key] = stamp
+    def _note_success(self, key: str, stamp: int, version: Any) -> None:
+        # Also after an unload: other routers remember the name, so its stamps must only rise.
+        self._fleet.newest[key] = stamp
         if version is not None:
             self._count(str(version))
             self._open_version = str(version) if self._is_open else None

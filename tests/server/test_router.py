@@ -19,6 +19,7 @@ import torch
 
 import sidecar
 from sidecar.options import parse_engine_config
+from sidecar.ranks.links import Links
 from sidecar.router.batch import Row
 from sidecar.router.launch import places
 from sidecar.router.placement import Placement
@@ -311,6 +312,15 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
     wait_until(lambda: all(serving(router)))
 
 
+def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch):
+    router, servers = route(tiny)
+    links = Links(0, 1, [], timeout=30)
+    links.fail("rank 1 was lost")
+    monkeypatch.setattr(servers[0].service.front, "generate", lambda *_: links.require_alive())
+    assert_serves(router, tiny)
+    assert "rank 1 was lost" in router.get_server_info()["replicas"][0]["problem"]
+
+
 def test_replies_from_weights_changed_behind_the_routers_back_are_dropped(route, tiny):
     router, servers = route(tiny)
     servers[0].pause_generation("retract")
@@ -355,9 +365,13 @@ def test_a_restarted_server_waits_for_weights_and_adapters(route, serve_on_threa
     router.load_lora_adapter_from_tensors(*adapter)
     assert_serves(router, Tiny(adapted, tiny.path), "3", lora_path="a b")
     assert num_served(new) == 2
-    router.unload_lora_adapter("a b")
-    with pytest.raises(sidecar.RequestError, match="a b"):
-        router.generate("a", GREEDY, lora_path="a b")
+    router.load_lora_adapter_from_tensors(*adapter)
+    with sidecar.Router(router.urls) as follower:
+        router.unload_lora_adapter("a b")
+        with pytest.raises(sidecar.RequestError, match="a b"):
+            router.generate("a", GREEDY, lora_path="a b")
+        router.load_lora_adapter_from_tensors(*adapter)
+        assert_serves(follower, Tiny(adapted, tiny.path), "5", lora_path="a b")
 
 
 def test_an_update_that_fails_on_one_replica_takes_it_out(route, tiny):
