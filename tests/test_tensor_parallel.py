@@ -14,7 +14,8 @@ import sidecar
 from sidecar.model_files import ModelFiles
 from sidecar.models.sharding import Sharding
 from sidecar.options import parse_engine_config
-from sidecar.ranks.sockets import accept_ranks, connect, listen
+from sidecar.ranks.links import Links
+from sidecar.ranks.sockets import Wire, accept_ranks, connect, listen
 from tests.ranks import free_port
 from tests.tiny import GREEDY
 
@@ -96,6 +97,16 @@ def test_only_a_rank_with_the_key_gets_in():
         assert wire.recv_bytes() == b"from the rank"
         with pytest.raises(sidecar.EngineStateError, match=r"ranks \[1, 2\] did not join"):
             accept_ranks(listener, KEY, 3, 0.1, lambda: None)
+
+
+def test_rank_0_offers_the_address_by_which_the_other_machines_reach_it():
+    with listen(("127.0.0.1", 0)) as near, listen(("127.0.0.2", 0)) as far:
+        ranks = [socket.create_connection(each.getsockname()) for each in (near, far)]
+        links = Links(0, 3, [Wire(each.accept()[0]) for each in (near, far)], timeout=30)
+    links.fail("the test is over")
+    for each in ranks:
+        each.close()
+    assert links.host == "127.0.0.2"
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])

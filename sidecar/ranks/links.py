@@ -35,7 +35,8 @@ class Links:
         how_it_ended: Callable[[int], str | None] = lambda rank: None,
     ) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
-        self.host = wires[0].socket.getsockname()[0] if wires else "127.0.0.1"
+        # The last rank is the farthest. A near one may have come over loopback.
+        self.host = wires[-1].socket.getsockname()[0] if wires else "127.0.0.1"
         self.failure: str | None = None
         self.handlers: dict[str, Callable[[Any], None]] = {}  # they take a lane's messages at once
         self._wires = dict(zip([0] if rank else range(1, size), wires, strict=True))
