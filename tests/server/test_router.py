@@ -487,7 +487,7 @@ def test_bad_arguments_are_refused_by_name(route, serve_on_threads, tiny, tinies
     with pytest.raises(sidecar.ConfigError, match="sidecar.Router"):
         sidecar.Runtime(tiny.path, dp_size=2)
     with pytest.raises(sidecar.ConfigError, match="dp_size=0"):
-        sidecar.Engine(tiny.path, dp_size=0)
+        sidecar.Engine(tiny.path, dp_size=0, process_group=None)
     router.shutdown()
     with pytest.raises(sidecar.EngineStateError, match="shut down"):
         router.generate("a")
