@@ -1,4 +1,4 @@
-"""GRPO on Ray: each GPU holds a trainer actor and an engine actor, which take turns with its memory.
+"""GRPO on Ray: on each GPU, a trainer actor and an engine actor take turns with the memory.
 
 Weights go from each trainer to the engine beside it, by CUDA IPC. Without GPUs it runs on the CPU,
 and they go as safetensors. The task is that of `grpo.py`: answer a sum, and then stop.

@@ -18,16 +18,14 @@ def actor_name(replica_rank: int, role: str = "") -> str:
 def check_supported(config: Any, model_config: Any) -> None:
     lora = model_config.lora
     has_adapter = model_config.lora_rank or lora.get("rank") or model_config.lora_adapter_path
+    has_mtp = config.mtp and config.mtp.enable and config.mtp.enable_rollout
     unsupported = {
-        "rollout.data_parallel_size above 1 (verl makes a replica for each tensor-parallel group)": config.data_parallel_size
-        > 1,
+        "rollout.data_parallel_size above 1": config.data_parallel_size > 1,
         "rollout.pipeline_model_parallel_size above 1": config.pipeline_model_parallel_size > 1,
         "rollout.expert_parallel_size above 1": (config.expert_parallel_size or 1) > 1,
         "rollout.enable_rollout_routing_replay": config.enable_rollout_routing_replay,
         "rollout.full_determinism": config.full_determinism,
-        "rollout.mtp.enable_rollout": config.mtp
-        and config.mtp.enable
-        and config.mtp.enable_rollout,
+        "rollout.mtp.enable_rollout": has_mtp,
         "LoRA without model.lora.merge=True": has_adapter and not lora.get("merge"),
     }
     for what, is_set in unsupported.items():
@@ -42,6 +40,7 @@ def server_arguments(
     overrides = _as_dict(model_config.override_config)
     overrides = overrides.get("model_config", overrides)
     overrides.pop("attn_implementation", None)
+    chunk_tokens = config.max_num_batched_tokens if config.enable_chunked_prefill else -1
     return {
         "model_path": model_config.local_path,
         "tokenizer_path": model_config.local_tokenizer_path,
@@ -53,9 +52,7 @@ def server_arguments(
         "context_length": config.max_model_len,
         "mem_fraction_static": config.gpu_memory_utilization,
         "max_running_requests": config.max_num_seqs,
-        "chunked_prefill_size": config.max_num_batched_tokens
-        if config.enable_chunked_prefill
-        else -1,
+        "chunked_prefill_size": chunk_tokens,
         "disable_cuda_graph": config.enforce_eager,
         "disable_radix_cache": not config.enable_prefix_caching,
         "enable_memory_saver": config.free_cache_engine,

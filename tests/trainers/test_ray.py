@@ -45,8 +45,8 @@ def local_ray():
         tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder,
     ):
         ray.init(
-            "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 * 2**20,
-            _temp_dir=folder, _system_config={"enable_metrics_collection": False},
+            "local", num_cpus=2, num_gpus=0, include_dashboard=False, _temp_dir=folder,
+            object_store_memory=80 * 2**20, _system_config={"enable_metrics_collection": False},
         )  # fmt: skip
         try:
             started = set(psutil.Process().children(recursive=True)) - before
