@@ -5,7 +5,7 @@ import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -76,6 +76,10 @@ class Backend:
         except BaseException:
             self.close()
             raise
+
+    def attending(self) -> AbstractContextManager[None]:
+        """The scope in which a call is checked. Here, no other rank waits to hear of a refusal."""
+        return nullcontext()
 
     def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
         self.log.debug("taking %d samples", len(submissions))

@@ -2,13 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from sidecar.backend import Backend
+from sidecar.call import Call
 from sidecar.errors import EngineStateError
 from sidecar.front import Front, generate_fields
 from sidecar.intake import GenerateArguments
@@ -17,7 +18,7 @@ from sidecar.lockstep.joining import group_size
 from sidecar.model_files import ModelFiles
 from sidecar.options import parse_engine_config
 from sidecar.rank_processes import serve_as_other_node
-from sidecar.scoring import ScoreResult
+from sidecar.scoring import Job, ScoreResult, Scoring
 from sidecar.weights.module import resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import NamedTensors
@@ -74,7 +75,7 @@ class Engine:
         )
         length = self._backend.setup.context_length
         self._front = Front(config, files, self._backend, length, allows_paths=True)
-        self._holds, self._scoring = self._front.holds, self._front.scoring
+        self._holds = self._front.holds
         weakref.finalize(self._front, self._backend.stop)
 
     def generate(
@@ -104,7 +105,7 @@ class Engine:
         One sample returns `{text, prompt_ids, output_ids, meta_info}`. A batch or `n > 1` returns
         a flat list, prompt by prompt. With `stream`, an iterator yields replies as they grow.
         """
-        call = self._front.generate(GenerateArguments(**generate_fields(locals())))
+        call = self._generating(locals())
         return call.stream() if stream else call.gather()
 
     async def async_generate(
@@ -130,7 +131,7 @@ class Engine:
         **unsupported: Any,
     ) -> Any:
         """`generate` for asyncio. With `stream`, await it and then iterate with `async for`."""
-        call = self._front.generate(GenerateArguments(**generate_fields(locals())))
+        call = self._generating(locals())
         return await (call.async_stream() if stream else call.async_gather())
 
     def open_session(
@@ -161,12 +162,11 @@ class Engine:
 
     def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
         """`{embedding, meta_info}`, or a list of them. A classifier's embedding is its logits."""
-        job = self._scoring.encode(prompt=prompt, input_ids=input_ids)
-        return self._front.score(job).gather()
+        return self._scoring(Scoring.encode, prompt=prompt, input_ids=input_ids).gather()
 
     async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        job = self._scoring.encode(prompt=prompt, input_ids=input_ids)
-        return await self._front.score(job).async_gather()
+        call = self._scoring(Scoring.encode, prompt=prompt, input_ids=input_ids)
+        return await call.async_gather()
 
     def reward(
         self,
@@ -177,8 +177,7 @@ class Engine:
         label: int | str | None = None,
     ) -> Any:
         """A classifier's logit for each sequence. With several labels, `label` picks one."""
-        job = self._scoring.reward(texts, conversations, input_ids, label)
-        return self._front.score(job).gather()
+        return self._scoring(Scoring.reward, texts, conversations, input_ids, label).gather()
 
     def score(
         self,
@@ -189,8 +188,8 @@ class Engine:
         item_first: bool = False,
     ) -> ScoreResult:
         """For each item, the probability of each label as the token after query and item."""
-        job = self._scoring.score(query, items, label_token_ids, apply_softmax, item_first)
-        return self._front.score(job).gather()
+        arguments = (query, items, label_token_ids, apply_softmax, item_first)
+        return self._scoring(Scoring.score, *arguments).gather()
 
     def logprobs(
         self,
@@ -206,10 +205,8 @@ class Engine:
 
         Given a rollout's prompt and output, and the prompt's length, they align with `output_ids`.
         """
-        job = self._scoring.logprobs(
-            input_ids, start, temperature, lora_path, image_data, video_data
-        )
-        return self._front.score(job).gather()
+        arguments = (input_ids, start, temperature, lora_path, image_data, video_data)
+        return self._scoring(Scoring.logprobs, *arguments).gather()
 
     def update_weights_from_tensor(
         self,
@@ -404,6 +401,14 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _generating(self, arguments: Mapping[str, Any]) -> Call:
+        with self._backend.attending():
+            return self._front.generate(GenerateArguments(**generate_fields(arguments)))
+
+    def _scoring(self, make_job: Callable[..., Job], *arguments: Any, **named: Any) -> Call:
+        with self._backend.attending():
+            return self._front.score(make_job(self._front.scoring, *arguments, **named))
 
 
 @contextmanager

@@ -89,12 +89,17 @@ class Updater:
             if num_bytes > self._layout.most_update_bytes:
                 raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
             sizes = [num_bytes] if load_format else [each.num_bytes for each in announced]
-            self._setup.ranks.tell("receive", group_name, sizes, lane=PEER_ORDERS)
-            tensors: Any = group.receive_each(announced)
-            if load_format == FLATTENED:
-                tensors = group.receive_bucket(announced)
-            elif self._setup.ranks.size > 1 or num_bytes < free_bytes(group.device) // 2:
-                tensors = list(tensors)
+            is_split = self._setup.ranks.size > 1
+            # A step's collectives and the sender's could wait for each other.
+            with self._core.borrow() if is_split else nullcontext():
+                self._setup.ranks.tell("receive", group_name, sizes, lane=PEER_ORDERS)
+                tensors: Any = group.receive_each(announced)
+                if load_format == FLATTENED:
+                    tensors = group.receive_bucket(announced)
+                elif num_bytes < free_bytes(group.device) // 2:
+                    tensors = list(tensors)
+                elif is_split:  # and so could a write's
+                    tensors = [(name, tensor.cpu()) for name, tensor in tensors]
         return self.from_tensors(tensors, None, is_partial, version)
 
     def join_group(self, arguments: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -101,6 +102,10 @@ def check_own_prompts(rank, tinies):
             engine.generate(None, GREEDY, [1], rid="x")
         with pytest.raises(sidecar.SidecarError, match="holds plain data"):
             engine.generate(None, GREEDY, [1], custom_logit_processor=lambda logits, _: logits)
+        for call in (partial(engine.generate, None, GREEDY), engine.logprobs):
+            with pytest.raises(sidecar.SidecarError, match=r"input_ids"):  # on both ranks
+                call([1, 2 + rank % 2 * 10**6])
+        assert engine.generate(None, GREEDY, [1 + rank])["prompt_ids"] == [1 + rank]
 
 
 def check_updates(rank, tinies):
@@ -262,9 +267,10 @@ def check_broadcast(rank, tinies):
         with sidecar.Engine(tiny.path, process_group=pair, **SMALL) as engine:
             engine.init_weights_update_group("127.0.0.1", port, 1, 3, "weights", "gloo")
             shapes = [each.shape for each in tensors.values()]
-            engine.update_weights_from_distributed(
-                [*tensors], ["float32"] * len(shapes), shapes, "weights"
-            )
+            with mock.patch("sidecar.updater.free_bytes", lambda _: 0):  # so they wait on the host
+                engine.update_weights_from_distributed(
+                    [*tensors], ["float32"] * len(shapes), shapes, "weights"
+                )
             check_rollout(engine, trained)
             engine.destroy_weights_update_group("weights")
 

@@ -35,6 +35,7 @@ class LockstepBackend(Relay):
         backend, calls = None, Calls(links)
         store: Any
         super().__init__(calls, None)
+        self.attending = calls.attending
         try:
             with links.in_step(is_timed=False):
                 if links.rank:

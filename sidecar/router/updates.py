@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from sidecar.client.weights import read_model
-from sidecar.errors import SidecarError, Unavailable, WeightUpdateError
+from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.notices import warn
 from sidecar.router.fleet import Fleet
 from sidecar.router.replica import WEIGHTS, Replica
@@ -122,14 +122,13 @@ class Updates:
             return given
         if self._open_version is not None:
             return self._open_version
-        for each in leaders:  # another router may have counted
-            with suppress(Unavailable):
-                self._count(
-                    (await each.watched(each.http.async_get("/get_weight_version")))[
-                        "weight_version"
-                    ]
-                )
-                break
+        # Another router may have counted, or a replica by itself when an adapter was unloaded.
+        outcomes = await self._fleet.on_each(
+            leaders, lambda each: each.http.async_get("/get_weight_version")
+        )
+        for each in outcomes.values():
+            if isinstance(each, dict):
+                self._count(each["weight_version"])
         return str(self._number + 1)
 
     def _count(self, version: str) -> None:

@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ from sidecar.messages import Sink, Submission
 from sidecar.notices import warn
 from sidecar.workers.channel import Channel
 from sidecar.workers.wire import STARTED, Cancel, FromWorker, Invoke, Outcome, Report, Submit
+
+_CLOSE_S = 5
 
 
 @dataclass
@@ -40,6 +43,7 @@ class WorkerLink:
         self._outcomes = {STARTED: self._started}
         self._calls: dict[int, _OpenCall] = {}
         self._calls_by_sink: dict[Sink, _OpenCall] = {}
+        self._has_other_ranks = config.tp_size > 1
         self._channel = Channel(folder, is_worker=False)
         orders = {"config": msgspec.to_builtins(config), "folder": folder, "parent": os.getpid()}
         self._process = start_module("sidecar.workers.worker", orders)
@@ -91,6 +95,11 @@ class WorkerLink:
             raise
 
     def close(self) -> None:
+        if self._has_other_ranks and self._started.done():  # or they would report it as lost
+            with suppress(Unavailable, TimeoutError):
+                with self._lock:
+                    outcome = self._send(Invoke(next(self._ids), "close", []))
+                outcome.result(_CLOSE_S)
         self._process.kill()
         self._process.wait()
         self._channel.close()

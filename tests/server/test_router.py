@@ -508,13 +508,16 @@ def test_replicas_get_their_gpus(monkeypatch):
         placed(device="cuda:1")
 
 
-def test_dp_size_loses_no_request_to_a_kill_and_leaves_no_process(tiny):
-    before = set(psutil.Process().children(recursive=True))
-    with sidecar.Engine(tiny.path, dp_size=2, **SMALL) as engine, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
+def test_split_replicas_lose_no_request_to_a_kill_and_leave_no_process(tinies, family, capfd):
+    tiny, before = tinies(family), set(psutil.Process().children(recursive=True))
+    sizes = {"dp_size": 2, "tp_size": 2}
+    with sidecar.Engine(tiny.path, **sizes, **SMALL) as engine, ThreadPoolExecutor() as pool:
         started = set(psutil.Process().children(recursive=True)) - before
         assert_serves(engine, tiny)
         with engine.handover((trained := tiny.trained()).model):
             pass
+        assert_serves(engine, trained)
         victim = sidecar.Client(engine.urls[0])
         server = psutil.Process(victim.get_server_info()["worker_pid"]).parent()
         assert server in started
@@ -526,6 +529,8 @@ def test_dp_size_loses_no_request_to_a_kill_and_leaves_no_process(tiny):
         for reply in rollout.result():
             assert len(reply["output_ids"]) == 150
             trained.assert_greedy(reply)
-        assert state_of(engine)["totals"]["finished_by_length"] == 2 + 4
-    assert len(started) == 4
+        assert state_of(engine)["totals"]["finished_by_length"] == 2 + 2 + 4
+        capfd.readouterr()
+    assert "was lost" not in capfd.readouterr().err
+    assert len(started) == 6
     wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in started))

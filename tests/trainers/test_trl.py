@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
+from tests.server.threaded import ThreadedServer
 from tests.tiny import BOS, EOS, state_of
 from tests.trainers.watched import (
     KINDS,
@@ -62,13 +64,16 @@ def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch)
         trainer.train()
 
 
-def test_grpo_trains_against_a_server(new_trainer, tiny):
+def test_grpo_trains_against_two_servers(new_trainer, tiny):
     trainer = new_trainer(max_steps=4)
     before = copy.deepcopy(trainer.model.lm_head.weight)
-    with sidecar.Runtime(tiny.path, device="cpu", **SMALL) as server:
-        watched = Watch(trainer, use_sidecar(trainer, sidecar.Client(server.url), verify_every=1))
+    start = partial(ThreadedServer, tiny.path, device="cpu", **SMALL)
+    with start() as one, start() as two, sidecar.Router([one.url, two.url]) as router:
+        watched = Watch(trainer, use_sidecar(trainer, router, verify_every=1))
         trainer.train()
-        assert server.get_server_info()["weight_version"] == "3"
+        for server in (one, two):
+            assert server.get_server_info()["weight_version"] == "3"
+            assert state_of(server)["totals"]["completion_tokens"]
     assert watched.steps == watched.sync_steps == [0, 1, 2, 3]
     assert (trainer.model.lm_head.weight != before).any()
 
