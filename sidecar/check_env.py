@@ -28,6 +28,8 @@ RANGES = {
         "prometheus-client": ">=0.20", "python-multipart": ">=0.0.18", "pyzmq": ">=26",
         "uvicorn": ">=0.35", "uvloop": ">=0.21",
     },
+    "vision": {"pillow": ">=10.3"},
+    "gguf": {"gguf": ">=0.19", "transformers": ">=5.17"},
     "trl": {"trl": ">=1.20,<2"},
     "deepspeed": {"deepspeed": ">=0.20.3"},
 }  # fmt: skip
@@ -67,6 +69,8 @@ def check_env() -> bool:
 def _package_conflicts() -> Iterator[str]:
     for extra, ranges in RANGES.items():
         user = f"the {extra} extra" if extra else "sidecar"
+        if extra and not any(map(_version, ranges.keys() - RANGES[""].keys())):
+            continue  # it is not installed, so its bounds on the base don't count
         for name, allowed in ranges.items():
             version = _version(name)
             if not (_is_within(version, allowed) if version else extra):

@@ -90,6 +90,13 @@ class Tiny:
     model: transformers.PreTrainedModel
     path: Path
 
+    def __getstate__(self):
+        """A test that records outputs leaves hooks of transformers', which cannot be pickled."""
+        for module in self.model.modules():
+            module._forward_hooks.clear()
+            vars(module).pop("_output_capturing_hooks_installed", None)
+        return vars(self)
+
     @torch.no_grad()
     def logits(self, ids):
         inputs = torch.tensor([list(ids)], device=self.model.device)

@@ -271,7 +271,7 @@ def test_generation_settings_take_effect(new_trainer, watch):
         ({"generation_kwargs": {"do_sample": False}}, {}, "do_sample=False"),
         ({"generation_kwargs": {"temperature": 1.5}}, {}, "changes the temperature"),
         ({"generation_kwargs": {"top_pp": 0.5}}, {}, "did you mean 'top_p'"),
-        ({"vllm_tensor_parallel_size": 2}, {}, "vllm_tensor_parallel_size=2"),
+        ({"vllm_tensor_parallel_size": 3}, {}, "tp_size=3"),
         ({"vllm_mode": "server"}, {}, "vllm_mode='server'"),
         ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
         ({"cache_implementation": "static"}, {}, "cache_implementation"),
