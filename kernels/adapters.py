@@ -66,13 +66,17 @@ def _expand(
 
 
 def add_adapters(
-    parts: torch.Tensor, x: torch.Tensor, factors: Factors, tiles: torch.Tensor
+    parts: torch.Tensor,
+    x: torch.Tensor,
+    factors: Factors,
+    tiles: torch.Tensor,
+    is_fixed: bool = False,
 ) -> None:
     """Add each token's adapter to the first of the `parts` of its product with `x`."""
     (num_tokens, inputs), (_, outputs, rank) = x.shape, factors.up.shape
     widths, per_tile, depth = factors.widths, tiles.shape[1] - 1, 256 // x.element_size()
     ranks, band = len(widths) * rank, min(rank, 64)
-    most_splits = 8 if num_tokens <= 128 else 4 if num_tokens <= 1024 else 1
+    most_splits = 1 if is_fixed or num_tokens > 1024 else 4 if num_tokens > 128 else 8
     splits = max(
         n for n in (1, 2, 4, 8) if n == 1 or n <= most_splits and inputs % (depth * n) == 0
     )

@@ -55,7 +55,10 @@ def _attend_tile(
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
     if WINDOW:
-        start = tl.maximum(start, tl.min(positions) - WINDOW + 1)
+        oldest = tl.min(positions) - WINDOW + 1
+        if parts_ptr is None:  # blocks then start at the same keys whatever else the tile holds
+            oldest = oldest // BLOCK_N * BLOCK_N
+        start = tl.maximum(start, oldest)
     if OVERLAPS and parts_ptr is not None:
         early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
         firsts = _cells(tl.load(pages_ptr + early // PAGE), early, kv_head, KV_HEADS, CELLS, PAGE)

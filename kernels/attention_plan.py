@@ -41,6 +41,12 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
+def fixed_tiling(group: int, dim: int, itemsize: int) -> Tiling:
+    """For prefill and decode alike, so that a query meets its keys in the same blocks in both."""
+    lanes, is_small = max(16, _next_power_of_2(group)), dim <= 128 and itemsize == 2
+    return Tiling(group, lanes, lanes, keys=64 if is_small else 32, warps=4, stages=1 + is_small)
+
+
 def decode_tiling(
     group: int,
     dim: int,

@@ -14,6 +14,7 @@ from sidecar.kernels.activation import activate
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
+    FIXED_TOKENS,
     Tiling,
     group_of,
     inputs_for,
@@ -54,14 +55,24 @@ def _product(
     tl.store(out_ptr + cells, out, wanted)
 
 
-def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    """The product as `[part, token, output]`. The kernel that reads it sums the parts."""
-    return _multiply(x, matrix, "")
+def project(x: torch.Tensor, matrix: Matrix, is_fixed: bool = False) -> torch.Tensor:
+    """The product as `[part, token, output]`. The kernel that reads it sums the parts.
+
+    With `is_fixed`, it has one tiling for any number of tokens.
+    """
+    return _multiply(x, matrix, "", is_fixed)
 
 
-def gate(x: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
+def gate(x: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bool = False) -> torch.Tensor:
     """`activation(gate) * up`, from a matrix that holds the rows of `gate` and then of `up`."""
-    return _multiply(x, matrix, activation)[0]
+    return _multiply(x, matrix, activation, is_fixed)[0]
+
+
+def fixed_linear(
+    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    (product,) = project(x, Matrix(weight), is_fixed=True)
+    return product if out is None else out.copy_(product)
 
 
 def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | None:
@@ -93,13 +104,14 @@ def _hopper_multiprocessors(x: torch.Tensor) -> int:
     return chip.multi_processor_count if chip.major == 9 else 0
 
 
-def _multiply(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
+def _multiply(given: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bool) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), bool(activation)
-    tiling = choose_tiling(x, matrix, is_gated)
-    if not tiling and (whole := _by_cublas(x, x_scales, matrix, given.dtype)) is not None:
+    tiling = None if is_fixed else choose_tiling(x, matrix, is_gated)
+    whole = None if tiling or is_fixed else _by_cublas(x, x_scales, matrix, given.dtype)
+    if whole is not None:
         return (activate(whole[None], activation, given.dtype) if is_gated else whole)[None]
     dtype = torch.float32 if tiling and not is_gated else given.dtype
-    tiling = tiling or plain_tiling(x, matrix, len(x), is_gated)
+    tiling = tiling or plain_tiling(x, matrix, FIXED_TOKENS if is_fixed else len(x), is_gated)
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated
     out = given.new_empty(tiling.parts, rows, outputs, dtype=dtype)
     _product[triton.cdiv(outputs, tiling.band), tiling.parts, triton.cdiv(rows, tiling.tokens)](

@@ -82,3 +82,11 @@ def read_chunk(source, chunk, VOCAB: tl.constexpr):
 def top_and_mass(logits, coldness):
     top = tl.maximum(tl.max(logits), LOWEST)
     return top, tl.sum(tl.exp((logits - top) * coldness))
+
+
+@triton.jit
+def add_chunk(top, mass, logits, coldness):
+    chunk_top, chunk_mass = top_and_mass(logits, coldness)
+    new_top = tl.maximum(top, chunk_top)
+    mass *= tl.exp((top - new_top) * coldness)
+    return new_top, mass + chunk_mass * tl.exp((chunk_top - new_top) * coldness)

@@ -13,10 +13,10 @@ from sidecar.kernels.logit_rows import (
     TEMPERATURE,
     TOP_K,
     TOP_P,
+    add_chunk,
     open_row,
     read_chunk,
     row_inputs,
-    top_and_mass,
 )
 from sidecar.kernels.sampling_state import SamplingState, words_for
 from sidecar.kernels.truncation import (
@@ -28,14 +28,6 @@ from sidecar.kernels.truncation import (
     shortlist,
     split_at,
 )
-
-
-@triton.jit
-def _add_chunk(top, mass, logits, coldness):
-    chunk_top, chunk_mass = top_and_mass(logits, coldness)
-    new_top = tl.maximum(top, chunk_top)
-    mass *= tl.exp((top - new_top) * coldness)
-    return new_top, mass + chunk_mass * tl.exp((chunk_top - new_top) * coldness)
 
 
 @triton.jit
@@ -67,7 +59,7 @@ def _nucleus(
     raw_top, raw_mass = lowest, tl.zeros([], tl.float32)
     for chunk in tl.range(CHUNKS, num_stages=3):
         raw, logits = read_chunk(source, chunk, VOCAB)
-        raw_top, raw_mass = _add_chunk(raw_top, raw_mass, raw, coldness)
+        raw_top, raw_mass = add_chunk(raw_top, raw_mass, raw, coldness)
         note_tops(notes, chunk, logits)
     tl.debug_barrier()
     tops = load_tops(notes, CHUNKS, BLOCK_CHUNKS)
@@ -87,9 +79,7 @@ def _nucleus(
     for chunk in tl.range(CHUNKS, num_stages=3):
         raw, logits = read_chunk(source, chunk, VOCAB)
         is_kept = logits >= least
-        kept_top, kept_mass = _add_chunk(
-            kept_top, kept_mass, tl.where(is_kept, raw, -INF), coldness
-        )
+        kept_top, kept_mass = add_chunk(kept_top, kept_mass, tl.where(is_kept, raw, -INF), coldness)
         bits = tl.reshape(is_kept.to(tl.int32), [CHUNK // 32, 32]) << tl.arange(0, 32)[None, :]
         words = chunk * (CHUNK // 32) + tl.arange(0, CHUNK // 32)
         tl.store(words_ptr + row * WORDS + words, tl.sum(bits, 1), words < WORDS)

@@ -1,6 +1,10 @@
-"""The kernels that a model and the sampler call, in Triton or as their twins."""
+"""The kernels that a model and the sampler call, in Triton or as their twins.
+
+With `is_fixed`, no row's result depends on the other rows. Of the twins, only sampling is so.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,39 +16,53 @@ class Ops(NamedTuple):
     add_rms_norm: Callable[..., torch.Tensor]
     rope_and_store: Callable[..., torch.Tensor]
     project: Callable[..., torch.Tensor]
+    linear: Callable[..., torch.Tensor]  # whole, and of a weight that is never quantized
     gate: Callable[..., torch.Tensor]
     activate: Callable[..., torch.Tensor]
     mix_experts: Callable[..., torch.Tensor]
     add_adapters: Callable[..., None]
     sample: Callable[..., None]
+    score: Callable[..., torch.Tensor]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
-def torch_ops() -> Ops:
+def torch_ops(is_fixed: bool = False) -> Ops:
     return Ops(
         layers.add_rms_norm,
         layers.rope_and_store,
         layers.project,
+        layers.linear,
         layers.gate,
         layers.activate,
         layers.mix_experts,
         layers.add_adapters,
-        sampling.sample,
+        sampling.sample_each_alone if is_fixed else sampling.sample,
+        sampling.score,
         sampling.nucleus,
     )
 
 
-def triton_ops() -> Ops:
+def triton_ops(is_fixed: bool = False) -> Ops:
     from sidecar.kernels.activation import activate
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.experts import mix_experts
-    from sidecar.kernels.linear import gate, project
+    from sidecar.kernels.linear import fixed_linear, gate, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
+    from sidecar.kernels.scoring import score
 
     return Ops(
-        add_rms_norm, rope_and_store, project, gate, activate, mix_experts, add_adapters, sample,
+        add_rms_norm,
+        rope_and_store,
+        partial(project, is_fixed=is_fixed),
+        fixed_linear if is_fixed else layers.linear,
+        partial(gate, is_fixed=is_fixed),
+        activate,
+        partial(mix_experts, is_fixed=is_fixed),
+        partial(add_adapters, is_fixed=is_fixed),
+        sample,
+        score,
         nucleus,
-    )  # fmt: skip
+    )

@@ -27,9 +27,11 @@ class Factors(NamedTuple):
     widths: tuple[int, ...]
 
 
-def plan_adapters(token_slots: np.ndarray, padded_tokens: int, num_slots: int) -> np.ndarray:
+def plan_adapters(
+    token_slots: np.ndarray, padded_tokens: int, num_slots: int, is_fixed: bool = False
+) -> np.ndarray:
     """Tiles of tokens with one adapter. A row is its slot and then its tokens, padded with -1."""
-    size = 16 if padded_tokens <= 1024 else 64
+    size = 16 if is_fixed or padded_tokens <= 1024 else 64
     most = min(padded_tokens, padded_tokens // size + num_slots)
     tiles, first = np.full((most, 1 + size), NO_ADAPTER, np.int32), 0
     for slot in np.unique(token_slots[token_slots != NO_ADAPTER]):

@@ -51,6 +51,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_backend: Literal["triton", "flashinfer", "torch_native"] | None = None
     incremental_streaming_output: bool = False
     random_seed: int | None = None
+    enable_deterministic_inference: bool = False
     custom_logit_processors: dict[str, str] = {}
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False

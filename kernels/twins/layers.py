@@ -29,6 +29,10 @@ def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     return (out if bias is None else out + bias).to(x.dtype)[None]
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.mm(x, weight.T, out=out)
+
+
 def gate(x: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
     return activate(project(x, matrix), activation, x.dtype)
 

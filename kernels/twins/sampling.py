@@ -1,4 +1,4 @@
-"""The twins of `sampling` and `nucleus`. With the same noise, they draw the same tokens."""
+"""Twins of `sampling`, `scoring` and `nucleus`. With the same noise, they draw the same tokens."""
 
 import math
 
@@ -53,6 +53,22 @@ def sample(
             charge = setting.frequency_penalty + is_first * setting.presence_penalty
             state.offsets[seat, token] -= charge
             state.marks[seat, token] |= SEEN | GENERATED
+
+
+def sample_each_alone(
+    logits: torch.Tensor,
+    seats: torch.Tensor,
+    positions: torch.Tensor,
+    state: SamplingState,
+    out: torch.Tensor,
+) -> None:
+    for row in range(len(logits)):
+        sample(logits[row, None], seats[row, None], positions[row, None], state, out[row, None])
+
+
+def score(logits: torch.Tensor, temperatures: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    rows = zip(logits, temperatures, tokens, strict=True)
+    return torch.stack([(row.float() / scale).log_softmax(0)[token] for row, scale, token in rows])
 
 
 def nucleus(

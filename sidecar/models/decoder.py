@@ -75,7 +75,11 @@ class Decoder:
         return add_and_norm(x, f"{root}.norm", output_norm)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        logits = split.logits(hidden, self.weights[HEAD], self.spec.vocab_size, self._ranks, out)
+        if self._ranks.is_group:
+            own = self.ops.linear(hidden, self.weights[HEAD])
+            logits = split.join_logits(own, self.spec.vocab_size, self._ranks, out)
+        else:
+            logits = self.ops.linear(hidden, self.weights[HEAD], out)
         cap = self.spec.traits.logit_softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
@@ -113,6 +117,7 @@ class Decoder:
         if experts.shared_width:
             shared = self._mlp(x, f"{block}.{experts.shared}", tokens).sum(0)
             if experts.gates_shared:
-                shared *= (x @ self.weights[f"{block}.shared_expert_gate.weight"].T).sigmoid_()
+                weight = self.weights[f"{block}.shared_expert_gate.weight"]
+                shared *= self.ops.linear(x, weight).sigmoid_()
             parts[0] += shared
         return parts

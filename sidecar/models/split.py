@@ -21,16 +21,10 @@ def embed(ids: torch.Tensor, rows: torch.Tensor, vocab_size: int, ranks: Ranks) 
     return ranks.sum(functional.embedding((ids - start) * is_own, rows) * is_own[:, None])
 
 
-def logits(
-    hidden: torch.Tensor,
-    rows: torch.Tensor,
-    vocab_size: int,
-    ranks: Ranks,
-    out: torch.Tensor | None,
+def join_logits(
+    own: torch.Tensor, vocab_size: int, ranks: Ranks, out: torch.Tensor | None
 ) -> torch.Tensor:
-    if not ranks.is_group:
-        return torch.mm(hidden, rows.T, out=out)
-    out = hidden.new_empty(len(hidden), vocab_size) if out is None else out
-    for rank, piece in enumerate(ranks.stack(hidden @ rows.T)):
+    out = own.new_empty(len(own), vocab_size) if out is None else out
+    for rank, piece in enumerate(ranks.stack(own)):
         out.narrow(1, *vocabulary_span(vocab_size, rank, ranks.size)).copy_(piece)
     return out

@@ -65,20 +65,27 @@ def temperatures(requests: list[Request], device: torch.device) -> torch.Tensor:
 
 
 def score_prompts(
-    hidden: torch.Tensor, spans: list[PromptSpan], head: Callable[[torch.Tensor], torch.Tensor]
+    hidden: torch.Tensor,
+    spans: list[PromptSpan],
+    head: Callable[[torch.Tensor], torch.Tensor],
+    exact_score: Callable[..., torch.Tensor] | None,
 ) -> Iterator[PromptScores]:
+    """`exact_score` is what scores sampled tokens too, in the deterministic mode."""
     for span in spans:
         options = span.requests[0].logprob_options
         states = hidden[span.first_token :][: len(span.targets)]
         targets = to_device(np.array(span.targets), hidden.device)
         for rows, ids in zip(states.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
-            logits = head(rows)
-            if options.prompt_temperature != 1:
-                logits = logits.float().div_(options.prompt_temperature)
+            logits, temperature, scores = head(rows), options.prompt_temperature, None
+            if exact_score:
+                scales = logits.new_full([len(ids)], temperature, dtype=torch.float32)
+                scores = exact_score(logits, scales, ids)
+            if temperature != 1:
+                logits = logits.float().div_(temperature)
             logprobs = logits.log_softmax(1, dtype=torch.float32)
             yield PromptScores(
                 span.requests,
-                to_host(logprobs.gather(1, ids[:, None])[:, 0]),
+                to_host(logprobs.gather(1, ids[:, None])[:, 0] if scores is None else scores),
                 _alternatives(logprobs, options) if options.wants_alternatives else None,
             )
 

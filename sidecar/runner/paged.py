@@ -94,7 +94,9 @@ class PagedDecoder:
         if lora := self._setup.lora:
             row_slots = batch.facts.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
-            arrays["adapter_tiles"] = plan_adapters(token_slots, size, lora.num_slots)
+            arrays["adapter_tiles"] = plan_adapters(
+                token_slots, size, lora.num_slots, self._setup.is_deterministic
+            )
         return arrays
 
     def copy_pages(self, batch: PrefillBatch) -> None:
@@ -108,19 +110,26 @@ class PagedDecoder:
                     self.routes.table[targets] = self.routes.table[sources]
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        tokens = Tokens(
+        return self.model.forward(embedded, self.tokens(plan, inputs))
+
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        return self.model.logits(hidden, out)
+
+    def tokens(self, plan: Plan, inputs: Inputs) -> Tokens:
+        return Tokens(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
             self._loaded.adapters, inputs.get("adapter_tiles"),
         )  # fmt: skip
-        return self.model.forward(embedded, tokens)
 
 
 def _make_backend(setup: Setup, spec: DecoderShape, region: Region) -> AttentionBackend:
     """Imported only when chosen, since their packages are optional."""
     if setup.backend == "triton":
-        from sidecar.runner.attention.triton_backend import TritonAttention
+        from sidecar.runner.attention.triton_backend import FixedAttention, TritonAttention
 
+        if setup.is_deterministic:
+            return FixedAttention(spec, setup.dtype)
         return TritonAttention(spec, setup.dtype, setup.precision.kv_dtype, setup.device)
     if setup.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention

@@ -12,6 +12,7 @@ from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
 from sidecar.runner.loaded import Loaded, load_decoder
+from sidecar.runner.one_by_one import OneByOneDecoder
 from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.runner import Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
@@ -215,7 +216,9 @@ class Replica:
         if isinstance(loaded, Encoder):
             self.runner = EncoderScorer(loaded, setup.device)
         else:
-            decoder = PagedDecoder(setup, loaded, num_pages, *regions)
+            is_one_by_one = setup.is_deterministic and setup.backend == "torch_native"
+            kind = OneByOneDecoder if is_one_by_one else PagedDecoder
+            decoder = kind(setup, loaded, num_pages, *regions)
             self.runner = (
                 Runner(setup, decoder, *regions) if setup.generates else DecoderScorer(decoder)
             )

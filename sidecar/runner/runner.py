@@ -12,15 +12,16 @@ from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
-from sidecar.runner.logprobs import score_outputs, score_prompts
+from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged import PagedDecoder
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.setup import Setup
-from sidecar.runner.step import SamplingStep, Step
+from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
 from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
+from sidecar.scheduler.request import Request
 
 
 class Runner:
@@ -73,13 +74,26 @@ class Runner:
         self.decoder.announce(batch)
         if isinstance(batch, PrefillBatch):
             hidden, inputs = self._prefill(batch)
-            prompt_scores = list(score_prompts(hidden, batch.scored_spans, self._head))
+            exact_score = self._model.ops.score if self._setup.is_deterministic else None
+            prompt_scores = [*score_prompts(hidden, batch.scored_spans, self._head, exact_score)]
             seats, positions = inputs["seats"], inputs["last_positions"]
         elif isinstance(batch, DecodeBatch):
             inputs = self._launch_decode(batch)
             seats, positions = inputs["seats"], inputs["positions"]
-        requests, state, ops = batch.samplers, self.sampler.state, self._model.ops
-        logits, samples = self._logits[: len(requests)], self._samples[: len(requests)]
+        logits = self._logits[: len(batch.samplers)]
+        draws = self._draw(batch.samplers, logits, seats, positions, settle)
+        return SamplingStep(self._device, draws, prompt_scores)
+
+    def _draw(
+        self,
+        requests: list[Request],
+        logits: torch.Tensor,
+        seats: torch.Tensor,
+        positions: torch.Tensor,
+        settle: Callable[[], None],
+    ) -> Draws:
+        """A token for each request. They also stay in `_samples` until the next draw."""
+        state, ops, samples = self.sampler.state, self._model.ops, self._samples[: len(requests)]
         guidance: AbstractContextManager[None] = nullcontext()
         if any(request.is_guided for request in requests):
             settle()
@@ -89,10 +103,11 @@ class Runner:
         if requests:
             with guidance:
                 ops.sample(logits, seats, positions, state, samples)
-        alternatives = list(score_outputs(logits, requests))
-        return SamplingStep(
-            self._device, requests, to_host(samples), alternatives, prompt_scores, top_p_sets
-        )
+            if self._setup.is_deterministic:
+                scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
+                scores = ops.score(logits, scales[:, 0], tokens.long())
+                drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
+        return Draws(requests, to_host(samples), [*score_outputs(logits, requests)], top_p_sets)
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
@@ -108,7 +123,7 @@ class Runner:
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         self._setup.ranks.tell("head", len(hidden))
-        return self._model.logits(self._setup.ranks.broadcast(hidden))
+        return self.decoder.logits(self._setup.ranks.broadcast(hidden))
 
     def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:
         rows, ranks = np.unique(batch.sampler_rows, return_inverse=True)
@@ -158,7 +173,7 @@ class Runner:
         token_ids = self.sampler.state.last_tokens.index_select(0, inputs["seats"])
         self._setup.ranks.broadcast(token_ids)
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
-        self._model.logits(hidden, out=self._logits[: len(hidden)])
+        self.decoder.logits(hidden, out=self._logits[: len(hidden)])
 
     def _short_prefill(self, plan: Plan, inputs: Inputs) -> None:
         hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)

@@ -38,6 +38,7 @@ class Setup:
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool
+    is_deterministic: bool
     sharding: Sharding | None
     ranks: Ranks = field(default_factory=Ranks)
 
@@ -52,7 +53,7 @@ class Setup:
 
     def ops(self) -> Ops:
         on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"
-        return torch_ops() if on_cpu_twins else triton_ops()
+        return (torch_ops if on_cpu_twins else triton_ops)(self.is_deterministic)
 
     @property
     def generates(self) -> bool:
@@ -106,6 +107,8 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
     _check_features(config, spec)
+    if config.enable_deterministic_inference:
+        _check_determinism(config, spec, backend)
     lora = LoraLimits(config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules)
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     context_length = config.context_length or trained_length
@@ -129,6 +132,7 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
         precision=settle_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,
+        is_deterministic=config.enable_deterministic_inference,
         sharding=None if rank is None else _sharding(spec, rank, config.tp_size),
     )
 
@@ -148,6 +152,19 @@ def _check_features(config: EngineConfig, spec: Spec) -> None:
         raise ConfigError(
             "enable_return_routed_experts needs experts that generate on our own layers"
         )
+
+
+def _check_determinism(config: EngineConfig, spec: Spec, backend: str) -> None:
+    obstacles = {
+        "a model that generates": spec.task.kind != "generate",
+        "tp_size=1, as the order of a sum over ranks depends on its size": config.tp_size > 1,
+        "another attention_backend than FlashInfer": backend == "flashinfer",
+        "our own layers, or else attention_backend='torch_native'": backend == "triton"
+        and not isinstance(spec, ModelSpec),
+    }
+    for need, is_missing in obstacles.items():
+        if is_missing:
+            raise ConfigError(f"enable_deterministic_inference needs {need}")
 
 
 def _sharding(spec: Spec, rank: int, size: int) -> Sharding:

@@ -1,8 +1,9 @@
 """A launched batch, and how its results reach its requests."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from sidecar.runner.logprobs import OutputAlternatives, PromptScores
 from sidecar.runner.top_p_sets import TopPSets
 from sidecar.scheduler.request import Request
 
-_Outcomes = Iterator[tuple[Request, FinishReason | None]]
+Outcomes = Iterator[tuple[Request, FinishReason | None]]
 
 
 @dataclass
@@ -20,52 +21,50 @@ class Step:
     """Its tensors are on their way to the host. Make it last, on the stream that copies them."""
 
     device: torch.device
-    requests: list[Request]
-    rows: torch.Tensor  # one for each request
 
     def __post_init__(self) -> None:
         is_cuda = self.device.type == "cuda"
         self._done = torch.cuda.current_stream(self.device).record_event() if is_cuda else None
 
-    def collect(self, weight_version: str) -> _Outcomes:
+    def collect(self, weight_version: str) -> Outcomes:
         """Wait for the device. Yield each request that has news, and why it ends, if it does."""
         if self._done:
             self._done.synchronize()
         return self._deliver(weight_version)
 
-    def _deliver(self, weight_version: str) -> _Outcomes:
+    def _deliver(self, weight_version: str) -> Outcomes:
         raise NotImplementedError
 
 
+@dataclass
 class ScoringStep(Step):
-    """A row is a classifier's logits, or an embedding."""
+    requests: list[Request]
+    rows: torch.Tensor  # for each request, a classifier's logits or an embedding
 
-    def _deliver(self, weight_version: str) -> _Outcomes:
+    def _deliver(self, weight_version: str) -> Outcomes:
         for request, scores in zip(self.requests, self.rows.tolist(), strict=True):
             request.scores = scores
             is_finite = math.isfinite(sum(scores))
             yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
 
 
-@dataclass
-class SamplingStep(Step):
-    """A row is a token and its logprob."""
+class Draws(NamedTuple):
+    requests: list[Request]
+    samples: torch.Tensor  # for each request, a token and its logprob
+    alternatives: list[OutputAlternatives]
+    top_p_sets: TopPSets | None
 
-    alternatives: list[OutputAlternatives] = field(default_factory=list)
-    prompt_scores: list[PromptScores] = field(default_factory=list)
-    top_p_sets: TopPSets | None = None
-
-    def _deliver(self, weight_version: str) -> _Outcomes:
-        for scores in self.prompt_scores:
-            _deliver_prompt_scores(scores)
+    def deliver(self, weight_version: str, void: Container[Request] = ()) -> Outcomes:
+        """The requests in `void` drew after a token that they did not sample, and get nothing."""
         for requests, block in self.alternatives:
             for request, row in zip(requests, block.read(), strict=True):
-                request.alternatives.append(row)
-        samples = self.rows.tolist()
+                if request not in void:
+                    request.alternatives.append(row)
+        samples = self.samples.tolist()
         if self.top_p_sets:
-            self.top_p_sets.deliver(self.requests, samples)
+            self.top_p_sets.deliver(self.requests, samples, void)
         for request, (token, logprob) in zip(self.requests, samples, strict=True):
-            if request.finish_reason:
+            if request.finish_reason or request in void:
                 continue  # it met a stop token while this step was already on its way
             if not math.isfinite(logprob):
                 yield request, _fail_as_not_finite(request)
@@ -73,6 +72,17 @@ class SamplingStep(Step):
                 yield request, reason
             elif request.stream and request.num_generated % request.params.stream_interval == 0:
                 yield request, None
+
+
+@dataclass
+class SamplingStep(Step):
+    draws: Draws
+    prompt_scores: list[PromptScores]
+
+    def _deliver(self, weight_version: str) -> Outcomes:
+        for scores in self.prompt_scores:
+            _deliver_prompt_scores(scores)
+        return self.draws.deliver(weight_version)
 
 
 def _deliver_prompt_scores(scores: PromptScores) -> None:

@@ -1,5 +1,6 @@
 """The tokens that each draw chose among, and its logprob among them alone."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,9 @@ class TopPSets(NamedTuple):
     words: torch.Tensor
     log_shares: torch.Tensor
 
-    def deliver(self, requests: list[Request], samples: list[list[float]]) -> None:
+    def deliver(
+        self, requests: list[Request], samples: list[list[float]], void: Container[Request]
+    ) -> None:
         """Give each request its set, and renormalise the logprob in `samples`."""
         words = self.words.numpy()
         tokens, logprobs = np.array([samples[row] for row in self.rows]).T
@@ -34,6 +37,8 @@ class TopPSets(NamedTuple):
             logprobs = np.minimum(logprobs - np.logaddexp(self.log_shares.numpy(), outside), 0)
         for row, logprob, ids in zip(self.rows, logprobs.tolist(), _ids(words), strict=True):
             samples[row][1], request = logprob, requests[row]
+            if request in void:
+                continue
             request.top_p_sets.append(ids)
             request.top_p_bytes += len(ids)
             if request.top_p_bytes > 4 * MAX_IDS_PER_SAMPLE:

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from sidecar.kernels import attention, attention_plan
+from sidecar.kernels.attention_plan import Tiling
 from sidecar.kernels.cache import LayerCache
 from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.transfer import Inputs
-from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
 
 
 class TritonAttention:
@@ -32,13 +33,7 @@ class TritonAttention:
         )
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
-        items = attention_plan.plan_prefill(
-            batch.query_lens, batch.kv_lens, batch.page_table.shape[1], self._prefill_tiling
-        )
-        if graph_tokens:
-            most = graph_tokens // self._prefill_tiling.tokens_per_tile + MAX_PREFILL_ROWS
-            items = np.pad(items, ((0, most - len(items)), (0, 0)))
-        return Plan({"items": items, "page_table": batch.page_table}, self._prefill)
+        return _plan_prefill(batch, self._prefill_tiling, graph_tokens)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         rows, width = batch.page_table.shape
@@ -50,10 +45,38 @@ class TritonAttention:
         arrays = {"items": items, "part_starts": part_starts, "page_table": batch.page_table}
         return Plan(arrays, self._decode)
 
-    def _prefill(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        places = inputs["page_table"], inputs["positions"], inputs["items"]
-        return attention.prefill_attention(q, cache, *places, self._prefill_tiling)
-
     def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         places = inputs["page_table"], inputs["positions"], inputs["items"], inputs["part_starts"]
         return attention.decode_attention(q, cache, *places, self._decode_tiling(len(q)))
+
+
+class FixedAttention:
+    """Decode is a prefill of one token. Each query runs through all of its keys in one program."""
+
+    def __init__(self, spec: DecoderShape, dtype: torch.dtype) -> None:
+        group = spec.num_heads // spec.num_kv_heads
+        self._tiling = attention_plan.fixed_tiling(group, spec.head_dim, dtype.itemsize)
+
+    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
+        return _plan_prefill(batch, self._tiling, graph_tokens)
+
+    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+        return _plan_unsplit(batch, self._tiling, graph_rows)
+
+
+def _plan_prefill(batch: PrefillBatch, tiling: Tiling, graph_tokens: int | None) -> Plan:
+    num_items = graph_tokens and graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS
+    return _plan_unsplit(batch, tiling, num_items)
+
+
+def _plan_unsplit(batch: Batch, tiling: Tiling, num_items: int | None) -> Plan:
+    width = batch.page_table.shape[1]
+    items = attention_plan.plan_prefill(batch.query_lens, batch.kv_lens, width, tiling)
+    if num_items:
+        items = np.pad(items, ((0, num_items - len(items)), (0, 0)))
+
+    def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        places = inputs["page_table"], inputs["positions"], inputs["items"]
+        return attention.prefill_attention(q, cache, *places, tiling)
+
+    return Plan({"items": items, "page_table": batch.page_table}, attend)
