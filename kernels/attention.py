@@ -30,7 +30,7 @@ def _cells(pages, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE
 @triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr,
+    parts_ptr, ancestry_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -54,6 +54,11 @@ def _attend_tile(
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
+    if ancestry_ptr is not None:
+        ancestry_ptr += 4 * tokens[:, None]
+        first_node = tl.load(ancestry_ptr, live[:, None], end)
+        low_bits = tl.load(ancestry_ptr + 1, live[:, None], 0)
+        high_bits = tl.load(ancestry_ptr + 2, live[:, None], 0)
     if WINDOW:
         oldest = tl.min(positions) - WINDOW + 1
         if parts_ptr is None:  # blocks then start at the same keys whatever else the tile holds
@@ -87,7 +92,12 @@ def _attend_tile(
         k = tl.load(k_ptr + cells, wanted, 0)
         v = tl.load(v_ptr + cells, wanted, 0)
 
-        visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
+        if ancestry_ptr is None:
+            visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
+        else:
+            nodes = keys[None, :] - first_node
+            is_ancestor = (tl.where(nodes < 32, low_bits, high_bits) >> (nodes & 31) & 1) != 0
+            visible = written[None, :] & ((nodes < 0) | is_ancestor)
         if WINDOW:
             visible &= keys[None, :] > positions[:, None] - WINDOW
         if IS_PAIRED:
@@ -120,7 +130,7 @@ def _attend_tile(
 @triton.jit
 def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr,
+    parts_ptr, ancestry_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -134,14 +144,14 @@ def _attend(
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
-                out_ptr, lse_ptr, parts_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM,
-                PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
+                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS,
+                GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
-            lse_ptr, parts_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE,
-            NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
+            lse_ptr, parts_ptr, ancestry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM,
+            PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
         )  # fmt: skip
 
 
@@ -184,12 +194,13 @@ def _launch(
     out: torch.Tensor,
     lse: torch.Tensor | None = None,
     part_starts: torch.Tensor | None = None,
+    ancestry: torch.Tensor | None = None,
 ) -> None:
     _, _, kv_heads, page_size, dim = cache.kv.shape
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
         items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
-        cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads,
+        ancestry, cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads,
         tiling.group, dim, page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys,
         max(triton.next_power_of_2(dim), 32 if cache.format else 16),
         num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
@@ -218,13 +229,17 @@ def decode_attention(
     items: torch.Tensor,
     part_starts: torch.Tensor,
     tiling: Tiling,
+    ancestry: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
+    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp.
+
+    A row of `ancestry` has a key, and two words that say which keys from there on the row sees.
+    """
     rows, heads, dim = q.shape
     max_parts = tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
-    _launch(q, cache, page_table, positions, items, tiling, partial, lse, part_starts)
+    _launch(q, cache, page_table, positions, items, tiling, partial, lse, part_starts, ancestry)
     out = torch.empty_like(q)
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)

@@ -5,8 +5,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 PAGE_SIZE = 16  # tokens in a page of KV
+MAX_DRAFT_TOKENS = 64  # a tree's mask has a bit for each
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
+_SPECULATIVE_ARGUMENTS = {
+    "speculative_num_draft_tokens": ("NGRAM", "EAGLE"),
+    "disable_adaptive_speculation": ("NGRAM", "EAGLE"),
+    "speculative_ngram_capacity": ("NGRAM",),
+    "speculative_draft_model_path": ("EAGLE",),
+    "speculative_draft_model_revision": ("EAGLE",),
+    "speculative_draft_load_format": ("EAGLE",),
+    "speculative_num_steps": ("EAGLE",),
+    "speculative_eagle_topk": ("EAGLE",),
+}
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +63,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     incremental_streaming_output: bool = False
     random_seed: int | None = None
     enable_deterministic_inference: bool = False
+    speculative_algorithm: Literal["NGRAM", "EAGLE"] | None = None
+    speculative_num_draft_tokens: Annotated[int, msgspec.Meta(ge=2, le=MAX_DRAFT_TOKENS)] | None = (
+        None
+    )
+    disable_adaptive_speculation: bool = False
+    speculative_ngram_capacity: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_draft_model_revision: str | None = None
+    speculative_draft_load_format: Literal["auto", "dummy"] | None = None
+    speculative_num_steps: Annotated[int, msgspec.Meta(ge=1, lt=MAX_DRAFT_TOKENS)] | None = None
+    speculative_eagle_topk: Annotated[int, msgspec.Meta(ge=1, lt=MAX_DRAFT_TOKENS)] | None = None
     custom_logit_processors: dict[str, str] = {}
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False
@@ -73,6 +95,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         for name in ("max_lora_rank", "max_loras_per_batch", "lora_target_modules"):
             if getattr(self, name) and not self.serves_lora:
                 raise ValueError(f"{name} needs enable_lora")
+        for name, algorithms in _SPECULATIVE_ARGUMENTS.items():
+            value = getattr(self, name)
+            if not (value is None or value is False or self.speculative_algorithm in algorithms):
+                raise ValueError(f"{name} needs speculative_algorithm {' or '.join(algorithms)}")
+        if self.speculative_algorithm == "EAGLE" and not self.speculative_draft_model_path:
+            raise ValueError("EAGLE needs speculative_draft_model_path")
         if len(self.adapter_paths) < len(self.lora_paths):
             raise ValueError("lora_paths has one name twice")
         try:

@@ -26,6 +26,7 @@ from sidecar.runner.step import Step
 from sidecar.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
+from sidecar.speculator import Speculator
 from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
@@ -42,6 +43,7 @@ class Core:
         self.replica = Replica(config, setup, load)
         self.weights = self.replica.weights
         self.scheduler = self._new_scheduler()
+        self._speculator = Speculator(setup, self.replica) if setup.speculation else None
         self._requests: dict[str, Request] = {}  # all unfinished ones
         self._arrivals: list[Request] = []  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
@@ -78,6 +80,8 @@ class Core:
                 each.adapter_slot = self.adapters(RequestError).slot_of(each.adapter)
         self._requests |= {request.rid: request for request in requests}
         self._arrivals += requests
+        if self._speculator:
+            self._speculator.join(requests)
 
     def queue_arrivals(self) -> None:
         if self._arrivals:
@@ -89,6 +93,9 @@ class Core:
         if self.replica.follow_weights():
             self.scheduler.retract()
             self.scheduler.flush_cache()
+        speculator = self._speculator
+        if speculator and speculator.plan(self.scheduler.num_decoding):
+            self._settle()
         batch = self.scheduler.schedule(is_settled=not self._in_flight)
         launched = None
         if batch:
@@ -97,9 +104,14 @@ class Core:
                 self._tell_callers(UserWarning(warning))
             self.profiler.before_step()
             with self._ranks.in_step():
-                launched = self.replica.runner.launch(batch, self._settle)
+                if speculator:
+                    launched = speculator.launch(batch, self.scheduler, self._settle)
+                else:
+                    launched = self.replica.runner.launch(batch, self._settle)
         self._settle()
         self._in_flight = launched
+        if speculator:
+            speculator.measure(batch, self.scheduler)
         self.profiler.after_step()
 
     def probe(self) -> bool:
@@ -138,6 +150,8 @@ class Core:
     def fail(self, error: Exception) -> None:
         """End every call with `error`, and start again from an empty cache."""
         self._tell_callers(error)
+        if self._speculator:
+            self._speculator.leave(self._requests.values())
         self._requests, self._arrivals, self._in_flight = {}, [], None
         self.scheduler = self._new_scheduler()
 
@@ -365,6 +379,8 @@ class Core:
     def _report(self, request: Request) -> None:
         if request.finish_reason:
             del self._requests[request.rid]
+            if self._speculator:
+                self._speculator.leave([request])
             self._totals[f"finished_by_{request.finish_reason['type']}"] += 1
             self._totals["prompt_tokens"] += request.prompt_len
             self._totals["cached_tokens"] += request.cached_tokens

@@ -339,6 +339,12 @@ class Engine:
         """It waits for earlier requests. Those that still name the adapter then are aborted."""
         return LoRAUpdateResult(True, None, self._backend.adapters.unload(lora_name))
 
+    def update_draft_weights(
+        self, named_tensors: NamedTensors | torch.nn.Module
+    ) -> tuple[bool, str]:
+        """Copy tensors into the EAGLE head, by the names of its checkpoint."""
+        return True, self._backend.updater.draft_head(named_tensors)
+
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         """The names of the tensors that `update_weights_from_model` would change."""
         return self._backend.updater.differences(model)

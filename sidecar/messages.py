@@ -33,6 +33,15 @@ class Alternatives(NamedTuple):
     named: list[tuple[float, int]]
 
 
+class DraftCounts(NamedTuple):
+    steps: int = 0  # that verified a draft of this request
+    proposed: int = 0
+    accepted: int = 0
+
+    def plus(self, proposed: int, accepted: int) -> "DraftCounts":
+        return DraftCounts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
+
+
 @dataclass(frozen=True, slots=True)
 class Submission:
     """One sample to generate, or one sequence to score, already checked."""
@@ -73,6 +82,7 @@ class Progress(msgspec.Struct, array_like=True):
     finish_reason: FinishReason | None
     scores: list[float] | None  # a classifier's logits, or an embedding
     routes: bytes | None = None  # int32 [token, layer, choice], in the last report
+    draft_counts: DraftCounts | None = None
 
 
 # Takes a call's reports, or the error that ends the call. It runs on the core's thread.

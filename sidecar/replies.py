@@ -65,6 +65,14 @@ class ReplyBuilder:
         if self._submission.params.returns_top_p_sets:
             self._top_p_sets += progress.top_p_sets
             meta_info |= _packed_sets(self._top_p_sets[start:])
+        if counts := progress.draft_counts:
+            meta_info |= {
+                "spec_verify_ct": counts.steps,
+                "spec_num_proposed_drafts": counts.proposed,
+                "spec_num_correct_drafts": counts.accepted,
+                "spec_accept_rate": counts.accepted / counts.proposed,
+                "spec_accept_length": 1 + counts.accepted / counts.steps,
+            }
         if progress.routes is not None:
             meta_info["routed_experts"] = base64.b64encode(progress.routes).decode()
         if progress.finish_reason:

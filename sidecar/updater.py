@@ -25,7 +25,7 @@ from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import Update, before_any_write, check_format, draining
+from sidecar.weights.update import Update, before_any_write, check_format, copied_pairs, draining
 
 
 class Updater:
@@ -101,6 +101,19 @@ class Updater:
                 elif is_split:  # and so could a write's
                     tensors = [(name, tensor.cpu()) for name, tensor in tensors]
         return self.from_tensors(tensors, None, is_partial, version)
+
+    def draft_head(self, given: Any) -> str:
+        """It waits for no request, since drafts never change what is sampled."""
+        with before_any_write():
+            pairs = copied_pairs(given)
+        with self._core.borrow(waits_for_requests=False) as core:
+            if not (eagle := core.replica.eagle):
+                raise WeightUpdateError(
+                    'there is no draft head without speculative_algorithm="EAGLE"'
+                )
+            core.resident_weights()
+            eagle.forget()
+            return eagle.weights.update(pairs)
 
     def join_group(self, arguments: dict[str, Any]) -> str:
         options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)

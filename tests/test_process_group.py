@@ -86,6 +86,14 @@ def check_sampling(rank, tinies):
         assert_idle(engine)
 
 
+def check_drafts(rank, tinies):
+    tiny, arguments = tinies["dense"], {"disable_adaptive_speculation": True}
+    with start(tiny, speculative_algorithm="NGRAM", **arguments) as engine:
+        for _ in range(2):
+            tiny.assert_greedy(reply := engine.generate("a", GREEDY, return_logprob=True))
+        assert reply["meta_info"]["spec_num_correct_drafts"] == 6
+
+
 def check_own_prompts(rank, tinies):
     tiny, image = tinies["vision"], random_image(40, 24, seed=rank)
     with start(tiny, tp_size=2, gather_prompts=True) as engine:
@@ -278,7 +286,7 @@ def check_broadcast(rank, tinies):
 def check_all(rank, tinies):
     for check in (
         check_parity, check_sampling, check_own_prompts, check_updates, check_no_mixed_weights,
-        check_memory, check_features, check_broadcast, check_faults,
+        check_memory, check_features, check_drafts, check_broadcast, check_faults,
     ):  # fmt: skip
         check(rank, tinies)
         dist.barrier()

@@ -16,6 +16,8 @@ from hypothesis.stateful import (
 
 import sidecar
 from sidecar.memory.residency import TAGS
+from tests.eagle_head import Head
+from tests.test_speculation import eagle
 from tests.tiny import Tiny, assert_idle, random_prompt, state_of
 
 prompts = st.builds(random_prompt, st.sampled_from([3, 16, 40, 70]), st.integers(0, 1))
@@ -34,11 +36,11 @@ def refused_if(condition):
 class Calls(RuleBasedStateMachine):
     """Requests run beside the rules, so they are at a different point in every example."""
 
-    def __init__(self, tiny, device):
+    def __init__(self, tiny, device, arguments):
         super().__init__()
         self.engine = sidecar.Engine(
             tiny.path, device=device, max_total_tokens=192, max_running_requests=4,
-            chunked_prefill_size=24, random_seed=0, enable_memory_saver=True,
+            chunked_prefill_size=24, random_seed=0, enable_memory_saver=True, **arguments,
         )  # fmt: skip
         self.tiny, self.model = tiny, copy.deepcopy(tiny.model)
         self.names = [name for name, _ in self.model.named_parameters()]
@@ -174,9 +176,12 @@ class Calls(RuleBasedStateMachine):
             assert self.engine.verify_weights(self.model) == []
 
 
-def test_random_calls(tiny, device):
+@pytest.mark.parametrize("speculates", [False, True])
+def test_random_calls(tiny, device, tmp_path, speculates):
+    wide = {"speculative_num_steps": 2, "speculative_eagle_topk": 20}  # so that some are right
+    arguments = eagle(str(Head(tiny.model).save(tmp_path)), **wide) if speculates else {}
     options = settings(
-        max_examples=40 if device == "cpu" else 8, stateful_step_count=40, deadline=None,
-        derandomize=True, database=None, suppress_health_check=list(HealthCheck),
+        max_examples=40 if device == "cpu" and not speculates else 8, stateful_step_count=40,
+        deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    run_state_machine_as_test(lambda: Calls(tiny, device), settings=options)
+    run_state_machine_as_test(lambda: Calls(tiny, device, arguments), settings=options)

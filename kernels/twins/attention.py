@@ -21,6 +21,7 @@ def locate_keys(
     kv_lens: torch.Tensor,
     query_len: int,
     window: int | None,
+    ancestry: torch.Tensor | None = None,
 ) -> Gather:
     _, _, kv_heads, page_size, _ = kv.shape
     keys = torch.arange(int(kv_lens.max()), device=kv.device)
@@ -31,6 +32,11 @@ def locate_keys(
     cells = (pages * kv_heads + heads) * page_size + (written % page_size)[:, None]
     positions = kv_lens[:, None] + torch.arange(-query_len, 0, device=kv.device)
     visible = keys <= positions[:, None, :, None]
+    if ancestry is not None:
+        first, low, high, positions = ancestry.split(1, dim=1)
+        nodes = keys - first
+        is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31) & 1).bool()
+        visible &= ((nodes < 0) | is_ancestor)[:, None, None]
     if window:
         visible &= keys > positions[:, None, :, None] - window
     return Gather(cells, visible)

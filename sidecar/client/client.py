@@ -289,6 +289,11 @@ class Client:
         reply = self._http.post("/unload_lora_adapter", lora_name=lora_name)
         return LoRAUpdateResult(True, None, reply["loaded_adapters"])
 
+    def update_draft_weights(
+        self, named_tensors: NamedTensors | torch.nn.Module
+    ) -> tuple[bool, str]:
+        return True, self._weights.draft_head(named_tensors)
+
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         return self._weights.differences(model)
 

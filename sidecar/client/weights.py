@@ -27,6 +27,7 @@ from sidecar.weights.update import (
     before_any_write,
     check_format,
     check_pair,
+    copied_pairs,
     draining,
     pairs_of,
     require_data,
@@ -80,6 +81,11 @@ class WeightSender:
                 pairs = pairs_of(tensors)
             reply = self._send(_LOAD_ADAPTER, pairs, options | {"weight_version": _label(version)})
         return reply["loaded_adapters"]
+
+    def draft_head(self, given: Any) -> str:
+        with before_any_write():
+            pairs = copied_pairs(given)
+        return self._send("/update_draft_weights", pairs, {})["message"]
 
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))

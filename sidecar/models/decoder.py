@@ -54,7 +54,9 @@ class Decoder:
         output_norm = None
 
         def add_and_norm(x: torch.Tensor, norm: str, before: str | None) -> torch.Tensor:
-            weight, first = self.weights[f"{norm}.weight"], self.weights.get(f"{before}.weight")
+            weight, first = (self.weights.get(f"{name}.weight") for name in (norm, before))
+            if weight is None:  # a draft head lacks two norms
+                return residual.add_(x.sum(0)).to(self._embed_tokens.dtype, copy=True)
             return self.ops.add_rms_norm(x, residual, weight, *self._norming, first)
 
         for index, (cache, rope) in enumerate(zip(tokens.caches, ropes, strict=True)):

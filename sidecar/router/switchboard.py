@@ -184,6 +184,8 @@ class Switchboard:
         if path == "/verify_weights":
             found = await self._fleet.ask_all(lambda each: send(each, fields, {}))
             return [name for each in found for name in each]
+        if path == "/update_draft_weights":  # an old head costs only time, so none is tracked
+            return (await self._fleet.ask_all(lambda each: send(each, fields, {})))[0]
         answer = await self._updates.apply(path, fields, send, names)
         self._dispatcher.placement.forget()
         return answer

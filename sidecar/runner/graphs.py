@@ -9,18 +9,20 @@ import torch
 from sidecar.memory.region import Region
 from sidecar.runner.transfer import Arrays, Inputs, pack, packed_size, unpack
 
-PREFILL, DECODE = "prefill", "decode"
+PREFILL, DECODE, TREES = "prefill", "decode", "trees"  # the last is a decode with an ancestry
 MAX_PREFILL_ROWS = 32
 # A longer prefill keeps the GPU busy for as long as Python takes to launch its kernels.
 _PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 
 
-def ladders(max_rows: int, max_prefill_tokens: int) -> dict[str, list[int]]:
+def ladders(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str, list[int]]:
     rows = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
     rows += range(512, max_rows, 64)
+    rows = [each for each in rows if each < max_rows] + [max_rows]
     return {
         PREFILL: [each for each in _PREFILL_TOKENS if each <= max_prefill_tokens],
-        DECODE: [each for each in rows if each < max_rows] + [max_rows],
+        DECODE: rows,
+        TREES: rows if has_trees else [],
     }
 
 

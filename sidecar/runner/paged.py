@@ -17,6 +17,7 @@ from sidecar.runner.loaded import Loaded
 from sidecar.runner.relay import pack_batch
 from sidecar.runner.routes import Routes
 from sidecar.runner.setup import Setup
+from sidecar.runner.states import States
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
 from sidecar.scheduler.batch import Batch, PrefillBatch
 from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
@@ -47,6 +48,10 @@ class PagedDecoder:
         self.routes = None
         if setup.records_routes and isinstance(spec, ModelSpec):
             self.routes = Routes(spec, num_pages, kv_region)
+        self.states = None
+        if setup.speculation and setup.speculation.head:
+            self.states = States(spec.hidden_size, setup.dtype, num_pages, kv_region)
+        self._tables = [each.table for each in (self.routes, self.states) if each]  # [page, slot]
 
     def announce(self, batch: Batch) -> None:
         """Note what its owners bring beside their tokens, and have the other ranks run it too."""
@@ -57,6 +62,8 @@ class PagedDecoder:
             batch.facts["adapter_slots"] = np.array([each.adapter_slot for each in batch.owners])
         if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(picture_spans(batch))):
             batch.facts["has_embeddings"] = np.ones(1)
+        if self.states:
+            self.states.overwrite(batch)
         if self._setup.ranks.size > 1:
             self._setup.ranks.tell("step", *pack_batch(batch))
 
@@ -106,11 +113,25 @@ class PagedDecoder:
                 for slab in self.slabs:
                     cells = slab.view(torch.int16) if slab.itemsize == 1 else slab
                     cells.index_copy_(2, targets, cells.index_select(2, sources))
-                if self.routes:
-                    self.routes.table[targets] = self.routes.table[sources]
+                for table in self._tables:
+                    table[targets] = table[sources]
+
+    def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        places = np.stack([*np.divmod(sources, PAGE_SIZE), *np.divmod(targets, PAGE_SIZE)])
+        old_page, old, new_page, new = to_device(places.astype(np.int64), self._device)
+        for slab in self.slabs:
+            cells = slab.view(torch.int16) if slab.itemsize == 1 else slab
+            cells[:, :, new_page, :, new] = cells[:, :, old_page, :, old]
+        for table in self._tables:
+            table[new_page, new] = table[old_page, old]
+        if self.routes and self._device.type == "cuda":  # they are read on another stream
+            torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        return self.model.forward(embedded, self.tokens(plan, inputs))
+        hidden = self.model.forward(embedded, self.tokens(plan, inputs))
+        if self.states:
+            self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
+        return hidden
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)

@@ -11,6 +11,7 @@ from sidecar.memory.budget import initial_pages
 from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.runner.eagle import EagleDrafter
 from sidecar.runner.loaded import Loaded, load_decoder
 from sidecar.runner.one_by_one import OneByOneDecoder
 from sidecar.runner.paged import PagedDecoder
@@ -36,6 +37,7 @@ class Replica:
         self.num_pages, self._is_runner_lost = 0, False
         self._stream = None
         self._backup: HostBackup | None = None
+        self.eagle: EagleDrafter | None = None
         self._writes_followed: int | None = None
         if setup.device.type == "cuda":
             self._stream = torch.cuda.Stream(setup.device)
@@ -47,6 +49,8 @@ class Replica:
         except BaseException:
             self._synchronize()
             self.memory.release(TAGS)
+            if self.eagle:
+                self.eagle.weights.backup.close()
             raise
 
     @property
@@ -141,6 +145,8 @@ class Replica:
         self._give_back({*TAGS}, keeps_graphs=False)
         if self._backup:
             self._backup.close()
+        if self.eagle:
+            self.eagle.weights.backup.close()
         self._ranks.close()
 
     def _take_back(self, tags: set[str], new_num_pages: int | None) -> None:
@@ -150,6 +156,8 @@ class Replica:
                 self._backup.restore()
             if self.adapters:
                 self.adapters.restore()
+            if self.eagle:
+                self.eagle.weights.backup.restore()
         if new_num_pages:
             return self._make_runner(new_num_pages)
         for tag in (KV_CACHE, CUDA_GRAPH):
@@ -186,6 +194,8 @@ class Replica:
             else None
         )
         load(self.weights)
+        if setup.speculation and setup.speculation.head:
+            self.eagle = EagleDrafter(setup, region)
         self._ranks.tell("loaded")
         self._loaded = (
             Encoder(spec, self.weights.tensors)
@@ -219,6 +229,8 @@ class Replica:
             is_one_by_one = setup.is_deterministic and setup.backend == "torch_native"
             kind = OneByOneDecoder if is_one_by_one else PagedDecoder
             decoder = kind(setup, loaded, num_pages, *regions)
+            if self.eagle:
+                self.eagle.attach(decoder, num_pages, *regions)
             self.runner = (
                 Runner(setup, decoder, *regions) if setup.generates else DecoderScorer(decoder)
             )

@@ -10,7 +10,7 @@ import torch
 
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, ladders
+from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged import PagedDecoder
@@ -19,7 +19,9 @@ from sidecar.runner.setup import Setup
 from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
+from sidecar.runner.verifier import VerifyingStep, walk
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
+from sidecar.scheduler.drafts import Draft, describe_ancestry, with_drafts
 from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
 from sidecar.scheduler.request import Request
 
@@ -31,12 +33,14 @@ class Runner:
         seats, vocab_size = setup.num_seats, setup.spec.vocab_size
         self._setup, self._device = setup, setup.device
         self.decoder, self._model = decoder, decoder.model
-        self.sampler = Sampler(seats, vocab_size, kv_region)
-        self._logits = graph_region.empty(seats, vocab_size, dtype=setup.dtype)
+        drafts = setup.speculation
+        self.sampler = Sampler(seats, setup.max_rows if drafts else 0, vocab_size, kv_region)
+        self._logits = graph_region.empty(setup.max_rows, vocab_size, dtype=setup.dtype)
         self._samples = graph_region.empty(seats, 2, dtype=torch.float32)
         self._graphs = None
         if (rows := setup.max_graph_rows) and self._model.can_be_captured:
-            sizes = ladders(rows, setup.chunk_tokens if setup.backend == "triton" else 0)
+            prefill_tokens = setup.chunk_tokens if setup.backend == "triton" else 0
+            sizes = ladders(rows, prefill_tokens, has_trees=bool(drafts and drafts.branches > 1))
             longest = max(sizes[PREFILL], default=1)
             self._hidden = graph_region.empty(
                 longest, self._model.spec.hidden_size, dtype=setup.dtype
@@ -83,6 +87,32 @@ class Runner:
         logits = self._logits[: len(batch.samplers)]
         draws = self._draw(batch.samplers, logits, seats, positions, settle)
         return SamplingStep(self._device, draws, prompt_scores)
+
+    @torch.inference_mode()
+    def verify(
+        self,
+        batch: DecodeBatch,
+        drafts: list[Draft],
+        keep: Callable[[dict[Request, list[int]]], None],
+    ) -> Step:
+        """A decode step with a draft for each row. No other step may be in flight."""
+        widened = with_drafts(batch, drafts, self.sampler.first_draft_seat)
+        self.sampler.seat_drafts(token for each in drafts for token in (0, *each.tokens))
+        self.decoder.announce(widened)
+        self._launch_decode(widened)
+
+        def draw(requests: list[Request], *rows: torch.Tensor) -> tuple[Draws, torch.Tensor]:
+            logits, seats, positions = rows
+            return self._draw(requests, logits, seats, positions, lambda: None), self._samples[:, 0]
+
+        levels = walk(batch, drafts, self._logits, self.sampler.spare_seat, draw)
+        return VerifyingStep(
+            self._device, dict(zip(batch.samplers, drafts, strict=True)), levels, keep
+        )
+
+    @torch.inference_mode()
+    def move_tokens(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self.decoder.move_slots(sources, targets)
 
     def _draw(
         self,
@@ -153,10 +183,11 @@ class Runner:
         return self._hidden, upload(extra, self._device) if extra else {}
 
     def _launch_decode(self, batch: DecodeBatch) -> Inputs:
-        rows = self._graphs.size_for(DECODE, len(batch.seats)) if self._graphs else None
+        kind = DECODE if batch.ancestry is None else TREES
+        rows = self._graphs.size_for(kind, len(batch.seats)) if self._graphs else None
         arrays, plan = self._decode_inputs(batch, rows)
         if self._graphs and rows:
-            return self._graphs.replay(DECODE, rows, arrays)
+            return self._graphs.replay(kind, rows, arrays)
         self._decode(plan, inputs := upload(arrays, self._device))
         return inputs
 
@@ -184,8 +215,9 @@ class Runner:
         one, seats = np.ones(1, np.int64), np.array([self.sampler.spare_seat])
         table = np.array([[SCRATCH_PAGE]])
         row: tuple[Any, Any, Any, Any, Any, Any] = (one, one, table, [], seats, [])
-        if kind == DECODE:
-            arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one), size)
+        if kind != PREFILL:
+            ancestry = describe_ancestry(0 * one, [1]) if kind == TREES else None
+            arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one, ancestry), size)
             return arrays, partial(self._decode, plan)
         batch = PrefillBatch(*row, 0 * one, one[:0], [], [], [])
         arrays, plan = self.decoder.prefill_inputs(batch, size)

@@ -17,15 +17,18 @@ def state_bytes_per_seat(vocab_size: int) -> int:
 
 
 class Sampler:
-    def __init__(self, num_seats: int, vocab_size: int, region: Region) -> None:
+    def __init__(
+        self, num_seats: int, num_draft_seats: int, vocab_size: int, region: Region
+    ) -> None:
         self.spare_seat = num_seats  # for padding rows
+        self.first_draft_seat = num_seats + 1  # these hold a drafted token, and nothing else
         self._device = region.device
         self._vocab_size = vocab_size
         rows = num_seats + 1
         self.state = SamplingState(
             settings=region.empty(rows, len(Settings._fields), dtype=torch.float32),
             keys=region.empty(rows, dtype=torch.int64),
-            last_tokens=region.empty(rows, dtype=torch.int32),
+            last_tokens=region.empty(rows + num_draft_seats, dtype=torch.int32),
             offsets=region.empty(rows, vocab_size, dtype=torch.float32),
             marks=region.empty(rows, vocab_size, dtype=torch.uint8),
             allowed=region.empty(rows, words_for(vocab_size), dtype=torch.int32),
@@ -35,6 +38,12 @@ class Sampler:
     def reset(self) -> None:
         """Fresh memory holds garbage. Only the spare seat is read before `seat` has filled it."""
         self.state.last_tokens.zero_()
+        self.state.settings.zero_()
+
+    def seat_drafts(self, tokens: Iterable[int]) -> None:
+        """One for each row of a step."""
+        ids = self._ints(tokens)
+        self.state.last_tokens[self.first_draft_seat :][: len(ids)] = ids
 
     def seat(self, requests: list[Request]) -> None:
         """Start from each request's tokens so far, which after a preemption include its output."""

@@ -19,10 +19,12 @@ from sidecar.ranks.group import Ranks
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.precision import Precision, settle_precision
 from sidecar.runner.sampler import state_bytes_per_seat
+from sidecar.runner.speculation import Speculation, settle_speculation
 from sidecar.scheduler.pages import pages_for
 from sidecar.weights.bank import LoraLimits
 
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
+_ROWS_FOR_DRAFTS = 128
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class Setup:
     backend: str
     context_length: int
     num_seats: int
+    max_rows: int  # of a decode step, drafts included
     chunk_tokens: int
     max_graph_rows: int  # 0 without graphs
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool
     is_deterministic: bool
+    speculation: Speculation | None
     sharding: Sharding | None
     ranks: Ranks = field(default_factory=Ranks)
 
@@ -76,14 +80,14 @@ class Setup:
         """An upper bound for one forward pass. Doubled, as the allocator fragments."""
         workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
         if self.sharding and self.generates:  # a rank's own logits, and those of all
-            rows = min(num_tokens, self.num_seats)
+            rows = min(num_tokens, self.max_rows)
             workspace += 2 * rows * self.spec.vocab_size * self.dtype.itemsize
         return 2 * num_tokens * self.spec.activation_width * self.dtype.itemsize + workspace
 
     def footprint(self) -> Footprint:
         spec, size = self.own_spec, self.dtype.itemsize
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
-        activations = self.activation_bytes(max(num_tokens, self.num_seats))
+        activations = self.activation_bytes(max(num_tokens, self.max_rows))
         if isinstance(spec, EncoderSpec):
             return Footprint(page=1, per_seat_state=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
@@ -92,10 +96,19 @@ class Setup:
             per_token += 2 * spec.traits.experts.choices
         if isinstance(spec, ModelSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
+        per_token *= spec.num_layers
+        if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
+            activations += (
+                self.max_rows * num_logits * (size + 12 * drafts.branches * bool(drafts.head))
+            )
+            if head := drafts.head:
+                per_token += (
+                    2 * head.num_layers * head.num_kv_heads * head.head_dim + head.hidden_size
+                ) * size
         return Footprint(
-            page=spec.num_layers * PAGE_SIZE * per_token,
-            per_seat_state=(self.num_seats + 1)
-            * (state_bytes_per_seat(num_logits) + num_logits * size),
+            page=PAGE_SIZE * per_token,
+            per_seat_state=(self.num_seats + 1) * state_bytes_per_seat(num_logits)
+            + (self.max_rows + 1) * num_logits * size,
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )
 
@@ -117,6 +130,10 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
             f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
         )
     num_seats = config.max_running_requests or (512 if is_cuda else 64)
+    speculation = settle_speculation(config, spec, backend)
+    if speculation and speculation.head:
+        _check_backend(backend, speculation.head, dtype, is_cuda)
+    max_rows = max(num_seats, _ROWS_FOR_DRAFTS if speculation else 0)
     chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
     has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
     has_graphs &= spec.task.kind == "generate"
@@ -127,12 +144,14 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
         backend=backend,
         context_length=context_length,
         num_seats=num_seats,
+        max_rows=max_rows,
         chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
-        max_graph_rows=min(config.cuda_graph_max_bs or num_seats, num_seats) if has_graphs else 0,
+        max_graph_rows=min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0,
         precision=settle_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,
         is_deterministic=config.enable_deterministic_inference,
+        speculation=speculation,
         sharding=None if rank is None else _sharding(spec, rank, config.tp_size),
     )
 

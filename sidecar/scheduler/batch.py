@@ -34,8 +34,10 @@ class Batch:
         """Each computed token's position in its sequence, and its slot in the KV pool."""
         rows = np.repeat(np.arange(len(self.kv_lens)), self.query_lens)
         positions = np.arange(len(rows)) + (self.kv_lens - self.query_lens.cumsum())[rows]
-        pages = self.page_table[rows, positions // PAGE_SIZE]
-        return positions, pages * PAGE_SIZE + positions % PAGE_SIZE
+        return positions, self.slots_of(rows, positions)
+
+    def slots_of(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
 
 
 @dataclass(slots=True)
@@ -51,7 +53,16 @@ class PrefillBatch(Batch):
 
 @dataclass(slots=True)
 class DecodeBatch(Batch):
-    """One row for each sampler. Its input is its seat's last token, which is on the device."""
+    """A row for each sampler and each drafted token. Its input is its seat's last token, which is
+    on the device.
+    """
 
     group_sizes: np.ndarray  # runs of adjacent rows
     shared_lens: np.ndarray  # leading tokens for which a run has the same pages
+    # Where drafts branch: a first key, two words with a bit for each key from there on that the row
+    # sees, and its position, which is then less than its place in the pages.
+    ancestry: np.ndarray | None = None
+
+    def token_places(self) -> tuple[np.ndarray, np.ndarray]:
+        places, slots = Batch.token_places(self)
+        return places if self.ancestry is None else self.ancestry[:, 3], slots

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.messages import Alternatives, FinishReason, LogprobOptions, Progress, Sink, Submission
+from sidecar.messages import (
+    Alternatives,
+    DraftCounts,
+    FinishReason,
+    LogprobOptions,
+    Progress,
+    Sink,
+    Submission,
+)
 
 NO_SEAT = NO_SLOT = -1
 
@@ -54,6 +62,7 @@ class Request:
         self.num_reported = 0
         self.cached_tokens = 0
         self.num_retractions = 0
+        self.draft_counts = DraftCounts()
         self.has_started = False
 
         # Set by the scheduler while the request runs.
@@ -135,5 +144,6 @@ class Request:
                 finish_reason=self.finish_reason,
                 scores=self.scores,
                 routes=b"".join(map(bytes, self.routes)) if has_routes else None,
+                draft_counts=self.draft_counts if self.draft_counts.steps else None,
             )
         )

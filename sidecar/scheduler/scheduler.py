@@ -61,6 +61,10 @@ class Scheduler:
         """The most tokens of KV that one request can have."""
         return self.limits.num_pages * PAGE_SIZE
 
+    @property
+    def num_decoding(self) -> int:
+        return len(self._decoding)
+
     def add(self, requests: Iterable[Request]) -> None:
         """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
         groups = list(self.waiting.group(requests).items())
@@ -77,6 +81,25 @@ class Scheduler:
         `is_settled` says that none are in flight. Only then can a request be preempted.
         """
         return self._schedule_prefill() or self._schedule_decode(is_settled)
+
+    def reserve(self, request: Request, count: int) -> int:
+        """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
+        seat = request.seat
+        computed, had = int(self._num_computed[seat]), int(self._num_pages[seat])
+        most = min(self.limits.context_length, (had + self.pool.num_available) * PAGE_SIZE)
+        count = min(count, most - computed)
+        if (wanted := pages_for(computed + count)) > had:
+            self._table[seat, had:wanted] = self.pool.allocate(wanted - had)
+            self._num_pages[seat] = wanted
+        return count
+
+    def advance(self, request: Request, num_accepted: int) -> None:
+        """Only accepted drafts count as computed, so no other is ever cached."""
+        self._num_computed[request.seat] += num_accepted
+
+    def pages_of(self, requests: Iterable[Request]) -> np.ndarray:
+        seats = [request.seat for request in requests]
+        return self._table[seats, : self._num_pages[seats].max()]
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         """End a running request, and cache what it computed."""

@@ -13,6 +13,7 @@ _OPEN_PATHS = ("/health", "/health_generate")
 _TENSOR_PATHS = (
     "/update_weights_from_tensor",
     "/verify_weights",
+    "/update_draft_weights",
     "/load_lora_adapter_from_tensors",
 )
 

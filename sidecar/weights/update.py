@@ -165,6 +165,15 @@ def pairs_of(named_tensors: Any) -> Iterable[Any]:
     return items
 
 
+def copied_pairs(given: Any) -> Collection[Any]:
+    """Of a module too. An iterator may reuse its buffer, so its tensors are cloned."""
+    items = pairs_of(given.state_dict() if isinstance(given, torch.nn.Module) else given)
+    if isinstance(items, Collection):
+        return items
+    with draining(stream := iter(items)):
+        return [(name, tensor.detach().clone()) for name, tensor in map(check_pair, stream)]
+
+
 def check_pair(item: Any) -> tuple[str, torch.Tensor]:
     match item:
         case (str() as name, torch.Tensor() as tensor):

@@ -32,7 +32,7 @@ from sidecar.weights.update import before_any_write
 from sidecar.workers.channel import Channel
 from sidecar.workers.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
 
-_OPEN_HANDLES = ("update", "differing", "adapter_from_payload")
+_OPEN_HANDLES = ("update", "update_draft", "differing", "adapter_from_payload")
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class Worker:
         updater, adapters = self.backend.updater, self.backend.adapters
         special: dict[str, Callable[..., Any]] = {
             "update": self._update,
+            "update_draft": lambda payload: updater.draft_head(self._open(payload)),
             "differing": lambda payload: updater.differing(self._open(payload)),
             "update_from_peer": updater.from_peer,
             "join_group": updater.join_group,

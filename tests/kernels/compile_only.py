@@ -69,6 +69,9 @@ def main():
     state = SamplingState(floats, ints.long(), ints, floats, ints.byte(), ints)
     ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
     ops.nucleus(x.new_zeros(4, 151_936), ints, ints, state)
+    ops.score(x.new_zeros(4, 151_936), floats, ints.long())
+    triton_ops(is_fixed=True).gate(x, Matrix(weight), "silu")
+    ancestry = None  # only for the first
     for dtype, kv_dtype, dim, options in [
         (x.dtype, x.dtype, 128, {}),
         (x.dtype, torch.float8_e4m3fn, 128, {"scales": floats}),
@@ -81,7 +84,8 @@ def main():
         tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
         attention.prefill_attention(q, cache, ints, ints, ints, tiling)
         tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, kv_dtype.itemsize, 2, 132, 4)
-        attention.decode_attention(q, cache, ints, ints, ints, ints, tiling)
+        attention.decode_attention(q, cache, ints, ints, ints, ints, tiling, ancestry)
+        ancestry = ints
 
 
 if __name__ == "__main__":

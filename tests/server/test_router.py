@@ -25,7 +25,9 @@ from sidecar.router.launch import places
 from sidecar.router.placement import Placement
 from sidecar.router.replay import Replay
 from sidecar.weights.module import ModuleTensors
+from tests.eagle_head import Head
 from tests.server.conftest import SMALL
+from tests.test_speculation import eagle
 from tests.tiny import GREEDY, Tiny, assert_idle, random_prompt, state_of, with_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore:the replica at")
@@ -111,6 +113,22 @@ def test_replicas_match_transformers_across_updates_and_a_release(route, tinies,
     router.update_weights_from_disk(tiny.path, weight_version="start")
     assert_serves(router, tiny, "start")
     assert sorted(map(num_served, servers)) == [6, 7]
+
+
+def test_a_draft_head_reaches_every_replica_and_changes_no_version(route, tiny, tmp_path):
+    head, arguments = Head(tiny.model), eagle(str(Head(tiny.model).save(tmp_path)))
+    router, servers = route(tiny, **arguments)
+    head.fc.bias.data.fill_(7)
+    router.update_draft_weights(head)
+    for server in servers:
+        store = server.service.worker._process.worker.backend.core.call(
+            lambda core: core.replica.eagle.weights.store
+        )
+        assert (store.tensors["model.fc.bias"] == 7).all()
+    with pytest.raises(sidecar.WeightUpdateError, match="unknown tensor"):
+        router.update_draft_weights(tiny.model)
+    assert_serves(router, tiny, "default")
+    assert router.generate("a", GREEDY)["meta_info"]["spec_verify_ct"]
 
 
 def test_a_batch_gives_what_one_server_gives(route, tiny):

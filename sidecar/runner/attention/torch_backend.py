@@ -22,17 +22,23 @@ class TorchAttention:
             kv, window = cache.kv, cache.window
             if window not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
+                ancestry = inputs.get("ancestry")
                 gathers[window] = [
-                    attention.locate_keys(kv, table[rows], kv_lens[rows], query_len, window)
+                    attention.locate_keys(
+                        kv, table[rows], kv_lens[rows], query_len, window,
+                        None if ancestry is None else ancestry[rows],
+                    )
                     for rows, query_len in runs
-                ]
+                ]  # fmt: skip
             pairs = zip(q.split(token_counts), gathers[window], strict=True)
             return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
         return Plan({"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
-        return self.plan_prefill(batch)
+        arrays, attend = self.plan_prefill(batch)
+        more = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
+        return Plan({**more, **arrays}, attend)
 
 
 def _runs(query_lens: np.ndarray, kv_lens: np.ndarray) -> list[tuple[slice, int]]:

@@ -42,12 +42,15 @@ class TritonAttention:
             batch.kv_lens, batch.group_sizes, batch.shared_lens, width, tiling,
             graph_rows or rows,
         )  # fmt: skip
-        arrays = {"items": items, "part_starts": part_starts, "page_table": batch.page_table}
-        return Plan(arrays, self._decode)
+        arrays = {"items": items, "part_starts": part_starts}
+        if batch.ancestry is not None:
+            arrays["ancestry"] = np.pad(batch.ancestry, ((0, (graph_rows or rows) - rows), (0, 0)))
+        return Plan(arrays | {"page_table": batch.page_table}, self._decode)
 
     def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         places = inputs["page_table"], inputs["positions"], inputs["items"], inputs["part_starts"]
-        return attention.decode_attention(q, cache, *places, self._decode_tiling(len(q)))
+        tiling, ancestry = self._decode_tiling(len(q)), inputs.get("ancestry")
+        return attention.decode_attention(q, cache, *places, tiling, ancestry)
 
 
 class FixedAttention:

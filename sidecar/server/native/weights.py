@@ -52,6 +52,19 @@ async def verify_weights(service: TheService, request: Request) -> list[str]:
         return await service.worker.invoke("differing", payload)
 
 
+@router.post("/update_draft_weights", openapi_extra=takes_tensors(WithTensors))
+async def update_draft_weights(service: TheService, request: Request) -> Response:
+    """Tensors of the EAGLE head."""
+
+    async def update() -> Any:
+        async with received(service, request, WithTensors) as (payload, body):
+            if body.load_format or body.weight_version is not None:
+                raise RequestError("a draft head has no load_format and no weight_version")
+            return _status(await service.worker.invoke("update_draft", payload))
+
+    return await respond(update(), is_status=True)
+
+
 class DiskBody(_UpdateBody):
     model_path: Annotated[Any, like(str)] = None
 

@@ -1,0 +1,54 @@
+"""EAGLE's draft head: from a hidden state and the token after it, to the next hidden state.
+
+It is a decoder without its first norm and its last, behind one projection. It has the target's
+embedding and head.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.models.decoder import Decoder
+from sidecar.models.family import parse_config
+from sidecar.models.layout import Layout, linear
+from sidecar.models.spec import DecoderShape, ModelSpec, decoder_spec
+from sidecar.models.traits import DECODER_FAMILIES
+
+FUSION_BIAS = "model.fc.bias"  # some heads have none
+
+
+@dataclass(frozen=True)
+class EagleSpec(ModelSpec):
+    @property
+    def embedding(self) -> str:
+        return "model.fc.weight"
+
+    def layout(self) -> Layout:
+        parameters = linear("model", "fc", 2 * self.hidden_size, True, fc=self.hidden_size)
+        layers = [each for i in range(self.num_layers) for each in self._layer_parameters(i)]
+        return Layout([*parameters, *layers[1:]], {}, "model", ("embed_tokens.", "lm_head."))
+
+
+class EagleHead(Decoder):
+    def embed(self, pairs: torch.Tensor) -> torch.Tensor:
+        """Each row is a token's embedding, and then the hidden state that it was drawn from."""
+        return self.ops.project(pairs, self._matrices["model.fc"]).sum(0).to(pairs.dtype)
+
+
+def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:
+    if "draft_vocab_size" in config_json or "Eagle3" in str(config_json.get("architectures")):
+        raise ConfigError("the draft model is an EAGLE-3 head, and only EAGLE's are supported")
+    config = parse_config(config_json)
+    if config.model_type not in DECODER_FAMILIES:
+        raise ConfigError(f"a draft head cannot have layers of {config.model_type}")
+    spec = decoder_spec(config, target.task)
+    for name in ("hidden_size", "vocab_size"):
+        if getattr(spec, name) != getattr(target, name):
+            raise ConfigError(
+                f"the draft model's {name} is {getattr(spec, name)}, and the model's is "
+                f"{getattr(target, name)}"
+            )
+    has_bias = spec.traits.qkv_bias or bool(config_json.get("qkv_bias"))
+    return replace(EagleSpec(**vars(spec)), traits=replace(spec.traits, qkv_bias=has_bias))

@@ -1,0 +1,29 @@
+"""Each token's last hidden state, kept by slot for a draft head."""
+
+import numpy as np
+import torch
+
+from sidecar.config import PAGE_SIZE
+from sidecar.memory.region import Region
+from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.pages import pages_for
+
+
+class States:
+    def __init__(self, width: int, dtype: torch.dtype, num_pages: int, region: Region) -> None:
+        self.table = region.empty(num_pages + 1, PAGE_SIZE, width, dtype=dtype)
+        self.num_followed = np.zeros(num_pages + 1, np.int64)  # each page's slots that the head has
+
+    def overwrite(self, batch: Batch) -> None:
+        np.minimum.at(self.num_followed, *np.divmod(batch.token_places()[1], PAGE_SIZE))
+        if isinstance(batch, PrefillBatch):
+            self.num_followed[[target for _, target in batch.page_copies]] = 0
+
+    def follow(self, pages: np.ndarray, num_tokens: int) -> int:
+        """Count a sequence's first tokens as followed, and return how many already were."""
+        pages = pages[: pages_for(num_tokens)]
+        before = self.num_followed[pages]
+        wanted = (num_tokens - PAGE_SIZE * np.arange(len(pages))).clip(max=PAGE_SIZE)
+        self.num_followed[pages] = np.maximum(before, wanted)
+        lacking = np.flatnonzero(before < wanted)
+        return int(lacking[0] * PAGE_SIZE + before[lacking[0]]) if len(lacking) else num_tokens
