@@ -19,6 +19,7 @@ from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler
 
 _FREE_ROWS = {"cuda": 256, "cpu": 8}
+_STEPS_AT_ONE_PLACE, _GOLDEN = 256, 0.618  # trials move over the batch in even jumps
 
 
 class Drafter(Protocol):
@@ -103,7 +104,7 @@ class Speculator:
             self._judge_trials()
             # Adjacent rows are siblings, whose index or prompt is then read once.
             rows, count = len(batch.samplers), self.drafter.trial_rows
-            first = self._num_steps // 256 * count % max(rows - count + 1, 1)
+            first = int(self._num_steps // _STEPS_AT_ONE_PLACE * _GOLDEN % 1 * max(rows - count, 0))
             tried = [
                 each for each in batch.samplers[first : first + count] if not each.finish_reason
             ]

@@ -90,7 +90,7 @@ def check_drafts(rank, tinies):
     tiny, arguments = tinies["dense"], {"disable_adaptive_speculation": True}
     with start(tiny, speculative_algorithm="NGRAM", **arguments) as engine:
         for _ in range(2):
-            tiny.assert_greedy(reply := engine.generate("a", GREEDY, return_logprob=True))
+            tiny.assert_greedy(reply := engine.generate(None, GREEDY, [1], return_logprob=True))
         assert reply["meta_info"]["spec_num_correct_drafts"] == 6
 
 

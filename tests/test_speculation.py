@@ -255,9 +255,10 @@ def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, b
     engine = start(tiny, **arguments, chunked_prefill_size=20)
     drafts = recorded_drafts(engine)
 
-    def assert_drafts_as(head):
+    def assert_drafts_as(head, seed=0):
+        prompts = [random_prompt(length, seed) for length in (38, 53)]
         drafts.clear()
-        engine.generate(None, {"n": 2, "max_new_tokens": 14, "ignore_eos": True}, PROMPTS[:2])
+        engine.generate(None, {"n": 2, "max_new_tokens": 14, "ignore_eos": True}, prompts)
         assert len(drafts) > 8
         for tokens, draft in drafts[::3]:
             assert paths_of(draft) == head.likeliest_paths(tiny.model, tokens, 4, branches, 8)
@@ -269,7 +270,7 @@ def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, b
         engine.update_draft_weights(iter([*head.state_dict().items(), ("fc.bias", torch.ones(1))]))
     with engine.handover(tiny.model), pytest.raises(sidecar.EngineStateError, match="released"):
         engine.update_draft_weights(head)
-    assert_drafts_as(other)
+    assert_drafts_as(other, seed=1)  # on pages that held other tokens
 
 
 def test_a_trained_head_is_accepted_more_often_than_a_random_one(start, few_words):
