@@ -250,7 +250,9 @@ def paths_of(draft):
 @pytest.mark.parametrize("branches", [1, 3])
 def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, branches):
     head, other = Head(tiny.model, has_bias=False), Head(tiny.model)
-    other.fc.weight.data *= 9
+    for each, scale in ((head, 3), (other, -4)):  # or the context would hardly count
+        for parameter in each.layers[0].self_attn.parameters():
+            parameter.data *= scale
     arguments = eagle(str(head.save(tmp_path)), **TREE | {"speculative_eagle_topk": branches})
     engine = start(tiny, **arguments, chunked_prefill_size=20)
     drafts = recorded_drafts(engine)
