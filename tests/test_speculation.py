@@ -267,9 +267,9 @@ def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, b
 
     assert_drafts_as(head)
     engine.update_draft_weights(other)  # with the prompts still cached
-    assert_drafts_as(other)
     with pytest.raises(sidecar.WeightUpdateError, match="fc.bias.*unchanged"):
         engine.update_draft_weights(iter([*head.state_dict().items(), ("fc.bias", torch.ones(1))]))
+    assert_drafts_as(other)
     with engine.handover(tiny.model), pytest.raises(sidecar.EngineStateError, match="released"):
         engine.update_draft_weights(head)
     assert_drafts_as(other, seed=1)  # on pages that held other tokens

@@ -9,6 +9,7 @@ from sidecar.scheduler.drafts import Draft
 from sidecar.scheduler.request import Request
 
 _SUFFIX_LENGTHS = (8, 4, 2)  # the longest that has been seen decides
+_LONGEST = _SUFFIX_LENGTHS[0]
 _RECALLED_TOKENS = 8192  # of a prompt's finished outputs, the newest
 _ENTRY_TOKENS = 32  # what a kept output costs beside its own tokens
 _MAX_INDEXED_TOKENS = 2**19  # of all prompts that are running, at about 300 bytes each
@@ -20,7 +21,7 @@ class _Group:
     def __init__(self, prompt: array, finished: list[array]) -> None:
         self.members: dict[Request, int] = {}  # and how many of each one's tokens are indexed
         self.num_indexed = 0
-        self._prompt, self._next = prompt, dict[bytes, int]()
+        self._prompt, self._next = prompt, dict[int, int]()  # by the hash of a suffix
         self._pending = [(prompt, 0, False), *((each, 0, True) for each in finished)]
 
     def leave(self, request: Request) -> None:
@@ -28,7 +29,7 @@ class _Group:
 
     def catch_up(self, room: int) -> None:
         """Index what is new, or `room` tokens of it."""
-        limit, lead = self.num_indexed + room, self._prompt[-_SUFFIX_LENGTHS[0] :]
+        limit, lead = self.num_indexed + room, self._prompt[-_LONGEST:]
         for tokens, start, is_output in self._pending:
             self._index(*((lead + tokens, len(lead)) if is_output else (tokens, start)), limit)
         self._pending.clear()
@@ -37,14 +38,15 @@ class _Group:
             self.members[member] = len(member.tokens)
 
     def continuation(self, tokens: array, size: int) -> list[int]:
-        text, drafted = tokens[-_SUFFIX_LENGTHS[0] :], list[int]()
+        text, drafted = tuple(tokens[-_LONGEST:]), list[int]()
         while len(drafted) < size:
-            data = text.tobytes()
-            found = (self._next.get(data[-4 * length :]) for length in _SUFFIX_LENGTHS)
-            if (token := next((each for each in found if each is not None), None)) is None:
+            for length in _SUFFIX_LENGTHS:
+                if (token := self._next.get(hash(text[-length:]))) is not None:
+                    break
+            else:
                 break
             drafted.append(token)
-            text.append(token)
+            text += (token,)
         return drafted
 
     def _index(self, tokens: array, start: int, limit: int) -> None:
@@ -52,12 +54,12 @@ class _Group:
         if start >= end:
             return
         self.num_indexed += end - start
-        first = max(start - _SUFFIX_LENGTHS[0], 0)
-        data = tokens[first:end].tobytes()
-        for length in _SUFFIX_LENGTHS:
-            for place in range(max(start, length), end):
-                stop = 4 * (place - first)
-                self._next[data[stop - 4 * length : stop]] = tokens[place]
+        first = max(start - _LONGEST, 0)
+        text = tokens[first:end].tolist()
+        for length in _SUFFIX_LENGTHS:  # this keeps the loop over the tokens out of Python
+            at = max(start - first, length)
+            suffixes = zip(*[text[place:] for place in range(at - length, at)], strict=False)
+            self._next.update(zip(map(hash, suffixes), text[at:], strict=False))
 
 
 class NgramDrafter:
