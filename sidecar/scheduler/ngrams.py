@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sidecar.scheduler.drafts import Draft
 from sidecar.scheduler.request import Request
 
-_SUFFIX_LENGTHS = (8, 4, 2)  # the longest that has been seen decides
+_SUFFIX_LENGTHS = (5, 2, 1)  # the longest that has been seen decides
 _LONGEST = _SUFFIX_LENGTHS[0]
 _RECALLED_TOKENS = 8192  # of a prompt's finished outputs, the newest
 _ENTRY_TOKENS = 32  # what a kept output costs beside its own tokens

@@ -51,10 +51,10 @@ def test_a_draft_was_seen_under_its_own_prompt_and_memory_is_bounded(seed, capac
             running.append(request := joined(drafter, [prompt := rng.randrange(4)]))
             texts[prompt].append(request.tokens)
         request = rng.choice(running)
-        request.tokens.extend(rng.choices(range(4), k=rng.randrange(4)))
+        request.tokens.extend(rng.choices(range(12), k=rng.randrange(4)))
         text = [*request.tokens, *drafted(drafter, request)]
-        seen = {(*each[i : i + 3],) for each in texts[text[0]] for i in range(len(each))}
-        assert all((*text[i - 2 : i + 1],) in seen for i in range(len(request.tokens), len(text)))
+        seen = {(*each[i : i + 2],) for each in texts[text[0]] for i in range(len(each))}
+        assert all((*text[i - 1 : i + 1],) in seen for i in range(len(request.tokens), len(text)))
         if rng.random() < 0.15:
             running.remove(request)
             drafter.leave(request)
