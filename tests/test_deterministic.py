@@ -78,6 +78,30 @@ def test_preemption_changes_nothing(start, tiny):
     assert last["meta_info"]["num_retractions"] and outcome(last) == outcome(alone)
 
 
+def test_penalties_come_back_from_a_preemption_to_the_bit(start, tiny):
+    """Logits in bf16 often tie, and then the last bit of a penalty decides."""
+    engine, seated = start(tiny, **EXACT), {}
+    sampler = engine._backend.core.call(lambda core: core.replica.runner.sampler)
+    seat = sampler.seat
+
+    def recording(requests):
+        seated.update({each: each.seat for each in requests})
+        seat(requests)
+
+    sampler.seat = recording
+    params = {"frequency_penalty": 0.1, "presence_penalty": 0.3, "logit_bias": {7: 9.7, 8: 9.1}}
+    engine.generate(None, PARAMS | params | {"max_new_tokens": 40}, [7])
+
+    def before_and_after(_):
+        ((request, request.seat),) = seated.items()
+        before = sampler.state.offsets[request.seat].tolist()
+        seat([request])
+        return before, sampler.state.offsets[request.seat].tolist()
+
+    before, after = engine._backend.core.call(before_and_after)
+    assert before == after
+
+
 def test_without_the_mode_the_same_check_fails(start_on_cpu, tiny):
     with pytest.raises(AssertionError):
         assert_one_result([start_on_cpu(tiny), start_on_cpu(tiny, chunked_prefill_size=7)], tiny, 6)

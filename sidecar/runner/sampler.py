@@ -67,9 +67,11 @@ class Sampler:
             if params.min_new_tokens:
                 cells[STOP] += [row + token for token in params.stop_token_ids]
             offsets |= {row + token: bias for token, bias in params.logit_bias.items()}
-            for token, count in counts.items():
-                charge = params.presence_penalty + count * params.frequency_penalty
-                offsets[row + token] = offsets.get(row + token, 0.0) - charge
+            later = np.float32(params.frequency_penalty)
+            first = later + np.float32(params.presence_penalty)
+            for token, count in counts.items():  # one charge at a time, to round as the kernel did
+                terms = [offsets.get(row + token, 0.0), first, *[later] * (count - 1)]
+                offsets[row + token] = np.subtract.reduce(np.array(terms, np.float32))
 
         seats = self._ints([request.seat for request in requests])
         self.state.allowed.index_fill_(0, seats, -1)
