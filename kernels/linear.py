@@ -71,8 +71,8 @@ def gate(x: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bool = Fals
 def fixed_linear(
     x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    (product,) = project(x, Matrix(weight), is_fixed=True)
-    return product if out is None else out.copy_(product)
+    """A contiguous `out` is written in place, since no memory is set aside for a second one."""
+    return _multiply(x, Matrix(weight), "", True, None if out is None else out[None])[0]
 
 
 def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | None:
@@ -104,7 +104,13 @@ def _hopper_multiprocessors(x: torch.Tensor) -> int:
     return chip.multi_processor_count if chip.major == 9 else 0
 
 
-def _multiply(given: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bool) -> torch.Tensor:
+def _multiply(
+    given: torch.Tensor,
+    matrix: Matrix,
+    activation: str,
+    is_fixed: bool,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), bool(activation)
     tiling = None if is_fixed else choose_tiling(x, matrix, is_gated)
     whole = None if tiling or is_fixed else _by_cublas(x, x_scales, matrix, given.dtype)
@@ -113,7 +119,8 @@ def _multiply(given: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bo
     dtype = torch.float32 if tiling and not is_gated else given.dtype
     tiling = tiling or plain_tiling(x, matrix, FIXED_TOKENS if is_fixed else len(x), is_gated)
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated
-    out = given.new_empty(tiling.parts, rows, outputs, dtype=dtype)
+    if out is None:
+        out = given.new_empty(tiling.parts, rows, outputs, dtype=dtype)
     _product[triton.cdiv(outputs, tiling.band), tiling.parts, triton.cdiv(rows, tiling.tokens)](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,

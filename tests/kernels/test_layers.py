@@ -51,6 +51,22 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
     target.assert_close(linear.gate(x, matrix, "silu"), gates * gates.sigmoid() * ups)
 
 
+def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
+    x, weight = target.randn(70, 96), target.randn(130, 96) / 96**0.5
+    expected, buffer = linear.fixed_linear(x, weight), x.new_zeros(71, 130)
+    target.assert_close(expected, x.double() @ weight.double().T)
+    written, launch = [], linear._product.run
+
+    def recording(*arguments, **options):
+        written.append(arguments[5].data_ptr())
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(linear._product, "run", recording)
+    assert torch.equal(linear.fixed_linear(x, weight, buffer[:70]), expected)
+    assert torch.equal(buffer[:70], expected) and not buffer[70].any()
+    assert written == [buffer.data_ptr()]
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(3, 96, 40), (9, 512, 2048), (100, 512, 3072), (130, 256, 64)]
