@@ -58,6 +58,7 @@ class Speculator:
         self.drafter: Drafter = replica.eagle or NgramDrafter(self._settings.ngram_capacity)
         self._pace = Pace(self._settings.max_nodes, self._max_rows, _FREE_ROWS[setup.device.type])
         self._size, self._num_steps, self._is_verifying = 0, 0, False
+        self._next_trial = 0
         self._last: _Launch | None = None
         self._trials: list[tuple[Request, int, Draft]] = []  # each with where its draft starts
 
@@ -100,7 +101,8 @@ class Speculator:
         """While `batch` is in flight, and all before it has been collected."""
         if not (self._settings.is_adaptive and isinstance(batch, DecodeBatch)):
             return
-        if self._num_steps % self.drafter.trial_steps == 0:
+        if self._num_steps >= self._next_trial:  # more often at first, when little is known
+            self._next_trial += min(self.drafter.trial_steps, 4 + self._num_steps // 16)
             self._judge_trials()
             # Adjacent rows are siblings, whose index or prompt is then read once.
             rows, count = len(batch.samplers), self.drafter.trial_rows

@@ -71,8 +71,13 @@ class EagleDrafter:
     def slots_needed(self, size: int) -> int:
         return (min(self._settings.max_depth, size) - 1) * self._settings.branches
 
-    @torch.inference_mode()
     def propose(self, requests: Sequence[Request], pages: np.ndarray, size: int) -> list[Draft]:
+        count = self._setup.max_rows // self._settings.branches  # which bounds the logits
+        slices = (slice(first, first + count) for first in range(0, len(requests), count))
+        return [each for some in slices for each in self._grow(requests[some], pages[some], size)]
+
+    @torch.inference_mode()
+    def _grow(self, requests: Sequence[Request], pages: np.ndarray, size: int) -> list[Draft]:
         """Expand the likeliest nodes of each level, and keep the likeliest of all."""
         scales, width = temperatures([*requests], self._device), self._settings.branches
         states = self._catch_up(requests, pages)

@@ -98,9 +98,7 @@ class Setup:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         per_token *= spec.num_layers
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
-            activations += (
-                self.max_rows * num_logits * (size + 12 * drafts.branches * bool(drafts.head))
-            )
+            activations += self.max_rows * num_logits * (size + 12 * bool(drafts.head))
             if head := drafts.head:
                 per_token += (
                     2 * head.num_layers * head.num_kv_heads * head.head_dim + head.hidden_size

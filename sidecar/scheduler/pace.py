@@ -9,7 +9,7 @@ import numpy as np
 from sidecar.scheduler.drafts import Draft
 
 _TRIALS_REMEMBERED = 400
-_DOUBTS = 2  # imagined trials that failed, so that one lucky hit counts for little
+_DOUBTS = 6  # imagined trials that failed, so that one lucky hit counts for little
 _LEAST_GAIN = 1.05
 _LEAST_TIMINGS, _MOST_TIMINGS = 3, 9
 # A step grows with its context, and what was once slow may since have been compiled.
