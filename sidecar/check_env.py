@@ -30,6 +30,7 @@ RANGES = {
     },
     "vision": {"pillow": ">=10.3"},
     "gguf": {"gguf": ">=0.19", "transformers": ">=5.17"},
+    "hosted": {"anthropic": ">=0.77", "openai": ">=2"},
     "trl": {"trl": ">=1.20,<2"},
     "deepspeed": {"deepspeed": ">=0.20.3"},
 }  # fmt: skip

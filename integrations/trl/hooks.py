@@ -16,6 +16,7 @@ from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.pictures import images_in, model_inputs
 from sidecar.integrations.trl.rollouts import Rollouts
+from sidecar.lang import Program
 from sidecar.replies import output_logprobs
 
 _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
@@ -52,9 +53,14 @@ def use_sidecar(
 
 
 def make_rollout_func(
-    engine: Engine | Client, *, verify_every: int = _VERIFY_EVERY
+    engine: Engine | Client, *, program: Program | None = None, verify_every: int = _VERIFY_EVERY
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
-    """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory."""
+    """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory.
+
+    `program` is run for each of the dataset's prompts, in place of one sample.
+    """
+    if not isinstance(program, Program | None):
+        raise ConfigError("program must be a function that is decorated with @lang.function")
     attached: dict[Any, Rollouts] = {}
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -65,6 +71,9 @@ def make_rollout_func(
             if trainer.args.vllm_importance_sampling_correction:
                 _check_hooks(trainer)
                 _stand_in_for_vllm(trainer, attached[trainer])
+        if program:
+            with attached[trainer].awake():
+                return attached[trainer].run(program, prompts)
         prompt_ids, images = _tokenize_as_grpo(trainer, prompts)
         with attached[trainer].awake():
             replies = attached[trainer].generate(prompt_ids, images)

@@ -14,7 +14,9 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.trl.gap import logprob_gap
+from sidecar.integrations.trl.programs import TrainersBackend, as_rollout
 from sidecar.integrations.trl.sharing import SharedEngine
+from sidecar.lang import Program
 
 _Metrics = dict[str, list[float]]
 
@@ -102,6 +104,27 @@ class Rollouts(TrainerCallback):
         self.replies += replies
         self._images += images or [None] * len(replies)
         return replies
+
+    def run(self, program: Program, prompts: list[Any]) -> dict[str, list[Any]]:
+        """One run for each prompt, as a `rollout_func` returns them."""
+        started = time.perf_counter()
+        states = program.run_batch(
+            [(each,) for each in prompts], backend=TrainersBackend(self.engine, self._trainer),
+            sampling_seed=self._next_seed(), **self._params,
+        )  # fmt: skip
+        rollout = as_rollout(states)
+        seconds = time.perf_counter() - started
+        self._metrics["rollout_seconds"].append(seconds)
+        self._metrics["tokens_per_second"].append(sum(map(sum, rollout["env_mask"])) / seconds)
+        # The logprob gap is measured on the first run's first sample.
+        first = {key: column[0] for key, column in rollout.items()}
+        ids = first["completion_ids"][: [*first["env_mask"], 0].index(0)]
+        meta_info = {"output_token_logprobs": [*zip(first["logprobs"], ids, ids, strict=False)]}
+        self.replies = [
+            {"prompt_ids": first["prompt_ids"], "output_ids": ids, "meta_info": meta_info}
+        ]
+        self._images = [None]
+        return rollout
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._num_samples.clear()

@@ -1,0 +1,57 @@
+"""A multi-turn program as TRL's rollout."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sidecar.errors import ConfigError, RequestError
+from sidecar.lang import EngineBackend, State
+from sidecar.lang.transcript import OnText, Output, Transcript
+
+_TRLS_OWN = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
+
+
+class TrainersBackend(EngineBackend):
+    """It refuses what the trainer's forward pass would not repeat."""
+
+    def __init__(self, engine: Any, trainer: Any) -> None:
+        if engine.get_server_info()["gather_prompts"]:
+            raise ConfigError(
+                "a program's turns differ from rank to rank, so it needs an engine on each"
+            )
+        super().__init__(
+            engine, chat_template=trainer.chat_template,
+            chat_template_kwargs=trainer.chat_template_kwargs,
+        )  # fmt: skip
+        self._temperature = trainer.args.temperature
+
+    def generate(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        if params["temperature"] != self._temperature:
+            raise RequestError(
+                f"gen has temperature={params['temperature']}, and the trainer computes its "
+                f"logprobs at {self._temperature}"
+            )
+        if transcript.images:
+            raise RequestError("TRL takes no images from a rollout_func's program")
+        return super().generate(transcript, params, on_text)
+
+
+def as_rollout(states: list[State]) -> dict[str, list[Any]]:
+    """A completion runs from the first sampled token to the last. The mask leaves out the rest."""
+    rows = []
+    for state in states:
+        ids, mask, logprobs, _ = state.trajectory()
+        if 1 not in mask:
+            raise RequestError(
+                "the program sampled no token in its own state, so there is nothing to train"
+            )
+        span = slice(mask.index(1), len(mask) - mask[::-1].index(1))
+        extras = {} if state.ret_value is None else state.ret_value
+        if not isinstance(extras, Mapping) or extras.keys() & {*_TRLS_OWN}:
+            raise RequestError(
+                f"a program returns None, or a dict for the reward functions without {_TRLS_OWN}"
+            )
+        columns = (ids[: span.start], ids[span], logprobs[span], mask[span])
+        rows.append({**dict(zip(_TRLS_OWN, columns, strict=True)), **extras})
+    return {key: [row.get(key) for row in rows] for key in {key: 0 for row in rows for key in row}}

@@ -1,0 +1,171 @@
+"""Programs on hosted models, for judges and teachers. These take and give text, never ids."""
+
+import base64
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from sidecar.errors import RequestError, require_extra
+from sidecar.lang.choices import token_length_normalized
+from sidecar.lang.expressions import Select
+from sidecar.lang.template import Template
+from sidecar.lang.tokens import Trajectory
+from sidecar.lang.transcript import Message, OnText, Output, Transcript
+from sidecar.media.decoding import open_image
+
+_DEFAULT_MAX_TOKENS = 128
+_CHOICE_TOKENS = 1024
+
+
+class _Hosted:
+    _NAMES: Mapping[str, str]  # the parameters that it takes, and the API's names for them
+
+    def new_transcript(self) -> Transcript:
+        return Transcript(Template(), None)
+
+    def generate(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        params = {"max_new_tokens": _DEFAULT_MAX_TOKENS} | params
+        params.pop("sampling_seed", None)
+        for key in params.keys() - self._NAMES.keys():
+            raise RequestError(f"{type(self).__name__} does not take {key}")
+        if isinstance(params.get("stop"), str):
+            params["stop"] = [params["stop"]]
+        return self._complete(transcript, {self._NAMES[k]: v for k, v in params.items()}, on_text)
+
+    def select(self, transcript: Transcript, request: Select) -> Output:
+        """Without logprobs to rank by, the model is asked for JSON that holds one choice."""
+        if request.method is not token_length_normalized:
+            raise RequestError(f"{type(self).__name__} takes no choices_method")
+        choice = {"type": "string", "enum": request.choices}
+        schema = {
+            "type": "object", "properties": {"choice": choice}, "required": ["choice"],
+            "additionalProperties": False,
+        }  # fmt: skip
+        params = {"json_schema": json.dumps(schema), "max_new_tokens": _CHOICE_TOKENS}
+        output = self.generate(transcript, params, None)
+        try:
+            return output._replace(
+                text=request.choices[request.choices.index(json.loads(output.text)["choice"])]
+            )
+        except (ValueError, TypeError, KeyError):
+            raise RequestError(
+                f"the model gave none of the choices: {output.text!r:.200}"
+            ) from None
+
+    def trajectory(self, transcript: Transcript) -> Trajectory:
+        raise RequestError(f"{type(self).__name__} gives no token ids, and so no trajectory")
+
+    def _complete(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        raise NotImplementedError
+
+
+class OpenAI(_Hosted):
+    """`client_arguments` go to `openai.OpenAI`, or with `is_azure` to `openai.AzureOpenAI`."""
+
+    _NAMES = {
+        "max_new_tokens": "max_completion_tokens", "temperature": "temperature", "top_p": "top_p",
+        "stop": "stop", "frequency_penalty": "frequency_penalty",
+        "presence_penalty": "presence_penalty", "json_schema": "response_format",
+    }  # fmt: skip
+
+    def __init__(self, model_name: str, *, is_azure: bool = False, **client_arguments: Any) -> None:
+        require_extra("hosted", "openai")
+        import openai
+
+        self._client: Any = (openai.AzureOpenAI if is_azure else openai.OpenAI)(**client_arguments)
+        self._model = model_name
+
+    def _complete(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        *messages, begun = _conversation(transcript)
+        if begun.parts:
+            raise RequestError("with OpenAI, gen or select must be the first thing in its turn")
+        if schema := params.get("response_format"):
+            described = {"name": "output", "schema": json.loads(schema), "strict": True}
+            params["response_format"] = {"type": "json_schema", "json_schema": described}
+
+        def show(data: Any) -> dict[str, Any]:
+            return {
+                "type": "image_url",
+                "image_url": {"url": f"data:image/png;base64,{_png(data)}"},
+            }
+
+        answer = self._client.chat.completions.create(
+            model=self._model, messages=[each.as_dict(show) for each in messages],
+            stream=bool(on_text), **params,
+        )  # fmt: skip
+        if not on_text:
+            (choice,) = answer.choices
+            return Output(choice.message.content or "", {"finish_reason": choice.finish_reason})
+        text, ending = "", None
+        with answer:
+            for choice in (choice for chunk in answer for choice in chunk.choices):
+                on_text(text := text + (choice.delta.content or ""))
+                ending = choice.finish_reason or ending
+        return Output(text, {"finish_reason": ending})
+
+
+class Anthropic(_Hosted):
+    """`client_arguments` go to `anthropic.Anthropic`."""
+
+    _NAMES = {
+        "max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p",
+        "top_k": "top_k", "stop": "stop_sequences", "json_schema": "output_config",
+    }  # fmt: skip
+
+    def __init__(self, model_name: str, **client_arguments: Any) -> None:
+        require_extra("hosted", "anthropic")
+        import anthropic
+
+        self._client: Any = anthropic.Anthropic(**client_arguments)
+        self._model = model_name
+
+    def _complete(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        def show(data: Any) -> dict[str, Any]:
+            source = {"type": "base64", "media_type": "image/png", "data": _png(data)}
+            return {"type": "image", "source": source}
+
+        *earlier, begun = _conversation(transcript)
+        messages = [each.as_dict(show) for each in (*earlier, *[begun] * bool(begun.parts))]
+        if messages and messages[0]["role"] == "system":
+            params["system"] = messages.pop(0)["content"]
+        if schema := params.get("output_config"):
+            params["output_config"] = {
+                "format": {"type": "json_schema", "schema": json.loads(schema)}
+            }
+        # Which of these the client names depends on its version, and the model decides on them.
+        call = {
+            "model": self._model, "messages": messages, "max_tokens": params.pop("max_tokens"),
+            "extra_body": params,
+        }  # fmt: skip
+        if on_text:
+            with self._client.messages.stream(**call) as stream:
+                text = ""
+                for piece in stream.text_stream:
+                    on_text(text := text + piece)
+                answer = stream.get_final_message()
+        else:
+            answer = self._client.messages.create(**call)
+        text = "".join(each.text for each in answer.content if each.type == "text")
+        return Output(text, {"finish_reason": answer.stop_reason})
+
+
+def _conversation(transcript: Transcript) -> list[Message]:
+    if transcript.has_loose_pieces or transcript.role != "assistant":
+        raise RequestError(
+            "a hosted model takes only turns: put text in system or user, and gen in assistant"
+        )
+    return transcript.messages
+
+
+def _png(data: Any) -> str:
+    open_image(data, allows_paths=True).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,136 @@
+"""Programs on an engine or a server of ours, which take and give token ids."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from sidecar.client.client import Client
+from sidecar.engine import Engine
+from sidecar.errors import EngineStateError, RequestError
+from sidecar.lang.expressions import Select
+from sidecar.lang.template import TokenizerTemplate
+from sidecar.lang.tokens import Encoder, Token, Tokens, Trajectory
+from sidecar.lang.transcript import OnText, Output, Transcript
+
+
+class EngineBackend:
+    """An engine as a backend, with another chat template or with variables for its own."""
+
+    def __init__(
+        self,
+        engine: Engine | Client,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.engine, tokenizer = engine, engine.get_tokenizer()
+        self._template = TokenizerTemplate(tokenizer, chat_template, chat_template_kwargs or {})
+        self._encoder = Encoder(tokenizer)
+        self._is_incremental = engine.get_server_info()["incremental_streaming_output"]
+
+    def new_transcript(self) -> Transcript:
+        return Transcript(self._template, Tokens(self._encoder))
+
+    def generate(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        assert transcript.tokens
+        context, params = transcript.tokens.context(), dict(params)
+        params.pop("return_logprob", None)
+        more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
+        reply = self.engine.generate(
+            None, params, context, return_logprob=True, image_data=transcript.images or None,
+            stream=bool(on_text), **more,
+        )  # fmt: skip
+        reply = self._follow(reply, on_text) if on_text else reply
+        meta_info = reply["meta_info"]
+        if (ending := meta_info["finish_reason"])["type"] == "abort":
+            raise EngineStateError(f"a sample of the program was ended: {ending['message']}")
+        tokens = [
+            Token(token, logprob, span["version"])
+            for span in meta_info["weight_versions"]
+            for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
+        ]
+        matched = None if params.get("no_stop_trim") else ending.get("matched")
+        kept, stop = self._encoder.split_at_stop(context[-1], tokens, matched)
+        text = reply["text"]
+        if isinstance(token := ending.get("matched"), int) and not matched:
+            # The text skips a special token even so, and a turn's end would then come twice.
+            spelled = self._encoder.decode([token])
+            if not text.endswith(spelled):
+                kept, stop = self._encoder.split_at_stop(context[-1], tokens, token)
+        return Output(text, meta_info, (context, kept, stop))
+
+    def select(self, transcript: Transcript, request: Select) -> Output:
+        """A choice may merge with the text before it, so all are scored from where they differ."""
+        sequences = []
+        for choice in ("", *request.choices):
+            (twin := transcript.copy()).add(choice)
+            assert twin.tokens
+            twin.tokens.context()
+            sequences.append([each.id for each in self._expanded(twin)])
+        shared, sequences = os.path.commonprefix(sequences), sequences[1:]
+        start = min(len(shared), min(map(len, sequences)) - 1)
+        if start < 1:
+            raise RequestError("select needs some text before it")
+        images = [transcript.images] * len(sequences) if transcript.images else None
+        given = self.engine.logprobs(sequences, start, image_data=images)
+
+        def alone() -> list[list[float]]:
+            tails = [each[start:] for each in sequences]
+            longer = [each for each in tails if len(each) > 1]
+            scored = iter(self.engine.logprobs(longer) if longer else ())
+            return [[0.0, *(next(scored) if len(each) > 1 else ())] for each in tails]
+
+        ranks = request.method(given, alone)
+        best = request.choices[max(range(len(ranks)), key=ranks.__getitem__)]
+        return Output(best, {"normalized_prompt_logprobs": [*map(fmean, given)]})
+
+    def trajectory(self, transcript: Transcript) -> Trajectory:
+        tokens = self._expanded(transcript)
+        return Trajectory(
+            [each.id for each in tokens],
+            [int(each.weight_version is not None) for each in tokens],
+            [each.logprob for each in tokens],
+            [each.weight_version for each in tokens],
+        )
+
+    def _expanded(self, transcript: Transcript) -> list[Token]:
+        """With each image's placeholder as often as the model sees it."""
+        assert transcript.tokens
+        tokens = transcript.tokens.so_far()
+        if not transcript.images:
+            return tokens
+        ids = [each.id for each in tokens]
+        reply = self.engine.generate(None, {"max_new_tokens": 0}, ids, image_data=transcript.images)
+        runs = zip(
+            itertools.groupby(tokens, lambda each: each.id),
+            itertools.groupby(reply["prompt_ids"]),
+            strict=True,
+        )
+        expanded: list[Token] = []
+        for (token, ours), (_, theirs) in runs:
+            end = len(expanded) + len([*theirs])
+            expanded += ours
+            expanded += [Token(token)] * (end - len(expanded))
+        return expanded
+
+    def _follow(self, replies: Any, on_text: OnText) -> dict[str, Any]:
+        """The whole reply, at the end of its stream."""
+        text, lists = "", dict[str, list[Any]]()
+        for reply in replies:
+            text = text + reply["text"] if self._is_incremental else reply["text"]
+            for key in reply["meta_info"] if self._is_incremental else ():
+                if key.startswith("output_"):
+                    lists.setdefault(key, []).extend(reply["meta_info"][key])
+            on_text(text)
+        return {"text": text, "meta_info": reply["meta_info"] | lists}
+
+
+class RuntimeEndpoint(EngineBackend):
+    """A sidecar server as a backend. The options are `EngineBackend`'s."""
+
+    def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
+        super().__init__(Client(base_url, api_key=api_key), **options)

@@ -1,0 +1,309 @@
+"""What a program adds to, and its caller reads."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from sidecar.errors import EngineStateError, RequestError, suggest
+from sidecar.lang.expressions import Begin, End, Expression, Gen, Select, Step, steps_of, turn
+from sidecar.lang.tokens import Trajectory
+from sidecar.lang.transcript import Backend, Transcript
+
+MAX_FORKS = 4096  # of one run, each of which may take a thread
+
+
+@dataclass
+class Run:
+    """What a program's state and its forks share."""
+
+    backend: Backend
+    params: dict[str, Any]
+    is_streamed: bool
+    cancelled: threading.Event
+    forks: list["State"] = field(default_factory=list)
+
+
+def derive_seed(seed: int | None, *place: object) -> int | None:
+    if seed is None:
+        return None
+    return int.from_bytes(hashlib.blake2b(repr((seed, *place)).encode(), digest_size=7).digest())
+
+
+class State:
+    """A program's own state acts at once. A fork acts on a thread of its own, and reads wait."""
+
+    def __init__(self, run: Run, transcript: Transcript, seed: int | None) -> None:
+        self._run, self._transcript, self._seed = run, transcript, seed
+        self._variables: dict[str, Any] = {}
+        self._meta_infos: dict[str, dict[str, Any]] = {}
+        self._changed = threading.Condition()
+        self._num_pending = self._num_seeds = 0
+        self._worker: ThreadPoolExecutor | None = None
+        self._is_open = False  # to other threads than `_author`, while a streamed program runs
+        self._author: int | None = None
+        self._sampling: tuple[str | None, str] = None, ""  # a streamed gen's name, and its text
+        self._error: BaseException | None = None
+        self._is_error_seen = False
+        self.ret_value: Any = None
+
+    def __iadd__(self, added: Expression | str) -> Self:
+        for step in steps_of(added):
+            self._submit(partial(self._carry_out, step))
+        return self
+
+    def __getitem__(self, name: str) -> Any:
+        self._wait(lambda: self._is_open and name in self._variables)
+        if name not in self._variables:
+            raise KeyError(f"the state has no variable {name!r}{suggest(name, self._variables)}")
+        return self._variables[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._submit(lambda: self._variables.__setitem__(name, value))
+
+    def __contains__(self, name: str) -> bool:
+        self.sync()
+        return name in self._variables
+
+    get_var, set_var = __getitem__, __setitem__
+
+    def get_meta_info(self, name: str) -> dict[str, Any] | None:
+        """That of the reply which made the variable."""
+        self[name]
+        return self._meta_infos.get(name)
+
+    def text(self) -> str:
+        self.sync()
+        return self._transcript.text + self._transcript.closing
+
+    def messages(self) -> list[dict[str, Any]]:
+        self.sync()
+        messages = self._transcript.messages
+        return [each.as_dict(lambda data: {"type": "image", "image": data}) for each in messages]
+
+    def trajectory(self) -> Trajectory:
+        """The exact tokens, which of them the policy sampled, and their logprobs and versions."""
+        self.sync()
+        return self._run.backend.trajectory(self._transcript)
+
+    def sync(self) -> None:
+        """Wait for all that was added, and raise if any of it failed."""
+        self._wait(lambda: False)
+
+    def error(self) -> BaseException | None:
+        with self._changed:
+            self._changed.wait_for(self._is_settled)
+        self._is_error_seen = True
+        return self._error
+
+    def system(self, content: Expression | str | None = None) -> Any:
+        """Add a turn, or without content, open one for a `with` block."""
+        return self._turn("system", content)
+
+    def user(self, content: Expression | str | None = None) -> Any:
+        return self._turn("user", content)
+
+    def assistant(self, content: Expression | str | None = None) -> Any:
+        return self._turn("assistant", content)
+
+    @contextmanager
+    def var_scope(self, name: str) -> Iterator[None]:
+        """Keep the text that the block adds as a variable."""
+        start = len(self.text())
+        yield
+        self[name] = self.text()[start:]
+
+    def fork(self, size: int = 1) -> "Forks":
+        """Copies that go on side by side. The engine keeps what they share once."""
+        if not (isinstance(size, int) and 0 < size <= MAX_FORKS - len(self._run.forks)):
+            raise RequestError(f"a run takes from 1 to {MAX_FORKS} forks in all, not {size!r:.20}")
+        self.sync()
+        states = [State(self._run, self._transcript.copy(), self._next_seed()) for _ in range(size)]
+        for each in states:
+            each._variables, each._meta_infos = dict(self._variables), dict(self._meta_infos)
+            each._worker = ThreadPoolExecutor(1, "sidecar-fork")
+        self._run.forks += states
+        return Forks(self, states)
+
+    def text_iter(self, var_name: str | None = None) -> Iterator[str]:
+        """The new text of a streamed run as it comes: all of it, or that of one variable."""
+        shown, is_last = "", False
+
+        def current() -> tuple[str, bool]:
+            (name, sampled), transcript = self._sampling, self._transcript
+            if var_name is None:
+                is_over = self._is_settled()
+                return transcript.text + (transcript.closing if is_over else sampled), is_over
+            if var_name in self._variables:
+                return self._variables[var_name], True
+            return sampled if name == var_name else "", self._is_settled()
+
+        while not is_last:
+            with self._changed:
+                while (now := current()) == (shown, False):
+                    self._changed.wait()
+            text, is_last = now
+            if text[len(shown) :]:
+                yield text[len(shown) :]
+            shown = text
+        self.sync() if var_name is None else self[var_name]
+
+    async def text_async_iter(self, var_name: str | None = None) -> AsyncIterator[str]:
+        pieces = self.text_iter(var_name)
+        while piece := await asyncio.to_thread(next, pieces, ""):
+            yield piece
+
+    def _execute(self, body: Callable[["State"], Any]) -> None:
+        """Run a program on this thread. A fork's error that it has not seen is its own."""
+        self._author = threading.get_ident()
+        try:
+            self.ret_value = body(self)
+            for each in self._run.forks:
+                if not each._is_error_seen:
+                    each.sync()
+        except BaseException as problem:
+            self._error = problem
+            for each in self._run.forks:  # so that they start nothing new
+                each._error = each._error or (problem if each._num_pending else None)
+        with self._changed:
+            self._is_open = False
+            self._changed.notify_all()
+        self._run.forks.clear()
+
+    def _turn(self, role: str, content: Any) -> AbstractContextManager[None] | None:
+        @contextmanager
+        def scope() -> Iterator[None]:
+            self.__iadd__(Expression((Begin(role),)))
+            yield
+            self.__iadd__(Expression((End(role),)))
+
+        if content is None:
+            return scope()
+        self.__iadd__(turn(role, content))
+        return None
+
+    def _submit(self, action: Callable[[], None]) -> None:
+        def act() -> None:
+            try:
+                if not self._error:
+                    action()
+            except Exception as problem:
+                self._error = problem
+            self._announce(pending=-1)
+
+        if not self._worker:
+            action()
+            return self._announce()
+        self._announce(pending=1)
+        self._worker.submit(act)
+
+    def _announce(self, pending: int = 0) -> None:
+        with self._changed:
+            self._num_pending += pending
+            self._changed.notify_all()
+
+    def _is_settled(self) -> bool:
+        return not self._num_pending and not (
+            self._is_open and self._author != threading.get_ident()
+        )
+
+    def _wait(self, is_enough: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: is_enough() or self._is_settled())
+            if self._error:
+                self._is_error_seen = True
+                raise self._error
+
+    def _carry_out(self, step: Step) -> None:
+        run, transcript = self._run, self._transcript
+        if not isinstance(step, Gen | Select):
+            with self._changed:
+                return transcript.add(step)
+        if run.cancelled.is_set():
+            raise EngineStateError("the program's caller has left")
+        with self._changed:
+            transcript.close_turn()
+        if isinstance(step, Select):
+            output = run.backend.select(transcript, step)
+        else:
+            on_text = partial(self._show, step.name) if run.is_streamed else None
+            output = run.backend.generate(transcript, self._params_of(step), on_text)
+        with self._changed:
+            transcript.add(output.text if isinstance(step, Select) else output)
+            self._sampling = None, ""
+            if step.name is not None:
+                self._variables[step.name], self._meta_infos[step.name] = output[:2]
+
+    def _params_of(self, step: Gen) -> dict[str, Any]:
+        params = self._run.params | step.params
+        if stops := [
+            *self._run.params.get("stop_token_ids", ()),
+            *step.params.get("stop_token_ids", ()),
+        ]:
+            params["stop_token_ids"] = stops
+        seed = self._next_seed()
+        return params if seed is None else params | {"sampling_seed": seed}
+
+    def _next_seed(self) -> int | None:
+        self._num_seeds += 1
+        return derive_seed(self._seed, self._num_seeds)
+
+    def _show(self, name: str | None, text: str) -> None:
+        self._sampling = name, text
+        self._announce()
+
+
+class Forks(Sequence[State]):
+    def __init__(self, parent: State, states: list[State]) -> None:
+        self._parent, self._states = parent, states
+        self._start = len(parent._transcript.pieces)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._states[index]
+
+    def __setitem__(self, index: int, state: State) -> None:
+        """Only so that `forks[i] += ...` works."""
+        if state is not self._states[index]:
+            raise RequestError("a fork cannot be replaced")
+
+    def __iadd__(self, added: Any) -> Self:
+        """The same for all, a list with an entry for each, or a function of a fork's index."""
+        if isinstance(added, list | tuple) and len(added) != len(self):
+            raise RequestError(f"{len(added)} entries were added to {len(self)} forks")
+        for index, state in enumerate(self._states):
+            state += (
+                added[index]
+                if isinstance(added, list | tuple)
+                else added(index)
+                if callable(added)
+                else added
+            )
+        return self
+
+    def join(self, mode: str = "gather_variable") -> None:
+        """Give the parent each new variable as a list, or append what each fork has added."""
+        parent = self._parent
+        if mode not in ("gather_variable", "concate_and_append"):
+            raise RequestError(
+                f"mode is 'gather_variable' or 'concate_and_append', not {mode!r:.40}"
+            )
+        for each in (parent, *self._states):
+            each.sync()
+        with parent._changed:
+            known = {*parent._variables}
+            for each in self._states:
+                if mode == "concate_and_append":
+                    for piece in each._transcript.pieces[self._start :]:
+                        parent._transcript.add(piece)
+                else:
+                    for name in [name for name in each._variables if name not in known]:
+                        parent._variables.setdefault(name, []).append(each._variables[name])
+            parent._changed.notify_all()

@@ -1,0 +1,137 @@
+"""A state's token ids. Text is encoded once, when it is first needed, and samples never are."""
+
+import copy
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+
+class Trajectory(NamedTuple):
+    """Four lists of one length. Where `mask` is 0, the logprob is 0 and the version is None."""
+
+    token_ids: list[int]
+    mask: list[int]  # 1 where the policy sampled the token, after exactly those before it
+    logprobs: list[float]
+    weight_versions: list[str | None]
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float = 0.0
+    weight_version: str | None = None  # if it was sampled
+
+
+class Stop(NamedTuple):
+    """A sample's last tokens, which hold a stop that its text leaves out."""
+
+    tokens: tuple[Token, ...] = ()
+    text: str = ""  # all that they spell
+    before: str = ""  # the part of it that is in the sample's text
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")
+        self._anchors = [(each, self._plain(each)) for each in ("\n", *special[:1])]
+
+    def encode(self, text: str, quoted: Sequence[tuple[int, int]], is_first: bool) -> list[int]:
+        """Within the `quoted` spans, the spelling of a special token is ordinary text."""
+        cuts = [
+            found.start() + 1
+            for found in self._special.finditer(text)
+            if any(start < found.end() and found.start() < end for start, end in quoted)
+        ]
+        ids: list[int] = []
+        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+            ids += (self._plain if is_first and not start else self._later)(text[start:end])
+        return ids
+
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a text, such as a BOS."""
+        whole, bare = self._tokenizer.encode("a"), self._plain("a")
+        return whole[: whole.index(bare[0])]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def split_at_stop(
+        self, last: int, tokens: list[Token], matched: Any
+    ) -> tuple[list[Token], Stop]:
+        """`last` is the id before the sample, and `matched` the stop that ended it, if any."""
+        if isinstance(matched, int):
+            return tokens[:-1], Stop((tokens[-1],), self.decode([matched]))
+        if not matched:
+            return tokens, Stop()
+        ids = [last, *(each.id for each in tokens)]
+        whole, unstopped = self.decode(ids), self.decode(ids[:-1]).rstrip("\ufffd")
+        place = whole.find(matched, max(len(unstopped) - len(matched) + 1, 0))
+        for count in reversed(range(len(tokens)) if place >= 0 else ()):
+            if whole[:place].startswith(head := self.decode(ids[: 1 + count])):
+                stop = Stop(tuple(tokens[count:]), whole[len(head) :], whole[len(head) : place])
+                return tokens[:count], stop
+        return tokens, Stop()
+
+    def _plain(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _later(self, text: str) -> list[int]:
+        """Some tokenizers start a text with a space, so it is encoded behind an anchor."""
+        for anchor, anchor_ids in self._anchors:
+            if (ids := self._plain(anchor + text))[: len(anchor_ids)] == anchor_ids:
+                return ids[len(anchor_ids) :]
+        return self._plain(text)
+
+
+class Tokens:
+    """A sampled stop stays if the program ends there or goes on with the same text, as a chat
+    template does with its end of turn. Otherwise it is cut, as it was from the text.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._tokens: list[Token] = []
+        self._stop = Stop()
+        self._text, self._quoted = "", tuple[tuple[int, int], ...]()  # not yet encoded
+        self.has_template = False  # which brings its own BOS
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._tokens = self._tokens[:]
+        return twin
+
+    def add_text(self, text: str, is_quoted: bool) -> None:
+        if is_quoted:
+            self._quoted += ((len(self._text), len(self._text) + len(text)),)
+        self._text += text
+
+    def add_sample(self, context: list[int], tokens: list[Token], stop: Stop) -> None:
+        """After another context than it was sampled in, it counts as given."""
+        if self.context() != context:
+            tokens = [Token(each.id) for each in tokens]
+            stop = stop._replace(tokens=tuple(Token(each.id) for each in stop.tokens))
+        self._tokens += tokens
+        self._stop = stop
+
+    def context(self) -> list[int]:
+        """The ids that the next sample follows. They are fixed from now on."""
+        stop, text = self._stop, self._stop.before + self._text
+        is_first = not (self._tokens or stop.tokens)
+        num_spelled = len(stop.text) if self._text and text.startswith(stop.text) else 0
+        if num_spelled:
+            self._tokens += stop.tokens
+        shift = len(stop.before) - num_spelled
+        ids = self._encoder.opening() if is_first and not self.has_template else []
+        if text := text[num_spelled:]:
+            quoted = [(start + shift, end + shift) for start, end in self._quoted]
+            ids += self._encoder.encode(text, quoted, is_first)
+        self._tokens += map(Token, ids)
+        self._stop, self._text, self._quoted = Stop(), "", ()
+        return [each.id for each in self._tokens]
+
+    def so_far(self) -> list[Token]:
+        if self._stop.tokens and not self._text:
+            return [*self._tokens, *self._stop.tokens]
+        (twin := self.copy()).context()
+        return twin._tokens

@@ -1,0 +1,74 @@
+"""A program as TRL's rollout_func."""
+
+import pytest
+import torch
+
+import sidecar
+from sidecar import lang
+from sidecar.integrations.trl import make_rollout_func
+from tests.tiny import EOS
+from tests.trainers.watched import make_tokenizer, make_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
+
+
+@pytest.fixture
+def trainer_for(start_on_cpu, tiny, tmp_path):
+    def make(program, **extras):
+        tokenizer = make_tokenizer(tmp_path / "tokenizer")
+        tokenizer.save_pretrained(tmp_path / "tokenizer")
+        engine = start_on_cpu(tiny, tokenizer_path=str(tmp_path / "tokenizer"))
+        extras["rollout_func"] = make_rollout_func(engine, program=lang.function(program))
+        return make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, extras=extras)
+
+    return make
+
+
+def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(trainer_for):
+    def with_a_tool(s, question):
+        ends = {"logit_bias": {EOS: 100}, "min_tokens": 2}
+        s += lang.user(question) + lang.assistant(lang.gen("call", **ends))
+        s += lang.user(f"The tool says {len(s['call'])}.") + lang.assistant(lang.gen("reply"))
+        return {"call": s["call"]}
+
+    def reward(call, **_):
+        return [float(sum(each.encode()) % 5) for each in call]
+
+    trainer, batches = trainer_for(with_a_tool, reward_funcs=reward), []
+    prepare = trainer._generate_and_score_completions
+
+    @torch.no_grad()
+    def checked(inputs):
+        batches.append(batch := prepare(inputs))
+        ids, mask = (
+            torch.cat([batch[f"prompt_{k}"], batch[f"completion_{k}"]], 1) for k in ("ids", "mask")
+        )
+        count = batch["completion_ids"].shape[1]
+        theirs = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, count)[0]
+        is_trained = (batch["completion_mask"] * batch["tool_mask"]).bool()
+        assert (theirs - batch["sampling_per_token_logps"])[is_trained].abs().max() < 1e-4
+        assert (
+            is_trained[:, :3].all()
+            and not is_trained[:, 3:30].any()
+            and is_trained[:, 30:].any(1).all()
+        )
+        return batch
+
+    trainer._generate_and_score_completions = checked
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert len(batches) == 3 and not torch.equal(before, trainer.model.lm_head.weight)
+    assert all(each["sidecar/logprob_gap"] < 1e-4 for each in trainer.state.log_history[:3])
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (lambda s, text: s.user(text + lang.gen(temperature=0.1)), "logprobs at 0.7"),
+        (lambda s, text: s.user(text), "sampled no token"),
+        (lambda s, text: s.user(text + lang.gen()) or 3, "a dict for the reward"),
+    ],
+)
+def test_what_the_trainer_could_not_follow_is_refused(trainer_for, program, cause):
+    with pytest.raises(sidecar.RequestError, match=cause):
+        trainer_for(program).train()
