@@ -10,7 +10,7 @@ import torch
 
 from sidecar.backend import Backend
 from sidecar.call import Call
-from sidecar.errors import EngineStateError
+from sidecar.errors import ConfigError, EngineStateError
 from sidecar.front import Front, generate_fields
 from sidecar.intake import GenerateArguments
 from sidecar.lockstep.backend import LockstepBackend
@@ -49,12 +49,12 @@ class Engine:
     arguments.
     """
 
-    def __new__(cls, model_path: str | os.PathLike[str], **arguments: Any) -> Any:
-        if arguments.get("dp_size") in (None, 1):
+    def __new__(cls, *given: Any, **arguments: Any) -> Any:
+        if cls is not Engine or arguments.get("dp_size") in (None, 1):
             return super().__new__(cls)
         from sidecar.router.launch import LaunchedRouter
 
-        return LaunchedRouter({"model_path": model_path, **arguments})
+        return LaunchedRouter(*given, **arguments)
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, process_group: Any = None, **arguments: Any
@@ -63,6 +63,10 @@ class Engine:
             size = group_size(process_group)
             arguments["tp_size"] = arguments.get("tp_size") or size
         config = parse_engine_config({"model_path": model_path, **arguments})
+        if config.dp_size > 1:
+            raise ConfigError(
+                "dp_size gives a Router, and so does not go with a subclass of Engine"
+            )
         if config.node_rank and process_group is None:
             serve_as_other_node(config)
             raise SystemExit  # the program after this line is the first machine's

@@ -1,6 +1,5 @@
 """What `Engine(dp_size=N)` gives: a router that has started its replicas."""
 
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +17,7 @@ from sidecar.router.router import Router
 class LaunchedRouter(Router):
     """Its replicas end at `shutdown`, and with this process."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, model_path: Any, **arguments: Any) -> None:
         for name in ("process_group", "dist_init_addr"):
             if arguments.get(name) is not None:
                 raise ConfigError(

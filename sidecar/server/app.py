@@ -16,14 +16,16 @@ from sidecar.server.service import Service
 from sidecar.server.stamps import Stamping
 from sidecar.version import __version__
 
+ROUTERS = [each.router for each in (inference, control, weights, adapters, status, routers, openai)]
+
 
 def make_app(service: Service) -> FastAPI:
     # FastAPI's pages about the API load scripts from other hosts, so only the spec is served.
     app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.metrics = service, Metrics()
     app.state.openai = Api(service)
-    for routes in (inference, control, weights, adapters, status, routers, openai):
-        app.include_router(routes.router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     # The last is the outermost.

@@ -506,6 +506,13 @@ def test_bad_arguments_are_refused_by_name(route, serve_on_threads, tiny, tinies
         sidecar.Runtime(tiny.path, dp_size=2)
     with pytest.raises(sidecar.ConfigError, match="dp_size=0"):
         sidecar.Engine(tiny.path, dp_size=0, process_group=None)
+
+    class Own(sidecar.Engine):
+        def __init__(self):
+            super().__init__(tiny.path, dp_size=2)
+
+    with pytest.raises(sidecar.ConfigError, match="subclass"):
+        Own()
     router.shutdown()
     with pytest.raises(sidecar.EngineStateError, match="shut down"):
         router.generate("a")
