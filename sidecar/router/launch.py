@@ -23,7 +23,8 @@ class LaunchedRouter(Router):
                 raise ConfigError(
                     f"dp_size does not go with {name}; start servers, and a Router over them"
                 )
-        config = parse_engine_config({k: v for k, v in arguments.items() if k != "process_group"})
+        arguments.pop("process_group", None)
+        config = parse_engine_config(arguments | {"model_path": model_path})
         common, warnings = msgspec.to_builtins(config) | {"dp_size": 1}, list[str]()
 
         def start(place: dict[str, Any]) -> Runtime:
