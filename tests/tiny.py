@@ -91,11 +91,14 @@ class Tiny:
     path: Path
 
     def __getstate__(self):
-        """A test that records outputs leaves hooks of transformers', which cannot be pickled."""
-        for module in self.model.modules():
-            module._forward_hooks.clear()
-            vars(module).pop("_output_capturing_hooks_installed", None)
-        return vars(self)
+        """For other ranks. transformers leaves things in a model that cannot be pickled."""
+        model = self.model
+        return vars(self) | {"model": (type(model), model.config, model.state_dict())}
+
+    def __setstate__(self, state):
+        kind, config, tensors = state["model"]
+        vars(self).update(state, model=kind(config).eval())
+        self.model.load_state_dict(tensors)
 
     @torch.no_grad()
     def logits(self, ids):
