@@ -2,8 +2,13 @@
 
 import copy
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
+
+# A call with truncation or padding changes a tokenizer for all threads, and a program's tool may
+# make one. So encoders use a copy, which is kept because making it takes a while.
+_private_copies = weakref.WeakKeyDictionary[Any, Any]()
 
 
 class Trajectory(NamedTuple):
@@ -31,7 +36,9 @@ class Stop(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        if tokenizer not in _private_copies:
+            _private_copies[tokenizer] = copy.deepcopy(tokenizer)
+        self._tokenizer = _private_copies[tokenizer]
         special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
         self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")
         self._anchors = [(each, self._plain(each)) for each in ("\n", *special[:1])]

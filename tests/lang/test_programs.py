@@ -355,3 +355,11 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
         pass
     with pytest.raises(sidecar.EngineStateError, match="abort_request"):
         state.text()
+
+
+def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine, monkeypatch):
+    backend, tokenizer = lang.EngineBackend(engine), engine.get_tokenizer()
+    tokenizer("abc", truncation=True, max_length=2)
+    # As if another thread did that again just before each text is encoded.
+    monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda **_: None)
+    assert len(run(backend, lambda s: s.__iadd__("abcdef")).trajectory().token_ids) == 7
