@@ -54,13 +54,13 @@ class EngineBackend:
             for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
         ]
         matched = None if params.get("no_stop_trim") else ending.get("matched")
-        kept, stop = self._encoder.split_at_stop(context[-1], tokens, matched)
+        kept, stop = self._encoder.split_at_stop(context, tokens, matched)
         text = reply["text"]
         if isinstance(token := ending.get("matched"), int) and not matched:
             # The text skips a special token even so, and a turn's end would then come twice.
             spelled = self._encoder.decode([token])
             if not text.endswith(spelled):
-                kept, stop = self._encoder.split_at_stop(context[-1], tokens, token)
+                kept, stop = self._encoder.split_at_stop(context, tokens, token)
         return Output(text, meta_info, (context, kept, stop))
 
     def select(self, transcript: Transcript, request: Select) -> Output:

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+_MAX_CHARACTER_BYTES = 4
+
 # A call with truncation or padding changes a tokenizer for all threads, and a program's tool may
 # make one. So encoders use a copy, which is kept because making it takes a while.
 _private_copies = weakref.WeakKeyDictionary[Any, Any]()
@@ -39,12 +41,16 @@ class Encoder:
         if tokenizer not in _private_copies:
             _private_copies[tokenizer] = copy.deepcopy(tokenizer)
         self._tokenizer = _private_copies[tokenizer]
-        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        self._added = self._tokenizer.added_tokens_decoder
+        special = [each.content for each in self._added.values() if each.special]
         self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")
         self._anchors = [(each, self._plain(each)) for each in ("\n", *special[:1])]
 
-    def encode(self, text: str, quoted: Sequence[tuple[int, int]], is_first: bool) -> list[int]:
-        """Within the `quoted` spans, the spelling of a special token is ordinary text."""
+    def encode(self, text: str, quoted: Sequence[tuple[int, int]], last: int | None) -> list[int]:
+        """`last` is the id before the text, if it is not the first.
+
+        Within the `quoted` spans, the spelling of a special token is ordinary text.
+        """
         cuts = [
             found.start() + 1
             for found in self._special.finditer(text)
@@ -52,7 +58,9 @@ class Encoder:
         ]
         ids: list[int] = []
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            ids += (self._plain if is_first and not start else self._later)(text[start:end])
+            last = ids[-1] if ids else last
+            part = text[start:end]
+            ids += self._plain(part) if last is None else self._later(part, last)
         return ids
 
     def opening(self) -> list[int]:
@@ -64,18 +72,23 @@ class Encoder:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def split_at_stop(
-        self, last: int, tokens: list[Token], matched: Any
+        self, context: list[int], tokens: list[Token], matched: Any
     ) -> tuple[list[Token], Stop]:
-        """`last` is the id before the sample, and `matched` the stop that ended it, if any."""
-        if isinstance(matched, int):
-            return tokens[:-1], Stop((tokens[-1],), self.decode([matched]))
+        """`matched` is the stop that ended the sample, if any."""
+        if isinstance(matched, int):  # decoded alone, it might lose its leading space
+            _, anchor_ids = self._anchors[0]
+            spelled = self.decode([*anchor_ids, matched])[len(self.decode(anchor_ids)) :]
+            return tokens[:-1], Stop((tokens[-1],), spelled)
         if not matched:
             return tokens, Stop()
-        ids = [last, *(each.id for each in tokens)]
+        # From a whole character on, as a stray byte can spoil the bytes after it.
+        tails = (context[-count:] for count in range(1, _MAX_CHARACTER_BYTES + 1))
+        tail = next((each for each in tails if "\ufffd" not in self.decode(each)), context[-1:])
+        ids = [*tail, *(each.id for each in tokens)]
         whole, unstopped = self.decode(ids), self.decode(ids[:-1]).rstrip("\ufffd")
         place = whole.find(matched, max(len(unstopped) - len(matched) + 1, 0))
         for count in reversed(range(len(tokens)) if place >= 0 else ()):
-            if whole[:place].startswith(head := self.decode(ids[: 1 + count])):
+            if whole[:place].startswith(head := self.decode(ids[: len(tail) + count])):
                 stop = Stop(tuple(tokens[count:]), whole[len(head) :], whole[len(head) : place])
                 return tokens[:count], stop
         return tokens, Stop()
@@ -83,9 +96,13 @@ class Encoder:
     def _plain(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _later(self, text: str) -> list[int]:
-        """Some tokenizers start a text with a space, so it is encoded behind an anchor."""
-        for anchor, anchor_ids in self._anchors:
+    def _later(self, text: str, last: int) -> list[int]:
+        """Some tokenizers start a text with a space, so it is encoded behind an anchor.
+
+        An added token is its own anchor, as it may swallow the white space after it.
+        """
+        own = [(self._added[last].content, [last])] if last in self._added else []
+        for anchor, anchor_ids in (*own, *self._anchors):
             if (ids := self._plain(anchor + text))[: len(anchor_ids)] == anchor_ids:
                 return ids[len(anchor_ids) :]
         return self._plain(text)
@@ -101,7 +118,7 @@ class Tokens:
         self._tokens: list[Token] = []
         self._stop = Stop()
         self._text, self._quoted = "", tuple[tuple[int, int], ...]()  # not yet encoded
-        self.has_template = False  # which brings its own BOS
+        self._has_template = False  # at the very start
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -112,6 +129,12 @@ class Tokens:
         if is_quoted:
             self._quoted += ((len(self._text), len(self._text) + len(text)),)
         self._text += text
+
+    def add_template_start(self, text: str, is_first: bool) -> None:
+        """A template brings its own BOS, unless text before it has brought the tokenizer's."""
+        self._has_template = is_first
+        bos = "" if is_first else self._encoder.decode(self._encoder.opening())
+        self.add_text(text.removeprefix(bos), False)
 
     def add_sample(self, context: list[int], tokens: list[Token], stop: Stop) -> None:
         """After another context than it was sampled in, it counts as given."""
@@ -129,10 +152,10 @@ class Tokens:
         if num_spelled:
             self._tokens += stop.tokens
         shift = len(stop.before) - num_spelled
-        ids = self._encoder.opening() if is_first and not self.has_template else []
+        ids = self._encoder.opening() if is_first and not self._has_template else []
         if text := text[num_spelled:]:
             quoted = [(start + shift, end + shift) for start, end in self._quoted]
-            ids += self._encoder.encode(text, quoted, is_first)
+            ids += self._encoder.encode(text, quoted, self._tokens[-1].id if self._tokens else None)
         self._tokens += map(Token, ids)
         self._stop, self._text, self._quoted = Stop(), "", ()
         return [each.id for each in self._tokens]

@@ -94,9 +94,11 @@ class Transcript:
         if self.role:
             raise RequestError(f"a turn of {turn.role!r} cannot begin within one of {self.role!r}")
         between = self._template.between(self._roles, *turn)
-        if self.tokens and not self.pieces:
-            self.tokens.has_template = True
-        self._write(between.removeprefix(self._written_closing))
+        if self.tokens and not self.messages:
+            self.text += between
+            self.tokens.add_template_start(between, is_first=not self.pieces)
+        else:
+            self._write(between.removeprefix(self._written_closing))
         self.role, self.closing, self._written_closing = turn.role, "", ""
         self.messages.append(Message(turn.role))
 

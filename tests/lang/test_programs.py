@@ -363,3 +363,8 @@ def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine,
     # As if another thread did that again just before each text is encoded.
     monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda **_: None)
     assert len(run(backend, lambda s: s.__iadd__("abcdef")).trajectory().token_ids) == 7
+
+
+def test_text_before_the_first_turn_brings_no_second_bos(engine):
+    ids = run(engine, lambda s: s.__iadd__("Notes" + lang.user("a"))).trajectory().token_ids
+    assert engine.get_tokenizer().decode(ids) == "<s>Notes[Be brief.]user: a"
