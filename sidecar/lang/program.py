@@ -36,6 +36,13 @@ def function(func: Callable[..., Any]) -> "Program":
 
 class Program:
     def __init__(self, func: Callable[..., Any]) -> None:
+        deferred = (
+            inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction,
+        )  # fmt: skip
+        if not callable(func) or any(is_so(func) for is_so in deferred):
+            raise RequestError(
+                "a program is a plain function, without async or yield; each run has its own thread"
+            )
         functools.update_wrapper(self, func)
         self.func = func  # one program calls another's with its own state
 

@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,8 +43,9 @@ class State:
         self._variables: dict[str, Any] = {}
         self._meta_infos: dict[str, dict[str, Any]] = {}
         self._changed = threading.Condition()
-        self._num_pending = self._num_seeds = 0
-        self._worker: ThreadPoolExecutor | None = None
+        self._num_seeds = 0
+        self._is_fork = False
+        self._pending: deque[Callable[[], None]] = deque()  # a fork has a thread while it has any
         self._is_open = False  # to other threads than `_author`, while a streamed program runs
         self._author: int | None = None
         self._sampling: tuple[str | None, str] = None, ""  # a streamed gen's name, and its text
@@ -98,8 +99,8 @@ class State:
     def error(self) -> BaseException | None:
         with self._changed:
             self._changed.wait_for(self._is_settled)
-        self._is_error_seen = True
-        return self._error
+            self._is_error_seen = self._error is not None
+            return self._error
 
     def system(self, content: Expression | str | None = None) -> Any:
         """Add a turn, or without content, open one for a `with` block."""
@@ -126,7 +127,7 @@ class State:
         states = [State(self._run, self._transcript.copy(), self._next_seed()) for _ in range(size)]
         for each in states:
             each._variables, each._meta_infos = dict(self._variables), dict(self._meta_infos)
-            each._worker = ThreadPoolExecutor(1, "sidecar-fork")
+            each._is_fork = True
         self._run.forks += states
         return Forks(self, states)
 
@@ -169,7 +170,7 @@ class State:
         except BaseException as problem:
             self._error = problem
             for each in self._run.forks:  # so that they start nothing new
-                each._error = each._error or (problem if each._num_pending else None)
+                each._error = each._error or (problem if each._pending else None)
         with self._changed:
             self._is_open = False
             self._changed.notify_all()
@@ -188,29 +189,34 @@ class State:
         return None
 
     def _submit(self, action: Callable[[], None]) -> None:
-        def act() -> None:
+        if not self._is_fork:
+            action()
+            return self._announce()
+        with self._changed:
+            if not self._pending:
+                threading.Thread(target=self._work, name="sidecar-fork", daemon=True).start()
+            self._pending.append(action)
+
+    def _work(self) -> None:
+        with self._changed:
+            action = self._pending[0] if self._pending else None
+        while action:
             try:
                 if not self._error:
                     action()
-            except Exception as problem:
+            except BaseException as problem:
                 self._error = problem
-            self._announce(pending=-1)
+            with self._changed:
+                self._pending.popleft()
+                action = self._pending[0] if self._pending else None
+                self._changed.notify_all()
 
-        if not self._worker:
-            action()
-            return self._announce()
-        self._announce(pending=1)
-        self._worker.submit(act)
-
-    def _announce(self, pending: int = 0) -> None:
+    def _announce(self) -> None:
         with self._changed:
-            self._num_pending += pending
             self._changed.notify_all()
 
     def _is_settled(self) -> bool:
-        return not self._num_pending and not (
-            self._is_open and self._author != threading.get_ident()
-        )
+        return not self._pending and not (self._is_open and self._author != threading.get_ident())
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
         with self._changed:

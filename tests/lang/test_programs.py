@@ -343,6 +343,9 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
         (lambda s: s.fork(10**6), "forks"),
         (lambda s: s.fork().join("both"), "gather_variable"),
         (lambda s, needed: None, "needed"),
+        (asyncio.sleep, "without async"),
+        (lambda s: (yield), "or yield"),
+        (lambda s: (fork := s.fork()[0]).error() or fork.user(lang.gen(top_p=3)), "top_p"),
     ]:
         with pytest.raises(sidecar.RequestError, match=cause):
             run(engine, body)
@@ -368,3 +371,14 @@ def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine,
 def test_text_before_the_first_turn_brings_no_second_bos(engine):
     ids = run(engine, lambda s: s.__iadd__("Notes" + lang.user("a"))).trajectory().token_ids
     assert engine.get_tokenizer().decode(ids) == "<s>Notes[Be brief.]user: a"
+
+
+def test_a_fork_that_is_kept_keeps_no_thread(engine):
+    state = run(engine, lambda s: s.fork(3).__iadd__("a" + lang.gen("a", 1)))
+    for each in threading.enumerate():
+        if each.name.startswith("sidecar-fork"):
+            each.join(5)
+            assert not each.is_alive()
+    fork = state.ret_value[0]
+    fork += lang.gen("b", 1)
+    assert "b" in fork
