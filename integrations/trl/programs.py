@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError
-from sidecar.lang import EngineBackend, State
+from sidecar.lang import EngineBackend, State, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
 _TRLS_OWN = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
@@ -18,10 +18,15 @@ class TrainersBackend(EngineBackend):
             raise ConfigError(
                 "a program's turns differ from rank to rank, so it needs an engine on each"
             )
+        # The trainer's tokenizer may have been given another template or EOS than the engine's.
+        processor = trainer.processing_class
+        tokenizer = getattr(processor, "tokenizer", processor)
+        template = trainer.chat_template or processor.chat_template
         super().__init__(
-            engine, chat_template=trainer.chat_template,
-            chat_template_kwargs=trainer.chat_template_kwargs,
-        )  # fmt: skip
+            engine,
+            chat_template=template.get("default") if isinstance(template, Mapping) else template,
+            chat_template_kwargs=tokenizer.special_tokens_map | trainer.chat_template_kwargs,
+        )
         self._temperature = trainer.args.temperature
 
     def generate(
@@ -35,6 +40,21 @@ class TrainersBackend(EngineBackend):
         if transcript.images:
             raise RequestError("TRL takes no images from a rollout_func's program")
         return super().generate(transcript, params, on_text)
+
+    def trajectory(self, transcript: Transcript) -> Trajectory:
+        """If the policy sampled only stops, and all were cut, it ends with the last of them.
+
+        That happens by chance, and must not end the training.
+        """
+        if any((whole := super().trajectory(transcript)).mask):
+            return whole
+        earlier = self.new_transcript()
+        samples = [
+            index for index, each in enumerate(transcript.pieces) if isinstance(each, Output)
+        ]
+        for piece in transcript.pieces[: max(samples, default=-1) + 1]:
+            earlier.add(piece)
+        return shorter if any((shorter := super().trajectory(earlier)).mask) else whole
 
 
 def as_rollout(states: list[State]) -> dict[str, list[Any]]:

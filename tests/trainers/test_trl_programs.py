@@ -14,10 +14,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollo
 
 @pytest.fixture
 def trainer_for(start_on_cpu, tiny, tmp_path):
-    def make(program, **extras):
+    def make(program, template=None, **extras):
         tokenizer = make_tokenizer(tmp_path / "tokenizer")
         tokenizer.save_pretrained(tmp_path / "tokenizer")
         engine = start_on_cpu(tiny, tokenizer_path=str(tmp_path / "tokenizer"))
+        tokenizer.chat_template = template or tokenizer.chat_template
         extras["rollout_func"] = make_rollout_func(engine, program=lang.function(program))
         return make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, extras=extras)
 
@@ -72,3 +73,21 @@ def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(traine
 def test_what_the_trainer_could_not_follow_is_refused(trainer_for, program, cause):
     with pytest.raises(sidecar.RequestError, match=cause):
         trainer_for(program).train()
+
+
+def test_turns_follow_the_trainers_template(trainer_for):
+    def program(s, text):
+        s += lang.user(text) + lang.assistant(lang.gen())
+
+    trainer = trainer_for(program, "{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    (ids,) = trainer.rollout_func(["Hi"], trainer)["prompt_ids"]
+    assert trainer.processing_class.decode(ids) == "[Hi]"
+
+
+def test_a_run_whose_only_sample_is_a_cut_stop_trains_on_that_stop(trainer_for):
+    def program(s, text):
+        s += text + lang.gen(logit_bias={EOS: 100}) + " and more"
+
+    trainer = trainer_for(program)
+    rollout = trainer.rollout_func(["Hi"], trainer)
+    assert (rollout["completion_ids"], rollout["env_mask"]) == ([[EOS]], [[1]])
