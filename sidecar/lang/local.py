@@ -53,15 +53,12 @@ class EngineBackend:
             for span in meta_info["weight_versions"]
             for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
         ]
-        matched = None if params.get("no_stop_trim") else ending.get("matched")
-        kept, stop = self._encoder.split_at_stop(context, tokens, matched)
-        text = reply["text"]
-        if isinstance(token := ending.get("matched"), int) and not matched:
+        matched = ending.get("matched")
+        if matched is not None and params.get("no_stop_trim"):
             # The text skips a special token even so, and a turn's end would then come twice.
-            spelled = self._encoder.decode([token])
-            if not text.endswith(spelled):
-                kept, stop = self._encoder.split_at_stop(context, tokens, token)
-        return Output(text, meta_info, (context, kept, stop))
+            matched = tokens[-1].id if self._encoder.is_special(tokens[-1].id) else None
+        kept, stop = self._encoder.split_at_stop(context, tokens, matched)
+        return Output(reply["text"], meta_info, (context, kept, stop))
 
     def select(self, transcript: Transcript, request: Select) -> Output:
         """A choice may merge with the text before it, so all are scored from where they differ."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from sidecar.errors import RequestError
@@ -46,9 +47,16 @@ class TokenizerTemplate(Template):
 
     def closing(self, roles: Roles) -> str:
         try:
-            return self._after(self._render(roles, False), roles)
+            ending = self._after(self._render(roles, False), roles)
         except RequestError:
             return ""  # a conversation cannot end so, and the next turn will bring what is due
+        # Some templates end the whole conversation with an EOS, which is no part of the turn.
+        eos = self._variables.get("eos_token", self._tokenizer.eos_token) or ""
+        with suppress(RequestError):
+            following = self.between(roles, "assistant" if roles[-1] == "user" else "user", False)
+            if not following.startswith(ending):
+                return ending.removesuffix(eos) or ending
+        return ending
 
     def _after(self, text: str, roles: Roles) -> str:
         _, found, rest = text.rpartition(_MARKER.format(len(roles) - 1))

@@ -68,6 +68,9 @@ class Encoder:
         whole, bare = self._tokenizer.encode("a"), self._plain("a")
         return whole[: whole.index(bare[0])]
 
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 

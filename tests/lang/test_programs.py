@@ -382,3 +382,28 @@ def test_a_fork_that_is_kept_keeps_no_thread(engine):
     fork = state.ret_value[0]
     fork += lang.gen("b", 1)
     assert "b" in fork
+
+
+@pytest.mark.parametrize("stop", [{"stop": "</s>"}, {"stop_token_ids": [EOS]}])
+def test_an_untrimmed_end_of_turn_comes_once(engine, stop):
+    params = {"ignore_eos": True, "no_stop_trim": True, "logit_bias": {EOS: 100}}
+    added = lang.assistant(lang.gen(**params, **stop))
+    state = run(engine, lambda s: s.__iadd__(lang.user("a") + added + lang.user("b")))
+    trajectory = state.trajectory()
+    assert trajectory.token_ids.count(EOS) == 2 and sampled(trajectory)[-1] == EOS
+
+
+def test_the_eos_that_ends_a_conversation_is_no_part_of_a_turn(engine):
+    source = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt else eos_token }}"
+    )
+
+    def body(s):
+        s += lang.user("a")
+        with s.var_scope("v"):
+            s += lang.assistant("b")
+        s += "loose" + lang.user("c")
+
+    state = run(lang.EngineBackend(engine, chat_template=source), body)
+    assert (state["v"], state.text()) == ("assistant: b;", "user: a;assistant: b;looseuser: c;")
