@@ -102,7 +102,7 @@ def gen(
         params["regex"] = _PATTERNS[kind]
     if isinstance(params.get("json_schema"), Mapping):
         params["json_schema"] = json.dumps(params["json_schema"])
-    return Expression((Gen(name, params),))
+    return Expression((Gen(_checked(name), params),))
 
 
 def select(
@@ -117,7 +117,15 @@ def select(
         raise RequestError("choices must be a list of strings, none of them empty")
     if temperature:
         raise RequestError("select takes the best choice; to sample one, give gen a regex")
-    return Expression((Select(name, listed, choices_method),))
+    if not callable(choices_method):
+        raise RequestError("choices_method is a function, such as greedy_token_selection")
+    return Expression((Select(_checked(name), listed, choices_method),))
+
+
+def _checked(name: str | None) -> str | None:
+    if not isinstance(name, str | None):
+        raise RequestError(f"the first argument is a variable's name, not {name!r:.40}")
+    return name
 
 
 def image(data: Any) -> Expression:

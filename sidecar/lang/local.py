@@ -38,6 +38,8 @@ class EngineBackend:
     ) -> Output:
         assert transcript.tokens
         context, params = transcript.tokens.context(), dict(params)
+        if not context:
+            raise RequestError("gen needs some text before it")
         params.pop("return_logprob", None)
         more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
         reply = self.engine.generate(

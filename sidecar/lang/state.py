@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -247,10 +247,10 @@ class State:
 
     def _params_of(self, step: Gen) -> dict[str, Any]:
         params = self._run.params | step.params
-        if stops := [
-            *self._run.params.get("stop_token_ids", ()),
-            *step.params.get("stop_token_ids", ()),
-        ]:
+        given = [each.get("stop_token_ids", ()) for each in (self._run.params, step.params)]
+        if not all(isinstance(each, Iterable) for each in given):
+            raise RequestError("stop_token_ids must be a list of token ids")
+        if stops := [token for each in given for token in each]:
             params["stop_token_ids"] = stops
         seed = self._next_seed()
         return params if seed is None else params | {"sampling_seed": seed}
