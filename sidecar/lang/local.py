@@ -38,6 +38,8 @@ class EngineBackend:
     ) -> Output:
         assert transcript.tokens
         context, params = transcript.tokens.context(), dict(params)
+        if not context:
+            raise RequestError("gen needs some text before it")
         params.pop("return_logprob", None)
         more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
         reply = self.engine.generate(
@@ -53,15 +55,12 @@ class EngineBackend:
             for span in meta_info["weight_versions"]
             for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
         ]
-        matched = None if params.get("no_stop_trim") else ending.get("matched")
-        kept, stop = self._encoder.split_at_stop(context[-1], tokens, matched)
-        text = reply["text"]
-        if isinstance(token := ending.get("matched"), int) and not matched:
+        matched = ending.get("matched")
+        if matched is not None and params.get("no_stop_trim"):
             # The text skips a special token even so, and a turn's end would then come twice.
-            spelled = self._encoder.decode([token])
-            if not text.endswith(spelled):
-                kept, stop = self._encoder.split_at_stop(context[-1], tokens, token)
-        return Output(text, meta_info, (context, kept, stop))
+            matched = tokens[-1].id if self._encoder.is_special(tokens[-1].id) else None
+        kept, stop = self._encoder.split_at_stop(context, tokens, matched)
+        return Output(reply["text"], meta_info, (context, kept, stop))
 
     def select(self, transcript: Transcript, request: Select) -> Output:
         """A choice may merge with the text before it, so all are scored from where they differ."""

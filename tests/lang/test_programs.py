@@ -337,12 +337,18 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
         (lambda s: s.__iadd__(lang.user_end()), "no open turn"),
         (lambda s: s.__iadd__(3), "not int"),
         (lambda s: f"{lang.gen()}", "f-string"),
+        (lambda s: lang.gen(16), "variable's name"),
+        (lambda s: lang.select(choices=["a"], choices_method="greedy"), "is a function"),
+        (lambda s: s.user(lang.gen(stop_token_ids=2)), "list of token ids"),
         (lambda s: lang.gen(n=2), "fork the state"),
         (lambda s: lang.gen(top_pp=1), "did you mean 'top_p'"),
         (lambda s: lang.select(choices="ab"), "list of strings"),
         (lambda s: s.fork(10**6), "forks"),
         (lambda s: s.fork().join("both"), "gather_variable"),
         (lambda s, needed: None, "needed"),
+        (asyncio.sleep, "without async"),
+        (lambda s: (yield), "or yield"),
+        (lambda s: (fork := s.fork()[0]).error() or fork.user(lang.gen(top_p=3)), "top_p"),
     ]:
         with pytest.raises(sidecar.RequestError, match=cause):
             run(engine, body)
@@ -355,3 +361,52 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
         pass
     with pytest.raises(sidecar.EngineStateError, match="abort_request"):
         state.text()
+
+
+def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine, monkeypatch):
+    backend, tokenizer = lang.EngineBackend(engine), engine.get_tokenizer()
+    tokenizer("abc", truncation=True, max_length=2)
+    # As if another thread did that again just before each text is encoded.
+    monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda **_: None)
+    assert len(run(backend, lambda s: s.__iadd__("abcdef")).trajectory().token_ids) == 7
+
+
+def test_text_before_the_first_turn_brings_no_second_bos(engine):
+    ids = run(engine, lambda s: s.__iadd__("Notes" + lang.user("a"))).trajectory().token_ids
+    assert engine.get_tokenizer().decode(ids) == "<s>Notes[Be brief.]user: a"
+
+
+def test_a_fork_that_is_kept_keeps_no_thread(engine):
+    state = run(engine, lambda s: s.fork(3).__iadd__("a" + lang.gen("a", 1)))
+    for each in threading.enumerate():
+        if each.name.startswith("sidecar-fork"):
+            each.join(5)
+            assert not each.is_alive()
+    fork = state.ret_value[0]
+    fork += lang.gen("b", 1)
+    assert "b" in fork
+
+
+@pytest.mark.parametrize("stop", [{"stop": "</s>"}, {"stop_token_ids": [EOS]}])
+def test_an_untrimmed_end_of_turn_comes_once(engine, stop):
+    params = {"ignore_eos": True, "no_stop_trim": True, "logit_bias": {EOS: 100}}
+    added = lang.assistant(lang.gen(**params, **stop))
+    state = run(engine, lambda s: s.__iadd__(lang.user("a") + added + lang.user("b")))
+    trajectory = state.trajectory()
+    assert trajectory.token_ids.count(EOS) == 2 and sampled(trajectory)[-1] == EOS
+
+
+def test_the_eos_that_ends_a_conversation_is_no_part_of_a_turn(engine):
+    source = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt else eos_token }}"
+    )
+
+    def body(s):
+        s += lang.user("a")
+        with s.var_scope("v"):
+            s += lang.assistant("b")
+        s += "loose" + lang.user("c")
+
+    state = run(lang.EngineBackend(engine, chat_template=source), body)
+    assert (state["v"], state.text()) == ("assistant: b;", "user: a;assistant: b;looseuser: c;")
