@@ -397,7 +397,7 @@ class Engine:
         return self._backend.info()
 
     def get_tokenizer(self) -> Any:
-        """A copy of the engine's transformers tokenizer."""
+        """The transformers tokenizer. Callers share one copy, and the engine keeps its own."""
         if self._tokenizer is None:
             raise EngineStateError("the engine has no tokenizer (skip_tokenizer_init)")
         return self._tokenizer.for_callers
