@@ -8,6 +8,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Parallel workers fill the cores already, and torch's threads spin while they wait.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 # The references run on the CPU, and by default a GPU's fp32 convolutions have only 10 bits.
 torch.backends.cudnn.allow_tf32 = False
 
