@@ -39,6 +39,11 @@ class Unavailable(EngineStateError):
     """A server cannot take a call: its queue is full, it is stopping, or its worker is dead."""
 
 
+def describe_error(problem: BaseException) -> tuple[str, str]:
+    """Its kind and its message, which can be sent as UTF-8."""
+    return type(problem).__name__, str(problem).encode(errors="replace").decode()
+
+
 def error_named(kind: str, message: str) -> SidecarError:
     """The error that another process has described."""
     kinds = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)

@@ -2,21 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sidecar.integrations.trl.pictures import inputs_for_sequence
-from sidecar.replies import output_logprobs
 
 _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 
 
+class Sample(NamedTuple):
+    prompt_ids: list[int]
+    output_ids: list[int]
+    logprobs: list[float]  # the engine's
+    images: list[Any] | None = None
+
+
 @torch.no_grad()
-def logprob_gap(trainer: Any, reply: Any, images: Any) -> float:
+def logprob_gap(trainer: Any, sample: Sample) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""
-    sampled = output_logprobs(reply)[:_MAX_TOKENS]
-    ids = reply["prompt_ids"] + reply["output_ids"][:_MAX_TOKENS]
+    sampled, images = sample.logprobs[:_MAX_TOKENS], sample.images
+    ids = sample.prompt_ids + sample.output_ids[:_MAX_TOKENS]
     with _without_dropout(trainer.model):
         logprobs = _last_logprobs(
             trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled), images

@@ -155,7 +155,7 @@ def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: li
     """It spans all tool-calling turns, whose number differs from rank to rank."""
     with rollouts.awake():
         result = generate(prompts)
-        if not (rollouts.replies or getattr(trainer, "rollout_func", None)):
+        if not (rollouts.gap_sample or getattr(trainer, "rollout_func", None)):
             raise _moved("the trainer generated without calling vllm_generation")
     if getattr(trainer.args, "vllm_importance_sampling_correction", False) and result[4] is None:
         raise ConfigError(

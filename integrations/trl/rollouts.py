@@ -1,6 +1,5 @@
 """The engine's part in a trainer's step: wake, take the weights, sample, and give memory back."""
 
-import hashlib
 import statistics
 import time
 from collections import defaultdict
@@ -13,10 +12,12 @@ from transformers import TrainerCallback
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
-from sidecar.integrations.trl.gap import logprob_gap
+from sidecar.integrations.trl.gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainersBackend, as_rollout
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.lang import Program
+from sidecar.lang.state import derive_seed
+from sidecar.replies import output_logprobs
 
 _Metrics = dict[str, list[float]]
 
@@ -37,8 +38,7 @@ class Rollouts(TrainerCallback):
     ) -> None:
         self.engine = engine
         self._params = params
-        self.replies: list[Any] = []  # of the current rollout, over all its turns
-        self._images: list[Any] = []  # those of each reply's prompt
+        self.gap_sample: Sample | None = None  # None until the current rollout has sampled
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
         self._num_syncs = 0
@@ -61,7 +61,7 @@ class Rollouts(TrainerCallback):
     def awake(self) -> Iterator[None]:
         """All ranks enter and leave together. In between, the trainer is not called."""
         is_new = not self._has_weights
-        self.replies, self._images = [], []
+        self.gap_sample = None
         try:
             self._wake()
             self._shared.wait_for_all()
@@ -76,11 +76,8 @@ class Rollouts(TrainerCallback):
         self._shared.release(["kv_cache", "cuda_graph"])
         if not self._generates_again_in_this_step():
             self._drop_weights()
-        if is_new and self.replies:
-            # One with images, if any: a sharded tower must run on all ranks or none.
-            index = next((index for index, each in enumerate(self._images) if each), 0)
-            gap = logprob_gap(self._trainer, self.replies[index], self._images[index])
-            self._metrics["logprob_gap"].append(gap)
+        if is_new and self.gap_sample:
+            self._metrics["logprob_gap"].append(logprob_gap(self._trainer, self.gap_sample))
 
     def generate(self, prompts: list[list[int]], images: list[Any] | None) -> list[Any]:
         """One sample for each prompt. Each entry of `images` is a list, or None."""
@@ -101,8 +98,11 @@ class Rollouts(TrainerCallback):
         self._metrics["rollout_seconds"].append(seconds)
         self._metrics["tokens_per_second"].append(total("completion_tokens") / seconds)
         self._metrics["cache_hit_rate"].append(total("cached_tokens") / total("prompt_tokens"))
-        self.replies += replies
-        self._images += images or [None] * len(replies)
+        # The first with images, if any: a sharded tower must run on all ranks or none.
+        for reply, seen in zip(replies, images or [None] * len(replies), strict=True):
+            if not self.gap_sample or (seen and not self.gap_sample.images):
+                ids = reply["prompt_ids"], reply["output_ids"]
+                self.gap_sample = Sample(*ids, output_logprobs(reply), seen)
         return replies
 
     def run(self, program: Program, prompts: list[Any]) -> dict[str, list[Any]]:
@@ -118,12 +118,10 @@ class Rollouts(TrainerCallback):
         self._metrics["tokens_per_second"].append(sum(map(sum, rollout["env_mask"])) / seconds)
         # The logprob gap is measured on the first run's first sample.
         first = {key: column[0] for key, column in rollout.items()}
-        ids = first["completion_ids"][: [*first["env_mask"], 0].index(0)]
-        meta_info = {"output_token_logprobs": [*zip(first["logprobs"], ids, ids, strict=False)]}
-        self.replies = [
-            {"prompt_ids": first["prompt_ids"], "output_ids": ids, "meta_info": meta_info}
-        ]
-        self._images = [None]
+        end = [*first["env_mask"], 0].index(0)
+        self.gap_sample = Sample(
+            first["prompt_ids"], first["completion_ids"][:end], first["logprobs"][:end]
+        )
         return rollout
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -158,13 +156,12 @@ class Rollouts(TrainerCallback):
         batches = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
         return not self._trainer.model.training or batches < args.gradient_accumulation_steps
 
-    def _next_seed(self) -> int:
+    def _next_seed(self) -> int | None:
         """From the rank and the step, so a resumed run draws what the first would have."""
         trainer, is_training = self._trainer, self._trainer.model.training
         self._num_samples[is_training] += 1
         place = (trainer.accelerator.process_index, trainer.state.global_step, is_training)
-        key = repr((self._seed, *place, self._num_samples[is_training]))
-        return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=7).digest())
+        return derive_seed(self._seed, *place, self._num_samples[is_training])
 
     def _verify(self) -> None:
         if names := self._shared.differences(self._trainer.model):

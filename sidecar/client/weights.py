@@ -18,7 +18,7 @@ from sidecar.errors import ConfigError, RequestError, WeightUpdateError
 from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
 from sidecar.weights import cuda_ipc, shards
-from sidecar.weights.bucket import unflatten
+from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.lora import check_adapter_config
 from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
@@ -50,13 +50,13 @@ class WeightSender:
         self._connection, self._transport = connection, transport
 
     def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        check_format(load_format, "direct", "flattened_bucket")
+        check_format(load_format, "direct", FLATTENED)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, shards.BUCKET_BYTES)
         with before_any_write():
-            pairs = unflatten(given) if load_format == "flattened_bucket" else pairs_of(given)
+            pairs = unflatten(given) if load_format == FLATTENED else pairs_of(given)
         options: dict[str, Any] = {"partial": bool(is_partial), "weight_version": _label(version)}
-        if load_format == "flattened_bucket" and not pairs:
+        if load_format == FLATTENED and not pairs:
             options["load_format"] = load_format
         with draining(pairs) if isinstance(pairs, Iterator) else nullcontext():
             return self._send(_UPDATE, pairs, options)["message"]

@@ -21,7 +21,7 @@ from sidecar.notices import warn
 MAX_THREADS = 2048
 _RUN_KEYS = (*SAMPLING_KEYS, *LOGPROB_KEYS, "sampling_seed")
 
-# The language's one global. A run reads it once, at its start, and never if it names a backend.
+# A run reads this once, at its start, and never if it names a backend.
 _default_backend: list[Backend] = []
 
 

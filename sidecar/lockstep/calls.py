@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sidecar.errors import EngineStateError, error_named
+from sidecar.errors import EngineStateError, describe_error, error_named
 from sidecar.notices import collecting_warnings, warn
 from sidecar.ranks.links import Links
 
@@ -37,7 +37,8 @@ class Calls:
             yield
         except Exception as problem:
             if self._num_meetings == before:
-                with suppress(EngineStateError), self.meeting(f"refused, {describe(problem)[1]}"):
+                _, message = describe_error(problem)
+                with suppress(EngineStateError), self.meeting(f"refused, {message}"):
                     pass
             raise
 
@@ -57,7 +58,7 @@ class Calls:
             except BaseException:
                 self.links.fail("rank 0 was interrupted")
                 raise
-            self.links.send(LANE, [result, problem and describe(problem), warnings])
+            self.links.send(LANE, [result, problem and describe_error(problem), warnings])
         for each in warnings:
             warn(each)
         if problem:
@@ -81,7 +82,3 @@ class Relay:
                 return self._calls.on_first_rank(lambda: getattr(self._target, name)(*arguments))
 
         return call
-
-
-def describe(problem: Exception) -> tuple[str, str]:
-    return type(problem).__name__, str(problem).encode(errors="replace").decode()

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from sidecar.backend import Backend
-from sidecar.errors import EngineStateError, RequestError, StepFault, error_named
-from sidecar.lockstep.calls import LANE, Calls, describe
+from sidecar.errors import EngineStateError, RequestError, StepFault, describe_error, error_named
+from sidecar.lockstep.calls import LANE, Calls
 from sidecar.messages import Progress, Sink, Submission
 from sidecar.workers.wire import Report, Submit
 
@@ -148,7 +148,9 @@ class _Round:
         if isinstance(report, Warning):
             return self._requests.deliver(self._call, [(None, Report(0, warning=str(report)))])
         if isinstance(report, Exception):
-            return self._requests.deliver(self._call, [(None, Report(0, error=describe(report)))])
+            return self._requests.deliver(
+                self._call, [(None, Report(0, error=describe_error(report)))]
+            )
         rank, place = self._places[report.rid]
         self._num_unfinished[rank] -= bool(report.finish_reason)
         if self._num_unfinished[rank]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from sidecar.backend import Backend
-from sidecar.errors import EngineStateError, WeightUpdateError, error_named
-from sidecar.lockstep.calls import LANE, Calls, Relay, describe
+from sidecar.errors import EngineStateError, WeightUpdateError, describe_error, error_named
+from sidecar.lockstep.calls import LANE, Calls, Relay
 from sidecar.models.family import Spec
 from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.matching import match_module, matched_for_update
@@ -151,7 +151,7 @@ class _Votes(Ballot):
             if not isinstance(problem, Exception):
                 return self._links.fail(f"rank {self._links.rank} was interrupted")
             with suppress(EngineStateError):
-                self._links.exchange(LANE, describe(problem), is_due=False)
+                self._links.exchange(LANE, describe_error(problem), is_due=False)
 
 
 def _gathered(item: Any) -> Any:

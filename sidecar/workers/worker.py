@@ -22,7 +22,7 @@ import torch
 from sidecar.backend import Backend
 from sidecar.children import exit_with
 from sidecar.config import EngineConfig
-from sidecar.errors import SidecarError
+from sidecar.errors import SidecarError, describe_error
 from sidecar.messages import Progress
 from sidecar.model_files import ModelFiles
 from sidecar.notices import collecting_warnings
@@ -159,7 +159,7 @@ def _recording(outcome: Outcome) -> Iterator[None]:
 
 def _describe(problem: BaseException) -> tuple[str, str]:
     if isinstance(problem, SidecarError):
-        return type(problem).__name__, str(problem).encode(errors="replace").decode()
+        return describe_error(problem)
     logging.getLogger("sidecar").error("the worker could not serve a call", exc_info=problem)
     return type(problem).__name__, "".join(traceback.format_exception_only(problem)).strip()
 

@@ -16,6 +16,7 @@ from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.native.uploads import save_files
 from sidecar.server.routing import read_body, takes
 from sidecar.server.service import Service
+from sidecar.weights.bucket import FLATTENED
 from sidecar.weights.payload import Handles, Payload
 from sidecar.weights.serialized import read_serialized
 from sidecar.weights.update import before_any_write
@@ -67,7 +68,7 @@ def _handles(body: WithTensors) -> Payload:
         case None, list() as handles:
             return Payload(handles=handles)
         case [text, *_], None:  # one for each rank, and all have the whole tensors
-            return read_serialized(text, is_bucket=body.load_format == "flattened_bucket")
+            return read_serialized(text, is_bucket=body.load_format == FLATTENED)
     raise WeightUpdateError(
         "pass either cuda_ipc_tensors, or serialized_named_tensors with an entry for each rank"
     )
