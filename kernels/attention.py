@@ -18,6 +18,7 @@ from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, p
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # Stands for minus infinity in a running maximum, where the real one would give NaN.
 _LOWEST = tl.constexpr(-1e30)
+_CARRIED_SUMS = tl.constexpr(16)  # room for a lane's maximum and mass that keeps the rest aligned
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -30,7 +31,7 @@ def _cells(pages, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE
 @triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -83,6 +84,14 @@ def _attend_tile(
     mass = tl.zeros([BLOCK_M], tl.float32)
     total = tl.zeros([BLOCK_M, BLOCK_C], tl.float32)
     odd_total = tl.zeros([BLOCK_M, BLOCK_C], tl.float32)
+    if carry_ptr is not None:
+        sums_ptr = carry_ptr + rows * (BLOCK_D + _CARRIED_SUMS)
+        totals_ptr = sums_ptr[:, None] + _CARRIED_SUMS + within
+        goes_on = lanes < tl.where(tl.load(item_ptr + 2) > 0, count * GROUP, 0)
+        top, mass = tl.load(sums_ptr, goes_on, _LOWEST), tl.load(sums_ptr + 1, goes_on, 0.0)
+        total = tl.load(totals_ptr, goes_on[:, None], 0.0)
+        if IS_PAIRED:
+            odd_total = tl.load(totals_ptr + BLOCK_C, goes_on[:, None], 0.0)
     for block_start in range(start, end, BLOCK_N):
         keys = block_start + tl.arange(0, BLOCK_N)
         written = keys < end  # slots past the end may hold NaN, so they are never loaded
@@ -117,6 +126,13 @@ def _attend_tile(
             odd_total = tl.dot(weights.to(v.dtype), odd_v, odd_total * decay[:, None])
         top = new_top
 
+    if carry_ptr is not None:
+        hands_on = lanes < tl.load(item_ptr + 5) * count * GROUP
+        tl.store(sums_ptr, top, hands_on)
+        tl.store(sums_ptr + 1, mass, hands_on)
+        tl.store(totals_ptr, total, hands_on[:, None])
+        if IS_PAIRED:
+            tl.store(totals_ptr + BLOCK_C, odd_total, hands_on[:, None])
     if IS_PAIRED:
         total = tl.interleave(total, odd_total) * v_scale
     mass = tl.where(mass == 0, 1.0, mass)  # the window hid every key of this item
@@ -130,7 +146,7 @@ def _attend_tile(
 @triton.jit
 def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -144,14 +160,14 @@ def _attend(
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
-                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS,
-                GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
+                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, SCALE, SOFTCAP, WINDOW,
+                FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
-            lse_ptr, parts_ptr, ancestry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM,
-            PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
+            lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS,
+            GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
         )  # fmt: skip
 
 
@@ -195,16 +211,20 @@ def _launch(
     lse: torch.Tensor | None = None,
     part_starts: torch.Tensor | None = None,
     ancestry: torch.Tensor | None = None,
+    carry: torch.Tensor | None = None,
 ) -> None:
     _, _, kv_heads, page_size, dim = cache.kv.shape
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
         items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
-        ancestry, cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads,
-        tiling.group, dim, page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys,
-        max(triton.next_power_of_2(dim), 32 if cache.format else 16),
-        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
+        ancestry, carry, cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format,
+        kv_heads, tiling.group, dim, page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys,
+        _block_dim(cache), num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
+
+
+def _block_dim(cache: LayerCache) -> int:
+    return max(triton.next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
 
 
 def prefill_attention(
@@ -218,6 +238,30 @@ def prefill_attention(
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
     out = torch.empty_like(q)
     _launch(q, cache, page_table, positions, items, tiling, out)
+    return out
+
+
+def fixed_attention(
+    q: torch.Tensor,
+    cache: LayerCache,
+    page_table: torch.Tensor,
+    positions: torch.Tensor,
+    items: torch.Tensor,
+    tiling: Tiling,
+    shared_items: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
+
+    `shared_items`, from `plan_fixed_decode`, run first and hand their running sums on unrounded.
+    """
+    out, rows = torch.empty_like(q), 1 if shared_items is None else len(q)
+    # Prefill gets one too, so that both compile to the same arithmetic.
+    carry = q.new_empty(
+        rows, q.shape[1], _block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32
+    )
+    if shared_items is not None:
+        _launch(q, cache, page_table, positions, shared_items, tiling, out, carry=carry)
+    _launch(q, cache, page_table, positions, items, tiling, out, carry=carry)
     return out
 
 

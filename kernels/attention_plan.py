@@ -2,7 +2,8 @@
 
 An item is one program's job for each KV head: some adjacent query tokens against a range of
 keys. Its fields are the first token, the number of tokens (0 in padding), the first key, the end
-of the keys, where the page table's row starts, and which of those tokens' parts it computes.
+of the keys, where the page table's row starts, and which of those tokens' parts it computes. Fixed
+attention has no parts, and there the last field says that another item goes on from this one.
 """
 
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
-def fixed_tiling(group: int, dim: int, itemsize: int) -> Tiling:
+def fixed_tiling(group: int, dim: int, itemsize: int, rows: int | None) -> Tiling:
     """For prefill and decode alike, so that a query meets its keys in the same blocks in both."""
     lanes, is_small = max(16, _next_power_of_2(group)), dim <= 128 and itemsize == 2
     return Tiling(group, lanes, lanes, keys=64 if is_small else 32, warps=4, stages=1 + is_small)
@@ -100,15 +101,8 @@ def plan_decode(
     Rows come in groups of `group_sizes`, which share their first `shared_lens` tokens. Those are
     read once for a tile of rows, and the rest once for each row.
     """
-    rows, per_tile = len(kv_lens), tiling.tokens_per_tile
-    # `max_items` counts on at least two rows for each tile, on average.
-    shared_lens = np.where((group_sizes > 1) & (per_tile > 2), shared_lens, 0)
-    group, rank = _enumerate(group_sizes)
-    shared = shared_lens[group]
-    tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
-
+    rows, (shared, tiles, tile_rows) = len(kv_lens), _share(group_sizes, shared_lens, tiling)
     first = np.concatenate([tiles, np.arange(rows)])
-    tile_rows = np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
     count = np.concatenate([tile_rows, np.ones(rows, np.int64)])
     start = np.concatenate([np.zeros_like(tiles), shared])
     end = np.concatenate([shared[tiles], kv_lens])
@@ -131,6 +125,39 @@ def plan_decode(
     parts = np.zeros(padded_rows + 1, np.int32)
     parts[1 : rows + 1] = shared_parts + pieces[len(tiles) :]
     return items, parts.cumsum(dtype=np.int32)
+
+
+def plan_fixed_decode(
+    kv_lens: np.ndarray,
+    group_sizes: np.ndarray,
+    shared_lens: np.ndarray,
+    table_width: int,
+    tiling: Tiling,
+    padded_rows: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Items for the whole blocks that groups share, and an item for the rest of each row."""
+    shared, tiles, tile_rows = _share(group_sizes, shared_lens - shared_lens % tiling.keys, tiling)
+    rows, items = np.arange(len(kv_lens)), np.zeros((2, padded_rows, ITEM_FIELDS), np.int32)
+    items[0, : len(tiles)] = _longest_first(
+        tiles, tile_rows, 0 * tiles, shared[tiles], tiles * table_width, np.ones_like(tiles)
+    )
+    items[1, : len(rows)] = _longest_first(
+        rows, np.ones_like(rows), shared, kv_lens, rows * table_width, 0 * rows
+    )
+    return items[0, : padded_rows // 2], items[1]
+
+
+def _share(
+    group_sizes: np.ndarray, shared_lens: np.ndarray, tiling: Tiling
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's shared keys, and the first row and the size of each tile that reads some.
+
+    Tiles have at least two rows on average.
+    """
+    per_tile, (group, rank) = tiling.tokens_per_tile, _enumerate(group_sizes)
+    shared = np.where((group_sizes > 1) & (per_tile > 2), shared_lens, 0)[group]
+    tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
+    return shared, tiles, np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
 
 
 def _longest_first(*fields: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ from sidecar.kernels.product import (
 )
 
 _BAND = 64  # the least that Hopper's matrix instruction takes
+_TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from the L2 cache
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
 
@@ -35,9 +36,9 @@ def _product(
     EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     RANGE: tl.constexpr = INPUTS // PARTS
-    part = tl.program_id(1)
-    rows = tl.program_id(0) * BAND + tl.arange(0, BAND)
-    tokens = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)
+    part, sweep = tl.program_id(2) % PARTS, tl.program_id(2) // PARTS
+    rows = tl.program_id(1) * BAND + tl.arange(0, BAND)
+    tokens = (sweep * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M + tl.arange(0, BLOCK_M)
     wanted = (tokens < num_tokens)[None, :]
     if OUTPUTS % BAND:
         wanted &= (rows < OUTPUTS)[:, None]
@@ -93,6 +94,10 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
     return None
 
 
+def fixed_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
+    return plain_tiling(x, matrix, FIXED_TOKENS, is_gated)
+
+
 def _are_few(x: torch.Tensor) -> bool:
     return len(x) <= (128 if x.element_size() == 1 else 64)
 
@@ -117,11 +122,15 @@ def _multiply(
     if whole is not None:
         return (activate(whole[None], activation, given.dtype) if is_gated else whole)[None]
     dtype = torch.float32 if tiling and not is_gated else given.dtype
-    tiling = tiling or plain_tiling(x, matrix, FIXED_TOKENS if is_fixed else len(x), is_gated)
+    if is_fixed:
+        tiling = fixed_tiling(x, matrix, is_gated)
+    tiling = tiling or plain_tiling(x, matrix, len(x), is_gated)
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated
     if out is None:
         out = given.new_empty(tiling.parts, rows, outputs, dtype=dtype)
-    _product[triton.cdiv(outputs, tiling.band), tiling.parts, triton.cdiv(rows, tiling.tokens)](
+    tiles = triton.cdiv(rows, tiling.tokens)
+    sweeps = triton.cdiv(tiles, _TILES_IN_A_SWEEP)
+    _product[triton.cdiv(tiles, sweeps), triton.cdiv(outputs, tiling.band), sweeps * tiling.parts](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
         "evict_first" if _are_few(x) else "",

@@ -56,6 +56,10 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         return next((each for each in given if each[1] is not None), None)
 
     @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+    @property
     def returns_top_p_sets(self) -> bool:
         is_truncated = (self.top_k, self.top_p, self.min_p) != (-1, 1, 0) or not self.temperature
         return is_truncated and bool(self.custom_params.get(TOP_P_SETS))

@@ -79,23 +79,20 @@ class Speculator:
         return bool(self._size) or self._is_verifying
 
     def launch(self, batch: Batch, scheduler: Scheduler, settle: Callable[[], None]) -> Step:
-        runner, self._is_verifying = self._replica.runner, False
+        runner = self._replica.runner
         assert isinstance(runner, Runner)
         self._note_time(batch)
-        if not (self._size and isinstance(batch, DecodeBatch)):
-            return runner.launch(batch, settle)
-        drafts, room = [], self._max_rows - len(batch.samplers)
-        proposed = self._propose(batch.samplers, scheduler, self._size)
-        for request in batch.samplers:
-            wanted = request.max_len - len(request.tokens)
-            draft = proposed.get(request, Draft()).cut(min(room, wanted - 1))
-            drafts.append(draft.cut(scheduler.reserve(request, len(draft.tokens))))
-            room -= len(drafts[-1].tokens)
-        if not any(each.tokens for each in drafts):
-            return runner.launch(batch, settle)
-        self._is_verifying = True
-        batch.page_table = scheduler.pages_of(batch.samplers)
-        return runner.verify(batch, drafts, partial(_keep, scheduler, runner, batch, drafts))
+        if self._size and isinstance(batch, DecodeBatch):
+            drafts = self._draft(batch.samplers, scheduler)
+            if any(each.tokens for each in drafts):
+                self._is_verifying, batch.page_table = True, scheduler.pages_of(batch.samplers)
+                return runner.verify(
+                    batch, drafts, partial(_keep, scheduler, runner, batch, drafts)
+                )
+        if self._is_verifying:
+            runner.sampler.restore_last_tokens(scheduler.running.values())
+            self._is_verifying = False
+        return runner.launch(batch, settle)
 
     def measure(self, batch: Batch | None, scheduler: Scheduler) -> None:
         """While `batch` is in flight, and all before it has been collected."""
@@ -116,6 +113,17 @@ class Speculator:
             ]
         self._num_steps += 1
 
+    def _draft(self, requests: list[Request], scheduler: Scheduler) -> list[Draft]:
+        """Cut to what each request may still add, and to the rows and slots that are left."""
+        drafts, room = [], self._max_rows - len(requests)
+        proposed = self._propose(requests, scheduler, self._size)
+        for request in requests:
+            wanted = request.max_len - len(request.tokens)
+            draft = proposed.get(request, Draft()).cut(min(room, wanted - 1))
+            drafts.append(draft.cut(scheduler.reserve(request, len(draft.tokens))))
+            room -= len(drafts[-1].tokens)
+        return drafts
+
     def _propose(
         self, requests: list[Request], scheduler: Scheduler, size: int
     ) -> dict[Request, Draft]:
@@ -124,7 +132,7 @@ class Speculator:
         able = [
             each
             for each in requests
-            if not each.is_guided and scheduler.reserve(each, slots) == slots
+            if not each.is_guided and (not slots or scheduler.reserve(each, slots) == slots)
         ]
         if not able:
             return {}
@@ -157,14 +165,17 @@ def _keep(
     runner: Runner,
     batch: DecodeBatch,
     drafts: list[Draft],
-    paths: dict[Request, list[int]],
+    paths: list[list[int]],
 ) -> None:
     """Count the accepted nodes as computed, once their KV lies where a sequence has it."""
     moves = []
-    for row, (request, draft) in enumerate(zip(batch.samplers, drafts, strict=True)):
-        path, root = paths[request], int(batch.kv_lens[row]) - 1
-        moves += [(row, root + node, root + at) for at, node in enumerate(path, 1) if node != at]
-        scheduler.advance(request, len(path))
+    for row, (request, draft, path) in enumerate(zip(batch.samplers, drafts, paths, strict=True)):
+        if path:
+            root = int(batch.kv_lens[row]) - 1
+            moves += [
+                (row, root + node, root + at) for at, node in enumerate(path, 1) if node != at
+            ]
+            scheduler.advance(request, len(path))
         if draft.tokens:
             request.draft_counts = request.draft_counts.plus(len(draft.tokens), len(path))
     if moves:

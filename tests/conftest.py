@@ -51,6 +51,16 @@ def device(request):
 
 
 @pytest.fixture
+def sums_in_order(monkeypatch):
+    """For Triton's interpreter. Unlike a GPU, BLAS sums the cells of a tile in different orders."""
+
+    def matmul(a, b, dtype=None):
+        return (a[:, :, None].astype(dtype) * b).cumsum(1)[:, -1]
+
+    monkeypatch.setattr("numpy.matmul", matmul)
+
+
+@pytest.fixture
 def start_on_cpu():
     """Starts small engines, and shuts them down after the test."""
     engines = []

@@ -122,10 +122,8 @@ def test_an_adapter_has_one_result(start, tiny):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
-def test_our_kernels_give_one_result_in_the_interpreter(start_on_cpu, tinies, monkeypatch):
+def test_our_kernels_give_one_result_in_the_interpreter(start_on_cpu, tinies, sums_in_order):
     pytest.importorskip("triton")
-    # Unlike a GPU's matrix instruction, BLAS sums the cells of a tile in different orders.
-    monkeypatch.setattr("numpy.matmul", lambda a, b, **_: (a[:, :, None] * b).cumsum(1)[:, -1])
     tiny = tinies("mixtral", num_hidden_layers=1, num_key_value_heads=1, num_local_experts=2)
     arguments = EXACT | {"attention_backend": "triton"}
     engines = [start_on_cpu(tiny, **arguments, chunked_prefill_size=n) for n in (99, 30)]

@@ -140,17 +140,17 @@ EVERY_KIND = [
 
 
 @pytest.mark.parametrize(
-    ("family", "branches", "arguments"),
+    ("family", "branches", "has_penalties", "arguments"),
     [
-        ("llama", False, {"enable_lora": True}),
-        ("llama", True, {"max_total_tokens": 400, "chunked_prefill_size": 25}),
-        ("qwen2", True, {"speculative_num_draft_tokens": 64, "max_running_requests": 2}),
-        ("mixtral", True, {"enable_return_routed_experts": True}),
-        ("gpt2", False, {}),
+        ("llama", False, True, {"enable_lora": True}),
+        ("llama", True, True, {"max_total_tokens": 400, "chunked_prefill_size": 25}),
+        ("qwen2", True, True, {"speculative_num_draft_tokens": 64, "max_running_requests": 2}),
+        ("mixtral", True, False, {"enable_return_routed_experts": True}),
+        ("gpt2", False, False, {}),
     ],
 )
 def test_any_draft_leaves_every_reply_as_it_was(
-    start, tinies, tmp_path, family, branches, arguments
+    start, tinies, tmp_path, family, branches, has_penalties, arguments
 ):
     tiny, count = tinies(family), len(EVERY_KIND)
     drafter = eagle(str(Head(tiny.model).save(tmp_path)), **TREE) if branches else NGRAM
@@ -161,7 +161,8 @@ def test_any_draft_leaves_every_reply_as_it_was(
     call = {
         "input_ids": (PROMPTS * 3)[:count],
         "sampling_params": [
-            {"max_new_tokens": 80, "sampling_seed": seed} | each
+            {"max_new_tokens": 80, "sampling_seed": seed}
+            | {k: v for k, v in each.items() if has_penalties or "penalty" not in k}
             for seed, each in enumerate(EVERY_KIND)
         ],
         "custom_logit_processor": [None] * (count - 1) + [a_processor],

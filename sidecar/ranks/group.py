@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from sidecar.environment import variable_set_to
 from sidecar.errors import EngineStateError
+from sidecar.nccl import join_nccl
 from sidecar.ranks.links import SHUT_DOWN, Links
 from sidecar.ranks.sockets import listen
 
@@ -143,11 +143,7 @@ class Group(Ranks):
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=links.host)]
             options._timeout = timeout
             return dist.ProcessGroupGloo(store, self.rank, self.size, options)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        # This leaves out torch's watchdog, which ends the process. The links keep the time.
-        with variable_set_to("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            return dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+        return join_nccl(store, self.rank, self.size, timeout)
 
     def _end(self) -> None:
         """It ends the collectives in which our stream waits, or with gloo, other ranks."""

@@ -34,8 +34,8 @@ class _Block(NamedTuple):
 
 
 class OutputAlternatives(NamedTuple):
-    requests: list[Request]
-    block: _Block  # one row for each request
+    rows: list[int]  # of the step
+    block: _Block
 
 
 class PromptScores(NamedTuple):
@@ -55,7 +55,7 @@ def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> Iterator[Out
             requests = [samplers[row] for row in rows]
             scaled = logits[to_device(np.array(rows), logits.device)].float()
             scaled /= temperatures(requests, logits.device)
-            yield OutputAlternatives(requests, _alternatives(scaled.log_softmax(1), options))
+            yield OutputAlternatives(rows, _alternatives(scaled.log_softmax(1), options))
 
 
 def temperatures(requests: list[Request], device: torch.device) -> torch.Tensor:
@@ -76,18 +76,18 @@ def score_prompts(
         states = hidden[span.first_token :][: len(span.targets)]
         targets = to_device(np.array(span.targets), hidden.device)
         for rows, ids in zip(states.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
-            logits, temperature, scores = head(rows), options.prompt_temperature, None
+            logits, temperature, block = head(rows), options.prompt_temperature, None
             if exact_score:
                 scales = logits.new_full([len(ids)], temperature, dtype=torch.float32)
                 scores = exact_score(logits, scales, ids)
-            if temperature != 1:
-                logits = logits.float().div_(temperature)
-            logprobs = logits.log_softmax(1, dtype=torch.float32)
-            yield PromptScores(
-                span.requests,
-                to_host(logprobs.gather(1, ids[:, None])[:, 0] if scores is None else scores),
-                _alternatives(logprobs, options) if options.wants_alternatives else None,
-            )
+            if options.wants_alternatives or not exact_score:
+                if temperature != 1:
+                    logits = logits.float().div_(temperature)
+                logprobs = logits.log_softmax(1, dtype=torch.float32)
+                block = _alternatives(logprobs, options) if options.wants_alternatives else None
+            if not exact_score:
+                scores = logprobs.gather(1, ids[:, None])[:, 0]
+            yield PromptScores(span.requests, to_host(scores), block)
 
 
 def _alternatives(logprobs: torch.Tensor, options: LogprobOptions) -> _Block:

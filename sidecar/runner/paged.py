@@ -40,6 +40,10 @@ class PagedDecoder:
             kv_region.empty(min(per_slab, spec.num_layers - first), *shape, dtype=dtype)
             for first in range(0, spec.num_layers, per_slab)
         ]
+        # torch cannot index 8-bit floats.
+        self._cells = [
+            each.view(torch.int16) if each.itemsize == 1 else each for each in self.slabs
+        ]
         layers = [kv for slab in self.slabs for kv in slab]
         scales = [None] * len(layers) if loaded.kv_scales is None else loaded.kv_scales.unbind()
         self._caches = [spec.cache(i, kv)._replace(scales=scales[i]) for i, kv in enumerate(layers)]
@@ -110,8 +114,7 @@ class PagedDecoder:
         if batch.page_copies:
             copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
             for sources, targets in copies.split(self._pages_per_copy, dim=1):
-                for slab in self.slabs:
-                    cells = slab.view(torch.int16) if slab.itemsize == 1 else slab
+                for cells in self._cells:
                     cells.index_copy_(2, targets, cells.index_select(2, sources))
                 for table in self._tables:
                     table[targets] = table[sources]
@@ -119,8 +122,7 @@ class PagedDecoder:
     def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
         places = np.stack([*np.divmod(sources, PAGE_SIZE), *np.divmod(targets, PAGE_SIZE)])
         old_page, old, new_page, new = to_device(places.astype(np.int64), self._device)
-        for slab in self.slabs:
-            cells = slab.view(torch.int16) if slab.itemsize == 1 else slab
+        for cells in self._cells:
             cells[:, :, new_page, :, new] = cells[:, :, old_page, :, old]
         for table in self._tables:
             table[new_page, new] = table[old_page, old]

@@ -19,7 +19,7 @@ from sidecar.runner.setup import Setup
 from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
-from sidecar.runner.verifier import VerifyingStep, walk
+from sidecar.runner.verifier import VerifyingStep, draw_at_once, draw_by_depth
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
 from sidecar.scheduler.drafts import Draft, describe_ancestry, with_drafts
 from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
@@ -36,7 +36,7 @@ class Runner:
         drafts = setup.speculation
         self.sampler = Sampler(seats, setup.max_rows if drafts else 0, vocab_size, kv_region)
         self._logits = graph_region.empty(setup.max_rows, vocab_size, dtype=setup.dtype)
-        self._samples = graph_region.empty(seats, 2, dtype=torch.float32)
+        self._samples = graph_region.empty(setup.max_rows, 2, dtype=torch.float32)
         self._graphs = None
         if (rows := setup.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = setup.chunk_tokens if setup.backend == "triton" else 0
@@ -93,22 +93,28 @@ class Runner:
         self,
         batch: DecodeBatch,
         drafts: list[Draft],
-        keep: Callable[[dict[Request, list[int]]], None],
+        keep: Callable[[list[list[int]]], None],
     ) -> Step:
-        """A decode step with a draft for each row. No other step may be in flight."""
+        """A decode step with a draft for each row. No other step may be in flight.
+
+        It neither needs the seats' last tokens nor leaves them right.
+        """
         widened = with_drafts(batch, drafts, self.sampler.first_draft_seat)
-        self.sampler.seat_drafts(token for each in drafts for token in (0, *each.tokens))
+        pairs = [*zip(batch.samplers, drafts, strict=True)]
+        tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
+        self.sampler.seat_drafts(tokens)
         self.decoder.announce(widened)
-        self._launch_decode(widened)
+        positions = self._launch_decode(widened)["positions"]
 
         def draw(requests: list[Request], *rows: torch.Tensor) -> tuple[Draws, torch.Tensor]:
             logits, seats, positions = rows
             return self._draw(requests, logits, seats, positions, lambda: None), self._samples[:, 0]
 
-        levels = walk(batch, drafts, self._logits, self.sampler.spare_seat, draw)
-        return VerifyingStep(
-            self._device, dict(zip(batch.samplers, drafts, strict=True)), levels, keep
-        )
+        if any(each.tokens and request.params.has_penalties for request, each in pairs):
+            rounds = draw_by_depth(batch, drafts, self._logits, self.sampler.spare_seat, draw)
+        else:
+            rounds = draw_at_once(widened, drafts, self._logits, positions, draw)
+        return VerifyingStep(self._device, drafts, rounds, keep)
 
     @torch.inference_mode()
     def move_tokens(self, sources: np.ndarray, targets: np.ndarray) -> None:

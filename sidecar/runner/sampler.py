@@ -1,7 +1,7 @@
 """Puts each request's sampling state on the device, where the kernel keeps it current."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
@@ -42,8 +42,15 @@ class Sampler:
 
     def seat_drafts(self, tokens: Iterable[int]) -> None:
         """One for each row of a step."""
-        ids = self._ints(tokens)
-        self.state.last_tokens[self.first_draft_seat :][: len(ids)] = ids
+        ids = torch.from_numpy(np.fromiter(tokens, np.int32))
+        ids = ids.pin_memory() if self._device.type == "cuda" else ids
+        self.state.last_tokens[self.first_draft_seat :][: len(ids)].copy_(ids, non_blocking=True)
+
+    @torch.inference_mode()
+    def restore_last_tokens(self, requests: Collection[Request]) -> None:
+        """No step may be in flight."""
+        tokens = self._ints(request.tokens[-1] for request in requests).int()
+        self.state.last_tokens[self._ints(request.seat for request in requests)] = tokens
 
     def seat(self, requests: list[Request]) -> None:
         """Start from each request's tokens so far, which after a preemption include its output."""
@@ -87,16 +94,17 @@ class Sampler:
 
 def _settings(request: Request) -> Settings:
     params = request.params
-    penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
     bans_stops = params.min_new_tokens and params.stop_token_ids
     return Settings(
         params.temperature,
         max(params.top_k, 0),
         params.top_p,
         params.min_p,
-        *penalties,
+        params.repetition_penalty,
+        params.frequency_penalty,
+        params.presence_penalty,
         min_position=min(request.prompt_len - 1 + params.min_new_tokens, request.max_len),
         is_adjusted=bool(
-            penalties != (1, 0, 0) or params.logit_bias or bans_stops or request.matcher
+            params.has_penalties or params.logit_bias or bans_stops or request.matcher
         ),
     )

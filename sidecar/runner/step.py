@@ -1,7 +1,7 @@
 """A launched batch, and how its results reach its requests."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from sidecar.errors import RequestError
 from sidecar.messages import FinishReason
 from sidecar.runner.logprobs import OutputAlternatives, PromptScores
-from sidecar.runner.top_p_sets import TopPSets
+from sidecar.runner.top_p_sets import TopPSets, keep_top_p_set
 from sidecar.scheduler.request import Request
 
 Outcomes = Iterator[tuple[Request, FinishReason | None]]
@@ -49,23 +49,27 @@ class ScoringStep(Step):
 
 
 class Draws(NamedTuple):
-    requests: list[Request]
-    samples: torch.Tensor  # for each request, a token and its logprob
+    requests: list[Request]  # each row's
+    samples: torch.Tensor  # for each row, a token and its logprob
     alternatives: list[OutputAlternatives]
     top_p_sets: TopPSets | None
 
-    def deliver(self, weight_version: str, void: Container[Request] = ()) -> Outcomes:
-        """The requests in `void` drew after a token that they did not sample, and get nothing."""
-        for requests, block in self.alternatives:
-            for request, row in zip(requests, block.read(), strict=True):
-                if request not in void:
-                    request.alternatives.append(row)
+    def deliver(self, weight_version: str, is_kept: Sequence[bool] | None = None) -> Outcomes:
+        """A row that is not kept drew after a token that its request did not sample."""
         samples = self.samples.tolist()
-        if self.top_p_sets:
-            self.top_p_sets.deliver(self.requests, samples, void)
-        for request, (token, logprob) in zip(self.requests, samples, strict=True):
-            if request.finish_reason or request in void:
-                continue  # it met a stop token while this step was already on its way
+        alternatives = {
+            row: each
+            for rows, block in self.alternatives
+            for row, each in zip(rows, block.read(), strict=True)
+        }
+        sets = self.top_p_sets.read(samples) if self.top_p_sets else {}
+        for row, (request, (token, logprob)) in enumerate(zip(self.requests, samples, strict=True)):
+            if request.finish_reason or (is_kept and not is_kept[row]):
+                continue  # or it met a stop token while this row was already on its way
+            if row in alternatives:
+                request.alternatives.append(alternatives[row])
+            if row in sets:
+                keep_top_p_set(request, sets[row])
             if not math.isfinite(logprob):
                 yield request, _fail_as_not_finite(request)
             elif reason := request.append(int(token), logprob, weight_version):

@@ -1,6 +1,5 @@
 """The tokens that each draw chose among, and its logprob among them alone."""
 
-from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +21,8 @@ class TopPSets(NamedTuple):
     words: torch.Tensor
     log_shares: torch.Tensor
 
-    def deliver(
-        self, requests: list[Request], samples: list[list[float]], void: Container[Request]
-    ) -> None:
-        """Give each request its set, and renormalise the logprob in `samples`."""
+    def read(self, samples: list[list[float]]) -> dict[int, bytes]:
+        """Each row's set. This renormalises its logprob in `samples`."""
         words = self.words.numpy()
         tokens, logprobs = np.array([samples[row] for row in self.rows]).T
         cells, shifts = np.divmod(tokens.astype(np.int64), 32)
@@ -35,15 +32,17 @@ class TopPSets(NamedTuple):
         words[places] |= bits
         with np.errstate(invalid="ignore"):
             logprobs = np.minimum(logprobs - np.logaddexp(self.log_shares.numpy(), outside), 0)
-        for row, logprob, ids in zip(self.rows, logprobs.tolist(), _ids(words), strict=True):
-            samples[row][1], request = logprob, requests[row]
-            if request in void:
-                continue
-            request.top_p_sets.append(ids)
-            request.top_p_bytes += len(ids)
-            if request.top_p_bytes > 4 * MAX_IDS_PER_SAMPLE:
-                problem = f"the top-p sets of {request.rid!r} hold over {MAX_IDS_PER_SAMPLE} ids"
-                request.sink(RequestError(f"{problem}; lower top_p, or set top_k"))
+        for row, logprob in zip(self.rows, logprobs.tolist(), strict=True):
+            samples[row][1] = logprob
+        return dict(zip(self.rows, _ids(words), strict=True))
+
+
+def keep_top_p_set(request: Request, ids: bytes) -> None:
+    request.top_p_sets.append(ids)
+    request.top_p_bytes += len(ids)
+    if request.top_p_bytes > 4 * MAX_IDS_PER_SAMPLE:
+        problem = f"the top-p sets of {request.rid!r} hold over {MAX_IDS_PER_SAMPLE} ids"
+        request.sink(RequestError(f"{problem}; lower top_p, or set top_k"))
 
 
 def find_top_p_sets(

@@ -6,14 +6,15 @@ node holds that token, its logits give the next one. So a draft decides only how
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from sidecar.runner.step import Draws, Outcomes, Step
-from sidecar.runner.transfer import upload
+from sidecar.runner.transfer import to_device, upload
 from sidecar.scheduler.batch import DecodeBatch
-from sidecar.scheduler.drafts import Draft
+from sidecar.scheduler.drafts import ROOT, Draft
 from sidecar.scheduler.request import Request
 
 _NOWHERE, _NO_PARENT = -1, -2
@@ -24,12 +25,32 @@ Draw = Callable[
 ]
 
 
-def walk(
+class Rounds(NamedTuple):
+    draws: list[Draws]
+    rows: list[Sequence[int]]  # for each draft: the row that draws after each node, over all rounds
+
+
+def draw_at_once(
+    widened: DecodeBatch,
+    drafts: Sequence[Draft],
+    logits: torch.Tensor,
+    positions: torch.Tensor,
+    draw: Draw,
+) -> Rounds:
+    """One round for all nodes. Without penalties, no draw depends on the draws before it."""
+    seats = to_device(np.array([each.seat for each in widened.owners], np.int32), logits.device)
+    draws, _ = draw(widened.owners, logits[: len(seats)], seats, positions)
+    ends = np.cumsum([1 + len(each.tokens) for each in drafts]).tolist()
+    return Rounds([draws], [*map(range, [0, *ends], ends)])
+
+
+def draw_by_depth(
     batch: DecodeBatch, drafts: Sequence[Draft], logits: torch.Tensor, spare_seat: int, draw: Draw
-) -> list[Draws]:
-    """The draws at each depth, without waiting for the device. `batch` is that of the roots."""
+) -> Rounds:
+    """A round for each depth, without waiting for the device. `batch` is that of the roots."""
     sizes = np.array([1 + len(each.tokens) for each in drafts])
-    depths = np.array([max(map(int.bit_count, each.lineages())) for each in drafts])
+    node_depths = [[bits.bit_count() - 1 for bits in each.lineages()] for each in drafts]
+    depths = np.array([*map(max, node_depths)])
     order = np.argsort(-depths, kind="stable")  # so those that go on are always the first
     edges = np.full((2, len(drafts), sizes.max()), _NO_PARENT)
     for row, index in enumerate(order.tolist()):
@@ -42,10 +63,11 @@ def walk(
     }
     (tokens, parents), rows, seats, positions = upload(arrays, logits.device).values()
     requests, roots, nodes = [batch.samplers[index] for index in order], rows, 0 * rows
-    levels: list[Draws] = []
-    for depth in range(1, depths.max() + 1):
+    rounds, firsts = [], [0]
+    for depth in range(depths.max() + 1):
         draws, sampled = draw(requests, logits.index_select(0, rows), seats, positions)
-        levels.append(draws)
+        rounds.append(draws)
+        firsts.append(firsts[-1] + len(requests))
         if count := int((depths > depth).sum()):
             is_child = (parents[:count] == nodes[:count, None]) & (
                 tokens[:count] == sampled[:count, None]
@@ -54,27 +76,29 @@ def walk(
             # One that has left its draft draws on the spare seat, so its own state stays as it is.
             seats = torch.where(is_found, seats[:count], spare_seat)
             nodes = torch.where(is_found, child, _NOWHERE)
-            requests, rows, positions = (
-                requests[:count],
-                roots[:count] + child,
-                positions[:count] + 1,
-            )
-    return levels
+            requests, rows = requests[:count], roots[:count] + child
+            positions = positions[:count] + 1
+    ranked = zip(order.argsort().tolist(), node_depths, strict=True)
+    return Rounds(rounds, [[firsts[depth] + rank for depth in each] for rank, each in ranked])
 
 
 @dataclass
 class VerifyingStep(Step):
-    drafts: dict[Request, Draft]
-    levels: list[Draws]
-    keep: Callable[[dict[Request, list[int]]], None]  # takes the nodes that each one accepted
+    drafts: Sequence[Draft]
+    rounds: Rounds
+    keep: Callable[[list[list[int]]], None]  # takes the nodes that each draft had accepted
 
     def _deliver(self, weight_version: str) -> Outcomes:
-        sampled: dict[Request, list[int]] = {request: [] for request in self.drafts}
-        for draws in self.levels:
-            for request, token in zip(draws.requests, draws.samples[:, 0].tolist(), strict=True):
-                sampled[request].append(int(token))
-        paths = {request: draft.path(sampled[request]) for request, draft in self.drafts.items()}
+        tokens = [int(token) for each in self.rounds.draws for token in each.samples[:, 0].tolist()]
+        paths, is_kept = [], [False] * len(tokens)
+        for draft, rows in zip(self.drafts, self.rounds.rows, strict=True):
+            path = [ROOT]
+            while (node := draft.child(path[-1], tokens[rows[path[-1]]])) is not None:
+                path.append(node)
+            for node in path:
+                is_kept[rows[node]] = True
+            paths.append(path[1:])
         self.keep(paths)
-        for depth, draws in enumerate(self.levels):
-            void = {request for request in draws.requests if len(paths[request]) < depth}
-            yield from draws.deliver(weight_version, void)
+        for draws in self.rounds.draws:
+            yield from draws.deliver(weight_version, is_kept[: len(draws.requests)])
+            del is_kept[: len(draws.requests)]

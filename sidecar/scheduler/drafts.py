@@ -24,7 +24,13 @@ class Draft(NamedTuple):
     def chain(cls, tokens: Sequence[int]) -> "Draft":
         return cls(tokens, range(len(tokens)))
 
+    @property
+    def has_branches(self) -> bool:
+        return [*self.parents] != [*range(len(self.parents))]
+
     def cut(self, size: int) -> "Draft":
+        if size >= len(self.tokens):
+            return self
         return Draft(self.tokens[:size], self.parents[:size])
 
     def lineages(self) -> list[int]:
@@ -51,14 +57,13 @@ class Draft(NamedTuple):
 def with_drafts(batch: DecodeBatch, drafts: Sequence[Draft], first_seat: int) -> DecodeBatch:
     """`batch`, whose pages have room, with each draft's nodes in rows after their root.
 
-    A row's input is its seat's last token, so the nodes get the seats from `first_seat` on.
+    A row's input is its seat's last token, so the rows get the seats from `first_seat` on.
     """
     sizes = np.array([1 + len(each.tokens) for each in drafts])
     roots = np.arange(len(sizes)).repeat(sizes)
     nodes = np.arange(len(roots)) - (sizes.cumsum() - sizes)[roots]
-    seats = np.where(nodes == ROOT, batch.seats[roots], first_seat + np.arange(len(roots)))
-    ancestry = None
-    if any(parent != node for each in drafts for node, parent in enumerate(each.parents)):
+    seats, ancestry = first_seat + np.arange(len(roots)), None
+    if any(each.has_branches for each in drafts):
         lineages = [bits for each in drafts for bits in each.lineages()]
         ancestry = describe_ancestry(batch.kv_lens[roots] - 1, lineages)
     return DecodeBatch(

@@ -9,8 +9,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from sidecar.environment import variable_set_to
 from sidecar.errors import WeightUpdateError
+from sidecar.nccl import join_nccl
 from sidecar.weights.bucket import parse_dtype, reinterpret
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86_400)]
@@ -102,11 +102,7 @@ class PeerGroup:
         place = (store, options.rank_offset, options.world_size)
         if options.backend == "gloo":
             return dist.ProcessGroupGloo(*place, timeout=self._timeout)
-        settings = dist.ProcessGroupNCCL.Options()
-        settings._timeout = self._timeout
-        # This leaves out torch's watchdog, which ends the process when a peer is late or lost.
-        with variable_set_to("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            return dist.ProcessGroupNCCL(*place, settings)
+        return join_nccl(*place, self._timeout)
 
     def receive(self, num_bytes: int) -> torch.Tensor:
         """All bits set is NaN, so a message shorter than announced fails the update's check."""

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -89,6 +91,33 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
     )  # fmt: skip
     assert_equals_twin(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
     assert not out[14:].any()
+
+
+@SHAPES
+def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
+    target, sums_in_order, heads, kv_heads, dim, options
+):
+    kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
+    kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
+    q, width = target.randn(6, heads, dim), table.shape[1]
+    tiling_for = partial(attention_plan.fixed_tiling, heads // kv_heads, dim, q.itemsize)
+
+    def decode(shared, tiling):
+        plan = attention_plan.plan_fixed_decode(kv_lens, sizes, shared, width, tiling, 8)
+        first, rest = map(target.ints, plan)
+        return attention.fixed_attention(
+            q, kv, table, target.ints(kv_lens - 1), rest, tiling, first
+        )
+
+    out = decode(shared, tiling_for(512))
+    assert_equals_twin(target, out, q, kv, table, np.ones(6, int), kv_lens)
+    assert torch.equal(out, decode(0 * shared, tiling_for(1)))
+    # Row 3 amid a chunk, whose later tokens make its last block longer.
+    kv.kv[:, int(table[3, 12]), :, 8:] = kv.kv[:, int(table[3, 0]), :, 8:]
+    chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tiling_for(None)
+    items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
+    places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
+    assert torch.equal(attention.fixed_attention(chunk, kv, *places, tiling)[10], out[3])
 
 
 def test_twin_equals_the_float64_formula():

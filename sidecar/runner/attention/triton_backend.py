@@ -1,5 +1,6 @@
 """Our own kernels. Decode reads a shared prompt once for its whole group."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.transfer import Inputs
-from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
+from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 
 
 class TritonAttention:
@@ -33,7 +34,7 @@ class TritonAttention:
         )
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
-        return _plan_prefill(batch, self._prefill_tiling, graph_tokens)
+        return _plan_prefill(batch, self._prefill_tiling, graph_tokens, attention.prefill_attention)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         rows, width = batch.page_table.shape
@@ -54,32 +55,42 @@ class TritonAttention:
 
 
 class FixedAttention:
-    """Decode is a prefill of one token. Each query runs through all of its keys in one program."""
+    """Prefill and decode run one kernel, in which a query meets its keys in the same blocks."""
 
     def __init__(self, spec: DecoderShape, dtype: torch.dtype) -> None:
         group = spec.num_heads // spec.num_kv_heads
-        self._tiling = attention_plan.fixed_tiling(group, spec.head_dim, dtype.itemsize)
+        self._tiling = partial(attention_plan.fixed_tiling, group, spec.head_dim, dtype.itemsize)
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
-        return _plan_prefill(batch, self._tiling, graph_tokens)
+        return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.fixed_attention)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
-        return _plan_unsplit(batch, self._tiling, graph_rows)
+        rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
+        shared_items, items = attention_plan.plan_fixed_decode(
+            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, self._tiling(rows), rows
+        )
+        arrays = {"items": items, "shared_items": shared_items, "page_table": batch.page_table}
+        return Plan(arrays, self._decode)
+
+    def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        places = inputs["page_table"], inputs["positions"], inputs["items"]
+        shared_items = inputs["shared_items"] if len(q) > 1 else None
+        return attention.fixed_attention(q, cache, *places, self._tiling(len(q)), shared_items)
 
 
-def _plan_prefill(batch: PrefillBatch, tiling: Tiling, graph_tokens: int | None) -> Plan:
-    num_items = graph_tokens and graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS
-    return _plan_unsplit(batch, tiling, num_items)
-
-
-def _plan_unsplit(batch: Batch, tiling: Tiling, num_items: int | None) -> Plan:
+def _plan_prefill(
+    batch: PrefillBatch,
+    tiling: Tiling,
+    graph_tokens: int | None,
+    kernel: Callable[..., torch.Tensor],
+) -> Plan:
     width = batch.page_table.shape[1]
     items = attention_plan.plan_prefill(batch.query_lens, batch.kv_lens, width, tiling)
-    if num_items:
+    if graph_tokens:
+        num_items = graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS
         items = np.pad(items, ((0, num_items - len(items)), (0, 0)))
 
     def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        places = inputs["page_table"], inputs["positions"], inputs["items"]
-        return attention.prefill_attention(q, cache, *places, tiling)
+        return kernel(q, cache, inputs["page_table"], inputs["positions"], inputs["items"], tiling)
 
     return Plan({"items": items, "page_table": batch.page_table}, attend)
