@@ -1,29 +1,32 @@
 """What a verifying step costs, by rows and drafted tokens, in times a plain decode step.
 
-Every row gets a full draft that is never right, so each step makes one token a row. The time is the
-caller's, and so includes the host's work between steps.
+The n-gram drafter does its work, but every row then gets a full draft that is never right, so each
+step makes one token a row. The time is the caller's, and includes the host's work between steps.
 """
 
 import argparse
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import sidecar
 from sidecar.scheduler.drafts import Draft
+from sidecar.scheduler.ngrams import NgramDrafter
 
 PROMPT_TOKENS, SHORT, LONG, BANNED = 512, 16, 80, 0
 
 
 def seconds_a_step(engine: sidecar.Engine, rows: int, num_drafted: int) -> float:
-    def propose(requests: Sequence[Any], *_: Any) -> list[Draft]:
+    def propose(drafter: NgramDrafter, requests: Sequence[Any], *rest: Any) -> list[Draft]:
+        NgramDrafter.propose(drafter, requests, *rest)
         return [Draft.chain([BANNED] * num_drafted)] * len(requests)
 
     def set_drafts(core: Any) -> None:
         speculator = core._speculator
-        speculator.drafter.propose = propose
+        speculator.drafter.propose = partial(propose, speculator.drafter)
         speculator._settings = speculator._settings._replace(max_nodes=num_drafted)
 
     def run(length: int) -> float:
@@ -43,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="Qwen/Qwen3-1.7B", help="only its config is read")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 16, 64])
-    parser.add_argument("--drafted", type=int, nargs="+", default=[1, 2, 3, 5, 7])
+    parser.add_argument("--drafted", type=int, nargs="+", default=[1, 3, 7])
     flags = parser.parse_args()
     with sidecar.Engine(
         flags.model, load_format="dummy", skip_tokenizer_init=True, context_length=1024,

@@ -42,10 +42,16 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
-def fixed_tiling(group: int, dim: int, itemsize: int, rows: int | None) -> Tiling:
-    """For prefill and decode alike, so that a query meets its keys in the same blocks in both."""
-    lanes, is_small = max(16, _next_power_of_2(group)), dim <= 128 and itemsize == 2
-    return Tiling(group, lanes, lanes, keys=64 if is_small else 32, warps=4, stages=1 + is_small)
+def fixed_tiling(group: int, dim: int, itemsize: int, few_rows: int, rows: int | None) -> Tiling:
+    """For prefill, which has no `rows`, and for decode. They differ in `stages` alone.
+
+    Up to `few_rows`, each program has a multiprocessor to itself, and fetches far ahead.
+    """
+    lanes = max(16, _next_power_of_2(group))
+    if dim > 128 or itemsize > 2:
+        return Tiling(group, lanes, lanes, keys=32, warps=4, stages=1)
+    stages = 2 if not rows or rows > 4 * few_rows else 3 if rows > few_rows else 5
+    return Tiling(group, lanes, lanes, keys=128, warps=4, stages=stages)
 
 
 def decode_tiling(

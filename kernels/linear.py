@@ -27,6 +27,16 @@ _BAND = 64  # the least that Hopper's matrix instruction takes
 _TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from the L2 cache
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
+# Measured on an H100.
+FIXED_TILINGS = (
+    Tiling(64, 16, 128, 8), Tiling(64, 32, 128, 8), Tiling(64, 64, 128, 6), Tiling(128, 64, 128, 4),
+    Tiling(128, 128, 64, 4, warps=8), Tiling(128, 256, 64, 4, warps=8),
+)  # fmt: skip
+FIXED_GATED_TILINGS = (
+    Tiling(64, 16, 128, 4), Tiling(64, 32, 128, 4), Tiling(64, 64, 128, 4), Tiling(64, 128, 64, 4),
+    Tiling(128, 128, 64, 4, warps=8),
+)  # fmt: skip
+
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _product(
@@ -59,7 +69,7 @@ def _product(
 def project(x: torch.Tensor, matrix: Matrix, is_fixed: bool = False) -> torch.Tensor:
     """The product as `[part, token, output]`. The kernel that reads it sums the parts.
 
-    With `is_fixed`, it has one tiling for any number of tokens.
+    With `is_fixed`, a token's bits do not depend on the other tokens, or on their number.
     """
     return _multiply(x, matrix, "", is_fixed)
 
@@ -95,7 +105,21 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
 
 
 def fixed_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
-    return plain_tiling(x, matrix, FIXED_TOKENS, is_gated)
+    """Each sum runs through all its inputs in order, in one program.
+
+    Hopper does that in steps of 16 whatever the tile, so there the tile may follow the work.
+    """
+    chip = _hopper_multiprocessors(x)
+    if matrix.scheme or not chip:
+        return plain_tiling(x, matrix, FIXED_TOKENS, is_gated)
+
+    def cost(tiling: Tiling) -> int:
+        """The waves of programs, times the rows that each one loads."""
+        bands = triton.cdiv(matrix.outputs >> is_gated, tiling.band)
+        waves = triton.cdiv(bands * triton.cdiv(len(x), tiling.tokens), chip)
+        return waves * ((tiling.band << is_gated) + tiling.tokens)
+
+    return min(FIXED_GATED_TILINGS if is_gated else FIXED_TILINGS, key=cost)
 
 
 def _are_few(x: torch.Tensor) -> bool:

@@ -36,8 +36,9 @@ def among_others(engine, rng, prompt, params, most, **named):
     return engine.generate(None, all_params, prompts, return_logprob=True, **named)[place]
 
 
-def assert_one_result(engines, judge, count, length=24, most=6, gap=1e-4, **named):
-    rng, prompt, params = random.Random(0), random_prompt(43), PARAMS | {"max_new_tokens": length}
+def assert_one_result(engines, judge, count, length=24, most=6, gap=1e-4, given=43, **named):
+    rng, prompt = random.Random(0), random_prompt(given)
+    params = PARAMS | {"max_new_tokens": length}
     first = engines[0].generate(None, params, prompt, return_logprob=True, **named)
     assert judge.gaps(first, 0.8).mean() < gap
     replies = [
@@ -140,10 +141,10 @@ def test_200_arrangements_in_bf16(start_on_cpu, tinies, family):
     variants = [
         {"max_total_tokens": 32768},
         {"chunked_prefill_size": 29, "disable_cuda_graph": True},
-        {"max_total_tokens": 1200, "cuda_graph_max_bs": 8},
+        {"max_total_tokens": 1600, "cuda_graph_max_bs": 8},
     ]
     engines = [start_on_cpu(tiny, **arguments | each) for each in variants]
-    replies = assert_one_result(engines, tiny, 200, length=100, most=150, gap=0.02)
+    replies = assert_one_result(engines, tiny, 200, length=100, most=150, gap=0.02, given=243)
     assert any(each["meta_info"]["num_retractions"] for each in replies)
 
 

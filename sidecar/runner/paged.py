@@ -152,7 +152,7 @@ def _make_backend(setup: Setup, spec: DecoderShape, region: Region) -> Attention
         from sidecar.runner.attention.triton_backend import FixedAttention, TritonAttention
 
         if setup.is_deterministic:
-            return FixedAttention(spec, setup.dtype)
+            return FixedAttention(spec, setup.dtype, setup.device)
         return TritonAttention(spec, setup.dtype, setup.precision.kv_dtype, setup.device)
     if setup.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention

@@ -10,6 +10,7 @@ from sidecar.scheduler.request import Request
 
 _SUFFIX_LENGTHS = (5, 2, 1)  # the longest that has been seen decides
 _LONGEST = _SUFFIX_LENGTHS[0]
+_FEW_TOKENS = 4
 _RECALLED_TOKENS = 8192  # of a prompt's finished outputs, the newest
 _ENTRY_TOKENS = 32  # what a kept output costs beside its own tokens
 _MAX_INDEXED_TOKENS = 2**19  # of all prompts that are running, at about 300 bytes each
@@ -55,7 +56,13 @@ class _Group:
             return
         self.num_indexed += end - start
         first = max(start - _LONGEST, 0)
-        text = tokens[first:end].tolist()
+        text = tuple(tokens[first:end])
+        if end - start <= _FEW_TOKENS:
+            for at in range(start - first, len(text)):
+                for length in _SUFFIX_LENGTHS:
+                    if length <= at:
+                        self._next[hash(text[at - length : at])] = text[at]
+            return
         for length in _SUFFIX_LENGTHS:  # this keeps the loop over the tokens out of Python
             at = max(start - first, length)
             suffixes = zip(*[text[place:] for place in range(at - length, at)], strict=False)

@@ -83,7 +83,7 @@ def main():
         ops.rope_and_store(parts.new_zeros(2, 4, 8 * dim), cache, ints, ints, q[0], q, q, 1e-6)
         tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
         attention.prefill_attention(q, cache, ints, ints, ints, tiling)
-        tiling = attention_plan.fixed_tiling(2, dim, dtype.itemsize, 4)
+        tiling = attention_plan.fixed_tiling(2, dim, dtype.itemsize, 16 * is_hopper, 4)
         attention.fixed_attention(q, cache, ints, ints, ints, tiling)
         tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, kv_dtype.itemsize, 2, 132, 4)
         attention.decode_attention(q, cache, ints, ints, ints, ints, tiling, ancestry)

@@ -100,7 +100,8 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
     q, width = target.randn(6, heads, dim), table.shape[1]
-    tiling_for = partial(attention_plan.fixed_tiling, heads // kv_heads, dim, q.itemsize)
+    few_rows = int(q.is_cuda and torch.cuda.get_device_capability()[0] == 9)
+    tiling_for = partial(attention_plan.fixed_tiling, heads // kv_heads, dim, q.itemsize, few_rows)
 
     def decode(shared, tiling):
         plan = attention_plan.plan_fixed_decode(kv_lens, sizes, shared, width, tiling, 8)
@@ -109,7 +110,7 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
             q, kv, table, target.ints(kv_lens - 1), rest, tiling, first
         )
 
-    out = decode(shared, tiling_for(512))
+    out = decode(shared, tiling_for(4))
     assert_equals_twin(target, out, q, kv, table, np.ones(6, int), kv_lens)
     assert torch.equal(out, decode(0 * shared, tiling_for(1)))
     # Row 3 amid a chunk, whose later tokens make its last block longer.

@@ -52,8 +52,8 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
 
 
 def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
-    x, weight = target.randn(70, 96), target.randn(130, 96) / 96**0.5
-    expected, buffer = linear.fixed_linear(x, weight), x.new_zeros(71, 130)
+    x, weight = target.randn(590, 96), target.randn(130, 96) / 96**0.5  # in two sweeps
+    expected, buffer = linear.fixed_linear(x, weight), x.new_zeros(591, 130)
     target.assert_close(expected, x.double() @ weight.double().T)
     written, launch = [], linear._product.run
 
@@ -62,9 +62,27 @@ def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
         return launch(*arguments, **options)
 
     monkeypatch.setattr(linear._product, "run", recording)
-    assert torch.equal(linear.fixed_linear(x, weight, buffer[:70]), expected)
-    assert torch.equal(buffer[:70], expected) and not buffer[70].any()
+    assert torch.equal(linear.fixed_linear(x, weight, buffer[:-1]), expected)
+    assert torch.equal(buffer[:-1], expected) and not buffer[-1].any()
     assert written == [buffer.data_ptr()]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", ["", "gelu"])
+def test_all_fixed_tilings_give_the_same_bits(monkeypatch, dtype, activation):
+    x, weight = torch.randn(2, 1200, 1072, dtype=dtype, device="cuda")
+    if not linear._hopper_multiprocessors(x):
+        pytest.skip("other GPUs have one fixed tiling")
+    matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
+    for tiling in linear.FIXED_GATED_TILINGS if activation else linear.FIXED_TILINGS:
+        monkeypatch.setattr(linear, "fixed_tiling", lambda *_, tiling=tiling: tiling)
+        outs.append(linear.gate(x, matrix, activation, is_fixed=True))
+    exact = x.double() @ matrix.values.double().T + matrix.bias
+    if activation:
+        exact = torch.nn.functional.gelu(exact[:, :600], approximate="tanh") * exact[:, 600:]
+    assert relative_error(outs[0], exact) < 3e-3
+    assert all(torch.equal(each, outs[0]) for each in outs)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -57,25 +57,30 @@ class TritonAttention:
 class FixedAttention:
     """Prefill and decode run one kernel, in which a query meets its keys in the same blocks."""
 
-    def __init__(self, spec: DecoderShape, dtype: torch.dtype) -> None:
-        group = spec.num_heads // spec.num_kv_heads
-        self._tiling = partial(attention_plan.fixed_tiling, group, spec.head_dim, dtype.itemsize)
+    def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
+        shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+        self._few_rows = 0
+        if device.type == "cuda" and (chip := torch.cuda.get_device_properties(device)).major == 9:
+            self._few_rows = chip.multi_processor_count // spec.num_kv_heads
+        self._tiling = partial(attention_plan.fixed_tiling, *shape, self._few_rows)
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
         return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.fixed_attention)
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
+        # Few rows get what they share from the L2 cache, sooner than from one more launch.
+        shares, tiling = rows > max(2 * self._few_rows, 1), self._tiling(rows)
         shared_items, items = attention_plan.plan_fixed_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, self._tiling(rows), rows
+            batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, tiling, rows
         )
-        arrays = {"items": items, "shared_items": shared_items, "page_table": batch.page_table}
-        return Plan(arrays, self._decode)
+        arrays = {"items": items} | ({"shared_items": shared_items} if shares else {})
+        return Plan(arrays | {"page_table": batch.page_table}, self._decode)
 
     def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         places = inputs["page_table"], inputs["positions"], inputs["items"]
-        shared_items = inputs["shared_items"] if len(q) > 1 else None
-        return attention.fixed_attention(q, cache, *places, self._tiling(len(q)), shared_items)
+        tiling, shared_items = self._tiling(len(q)), inputs.get("shared_items")
+        return attention.fixed_attention(q, cache, *places, tiling, shared_items)
 
 
 def _plan_prefill(
