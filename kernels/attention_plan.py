@@ -72,8 +72,6 @@ def decode_tiling(
         keys, warps, stages = 32, 1, 2
     elif kv_itemsize == 1:
         keys, warps, stages, wide = 32, 1, 5, wide if group > 4 else narrow
-    elif group == 4 and rows > 64:
-        keys, warps, stages = 16, 1, 4
     else:
         keys, warps, stages = 64, 4, 2
     # Beside the short items of many rows, a long shared one would end last.

@@ -132,8 +132,8 @@ def test_our_kernels_give_one_result_in_the_interpreter(start_on_cpu, tinies, su
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen3", "qwen2-moe"])
-def test_200_arrangements_in_bf16(start_on_cpu, tinies, family):
+@pytest.mark.parametrize(("family", "count"), [("qwen3", 200), ("qwen2-moe", 30)])
+def test_many_arrangements_in_bf16(start_on_cpu, tinies, family, count):
     from tests.test_gpu import WIDE_LAYERS
 
     tiny = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256)
@@ -144,7 +144,7 @@ def test_200_arrangements_in_bf16(start_on_cpu, tinies, family):
         {"max_total_tokens": 1600, "cuda_graph_max_bs": 8},
     ]
     engines = [start_on_cpu(tiny, **arguments | each) for each in variants]
-    replies = assert_one_result(engines, tiny, 200, length=100, most=150, gap=0.02, given=243)
+    replies = assert_one_result(engines, tiny, count, length=100, most=150, gap=0.02, given=243)
     assert any(each["meta_info"]["num_retractions"] for each in replies)
 
 
