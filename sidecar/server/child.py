@@ -2,9 +2,10 @@
 
 import json
 import sys
+from contextlib import ExitStack
 from typing import Any
 
-from sidecar.errors import SidecarError
+from sidecar.errors import SidecarError, describe_error
 from sidecar.notices import collecting_warnings
 from sidecar.server.options import parse_arguments
 from sidecar.server.run import serve
@@ -13,16 +14,18 @@ from sidecar.server.run import serve
 def main() -> None:
     orders = json.load(sys.stdin)
     warnings: list[str] = []
+    starting = ExitStack()
+    starting.enter_context(collecting_warnings(warnings))
 
     def tell(**outcome: Any) -> None:
+        starting.close()  # nobody would read later warnings, so they go to stderr
         with open(orders["reply_fd"], "w") as pipe:
             print(json.dumps(outcome | {"warnings": warnings}), file=pipe)
 
     try:
-        with collecting_warnings(warnings):
-            serve(*parse_arguments(orders["arguments"]), on_ready=lambda url: tell(url=url))
+        serve(*parse_arguments(orders["arguments"]), on_ready=lambda url: tell(url=url))
     except SidecarError as problem:
-        tell(error=[type(problem).__name__, str(problem)])
+        tell(error=describe_error(problem))
         sys.exit(1)
 
 

@@ -1,5 +1,7 @@
 """Real server processes: how they start, and each way in which they end."""
 
+import io
+import json
 import os
 import signal
 import socket
@@ -14,6 +16,8 @@ import pytest
 
 import sidecar
 from sidecar.cli import main
+from sidecar.notices import warn
+from sidecar.server import child
 from tests.server.test_http import call, num_unfinished, refusal, wait_for
 from tests.tiny import GREEDY
 
@@ -126,6 +130,21 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(serve, tiny):
     with pytest.raises(sidecar.ConfigError, match="exceeds the model's 512"):
         serve(tiny, context_length=513)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_child_keeps_warnings_for_its_parent_only_until_it_is_ready(monkeypatch):
+    def serve(config, options, on_ready):
+        warn("at the start")
+        on_ready("http://127.0.0.1:1")
+        warn("later")
+
+    reading, writing = os.pipe()
+    orders = {"arguments": {"model_path": "m"}, "reply_fd": writing}
+    monkeypatch.setattr(sys, "stdin", io.StringIO(json.dumps(orders)))
+    monkeypatch.setattr(child, "serve", serve)
+    with open(reading) as pipe, pytest.warns(UserWarning, match="later"):
+        child.main()
+        assert json.load(pipe)["warnings"] == ["at the start"]
 
 
 def test_the_command_refuses_by_name(capsys, monkeypatch):
