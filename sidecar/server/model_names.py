@@ -4,8 +4,8 @@ from typing import Any
 
 from sidecar.adapter_loader import is_adapter_name
 from sidecar.config import EngineConfig
-from sidecar.errors import RequestError
 from sidecar.notices import warn
+from sidecar.server.openai.refusals import refusal
 
 
 class ModelNames:
@@ -27,12 +27,12 @@ class ModelNames:
         if named is None:
             return lora_path
         if lora_path not in (None, named):
-            raise _refusal(f"it names the adapter {named!r:.80}, and lora_path another")
+            raise refusal("model", f"it names the adapter {named!r:.80}, and lora_path another")
         return named
 
     def require_base(self, model: str | None) -> None:
         if (named := self.adapter(model)) is not None:
-            raise _refusal(f"it names the adapter {named!r:.80}, and this route takes none")
+            raise refusal("model", f"it names the adapter {named!r:.80}, and this route takes none")
 
     def _named_in(self, model: str, is_told: bool) -> str | None:
         if model in self._of_adapters:
@@ -48,9 +48,3 @@ class ModelNames:
         if rest:  # as likely a tag, like that of "llama3:8b"
             warn(f"model {model!r:.80} gets the base model, as the server has no enable_lora")
         return None
-
-
-def _refusal(reason: str) -> RequestError:
-    problem = RequestError(f"bad field model: {reason}")
-    problem.field = "model"
-    return problem

@@ -23,7 +23,7 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def describe_error(problem: Exception) -> tuple[int, dict[str, Any]]:
+def error_reply(problem: Exception) -> tuple[int, dict[str, Any]]:
     """A status, and a body that both OpenAI's clients and SGLang's can read."""
     if isinstance(problem, HTTPException):
         status, kind, message = problem.status_code, "RequestError", str(problem.detail)
@@ -44,7 +44,7 @@ def describe_error(problem: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def error_response(problem: Exception, status: int | None = None) -> Response:
-    usual_status, body = describe_error(problem)
+    usual_status, body = error_reply(problem)
     return json_response(body, status or usual_status, getattr(problem, "headers", None))
 
 
@@ -67,5 +67,5 @@ async def _frames(events: AsyncIterator[Any]) -> AsyncIterator[bytes]:
             yield b"data: %b\n\n" % msgspec.json.encode(event)
             await asyncio.sleep(0)  # a backlog of events must not hold up other clients
     except Exception as problem:
-        yield b"data: %b\n\n" % msgspec.json.encode(describe_error(problem)[1])
+        yield b"data: %b\n\n" % msgspec.json.encode(error_reply(problem)[1])
     yield b"data: [DONE]\n\n"

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from sidecar.errors import RequestError, SidecarError
 from sidecar.server.bodies import like
 from sidecar.server.native.tensors import Version, WithTensors, received, takes_tensors
-from sidecar.server.responses import describe_error, json_response
+from sidecar.server.responses import error_reply, json_response
 from sidecar.server.routing import TheService, post
 from sidecar.server.service import Service
 
@@ -88,7 +88,7 @@ async def _result(loading: Awaitable[Any]) -> Response:
     try:
         loaded = await loading
     except SidecarError as problem:
-        status, body = describe_error(problem)
+        status, body = error_reply(problem)
         body |= {"error_message": body["message"], "loaded_adapters": None}
         return json_response(body, status if status >= 500 else 400)
     return json_response({"success": True, "error_message": None, "loaded_adapters": loaded})

@@ -17,7 +17,7 @@ from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.openai.files import File, FileStore
 from sidecar.server.openai.listing import find, new_id
 from sidecar.server.openai.refusals import refusal
-from sidecar.server.responses import describe_error
+from sidecar.server.responses import error_reply
 
 MAX_LINES = 100_000
 MAX_RUNNING_BATCHES = 64
@@ -158,7 +158,7 @@ class Batches:
             batch.become("expired")
         else:
             cause: Any = problem.exceptions[0] if isinstance(problem, ExceptionGroup) else problem
-            batch.errors = {"object": "list", "data": [_error(describe_error(cause)[1], None)]}
+            batch.errors = {"object": "list", "data": [_error(error_reply(cause)[1], None)]}
             batch.become("failed")
 
     def _keep(self, file: File) -> str | None:
@@ -182,7 +182,7 @@ class Batches:
         except Unavailable:
             raise  # every later line would fail too
         except Exception as problem:
-            status, reply = describe_error(problem)
+            status, reply = error_reply(problem)
             record["error"] = _error(reply, number)
         record["response"] = {"status_code": status, "request_id": record["id"], "body": reply}
         if warnings:
