@@ -39,6 +39,22 @@ class Unavailable(EngineStateError):
     """A server cannot take a call: its queue is full, it is stopping, or its worker is dead."""
 
 
+class RankLost(StepFault):
+    """A rank has failed, so the engine will never serve again."""
+
+
+class WeightsIncomplete(WeightUpdateError):
+    """An update broke off after its first write."""
+
+
+class NotFlushed(EngineStateError):
+    """A server has kept its cache, as requests are unfinished."""
+
+
+# What sidecar itself acts on. To callers, each is just its base.
+SPECIAL_CASES = (RankLost, WeightsIncomplete, NotFlushed)
+
+
 def describe_error(problem: BaseException) -> tuple[str, str]:
     """Its kind and its message, which can be sent as UTF-8."""
     return type(problem).__name__, str(problem).encode(errors="replace").decode()
@@ -47,7 +63,8 @@ def describe_error(problem: BaseException) -> tuple[str, str]:
 def error_named(kind: str, message: str) -> SidecarError:
     """The error that another process has described."""
     kinds = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)
-    return {each.__name__: each for each in kinds}.get(kind, InternalError)(message)
+    by_name = {each.__name__: each for each in (*kinds, *SPECIAL_CASES)}
+    return by_name.get(kind, InternalError)(message)
 
 
 def require_extra(extra: str, *modules: str) -> None:

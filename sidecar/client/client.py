@@ -9,9 +9,8 @@ from typing import Any, Self
 import torch
 
 from sidecar.client.pictures import with_pictures_as_text
-from sidecar.core import NOT_FLUSHED
 from sidecar.engine import FlushResult, LoRAUpdateResult, handing_over
-from sidecar.errors import EngineStateError, require_extra
+from sidecar.errors import NotFlushed, require_extra
 from sidecar.front import generate_fields
 from sidecar.holds import Holds
 from sidecar.memory.residency import parse_tags
@@ -315,9 +314,7 @@ class Client:
     def flush_cache(self) -> FlushResult:
         try:
             return FlushResult(True, self._http.flush())
-        except EngineStateError as problem:
-            if NOT_FLUSHED not in str(problem):
-                raise
+        except NotFlushed as problem:
             return FlushResult(False, str(problem))
 
     def start_profile(

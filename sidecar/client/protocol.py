@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from sidecar.errors import EngineStateError, RequestError, Unavailable, error_named
+from sidecar.errors import EngineStateError, InternalError, RequestError, Unavailable, error_named
 from sidecar.notices import warn
 from sidecar.replies import restore_tuples
 
@@ -33,7 +33,7 @@ class Events:
                 _repeat_warnings(line.removeprefix(_WARNINGS))
             elif line.startswith(_DATA):
                 if error := (event := decode(line.removeprefix(_DATA))).get("error"):
-                    raise error_named(error["type"], error["message"])
+                    raise _error_from(error)
                 yield event
 
     def require_end(self) -> None:
@@ -57,11 +57,14 @@ def check(status: int, headers: Mapping[str, str], refusal: bytes) -> None:
     if status == 200:
         return
     try:
-        error = json.loads(refusal)["error"]
-        kind, message = error["type"], error["message"]
+        problem = _error_from(json.loads(refusal)["error"])
     except (ValueError, KeyError, TypeError):
-        kind, message = "", f"HTTP {status}: {refusal[:200]!r}"
-    raise error_named(kind, message)
+        problem = InternalError(f"HTTP {status}: {refusal[:200]!r}")
+    raise problem
+
+
+def _error_from(error: dict[str, Any]) -> Exception:
+    return error_named(error["case" if "case" in error else "type"], error["message"])
 
 
 def _repeat_warnings(listed: str | bytearray) -> None:

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from sidecar.backend import Backend
-from sidecar.errors import EngineStateError, WeightUpdateError, describe_error, error_named
+from sidecar.errors import (
+    EngineStateError,
+    WeightsIncomplete,
+    WeightUpdateError,
+    describe_error,
+    error_named,
+)
 from sidecar.lockstep.calls import LANE, Calls, Relay
 from sidecar.models.family import Spec
 from sidecar.weights.bucket import FLATTENED, unflatten
@@ -119,7 +125,7 @@ class RankUpdater(Relay):
         self._calls.links.require_alive()
         self._store.invalidate()
         cause = str(problem).partition(". The engine's weights")[0]  # that was this rank's view
-        return WeightUpdateError(
+        return WeightsIncomplete(
             f"the update broke off: {cause}. The engine's weights are incomplete: "
             f"{self._store.name_invalid()}."
         )

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from sidecar.errors import EngineStateError, InternalError, SidecarError, Unavailable
+from sidecar.errors import SPECIAL_CASES, EngineStateError, InternalError, SidecarError, Unavailable
 
 _MAX_MESSAGE_LENGTH = 2000  # a message may quote its request
 _STATUSES = ((Unavailable, 503), (InternalError, 500), (EngineStateError, 409), (SidecarError, 400))
@@ -40,6 +40,8 @@ def error_reply(problem: Exception) -> tuple[int, dict[str, Any]]:
         "param": getattr(problem, "field", None),
         "code": status,
     }
+    if isinstance(problem, SPECIAL_CASES):
+        error |= {"type": type(problem).__bases__[0].__name__, "case": kind}
     return status, {"error": error, "success": False, "message": message}
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from fastapi import APIRouter, Response
 
-from sidecar.errors import EngineStateError, RequestError
+from sidecar.errors import NotFlushed, RequestError
 from sidecar.runner.profiler import ProfileOptions
 from sidecar.server.bodies import like
 from sidecar.server.routing import Nothing, post
@@ -47,7 +47,7 @@ async def abort_request(service: Service, body: AbortBody) -> Response:
 async def flush_cache(service: Service, body: Nothing) -> Response:
     is_flushed, message = await service.worker.invoke("flush_cache")
     if not is_flushed:
-        raise EngineStateError(message)
+        raise NotFlushed(message)
     return Response(message, media_type="text/plain")
 
 
