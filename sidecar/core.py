@@ -32,8 +32,6 @@ from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Ballot, Update
 
-NOT_FLUSHED = "the cache was not flushed"
-
 
 class Core:
     def __init__(self, config: EngineConfig, setup: Setup, checkpoint: Checkpoint) -> None:
@@ -179,7 +177,7 @@ class Core:
         self._settle()
         if self._requests and not self._is_held:
             count = len(self._requests)
-            return False, f"{NOT_FLUSHED}: {count} requests are unfinished"
+            return False, f"the cache was not flushed: {count} requests are unfinished"
         self.scheduler.flush_cache()
         return True, "the cache was flushed"
 

@@ -12,11 +12,10 @@ from typing import Any
 
 import msgspec
 
-from sidecar.errors import StepFault
+from sidecar.errors import RankLost, StepFault
 from sidecar.ranks.sockets import Wire
 
 SHUT_DOWN = "the engine was shut down"
-START_AGAIN = "; start the engine again"  # ends the message of a fault that lasts
 
 _PULSE, _FAILURE = "pulse", "failure"
 _TICK_S = 0.25
@@ -157,8 +156,9 @@ class Links:
             listener()
 
     def _error(self) -> StepFault:
-        is_plain = self.failure == SHUT_DOWN
-        return StepFault(self.failure if is_plain else f"{self.failure}{START_AGAIN}")
+        if self.failure == SHUT_DOWN:
+            return StepFault(SHUT_DOWN)
+        return RankLost(f"{self.failure}; start the engine again")
 
     def _read(self, peer: int) -> None:
         try:

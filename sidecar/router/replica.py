@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 
 from sidecar.client.connection import Connection
-from sidecar.errors import EngineStateError, SidecarError, Unavailable
-from sidecar.ranks.links import START_AGAIN
+from sidecar.errors import RankLost, SidecarError, Unavailable
 
 SILENCE_S = 30  # after which a server counts as dead
 _HEARTBEAT_S = 5
@@ -71,9 +70,7 @@ class Replica:
                 return await call
         except TimeoutError:
             raise Unavailable(f"{self.http.url} was silent for {SILENCE_S} s") from None
-        except EngineStateError as problem:
-            if not str(problem).endswith(START_AGAIN):
-                raise
+        except RankLost as problem:
             # A server that has lost a rank still answers polls, but will never serve again.
             self.failure = self._lost_ranks[server_id] = str(problem)
             raise Unavailable(self.failure) from None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from sidecar.errors import ConfigError, WeightUpdateError, name_some, suggest
+from sidecar.errors import ConfigError, WeightsIncomplete, WeightUpdateError, name_some, suggest
 from sidecar.weights.store import WeightStore
 
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -84,7 +84,8 @@ class Update:
                 self._store.invalidate(keep=frozenset(() if is_all else self.written))
                 aftermath = f"The engine's weights are incomplete: {self._store.name_invalid()}."
             if isinstance(problem, WeightUpdateError):
-                raise WeightUpdateError(f"{problem}. {aftermath}") from problem.__cause__
+                kind = WeightsIncomplete if self.written else WeightUpdateError
+                raise kind(f"{problem}. {aftermath}") from problem.__cause__
             problem.add_note(aftermath)
             raise
         if not self.written:

@@ -333,7 +333,7 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
 def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch):
     router, servers = route(tiny)
     links = Links(0, 1, [], timeout=30)
-    links.fail("rank 1 was lost")
+    links.fail("rank 1 was lost" + ", of a cause so long that the reply cuts it short" * 100)
     monkeypatch.setattr(servers[0].service.front, "generate", lambda *_: links.require_alive())
     assert_serves(router, tiny)
     assert "rank 1 was lost" in router.get_server_info()["replicas"][0]["problem"]
