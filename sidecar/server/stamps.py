@@ -4,15 +4,15 @@ A version cannot tell that: its sender picks it, and a restarted server counts f
 record is kept here, so that several routers can share a server.
 """
 
+import json
 from contextlib import suppress
 from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sidecar.errors import WeightsIncomplete
 from sidecar.server.service import Service
-
-_INCOMPLETE = b"weights are incomplete"
 
 
 class Stamping:
@@ -51,7 +51,7 @@ class Stamping:
         async def sending(message: Message) -> None:
             nonlocal has_answered, status
             status = message.get("status", status)
-            if "body" in message and status < 500 and _INCOMPLETE not in message["body"]:
+            if "body" in message and not _broke_off(status, message["body"]):
                 has_answered = True
                 settle()
                 if status != 200:
@@ -74,3 +74,10 @@ class Stamping:
             settle()
             if has_arrived and not has_answered:
                 self._stamps.update(dict.fromkeys(before))
+
+
+def _broke_off(status: int, body: bytes) -> bool:
+    """Whether an update with this answer may have written only a part."""
+    if 400 <= status < 500:
+        return json.loads(body)["error"].get("case") == WeightsIncomplete.__name__
+    return status >= 500

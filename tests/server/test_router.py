@@ -25,6 +25,7 @@ from sidecar.router.launch import places
 from sidecar.router.placement import Placement
 from sidecar.router.replay import Replay
 from sidecar.weights.module import ModuleTensors
+from sidecar.weights.store import WeightStore
 from tests.eagle_head import Head
 from tests.server.conftest import SMALL
 from tests.test_speculation import eagle
@@ -390,6 +391,21 @@ def test_a_restarted_server_waits_for_weights_and_adapters(route, serve_on_threa
             router.generate("a", GREEDY, lora_path="a b")
         router.load_lora_adapter_from_tensors(*adapter)
         assert_serves(follower, Tiny(adapted, tiny.path), "5", lora_path="a b")
+
+
+def test_a_replica_is_out_if_its_update_broke_off_whatever_the_error_says(route, tiny, monkeypatch):
+    router, servers = route(tiny)
+    with pytest.raises(sidecar.WeightUpdateError, match="unchanged"):
+        servers[0].update_weights_from_tensor({"the weights are incomplete": torch.ones(1)})
+    assert serving(router) == [True, True]
+
+    def write(*_):
+        raise sidecar.WeightUpdateError("a cause so long that the reply cuts it short" * 100)
+
+    monkeypatch.setattr(WeightStore, "write", write)
+    with pytest.raises(sidecar.WeightUpdateError, match="a cause so long"):
+        servers[0].update_weights_from_model(tiny.model)
+    assert serving(router) == [False, True]
 
 
 def test_an_update_that_fails_on_one_replica_takes_it_out(route, tiny):
