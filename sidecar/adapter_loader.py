@@ -53,9 +53,11 @@ class AdapterLoader:
     def loaded(self) -> dict[str, str]:
         return self._core.call(Core.loaded_adapters)
 
-    def unload(self, name: Any) -> dict[str, str]:
+    def unload(self, name: Any, version: Any = None) -> dict[str, str]:
         with self._core.borrow() as core:
             core.drop_adapter(name)
+            if version is not None:
+                core.weights.rounds.label(str(version))
             return core.loaded_adapters()
 
     def load_at_start(self, config: EngineConfig) -> None:
