@@ -53,9 +53,8 @@ class Updates:
                     or each not in self._received
                 ):
                     self._received[each] = set()
-            if path != UNLOAD and (
-                not is_adapter or key in fleet.newest or fields.get("weight_version") is not None
-            ):
+            is_new_adapter = is_adapter and path != UNLOAD and key not in fleet.newest
+            if not is_new_adapter or fields.get("weight_version") is not None:
                 fields = fields | {"weight_version": await self._version(fields, leaders)}
 
             def stamped(replica: Replica) -> Coroutine[Any, Any, Any]:
@@ -122,7 +121,7 @@ class Updates:
             return given
         if self._open_version is not None:
             return self._open_version
-        # Another router may have counted, or a replica by itself when an adapter was unloaded.
+        # Another router may have counted.
         outcomes = await self._fleet.on_each(
             leaders, lambda each: each.http.async_get("/get_weight_version")
         )

@@ -390,7 +390,18 @@ def test_a_restarted_server_waits_for_weights_and_adapters(route, serve_on_threa
         with pytest.raises(sidecar.RequestError, match="a b"):
             router.generate("a", GREEDY, lora_path="a b")
         router.load_lora_adapter_from_tensors(*adapter)
-        assert_serves(follower, Tiny(adapted, tiny.path), "5", lora_path="a b")
+        assert_serves(follower, Tiny(adapted, tiny.path), "6", lora_path="a b")
+
+
+def test_replicas_agree_on_the_version_after_an_unload(route, tiny):
+    router, servers = route(tiny, enable_lora=True)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+    tensors = peft.get_peft_model_state_dict(with_adapter(tiny.model, config))
+    router.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
+    router.update_weights_from_model(tiny.model)
+    router.generate("only one replica ends its round", GREEDY)
+    router.unload_lora_adapter("a")
+    assert [state_of(each)["weight_version"] for each in servers] == ["2", "2"]
 
 
 def test_a_replica_is_out_if_its_update_broke_off_whatever_the_error_says(route, tiny, monkeypatch):

@@ -66,11 +66,14 @@ class UnloadBody(msgspec.Struct):
     IDLE: ClassVar = {"lora_id": None}
 
     lora_name: _Text = None
+    weight_version: Version = None
 
 
 @post(router, "/unload_lora_adapter")
 async def unload_lora_adapter(service: Service, body: UnloadBody) -> Response:
-    return await _result(service.worker.invoke("unload_adapter", body.lora_name))
+    return await _result(
+        service.worker.invoke("unload_adapter", body.lora_name, body.weight_version)
+    )
 
 
 async def _load(service: Service, method: str, name: Any, *arguments: Any) -> Any:
