@@ -22,6 +22,7 @@ from sidecar.client.connection import Connection
 from sidecar.router.batch import SEQUENCES, Batch
 from sidecar.router.dispatch import Dispatcher
 from sidecar.router.fleet import Fleet
+from sidecar.router.groups import join_group
 from sidecar.router.loop import Job, LoopThread
 from sidecar.router.replica import Replica
 from sidecar.router.tee import Tee
@@ -173,7 +174,7 @@ class Switchboard:
                 traces = [each for each in outcomes.values() if isinstance(each, dict)]
                 return (traces or self._fleet.answers(outcomes))[0]
             case "/init_weights_update_group":
-                return await self._updates.join_group(fields)
+                return await join_group(self._fleet, fields)
         if path.startswith("/update_weights") or path in ("/load_lora_adapter", UNLOAD):
             return await self._send_tensors(path, fields, send_update, fields.get("names"))
         return (await self._fleet.ask_all(send))[0]

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from sidecar.client.weights import read_model
-from sidecar.errors import SidecarError, WeightUpdateError
+from sidecar.errors import SidecarError
 from sidecar.notices import warn
 from sidecar.router.fleet import Fleet
 from sidecar.router.replica import WEIGHTS, Replica
@@ -78,42 +78,6 @@ class Updates:
                 if each not in done and path != UNLOAD:
                     warn(f"the update failed on the replica at {each.http.url}: {outcomes[each]}")
             return outcomes[next((each for each in leaders if each in done), done[0])]
-
-    async def join_group(self, fields: dict[str, Any]) -> Any:
-        """The replicas take the ranks from `rank_offset` on, in the order of their URLs."""
-        fleet, path = self._fleet, "/init_weights_update_group"
-        await fleet.refresh()
-        for each in fleet.replicas:
-            if each.failure:
-                raise WeightUpdateError(
-                    f"the replica at {each.http.url} cannot join: {each.failure}"
-                )
-        first, world_size = fields["rank_offset"], fields["world_size"]
-        sizes = [each.status.tp_size for each in fleet.replicas]
-        if not (
-            isinstance(first, int)
-            and isinstance(world_size, int)
-            and 1 <= first <= world_size - sum(sizes)
-        ):
-            raise WeightUpdateError(
-                f"the replicas take {sum(sizes)} ranks, so rank_offset must be from 1 to "
-                f"world_size - {sum(sizes)}"
-            )
-        outcomes = await fleet.on_each(
-            fleet.replicas,
-            lambda each: each.http.async_post(
-                path, **fields | {"rank_offset": first + sum(sizes[: each.index])}
-            ),
-        )
-        if failed := [each for each in outcomes.values() if isinstance(each, Exception)]:
-            await fleet.on_each(
-                (each for each in outcomes if outcomes[each] not in failed),
-                lambda each: each.http.async_post(
-                    "/destroy_weights_update_group", group_name=fields["group_name"]
-                ),
-            )
-            raise failed[0]
-        return outcomes[fleet.replicas[0]]
 
     async def _version(self, fields: dict[str, Any], leaders: list[Replica]) -> Any:
         """Left to themselves, replicas would count differently: an idle one's round never ends."""
