@@ -79,6 +79,8 @@ def check_sampling(rank, tinies):
 
         with pytest.raises(sidecar.RequestError, match="gather_prompts=True"):
             engine.generate(None, GREEDY, [rank])
+        with pytest.raises(sidecar.SidecarError, match="unsupported.*: requests "):  # on all ranks
+            engine.generate(None, GREEDY | ({": requests ": 1} if rank == 3 else {}), [1])
         with pytest.raises(sidecar.EngineStateError, match="rank 3: flush_cache"):
             engine.flush_cache() if rank == 3 else engine.release_memory_occupation()
         with pytest.raises(sidecar.RequestError, match="whole KV pool holds"):

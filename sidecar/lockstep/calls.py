@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sidecar.errors import EngineStateError, describe_error, error_named
+from sidecar.errors import EngineStateError, RequestError, describe_error, error_named
 from sidecar.notices import collecting_warnings, warn
 from sidecar.ranks.links import Links
 
@@ -19,14 +19,19 @@ class Calls:
         self._lock, self._num_meetings = threading.Lock(), 0
 
     @contextmanager
-    def meeting(self, name: str) -> Iterator[None]:
-        """In the scope, the lane is this call's."""
+    def meeting(self, name: str, digest: str = "") -> Iterator[None]:
+        """In the scope, the lane is this call's. `digest` is of requests that all must share."""
         with self._lock:
             self._num_meetings += 1
-            names = self.links.exchange(LANE, name)
+            names, digests = zip(*self.links.exchange(LANE, [name, digest]), strict=True)
             if len({*names}) > 1:
                 made = ", ".join(f"rank {rank}: {each}" for rank, each in enumerate(names))
                 raise EngineStateError(f"the ranks made different calls ({made}), so none was made")
+            if len({*digests}) > 1:
+                raise RequestError(
+                    "the ranks passed different prompts or parameters; for each to pass its own, "
+                    "start the engine with gather_prompts=True"
+                )
             yield
 
     @contextmanager

@@ -32,23 +32,15 @@ class Requests:
     def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
         with self._calls.attending():
             packed = _pack(submissions) if self._gathers and self._links.rank else None
-            name = "own requests" if self._gathers else f"requests {_digest(submissions)}"
-        try:
-            with self._calls.meeting(name):
-                self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
-                others = self._links.collect(LANE, packed)[1:] if self._gathers else []
-                try:
-                    self._calls.on_first_rank(lambda: self._start(call, submissions, others))
-                except BaseException:
-                    del self._open[call]
-                    raise
-        except EngineStateError as problem:
-            if str(problem).count(": requests ") == self._links.size > 1:
-                raise RequestError(
-                    "the ranks passed different prompts or parameters; for each to pass its own, "
-                    "start the engine with gather_prompts=True"
-                ) from None
-            raise
+            digest = "" if self._gathers else _digest(submissions)
+        with self._calls.meeting("own requests" if self._gathers else "requests", digest):
+            self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
+            others = self._links.collect(LANE, packed)[1:] if self._gathers else []
+            try:
+                self._calls.on_first_rank(lambda: self._start(call, submissions, others))
+            except BaseException:
+                del self._open[call]
+                raise
         taken: Future[None] = Future()
         taken.set_result(None)
         return taken
