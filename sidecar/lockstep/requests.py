@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from sidecar.backend import Backend
-from sidecar.errors import EngineStateError, RequestError, StepFault, describe_error, error_named
+from sidecar.errors import EngineStateError, RequestError, StepFault
 from sidecar.lockstep.calls import LANE, Calls
 from sidecar.messages import Progress, Sink, Submission
 from sidecar.workers.wire import Report, Submit
@@ -112,7 +112,7 @@ class _OwnCall:
             self.sink(msgspec.structs.replace(progress, rid=self._rids[report.id]))
             self._num_unfinished -= bool(progress.finish_reason)
         else:
-            self.sink(error_named(*report.error) if report.error else UserWarning(report.warning))
+            self.sink(report.read())
         return not self._num_unfinished
 
 
@@ -137,12 +137,8 @@ class _Round:
         self._last: list[tuple[int | None, Report]] = []
 
     def __call__(self, report: Progress | Exception) -> None:
-        if isinstance(report, Warning):
-            return self._requests.deliver(self._call, [(None, Report(0, warning=str(report)))])
         if isinstance(report, Exception):
-            return self._requests.deliver(
-                self._call, [(None, Report(0, error=describe_error(report)))]
-            )
+            return self._requests.deliver(self._call, [(None, Report.of(0, report))])
         rank, place = self._places[report.rid]
         self._num_unfinished[rank] -= bool(report.finish_reason)
         if self._num_unfinished[rank]:

@@ -13,7 +13,7 @@ import msgspec
 
 from sidecar.children import describe_end, start_module
 from sidecar.config import EngineConfig
-from sidecar.errors import RequestError, SidecarError, StepFault, Unavailable, error_named
+from sidecar.errors import RequestError, StepFault, Unavailable, error_named
 from sidecar.messages import Sink, Submission
 from sidecar.notices import warn
 from sidecar.workers.channel import Channel
@@ -128,13 +128,13 @@ class WorkerLink:
             self._process.kill()  # were this thread to fail, calls would wait for ever
 
     def _deliver(self, report: Report) -> None:
-        problem: SidecarError | None = error_named(*report.error) if report.error else None
-        if report.progress or isinstance(problem, StepFault):
-            self.fault = str(problem) if problem else None
+        content = report.read()
+        if report.progress or isinstance(content, StepFault):
+            self.fault = None if report.progress else str(content)
         if call := self._calls.get(report.id):
             if report.progress and report.progress.finish_reason:
                 self._count_finished(call, 1)
-            call.sink(report.progress or problem or UserWarning(report.warning))
+            call.sink(content)
 
     def _count_finished(self, call: _OpenCall, count: int) -> None:
         call.num_unfinished -= count

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 import numpy as np
 
+from sidecar.errors import describe_error, error_named
 from sidecar.messages import LogprobOptions, Progress, Submission
 from sidecar.pictures import Picture, Pictures
 from sidecar.sampling_params import SamplingParams
@@ -156,6 +157,19 @@ class Report(_Message):
     progress: Progress | None = None
     error: tuple[str, str] | None = None
     warning: str | None = None
+
+    @classmethod
+    def of(cls, id: int, report: Progress | Exception) -> Self:
+        if isinstance(report, Progress):
+            return cls(id, report)
+        if isinstance(report, Warning):
+            return cls(id, warning=str(report))
+        return cls(id, error=describe_error(report))
+
+    def read(self) -> Progress | Exception:
+        if self.error:
+            return error_named(*self.error)
+        return self.progress or UserWarning(self.warning)
 
 
 ToWorker = Submit | Invoke | Cancel

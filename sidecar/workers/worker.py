@@ -43,12 +43,7 @@ class _Sink:
     call: int
 
     def __call__(self, report: Progress | Exception) -> None:
-        if isinstance(report, Progress):
-            self.channel.send(Report(self.call, report))
-        elif isinstance(report, Warning):
-            self.channel.send(Report(self.call, warning=str(report)))
-        else:
-            self.channel.send(Report(self.call, error=_describe(report)))
+        self.channel.send(Report.of(self.call, report))
 
 
 class Worker:
