@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -64,14 +64,9 @@ class EngineBackend:
 
     def select(self, transcript: Transcript, request: Select) -> Output:
         """A choice may merge with the text before it, so all are scored from where they differ."""
-        sequences = []
-        for choice in ("", *request.choices):
-            (twin := transcript.copy()).add(choice)
-            assert twin.tokens
-            twin.tokens.context()
-            sequences.append([each.id for each in self._expanded(twin)])
-        shared, sequences = os.path.commonprefix(sequences), sequences[1:]
-        start = min(len(shared), min(map(len, sequences)) - 1)
+        sequences, start = self._continued(transcript, request.choices)
+        if start < 1:  # a first token has no logprob, so here the choices may not merge with it
+            sequences, start = self._continued(_encoded(transcript), request.choices)
         if start < 1:
             raise RequestError("select needs some text before it")
         images = [transcript.images] * len(sequences) if transcript.images else None
@@ -95,6 +90,17 @@ class EngineBackend:
             [each.logprob for each in tokens],
             [each.weight_version for each in tokens],
         )
+
+    def _continued(
+        self, transcript: Transcript, choices: Sequence[str]
+    ) -> tuple[list[list[int]], int]:
+        """The ids with each choice, and the place from which they differ."""
+        bare, *sequences = (
+            [each.id for each in self._expanded(_encoded(transcript, choice))]
+            for choice in ("", *choices)
+        )
+        shared = os.path.commonprefix([bare, *sequences])
+        return sequences, min(len(shared), min(map(len, sequences)) - 1)
 
     def _expanded(self, transcript: Transcript) -> list[Token]:
         """With each image's placeholder as often as the model sees it."""
@@ -133,3 +139,11 @@ class RuntimeEndpoint(EngineBackend):
 
     def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
         super().__init__(Client(base_url, api_key=api_key), **options)
+
+
+def _encoded(transcript: Transcript, added: str = "") -> Transcript:
+    """A copy whose ids are fixed."""
+    (twin := transcript.copy()).add(added)
+    assert twin.tokens
+    twin.tokens.context()
+    return twin

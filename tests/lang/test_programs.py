@@ -287,20 +287,38 @@ def test_published_templates_give_their_own_prompts(engine, name):
     assert state.trajectory().token_ids == expected["input_ids"]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs_spell_their_text_with_merging_tokens(start_on_cpu, tmp_path, seed):
+def make_merging(folder, num_merges):
     """As in SentencePiece, the tokenizer starts a text with a space, and tokens straddle stops."""
     words = ["</s>", "▁", "a", "b", "\n", "ab", "b\n", "▁a", "\na"]
-    merges = [("a", "b"), ("b", "\n"), ("▁", "a"), ("\n", "a")][: 3 + seed % 2]
+    merges = [("a", "b"), ("b", "\n"), ("▁", "a"), ("\n", "a")][:num_merges]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, merges))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
     tiny = make_tiny(
-        tmp_path, "llama", vocab_size=9, bos_token_id=None, eos_token_id=0, initializer_range=0.05
+        folder, "llama", vocab_size=9, bos_token_id=None, eos_token_id=0, initializer_range=0.05
     )
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(
-        tmp_path
+        folder
     )
+    return tiny
+
+
+def test_select_scores_choices_that_merge_with_the_only_token_before_them(start_on_cpu, tmp_path):
+    tiny = make_merging(tmp_path, 3)
+    engine = start_on_cpu(tiny)
+    state = run(engine, lambda s: s.__iadd__(" " + lang.select("c", ["a", "b"])))
+    space, a, b = engine.get_tokenizer().convert_tokens_to_ids(["▁", "a", "b"])
+    expected = tiny.logits([space])[0].log_softmax(0)[[a, b]]
+    scores = state.get_meta_info("c")["normalized_prompt_logprobs"]
+    assert scores == pytest.approx(expected.tolist(), abs=1e-4)
+    assert state["c"] == "ab"[expected.argmax()]
+    with pytest.raises(sidecar.RequestError, match="needs some text"):
+        run(engine, lambda s: s.__iadd__(lang.select(choices=["a", "b"])))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_spell_their_text_with_merging_tokens(start_on_cpu, tmp_path, seed):
+    tiny = make_merging(tmp_path, 3 + seed % 2)
     engine, rng = start_on_cpu(tiny), random.Random(seed)
 
     def body(s):
