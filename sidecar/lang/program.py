@@ -59,10 +59,7 @@ class Program:
         body = self._body(args, kwargs)
         state = _new_state(_chosen(backend), params, stream, threading.Event())
         if stream:
-            state._is_open = True
-            threading.Thread(
-                target=state._execute, args=[body], name="sidecar-program", daemon=True
-            ).start()
+            state._stream(body)
         else:
             state._execute(body)
             state.sync()

@@ -1,6 +1,7 @@
 """What a program adds to, and its caller reads."""
 
 import asyncio
+import copy
 import hashlib
 import threading
 from collections import deque
@@ -46,9 +47,9 @@ class State:
         self._num_seeds = 0
         self._is_fork = False
         self._pending: deque[Callable[[], None]] = deque()  # a fork has a thread while it has any
-        self._is_open = False  # to other threads than `_author`, while a streamed program runs
-        self._author: int | None = None
-        self._sampling: tuple[str | None, str] = None, ""  # a streamed gen's name, and its text
+        self._is_open = False  # for the caller of a streamed program, while that runs
+        # A streamed gen's name and text, in a list that the twin of `_stream` shares.
+        self._sampling: list[tuple[str | None, str]] = [(None, "")]
         self._error: BaseException | None = None
         self._is_error_seen = False
         self.ret_value: Any = None
@@ -136,7 +137,7 @@ class State:
         shown, is_last = "", False
 
         def current() -> tuple[str, bool]:
-            (name, sampled), transcript = self._sampling, self._transcript
+            (name, sampled), transcript = self._sampling[0], self._transcript
             if var_name is None:
                 is_over = self._is_settled()
                 return transcript.text + (transcript.closing if is_over else sampled), is_over
@@ -159,9 +160,21 @@ class State:
         while piece := await asyncio.to_thread(next, pieces, ""):
             yield piece
 
+    def _stream(self, body: Callable[["State"], Any]) -> None:
+        """Start a program. It gets a twin with the same contents, whose reads never wait for it."""
+
+        def run() -> None:
+            twin._execute(body)
+            with self._changed:
+                self.ret_value, self._error = twin.ret_value, twin._error
+                self._num_seeds, self._is_open = twin._num_seeds, False
+                self._changed.notify_all()
+
+        twin, self._is_open = copy.copy(self), True
+        threading.Thread(target=run, name="sidecar-program", daemon=True).start()
+
     def _execute(self, body: Callable[["State"], Any]) -> None:
         """Run a program on this thread. A fork's error that it has not seen is its own."""
-        self._author = threading.get_ident()
         try:
             self.ret_value = body(self)
             for each in self._run.forks:
@@ -171,9 +184,6 @@ class State:
             self._error = problem
             for each in self._run.forks:  # so that they start nothing new
                 each._error = each._error or (problem if each._pending else None)
-        with self._changed:
-            self._is_open = False
-            self._changed.notify_all()
         self._run.forks.clear()
 
     def _turn(self, role: str, content: Any) -> AbstractContextManager[None] | None:
@@ -216,7 +226,7 @@ class State:
             self._changed.notify_all()
 
     def _is_settled(self) -> bool:
-        return not self._pending and not (self._is_open and self._author != threading.get_ident())
+        return not (self._pending or self._is_open)
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
         with self._changed:
@@ -241,7 +251,7 @@ class State:
             output = run.backend.generate(transcript, self._params_of(step), on_text)
         with self._changed:
             transcript.add(output.text if isinstance(step, Select) else output)
-            self._sampling = None, ""
+            self._sampling[0] = None, ""
             if step.name is not None:
                 self._variables[step.name], self._meta_infos[step.name] = output[:2]
 
@@ -260,7 +270,7 @@ class State:
         return derive_seed(self._seed, self._num_seeds)
 
     def _show(self, name: str | None, text: str) -> None:
-        self._sampling = name, text
+        self._sampling[0] = name, text
         self._announce()
 
 

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -252,6 +253,16 @@ def test_a_run_streams_from_a_server(chatty, is_incremental):
         assert asyncio.run(whole(state)) == state.text()
         assert_true(chatty, state.trajectory())
         assert len(state.get_meta_info("b")["output_top_logprobs"]) == len(tokens_of(state, "b"))
+
+
+def test_a_streamed_program_may_read_its_state_on_another_thread(engine):
+    def body(s):
+        s += "a" + lang.gen("a", 2)
+        return pool.submit(s.text).result(timeout=30)
+
+    with ThreadPoolExecutor() as pool:
+        state = run(engine, body, stream=True)
+        assert "".join(state.text_iter()) == state.ret_value == "a" + state["a"]
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
