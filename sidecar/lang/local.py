@@ -27,7 +27,7 @@ class EngineBackend:
     ) -> None:
         self.engine, tokenizer = engine, engine.get_tokenizer()
         self._template = TokenizerTemplate(tokenizer, chat_template, chat_template_kwargs or {})
-        self._encoder = Encoder(tokenizer)
+        self._encoder = _encoder_of(engine)
         self._is_incremental = engine.get_server_info()["incremental_streaming_output"]
 
     def new_transcript(self) -> Transcript:
@@ -139,6 +139,14 @@ class RuntimeEndpoint(EngineBackend):
 
     def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
         super().__init__(Client(base_url, api_key=api_key), **options)
+
+
+def _encoder_of(engine: Engine | Client) -> Encoder:
+    """It stays with the engine, since it is slow to make and each run may make a backend."""
+    kept = vars(engine)
+    if "_lang_encoder" not in kept:
+        kept["_lang_encoder"] = Encoder(engine.get_tokenizer())
+    return kept["_lang_encoder"]
 
 
 def _encoded(transcript: Transcript, added: str = "") -> Transcript:

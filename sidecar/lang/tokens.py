@@ -2,15 +2,10 @@
 
 import copy
 import re
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 _MAX_CHARACTER_BYTES = 4
-
-# A call with truncation or padding changes a tokenizer for all threads, and a program's tool may
-# make one. So encoders use a copy, which is kept because making it takes a while.
-_private_copies = weakref.WeakKeyDictionary[Any, Any]()
 
 
 class Trajectory(NamedTuple):
@@ -38,9 +33,8 @@ class Stop(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
-        if tokenizer not in _private_copies:
-            _private_copies[tokenizer] = copy.deepcopy(tokenizer)
-        self._tokenizer = _private_copies[tokenizer]
+        # A program's tool may truncate or pad, which changes a tokenizer for all threads.
+        self._tokenizer = copy.deepcopy(tokenizer)
         self._added = self._tokenizer.added_tokens_decoder
         special = [each.content for each in self._added.values() if each.special]
         self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")

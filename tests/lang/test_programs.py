@@ -1,12 +1,15 @@
 """Programs on an engine. transformers judges the logprobs, and the tokenizer the chat template."""
 
 import asyncio
+import gc
 import json
 import random
 import re
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -398,6 +401,17 @@ def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine,
     # As if another thread did that again just before each text is encoded.
     monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda **_: None)
     assert len(run(backend, lambda s: s.__iadd__("abcdef")).trajectory().token_ids) == 7
+
+
+def test_an_engines_backends_share_a_copy_of_its_tokenizer_that_goes_with_it(engine):
+    owner = SimpleNamespace(
+        get_tokenizer=engine.get_tokenizer, get_server_info=engine.get_server_info
+    )
+    copied = weakref.ref(lang.EngineBackend(owner)._encoder._tokenizer)
+    assert lang.EngineBackend(owner)._encoder._tokenizer is copied()
+    del owner
+    gc.collect()
+    assert copied() is None
 
 
 def test_text_before_the_first_turn_brings_no_second_bos(engine):
