@@ -1,7 +1,8 @@
 """Many clients against one server on loopback, with random disconnects and weight updates.
 
 The model is a tiny random one, so the load is on the server. Each answer is checked: its rid, its
-length and, for some, its logprobs against transformers with the weights that it names.
+length and, for some, its logprobs against transformers with the weights that it names. At the end,
+all clients leave a paused engine, which must then hold nothing.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import transformers
 import sidecar
 
 VOCAB, NUM_MODELS = 512, 3
+PATIENCE_S = 30
 
 
 class Soak:
@@ -88,11 +90,38 @@ class Soak:
             )
             print(f"{self.counts['sent']:7} sent: server {ours:.0f} MiB, worker {workers:.0f} MiB")
 
+    async def leave_a_pause(self, num_clients: int) -> None:
+        """Short samples soon end anyway. Under a pause, only their clients' leaving ends them."""
+        await self.wait_for_unfinished(0)
+        self.server.pause_generation("in_place")
+        asking = [
+            asyncio.create_task(self.ask(f"left {number}", random.Random(number)))
+            for number in range(num_clients)
+        ]
+        await self.wait_for_unfinished(num_clients)
+        for each in asking:
+            each.cancel()
+        await self.wait_for_unfinished(0)
+
+    async def wait_for_unfinished(self, count: int) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            state = self.state()
+            if (found := state["num_running_reqs"] + state["num_waiting_reqs"]) == count:
+                return
+            assert time.monotonic() < deadline, f"{found} samples are unfinished, not {count}"
+            await asyncio.sleep(0.1)
+
+    def state(self) -> dict[str, Any]:
+        """From a new client, as the old one would tell the server which calls it has left."""
+        return sidecar.Client(self.server.url).get_server_info()["internal_states"][0]
+
     async def run(self, num_clients: int) -> None:
         clients = map(self.client, range(num_clients))
         await asyncio.gather(
             self.trainer(), self.watch_memory(self.end - time.monotonic()), *clients
         )
+        await self.leave_a_pause(num_clients)
 
 
 def main() -> None:
@@ -118,17 +147,15 @@ def main() -> None:
             server.update_weights_from_model(models[0], weight_version="0")
             soak = Soak(server, models, args.seconds)
             asyncio.run(soak.run(args.clients))
-            time.sleep(1)  # for the last disconnects to arrive
-            (state,) = server.get_server_info()["internal_states"]
+            state = soak.state()
 
     counts, totals = soak.counts, Counter(state["totals"])
     finished, aborted = totals["finished_by_length"], totals["finished_by_abort"]
     print(f"{dict(counts)}; the engine finished {finished} and aborted {aborted}")
     print(f"logprobs are within {soak.worst_gap:.1e} of transformers'")
-    assert counts["answered"] + counts["disconnected"] == counts["sent"]
-    assert counts["answered"] <= finished and finished + aborted <= counts["sent"]
-    assert state["num_running_reqs"] == state["num_waiting_reqs"] == state["num_used_tokens"] == 0
-    assert soak.worst_gap < 1e-4
+    assert counts["answered"] <= finished and finished + aborted <= counts["sent"] + args.clients
+    assert aborted >= args.clients and state["num_used_tokens"] == 0
+    assert counts["rescored"] and soak.worst_gap < 1e-4
 
 
 if __name__ == "__main__":
