@@ -275,3 +275,10 @@ def test_a_checkpoints_files_end_to_end_are_one_update(server, tiny, tmp_path):
     assert call(server, "/update_weights", {"model_path": str(tiny.path)}).json()["success"]
     tiny.assert_served_by(server)
     assert_idle(server)
+
+
+def test_a_special_case_of_an_error_keeps_the_type_that_callers_know(server, monkeypatch):
+    monkeypatch.setattr(server._backend, "flush_cache", lambda: (False, "it is busy"))
+    assert server.flush_cache() == (False, "it is busy")
+    error = call(server, "/flush_cache").json()["error"]
+    assert (error["type"], error["case"]) == ("EngineStateError", "NotFlushed")
