@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from sidecar.backend import Backend
-from sidecar.errors import EngineStateError, RequestError, StepFault, describe_error, error_named
+from sidecar.errors import EngineStateError, RequestError, StepFault
 from sidecar.lockstep.calls import LANE, Calls
 from sidecar.messages import Progress, Sink, Submission
 from sidecar.workers.wire import Report, Submit
@@ -32,23 +32,15 @@ class Requests:
     def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
         with self._calls.attending():
             packed = _pack(submissions) if self._gathers and self._links.rank else None
-            name = "own requests" if self._gathers else f"requests {_digest(submissions)}"
-        try:
-            with self._calls.meeting(name):
-                self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
-                others = self._links.collect(LANE, packed)[1:] if self._gathers else []
-                try:
-                    self._calls.on_first_rank(lambda: self._start(call, submissions, others))
-                except BaseException:
-                    del self._open[call]
-                    raise
-        except EngineStateError as problem:
-            if str(problem).count(": requests ") == self._links.size > 1:
-                raise RequestError(
-                    "the ranks passed different prompts or parameters; for each to pass its own, "
-                    "start the engine with gather_prompts=True"
-                ) from None
-            raise
+            digest = "" if self._gathers else _digest(submissions)
+        with self._calls.meeting("own requests" if self._gathers else "requests", digest):
+            self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
+            others = self._links.collect(LANE, packed)[1:] if self._gathers else []
+            try:
+                self._calls.on_first_rank(lambda: self._start(call, submissions, others))
+            except BaseException:
+                del self._open[call]
+                raise
         taken: Future[None] = Future()
         taken.set_result(None)
         return taken
@@ -120,7 +112,7 @@ class _OwnCall:
             self.sink(msgspec.structs.replace(progress, rid=self._rids[report.id]))
             self._num_unfinished -= bool(progress.finish_reason)
         else:
-            self.sink(error_named(*report.error) if report.error else UserWarning(report.warning))
+            self.sink(report.read())
         return not self._num_unfinished
 
 
@@ -145,12 +137,8 @@ class _Round:
         self._last: list[tuple[int | None, Report]] = []
 
     def __call__(self, report: Progress | Exception) -> None:
-        if isinstance(report, Warning):
-            return self._requests.deliver(self._call, [(None, Report(0, warning=str(report)))])
         if isinstance(report, Exception):
-            return self._requests.deliver(
-                self._call, [(None, Report(0, error=describe_error(report)))]
-            )
+            return self._requests.deliver(self._call, [(None, Report.of(0, report))])
         rank, place = self._places[report.rid]
         self._num_unfinished[rank] -= bool(report.finish_reason)
         if self._num_unfinished[rank]:

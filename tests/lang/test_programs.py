@@ -1,11 +1,15 @@
 """Programs on an engine. transformers judges the logprobs, and the tokenizer the chat template."""
 
 import asyncio
+import gc
 import json
 import random
 import re
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -254,6 +258,16 @@ def test_a_run_streams_from_a_server(chatty, is_incremental):
         assert len(state.get_meta_info("b")["output_top_logprobs"]) == len(tokens_of(state, "b"))
 
 
+def test_a_streamed_program_may_read_its_state_on_another_thread(engine):
+    def body(s):
+        s += "a" + lang.gen("a", 2)
+        return pool.submit(s.text).result(timeout=30)
+
+    with ThreadPoolExecutor() as pool:
+        state = run(engine, body, stream=True)
+        assert "".join(state.text_iter()) == state.ret_value == "a" + state["a"]
+
+
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
 def test_images_are_expanded_in_the_trajectory(start_on_cpu, tmp_path, family):
     tiny, images = (
@@ -287,20 +301,38 @@ def test_published_templates_give_their_own_prompts(engine, name):
     assert state.trajectory().token_ids == expected["input_ids"]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_programs_spell_their_text_with_merging_tokens(start_on_cpu, tmp_path, seed):
+def make_merging(folder, num_merges):
     """As in SentencePiece, the tokenizer starts a text with a space, and tokens straddle stops."""
     words = ["</s>", "▁", "a", "b", "\n", "ab", "b\n", "▁a", "\na"]
-    merges = [("a", "b"), ("b", "\n"), ("▁", "a"), ("\n", "a")][: 3 + seed % 2]
+    merges = [("a", "b"), ("b", "\n"), ("▁", "a"), ("\n", "a")][:num_merges]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, merges))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
     tiny = make_tiny(
-        tmp_path, "llama", vocab_size=9, bos_token_id=None, eos_token_id=0, initializer_range=0.05
+        folder, "llama", vocab_size=9, bos_token_id=None, eos_token_id=0, initializer_range=0.05
     )
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(
-        tmp_path
+        folder
     )
+    return tiny
+
+
+def test_select_scores_choices_that_merge_with_the_only_token_before_them(start_on_cpu, tmp_path):
+    tiny = make_merging(tmp_path, 3)
+    engine = start_on_cpu(tiny)
+    state = run(engine, lambda s: s.__iadd__(" " + lang.select("c", ["a", "b"])))
+    space, a, b = engine.get_tokenizer().convert_tokens_to_ids(["▁", "a", "b"])
+    expected = tiny.logits([space])[0].log_softmax(0)[[a, b]]
+    scores = state.get_meta_info("c")["normalized_prompt_logprobs"]
+    assert scores == pytest.approx(expected.tolist(), abs=1e-4)
+    assert state["c"] == "ab"[expected.argmax()]
+    with pytest.raises(sidecar.RequestError, match="needs some text"):
+        run(engine, lambda s: s.__iadd__(lang.select(choices=["a", "b"])))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_programs_spell_their_text_with_merging_tokens(start_on_cpu, tmp_path, seed):
+    tiny = make_merging(tmp_path, 3 + seed % 2)
     engine, rng = start_on_cpu(tiny), random.Random(seed)
 
     def body(s):
@@ -369,6 +401,17 @@ def test_a_tool_that_truncates_with_the_engines_tokenizer_cuts_no_prompt(engine,
     # As if another thread did that again just before each text is encoded.
     monkeypatch.setattr(tokenizer, "set_truncation_and_padding", lambda **_: None)
     assert len(run(backend, lambda s: s.__iadd__("abcdef")).trajectory().token_ids) == 7
+
+
+def test_an_engines_backends_share_a_copy_of_its_tokenizer_that_goes_with_it(engine):
+    owner = SimpleNamespace(
+        get_tokenizer=engine.get_tokenizer, get_server_info=engine.get_server_info
+    )
+    copied = weakref.ref(lang.EngineBackend(owner)._encoder._tokenizer)
+    assert lang.EngineBackend(owner)._encoder._tokenizer is copied()
+    del owner
+    gc.collect()
+    assert copied() is None
 
 
 def test_text_before_the_first_turn_brings_no_second_bos(engine):

@@ -25,6 +25,7 @@ from sidecar.router.launch import places
 from sidecar.router.placement import Placement
 from sidecar.router.replay import Replay
 from sidecar.weights.module import ModuleTensors
+from sidecar.weights.store import WeightStore
 from tests.eagle_head import Head
 from tests.server.conftest import SMALL
 from tests.test_speculation import eagle
@@ -333,7 +334,7 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
 def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch):
     router, servers = route(tiny)
     links = Links(0, 1, [], timeout=30)
-    links.fail("rank 1 was lost")
+    links.fail("rank 1 was lost" + ", of a cause so long that the reply cuts it short" * 100)
     monkeypatch.setattr(servers[0].service.front, "generate", lambda *_: links.require_alive())
     assert_serves(router, tiny)
     assert "rank 1 was lost" in router.get_server_info()["replicas"][0]["problem"]
@@ -389,7 +390,33 @@ def test_a_restarted_server_waits_for_weights_and_adapters(route, serve_on_threa
         with pytest.raises(sidecar.RequestError, match="a b"):
             router.generate("a", GREEDY, lora_path="a b")
         router.load_lora_adapter_from_tensors(*adapter)
-        assert_serves(follower, Tiny(adapted, tiny.path), "5", lora_path="a b")
+        assert_serves(follower, Tiny(adapted, tiny.path), "6", lora_path="a b")
+
+
+def test_replicas_agree_on_the_version_after_an_unload(route, tiny):
+    router, servers = route(tiny, enable_lora=True)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+    tensors = peft.get_peft_model_state_dict(with_adapter(tiny.model, config))
+    router.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
+    router.update_weights_from_model(tiny.model)
+    router.generate("only one replica ends its round", GREEDY)
+    router.unload_lora_adapter("a")
+    assert [state_of(each)["weight_version"] for each in servers] == ["2", "2"]
+
+
+def test_a_replica_is_out_if_its_update_broke_off_whatever_the_error_says(route, tiny, monkeypatch):
+    router, servers = route(tiny)
+    with pytest.raises(sidecar.WeightUpdateError, match="unchanged"):
+        servers[0].update_weights_from_tensor({"the weights are incomplete": torch.ones(1)})
+    assert serving(router) == [True, True]
+
+    def write(*_):
+        raise sidecar.WeightUpdateError("a cause so long that the reply cuts it short" * 100)
+
+    monkeypatch.setattr(WeightStore, "write", write)
+    with pytest.raises(sidecar.WeightUpdateError, match="a cause so long"):
+        servers[0].update_weights_from_model(tiny.model)
+    assert serving(router) == [False, True]
 
 
 def test_an_update_that_fails_on_one_replica_takes_it_out(route, tiny):
