@@ -1,12 +1,9 @@
 """The ways in which LoRA adapters reach the engine, and leave it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from sidecar.config import EngineConfig
-from sidecar.core import Core
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.transport import CoreThread
 from sidecar.weights.lora import adapter_config, adapter_files, read_adapter
@@ -35,10 +32,9 @@ class AdapterLoader:
     def from_tensors(
         self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
     ) -> dict[str, str]:
-        is_iterator = isinstance(tensors, Iterator)
-        with before_any_write(), draining(tensors) if is_iterator else nullcontext():
+        with before_any_write(), draining(tensors):
             check_adapter_name(name)
-            bank, names = self._core.call(lambda core: (core.adapters(), core.weights.names))
+            bank, names = self._core.call(lambda core: (core.policy.adapters(), core.weights.names))
             fused = bank.fuse(read_adapter(config, tensors, names))
         label = None if version is None else str(version)
         # A new adapter is in nobody's way. Should another thread load its name first, look again.
@@ -46,19 +42,19 @@ class AdapterLoader:
             with self._core.borrow(waits_for_requests=waits) as core:
                 if waits or (name not in bank.sources and label is None):
                     with before_any_write():
-                        core.put_adapter(name, source, fused, label)
+                        core.policy.put_adapter(name, source, fused, label)
                     break
         return self.loaded()
 
     def loaded(self) -> dict[str, str]:
-        return self._core.call(Core.loaded_adapters)
+        return self._core.call(lambda core: core.policy.loaded_adapters())
 
     def unload(self, name: Any, version: Any = None) -> dict[str, str]:
         with self._core.borrow() as core:
-            core.drop_adapter(name)
+            core.policy.drop_adapter(name)
             if version is not None:
                 core.weights.rounds.label(str(version))
-            return core.loaded_adapters()
+            return core.policy.loaded_adapters()
 
     def load_at_start(self, config: EngineConfig) -> None:
         for name, path in config.adapter_paths.items():

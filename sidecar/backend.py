@@ -106,13 +106,13 @@ class Backend:
         if selector != "all":
             raise RequestError(f"selector must be 'all', not {selector!r}")
         with self.core.borrow() as core:
-            warning = core.begin_update()
+            warning = core.policy.begin_update()
         if warning:
             warn(warning)
         return "the weight update is open"
 
     def end_update(self, is_partial: bool) -> str:
-        version = self.core.call(lambda core: core.end_update(is_partial))
+        version = self.core.call(lambda core: core.policy.end_update(is_partial))
         return f"weight version {version} is complete"
 
     def update_from_disk(self, path: Any, load_format: Any, version: Any) -> tuple[str, int]:

@@ -2,8 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,13 +11,12 @@ from sidecar.errors import (
     ConfigError,
     EngineStateError,
     RequestError,
-    SidecarError,
     StepFault,
     WeightUpdateError,
-    suggest,
 )
 from sidecar.memory.residency import KV_CACHE, WEIGHTS
 from sidecar.messages import FinishReason, Progress, Sink, Submission
+from sidecar.policy import Policy
 from sidecar.runner.profiler import Profiler
 from sidecar.runner.replica import Replica
 from sidecar.runner.setup import Setup
@@ -27,10 +25,9 @@ from sidecar.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
 from sidecar.speculator import Speculator
-from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Ballot, Update
+from sidecar.weights.update import Update
 
 
 class Core:
@@ -46,7 +43,9 @@ class Core:
         self._arrivals: list[Request] = []  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
         self._is_paused = False
-        self._is_update_open = False
+        self.policy = Policy(
+            self.replica, self._ranks, self._forget_old_weights, self._end_users_of_lost_adapters
+        )
         self._totals: Counter[str] = Counter()
         self.profiler = Profiler(setup.device)
 
@@ -62,7 +61,7 @@ class Core:
 
     @property
     def _is_held(self) -> bool:
-        return self._is_paused or self._is_update_open
+        return self._is_paused or self.policy.is_update_open
 
     def submit(self, requests: list[Request]) -> None:
         """Take all of a call's samples or none. While paused, they wait whatever the state."""
@@ -75,7 +74,7 @@ class Core:
             if each.prompt_len > self.scheduler.capacity:
                 raise RequestError(self._too_long(each.prompt_len))
             if each.adapter:
-                each.adapter_slot = self.adapters(RequestError).slot_of(each.adapter)
+                each.adapter_slot = self.policy.adapters(RequestError).slot_of(each.adapter)
         self._requests |= {request.rid: request for request in requests}
         self._arrivals += requests
         if self._speculator:
@@ -202,87 +201,6 @@ class Core:
                 self.scheduler.resize(self.replica.num_pages)
                 self._end(lambda each: len(each.tokens) > self.scheduler.capacity, self._outgrown)
 
-    def resident_weights(self) -> WeightStore:
-        self._ranks.require_alive()
-        if WEIGHTS in self.replica.memory.released:
-            raise EngineStateError(
-                'the weights are released; call resume_memory_occupation(["weights"]) first'
-            )
-        return self.weights
-
-    @contextmanager
-    def updating(
-        self, is_partial: bool, version: str | None, ballot: Ballot | None = None
-    ) -> Iterator[Update]:
-        """A scope for one call's writes, on the calling thread and its stream."""
-        update = Update(self.resident_weights(), ballot)
-        try:
-            yield update
-        finally:
-            if update.written:
-                self._forget_old_weights()
-                self.weights.wait_for_writes()
-        self.weights.rounds.end_call(is_partial)
-        if version is not None:
-            self.weights.rounds.label(version)
-
-    def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
-        if self.replica.adapters is None:
-            raise error("the engine serves no LoRA adapters; start it with enable_lora=True")
-        return self.replica.adapters
-
-    def loaded_adapters(self) -> dict[str, str]:
-        return self.replica.adapters.sources if self.replica.adapters else {}
-
-    def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
-        """On the calling thread. To replace or to label one, the core must be drained."""
-        is_replaced = name in self.loaded_adapters()
-        if is_replaced:
-            self._forget_old_weights()
-        try:
-            self.adapters().put(name, source, fused)
-            if self._ranks.size > 1:
-                self._ranks.tell("put_adapter", name, source, self.adapters().pack(fused))
-        finally:
-            self.weights.wait_for_writes()
-            self._end_users_of_lost_adapters()
-        if is_replaced or version is not None:
-            self.weights.rounds.record_adapter()
-        if version is not None:
-            self.weights.rounds.label(version)
-
-    def drop_adapter(self, name: Any) -> None:
-        if not (isinstance(name, str) and name in self.adapters().sources):
-            hint = suggest(name, self.loaded_adapters())
-            raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
-        self.adapters().drop(name)
-        self._ranks.tell("drop_adapter", name)
-        self.weights.rounds.record_adapter()  # the name may come back as another policy
-        self._end_users_of_lost_adapters()
-        self.scheduler.flush_cache()
-
-    def begin_update(self) -> str | None:
-        """Return a warning if the round before left tensors out."""
-        if self._is_update_open:
-            raise EngineStateError("a weight update is open already; call end_weight_update()")
-        self._is_update_open = True
-        return self.weights.rounds.close()
-
-    def end_update(self, is_partial: bool) -> str:
-        """Return the version. With a gap the update stays open, and waiting requests stay."""
-        if not self._is_update_open:
-            raise EngineStateError("no weight update is open; call begin_weight_update() first")
-        rounds = self.weights.rounds
-        if not is_partial and (missing := rounds.left_out()):
-            gap = f"the update {rounds.describe(missing)}"
-        elif self.weights.invalid:
-            gap = self.weights.name_invalid()
-        else:
-            self._is_update_open = False
-            rounds.close()
-            return rounds.version
-        raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")
-
     def state(self) -> dict[str, Any]:
         self._settle()
         pool, running = self.scheduler.pool, len(self.scheduler.running)
@@ -290,13 +208,13 @@ class Core:
             "weight_version": self.weights.version,
             "released_tags": self.replica.memory.released,
             "is_paused": self._is_paused,
-            "is_update_open": self._is_update_open,
+            "is_update_open": self.policy.is_update_open,
             "num_running_reqs": running,
             "num_waiting_reqs": len(self._requests) - running,
             "max_total_num_tokens": self.scheduler.capacity,
             "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
             "num_cached_tokens": pool.num_cached * PAGE_SIZE,
-            "lora_adapters": self.loaded_adapters(),
+            "lora_adapters": self.policy.loaded_adapters(),
             "totals": dict(self._totals),
         }
 
@@ -311,13 +229,13 @@ class Core:
             request.forget_partial_prompt_scores()
 
     def _end_users_of_lost_adapters(self) -> None:
-        known = {None, *self.loaded_adapters()}
+        known = {None, *self.policy.loaded_adapters()}
         if any(request.adapter not in known for request in self._requests.values()):
             self._end(lambda each: each.adapter not in known, _aborted("its adapter was unloaded"))
 
     def _require_runnable(self) -> None:
         """An open update cannot end before the weights are complete."""
-        if self._is_update_open:
+        if self.policy.is_update_open:
             self.replica.require_resident()
         else:
             self.replica.require_ready()

@@ -16,10 +16,8 @@ class Extras:
     def __init__(
         self, config: EngineConfig, spec: Spec, context_length: int, allows_paths: bool
     ) -> None:
-        self._family, self._records_routes = (
-            spec.hf_config.model_type,
-            config.enable_return_routed_experts,
-        )
+        self._family = spec.hf_config.model_type
+        self._records_routes = config.enable_return_routed_experts
         self._context_length, self._allows_paths = context_length, allows_paths
         self._pictures = None
         if isinstance(spec, ModelSpec) and spec.vision:

@@ -50,7 +50,7 @@ class Updater:
                 if version is not None:
                     self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
-        with draining(given) if isinstance(given, Iterator) else nullcontext():
+        with draining(given):
             return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
@@ -111,7 +111,7 @@ class Updater:
                 raise WeightUpdateError(
                     'there is no draft head without speculative_algorithm="EAGLE"'
                 )
-            core.resident_weights()
+            core.policy.resident_weights()
             eagle.forget()
             return eagle.weights.update(pairs)
 
@@ -149,7 +149,7 @@ class Updater:
 
     def differing(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
         with self._core.borrow(waits_for_requests=False) as core:
-            weights = core.resident_weights()
+            weights = core.policy.resident_weights()
             return [
                 given
                 for given, tensor in named_tensors
@@ -162,7 +162,7 @@ class Updater:
         if (name := self._names.resolve(given)) is None:
             return None
         with self._core.borrow(waits_for_requests=False) as core:
-            weights = core.resident_weights()
+            weights = core.policy.resident_weights()
             if not weights.invalid.isdisjoint(self._names.parts_of[name]):
                 raise EngineStateError(f"{name} holds no valid data; send it again")
             return weights.first_rows(name, count).tolist()
@@ -173,7 +173,7 @@ class Updater:
     def _apply(self, write: Any, is_partial: bool, version: Any) -> str:
         label = None if version is None else str(version)
         with self._core.borrow() as core:
-            with core.updating(is_partial, label) as update:
+            with core.policy.updating(is_partial, label) as update:
                 write(update)
             message = update.describe()
         self._log.info(message)

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -58,7 +57,7 @@ class WeightSender:
         options: dict[str, Any] = {"partial": bool(is_partial), "weight_version": _label(version)}
         if load_format == FLATTENED and not pairs:
             options["load_format"] = load_format
-        with draining(pairs) if isinstance(pairs, Iterator) else nullcontext():
+        with draining(pairs):
             return self._send(_UPDATE, pairs, options)["message"]
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
@@ -73,7 +72,7 @@ class WeightSender:
         return reply["message"]
 
     def adapter(self, name: Any, tensors: Any, config: Any, version: Any) -> dict[str, str]:
-        with draining(tensors) if isinstance(tensors, Iterator) else nullcontext():
+        with draining(tensors):
             with before_any_write():
                 check_adapter_name(name)
                 check_adapter_config(config)

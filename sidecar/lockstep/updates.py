@@ -78,7 +78,7 @@ class RankUpdater(Relay):
             with _Votes(self._calls) as ballot:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow(waits_for_requests=False))
-                    core.resident_weights()
+                    core.policy.resident_weights()
                     store.wait_for_followers()
                 ballot.agree()
                 with store.alone():
@@ -103,7 +103,7 @@ class RankUpdater(Relay):
             with _Votes(self._calls) as ballot, ExitStack() as stack:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow())
-                    update = stack.enter_context(core.updating(is_partial, label, ballot))
+                    update = stack.enter_context(core.policy.updating(is_partial, label, ballot))
                     self._store.wait_for_followers()
                 else:
                     self._store.mark_as_initial()  # rounds are rank 0's to count

@@ -211,13 +211,14 @@ def before_any_write() -> Iterator[None]:
 
 
 @contextmanager
-def draining(items: Iterator[Any]) -> Iterator[None]:
-    """After a fault, peers may be waiting in the iterator's later gathers."""
+def draining(items: Any) -> Iterator[None]:
+    """If they are an iterator: after a fault, peers may be waiting in its later gathers."""
     try:
         yield
     except Exception:
-        with suppress(Exception):
-            deque(items, maxlen=0)
+        if isinstance(items, Iterator):
+            with suppress(Exception):
+                deque(items, maxlen=0)
         raise
 
 

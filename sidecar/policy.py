@@ -1,0 +1,109 @@
+"""What samples are drawn from, the weights and the adapters, and the rules for changing it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, suggest
+from sidecar.memory.residency import WEIGHTS
+from sidecar.ranks.group import Ranks
+from sidecar.runner.replica import Replica
+from sidecar.weights.bank import AdapterBank, Fused
+from sidecar.weights.store import WeightStore
+from sidecar.weights.update import Ballot, Update
+
+
+class Policy:
+    """A part of the core, and so for one thread at a time."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        ranks: Ranks,
+        forget_kv: Callable[[], None],
+        end_users_of_lost_adapters: Callable[[], None],
+    ) -> None:
+        self._replica, self._weights, self._ranks = replica, replica.weights, ranks
+        self._forget_kv, self._end_users_of_lost_adapters = forget_kv, end_users_of_lost_adapters
+        self.is_update_open = False
+
+    def resident_weights(self) -> WeightStore:
+        self._ranks.require_alive()
+        if WEIGHTS in self._replica.memory.released:
+            raise EngineStateError(
+                'the weights are released; call resume_memory_occupation(["weights"]) first'
+            )
+        return self._weights
+
+    @contextmanager
+    def updating(
+        self, is_partial: bool, version: str | None, ballot: Ballot | None = None
+    ) -> Iterator[Update]:
+        """A scope for one call's writes, on the calling thread and its stream."""
+        update = Update(self.resident_weights(), ballot)
+        try:
+            yield update
+        finally:
+            if update.written:
+                self._forget_kv()
+                self._weights.wait_for_writes()
+        self._weights.rounds.end_call(is_partial)
+        if version is not None:
+            self._weights.rounds.label(version)
+
+    def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
+        if self._replica.adapters is None:
+            raise error("the engine serves no LoRA adapters; start it with enable_lora=True")
+        return self._replica.adapters
+
+    def loaded_adapters(self) -> dict[str, str]:
+        return self._replica.adapters.sources if self._replica.adapters else {}
+
+    def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
+        """On the calling thread. To replace or to label one, the core must be drained."""
+        is_replaced = name in self.loaded_adapters()
+        if is_replaced:
+            self._forget_kv()
+        try:
+            self.adapters().put(name, source, fused)
+            if self._ranks.size > 1:
+                self._ranks.tell("put_adapter", name, source, self.adapters().pack(fused))
+        finally:
+            self._weights.wait_for_writes()
+            self._end_users_of_lost_adapters()
+        if is_replaced or version is not None:
+            self._weights.rounds.record_adapter()
+        if version is not None:
+            self._weights.rounds.label(version)
+
+    def drop_adapter(self, name: Any) -> None:
+        if not (isinstance(name, str) and name in self.adapters().sources):
+            hint = suggest(name, self.loaded_adapters())
+            raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
+        self.adapters().drop(name)
+        self._ranks.tell("drop_adapter", name)
+        self._weights.rounds.record_adapter()  # the name may come back as another policy
+        self._end_users_of_lost_adapters()
+        self._forget_kv()
+
+    def begin_update(self) -> str | None:
+        """Return a warning if the round before left tensors out."""
+        if self.is_update_open:
+            raise EngineStateError("a weight update is open already; call end_weight_update()")
+        self.is_update_open = True
+        return self._weights.rounds.close()
+
+    def end_update(self, is_partial: bool) -> str:
+        """Return the version. With a gap the update stays open, and waiting requests stay."""
+        if not self.is_update_open:
+            raise EngineStateError("no weight update is open; call begin_weight_update() first")
+        rounds = self._weights.rounds
+        if not is_partial and (missing := rounds.left_out()):
+            gap = f"the update {rounds.describe(missing)}"
+        elif self._weights.invalid:
+            gap = self._weights.name_invalid()
+        else:
+            self.is_update_open = False
+            rounds.close()
+            return rounds.version
+        raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")
