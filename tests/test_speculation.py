@@ -10,7 +10,9 @@ import scipy.stats
 import torch
 
 import sidecar
+from sidecar.core import Core
 from sidecar.scheduler.drafts import ROOT, Draft
+from sidecar.scheduler.pace import Pace
 from tests.eagle_head import Head
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, with_adapter
 
@@ -193,6 +195,33 @@ def test_any_draft_leaves_every_reply_as_it_was(
     )
     for reply in nexts:
         tiny.assert_greedy(reply)
+
+
+def test_drafts_may_start_and_stop_at_any_step(start, tiny, monkeypatch):
+    """A verifying step leaves wrong last tokens on the device, whatever comes after it."""
+    small = {"max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 25}
+    params = [
+        {"max_new_tokens": 40, "sampling_seed": n} | kind for n, kind in enumerate(EVERY_KIND)
+    ]
+    call = (None, params, (PROMPTS * 3)[: len(params)])
+    expected = start(tiny).generate(*call, return_logprob=True, rid="same")
+    engine = with_oracle(start(tiny, speculative_algorithm="NGRAM", **small), expected, False)
+    rng, step = random.Random(0), Core.step
+
+    def disturbed(core):
+        if rng.random() < 0.15:
+            core.pause(rng.choice(["in_place", "in_place", "retract"]))
+            if rng.random() < 0.2:
+                core.release({"kv_cache"})
+                core.resume({"kv_cache"})
+            core.go_on()
+        step(core)
+
+    monkeypatch.setattr(Core, "step", disturbed)
+    monkeypatch.setattr(Pace, "choose", lambda *_: rng.choice([0, 0, 1, 7]))
+    replies = engine.generate(*call, return_logprob=True, rid="same")
+    assert_same(replies, expected)
+    assert_some_accepted_and_some_not(replies)
 
 
 def test_streams_pauses_and_updates_go_on_between_drafts(start, tiny):
