@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import sidecar
 from tests.ranks import free_port, on_ranks
-from tests.tiny import Tiny, random_prompt, with_adapter
+from tests.tiny import Tiny, random_prompt, with_adapted_experts, with_adapter
 
 SMALL = {"max_total_tokens": 1024, "max_running_requests": 4}
 
@@ -35,7 +35,7 @@ def sharded(model):
     return fully_shard(model, mesh=mesh)
 
 
-def sync_from_wrapped_trainers(rank, tiny):
+def sync_from_wrapped_trainers(tiny):
     engine = sidecar.Engine(tiny.path, device="cpu", **SMALL)
     dora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], use_dora=True)
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"])
@@ -54,8 +54,21 @@ def sync_from_wrapped_trainers(rank, tiny):
         engine.update_weights_from_tensor(trainer.named_parameters())
 
 
+def sync_adapters_on_experts(tiny):
+    engine, model = sidecar.Engine(tiny.path, device="cpu", **SMALL), with_adapted_experts(tiny)
+    expected = Tiny(train(copy.deepcopy(model)), None)
+    engine.update_weights_from_model(train(sharded(model)))
+    expected.assert_served_by(engine)
+
+
+def sync_all(rank, tiny, mixture):
+    sync_from_wrapped_trainers(tiny)
+    sync_adapters_on_experts(mixture)
+
+
 def test_ddp_fsdp2_peft_and_compile_nested(tinies, tmp_path):
-    on_ranks(sync_from_wrapped_trainers, tmp_path, tinies("qwen3-tied"))
+    mixture = tinies("qwen3-moe", num_experts=4)  # a shared one may have hooks, which do not pickle
+    on_ranks(sync_all, tmp_path, tinies("qwen3-tied"), mixture)
 
 
 def trainers_group(port, name, backend, world_size=2):

@@ -198,3 +198,12 @@ def with_adapter(model, config, **more_configs):
         if parameter.requires_grad or "lora_" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
     return adapted.eval()
+
+
+def with_adapted_experts(tiny):
+    """LoRA on the routers and the packed experts, which PEFT wraps as parameters."""
+    import peft
+
+    targets = ["gate.weight", "gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
+    return with_adapter(tiny.model, config)

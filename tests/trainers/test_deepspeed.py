@@ -11,7 +11,15 @@ import torch
 
 import sidecar
 from tests.ranks import on_ranks
-from tests.tiny import EOS, GREEDY, Tiny, random_prompt, state_of, with_adapter
+from tests.tiny import (
+    EOS,
+    GREEDY,
+    Tiny,
+    random_prompt,
+    state_of,
+    with_adapted_experts,
+    with_adapter,
+)
 from tests.trainers.sharded import from_all_ranks, plain_copy, start_deepspeed
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
@@ -74,11 +82,12 @@ def check_syncs(rank, tiny):
 def check_experts(rank, tiny):
     from sidecar.integrations.deepspeed import generating
 
-    engine, trainer = sidecar.Engine(tiny.path, **SMALL), make_trainer(tiny.model, 3)
-    for count in range(2):
-        step(trainer, 2 * count + rank)
-        with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
-            Tiny(plain_copy(trainer.module, tiny.model), None).assert_served_by(engine)
+    for model in (tiny.model, with_adapted_experts(tiny)):
+        engine, trainer = sidecar.Engine(tiny.path, **SMALL), make_trainer(model, 3)
+        for count in range(2):
+            step(trainer, 2 * count + rank)
+            with generating(engine, trainer, bucket_bytes=BUCKET_BYTES):
+                Tiny(plain_copy(trainer.module, model), None).assert_served_by(engine)
 
 
 def check_tensor_parallel(rank, tiny):
