@@ -11,14 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sidecar.errors import ConfigError, require_extra
+from sidecar.errors import ConfigError
 from sidecar.text.detokenizer import Decode
+from sidecar.text.gguf_tokenizer import load_gguf_tokenizer
 
 Text = str | tuple[str, ...]  # a pair is for a cross-encoder
-
-_GGUF_CONTROL, _GGUF_USER_DEFINED = 3, 4  # types of tokens
-# These vocabularies take a word that they hold as one token, and start a text with BOS.
-_GGUF_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
 
 
 class Encoded(NamedTuple):
@@ -116,61 +113,11 @@ def _load(path: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     if os.path.isfile(path) and _starts_with(Path(path), b"GGUF"):
-        return _load_gguf(Path(path))
+        return load_gguf_tokenizer(Path(path))
     with _without_byte_order_marks(path) as source:
         return AutoTokenizer.from_pretrained(
             source, revision=revision, trust_remote_code=trust_remote_code
         )
-
-
-def _load_gguf(file: Path) -> Any:
-    """Some versions of transformers take BOS for EOS or split added tokens, so we set those."""
-    require_extra("gguf", "gguf")
-    from transformers import AddedToken, PreTrainedTokenizerFast
-    from transformers.integrations.gguf import read_gguf_metadata
-
-    metadata, _ = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
-    stated = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    _check_gguf_splitting(stated)
-    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
-    tokens = stated["tokens"]
-    for role, key in {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}.items():
-        index = stated.get(f"{key}_token_id")
-        setattr(tokenizer, f"{role}_token", None if index is None else tokens[index])
-    added = [
-        AddedToken(token, normalized=False, special=kind == _GGUF_CONTROL)
-        for token, kind in zip(tokens, stated.get("token_type", ()), strict=False)
-        if kind in (_GGUF_CONTROL, _GGUF_USER_DEFINED)
-    ]
-    tokenizer.add_tokens(added)
-    is_like_llama3 = stated.get("pre") in _GGUF_LIKE_LLAMA3
-    tokenizer.backend_tokenizer.model.ignore_merges = is_like_llama3
-    tokenizer.add_bos_token = stated.get(
-        "add_bos_token", is_like_llama3 or stated["model"] == "llama"
-    )
-    tokenizer.add_eos_token = stated.get("add_eos_token", False)
-    ids = tokenizer.convert_tokens_to_ids([each.content for each in added])
-    if moved := [each.content for each, i in zip(added, ids, strict=True) if i >= len(tokens)]:
-        raise ValueError(f"transformers gives its token {moved[0]!r} another id")
-    return tokenizer
-
-
-def _check_gguf_splitting(stated: dict[str, Any]) -> None:
-    """Where transformers lacks the file's way of splitting text, it takes another."""
-    from transformers.integrations.gguf import gguf_tokenizer_mapping
-
-    is_qwen = stated["general.architecture"].startswith("qwen")
-    if hasattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS"):
-        known = ["gpt-2", *gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS]
-    else:  # older versions go by the architecture
-        known = ["qwen2", "deepseek-r1-qwen"] if is_qwen else ["gpt-2"]
-    if (kind := stated.get("model")) == "gpt2":
-        if stated.get("pre") not in known:
-            raise ValueError(f"this transformers lacks tokenizer.ggml.pre={stated.get('pre')!r}")
-    elif kind != "llama":
-        raise ValueError(f"it has tokenizer.ggml.model={kind!r}")
-    elif not stated.get("add_space_prefix", True):
-        raise ValueError("transformers ignores its tokenizer.ggml.add_space_prefix=False")
 
 
 @contextmanager
