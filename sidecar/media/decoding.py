@@ -18,9 +18,6 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_IMAGE_BYTES = 2**27
 MAX_IMAGE_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200  # a processor that scales the short side up would make a sliver huge
-MAX_PICTURES_PER_PROMPT = 1024
-MAX_VIDEO_FRAMES = 2048
-MAX_VIDEO_PIXELS = 2**30
 
 _URL = re.compile(r"\s{0,8}(file(?=:)|[a-z][a-z0-9+.-]{1,15}(?=://))", re.IGNORECASE)
 

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.media.decoding import (
-    MAX_PICTURES_PER_PROMPT,
-    MAX_VIDEO_FRAMES,
-    MAX_VIDEO_PIXELS,
-    open_image,
-)
+from sidecar.media.decoding import open_image
 from sidecar.media.processing import Processors, digest_of
 from sidecar.models.vision import VisionSpec
 from sidecar.notices import warn
 from sidecar.pictures import Picture, Pictures
 
 Attached = tuple[array, Pictures | None]
+
+MAX_PICTURES_PER_PROMPT = 1024
+MAX_VIDEO_FRAMES = 2048
+MAX_VIDEO_PIXELS = 2**30
 
 
 class PictureReader:

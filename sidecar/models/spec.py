@@ -15,7 +15,6 @@ from sidecar.models.vision import VISION_FAMILIES, VisionSpec
 
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
-TRY_TRANSFORMERS = 'model_impl="transformers" runs transformers\' own layers instead'
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 # Gemma 3's larger checkpoints have a vision tower, which is left unread.
@@ -153,7 +152,10 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
         traits = replace(traits, logit_softcap=None)
     activation = config.hidden_activation if traits.norms_outputs else config.hidden_act
     if activation not in _ACTIVATIONS:
-        raise ConfigError(f"activation {activation!r} is not supported; {TRY_TRANSFORMERS}")
+        raise ConfigError(
+            f'activation {activation!r} is not supported; model_impl="transformers" runs '
+            "transformers' own layers instead"
+        )
     check_rope(config)
     if traits.experts and not 0 < traits.experts.choices <= traits.experts.count:
         raise ConfigError(

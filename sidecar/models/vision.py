@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.layout import Parameter, plain
+from sidecar.models.layout import Parameter, Renames, plain
 from sidecar.models.skeleton import flesh_out
 from sidecar.pictures import Picture
 
@@ -67,7 +67,7 @@ class VisionSpec:
         return {kind: getattr(self.hf_config, f"{kind}_token_id") for kind in kinds}
 
     @property
-    def renames(self) -> tuple[tuple[str, str], ...]:
+    def renames(self) -> Renames:
         """From the names of checkpoints and of other versions, to the installed version's."""
         shared = (
             (r"^(model\.)?language_model\.lm_head\.", "lm_head."),

@@ -41,10 +41,8 @@ class AdapterBank:
         self._rank = max(1 << (limits.max_rank - 1).bit_length(), 16)  # as the kernels take it
         self._loaded: dict[str, _Loaded] = {}
         self._targets = _targets(layout, limits.targets)
-        self._sharding, own = (
-            sharding,
-            _targets(sharding.own if sharding else layout, limits.targets),
-        )
+        self._sharding = sharding
+        own = _targets(sharding.own, limits.targets) if sharding else self._targets
         shapes = [shape for each in own for shape in self._shapes(each)]
         sizes = [limits.num_slots * math.prod(shape) for shape in shapes]
         spans = zip(region.empty(sum(sizes), dtype=dtype).split(sizes), shapes, strict=True)

@@ -74,6 +74,21 @@ class PeerGroup:
     def is_closed(self) -> bool:
         return self._backend is None
 
+    def receive(self, num_bytes: int) -> torch.Tensor:
+        """All bits set is NaN, so a message shorter than announced fails the update's check."""
+        tensor = torch.full([num_bytes], 255, dtype=torch.uint8, device=self.device)
+        try:
+            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
+        except BaseException as problem:
+            self.close()  # a late broadcast would land in the next call's tensor
+            if not isinstance(problem, RuntimeError):
+                raise
+            raise WeightUpdateError(
+                f"rank 0 of {self._options.group_name!r} sent nothing within "
+                f"{self._options.timeout:g} s, or was lost, so the group is destroyed: {problem}"
+            ) from problem
+        return tensor
+
     def receive_each(self, announced: Sequence[Announced]) -> Iterator[tuple[str, torch.Tensor]]:
         for each in announced:
             yield each.name, self.receive(each.num_bytes).view(each.dtype).view(each.shape)
@@ -103,18 +118,3 @@ class PeerGroup:
         if options.backend == "gloo":
             return dist.ProcessGroupGloo(*place, timeout=self._timeout)
         return join_nccl(*place, self._timeout)
-
-    def receive(self, num_bytes: int) -> torch.Tensor:
-        """All bits set is NaN, so a message shorter than announced fails the update's check."""
-        tensor = torch.full([num_bytes], 255, dtype=torch.uint8, device=self.device)
-        try:
-            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
-        except BaseException as problem:
-            self.close()  # a late broadcast would land in the next call's tensor
-            if not isinstance(problem, RuntimeError):
-                raise
-            raise WeightUpdateError(
-                f"rank 0 of {self._options.group_name!r} sent nothing within "
-                f"{self._options.timeout:g} s, or was lost, so the group is destroyed: {problem}"
-            ) from problem
-        return tensor
