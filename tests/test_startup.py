@@ -73,6 +73,7 @@ def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, change
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "config.json is not valid JSON"),
         ("config.json", "[]", "config.json must hold a JSON object"),
+        ("generation_config.json", '{"eos_token_id": [[2]]}', "eos_token_id must be"),
         ("model.safetensors", None, 'load_format="dummy"'),
         ("model.safetensors", "cut short", "cannot read.*model.safetensors"),
         ("tokenizer.json", None, "skip_tokenizer_init"),
@@ -81,6 +82,16 @@ def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, change
 def test_missing_and_broken_files(start_on_cpu, folder, name, content, cause):
     (folder / name).write_text(content) if content else (folder / name).unlink()
     with pytest.raises(sidecar.ConfigError, match=cause):
+        start_on_cpu(folder)
+
+
+def test_weight_files_that_hold_something_else(start_on_cpu, folder):
+    (folder / "model.safetensors").unlink()
+    torch.save([torch.ones(2)], folder / "pytorch_model.bin")
+    with pytest.raises(sidecar.ConfigError, match="pytorch_model.bin holds a list"):
+        start_on_cpu(folder)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": 1}}')
+    with pytest.raises(sidecar.ConfigError, match="no weight_map of file names"):
         start_on_cpu(folder)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -42,10 +43,14 @@ class Checkpoint:
         return config
 
     def eos_ids(self, config: dict[str, Any]) -> set[int]:
-        ids: set[object] = set()
+        ids: list[object] = []
         for source in (config, self.read_json("generation_config.json") or {}):
             listed = source.get("eos_token_id")
-            ids.update(listed if isinstance(listed, list) else [listed])
+            ids += listed if isinstance(listed, list) else [listed]
+        if nested := [each for each in ids if isinstance(each, list | dict)]:
+            raise ConfigError(
+                f"eos_token_id must be an id or a list of ids; it has {nested[0]!r:.60}"
+            )
         return {token for token in ids if isinstance(token, int)}
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -92,9 +97,13 @@ class Checkpoint:
             if file := self.find(name):
                 return [file]
             if index := self.read_json(f"{name}.index.json"):
-                if not isinstance(index.get("weight_map"), dict):
-                    raise ConfigError(f"{name}.index.json in {self.path!r} has no weight_map")
-                shards = {each: self.find(each) for each in sorted({*index["weight_map"].values()})}
+                try:
+                    places = msgspec.convert(index.get("weight_map"), dict[str, str])
+                except msgspec.ValidationError:
+                    raise ConfigError(
+                        f"{name}.index.json in {self.path!r} has no weight_map of file names"
+                    ) from None
+                shards = {each: self.find(each) for each in sorted({*places.values()})}
                 if missing := [each for each, file in shards.items() if file is None]:
                     raise ConfigError(f"{self.path!r} lacks the shard {missing[0]}")
                 return [file for file in shards.values() if file]
@@ -112,6 +121,9 @@ def read_tensors(file: Path, gguf: GgufFile | None = None) -> Iterator[tuple[str
             with safe_open(file, "pt") as shard:
                 yield from ((name, shard.get_tensor(name)) for name in shard.offset_keys())
         else:
-            yield from torch.load(file, "cpu", weights_only=True, mmap=True).items()
+            content = torch.load(file, "cpu", weights_only=True, mmap=True)
+            if not isinstance(content, dict):
+                raise ConfigError(f"{file} holds a {type(content).__name__}, not named tensors")
+            yield from content.items()
     except (SafetensorError, RuntimeError, OSError, EOFError, UnpicklingError) as problem:
         raise ConfigError(f"cannot read {file}: {problem}") from problem
