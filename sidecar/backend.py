@@ -25,7 +25,8 @@ from sidecar.rank_processes import start_ranks
 from sidecar.ranks.group import ORDERS, Group
 from sidecar.ranks.links import Links
 from sidecar.runner.profiler import ProfileOptions
-from sidecar.runner.setup import Setup, settle
+from sidecar.runner.settling import settle
+from sidecar.runner.setup import Setup
 from sidecar.scheduler.request import Request
 from sidecar.text.detokenizer import StopWatcher
 from sidecar.text.grammar import Grammars

@@ -16,7 +16,7 @@ from sidecar.ranks.links import Links
 from sidecar.runner.relay import unpack_batch
 from sidecar.runner.replica import Replica
 from sidecar.runner.runner import Runner
-from sidecar.runner.setup import settle
+from sidecar.runner.settling import settle
 from sidecar.weights.peers import GroupOptions, PeerGroup
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore

@@ -7,7 +7,7 @@ import dataclasses
 import pytest
 import torch
 
-from sidecar.runner import runner, setup
+from sidecar.runner import runner, settling
 from sidecar.runner.graphs import Graphs
 from sidecar.runner.transfer import pack, unpack
 from tests.eagle_head import Head
@@ -45,7 +45,7 @@ def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monke
     monkeypatch.setattr(runner, "Graphs", StandIn)
     monkeypatch.setattr(
         "sidecar.backend.settle",
-        lambda *given: dataclasses.replace(setup.settle(*given), max_graph_rows=8),
+        lambda *given: dataclasses.replace(settling.settle(*given), max_graph_rows=8),
     )
     more = TREE if is_tree else {"enable_deterministic_inference": True}
     arguments = eagle(str(Head(tiny.model).save(tmp_path)), **more)

@@ -16,7 +16,7 @@ from sidecar.lockstep.requests import Requests
 from sidecar.lockstep.updates import RankUpdater
 from sidecar.model_files import ModelFiles
 from sidecar.ranks.links import SHUT_DOWN
-from sidecar.runner.setup import choose_device
+from sidecar.runner.settling import choose_device
 
 _QUESTIONS, _INFO, _FAREWELLS = "questions", "info", "farewells"  # lanes
 _FAREWELL_S = 5

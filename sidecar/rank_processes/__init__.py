@@ -13,7 +13,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, EngineStateError
 from sidecar.ranks.links import Links
 from sidecar.ranks.sockets import Address, accept_ranks, listen
-from sidecar.runner.setup import choose_device
+from sidecar.runner.settling import choose_device
 
 _KEY_VARIABLE = "SIDECAR_DIST_KEY"  # not an argument, as those are shown and logged
 _MIN_KEY_LENGTH = 16
