@@ -6,8 +6,8 @@ from typing import Any
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.transport import CoreThread
+from sidecar.weights.incoming import before_any_write, draining
 from sidecar.weights.lora import adapter_config, adapter_files, read_adapter
-from sidecar.weights.update import before_any_write, draining
 
 MAX_NAME_LENGTH = 1024
 _DEFAULT_RANK = 16

@@ -19,9 +19,9 @@ from sidecar.model_files import ModelFiles
 from sidecar.options import parse_engine_config
 from sidecar.rank_processes import serve_as_other_node
 from sidecar.scoring import Job, ScoreResult, Scoring
+from sidecar.weights.incoming import NamedTensors
 from sidecar.weights.module import resume_weights
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import NamedTensors
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 

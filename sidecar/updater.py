@@ -20,12 +20,13 @@ from sidecar.runner.setup import Setup
 from sidecar.transport import CoreThread
 from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.incoming import before_any_write, check_format, copied_pairs, draining
 from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import Update, before_any_write, check_format, copied_pairs, draining
+from sidecar.weights.update import Update
 
 
 class Updater:

@@ -16,8 +16,8 @@ from sidecar.holds import Holds
 from sidecar.memory.residency import parse_tags
 from sidecar.scoring import ScoreResult
 from sidecar.text.tokenizer import load_from_files
+from sidecar.weights.incoming import NamedTensors
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import NamedTensors
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 _HOLDS = {"continue_generation": "is_paused", "end_weight_update": "is_update_open"}

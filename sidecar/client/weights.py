@@ -18,11 +18,7 @@ from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
 from sidecar.weights import cuda_ipc, shards
 from sidecar.weights.bucket import FLATTENED, unflatten
-from sidecar.weights.lora import check_adapter_config
-from sidecar.weights.matching import match_module, matched_for_update
-from sidecar.weights.module import ModuleTensors
-from sidecar.weights.names import Names
-from sidecar.weights.update import (
+from sidecar.weights.incoming import (
     before_any_write,
     check_format,
     check_pair,
@@ -31,6 +27,10 @@ from sidecar.weights.update import (
     pairs_of,
     require_data,
 )
+from sidecar.weights.lora import check_adapter_config
+from sidecar.weights.matching import match_module, matched_for_update
+from sidecar.weights.module import ModuleTensors
+from sidecar.weights.names import Names
 
 _TRANSPORTS = ("auto", "cuda_ipc", "safetensors")
 _UPDATE, _VERIFY = "/update_weights_from_tensor", "/verify_weights"

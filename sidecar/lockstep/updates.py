@@ -20,18 +20,12 @@ from sidecar.errors import (
 from sidecar.lockstep.calls import LANE, Calls, Relay
 from sidecar.models.family import Spec
 from sidecar.weights.bucket import FLATTENED, unflatten
+from sidecar.weights.incoming import before_any_write, check_format, draining, pairs_of
 from sidecar.weights.matching import match_module, matched_for_update
 from sidecar.weights.module import PASSES_PER_UPDATE, ModuleTensors
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import (
-    Ballot,
-    Update,
-    before_any_write,
-    check_format,
-    draining,
-    pairs_of,
-)
+from sidecar.weights.update import Ballot, Update
 
 
 class RankUpdater(Relay):

@@ -9,8 +9,8 @@ import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.weights.checkpoint import Checkpoint, read_tensors
+from sidecar.weights.incoming import check_pair, pairs_of, require_data
 from sidecar.weights.names import Names
-from sidecar.weights.update import check_pair, pairs_of, require_data
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(\.[^.]+)?\.weight")
 _HARMLESS = {"use_rslora", "eva_config", "megatron_config", "runtime_config"}

@@ -8,9 +8,9 @@ import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.family import Spec, check_same_computation
+from sidecar.weights.incoming import before_any_write
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
-from sidecar.weights.update import before_any_write
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 

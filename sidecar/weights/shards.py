@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sidecar.weights.update import require_data
+from sidecar.weights.incoming import require_data
 
 BUCKET_BYTES = 512 * 2**20
 

@@ -1,20 +1,23 @@
 """Checks named tensors and writes them into the store."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 
-from sidecar.errors import ConfigError, WeightsIncomplete, WeightUpdateError, name_some, suggest
+from sidecar.errors import WeightsIncomplete, WeightUpdateError, name_some, suggest
+from sidecar.weights.incoming import (
+    IF_PACKED,
+    UNCHANGED,
+    NamedTensors,
+    check_pair,
+    draining,
+    pairs_of,
+    require_data,
+)
 from sidecar.weights.store import WeightStore
-
-NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
-
-UNCHANGED = "The engine's weights are unchanged."
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_IF_PACKED = "If bitsandbytes packed it, use update_weights_from_model"
 
 
 class Ballot:
@@ -145,7 +148,7 @@ class Update:
             raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
         require_data(given, tensor)
         if tensor.shape != store.shapes[name]:
-            hint = f". {_IF_PACKED}" if tensor.shape[1:] == (1,) else ""  # 4 bits, stored as floats
+            hint = f". {IF_PACKED}" if tensor.shape[1:] == (1,) else ""  # 4 bits, stored as floats
             raise WeightUpdateError(
                 f"{given} has shape {list(tensor.shape)}, "
                 f"and the engine's has {list(store.shapes[name])}{hint}"
@@ -155,71 +158,6 @@ class Update:
                 raise WeightUpdateError(f"{part} comes twice, as {self._given[part]} and {given}")
             self._given[part] = given
         return name
-
-
-def pairs_of(named_tensors: Any) -> Iterable[Any]:
-    items = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
-    if isinstance(items, torch.Tensor | str | bytes) or not isinstance(items, Iterable):
-        raise WeightUpdateError(
-            f"expected a dict or (name, tensor) pairs, not {type(items).__name__}"
-        )
-    return items
-
-
-def copied_pairs(given: Any) -> Collection[Any]:
-    """Of a module too. An iterator may reuse its buffer, so its tensors are cloned."""
-    items = pairs_of(given.state_dict() if isinstance(given, torch.nn.Module) else given)
-    if isinstance(items, Collection):
-        return items
-    with draining(stream := iter(items)):
-        return [(name, tensor.detach().clone()) for name, tensor in map(check_pair, stream)]
-
-
-def check_pair(item: Any) -> tuple[str, torch.Tensor]:
-    match item:
-        case (str() as name, torch.Tensor() as tensor):
-            return name, tensor
-        case (str() as name, other):
-            raise WeightUpdateError(f"{name} is a {type(other).__name__}, not a tensor")
-    raise WeightUpdateError(f"expected a (name, tensor) pair, not {item!r:.60}")
-
-
-def check_format(load_format: Any, *known: str) -> None:
-    if load_format not in (None, *known):
-        raise WeightUpdateError(f"load_format {load_format!r} is not one of {(None, *known)}")
-
-
-def require_data(name: str, tensor: torch.Tensor) -> None:
-    if tensor.numel() == 0 or hasattr(tensor, "full_tensor"):
-        raise WeightUpdateError(f"{name} is a shard (ZeRO-3 or FSDP); gather it first")
-    if tensor.dtype not in _FLOATS:
-        raise WeightUpdateError(
-            f"{name} has dtype {tensor.dtype}; send unquantized floats. {_IF_PACKED}"
-        )
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise WeightUpdateError(f"{name} holds no dense data: it is on 'meta', or sparse")
-    if tensor.untyped_storage().nbytes() == 0:
-        raise WeightUpdateError(f"{name} has had its storage freed; gather or reload it first")
-
-
-@contextmanager
-def before_any_write() -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, WeightUpdateError) as problem:
-        raise WeightUpdateError(f"{problem}. {UNCHANGED}") from problem.__cause__
-
-
-@contextmanager
-def draining(items: Any) -> Iterator[None]:
-    """If they are an iterator: after a fault, peers may be waiting in its later gathers."""
-    try:
-        yield
-    except Exception:
-        if isinstance(items, Iterator):
-            with suppress(Exception):
-                deque(items, maxlen=0)
-        raise
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor, store: WeightStore) -> bool:

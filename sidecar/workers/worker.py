@@ -27,8 +27,8 @@ from sidecar.messages import Progress
 from sidecar.model_files import ModelFiles
 from sidecar.notices import collecting_warnings
 from sidecar.weights import cuda_ipc
+from sidecar.weights.incoming import before_any_write
 from sidecar.weights.payload import Payload
-from sidecar.weights.update import before_any_write
 from sidecar.workers.channel import Channel
 from sidecar.workers.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
 
