@@ -156,6 +156,8 @@ def _attend(
     item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
     lanes = tl.load(item_ptr + 1) * GROUP
+    if (lanes == 0) & (tl.program_id(0) == 0):  # all may be padding, and one program must wait
+        await_inputs(OVERLAPS)
     if NARROW_M < WIDE_M:  # noqa: SIM102 (decided at compile time)
         if lanes > NARROW_M:
             _attend_tile(

@@ -29,6 +29,10 @@ class Tiling:
     def tokens_per_tile(self) -> int:
         return self.wide_lanes // self.group
 
+    @property
+    def can_share(self) -> bool:
+        return self.tokens_per_tile > 2
+
     def max_items(self, rows: int) -> int:
         return rows + rows // 2 + self.target_items
 
@@ -159,7 +163,7 @@ def _share(
     Tiles have at least two rows on average.
     """
     per_tile, (group, rank) = tiling.tokens_per_tile, _enumerate(group_sizes)
-    shared = np.where((group_sizes > 1) & (per_tile > 2), shared_lens, 0)[group]
+    shared = np.where((group_sizes > 1) & tiling.can_share, shared_lens, 0)[group]
     tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
     return shared, tiles, np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
 

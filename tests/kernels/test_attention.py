@@ -121,6 +121,18 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     assert torch.equal(attention.fixed_attention(chunk, kv, *places, tiling)[10], out[3])
 
 
+def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkeypatch):
+    if target.device != "cpu":
+        pytest.skip("only the interpreter shows its calls")
+    waits = []
+    monkeypatch.setattr(attention, "await_inputs", waits.append)
+    kv, table = paged_cache(target, 2, 16, np.array([3]), np.array([1]), np.array([0]))
+    padding = target.ints(np.zeros((2, attention_plan.ITEM_FIELDS)))
+    tiling = attention_plan.fixed_tiling(2, 16, 4, 0, 4)
+    attention.fixed_attention(target.randn(1, 4, 16), kv, table, target.ints([2]), padding, tiling)
+    assert waits
+
+
 def test_twin_equals_the_float64_formula():
     torch.manual_seed(0)
     kv, q = torch.randn(2, 3, 2, 16, 8), torch.randn(5, 4, 8)

@@ -69,8 +69,9 @@ class FixedAttention:
 
     def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
         rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
+        tiling = self._tiling(rows)
         # Few rows get what they share from the L2 cache, sooner than from one more launch.
-        shares, tiling = rows > max(2 * self._few_rows, 1), self._tiling(rows)
+        shares = tiling.can_share and rows > max(2 * self._few_rows, 1)
         shared_items, items = attention_plan.plan_fixed_decode(
             batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, tiling, rows
         )
