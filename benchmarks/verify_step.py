@@ -38,8 +38,9 @@ def seconds_a_step(engine: sidecar.Engine, rows: int, num_drafted: int) -> float
     distinct = np.random.default_rng(0).integers(1000, 40_000, (rows, PROMPT_TOKENS)).tolist()
     prompts = [distinct[row // 8] for row in range(rows)]
     engine._backend.core.call(set_drafts)
-    run(SHORT)  # compiles, and caches the prompts
-    return (run(LONG) - run(SHORT)) / (LONG - SHORT)
+    # The better of two, as the first run compiles and caches the prompts.
+    short, long = (min(run(length), run(length)) for length in (SHORT, LONG))
+    return (long - short) / (LONG - SHORT)
 
 
 def main() -> None:

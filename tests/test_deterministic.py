@@ -145,7 +145,10 @@ def test_many_arrangements_in_bf16(start_on_cpu, tinies, family, count):
     ]
     engines = [start_on_cpu(tiny, **arguments | each) for each in variants]
     replies = assert_one_result(engines, tiny, count, length=100, most=150, gap=0.02, given=243)
-    assert any(each["meta_info"]["num_retractions"] for each in replies)
+    # The youngest of a crowd that outgrows the pool is sure to be preempted.
+    crowd = [PARAMS | {"max_new_tokens": 100, "sampling_seed": seed} for seed in range(24, 4, -1)]
+    *_, last = engines[2].generate(None, crowd, [random_prompt(243)] * 20, return_logprob=True)
+    assert last["meta_info"]["num_retractions"] and outcome(last) == outcome(replies[0])
 
 
 def test_what_cannot_be_exact_is_refused(start_on_cpu, tinies):
