@@ -259,6 +259,11 @@ def test_scores_that_are_not_finite_raise(start_on_cpu, tinies):
             },
             "the prompt 'q'",
         ),
+        (
+            ["Transformer", "Pooling"],
+            {"Pooling/config.json": {}, "sentence_bert_config.json": {"max_seq_length": "9"}},
+            "max_seq_length must be",
+        ),
     ],
 )
 def test_declarations_that_would_be_computed_wrongly(

@@ -74,9 +74,12 @@ def _declared_embedding(modules: list[Any], read_json: ReadJson) -> Task:
     if unknown := {*task.pooling} - {*_POOLING_FLAGS.values()}:
         raise ConfigError(f"pooling mode {unknown.pop()!r} is not supported")
     text = read_json("sentence_bert_config.json") or {}
+    longest = text.get("max_seq_length")
+    if longest and not (isinstance(longest, int | float) and longest > 0):
+        raise ConfigError(f"max_seq_length must be a positive number; it is {longest!r:.60}")
     return replace(
         task,
         normalizes=kinds[-1] == "Normalize",
         lowercases=bool(text.get("do_lower_case")),
-        max_length=text.get("max_seq_length"),
+        max_length=longest,
     )
