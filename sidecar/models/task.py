@@ -81,5 +81,5 @@ def _declared_embedding(modules: list[Any], read_json: ReadJson) -> Task:
         task,
         normalizes=kinds[-1] == "Normalize",
         lowercases=bool(text.get("do_lower_case")),
-        max_length=longest,
+        max_length=int(longest) if longest else None,
     )
