@@ -17,8 +17,8 @@ from sidecar.version import __version__
 RANGES = {
     "": {
         "torch": ">=2.11", "transformers": ">=5.10.1,<6", "huggingface-hub": ">=1.0",
-        "llguidance": ">=1.9", "msgspec": ">=0.19", "numpy": ">=1.26", "packaging": ">=23",
-        "psutil": ">=5.9", "safetensors": ">=0.4.3", "tqdm": ">=4.66",
+        "llguidance": ">=1.9", "msgspec": ">=0.22", "numpy": ">=1.26", "packaging": ">=23",
+        "psutil": ">=5.9", "safetensors": ">=0.6.1", "tqdm": ">=4.66",
     },
     "gpu": {"triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},
     "flashinfer": {"flashinfer-python": ">=0.6.11,<0.8"},
