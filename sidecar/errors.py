@@ -69,9 +69,11 @@ def error_named(kind: str, message: str) -> SidecarError:
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise ConfigError(
-            f"{', '.join(missing)} must be installed: in sidecar's folder, pip install '.[{extra}]'"
-        )
+        raise ConfigError(how_to_install(extra, *missing))
+
+
+def how_to_install(extra: str, *modules: str) -> str:
+    return f"{', '.join(modules)} must be installed: in sidecar's folder, pip install '.[{extra}]'"
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -1,5 +1,10 @@
 """verl's rollout, as `rollout.name=sidecar`. Importing this registers it. See `docs/ray.md`."""
 
+import importlib.util
+
+if importlib.util.find_spec("verl") is None:
+    raise ModuleNotFoundError("verl must be installed: pip install verl", name="verl")
+
 from sidecar.integrations.verl.replica import SidecarReplica
 from sidecar.integrations.verl.rollout import SidecarRollout
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from sidecar.environment import variable_set_to
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, how_to_install
 from sidecar.memory.device import require_free
 from sidecar.memory.region import Region
 
@@ -60,9 +60,8 @@ def _start_saver() -> Any:
     try:
         from torch_memory_saver import TorchMemorySaver
     except ImportError as problem:
-        raise ConfigError(
-            "enable_memory_saver needs another package: pip install torch-memory-saver"
-        ) from problem
+        advice = how_to_install("gpu", "torch_memory_saver")
+        raise ConfigError(f"for enable_memory_saver, {advice}") from problem
     saver = TorchMemorySaver()
     saver.hook_mode = "torch"  # needs no LD_PRELOAD
     # Its pools must outlive even the interpreter. Once paused, they hold only addresses.
