@@ -41,6 +41,11 @@ def bench(command, tiny):
     return lambda name, *flags: command(name, *common, *flags)
 
 
+def test_the_default_batch_sizes_are_those_that_the_engine_runs(bench):
+    rows = bench("one-batch", "--prompt-tokens", 4, "--steps", 1)
+    assert [row["batch_size"] for row in rows] == [1, 8, 64]
+
+
 def test_the_roofline_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,

@@ -35,7 +35,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     flag("--loras", help="random adapters, which the prompts take in turn", **count)
 
     flag = add("one-batch", "time the prefill and a decode step of one batch")
-    flag("--batch-size", nargs="+", default=[1, 8, 64, 512], help="default: 1 8 64 512", **count)
+    flag("--batch-size", nargs="+", help="default: 1 8 64 512, up to max_running_requests", **count)
     flag("--prompt-tokens", default=256, help="default: 256", **count)
     flag("--steps", default=128, help="decode steps to time; default: 128", **count)
 

@@ -14,10 +14,12 @@ from sidecar.config import PAGE_SIZE
 from sidecar.errors import ConfigError
 
 _REPEATS = 5
+_SIZES = (1, 8, 64, 512)
 
 
 def measure(rig: Rig, flags: Namespace, seed: int) -> Iterator[Figures]:
-    for size in flags.batch_size:
+    most = rig.engine.get_server_info().get("max_running_requests") or math.inf
+    for size in flags.batch_size or [each for each in _SIZES if each <= most]:
         yield _measure_batch(rig, flags, seed, size)
 
 
