@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 1 examples/deepspeed_ppo.py
 
-Each rank has its own engines. On the CPU, set DS_ACCELERATOR=cpu.
+It needs the `deepspeed` extra. Each rank has its own engines. On the CPU, set DS_ACCELERATOR=cpu.
 """
 
 import argparse

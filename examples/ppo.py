@@ -1,7 +1,7 @@
 """PPO with accelerate: a small language model learns to go on with a film review kindly.
 
 Three engines live side by side. One samples from the policy, one gives the frozen reference
-policy's logprobs, and one runs a sentiment classifier as the reward.
+policy's logprobs, and one runs a sentiment classifier as the reward. It needs `accelerate`.
 """
 
 import argparse
@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
@@ -100,6 +99,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    from accelerate import Accelerator  # here, as deepspeed_ppo.py imports the rest without it
+
     args = add_arguments(argparse.ArgumentParser(description=__doc__)).parse_args()
     accelerator = Accelerator()
     torch.manual_seed(args.seed)

@@ -2,6 +2,7 @@
 
 Weights go from each trainer to the engine beside it, by CUDA IPC. Without GPUs it runs on the CPU,
 and they go as safetensors. The task is that of `grpo.py`: answer a sum, and then stop.
+It needs `ray` and the `server` extra.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """GRPO over two turns: a small chat model learns to call a calculator, and to pass on its result.
 
 The trainer learns only from the tokens that the model sampled, and not from the calculator's.
+It needs the `trl` extra.
 """
 
 import argparse

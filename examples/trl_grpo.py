@@ -1,4 +1,7 @@
-"""TRL's GRPOTrainer with one added line: a small chat model learns to answer a sum and stop."""
+"""TRL's GRPOTrainer with one added line: a small chat model learns to answer a sum and stop.
+
+It needs the `trl` extra.
+"""
 
 import argparse
 import random

@@ -1,4 +1,7 @@
-"""TRL's GRPOTrainer with LoRA, and a sentiment classifier in a second engine as the reward."""
+"""TRL's GRPOTrainer with LoRA, and a sentiment classifier in a second engine as the reward.
+
+It needs the `trl` extra and `peft`.
+"""
 
 import argparse
 import tempfile
