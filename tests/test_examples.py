@@ -32,6 +32,7 @@ def arguments(tmp_path_factory):
     [
         ("grpo", False, "logprob gap"),
         ("ppo", True, "sentiment"),
+        ("tool_use", False, "rewards/called_right/mean"),
         ("trl_grpo", False, "sidecar/logprob_gap"),
         ("trl_grpo_lora", True, "rewards/sentiment/mean"),
     ],
