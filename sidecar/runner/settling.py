@@ -1,12 +1,11 @@
 """Settles what the caller's arguments left open, for this model and this machine."""
 
-import importlib.util
 import os
 
 import torch
 
 from sidecar.config import EngineConfig
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, require_extra
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
 from sidecar.models.sharding import Sharding
@@ -155,11 +154,6 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
                 "FlashInfer takes bfloat16 or float16 and head sizes 64, 128 or 256, "
                 f"not {dtype} and {spec.head_dim}; pass attention_backend='triton'"
             )
-        _require_package("flashinfer", "flashinfer-python")
+        require_extra("flashinfer", "flashinfer")
     if is_cuda:
-        _require_package("triton", "triton")
-
-
-def _require_package(module: str, distribution: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise ConfigError(f"{module} is not installed: pip install {distribution}")
+        require_extra("gpu", "triton")
