@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from sidecar.errors import ConfigError
+from sidecar.notices import warn
 from sidecar.weights.gguf_file import GgufFile
 
 
@@ -51,7 +52,9 @@ class Checkpoint:
             raise ConfigError(
                 f"eos_token_id must be an id or a list of ids; it has {nested[0]!r:.60}"
             )
-        return {token for token in ids if isinstance(token, int)}
+        if others := [each for each in ids if each is not None and type(each) is not int]:
+            warn(f"eos_token_id has {others[0]!r:.60}, which is no id: samples do not stop at it")
+        return {token for token in ids if type(token) is int}
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for file in self.weight_files():
