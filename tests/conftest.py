@@ -1,5 +1,7 @@
 import functools
 import os
+import signal
+import threading
 
 import pytest
 import torch
@@ -48,6 +50,14 @@ def tiny(tinies):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """Interrupts the main thread, also in a background job, which inherits the signal ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture

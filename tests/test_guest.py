@@ -7,7 +7,6 @@ import random
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -73,15 +72,12 @@ def test_engines_live_side_by_side_and_serve_many_threads(start, tinies):
     models[1].assert_served_by(second)
 
 
-def test_ctrl_c_ends_the_call_and_leaves_the_engine_usable(engine, tiny, monkeypatch, request):
-    # A shell starts its background jobs with the signal ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_ctrl_c_ends_the_call_and_leaves_the_engine_usable(engine, tiny, monkeypatch, ctrl_c):
     launch, steps = Runner.launch, iter(range(10**6))
 
     def interrupt_once(runner, *arguments):
         if next(steps) == 5:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            ctrl_c()
         return launch(runner, *arguments)
 
     monkeypatch.setattr(Runner, "launch", interrupt_once)

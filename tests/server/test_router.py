@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import random
-import signal
 import threading
 import time
 import warnings
@@ -252,7 +251,7 @@ def test_a_bad_request_is_named_and_ends_the_rest_of_its_call(route, tiny):
     assert serving(router) == [True, True]
 
 
-def test_abort_ctrl_c_and_a_refused_release_reach_every_replica(route, tiny):
+def test_abort_ctrl_c_and_a_refused_release_reach_every_replica(route, tiny, ctrl_c):
     router, servers = route(tiny)
     router.pause_generation("in_place")
     stream = router.generate(None, LONG | {"n": 2}, PROMPTS, rid="all", stream=True)
@@ -265,7 +264,7 @@ def test_abort_ctrl_c_and_a_refused_release_reach_every_replica(route, tiny):
 
     def interrupt():
         wait_until(lambda: all(num_unfinished(servers)))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ctrl_c()
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
