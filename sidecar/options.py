@@ -48,7 +48,7 @@ def parse_options(
 def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     """The result has a `random_seed`."""
     given = dict(arguments)
-    for name in ("dtype", "device", "log_level"):
+    for name in ("dtype", "trainer_dtype", "device", "log_level"):
         if isinstance(value := given.get(name), str) or type(value).__module__ == "torch":
             given[name] = str(value).lower().removeprefix("torch.")
     if given.get("random_seed") is None:
