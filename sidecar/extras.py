@@ -9,7 +9,7 @@ from sidecar.errors import RequestError
 from sidecar.media.reader import Attached, PictureReader
 from sidecar.models.family import Spec
 from sidecar.models.spec import ModelSpec
-from sidecar.prompts import integer, is_list, per_prompt
+from sidecar.prompts import check_name_lengths, integer, is_list, per_prompt
 
 
 class Extras:
@@ -43,6 +43,7 @@ class Extras:
         names = per_prompt("lora_path", given, count)
         if not all(name is None or (isinstance(name, str) and name) for name in names):
             raise RequestError("lora_path must be the name of a loaded adapter, or None")
+        check_name_lengths("lora_path", names)
         return names
 
     def routes_starts(self, is_wanted: Any, start: Any, prompts: list[array]) -> list[int | None]:

@@ -10,13 +10,14 @@ from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, suggest
 from sidecar.extras import Extras
 from sidecar.holds import Holds
-from sidecar.intake import GenerateArguments, Intake
+from sidecar.intake import GenerateArguments, Intake, check_named_tokens
 from sidecar.messages import Link, Progress, Submission
 from sidecar.model_files import ModelFiles
 from sidecar.prompts import MAX_SAMPLES_PER_CALL, PromptReader
 from sidecar.replies import Reply, ReplyBuilder
 from sidecar.scoring import Job, Scoring, require_task
 from sidecar.sessions import Branch, Sessions
+from sidecar.text.stray_tokens import StrayTokens
 
 
 class Front:
@@ -31,10 +32,12 @@ class Front:
     ) -> None:
         self._files, self._link = files, link
         self._is_incremental = config.incremental_streaming_output
+        text_config = files.spec.hf_config.get_text_config()
         self.reader = PromptReader(
-            files.tokenizer, files.spec.hf_config.get_text_config(), context_length,
-            config.allow_auto_truncate, max_samples,
-        )  # fmt: skip
+            files.tokenizer, text_config, context_length, config.allow_auto_truncate, max_samples
+        )
+        placeholders = [*files.vision.placeholder_ids.values()] if files.vision else []
+        self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
         extras = Extras(config, files.spec, context_length, allows_paths)
         self.holds, self.sessions = Holds(), Sessions()
         self.scoring = Scoring(files.spec, self.reader, extras)
@@ -45,11 +48,21 @@ class Front:
     def generate(self, given: GenerateArguments, is_incremental: bool | None = None) -> Call:
         require_task(self._files.spec.task, "generate", "generate")
         submissions, is_batch, branches = self._intake.accept(given)
+        if not given.verbatim:
+            self._strays.check(
+                submissions, {rid: len(each.history) for rid, each in branches.items()}
+            )
         is_incremental = self._is_incremental if is_incremental is None else is_incremental
         new_shaper = partial(self._new_shaper, is_incremental, branches)
         return Call(self._link, self.holds, submissions, new_shaper, is_batch=is_batch)
 
-    def score(self, job: Job) -> Call:
+    def score(self, job: Job, verbatim: bool = False) -> Call:
+        listed = job.submissions
+        self.reader.check_call_size(len(listed), sum(len(each.prompt) for each in listed))
+        num_labels = sum(len(each.logprobs.token_ids) for each in listed if each.logprobs)
+        check_named_tokens("label_token_ids", num_labels)
+        if not verbatim:
+            self._strays.check(listed, {})
         return Call(
             self._link, self.holds, job.submissions, lambda _: lambda report: {"last": report},
             is_batch=True, finish=lambda replies: job.finish([each["last"] for each in replies]),
@@ -59,13 +72,13 @@ class Front:
         self, is_incremental: bool, branches: dict[str, Branch], submission: Submission
     ) -> Callable[[Progress], Reply]:
         builder = ReplyBuilder(submission, self._files.tokenizer, is_incremental)
-        if (branch := branches.get(submission.rid)) is None:
-            return builder.add
 
         def add_and_record(progress: Progress) -> Reply:
             reply = builder.add(progress)
             if progress.finish_reason:
-                self.sessions.record(branch, submission.rid, submission.prompt, builder.tokens)
+                self._strays.remember(submission, builder.tokens)
+                if branch := branches.get(submission.rid):
+                    self.sessions.record(branch, submission.rid, submission.prompt, builder.tokens)
             return reply
 
         return add_and_record

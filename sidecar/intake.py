@@ -1,32 +1,41 @@
 """Checks and tokenizes the arguments of `generate`, before the core sees any of them."""
 
-import hashlib
+import operator
 import threading
 import uuid
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from sidecar.errors import RequestError
 from sidecar.extras import Extras, has_pictures
 from sidecar.media.reader import Attached
 from sidecar.messages import LogprobOptions, Submission
-from sidecar.notices import warn
-from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
+from sidecar.pictures import Pictures
+from sidecar.prompts import (
+    PromptReader,
+    check_name_lengths,
+    integer,
+    is_list,
+    is_nested,
+    per_prompt,
+)
 from sidecar.sampling_params import SamplingParams, check_custom_params, parse_sampling_params
 from sidecar.sessions import Branch, Sessions
+from sidecar.text.seeds import noise_key, noise_source, seeds_of_copies
 
 MAX_TOP_LOGPROBS = 4096
+MAX_NAMED_TOKENS_PER_CALL = 2**24
 
 
 @dataclass(frozen=True)
 class GenerateArguments:
-    """As the caller gave them. All but `stream` may be a list with an entry for each prompt."""
+    """As the caller gave them. All but `stream` and `verbatim` may be a list, for each prompt."""
 
     prompt: Any = None
     sampling_params: Any = None
@@ -45,6 +54,7 @@ class GenerateArguments:
     video_data: Any = None
     return_routed_experts: Any = False
     routed_experts_start_len: Any = None
+    verbatim: Any = False
     prompt_name: str = "prompt"  # for messages
 
 
@@ -72,7 +82,7 @@ class Intake:
         self._sessions, self._extras = sessions, extras
         self._reader = reader
         self._eos_ids = eos_ids
-        self._random_seed = random_seed
+        self._unseeded_source = noise_source(random_seed)
         self._num_samples = 0
         self._lock = threading.Lock()
 
@@ -90,36 +100,41 @@ class Intake:
             self._reader.fit(prompt, self._reader.context_length - (params.max_new_tokens != 0))
             for (prompt, _), params in zip(attached, all_params, strict=True)
         ]
+        sizes = [params.n for params in all_params]
+        self._reader.check_call_size(total, sum(map(operator.mul, sizes, map(len, prompts))))
         adapters = self._extras.adapters(given.lora_path, count)
         routes_starts = self._extras.routes_starts(
             given.return_routed_experts, given.routed_experts_start_len, prompts
         )
-        all_logprobs = self._all_logprob_options(given, prompts)
+        all_logprobs = self._all_logprob_options(given, prompts, sizes)
         processors = _processors(given.custom_logit_processor, all_params)
-        if name != "input_embeds":
-            kinds = [
-                (adapter, id(each[1])) for adapter, each in zip(adapters, attached, strict=True)
-            ]
-            _warn_of_identical_samples(prompts, all_params, kinds)
-        elif any(each and each.prompt_start is not None for each in all_logprobs):
+        if name == "input_embeds" and any(
+            each and each.prompt_start is not None for each in all_logprobs
+        ):
             raise RequestError(
                 "input_embeds have no token ids to score; leave logprob_start_len out"
             )
+        sources = _noise_sources(
+            all_params,
+            is_list(given.sampling_params),
+            lambda index: _contents(prompts[index], read.embeds[index], attached[index][1]),
+            [*zip(adapters, map(_identity, processors), strict=True)],
+        )
+        # A seed may be too large to send. Prompts that share their parameters go on doing so.
+        distinct = {id(each): each for each in all_params}
+        unseeded = {key: replace(each, sampling_seed=None) for key, each in distinct.items()}
 
         with self._lock:
             serial, self._num_samples = self._num_samples, self._num_samples + total
         accepted = Accepted([], is_batch or total > 1, {})
-        for index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
+        for index, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
             embeds = None if (matrix := read.embeds[index]) is None else _cut(matrix, len(prompt))
-            if (seed := params.sampling_seed) is not None:  # which may be too large to send
-                params = msgspec.structs.replace(params, sampling_seed=None)
+            params = unseeded[id(all_params[index])]
             for sample, (rid, *parents) in enumerate(all_rids[index]):
-                if seed is None:
-                    key = _noise_key(
-                        "engine", self._random_seed, serial + len(accepted.submissions)
-                    )
+                if source is None:
+                    key = noise_key(self._unseeded_source, serial + len(accepted.submissions))
                 else:
-                    key = _noise_key("request", seed, sample)
+                    key = noise_key(source, sample)
                 accepted.submissions.append(
                     Submission(
                         rid, prompt, params, key,
@@ -187,30 +202,48 @@ class Intake:
         return [parsed[id(entry)] for entry in entries]
 
     def _all_logprob_options(
-        self, given: GenerateArguments, prompts: list[array]
+        self, given: GenerateArguments, prompts: list[array], sizes: list[int]
     ) -> list[LogprobOptions | None]:
-        count, named = len(prompts), given.token_ids_logprob
+        count = len(prompts)
         columns = zip(
             prompts,
             per_prompt("return_logprob", given.return_logprob, count),
             per_prompt("logprob_start_len", given.logprob_start_len, count),
             per_prompt("top_logprobs_num", given.top_logprobs_num, count),
-            per_prompt("token_ids_logprob", named if is_nested(named) else [named] * count, count),
+            self._named_tokens(given.token_ids_logprob, sizes),
             strict=True,
         )
         return [self._logprob_options(*column) for column in columns]
 
+    def _named_tokens(self, given: Any, sizes: list[int]) -> list[tuple[int, ...]]:
+        def read(ids: Any) -> tuple[int, ...]:
+            return () if ids is None else tuple(self._reader.token_ids(name, ids))
+
+        name, count = "token_ids_logprob", len(sizes)
+        is_each = is_nested(given)
+        named = [*map(read, per_prompt(name, given, count))] if is_each else [read(given)] * count
+        check_named_tokens(name, sum(map(operator.mul, sizes, map(len, named))))
+        return named
+
     def _logprob_options(
-        self, prompt: array, is_wanted: Any, start: Any, top_k: Any, named: Any
+        self, prompt: array, is_wanted: Any, start: Any, top_k: Any, named: tuple[int, ...]
     ) -> LogprobOptions | None:
         start = integer("logprob_start_len", -1 if start is None else start, -1, len(prompt))
         most = min(self._reader.vocab_size, MAX_TOP_LOGPROBS)
         options = LogprobOptions(
             None if start < 0 else start,
             integer("top_logprobs_num", 0 if top_k is None else top_k, 0, most),
-            () if named is None else tuple(self._reader.token_ids("token_ids_logprob", named)),
+            named,
         )
         return options if is_wanted or options != LogprobOptions() else None
+
+
+def check_named_tokens(name: str, count: int) -> None:
+    if count > MAX_NAMED_TOKENS_PER_CALL:
+        raise RequestError(
+            f"{name} has {count} ids, counted once for each sample; the limit is "
+            f"{MAX_NAMED_TOKENS_PER_CALL}"
+        )
 
 
 def _prompt_entries(given: GenerateArguments) -> tuple[str, Any, bool]:
@@ -238,6 +271,7 @@ def _cut(matrix: np.ndarray, num_rows: int) -> np.ndarray:
 
 def _processors(given: Any, all_params: list[SamplingParams]) -> list[Any]:
     processors = per_prompt("custom_logit_processor", given, len(all_params))
+    check_name_lengths("custom_logit_processor", processors)
     for processor, params in zip(processors, all_params, strict=True):
         if not (processor is None or isinstance(processor, str) or callable(processor)):
             raise RequestError("custom_logit_processor must be a callable, or a registered name")
@@ -252,6 +286,7 @@ def _sample_rids(
     rids = per_prompt("rid", uuid.uuid4().hex if given is None else given, len(all_params))
     if not all(isinstance(rid, str) and rid for rid in rids):
         raise RequestError("rid must be a non-empty string, or a list of them")
+    check_name_lengths("rid", rids)
     is_shared = is_batch and not is_list(given)
     lines = [[f"{rid}_{index}", rid] if is_shared else [rid] for index, rid in enumerate(rids)]
     named = [
@@ -264,21 +299,47 @@ def _sample_rids(
     return named
 
 
-def _noise_key(source: str, seed: int, sample: int) -> int:
-    digest = hashlib.blake2b(f"{source} {seed:x} {sample}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def _contents(prompt: array, embeds: np.ndarray | None, pictures: Pictures | None) -> bytes:
+    """A digest of all that the model reads."""
+    digests = [each.digest for _, each in pictures.placed] if pictures else []
+    return noise_source(0, prompt if embeds is None else embeds, *digests)
 
 
-def _warn_of_identical_samples(
-    prompts: list[array], all_params: list[SamplingParams], kinds: list[Any]
-) -> None:
-    seeded = [
-        (prompt.tobytes(), params.sampling_seed, kind)
-        for prompt, params, kind in zip(prompts, all_params, kinds, strict=True)
-        if params.sampling_seed is not None and params.temperature > 0
+def _identity(processor: Any) -> Hashable:
+    return processor if isinstance(processor, str) else id(processor)
+
+
+def _noise_sources(
+    all_params: list[SamplingParams],
+    is_each_given: bool,
+    contents: Callable[[int], bytes],
+    variants: list[tuple[str | None, Hashable]],
+) -> list[bytes | None]:
+    """For each prompt that has a seed. `variants` holds each one's adapter and processor."""
+    seeds = {
+        index: params.sampling_seed
+        for index, params in enumerate(all_params)
+        if params.sampling_seed is not None
+    }
+    digests = {index: contents(index) for index in seeds}
+    kinds = {index: (digests[index], variants[index]) for index in seeds}
+    if seeds and not is_each_given:
+        seeds = dict(enumerate(seeds_of_copies(seeds[0], kinds.values())))
+    firsts: dict[Hashable, int] = {}
+    for index, seed in seeds.items():
+        first, params = firsts.setdefault((seed, kinds[index]), index), all_params[index]
+        if first != index and params.temperature and _are_alike(params, all_params[first]):
+            raise RequestError(
+                f"prompts {first} and {index} are the same and have the same sampling_seed, so "
+                "they would draw the same samples; give each its own, use n, or pass one dict "
+                "of sampling_params for the whole batch"
+            )
+    return [
+        noise_source(seeds[index], digests[index]) if index in seeds else None
+        for index in range(len(all_params))
     ]
-    if len(set(seeded)) < len(seeded):
-        warn(
-            "copies of one prompt have the same sampling_seed, so they draw the same samples; "
-            "use n, different seeds, or only the engine's random_seed"
-        )
+
+
+def _are_alike(one: SamplingParams, other: SamplingParams) -> bool:
+    """`custom_params` may hold tensors, which cannot be compared."""
+    return one is other or (not (one.custom_params or other.custom_params) and one == other)

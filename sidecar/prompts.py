@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from sidecar.sampling_params import check_token_range
 from sidecar.text.tokenizer import Encoded, Text, Tokenizer
 
 MAX_SAMPLES_PER_CALL = 2**20
+MAX_TOKENS_PER_CALL = 2**28  # each sample has a copy of its prompt
+MAX_NAME_LENGTH = 1024  # each sample has a copy of its rid and its other names
 MAX_CHARACTERS_PER_TOKEN = 256  # so a huge text is refused before it is tokenized
 
 
@@ -28,7 +30,6 @@ class PromptReader:
         self.vocab_size: int = hf_config.vocab_size
         self._hidden_size: int = getattr(hf_config, "hidden_size", 0)
         self._max_samples = max_samples
-        self._padding = _padding(tokenizer, hf_config)
         has_segments = getattr(hf_config, "type_vocab_size", 0) > 1
         self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
         self.context_length = context_length
@@ -40,9 +41,6 @@ class PromptReader:
         """One sequence of ids or a batch of them, and whether it was a batch."""
         is_batch = is_nested(given)
         rows = self._rows(name, list(given) if is_batch else [given], is_batch)
-        width = len(self._padding)
-        if width and any(self._padding in (row[:width], row[-width:]) for row in rows):
-            warn(f"{name} seems padded with {self._padding[0]}, which is read like any token")
         if self._pair_separator and any(self._pair_separator in row[:-1] for row in rows):
             raise RequestError(f"{name} holds a pair, and ids carry no token types; pass its texts")
         return rows, is_batch
@@ -114,10 +112,15 @@ class PromptReader:
         self._announce_cut(len(prompt), room)
         return prompt[:room]
 
-    def check_call_size(self, num_samples: int) -> None:
+    def check_call_size(self, num_samples: int, num_tokens: int = 0) -> None:
         if num_samples > self._max_samples:
             raise RequestError(
                 f"{num_samples} samples in one call; the limit is {self._max_samples}"
+            )
+        if num_tokens > MAX_TOKENS_PER_CALL:
+            raise RequestError(
+                f"the prompts of one call have {num_tokens} tokens or more, counted once for each "
+                f"sample; the limit is {MAX_TOKENS_PER_CALL}"
             )
 
     def _matrix(self, name: str, given: Any) -> np.ndarray:
@@ -170,11 +173,6 @@ class PromptReader:
             for each in distinct
         ]
         encoded = tokenizer.encode(bounded, max_length, adds_special_tokens)
-        if adds_special_tokens and any(each.ids[:2] == [tokenizer.bos_id] * 2 for each in encoded):
-            warn(
-                "a text starts with two BOS tokens, as the tokenizer adds one to the one it has; "
-                "for templated text, pass input_ids"
-            )
         by_text = dict(zip(distinct, encoded, strict=True))
         return [by_text[text] for text in texts]
 
@@ -190,18 +188,6 @@ class PromptReader:
         except UnicodeEncodeError as problem:
             raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
         return text[:limit]
-
-
-def _padding(tokenizer: Tokenizer | None, hf_config: Any) -> array:
-    """What gives away a padded row. One pad token does not, if it is also the BOS or an EOS."""
-    pad = getattr(hf_config, "pad_token_id", None)
-    pad = tokenizer.pad_id if pad is None and tokenizer else pad
-    if pad is None:
-        return array("i")
-    ends = [getattr(hf_config, name, None) for name in ("bos_token_id", "eos_token_id")]
-    ends += [tokenizer.eos_id] if tokenizer else []
-    is_end = any(pad in each if isinstance(each, list) else pad == each for each in ends)
-    return array("i", [pad] * (1 + is_end))
 
 
 def is_list(value: Any) -> bool:
@@ -220,6 +206,14 @@ def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     if len(value) != count:
         raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
     return list(value)
+
+
+def check_name_lengths(name: str, values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, str) and len(value) > MAX_NAME_LENGTH:
+            raise RequestError(
+                f"{name} has {len(value)} characters; the limit is {MAX_NAME_LENGTH}"
+            )
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:

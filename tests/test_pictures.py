@@ -243,8 +243,7 @@ def test_an_image_without_room_is_not_processed(models, monkeypatch):
 
 
 def test_placeholders_without_pictures_stay(models):
-    with pytest.warns(UserWarning, match="no image_data"):
-        assert attach(models("llava")[2], [1, IMAGE]) == (array("i", [1, IMAGE]), None)
+    assert attach(models("llava")[2], [1, IMAGE]) == (array("i", [1, IMAGE]), None)
 
 
 @needs_torchvision

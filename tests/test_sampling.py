@@ -8,6 +8,7 @@ import torch
 import transformers
 from scipy import stats
 
+import sidecar
 from tests.tiny import GREEDY, random_prompt
 
 PROMPT = random_prompt(20)
@@ -134,7 +135,26 @@ def test_draws_do_not_depend_on_neighbours_or_preemption(start, tiny):
     assert outputs(start(tiny, max_total_tokens=200), prompts, **params) == alone
 
 
-def test_copies_with_one_explicit_seed_warn(cpu_engine):
-    with pytest.warns(UserWarning, match="same sampling_seed") as caught:
-        assert len(set(outputs(cpu_engine, [PROMPT] * 3, sampling_seed=1))) == 1
-    assert caught[0].filename == __file__
+def test_different_prompts_under_one_seed_draw_their_own_noise(cpu_engine):
+    """At this temperature the logits count for nothing, so a sample shows only its noise."""
+    params = {"sampling_seed": 1, "temperature": 1e6}
+    prompts = [random_prompt(10, seed) for seed in range(6)]
+    drawn = outputs(cpu_engine, prompts, **params)
+    assert len(set(drawn)) == 6
+    assert outputs(cpu_engine, prompts[::-1], **params) == drawn[::-1]
+    assert outputs(cpu_engine, prompts[3:4], **params) == drawn[3:4]
+    embeds = [*torch.randn(3, 10, 64, generator=torch.Generator().manual_seed(0))]
+    replies = cpu_engine.generate(None, params | {"max_new_tokens": 12}, input_embeds=embeds)
+    assert len({tuple(each["output_ids"]) for each in replies}) == 3
+
+
+def test_copies_under_one_seed_never_draw_the_same_samples(cpu_engine):
+    copies = outputs(cpu_engine, [PROMPT] * 3, sampling_seed=1, n=2)
+    assert len(set(copies)) == 6
+    mixed = outputs(cpu_engine, [[5], PROMPT, [6], PROMPT, PROMPT], sampling_seed=1, n=2)
+    assert mixed[2:4] + mixed[6:] == copies
+    assert outputs(cpu_engine, PROMPT, sampling_seed=1, n=2) == copies[:2]
+    each = [{"sampling_seed": seed, "max_new_tokens": 2} for seed in (1, 2, 1)]
+    with pytest.raises(sidecar.RequestError, match="prompts 0 and 2 .* same sampling_seed"):
+        cpu_engine.generate(None, each, [PROMPT] * 3)
+    assert len(cpu_engine.generate(None, [p | {"temperature": 0} for p in each], [PROMPT] * 3)) == 3

@@ -9,7 +9,7 @@ import pytest
 import sidecar
 from sidecar.models.vision import Tower
 from tests.tiny import GREEDY, assert_idle, random_prompt
-from tests.tiny_vision import make_tiny_vision, random_image
+from tests.tiny_vision import IMAGE, make_tiny_vision, random_image
 
 FIRST, SECOND = random_image(64, 48), random_image(64, 48, seed=1)
 
@@ -121,8 +121,10 @@ def test_pictures_that_do_not_fit_are_refused(start_on_cpu, cpu_engine, seer):
     ]:
         with pytest.raises(sidecar.RequestError, match=cause):
             engine.generate(None, GREEDY, prompt, **arguments)
-    with pytest.warns(UserWarning, match="no image_data"):
+    with pytest.raises(sidecar.RequestError, match="no image_data"):
         engine.generate(None, GREEDY, prompt)
+    drawn = engine.generate(None, GREEDY | {"logit_bias": {IMAGE: 99}}, [5])["output_ids"]
+    assert IMAGE in drawn and engine.generate(None, GREEDY, [5, *drawn, 6])["output_ids"]
     with pytest.raises(sidecar.RequestError, match="no image_data or video_data for llama"):
         cpu_engine.generate("a", GREEDY, image_data=FIRST)
     assert len(cpu_engine.generate(["a", "b"], GREEDY, image_data=[None, []])) == 2

@@ -10,7 +10,6 @@ from sidecar.errors import RequestError
 from sidecar.media.decoding import open_image
 from sidecar.media.processing import Processors, digest_of
 from sidecar.models.vision import VisionSpec
-from sidecar.notices import warn
 from sidecar.pictures import Picture, Pictures
 
 Attached = tuple[array, Pictures | None]
@@ -49,11 +48,6 @@ class PictureReader:
                 if not is_batch:
                     raise
                 raise RequestError(f"prompt {index}: {problem}") from None
-        if call.has_bare_placeholders:
-            warn(
-                "a prompt has placeholders for pictures, but no image_data or video_data; they "
-                "are read like any token"
-            )
         return attached
 
 
@@ -61,7 +55,6 @@ class _Call:
     def __init__(
         self, spec: VisionSpec, processors: Processors, allows_paths: bool, max_tokens: int
     ) -> None:
-        self.has_bare_placeholders = False
         self._spec, self._processors = spec, processors
         self._allows_paths, self._max_tokens = allows_paths, max_tokens
         self._by_source: dict[Hashable, Picture] = {}
@@ -74,7 +67,6 @@ class _Call:
         slots = {kind: np.flatnonzero(ids == token) for kind, token in tokens.items()}
         num_slots, count = sum(map(len, slots.values())), sum(map(len, given.values()))
         if not count:
-            self.has_bare_placeholders |= num_slots > 0
             return prompt, None
         if count > MAX_PICTURES_PER_PROMPT:
             raise RequestError(f"{count} pictures; the limit is {MAX_PICTURES_PER_PROMPT}")

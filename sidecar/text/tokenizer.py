@@ -39,6 +39,7 @@ class Tokenizer:
         self.eos_id: int | None = self._tokenizer.eos_token_id
         self.bos_id: int | None = self._tokenizer.bos_token_id
         self.pad_id: int | None = self._tokenizer.pad_token_id
+        self.cls_id: int | None = self._tokenizer.cls_token_id
         self.sep_id: int | None = self._tokenizer.sep_token_id
         self._lock = threading.Lock()  # a call sets the tokenizer's truncation, and then encodes
         added = self._tokenizer.added_tokens_decoder
@@ -69,6 +70,9 @@ class Tokenizer:
             )  # fmt: skip
         segments = batch.get("token_type_ids") or [[]] * len(texts)
         return [Encoded(*pair) for pair in zip(batch["input_ids"], segments, strict=True)]
+
+    def is_text(self, token: int) -> bool:
+        return 0 <= token < self._size and token not in self._special
 
     def render(self, conversation: Sequence[Any]) -> str:
         return self._tokenizer.apply_chat_template(list(conversation), tokenize=False)

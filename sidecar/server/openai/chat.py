@@ -80,8 +80,9 @@ async def chat(
         ids, form = await asyncio.to_thread(prepare)
         has_logprobs = body.logprobs or body.top_logprobs > 0
         given = GenerateArguments(
-            None, params, ids, has_logprobs, None, body.top_logprobs, image_data=images or None
-        )
+            None, params, ids, has_logprobs, None, body.top_logprobs, image_data=images or None,
+            verbatim=True,  # the ids are the template's
+        )  # fmt: skip
         opening = {"delta": {"role": "assistant", "content": None if form else ""}}
         return await Choices(service, body, _KIND, new_shape).answer(given, opening)
 

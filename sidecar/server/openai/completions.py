@@ -22,6 +22,7 @@ class CompletionBody(SamplingBody, kw_only=True):
     prompt: Prompts
     echo: bool = False
     logprobs: Count | None = None
+    verbatim: bool = False
 
 
 async def complete(service: Service, spellings: Spellings, body: CompletionBody) -> Any:
@@ -34,7 +35,7 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
     params, renamed = body.sampling_params(max_tokens)
     given = GenerateArguments(
         texts, params, ids, has_logprobs, top_logprobs_num=body.logprobs,
-        logprob_start_len=0 if body.echo and has_logprobs else None,
+        logprob_start_len=0 if body.echo and has_logprobs else None, verbatim=body.verbatim,
     )  # fmt: skip
 
     def new_shape(index: int) -> Shape:

@@ -1,0 +1,27 @@
+"""The keys from which samples draw their random numbers."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+
+def noise_key(source: bytes, sample: int) -> int:
+    digest = hashlib.blake2b(b"%b %d" % (source, sample), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def noise_source(seed: int, *contents: Any) -> bytes:
+    """`contents` are the buffers that make up a prompt, so that no two prompts share noise."""
+    digest = hashlib.blake2b(b"%x " % seed, digest_size=16)
+    for each in contents:
+        digest.update(each)
+    return digest.digest()
+
+
+def seeds_of_copies(seed: int, prompts: Iterable[Hashable]) -> Iterator[int]:
+    """From one seed for a whole batch. A prompt keeps it, and each later copy gets another."""
+    seen: Counter[Hashable] = Counter()
+    for prompt in prompts:
+        yield noise_key(noise_source(seed), seen[prompt]) if seen[prompt] else seed
+        seen[prompt] += 1

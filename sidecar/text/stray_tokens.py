@@ -1,0 +1,127 @@
+"""Refuses prompts with tokens that got there by mistake, which the model would read like any."""
+
+import threading
+import zlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.messages import Submission
+from sidecar.text.tokenizer import Tokenizer
+
+_REMEMBERED_PREFIXES = 2**17
+_START_TOKENS = 8  # by which a sample with an odd start is known again
+
+
+class StrayTokens:
+    """Finds padding, a second BOS, and placeholders whose pictures were forgotten.
+
+    A model may sample any of these. So it remembers where this engine did, and lets those pass.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        hf_config: Any,
+        eos_ids: frozenset[int],
+        placeholders: Collection[int],
+    ) -> None:
+        starts = _ids(getattr(hf_config, "bos_token_id", None))
+        pads = _ids(getattr(hf_config, "pad_token_id", None))
+        self._bos_ids, ordinary = starts, set[int]()
+        if tokenizer:
+            self._bos_ids = _ids([tokenizer.bos_id, tokenizer.cls_id])
+            pads |= _ids([tokenizer.pad_id, tokenizer.eos_id])  # people pad with the EOS
+            ordinary = {pad for pad in pads if tokenizer.is_text(pad)}
+        # One pad token is no sign of padding where it has another meaning too.
+        may_start = starts | self._bos_ids | ordinary
+        self._leading = {pad: 1 + (pad in may_start) for pad in pads}
+        self._trailing = {pad: 1 + (pad in may_start | eos_ids) for pad in pads}
+        self._placeholders = frozenset(placeholders)
+        self._watched = self._placeholders | pads
+        self._sampled: OrderedDict[tuple[int, int], None] = OrderedDict()  # by length and checksum
+        self._lock = threading.Lock()
+
+    def check(self, submissions: Sequence[Submission], inherited: Mapping[str, int]) -> None:
+        """`inherited` has, by rid, how many of a prompt's tokens come from its session."""
+        distinct = {(id(each.prompt), id(each.pictures)): each for each in submissions}
+        for each in distinct.values():
+            if each.embeds is None and (problem := self._problem(each, inherited.get(each.rid, 0))):
+                raise RequestError(f"{problem}. If these tokens are meant, pass verbatim=True")
+
+    def remember(self, submission: Submission, output: list[int]) -> None:
+        prompt = submission.prompt_ids
+        if not prompt or (len(prompt) > 1 and self._watched.isdisjoint(output)):
+            return
+        row = prompt + array("i", output)
+        ends = {
+            end
+            for end, token in enumerate(output, len(prompt) + 1)
+            if self._trailing_pad(row, end) is not None
+            or (token in self._placeholders and not submission.pictures)
+        }
+        if len(prompt) == 1 and self._bad_start(row):
+            ends.add(min(len(row), _START_TOKENS))
+        start = checksum = 0
+        with self._lock:
+            for end in sorted(ends):
+                start, checksum = end, zlib.crc32(row[start:end], checksum)
+                self._sampled[end, checksum] = None
+                if len(self._sampled) > _REMEMBERED_PREFIXES:
+                    self._sampled.popitem(last=False)
+
+    def _problem(self, submission: Submission, inherited: int) -> str | None:
+        row = submission.prompt
+        if 0 < inherited < len(row) and _is_run(row, inherited, self._trailing.get(row[inherited])):
+            return f"a turn is padded with {row[inherited]} at its start; take the padding off"
+        if (problem := self._bad_start(row)) and not any(
+            self._was_sampled(row[:end]) for end in range(2, _START_TOKENS + 1)
+        ):
+            return problem
+        # What follows a token does not change its logprob.
+        is_harmless = submission.logprobs and submission.params.max_new_tokens == 0
+        pad = None if is_harmless else self._trailing_pad(row, len(row))
+        if pad is not None and not self._was_sampled(row):
+            return f"a sequence is padded with {pad} at its end; take the padding off"
+        if self._placeholders and not submission.pictures:
+            places = np.flatnonzero(np.isin(row, [*self._placeholders]))
+            if len(places) and not self._was_sampled(row[: places[-1] + 1]):
+                return "a prompt has placeholders for pictures, but no image_data or video_data"
+        return None
+
+    def _bad_start(self, row: array) -> str | None:
+        first = row[0]
+        if first in self._leading and _is_run(row, 0, self._leading[first]):
+            also = ", or has two BOS tokens" if first in self._bos_ids else ""
+            return f"a sequence is padded with {first} at its start{also}; take the padding off"
+        if first in self._bos_ids and len(row) > 2 and row[1] == row[2] in self._leading:
+            return f"a text is padded with {row[1]} at its start; take the padding off"
+        if first in self._bos_ids and _is_run(row, 0, 2):
+            return (
+                "a sequence starts with two BOS tokens, as when a tokenizer adds its own to a chat "
+                "template's; pass input_ids, made with add_special_tokens=False"
+            )
+        return None
+
+    def _trailing_pad(self, row: array, end: int) -> int | None:
+        length = self._trailing.get(row[end - 1])
+        return row[end - 1] if length and _is_run(row, end - length, length) else None
+
+    def _was_sampled(self, prefix: array) -> bool:
+        return (len(prefix), zlib.crc32(prefix)) in self._sampled
+
+
+def _is_run(row: array, start: int, length: int | None) -> bool:
+    return (
+        length is not None
+        and start >= 0
+        and row[start : start + length].count(row[start]) == length
+    )
+
+
+def _ids(given: Any) -> set[int]:
+    return {each for each in (given if isinstance(given, list) else [given]) if each is not None}
