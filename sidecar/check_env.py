@@ -110,8 +110,6 @@ def _notes(gpus: list) -> Iterator[str]:
         yield "below compute capability 8.0, a GPU has no bfloat16"
     if gpus and importlib.util.find_spec("torch_memory_saver") is None:
         yield "enable_memory_saver needs torch-memory-saver, from the gpu extra"
-    if gpus:
-        yield 'beside torch.compile(mode="reduce-overhead"), pass disable_cuda_graph=True'
 
 
 def _num_gpus() -> int:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 
 from sidecar.memory.region import Region
+from sidecar.memory.workspace import capture_stream
 from sidecar.runner.transfer import Arrays, Inputs, pack, packed_size, unpack
 
 PREFILL, DECODE, TREES = "prefill", "decode", "trees"  # the last is a decode with an ancestry
@@ -56,16 +57,17 @@ class Graphs:
         step(inputs)  # compiles kernels and lets cuBLAS set up, which a capture must not do
         graph = torch.cuda.CUDAGraph()
         pool = next(iter(self._graphs.values())).pool() if self._graphs else None
-        # "thread_local" lets the trainer's threads, such as a DataLoader's, go on using CUDA.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            with self._region.adopting(max_bytes):
-                step(inputs)
-        except BaseException:
-            with suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
+        with capture_stream():
+            # "thread_local" lets the trainer's threads, such as a DataLoader's, go on using CUDA.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                with self._region.adopting(max_bytes):
+                    step(inputs)
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
         self._graphs[kind, size] = graph
 
     def replay(self, kind: str, size: int, arrays: Arrays) -> Inputs:
