@@ -31,7 +31,7 @@ def test_two_replicas_share_a_card_across_an_update_and_a_release(tiny):
             assert engine.get_server_info()["internal_states"][0]["released_tags"]
         assert_serves(second)
         for url in engine.urls:
-            info = sidecar.Client(url).get_server_info()
+            info = sidecar.Client(url, api_key=engine.api_key).get_server_info()
             assert (info["device"], info["weight_version"]) == ("cuda:0", "2")
             assert info["internal_states"][0]["totals"]["finished_by_length"] == 3
     torch.cuda.ipc_collect()

@@ -11,6 +11,7 @@ import msgspec
 from sidecar.children import start_module
 from sidecar.client.client import Client
 from sidecar.errors import EngineStateError, error_named
+from sidecar.memory.device import current_gpu
 from sidecar.notices import warn
 from sidecar.server.options import parse_arguments
 
@@ -20,8 +21,8 @@ _EXIT_S = 15  # beyond the drain
 class Runtime(Client):
     """Starts a server on a free loopback port, and waits until it is ready.
 
-    It takes the arguments of the engine, the server and the client. The server ends at `shutdown`,
-    and with this process, however that ends.
+    It takes the arguments of the engine, the server and the client. The default GPU is the caller's
+    current one. The server ends at `shutdown`, and with this process, however that ends.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class Runtime(Client):
         defaults = {"port": 0, "drain_timeout": 0, "parent_pid": os.getpid()}
         given = {name: value for name, value in arguments.items() if value is not None}
         config, options = parse_arguments(defaults | given | {"model_path": model_path})
+        if config.device in (None, "cuda") and config.base_gpu_id is None:
+            config = msgspec.structs.replace(config, base_gpu_id=current_gpu() or None)
         # The URL is not known yet, and a bad argument should not wait for the model to load.
         super().__init__(
             "http://127.0.0.1", api_key=options.api_key, timeout=timeout,

@@ -6,6 +6,11 @@ import torch
 from sidecar.errors import EngineStateError
 
 
+def current_gpu() -> int:
+    """This thread's, without starting CUDA in a process that has not used it."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]

@@ -1,5 +1,6 @@
 """What `Engine(dp_size=N)` gives: a router that has started its replicas."""
 
+import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 from sidecar.client.runtime import Runtime
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
+from sidecar.memory.device import current_gpu
 from sidecar.notices import collecting_warnings, warn
 from sidecar.options import parse_engine_config
 from sidecar.router.router import Router
 
 
 class LaunchedRouter(Router):
-    """Its replicas end at `shutdown`, and with this process."""
+    """Its replicas end at `shutdown`, and with this process. They answer only to `api_key`."""
 
     def __init__(self, model_path: Any, **arguments: Any) -> None:
         for name in ("process_group", "dist_init_addr"):
@@ -26,10 +28,11 @@ class LaunchedRouter(Router):
         arguments.pop("process_group", None)
         config = parse_engine_config(arguments | {"model_path": model_path})
         common, warnings = msgspec.to_builtins(config) | {"dp_size": 1}, list[str]()
+        self.api_key = secrets.token_urlsafe()
 
         def start(place: dict[str, Any]) -> Runtime:
             with collecting_warnings(warnings):
-                return Runtime(**common | place, timeout=None)
+                return Runtime(**common | place, api_key=self.api_key, timeout=None)
 
         pool = ThreadPoolExecutor(config.dp_size, "sidecar-start")
         self._starts = [pool.submit(start, place) for place in places(config)]
@@ -38,7 +41,9 @@ class LaunchedRouter(Router):
             urls = [each.result().url for each in self._starts]
             for message in dict.fromkeys(warnings):
                 warn(message)
-            super().__init__(urls, timeout=None, random_seed=config.random_seed)
+            super().__init__(
+                urls, api_key=self.api_key, timeout=None, random_seed=config.random_seed
+            )
         except BaseException:
             self._end_replicas()
             raise
@@ -68,7 +73,8 @@ def places(config: EngineConfig) -> list[dict[str, Any]]:
                 "each one's KV pool; or leave device out, for a GPU each"
             )
         return [{}] * config.dp_size
-    first, count = config.base_gpu_id or 0, torch.cuda.device_count()
+    first = current_gpu() if config.base_gpu_id is None else config.base_gpu_id
+    count = torch.cuda.device_count()
     if (end := first + config.dp_size * config.tp_size) > count:
         raise ConfigError(
             f"dp_size={config.dp_size} needs the GPUs {first} to {end - 1}, and there are {count}; "

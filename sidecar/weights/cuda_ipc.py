@@ -63,8 +63,9 @@ def share_all(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, Cuda
 def _share(tensor: torch.Tensor) -> CudaHandle:
     whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     # Each share adds to a storage something that lasts as long as it does. So share an alias.
-    alias = torch.from_dlpack(whole).untyped_storage()
-    _, *handles = alias._share_cuda_()
+    with torch.cuda.device(tensor.device):  # DLPack exports only from the current GPU
+        alias = torch.from_dlpack(whole).untyped_storage()
+        _, *handles = alias._share_cuda_()
     layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
     return CudaHandle(*layout, str(tensor.dtype), gpu_uuid(tensor.device), *handles)
 
@@ -133,12 +134,13 @@ def require_mapped(name: str, tensor: torch.Tensor) -> None:
     storage, driver = tensor.untyped_storage(), ctypes.CDLL("libcuda.so.1")
     address, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     base, size = ctypes.c_uint64(), ctypes.c_size_t()
-    while address < end:
-        if driver.cuMemGetAddressRange_v2(
-            ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
-        ):
-            raise WeightUpdateError(f"{name} reaches past the memory that its handle shares")
-        address = base.value + size.value
+    with torch.cuda.device(tensor.device):  # the driver asks the current GPU's context
+        while address < end:
+            if driver.cuMemGetAddressRange_v2(
+                ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
+            ):
+                raise WeightUpdateError(f"{name} reaches past the memory that its handle shares")
+            address = base.value + size.value
 
 
 def _has_valid_counter(handle: CudaHandle) -> bool:

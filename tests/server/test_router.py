@@ -552,6 +552,10 @@ def test_replicas_get_their_gpus(monkeypatch):
         return places(parse_engine_config({"model_path": "m", "dp_size": 2} | arguments))
 
     assert placed(base_gpu_id=1) == [{"base_gpu_id": 1}, {"base_gpu_id": 2}]
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert placed() == [{"base_gpu_id": 1}, {"base_gpu_id": 2}]
+    assert placed(base_gpu_id=0) == [{"base_gpu_id": 0}, {"base_gpu_id": 1}]
     assert placed(device="cuda:1", max_total_tokens=64) == [{}, {}]
     with pytest.raises(sidecar.ConfigError, match="GPUs 2 to 3, and there are 3"):
         placed(base_gpu_id=2)
@@ -569,7 +573,10 @@ def test_split_replicas_lose_no_request_to_a_kill_and_leave_no_process(tinies, f
         with engine.handover((trained := tiny.trained()).model):
             pass
         assert_serves(engine, trained)
-        victim = sidecar.Client(engine.urls[0])
+        with pytest.raises(sidecar.SidecarError, match="api_key"):
+            sidecar.Client(engine.urls[0]).flush_cache()
+        assert not any(engine.api_key in str([each.cmdline(), each.environ()]) for each in started)
+        victim = sidecar.Client(engine.urls[0], api_key=engine.api_key)
         server = psutil.Process(victim.get_server_info()["worker_pid"]).parent()
         assert server in started
         params = GREEDY | {"max_new_tokens": 150}
