@@ -92,12 +92,13 @@ def broadcast_updates(rank, tiny, port, backend):
     first, second = (tiny.trained(seed) for seed in (1, 2))
     plain, packed = (each.model.state_dict() for each in (first, second))
     bad = plain | {"model.norm.weight": torch.zeros(3)}
-    short = [plain["lm_head.weight"].bfloat16()] if backend == "gloo" else []
+    head, norm = plain["lm_head.weight"], plain["model.norm.weight"]
+    misfits = [head.bfloat16(), norm, head.double(), norm] if backend == "gloo" else []
     if rank == 0:
         dist.barrier()
         group = trainers_group(port, "weights", backend)
         flat = torch.cat([tensor.flatten().view(torch.uint8) for tensor in packed.values()])
-        for tensor in [*plain.values(), flat, *bad.values(), *short, *plain.values()]:
+        for tensor in [*plain.values(), flat, *bad.values(), *misfits, *plain.values()]:
             dist.broadcast(tensor.to(device), 0, group)
         return
 
@@ -118,9 +119,9 @@ def broadcast_updates(rank, tiny, port, backend):
     receive(packed, load_format="flattened_bucket")
     with pytest.raises(sidecar.WeightUpdateError, match=r"norm.weight has shape \[3\].*unchanged"):
         receive(bad)
-    for tensor in short:
-        with pytest.raises(sidecar.WeightUpdateError, match="NaN.*unchanged"):
-            receive({"lm_head.weight": tensor})
+    for cause in ("NaN", "more bytes than it announced for lm_head") if misfits else ():
+        with pytest.raises(sidecar.WeightUpdateError, match=f"{cause}.*unchanged"):
+            receive({"lm_head.weight": head, "model.norm.weight": norm})
     second.assert_served_by(engine)
     engine.release_memory_occupation(["kv_cache"])
     receive(plain)

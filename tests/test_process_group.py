@@ -318,6 +318,7 @@ def run_with_nccl(rank, tiny):
     arguments = SMALL | {"device": "cuda:0", "enable_memory_saver": True, "max_running_requests": 4}
     with sidecar.Engine(tiny.path, process_group=group, **arguments) as engine:
         assert engine.get_server_info()["cuda_graph_max_bs"] == 4
+        assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
         check_rollout(engine, tiny)
         with engine.handover((trained := tiny.trained()).model):
             pass

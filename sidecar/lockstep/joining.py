@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
+from sidecar.ranks.addresses import machine_id, outward_address
 from sidecar.ranks.links import Links
 from sidecar.ranks.sockets import accept_ranks, connect, listen
 
@@ -36,16 +37,24 @@ def join(group: Any, config: EngineConfig, device: torch.device) -> Links:
         raise ConfigError("nnodes does not go with process_group, whose ranks are there already")
     rank = group.rank() % size
     first = group.rank() - rank
-    hosts, sizes = zip(*_gather(group, device, [socket.gethostname(), size]), strict=True)
+    machines, sizes = zip(*_gather(group, device, [machine_id(), size]), strict=True)
     if len({*sizes}) > 1:
         raise ConfigError(f"the ranks' tp_size differ: {sizes}")
+    far = [each for each in range(first, first + size) if machines[each] != machines[first]]
+    master, name = os.environ.get("MASTER_ADDR", ""), socket.gethostname()
+    hosts = _gather(group, device, far and (outward_address([master, name]) or name))
     with ExitStack() as stack:
         note = None
-        if rank == 0:
-            host = "127.0.0.1" if len({*hosts[first : first + size]}) == 1 else _own_address()
+        leads = [master, *(hosts[each] for each in far), name]
+        if rank == 0 and (host := outward_address(leads) if far else "127.0.0.1"):
             listener = stack.enter_context(listen((host, 0)))
             note = [*listener.getsockname()[:2], secrets.token_hex()]
-        host, port, key = _gather(group, device, note)[first]
+        if not (note := _gather(group, device, note)[first]):
+            raise ConfigError(
+                f"rank {first} knows no address of its own that other machines can reach; set "
+                "MASTER_ADDR to the first machine's IP address"
+            )
+        host, port, key = note
         if rank:
             return Links(rank, size, [connect((host, port), key, rank, size, timeout)], timeout)
         return Links(0, size, accept_ranks(listener, key, size, timeout, lambda: None), timeout)
@@ -60,12 +69,3 @@ def _gather(group: Any, device: torch.device, value: Any) -> list[Any]:
     notes = [torch.empty_like(own) for _ in range(group.size())]
     dist.all_gather(notes, own, group)
     return [msgspec.json.decode(each.cpu().numpy().tobytes()) for each in notes]
-
-
-def _own_address() -> str:
-    """That of the interface which leads to the launcher's first machine. Nothing is sent."""
-    target = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    family, kind, _, _, address = socket.getaddrinfo(target, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]

@@ -11,6 +11,7 @@ import torch
 from sidecar.children import describe_end, start_module
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, EngineStateError
+from sidecar.ranks.addresses import host_to_bind
 from sidecar.ranks.links import Links
 from sidecar.ranks.sockets import Address, accept_ranks, listen
 from sidecar.runner.settling import choose_device
@@ -71,8 +72,9 @@ def start_ranks(config: EngineConfig) -> tuple[Links, RankProcesses]:
     """On the first machine. It waits for the ranks of all."""
     is_spread = config.nnodes > 1
     key = _shared_key() if is_spread else secrets.token_hex()
-    with listen(config.init_address if is_spread else ("127.0.0.1", 0)) as listener:
-        processes = RankProcesses(config, listener.getsockname()[:2], key)
+    host, port = config.init_address if is_spread else ("127.0.0.1", 0)
+    with listen((host_to_bind(host), port)) as listener:
+        processes = RankProcesses(config, (host, listener.getsockname()[1]), key)
         try:
             size, timeout = config.tp_size, config.dist_timeout
             wires = accept_ranks(listener, key, size, timeout, processes.require_none_failed)

@@ -1,5 +1,6 @@
 """The ranks as the model and the runner see them. Rank 0 decides, and the others follow."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from sidecar.errors import EngineStateError
-from sidecar.nccl import join_nccl
+from sidecar.nccl import CUMEM, cumem_setting, join_nccl, keep_graphs_unregistered
+from sidecar.ranks.gloo import join_gloo
 from sidecar.ranks.links import SHUT_DOWN, Links
 from sidecar.ranks.sockets import listen
 
@@ -134,15 +136,15 @@ class Group(Ranks):
                 host, port, is_master=True, timeout=timeout, wait_for_workers=False,
                 master_listen_fd=listener.detach(),
             )  # fmt: skip
-            links.send(_ANSWERS, [host, port])
+            links.send(_ANSWERS, [host, port, cumem_setting()])
         else:
-            host, port = links.receive(_ANSWERS)
+            host, port, cumem = links.receive(_ANSWERS)
+            if cumem != cumem_setting():  # as in a process that was started on another machine
+                os.environ[CUMEM] = cumem
             store = dist.TCPStore(host, port, timeout=timeout)
         if not self._is_nccl:
-            options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=links.host)]
-            options._timeout = timeout
-            return dist.ProcessGroupGloo(store, self.rank, self.size, options)
+            return join_gloo(store, self.rank, self.size, timeout, host)
+        keep_graphs_unregistered()
         return join_nccl(store, self.rank, self.size, timeout)
 
     def _end(self) -> None:
