@@ -1,6 +1,9 @@
 """Who may call the server, and with how many bytes."""
 
 import hmac
+import ipaddress
+import re
+import socket
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -24,8 +27,13 @@ def carries_tensors(path: str, headers: Headers) -> bool:
 
 
 class Access:
+    """Turns away a request that lacks the key, may come from a web page, or is too large."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
+        options = service.options
+        names = ("localhost", socket.gethostname(), options.host, *(options.allowed_hosts or ()))
+        self._own_names = {_bare_host(each) for each in names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -57,11 +65,37 @@ class Access:
         if path in _OPEN_PATHS:
             return None
         if key is None:
-            # Any page that the user has open could otherwise replace the weights.
-            problem = "a request with an Origin header, as from a web page, needs an api_key"
-            return HTTPException(403, problem) if "origin" in headers else None
+            problem = self._sign_of_a_web_page(headers)
+            return HTTPException(403, problem) if problem else None
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), key.encode()):
             return None
         problem = "the Authorization header must be 'Bearer' and the server's api_key"
         return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+
+    def _sign_of_a_web_page(self, headers: Headers) -> str | None:
+        """Any page that the user has open could otherwise read or replace the weights."""
+        # A link or an image sends no Origin, and some GET routes act.
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            return (
+                "a request with an Origin or Sec-Fetch-Site, as from a web page, needs an api_key"
+            )
+        # A page can point its own name at this address (DNS rebinding), but not an IP address.
+        host = _bare_host(headers.get("host", "localhost"))
+        if host in self._own_names or _is_ip_address(host):
+            return None
+        return (
+            f"the Host {host!r:.80} is not this server's; add it to allowed_hosts, or set api_key"
+        )
+
+
+def _bare_host(host: str) -> str:
+    return re.sub(r":\d*$", "", host).strip("[]").removesuffix(".").lower()
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

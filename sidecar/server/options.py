@@ -16,6 +16,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65_535)] = 30_000
     api_key: str | None = None
+    trusted_network: bool = False
+    allowed_hosts: list[str] | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
     tool_call_parser: Literal["qwen", "qwen25", "llama3", "mistral"] | None = None

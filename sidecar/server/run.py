@@ -20,7 +20,6 @@ import uvicorn
 from sidecar.children import exit_with
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, SidecarError
-from sidecar.notices import warn
 from sidecar.server.app import make_app
 from sidecar.server.options import ServerOptions
 from sidecar.server.service import Service
@@ -92,13 +91,17 @@ def bind(options: ServerOptions) -> socket.socket:
     try:
         found = socket.getaddrinfo(options.host.strip("[]"), options.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = found[0]
+        is_guarded = options.api_key or ipaddress.ip_address(address[0]).is_loopback
+        if not (is_guarded or options.trusted_network):
+            raise ConfigError(
+                f"whoever reaches host {options.host!r} could read and replace the weights; set "
+                "api_key (--api-key), or trusted_network (--trusted-network) if all there may"
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as problem:
         raise _cannot_listen(options, problem) from None
-    if not (options.api_key or ipaddress.ip_address(address[0]).is_loopback):
-        warn(f"without an api_key, whoever reaches {options.host} can read and replace the weights")
     return listener
 
 
