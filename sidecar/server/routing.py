@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
 from sidecar.errors import EngineStateError, InternalError, Unavailable
-from sidecar.server.bodies import parse_body, parse_json, schema_of
+from sidecar.server.bodies import parse_body, parse_json, parsed, schema_of
 from sidecar.server.responses import error_response, json_response
 from sidecar.server.service import Service
 
@@ -25,8 +25,8 @@ TheService = Annotated[Service, Depends(_service)]
 
 async def read_body(request: Request, kind: type[_Body]) -> _Body:
     """No body at all is an empty object."""
-    data = await request.body()
-    return parse_body(parse_json(data) if data else {}, kind)
+    data = await request.body() or b"{}"
+    return await parsed(data, lambda data: parse_body(parse_json(data), kind))
 
 
 def takes(kind: type[msgspec.Struct], **other_media_types: Any) -> dict[str, Any]:

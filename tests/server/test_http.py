@@ -7,16 +7,22 @@ import pickle
 import socket
 import threading
 import time
+from unittest import mock
 
 import httpx
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 import sidecar
 from sidecar.runner.runner import Runner
+from sidecar.server import bodies
+from sidecar.server.options import ServerOptions
+from sidecar.server.run import bind
 from tests.tiny import GREEDY, assert_idle, make_tiny, save_byte_tokenizer, state_of
 
 BINARY = {"Content-Type": "application/octet-stream"}
@@ -128,6 +134,40 @@ def test_bad_bodies_are_refused_by_name(server, tiny):
     tiny.assert_served_by(server)
 
 
+def test_a_body_of_countless_values_is_refused_unparsed(server, monkeypatch):
+    monkeypatch.setattr(bodies, "json", None)
+    for value, cause in [(b"[]", "lists and objects"), (b"{}", "objects"), (b'""', "strings")]:
+        content = b'{"input_ids": [%b0]}' % (b"%b," % value * 10**7)
+        assert cause in refusal(call(server, "/generate", content=content), 400)
+
+
+def test_a_large_body_of_ids_or_of_brackets_in_text_is_parsed():
+    value = {"input_ids": [[*range(64)]] * 2**16, "text": "[{" * 2**21}
+    assert bodies.parse_json(json.dumps(value).encode()) == value
+
+
+_texts = st.text('"\\[]{}a', max_size=6)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.recursive(_texts, lambda inner: st.lists(inner) | st.dictionaries(_texts, inner)))
+def test_the_structure_of_a_body_is_counted_as_a_parser_sees_it(value):
+    def measure(node):
+        if isinstance(node, str):
+            return 0, 0, 1
+        parts = [*node, *node.values()] if isinstance(node, dict) else node
+        depths, containers, strings = zip((0, 0, 0), *map(measure, parts), strict=True)
+        return max(depths) + 1, sum(containers) + 1, sum(strings)
+
+    data = json.dumps(value).encode()
+    limits = dict(zip(("MAX_DEPTH", "MAX_CONTAINERS", "MAX_STRINGS"), measure(value), strict=True))
+    with mock.patch.multiple(bodies, _SMALL_BYTES=0, _BLOCK_BYTES=3, **limits):
+        assert bodies.parse_json(data) == value
+        for name, limit in limits.items():
+            with mock.patch.object(bodies, name, limit - 1), pytest.raises(sidecar.RequestError):
+                bodies.parse_json(data)
+
+
 def test_limits_on_the_body_and_the_queue(serve_on_threads, tiny):
     server = serve_on_threads(tiny, max_body_bytes=1000, max_queued_requests=4)
     for content in (b" " * 1001, iter([b" " * 600] * 2)):
@@ -162,6 +202,29 @@ def test_without_a_key_web_pages_are_turned_away(server):
     response = call(server, "/pause_generation", {}, headers={"Origin": "null"})
     assert "Origin" in refusal(response, 403)
     assert not state_of(server)["is_paused"]
+    image = call(server, "/start_profile", headers={"Sec-Fetch-Site": "cross-site"})
+    assert "web page" in refusal(image, 403)
+
+
+def test_without_a_key_a_foreign_host_is_turned_away(serve_on_threads, tiny):
+    def status(server, host, **headers):
+        return call(server, "/model_info", headers={"Host": host} | headers).status_code
+
+    server = serve_on_threads(tiny, allowed_hosts=["Rollouts.internal"])
+    own = ["localhost", "LOCALHOST.:1", "127.0.0.1:1", "[::1]:1", "[::1]", "rollouts.internal:80"]
+    assert {status(server, each) for each in [*own, socket.gethostname()]} == {200}
+    foreign = ["page.example", "page.example:1", "localhost.example", "127.0.0.1.example", ""]
+    assert {status(server, each) for each in foreign} == {403}
+    keyed = serve_on_threads(tiny, api_key="s3cret")
+    assert status(keyed, "page.example", Authorization="Bearer s3cret") == 200
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
+def test_beyond_loopback_a_server_needs_a_key_or_a_trusted_network(host):
+    with pytest.raises(sidecar.ConfigError, match="--api-key.*--trusted-network"):
+        bind(ServerOptions(host=host, port=0))
+    for guard in ({"api_key": "s3cret"}, {"trusted_network": True}):
+        bind(ServerOptions(host="0.0.0.0", port=0, **guard)).close()  # it never listens
 
 
 @pytest.mark.parametrize("path", ["/generate", "/generate?stream", "/logprobs"])
@@ -169,7 +232,7 @@ def test_a_disconnect_aborts_its_request(server, path):
     server.pause_generation()
     body = json.dumps({"input_ids": [1, 2]} | ({"stream": True} if "?" in path else {})).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall(head.encode() + body)
         wait_for(lambda: num_unfinished(server))
     wait_for(lambda: not num_unfinished(server))

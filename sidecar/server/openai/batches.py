@@ -6,6 +6,7 @@ import contextvars
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from sidecar.errors import RequestError, Unavailable
 from sidecar.notices import collecting_warnings
-from sidecar.server.bodies import parse_body, parse_json
+from sidecar.server.bodies import parse_body, parse_json, parsed
 from sidecar.server.openai.files import File, FileStore
 from sidecar.server.openai.listing import find, new_id
 from sidecar.server.openai.refusals import refusal
@@ -172,7 +173,7 @@ class Batches:
         record: dict[str, Any] = {"id": new_id("batch_req_"), "custom_id": None, "error": None}
         warnings: list[str] = []
         try:
-            value = parse_json(data, "the line")
+            value = await parsed(data, partial(parse_json, what="the line"))
             if not isinstance(value, dict):
                 raise RequestError("the line is not a JSON object")
             if isinstance(value.get("custom_id"), str):
