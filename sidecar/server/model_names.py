@@ -1,18 +1,27 @@
 """Which LoRA adapter the `model` of a request stands for."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
+
+from starlette.exceptions import HTTPException
 
 from sidecar.adapter_loader import is_adapter_name
 from sidecar.config import EngineConfig
-from sidecar.notices import warn
+from sidecar.errors import RequestError, name_some
 from sidecar.server.openai.refusals import refusal
+from sidecar.workers.link import WorkerLink
+
+
+class _NoSuchModel(HTTPException):
+    field = "model"
 
 
 class ModelNames:
-    """Whether an adapter is loaded, only the core knows, and it refuses one that is not."""
+    """Reads a request's `model`. Whether an adapter is loaded, only the core knows."""
 
-    def __init__(self, config: EngineConfig, served_name: str) -> None:
-        self._serves_lora = config.serves_lora
+    def __init__(self, config: EngineConfig, served_name: str, worker: WorkerLink) -> None:
+        self._serves_lora, self._worker = config.serves_lora, worker
         self._of_base = (served_name, config.model_path, "default")
         self._of_adapters = set(config.adapter_paths)
 
@@ -23,7 +32,7 @@ class ModelNames:
 
     def adapter(self, model: str | None, lora_path: Any = None) -> Any:
         """The engine's `lora_path`."""
-        named = self._named_in(model, is_told=lora_path is not None) if model else None
+        named = self._named_in(model)
         if named is None:
             return lora_path
         if lora_path not in (None, named):
@@ -34,17 +43,30 @@ class ModelNames:
         if (named := self.adapter(model)) is not None:
             raise refusal("model", f"it names the adapter {named!r:.80}, and this route takes none")
 
-    def _named_in(self, model: str, is_told: bool) -> str | None:
+    @asynccontextmanager
+    async def finding(self, model: str | None) -> AsyncIterator[None]:
+        """A refusal in the scope becomes a 404 if `model` names nothing that is served."""
+        try:
+            yield
+        except RequestError:
+            if (named := self._named_in(model)) is None:
+                raise
+            loaded = await self._worker.invoke("loaded_adapters")
+            if named in loaded:
+                raise
+            served = name_some([self._of_base[0], *loaded])
+            hint = "" if self._serves_lora else ", and no adapters without enable_lora"
+            problem = f"there is no model or adapter {model!r:.80}; the server has {served}{hint}"
+            raise _NoSuchModel(404, problem) from None
+
+    def _named_in(self, model: str | None) -> str | None:
         if model in self._of_adapters:
             return model
-        if model in self._of_base:
+        if not model or model in self._of_base:
             return None
         for base in self._of_base:
             if model.startswith(f"{base}:"):
-                return model.removeprefix(f"{base}:").strip() or None
-        _, colon, rest = model.partition(":")
-        if self._serves_lora:
-            return (rest.strip() or None) if colon else (None if is_told else model)
-        if rest:  # as likely a tag, like that of "llama3:8b"
-            warn(f"model {model!r:.80} gets the base model, as the server has no enable_lora")
-        return None
+                return model.removeprefix(f"{base}:").strip() or model
+        if ":" in model:
+            return model.partition(":")[2].strip() or model
+        return model if self._serves_lora else None

@@ -32,7 +32,7 @@ class Service:
         self.most_update_bytes = self.files.spec.layout().most_update_bytes
         self.settled = worker.wait_until_ready()
         self.model_name = options.served_model_name or config.model_path
-        self.models = ModelNames(config, self.model_name)
+        self.models = ModelNames(config, self.model_name, worker)
         self.id = uuid.uuid4().hex
         self.has_stopped = False
         # For routers: the update that the weights, under "", and each adapter stem from.

@@ -139,7 +139,7 @@ def test_openais_model_chooses_the_adapter(server, tiny):
             ("a", {}, first, "a"),
             ("org/base:v1:a", {}, first, "a"),
             ("any:a", {"lora_path": "a"}, first, "a"),
-            ("any", {"lora_path": "a"}, first, "a"),
+            ("default", {"lora_path": "a"}, first, "a"),
             ("x:a", {}, second, "x:a"),
             ("org/base:v1", {}, tiny, "org/base:v1"),
             ("default", {}, tiny, "org/base:v1"),
@@ -163,26 +163,35 @@ def test_an_adapter_that_is_not_there_never_becomes_the_base_model(server, serve
         server.load_lora_adapter_from_tensors(name, *parts_of(adapted(tiny)))
     server.unload_lora_adapter("default")
     with connect(server) as client:
-        for model, extra, field in [
-            ("b", {}, "model"),
-            ("org/base:v1:b", {}, "model"),
-            ("default", {}, "model"),
-            ("org/base:v1", {"lora_path": "b"}, "lora_path"),
-            ("a", {"lora_path": "b"}, "model"),
+        for model, extra in [
+            ("b", {}),
+            ("b:", {}),
+            ("org/base:v1:", {}),
+            ("org/base:v1:b", {}),
+            ("default", {}),
+            ("b", {"lora_path": [None]}),
+            ("b", {"lora_path": "a"}),
         ]:
+            with pytest.raises(openai.NotFoundError, match="has org/base:v1, a") as caught:
+                complete(client, model, [PROMPT], stream=True, **extra)
+            assert caught.value.param == "model"
+        for model, field in [("org/base:v1", "lora_path"), ("a", "model")]:
             with pytest.raises(openai.BadRequestError, match="adapter") as caught:
-                complete(client, model, stream=True, **extra)
+                complete(client, model, lora_path="b")
             assert caught.value.param == field
+        with pytest.raises(openai.NotFoundError):
+            client.chat.completions.create(model="b", messages=[{"role": "user", "content": "hi"}])
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("default")
     body = {"model": "a", "query": [1], "items": [[2]], "label_token_ids": [3]}
     assert "this route takes none" in refusal(call(server, "/v1/score", body), 400)
+    assert "no model" in refusal(call(server, "/v1/score", body | {"model": "b"}), 404)
 
     plain, body = serve_on_threads(tiny), {"prompt": "a", "max_tokens": 1}
-    named = call(plain, "/v1/completions", body | {"model": f"{tiny.path}:a"})
-    assert "enable_lora" in refusal(named, 400)
-    tagged = call(plain, "/v1/completions", body | {"model": "llama3:8b"})
-    assert tagged.status_code == 200 and "base model" in tagged.headers["sidecar-warnings"]
+    for model in (f"{tiny.path}:a", "other:a"):
+        named = call(plain, "/v1/completions", body | {"model": model})
+        assert "enable_lora" in refusal(named, 404)
+    assert call(plain, "/v1/completions", body | {"model": "any"}).json()["model"] == str(tiny.path)
 
 
 def test_the_commands_flags_are_sglangs(serve_on_threads, tiny, tmp_path, monkeypatch):

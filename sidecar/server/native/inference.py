@@ -113,7 +113,8 @@ class ScoreBody(msgspec.Struct):
 
 @post(router, "/v1/score")
 async def score(service: Service, body: ScoreBody) -> Any:
-    service.models.require_base(body.model)
+    async with service.models.finding(body.model):
+        service.models.require_base(body.model)
     scores, count = await service.score(
         lambda scoring: scoring.score(
             body.query, body.items, body.label_token_ids, body.apply_softmax, body.item_first

@@ -2,7 +2,7 @@
 
 import os
 import time
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -34,10 +34,18 @@ class Api:
             "owned_by": "sidecar",
             "max_model_len": service.front.reader.context_length,
         }
+
+        def endpoint(kind: Any, handler: Callable[..., Awaitable[Any]], *parts: Any) -> Endpoint:
+            async def answer(body: Any) -> Any:
+                async with service.models.finding(body.model):
+                    return await handler(service, *parts, body)
+
+            return Endpoint(kind, answer)
+
         self.endpoints = {
-            "/v1/completions": Endpoint(CompletionBody, partial(complete, service, spellings)),
-            "/v1/chat/completions": Endpoint(ChatBody, partial(chat, service, spellings, template)),
-            "/v1/embeddings": Endpoint(EmbeddingBody, partial(embed, service)),
+            "/v1/completions": endpoint(CompletionBody, complete, spellings),
+            "/v1/chat/completions": endpoint(ChatBody, chat, spellings, template),
+            "/v1/embeddings": endpoint(EmbeddingBody, embed),
         }
         self.files = FileStore(service.scratch / "openai-files")
         self.batches = Batches(
