@@ -6,8 +6,9 @@ from typing import Any
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.transport import CoreThread
+from sidecar.weights.folder import Folder
 from sidecar.weights.incoming import before_any_write, draining
-from sidecar.weights.lora import adapter_config, adapter_files, read_adapter
+from sidecar.weights.lora import adapter_config, adapter_files, check_adapter_config, read_adapter
 
 MAX_NAME_LENGTH = 1024
 _DEFAULT_RANK = 16
@@ -26,7 +27,7 @@ class AdapterLoader:
                 raise WeightUpdateError(
                     f"lora_path must be a folder or a name on the Hub, not {path!r:.60}"
                 )
-            config, tensors = adapter_files(path)
+            config, tensors = adapter_files(Folder(path))
         return self.from_tensors(name, tensors, config, version, os.fspath(path))
 
     def from_tensors(
@@ -35,7 +36,7 @@ class AdapterLoader:
         with before_any_write(), draining(tensors):
             check_adapter_name(name)
             bank, names = self._core.call(lambda core: (core.policy.adapters(), core.weights.names))
-            fused = bank.fuse(read_adapter(config, tensors, names))
+            fused = bank.fuse(read_adapter(check_adapter_config(config), tensors, names))
         label = None if version is None else str(version)
         # A new adapter is in nobody's way. Should another thread load its name first, look again.
         for waits in (False, True):
@@ -76,5 +77,5 @@ def check_adapter_name(name: Any) -> None:
 def max_lora_rank(config: EngineConfig) -> int:
     if config.max_lora_rank:
         return config.max_lora_rank
-    ranks: list[Any] = [adapter_config(path)[1].get("r") for path in config.adapter_paths.values()]
+    ranks = [adapter_config(Folder(path)).get("r") for path in config.adapter_paths.values()]
     return max([_DEFAULT_RANK, *(each for each in ranks if each in range(257))])

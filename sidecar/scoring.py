@@ -11,13 +11,13 @@ from sidecar.errors import EngineStateError, RequestError
 from sidecar.extras import Extras
 from sidecar.messages import LogprobOptions, Progress, Submission
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec
+from sidecar.models.family import Spec, pooling_pad
 from sidecar.models.task import Task
-from sidecar.notices import warn
 from sidecar.prompts import PromptReader, integer, is_list, is_nested, per_prompt
 from sidecar.sampling_params import SamplingParams, parse_sampling_params
 
 _KINDS = {"generate": "a language model", "classify": "a classifier", "embed": "an embedding model"}
+_PAIR_ROLES = ("query", "document")
 
 
 class ScoreResult(NamedTuple):
@@ -52,7 +52,10 @@ class Job(NamedTuple):
             if report.finish_reason and report.finish_reason["type"] == "abort":
                 raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
         if len(versions := {report.weight_version for report in reports}) > 1:
-            warn(f"the scores of one call come from the weight versions {sorted(versions)}")
+            raise EngineStateError(
+                "an update came during a pause in the call, so its scores are from the weight "
+                f"versions {sorted(versions)}, and cannot be compared; make the call again"
+            )
         return self.read(reports)
 
 
@@ -60,6 +63,7 @@ class Scoring:
     def __init__(self, spec: Spec, reader: PromptReader, extras: Extras) -> None:
         self._task, self._reader, self._extras = spec.task, reader, extras
         self._is_encoder = isinstance(spec, EncoderSpec)
+        self._pad = pooling_pad(spec, spec.hf_config)
 
     def encode(self, **forms: Any) -> Job:
         """`forms` are the caller's arguments, of which one holds the sequences."""
@@ -158,10 +162,31 @@ class Scoring:
             rows, is_batch = reader.conversations(name, value), True
         elif name == "conversations":
             raise RequestError("a conversation is a non-empty list of dicts with role and content")
+        elif self._task.message_format:
+            rows, is_batch = self._as_messages(name, value), not isinstance(value, str)
         else:
             rows, segments = reader.whole_texts(name, self._texts(name, value))
             return _Sequences(rows, not isinstance(value, str), segments)
         return _Sequences([reader.fit(row, reader.context_length) for row in rows], is_batch)
+
+    def _as_messages(self, name: str, given: Any) -> list[array]:
+        """As sentence-transformers passes texts to a model that it saved with a chat template."""
+
+        def message(role: str, text: str) -> dict[str, Any]:
+            is_flat = self._task.message_format == "flat"
+            return {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
+
+        chats = [
+            [message("user", each)] if isinstance(each, str) else [*map(message, _PAIR_ROLES, each)]
+            for each in self._texts(name, given)
+        ]
+        rows = self._reader.conversations(name, chats)
+        if (longest := max(map(len, rows))) > self._reader.context_length:
+            raise RequestError(  # a cut would take the template's end, where the model is read
+                f"a text has {longest} tokens in the model's chat template, and the context length "
+                f"is {self._reader.context_length}"
+            )
+        return rows
 
     def _texts(self, name: str, given: Any) -> list[Any]:
         prepare = str.lower if self._task.lowercases else str
@@ -177,6 +202,10 @@ class Scoring:
 
     def _joined(self, query: Any, items: Any, item_first: bool) -> dict[str, list[Any]]:
         order = -1 if item_first else 1
+        if is_list(items) and len(items) and not isinstance(items[0], int):
+            # Each item gets a copy of the query. A text counts by its characters.
+            length = len(query) if isinstance(query, str) or is_list(query) else 0
+            self._reader.check_call_size(len(items), len(items) * length)
         if isinstance(query, str):
             texts = list(items) if is_list(items) else [items]
             if not all(isinstance(item, str) for item in texts):
@@ -214,10 +243,11 @@ class Scoring:
         params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
         call, submissions = uuid.uuid4().hex, []
         for index, row in enumerate(sequences.rows):
+            row = self._reader.fit(row, self._reader.context_length - wants_next_token)
             submissions.append(
                 Submission(
                     f"{call}_{index}",
-                    self._reader.fit(row, self._reader.context_length - wants_next_token),
+                    _without_end(row, self._pad),
                     params,
                     noise_key=0,
                     logprobs=options[index] if options else None,
@@ -225,6 +255,14 @@ class Scoring:
                 )
             )
         return Job(submissions, read)
+
+
+def _without_end(row: array, pad: int | None) -> array:
+    """Up to the last token that is not `pad`. In a decoder, what follows changes nothing there."""
+    length = len(row)
+    while length > 1 and row[length - 1] == pad:
+        length -= 1
+    return row[:length] if length < len(row) else row
 
 
 def _scores(report: Progress) -> list[float]:

@@ -140,6 +140,29 @@ def test_the_tokenizer_and_the_stops_are_the_files(start_on_cpu, tiny, qwen2, fi
             assert (reply["output_ids"], reply["text"]) == ([token] * length, text * length)
 
 
+@pytest.mark.parametrize(
+    ("texts", "keys", "stops"),
+    [  # the stops are those that llama.cpp's `llama-tokenize` prints for these files
+        (["<|eot_id|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"], {}, [257, 260, 261, 263]),
+        (
+            ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|end|>"],
+            {},
+            [257, 260, 261, 262, 263],
+        ),
+        (["<|fim_pad|>", "a1", "a2", "a3"], {"fim_pad_token_id": 262}, [257, 262]),
+        (["<|return|>", "<|call|>", "<|end|>", "a3"], {}, [257, 260, 261]),
+    ],
+)
+def test_samples_stop_where_llama_cpps_do(start_on_cpu, tiny, file, texts, keys, stops):
+    changes = {
+        f"tokenizer.ggml.{k}": v for k, v in (keys | {"tokens": TOKENS[:HI] + texts}).items()
+    }
+    engine = start_on_cpu(write(file, tiny.model, changes), skip_tokenizer_init=True)
+    params = [{"max_new_tokens": 2, "logit_bias": {token: 100}} for token in range(BOS, VOCAB)]
+    replies = engine.generate(None, params, [[5]] * len(params))
+    assert [each["output_ids"][0] for each in replies if len(each["output_ids"]) == 1] == stops
+
+
 def test_a_sentencepiece_vocabulary(start_on_cpu, tiny, file):
     engine = start_on_cpu(write(file, tiny.model, SENTENCEPIECE))
     reply = engine.generate("hi hi!", {"max_new_tokens": 2, "logit_bias": {2: 100}})
@@ -162,6 +185,7 @@ def test_llama3s_vocabulary_is_split_its_own_way_or_refused(start_on_cpu, tiny, 
     [
         ({"tokenizer.ggml.pre": "smollm"}, "pre='smollm'"),
         ({"tokenizer.ggml.model": "none"}, "model='none'"),
+        ({"tokenizer.ggml.add_bos_token": "false"}, "add_bos_token is 'false'"),
         (SENTENCEPIECE | {"tokenizer.ggml.add_space_prefix": False}, "add_space_prefix"),
     ],
 )

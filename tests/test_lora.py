@@ -1,6 +1,7 @@
 """Several LoRA adapters in one batch, held to PEFT's forward pass."""
 
 import copy
+import json
 import threading
 
 import pytest
@@ -83,6 +84,28 @@ def test_other_families_with_chunks_and_preemption(start, tinies, tmp_path, fami
     policy.assert_greedy(replies[0])
     tiny.assert_greedy(replies[1])
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_each_field_of_the_config_means_what_it_means_to_peft(start_on_cpu, tiny, tmp_path):
+    adapted(tiny).model.save_pretrained(tmp_path)  # with tensors for all layers
+    saved = json.loads((file := tmp_path / "adapter_config.json").read_text())
+    engine = start_on_cpu(tiny, enable_lora=True)
+    for changes in [
+        {"target_modules": ["q_proj", "mlp.down_proj"]},
+        {"target_modules": r"(?!.*\.0\.).*\.(q|up)_proj"},
+        {"target_modules": "all-linear", "exclude_modules": ["v_proj"]},
+        {"exclude_modules": ".*mlp.*"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [1], "layers_pattern": "layers"},
+        {"target_modules": ["model.layers.0.mlp.up_proj", "v_proj"], "layers_to_transform": [1]},
+        {"alpha_pattern": {"^model.layers.1.*": 1, "[qk]_proj": 30, "proj": 0}},
+        {"alpha_pattern": {"self.attn.v.proj": 40}, "fan_in_fan_out": True},
+    ]:
+        file.write_text(json.dumps(saved | changes))
+        engine.load_lora_adapter("a", tmp_path)
+        reference = peft.PeftModel.from_pretrained(copy.deepcopy(tiny.model), tmp_path)
+        Tiny(reference, None).assert_greedy(generate(engine, "a"))
 
 
 def test_a_trainer_syncs_only_its_adapter_and_names_none_for_the_reference(start, tiny):
@@ -180,17 +203,27 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
                 "lm_head.lora_A.weight": torch.ones(3, 64),
                 "lm_head.lora_B.weight": torch.ones(264, 3),
             },
-            {},
+            {"target_modules": ["q_proj", "v_proj", "lm_head"]},
             "lm_head.weight takes no adapter",
         ),
         ({"nowhere.lora_A.weight": torch.ones(3, 64)}, {}, "no layer nowhere"),
         ({}, {"r": 4}, "r is 4"),
-        ({}, {"lora_alpha": None}, "needs a number for lora_alpha"),
+        ({}, {"lora_alpha": None}, "lora_alpha"),
         ({}, {"use_dora": True}, "use_dora"),
         ({}, {"bias": "all"}, "bias='all'"),
         ({}, {"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({}, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({}, {"alpha_pattern": {"(a+)+": 2}}, "plain names"),
+        ({}, {"use_rslora": "false"}, "use_rslora"),
+        ({}, {"r": 3.5}, r"\$.r"),
+        ({}, {"layers_to_transform": "1"}, "layers_to_transform"),
+        ({}, {"target_modules": None}, "target_modules"),
+        ({}, {"target_modules": "q_proj"}, "no tensors for its target_modules"),
+        ({}, {"target_modules": "("}, "target_modules has a bad regular expression: missing"),
+        ({}, {"target_modules": ".*", "layers_to_transform": [0]}, "PEFT refuses"),
+        ({}, {"exclude_modules": "(.*)*x"}, "exclude_modules .* more than a second"),
+        ({}, {"alpha_pattern": {"(.*)*x": 2}}, "alpha_pattern .* more than a second"),
+        ({}, {"layers_pattern": "(.*)*x", "layers_to_transform": [0]}, "layers_pattern"),
+        ({}, {"target_modules": ["o_proj", "q_proj"], "layers_to_transform": 1}, "lacks.*1.*o_p"),
         ({}, {"peft_type": "IA3"}, "only LoRA"),
     ],
 )

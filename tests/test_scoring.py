@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.tiny import (
     assert_idle,
     random_prompt,
     save_byte_tokenizer,
+    state_of,
 )
 
 SHARED = random_prompt(50)
@@ -65,17 +67,40 @@ def test_a_head_with_several_labels(start_on_cpu, tinies):
             engine.reward("good day", label=label)
 
 
-def test_the_last_token_is_pooled_even_if_it_is_the_pad_token(start_on_cpu, tinies):
-    padless = classifier(tinies, num_labels=1)
-    engine = start_on_cpu(padless, json_model_override_args={"pad_token_id": EOS})
-    assert [engine.reward(input_ids=[5, EOS])] == approx(forward(padless.model, [5, EOS]).logits)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_reward_is_read_at_the_token_that_transformers_reads(start_on_cpu, tinies, family):
+    tiny = classifier(tinies, family, num_labels=1, pad_token_id=EOS)
+    engine = start_on_cpu(tiny)
+    texts = ["good</s>", "bad</s>", "a</s>b", "a</s>b</s></s>"]
+    rows = engine.get_tokenizer()(texts)["input_ids"]
+    expected = torch.cat([forward(tiny.model, ids).logits for ids in rows])
+    assert engine.reward(texts) == approx(expected)
+    assert engine.reward(input_ids=rows) == approx(expected)
+    (padless := tiny.trained().model).config.pad_token_id = None
+    with pytest.raises(sidecar.WeightUpdateError, match="pad_token_id=None"):
+        engine.update_weights_from_model(padless)
 
 
-@pytest.mark.parametrize(("pad", "ids"), [(9, [5, 9]), (9, [9, 5]), (EOS, [5, EOS, EOS])])
-def test_padded_ids_warn(start_on_cpu, tinies, pad, ids):
+def test_the_scores_of_a_call_are_never_from_two_versions(start_on_cpu, tinies):
+    tiny = classifier(tinies, num_labels=1)
+    engine = start_on_cpu(tiny, max_running_requests=1, chunked_prefill_size=16)
+    rows = [random_prompt(100, seed) for seed in range(60)]
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(engine.reward, input_ids=rows)
+        while not 0 < state_of(engine)["num_waiting_reqs"] < len(rows) - 2:
+            assert not call.done()
+        engine.pause_generation("retract")
+        engine.update_weights_from_model(tiny.trained().model)
+        engine.continue_generation()
+        with pytest.raises(sidecar.EngineStateError, match="weight versions.*call again"):
+            call.result()
+
+
+@pytest.mark.parametrize(("pad", "ids"), [(258, [258, 5]), (258, [5, EOS, EOS])])
+def test_padded_ids_are_refused(start_on_cpu, tinies, pad, ids):
     overrides = {"pad_token_id": pad}
     engine = start_on_cpu(classifier(tinies, num_labels=1), json_model_override_args=overrides)
-    with pytest.warns(UserWarning, match=f"seems padded with {pad}"):
+    with pytest.raises(sidecar.RequestError, match="is padded with"):
         engine.reward(input_ids=[[5, 6], ids])
 
 
@@ -100,7 +125,7 @@ def test_a_conversation_gets_exactly_one_bos(start_on_cpu, tinies, tmp_path):
     assert ids.count(BOS) == 1
     expected = forward(tiny.model, ids).logits
     assert [engine.reward(chat)] == engine.reward(conversations=[chat]) == approx(expected)
-    with pytest.warns(UserWarning, match="two BOS"):
+    with pytest.raises(sidecar.RequestError, match="two BOS"):
         engine.reward(engine.get_tokenizer().decode(ids))
     with pytest.raises(sidecar.RequestError, match="cannot apply the chat template"):
         engine.reward(conversations=[{"role": "user"}])
@@ -133,6 +158,35 @@ def test_every_pooling_that_sentence_transformers_saves(start, tinies, tmp_path,
     replies = start(tmp_path, chunked_prefill_size=20).encode(texts)
     for text, reply in zip(texts, replies, strict=True):
         assert reply["embedding"] == approx(model.encode(text))
+
+
+@pytest.mark.parametrize("template", [None, "{{ m.content }}", "{{ m.content[0].text }}"])
+def test_the_length_width_and_chat_template_that_sentence_transformers_saves(
+    start_on_cpu, tinies, tmp_path, template
+):
+    library = pytest.importorskip("sentence_transformers")
+    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+    source = shutil.copytree(tinies("qwen3", auto_class=AutoModel).path, tmp_path / "source")
+    if template:
+        (source / "chat_template.jinja").write_text(
+            "{% for m in messages %}<s>{{ m.role }}" + template + "</s>{% endfor %}"
+        )
+    body = modules.Transformer(str(source), max_seq_length=24)
+    body.tokenizer.pad_token = "</s>"
+    stack = [body, modules.Pooling(48), modules.Normalize()]
+    saved = str(tmp_path / "saved")
+    library.SentenceTransformer(modules=stack, truncate_dim=10).save(saved, create_model_card=False)
+    model = library.SentenceTransformer(saved, device="cpu")
+    engine = start_on_cpu(saved, allow_auto_truncate=True)
+    for texts in (["a short text", "b"], [("ask", "tell")]):
+        replies = engine.encode(texts)
+        assert [each["embedding"] for each in replies] == [*map(approx, model.encode(texts))]
+    if template:
+        with pytest.raises(sidecar.RequestError, match="chat template.*is 24"):
+            engine.encode("long " * 6)
+    else:
+        with pytest.warns(UserWarning, match="first 24"):
+            assert engine.encode("long " * 6)["embedding"] == approx(model.encode("long " * 6))
 
 
 def make_encoder(path, family, auto_class):
@@ -262,7 +316,34 @@ def test_scores_that_are_not_finite_raise(start_on_cpu, tinies):
         (
             ["Transformer", "Pooling"],
             {"Pooling/config.json": {}, "sentence_bert_config.json": {"max_seq_length": "9"}},
-            "max_seq_length must be",
+            "max_seq_length",
+        ),
+        (["Transformer", "Pooling", "own.Normalize"], {}, "lists Transformer, Pooling, own.N"),
+        *(
+            (
+                ["Transformer", "Pooling", "Normalize"],
+                {"Pooling/config.json": {}, file: fields},
+                key,
+            )
+            for file, key, value in [
+                ("sentence_bert_config.json", "do_lower_case", "false"),
+                ("sentence_bert_config.json", "processing_kwargs", {"text": {"max_length": 4}}),
+                ("sentence_bert_config.json", "transformer_task", "fill-mask"),
+                ("sentence_bert_config.json", "module_output_name", "sentence_embedding"),
+                ("sentence_bert_config.json", "query_length", 4),
+                ("sentence_roberta_config.json", "tokenizer_args", {"model_max_length": 4}),
+                (
+                    "sentence_bert_config.json",
+                    "modality_config",
+                    {"text": {"method": "forward", "method_output_name": ["hidden_states", 1]}},
+                ),
+                ("Pooling/config.json", "pooling_mode_cls_token", "false"),
+                ("Pooling/config.json", "pooling_mode_new", True),
+                ("Normalize/config.json", "module_input_name", "token_embeddings"),
+                ("config_sentence_transformers.json", "truncate_dim", "8"),
+                ("tokenizer_config.json", "model_max_length", "8"),
+            ]
+            for fields in [{key: value}]
         ),
     ],
 )
@@ -270,8 +351,11 @@ def test_declarations_that_would_be_computed_wrongly(
     start_on_cpu, tiny, tmp_path, kinds, files, cause
 ):
     shutil.copytree(tiny.path, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "Pooling").mkdir()
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    for kind in kinds[1:]:
+        (tmp_path / kind).mkdir()
+        package = "" if "." in kind else "sentence_transformers.models."
+        modules.append({"type": package + kind, "path": kind})
     for name, content in (files | {"modules.json": modules}).items():
         (tmp_path / name).write_text(json.dumps(content))
     with pytest.raises(sidecar.ConfigError, match=cause):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sidecar
-from tests.tiny import GREEDY, state_of
+from tests.tiny import GREEDY, YARN, state_of
 
 
 @pytest.fixture
@@ -53,6 +53,13 @@ def test_bad_arguments(start_on_cpu, tiny, arguments, cause):
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
+        ({"auto_map": "own.Model"}, "auto_map"),
+        ({"is_causal": "false"}, "is_causal"),
+        ({"attention_bias": "false"}, "attention_bias"),
+        ({"eos_token_id": "257"}, "eos_token_id"),
+        ({"rope_parameters": YARN | {"truncate": "false"}}, "truncate"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta"),
+        ({"transformers_weights": "../model.safetensors"}, "outside it"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope type 'dynamic'"),
         ({"intermediate_size": 32}, "does not fit its config.*shape"),
@@ -73,7 +80,10 @@ def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, change
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "config.json is not valid JSON"),
         ("config.json", "[]", "config.json must hold a JSON object"),
-        ("generation_config.json", '{"eos_token_id": [[2]]}', "eos_token_id must be"),
+        ("generation_config.json", '{"eos_token_id": [[2]]}', r"got `array`.*eos_token_id"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),
+        ("generation_config.json", '{"eos_token_id": [2, 2.5]}', "eos_token_id"),
+        ("generation_config.json", '{"eos_token_id": true}', "eos_token_id"),
         ("model.safetensors", None, 'load_format="dummy"'),
         ("model.safetensors", "cut short", "cannot read.*model.safetensors"),
         ("tokenizer.json", None, "skip_tokenizer_init"),
@@ -91,7 +101,7 @@ def test_weight_files_that_hold_something_else(start_on_cpu, folder):
     with pytest.raises(sidecar.ConfigError, match="pytorch_model.bin holds a list"):
         start_on_cpu(folder)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": 1}}')
-    with pytest.raises(sidecar.ConfigError, match="no weight_map of file names"):
+    with pytest.raises(sidecar.ConfigError, match="index.json is not valid.*weight_map"):
         start_on_cpu(folder)
 
 

@@ -36,16 +36,6 @@ def test_every_eos_of_the_generation_config_and_the_tokenizer_stops(start, tiny,
         assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": 5}
 
 
-@pytest.mark.parametrize("listed, token", [("12", 12), (12.0, 12), (True, 1)])
-def test_an_eos_that_is_no_id_is_named(start_on_cpu, tiny, tmp_path, listed, token):
-    shutil.copytree(tiny.path, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [11, listed]}))
-    with pytest.warns(UserWarning, match=f"eos_token_id has {listed!r}, which is no id"):
-        engine = start_on_cpu(tmp_path)
-    assert engine.generate(None, saying(11), PROMPT)["output_ids"] == [11]
-    assert engine.generate(None, saying(token), PROMPT)["output_ids"] == [token] * 5
-
-
 def test_an_eos_from_the_overrides_stops(start_on_cpu, tiny):
     engine = start_on_cpu(tiny, json_model_override_args={"eos_token_id": 12})
     reply = engine.generate(None, saying(12), PROMPT)

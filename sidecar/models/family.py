@@ -4,11 +4,16 @@ import copy
 import re
 from typing import Any
 
+import msgspec
+
 from sidecar.errors import ConfigError, suggest
 from sidecar.models.borrowed_spec import BorrowedSpec, borrowed_spec
 from sidecar.models.encoder import ENCODER_FAMILIES, EncoderSpec
+from sidecar.models.rope import check_rope_types
+from sidecar.models.sentence import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
-from sidecar.models.task import ReadJson, read_task
+from sidecar.models.task import read_task
+from sidecar.models.typed import typed
 
 Spec = ModelSpec | BorrowedSpec | EncoderSpec
 
@@ -30,6 +35,21 @@ _COMPUTATION_FIELD = re.compile(
 )
 
 
+class _UndeclaredFields(msgspec.Struct):
+    """What the engine may read from a config whose class does not declare it."""
+
+    auto_map: dict[str, Any] | None = None
+    is_causal: bool = True
+    pad_token_id: int | None = None
+    head_dim: int | None = None
+    num_key_value_heads: int | None = None
+    sliding_window: int | None = None
+    qkv_bias: bool | None = None
+    num_experts: int | None = None
+    num_shared_experts: int | None = None
+    moe_top_k: int | None = None
+
+
 def read_spec(
     config_json: dict[str, Any], read_json: ReadJson, is_embedding: bool, model_impl: str = "auto"
 ) -> Spec:
@@ -38,7 +58,7 @@ def read_spec(
     task = read_task(config, read_json, is_embedding, is_encoder)
     # Microsoft's checkpoints still name the code that has since become transformers'.
     is_known = is_ours or config.model_type == "phi3"
-    if _AUTO_CLASSES[task.kind] in config_json.get("auto_map", {}) and not is_known:
+    if _AUTO_CLASSES[task.kind] in (config_json.get("auto_map") or {}) and not is_known:
         raise ConfigError("the checkpoint brings its own model code (auto_map), which is not run")
     if is_encoder:
         return EncoderSpec(config, task)
@@ -65,13 +85,20 @@ def parse_config(config_json: dict[str, Any]) -> Any:
         family = "ministral"  # as transformers reads it
     try:
         kind = CONFIG_MAPPING["llama" if family in _READ_AS_LLAMA else family]
-        fields = copy.deepcopy(config_json)  # configs change what they get
-        config: Any = kind.from_dict(fields | {"model_type": kind.model_type})
+        copied = copy.deepcopy(config_json)  # configs change what they get
+        config: Any = kind.from_dict(copied | {"model_type": kind.model_type})
     except Exception as problem:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
     if family in _READ_AS_LLAMA:
         config.model_type = family
+    text = config.get_text_config()
+    # transformers checks the types of the fields that a config's class declares.
+    others = {key: value for key, value in vars(text).items() if not hasattr(type(text), key)}
+    typed(others | {"auto_map": config_json.get("auto_map")}, _UndeclaredFields, "config.json")
+    check_rope_types(text)
     _check_rope_is_as_stated(config_json, config)
+    if isinstance(text_json := config_json.get("text_config"), dict):
+        _check_rope_is_as_stated(text_json, config)
     return config
 
 
@@ -89,11 +116,23 @@ def _check_rope_is_as_stated(config_json: dict[str, Any], config: Any) -> None:
         )
 
 
+def pooling_pad(spec: Spec, config: Any) -> int | None:
+    """transformers reads a decoder's classifier at the last token that is not this one."""
+    is_read_at_end = spec.task.kind == "classify" and not isinstance(spec, EncoderSpec)
+    return getattr(config.get_text_config(), "pad_token_id", None) if is_read_at_end else None
+
+
 def check_same_computation(spec: Spec, other_config: Any) -> None:
     ours = spec.hf_config
     if other_config.model_type in _READ_AS_LLAMA:
         other_config = parse_config(vars(other_config) | {"model_type": other_config.model_type})
     _compare(ours, other_config, {"id2label"} if spec.task.kind == "classify" else set())
+    pads = [pooling_pad(spec, each) for each in (other_config, ours)]
+    if pads[0] != pads[1]:
+        raise ConfigError(
+            f"the model's config has pad_token_id={pads[0]}, and the engine's has {pads[1]}, so "
+            "they would read a score at different tokens; set it in json_model_override_args"
+        )
     for name in ours.sub_configs.keys() & other_config.sub_configs.keys():
         _compare(getattr(ours, name), getattr(other_config, name), set())
 

@@ -12,7 +12,7 @@ def pool(
     """`hidden` has the sequences' tokens end to end. The result is in fp32."""
     lengths = lengths.long()
     pooled = torch.cat([_pool(mode, hidden, positions, lengths) for mode in task.pooling], dim=1)
-    return functional.normalize(pooled) if task.normalizes else pooled
+    return (functional.normalize(pooled) if task.normalizes else pooled)[:, : task.max_width]
 
 
 def score(

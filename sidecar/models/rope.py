@@ -2,11 +2,40 @@
 
 from typing import Any
 
+import msgspec
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.models.typed import typed
 
 _ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+
+
+class RopeFields(msgspec.Struct):
+    """The keys of `rope_parameters`. transformers lets values of any type through."""
+
+    rope_type: str | None = None
+    type: str | None = None
+    rope_theta: float | None = None
+    partial_rotary_factor: float | None = None
+    factor: float | None = None
+    original_max_position_embeddings: float | None = None
+    attention_factor: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool | None = None
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    short_factor: list[float] | None = None
+    long_factor: list[float] | None = None
+    mrope_section: list[int] | None = None
+
+
+def check_rope_types(config: Any) -> None:
+    for rope in _by_layer_type(config).values():
+        typed(rope, RopeFields, "the config's rope_parameters")
 
 
 def check_rope(config: Any) -> None:

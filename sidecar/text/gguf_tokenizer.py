@@ -18,6 +18,9 @@ def load_gguf_tokenizer(file: Path) -> Any:
 
     metadata, _ = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
     stated = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    for key in ("add_bos_token", "add_eos_token", "add_space_prefix"):
+        if not isinstance(stated.get(key, True), bool):
+            raise ValueError(f"its tokenizer.ggml.{key} is {stated[key]!r:.40}, which is no bool")
     _check_splitting(stated)
     tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
     tokens = stated["tokens"]

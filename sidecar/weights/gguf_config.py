@@ -8,6 +8,7 @@ import torch
 
 from sidecar.errors import ConfigError, name_some
 from sidecar.models.family import parse_config
+from sidecar.weights.gguf_stops import stop_ids
 
 ROPE_FACTORS = "rope_freqs.weight"
 
@@ -52,7 +53,6 @@ def config_from(metadata: dict[str, Any], tensor_names: Collection[str]) -> dict
         named = name_some(f"{family}.{key}={stated[key]!r:.40}" for key in rest)
         raise ConfigError(f"the engine would not compute as it says: {named}")
 
-    ends = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     return config | {
         "model_type": family,
         "dtype": _DTYPES.get(metadata.get("general.file_type", 0), "bfloat16"),
@@ -60,7 +60,7 @@ def config_from(metadata: dict[str, Any], tensor_names: Collection[str]) -> dict
         "attention_bias": "blk.0.attn_q.bias" in tensor_names,
         "mlp_bias": "blk.0.ffn_up.bias" in tensor_names,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": sorted({each for each in ends if each is not None}) or None,
+        "eos_token_id": stop_ids(metadata) or None,
     }
 
 
@@ -88,7 +88,7 @@ def _stated(metadata: dict[str, Any], family: str) -> dict[str, Any]:
         if key.startswith(f"{family}.")
     }
     defaults = {
-        "vocab_size": metadata.get("tokenizer.ggml.tokens"),  # the reader gives their number
+        "vocab_size": len(metadata.get("tokenizer.ggml.tokens", ())) or None,
         "attention.head_count_kv": stated.get("attention.head_count"),
         "rope.freq_base": 10_000.0,
     }

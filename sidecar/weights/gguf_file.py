@@ -38,7 +38,7 @@ class GgufFile:
         with self._reading():
             from transformers.integrations.gguf import read_gguf_metadata
 
-            metadata, stored_names = read_gguf_metadata(str(file))
+            metadata, stored_names = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
             self.config = config_from(metadata, stored_names)
             _check_length(file)
             if ROPE_FACTORS in stored_names:

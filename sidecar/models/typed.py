@@ -1,0 +1,17 @@
+"""Checks the types of what a checkpoint's files state. Unchecked, "false" would count as true."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from sidecar.errors import ConfigError
+
+_Kind = TypeVar("_Kind")
+
+
+def typed(content: Any, kind: type[_Kind], file: str, strict: bool = True) -> _Kind:
+    """Unless `strict`, "258" and 258.0 are read as the integer that they mean."""
+    try:
+        return msgspec.convert(content, kind, strict=strict)
+    except msgspec.ValidationError as problem:
+        raise ConfigError(f"{file} is not valid: {problem}") from None
