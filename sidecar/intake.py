@@ -179,14 +179,15 @@ class Intake:
         if sessions is None:
             rows, _ = reader.rows(name, value) if name == "input_ids" else reader.texts(name, value)
             return _Prompts(rows, nothing, nothing)
-        branches = [
-            None if each is None else self._sessions.branch(each, [line[0] for line in rids])
-            for each, rids in zip(
-                per_prompt("session_params", sessions, len(entries)), all_rids, strict=True
-            )
-        ]
-        histories = [branch.history if branch else array("i") for branch in branches]
-        rows = reader.continuations(name, entries, name != "input_ids", histories)
+        branches, num_tokens = list[Branch | None](), 0
+        names = [[line[0] for line in rids] for rids in all_rids]
+        given = per_prompt("session_params", sessions, len(entries))
+        for branch, rids in zip(self._sessions.branches(given, names, entries), names, strict=True):
+            branches.append(branch)
+            num_tokens += len(rids) * len(branch.history) if branch else 0
+            reader.check_call_size(len(entries), num_tokens)
+        pasts = [(each.history, each.gap) if each else (array("i"), "") for each in branches]
+        rows = reader.continuations(name, entries, name != "input_ids", pasts)
         return _Prompts(rows, nothing, branches)
 
     def _all_params(self, given: Any, count: int) -> list[SamplingParams]:

@@ -2,7 +2,7 @@
 
 import operator
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ import numpy as np
 from sidecar.errors import RequestError
 from sidecar.notices import warn
 from sidecar.sampling_params import check_token_range
+from sidecar.text.overflow import overflow_end
 from sidecar.text.tokenizer import Encoded, Text, Tokenizer
 
 MAX_SAMPLES_PER_CALL = 2**20
 MAX_TOKENS_PER_CALL = 2**28  # each sample has a copy of its prompt
 MAX_NAME_LENGTH = 1024  # each sample has a copy of its rid and its other names
-MAX_CHARACTERS_PER_TOKEN = 256  # so a huge text is refused before it is tokenized
+MAX_CHARACTERS_PER_TOKEN = 256
+_CHARACTERS_AT_ONCE = 2**19  # the tokenizer takes up to 200 bytes for each
 
 
 class PromptReader:
@@ -68,15 +70,22 @@ class PromptReader:
         return self._rows(name, [each.ids for each in self._encode(texts)], is_batch), is_batch
 
     def continuations(
-        self, name: str, given: Any, is_text: bool, histories: list[array]
+        self, name: str, given: Any, is_text: bool, pasts: Sequence[tuple[array, str]]
     ) -> list[array]:
-        """Each history with its new part, which gets no BOS and may be empty."""
+        """Each history with its new part, which gets no BOS and may be empty.
+
+        `pasts` holds each history, and the white space that its text ended with.
+        """
         rows = []
-        for part, history in zip(given, histories, strict=True):
+        for part, (history, gap) in zip(given, pasts, strict=True):
             if is_text and not isinstance(part, str):
                 raise RequestError(f"{name} must be a string or a list of strings")
-            ids = self._encode([part], adds_special_tokens=not history)[0].ids if is_text else part
-            rows.append(history + self.token_ids(name, ids))
+            if not history:
+                rows.append(self._encode([part])[0].ids if is_text else part)
+                continue
+            if is_text:
+                part = self._tokenizer.encode_after(history, self._bounded(part), gap)
+            rows.append(history + self.token_ids(name, part))
         return self._rows(name, rows, is_batch=len(rows) > 1)
 
     def embeddings(self, name: str, matrices: list[Any]) -> list[np.ndarray]:
@@ -145,8 +154,8 @@ class PromptReader:
 
     def _announce_cut(self, length: int, room: int) -> None:
         problem = (
-            f"a prompt has {length} tokens, which leaves no room in the context length of "
-            f"{self.context_length}"
+            f"a prompt has at least {length} tokens, which leaves no room in the context length "
+            f"of {self.context_length}"
         )
         if not self._truncates:
             raise RequestError(f"{problem}; shorten it, or set allow_auto_truncate")
@@ -167,27 +176,51 @@ class PromptReader:
         self, texts: Sequence[Text], max_length: int | None = None, adds_special_tokens: bool = True
     ) -> list[Encoded]:
         self.check_call_size(len(texts))
-        tokenizer, distinct = self._tokenizer, list(dict.fromkeys(texts))
-        bounded: list[Text] = [
+        distinct, encoded = list(dict.fromkeys(texts)), list[Encoded]()
+        bounded = (
             self._bounded(each) if isinstance(each, str) else tuple(map(self._bounded, each))
             for each in distinct
-        ]
-        encoded = tokenizer.encode(bounded, max_length, adds_special_tokens)
+        )
+        for part in _in_parts(bounded):
+            encoded += (new := self._tokenizer.encode(part, max_length, adds_special_tokens))
+            longest = max(len(each.ids) for each in new)
+            if longest > self.context_length and not self._truncates:
+                self._announce_cut(longest, self.context_length)
         by_text = dict(zip(distinct, encoded, strict=True))
         return [by_text[text] for text in texts]
 
     def _bounded(self, text: str) -> str:
-        limit = MAX_CHARACTERS_PER_TOKEN * self.context_length
-        if len(text) > limit and not self._truncates:
+        """Of a huge text, no more is tokenized than shows that it is too long."""
+        room = self.context_length
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * room and not self._truncates:
             raise RequestError(
                 f"a prompt has {len(text)} characters, far more than the context length of "
-                f"{self.context_length} tokens can hold"
+                f"{room} tokens can hold"
             )
+        text = text[: MAX_CHARACTERS_PER_TOKEN * room]
         try:
             text.encode()
         except UnicodeEncodeError as problem:
             raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
-        return text[:limit]
+        end = overflow_end(
+            text, room, lambda part: self._tokenizer.encode([part], None, False)[0].ids
+        )
+        if end and not self._truncates:
+            self._announce_cut(room + 1, room)
+        return text[:end]
+
+
+def _in_parts(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    part: list[Text] = []
+    size = 0
+    for text in texts:
+        part.append(text)
+        size += len(text) if isinstance(text, str) else sum(map(len, text))
+        if size >= _CHARACTERS_AT_ONCE:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
 def is_list(value: Any) -> bool:

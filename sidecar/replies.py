@@ -3,14 +3,13 @@
 import base64
 import time
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from sidecar.messages import Alternatives, Progress, Submission
-from sidecar.text.detokenizer import Detokenizer, find_new, without_partial_stop
+from sidecar.text.sample_text import SampleText
 from sidecar.text.tokenizer import Tokenizer
 
 Reply = dict[str, Any]
@@ -42,7 +41,7 @@ class ReplyBuilder:
         self._outputs: dict[str, list[Any]] = {}
         self._top_p_sets: list[bytes] = []
         self._inputs: dict[str, list[Any]] | None = None
-        self._text = _Text(submission, tokenizer) if tokenizer else None
+        self._text = SampleText(submission, tokenizer) if tokenizer else None
         self._num_characters_sent = 0
 
     def add(self, progress: Progress) -> Reply:
@@ -84,7 +83,12 @@ class ReplyBuilder:
         }
         if self._text is None:
             return reply
-        text = self._text.add(progress, self.tokens)
+        if progress.finish_reason:
+            text, meta_info["finish_reason"] = self._text.finish(
+                self.tokens, progress.finish_reason
+            )
+        else:
+            text = self._text.grow(progress.tokens)
         if self._is_incremental:
             text, self._num_characters_sent = text[self._num_characters_sent :], len(text)
         return {"text": text, **reply}
@@ -124,39 +128,6 @@ class ReplyBuilder:
         if options and options.token_ids:
             rows[f"{side}_token_ids_logprobs"] = listed(lambda row: row.named)
         return rows
-
-
-class _Text:
-    """A sample's text. Trimming a stop changes the text only, never the token ids."""
-
-    def __init__(self, submission: Submission, tokenizer: Tokenizer) -> None:
-        self._params = params = submission.params
-        decode = partial(
-            tokenizer.decode,
-            skip_special=params.skip_special_tokens,
-            space_special=params.spaces_between_special_tokens,
-        )
-        self._start = partial(Detokenizer, decode, submission.prompt_ids)
-        self._stream = self._start() if submission.stream else None
-
-    def add(self, progress: Progress, tokens: list[int]) -> str:
-        if self._stream and not progress.finish_reason:
-            self._stream.extend(progress.tokens)
-            held_back = () if self._params.no_stop_trim else self._params.stop
-            return without_partial_stop(self._stream.text, held_back)
-        matched = (
-            None if self._params.no_stop_trim else (progress.finish_reason or {}).get("matched")
-        )
-        text = self._decode(tokens[:-1] if isinstance(matched, int) else tokens)
-        if isinstance(matched, str):
-            start = find_new(text, matched, self._decode(tokens[:-1]))
-            return text[:start] if start >= 0 else text
-        return text
-
-    def _decode(self, tokens: list[int]) -> str:
-        detokenizer = self._start()
-        detokenizer.extend(tokens)
-        return detokenizer.text + detokenizer.pending
 
 
 def _packed_sets(sets: list[bytes]) -> dict[str, str]:

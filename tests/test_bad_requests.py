@@ -108,6 +108,22 @@ def test_prompts_around_the_context_length(start, tiny, name, unit):
     tiny.assert_served_by(engine)
 
 
+def test_what_each_sample_gets_a_copy_of_is_bounded(cpu_engine, monkeypatch):
+    monkeypatch.setattr("sidecar.prompts.MAX_TOKENS_PER_CALL", 1000)
+    long, session = "a" * 2**20, {"id": cpu_engine.open_session()}
+    cpu_engine.generate("a" * 100, GREEDY, rid="first", session_params=session)
+    for arguments, cause in [
+        ({"rid": long}, "rid has 1048576 characters"),
+        ({"lora_path": long}, "lora_path has 1048576 characters"),
+        ({"custom_logit_processor": long}, "processor has 1048576 characters"),
+        ({"token_ids_logprob": [5] * 2**16}, "once for each sample"),
+        ({"prompt": "abc"}, "1500 tokens"),
+        ({"session_params": session | {"rid": "first"}}, "54000 tokens"),
+    ]:
+        with pytest.raises(sidecar.RequestError, match=cause):
+            cpu_engine.generate(**{"prompt": "a", "sampling_params": {"n": 500}} | arguments)
+
+
 def test_truncation_is_only_on_request_and_warns(start_on_cpu, tiny):
     engine = start_on_cpu(tiny, context_length=48, allow_auto_truncate=True)
     with pytest.warns(UserWarning, match="60 tokens.*first 47"):

@@ -87,3 +87,24 @@ def test_misuse_is_refused_and_loses_no_turn(cpu_engine, monkeypatch):
     with pytest.raises(sidecar.RequestError, match="no open session"):
         cpu_engine.close_session("a")
     assert cpu_engine.open_session(9, "a") == "a"
+
+
+def test_at_a_limit_a_new_turn_is_refused_and_no_old_one_is_lost(cpu_engine, monkeypatch):
+    monkeypatch.setattr("sidecar.sessions.MAX_TOKENS_IN_ALL", 18)
+    monkeypatch.setattr("sidecar.sessions.MAX_TURNS_IN_ALL", 4)
+    monkeypatch.setattr("sidecar.sessions.MAX_TURNS", 3)
+    old, new = ({"id": cpu_engine.open_session(9, name)} for name in ("old", "new"))
+    with pytest.raises(sidecar.RequestError, match="at most 3 turns"):
+        cpu_engine.generate(["a"] * 4, GREEDY, session_params=old)
+    first, _ = cpu_engine.generate(["a", "b"], GREEDY, rid=["x", "y"], session_params=old)
+    with pytest.raises(sidecar.EngineStateError, match="18 tokens; close some.*old, new"):
+        cpu_engine.generate("a", GREEDY, session_params=new)
+    cpu_engine.close_session("new")
+    monkeypatch.setattr("sidecar.sessions.MAX_TOKENS_IN_ALL", 27)
+    second = cpu_engine.generate("", GREEDY, session_params=old | {"rid": "x"})
+    assert second["prompt_ids"] == whole(first)
+    new = {"id": cpu_engine.open_session()}
+    with pytest.raises(sidecar.EngineStateError, match="at most 4 turns"):
+        cpu_engine.generate(["a", "b"], GREEDY, session_params=new)
+    cpu_engine.close_session("old")
+    assert len(cpu_engine.generate(["a", "b", "c"], GREEDY, session_params=new)) == 3

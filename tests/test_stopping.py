@@ -93,6 +93,31 @@ def test_special_tokens_are_skipped_unless_asked_for(cpu_engine):
     assert cpu_engine.generate("x", saying(TOOL, stop="<tool>"))["output_ids"] == [TOOL]
 
 
+@pytest.mark.parametrize(
+    ("said", "stop", "text"),
+    [
+        ("ak<tool>b", "k<tool>", "a"),
+        ("a<tool>kb", "<tool>k", "a"),
+        ("<tool>ak<tool>kk<tool>b", "kk<tool>", "ak"),
+        ("ak</s>", "k</s>", "a"),  # its last token would have stopped the sample anyway
+    ],
+)
+@pytest.mark.in_process
+def test_a_stop_string_with_a_special_token_is_trimmed(cpu_engine, said, stop, text):
+    ids = cpu_engine.get_tokenizer().encode(said)
+
+    def say(logits, params):
+        logits[0, ids[min(len(params[0]["__req__"].output_ids), len(ids) - 1)]] = 1e4
+        return logits
+
+    call = {"prompt": "x", "sampling_params": {"stop": stop}, "custom_logit_processor": say}
+    reply = cpu_engine.generate(**call)
+    assert (reply["text"], reply["meta_info"]["finish_reason"]["matched"]) == (text, stop)
+    assert cpu_engine.get_tokenizer().decode(reply["output_ids"]) == said.removesuffix("b")
+    chunks = [each["text"] for each in cpu_engine.generate(**call, stream=True)]
+    assert chunks[-1] == text and all(map(text.startswith, chunks))
+
+
 def test_ids_beyond_the_tokenizer_decode_and_are_valid_input(engine, tiny):
     token = NUM_TOKENIZER_IDS + 2
     reply = engine.generate(None, saying(token, stop="zzz"), PROMPT, return_logprob=True)

@@ -6,7 +6,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.text.detokenizer import Detokenizer, StopWatcher, without_partial_stop
+import sidecar
+from sidecar import lang
+from sidecar.text.detokenizer import Detokenizer, PartialStop, StopWatcher
 from sidecar.text.tokenizer import Tokenizer
 from tests.tiny import VOCAB, save_byte_tokenizer
 
@@ -78,6 +80,34 @@ def test_sentencepiece_keeps_the_space_before_the_first_word(tmp_path):
     assert detokenizer.text == " bc a"
 
 
-@pytest.mark.parametrize(("text", "shown"), [("a</an", "a"), ("a<", "a"), ("a<b", "a<b")])
-def test_what_may_become_a_stop_is_held_back(text, shown):
-    assert without_partial_stop(text, ["</answer>", "\n"]) == shown
+@quick
+@given(st.lists(texts(max_size=4), max_size=8), st.lists(texts(min_size=1, max_size=5), max_size=4))
+def test_what_may_become_a_stop_is_held_back(pieces, stops):
+    partial_stop, text = PartialStop(stops), ""
+    for piece in pieces:
+        text += piece
+        starts = [at for at in range(len(text)) for stop in stops if stop.startswith(text[at:])]
+        assert partial_stop.start_in(text) == min(starts, default=len(text))
+
+
+def test_a_huge_text_is_not_tokenized_whole(start_on_cpu, tinies, monkeypatch):
+    tiny, lengths, encode = tinies("llama", max_position_embeddings=2**15), [], Tokenizer.encode
+    engine, cutting = (start_on_cpu(tiny, allow_auto_truncate=each) for each in (False, True))
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode",
+        lambda self, texts, *rest: lengths.extend(map(len, texts)) or encode(self, texts, *rest),
+    )
+    huge, after = "ab " * 2**21, {"id": engine.open_session()}
+    after["rid"] = engine.generate("a", session_params=after)["meta_info"]["id"]
+    for call in [
+        lambda: engine.generate(huge),
+        lambda: engine.generate(huge, session_params=after),
+        lambda: engine.generate([f"{index} {huge[: 2**16]}" for index in range(100)]),
+        lambda: lang.function(lambda s: s.__iadd__(huge + lang.gen())).run(backend=engine),
+    ]:
+        with pytest.raises(sidecar.RequestError, match="no room in the context length"):
+            call()
+    with pytest.warns(UserWarning, match="first 32767"), pytest.raises(sidecar.RequestError):
+        cutting.generate(huge)  # which the small pool then refuses
+    assert sum(lengths) < 2**20

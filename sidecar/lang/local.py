@@ -28,7 +28,9 @@ class EngineBackend:
         self.engine, tokenizer = engine, engine.get_tokenizer()
         self._template = TokenizerTemplate(tokenizer, chat_template, chat_template_kwargs or {})
         self._encoder = _encoder_of(engine)
-        self._is_incremental = engine.get_server_info()["incremental_streaming_output"]
+        info = engine.get_server_info()
+        self._is_incremental = info["incremental_streaming_output"]
+        self._context_length = info["context_length"]
 
     def new_transcript(self) -> Transcript:
         return Transcript(self._template, Tokens(self._encoder))
@@ -37,9 +39,11 @@ class EngineBackend:
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
     ) -> Output:
         assert transcript.tokens
+        self._check_length(transcript.tokens.overflows(self._context_length))
         context, params = transcript.tokens.context(), dict(params)
         if not context:
             raise RequestError("gen needs some text before it")
+        self._check_length(len(context) >= self._context_length)
         params.pop("return_logprob", None)
         more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
         reply = self.engine.generate(
@@ -64,6 +68,8 @@ class EngineBackend:
 
     def select(self, transcript: Transcript, request: Select) -> Output:
         """A choice may merge with the text before it, so all are scored from where they differ."""
+        assert transcript.tokens
+        self._check_length(transcript.tokens.overflows(self._context_length))
         sequences, start = self._continued(transcript, request.choices)
         if start < 1:  # a first token has no logprob, so here the choices may not merge with it
             sequences, start = self._continued(_encoded(transcript), request.choices)
@@ -90,6 +96,13 @@ class EngineBackend:
             [each.logprob for each in tokens],
             [each.weight_version for each in tokens],
         )
+
+    def _check_length(self, is_too_long: bool) -> None:
+        """Even under `allow_auto_truncate`, as a trajectory must be what the model saw."""
+        if is_too_long:
+            raise RequestError(
+                f"the program's text leaves no room in the context length of {self._context_length}"
+            )
 
     def _continued(
         self, transcript: Transcript, choices: Sequence[str]

@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from sidecar.text.continuation import Continuation, trailing_space
+from sidecar.text.overflow import overflow_end
+
 _MAX_CHARACTER_BYTES = 4
 
 
@@ -38,42 +41,33 @@ class Encoder:
         self._added = self._tokenizer.added_tokens_decoder
         special = [each.content for each in self._added.values() if each.special]
         self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")
-        self._anchors = [(each, self._plain(each)) for each in ("\n", *special[:1])]
+        continuation = Continuation(self._tokenizer)
+        self.opening, self.plain = continuation.opening, continuation.plain
+        self.decode, self._after = continuation.decode, continuation.encode
 
-    def encode(self, text: str, quoted: Sequence[tuple[int, int]], last: int | None) -> list[int]:
-        """`last` is the id before the text, if it is not the first.
-
-        Within the `quoted` spans, the spelling of a special token is ordinary text.
-        """
+    def encode(
+        self, before: list[int], text: str, quoted: Sequence[tuple[int, int]], gap: str
+    ) -> list[int]:
+        """Within the `quoted` spans, the spelling of a special token is ordinary text."""
         cuts = [
             found.start() + 1
             for found in self._special.finditer(text)
             if any(start < found.end() and found.start() < end for start, end in quoted)
         ]
-        ids: list[int] = []
+        ids = before[:]
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            last = ids[-1] if ids else last
-            part = text[start:end]
-            ids += self._plain(part) if last is None else self._later(part, last)
-        return ids
-
-    def opening(self) -> list[int]:
-        """What the tokenizer puts before a text, such as a BOS."""
-        whole, bare = self._tokenizer.encode("a"), self._plain("a")
-        return whole[: whole.index(bare[0])]
+            ids += self._after(ids, text[start:end], "" if start else gap)
+        return ids[len(before) :]
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def split_at_stop(
         self, context: list[int], tokens: list[Token], matched: Any
     ) -> tuple[list[Token], Stop]:
         """`matched` is the stop that ended the sample, if any."""
         if isinstance(matched, int):  # decoded alone, it might lose its leading space
-            _, anchor_ids = self._anchors[0]
+            anchor_ids = self.plain("\n") or self.plain("a")
             spelled = self.decode([*anchor_ids, matched])[len(self.decode(anchor_ids)) :]
             return tokens[:-1], Stop((tokens[-1],), spelled)
         if not matched:
@@ -90,20 +84,6 @@ class Encoder:
                 return tokens[:count], stop
         return tokens, Stop()
 
-    def _plain(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _later(self, text: str, last: int) -> list[int]:
-        """Some tokenizers start a text with a space, so it is encoded behind an anchor.
-
-        An added token is its own anchor, as it may swallow the white space after it.
-        """
-        own = [(self._added[last].content, [last])] if last in self._added else []
-        for anchor, anchor_ids in (*own, *self._anchors):
-            if (ids := self._plain(anchor + text))[: len(anchor_ids)] == anchor_ids:
-                return ids[len(anchor_ids) :]
-        return self._plain(text)
-
 
 class Tokens:
     """A sampled stop stays if the program ends there or goes on with the same text, as a chat
@@ -116,6 +96,7 @@ class Tokens:
         self._stop = Stop()
         self._text, self._quoted = "", tuple[tuple[int, int], ...]()  # not yet encoded
         self._has_template = False  # at the very start
+        self._gap = ""  # white space that ended the encoded text, which its ids may lack
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -130,7 +111,7 @@ class Tokens:
     def add_template_start(self, text: str, is_first: bool) -> None:
         """A template brings its own BOS, unless text before it has brought the tokenizer's."""
         self._has_template = is_first
-        bos = "" if is_first else self._encoder.decode(self._encoder.opening())
+        bos = "" if is_first else self._encoder.decode(self._encoder.opening)
         self.add_text(text.removeprefix(bos), False)
 
     def add_sample(self, context: list[int], tokens: list[Token], stop: Stop) -> None:
@@ -139,7 +120,7 @@ class Tokens:
             tokens = [Token(each.id) for each in tokens]
             stop = stop._replace(tokens=tuple(Token(each.id) for each in stop.tokens))
         self._tokens += tokens
-        self._stop = stop
+        self._stop, self._gap = stop, "" if tokens else self._gap
 
     def context(self) -> list[int]:
         """The ids that the next sample follows. They are fixed from now on."""
@@ -148,14 +129,22 @@ class Tokens:
         num_spelled = len(stop.text) if self._text and text.startswith(stop.text) else 0
         if num_spelled:
             self._tokens += stop.tokens
+            self._gap = ""
         shift = len(stop.before) - num_spelled
-        ids = self._encoder.opening() if is_first and not self._has_template else []
+        encoder, ids = self._encoder, [each.id for each in self._tokens]
         if text := text[num_spelled:]:
             quoted = [(start + shift, end + shift) for start, end in self._quoted]
-            ids += self._encoder.encode(text, quoted, self._tokens[-1].id if self._tokens else None)
-        self._tokens += map(Token, ids)
+            ids += encoder.encode(ids, text, quoted, self._gap)
+            self._gap = trailing_space(text)
+        if is_first and not self._has_template and ids[: len(encoder.opening)] != encoder.opening:
+            ids[:0] = encoder.opening
+        self._tokens += map(Token, ids[len(self._tokens) :])
         self._stop, self._text, self._quoted = Stop(), "", ()
-        return [each.id for each in self._tokens]
+        return ids
+
+    def overflows(self, max_tokens: int) -> bool:
+        """Whether the text that is not yet encoded is so long that encoding it would be a waste."""
+        return overflow_end(self._text, max_tokens, self._encoder.plain) is not None
 
     def so_far(self) -> list[Token]:
         if self._stop.tokens and not self._text:

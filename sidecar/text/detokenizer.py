@@ -1,6 +1,7 @@
 """Text from a growing list of tokens, and the stop strings in it."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[list[int]], str]
@@ -59,33 +60,40 @@ class StopWatcher:
 
     def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._detokenizer = Detokenizer(decode, prompt)
-        self._stops = stops
+        self._stops = tuple(stops)
         self._longest = max(map(len, stops))
 
     def __call__(self, token: int) -> str | None:
         source = self._detokenizer
         source.text = source.text[-self._longest :]
-        before = source.text + source.pending
+        num_seen = len(source.text) + len(source.pending.rstrip(UNFINISHED))
         source.extend([token])
-        text = source.text + source.pending
-        ends = {
-            stop: start + len(stop)
-            for stop in self._stops
-            if (start := find_new(text, stop, before)) >= 0
-        }
-        return min(ends, key=ends.__getitem__, default=None)
+        found = first_new_stop(source.text + source.pending, num_seen, self._stops)
+        return found[0] if found else None
 
 
-def find_new(text: str, stop: str, before: str) -> int:
-    """Where `stop` first starts, among the places that the text `before` did not have yet."""
-    num_seen = len(before.rstrip(UNFINISHED))
-    return text.find(stop, max(num_seen - len(stop) + 1, 0))
+def first_new_stop(text: str, num_seen: int, stops: tuple[str, ...]) -> tuple[str, int] | None:
+    """The stop that ends first after the first `num_seen` characters, and where it starts."""
+    for end in range(num_seen + 1, len(text) + 1):
+        if text.endswith(stops, 0, end):
+            stop = next(each for each in stops if text.endswith(each, 0, end))
+            return stop, end - len(stop)
+    return None
 
 
-def without_partial_stop(text: str, stops: Sequence[str]) -> str:
-    """Hold back an ending that may still grow into a stop string, and be trimmed."""
-    longest = max(map(len, stops), default=0)
-    for start in range(max(len(text) - longest + 1, 0), len(text)):
-        if any(stop.startswith(text[start:]) for stop in stops):
-            return text[:start]
-    return text
+class PartialStop:
+    """Finds the ending of a growing text that may yet become a stop string, and be trimmed."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._longest = sorted(stops), max(map(len, stops), default=0)
+        self._start = 0  # what cannot start a stop now never will, so each place is tried once
+
+    def start_in(self, text: str) -> int:
+        self._start = max(self._start, len(text) - self._longest)
+        while self._start < len(text) and not self._starts_a_stop(text[self._start :]):
+            self._start += 1
+        return self._start
+
+    def _starts_a_stop(self, ending: str) -> bool:
+        place = bisect_left(self._stops, ending)
+        return place < len(self._stops) and self._stops[place].startswith(ending)

@@ -5,13 +5,14 @@ import copy
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sidecar.errors import ConfigError
+from sidecar.text.continuation import Continuation
 from sidecar.text.detokenizer import Decode
 from sidecar.text.gguf_tokenizer import load_gguf_tokenizer
 
@@ -71,20 +72,35 @@ class Tokenizer:
         segments = batch.get("token_type_ids") or [[]] * len(texts)
         return [Encoded(*pair) for pair in zip(batch["input_ids"], segments, strict=True)]
 
+    def encode_after(self, before: Sequence[int], text: str, gap: str) -> list[int]:
+        with self._lock:
+            return self._continuation.encode(before, text, gap)
+
+    @cached_property
+    def _continuation(self) -> Continuation:
+        return Continuation(self._tokenizer)
+
     def is_text(self, token: int) -> bool:
         return 0 <= token < self._size and token not in self._special
 
     def render(self, conversation: Sequence[Any]) -> str:
         return self._tokenizer.apply_chat_template(list(conversation), tokenize=False)
 
-    def decoder_for_stops(self, stops: Sequence[str], skip_special: bool) -> Decode:
+    def spelled_by(self, stops: Sequence[str]) -> Callable[[int], bool]:
+        """Tells whether a token is a special one that a stop string spells out."""
+        is_spelled = cache(lambda token: any(self._special[token] in stop for stop in stops))
+        return lambda token: token in self._special and is_spelled(token)
+
+    def decoder_for_stops(
+        self, stops: Sequence[str], skip_special: bool, space_special: bool = False
+    ) -> Decode:
         """A special token that the text skips counts only if a stop string spells it out."""
-        spelled = "\0".join(stops)
+        is_spelled = self.spelled_by(stops)
 
         def decode(ids: list[int]) -> str:
             if skip_special:
-                ids = [token for token in ids if self._special.get(token, "") in spelled]
-            return self.decode(ids, skip_special=False, space_special=False)
+                ids = [token for token in ids if token not in self._special or is_spelled(token)]
+            return self.decode(ids, skip_special=False, space_special=space_special)
 
         return decode
 

@@ -1,0 +1,80 @@
+"""A sample's text as its replies show it: without its stop, and without skipped tokens."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+from sidecar.messages import FinishReason, Submission
+from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer, PartialStop, first_new_stop
+from sidecar.text.tokenizer import Tokenizer
+
+
+class SampleText:
+    """Trimming a stop changes the text only, never the token ids."""
+
+    def __init__(self, submission: Submission, tokenizer: Tokenizer) -> None:
+        params = submission.params
+        skips, spaces = params.skip_special_tokens, params.spaces_between_special_tokens
+        self._trims = not params.no_stop_trim
+        self._stops = params.stop if self._trims else ()
+        decode: Decode = partial(tokenizer.decode, skip_special=skips, space_special=spaces)
+        is_hidden = None
+        if self._stops and skips:
+            decode = tokenizer.decoder_for_stops(self._stops, skips, spaces)
+            is_hidden = tokenizer.spelled_by(self._stops)
+        self._start = partial(_Spelling, decode, submission.prompt_ids, is_hidden)
+        self._stream: tuple[_Spelling, PartialStop] | None = None
+
+    def grow(self, new_tokens: list[int]) -> str:
+        """All of a stream's text that is sure to stay."""
+        self._stream = self._stream or (self._start(), PartialStop(self._stops))
+        spelling, partial_stop = self._stream
+        spelling.extend(new_tokens)
+        return spelling.shown(partial_stop.start_in(spelling.settled))
+
+    def finish(self, tokens: list[int], reason: FinishReason) -> tuple[str, FinishReason]:
+        """A stop token may complete a longer stop string, which is then the one that matched."""
+        matched = reason.get("matched") if self._trims else None
+        spelling = self._start()
+        spelling.extend(tokens if matched is None else tokens[:-1])
+        before = spelling.whole
+        if matched is None or not self._stops:
+            return spelling.shown(len(before)), reason
+        whole = self._start()
+        whole.extend(tokens)
+        found = first_new_stop(whole.whole, len(before.rstrip(UNFINISHED)), self._stops)
+        if isinstance(matched, int) and not (found and found[1] < len(before)):
+            return spelling.shown(len(before)), reason
+        stop, start = found or (matched, len(whole.whole))
+        return whole.shown(start), reason | {"matched": stop}
+
+
+class _Spelling:
+    """The text that stop strings are sought in. It has special tokens that replies hide."""
+
+    def __init__(
+        self, decode: Decode, prompt: Sequence[int], is_hidden: Callable[[int], bool] | None
+    ) -> None:
+        self._source, self._is_hidden = Detokenizer(decode, prompt), is_hidden
+        self._hidden: list[tuple[int, int]] = []
+
+    @property
+    def settled(self) -> str:
+        return self._source.text
+
+    @property
+    def whole(self) -> str:
+        return self._source.text + self._source.pending
+
+    def extend(self, tokens: list[int]) -> None:
+        runs = groupby(tokens, self._is_hidden) if self._is_hidden else [(False, tokens)]
+        for is_hidden, run in runs:
+            start = len(self.whole)
+            self._source.extend([*run])
+            if is_hidden:
+                self._hidden.append((start, len(self.whole)))
+
+    def shown(self, length: int) -> str:
+        """Of its first `length` characters."""
+        text, edges = self.whole[:length], [0, *(at for span in self._hidden for at in span), None]
+        return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
