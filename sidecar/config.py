@@ -28,6 +28,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     json_model_override_args: str | dict[str, Any] = "{}"
     is_embedding: bool = False
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
+    trainer_dtype: Literal["float32", "autocast", "bfloat16", "float16"] | None = None
     device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     base_gpu_id: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1

@@ -4,13 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, suggest
+from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, name_some, suggest
 from sidecar.memory.residency import WEIGHTS
 from sidecar.ranks.group import Ranks
 from sidecar.runner.replica import Replica
 from sidecar.weights.bank import AdapterBank, Fused
+from sidecar.weights.incoming import UNCHANGED
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Ballot, Update
+from sidecar.weights.update import Ballot, Terms, Update
+
+_ONE_WAY = (
+    "Either merge the adapter and load none, or load it and send the base weights alone, within "
+    "model.disable_adapter()."
+)
 
 
 class Policy:
@@ -36,20 +42,27 @@ class Policy:
         return self._weights
 
     @contextmanager
-    def updating(
-        self, is_partial: bool, version: str | None, ballot: Ballot | None = None
-    ) -> Iterator[Update]:
+    def updating(self, terms: Terms, ballot: Ballot | None = None) -> Iterator[Update]:
         """A scope for one call's writes, on the calling thread and its stream."""
-        update = Update(self.resident_weights(), ballot)
+        weights = self.resident_weights()
+        if terms.is_merged and (loaded := self.loaded_adapters()):
+            raise WeightUpdateError(
+                f"the model's LoRA adapter would be merged into the base weights, under the loaded "
+                f"{name_some(map(repr, loaded))}. {_ONE_WAY} {UNCHANGED}"
+            )
+        update = Update(weights, ballot, terms.rounding)
         try:
             yield update
         finally:
             if update.written:
+                weights.merged -= update.written
+                weights.merged |= update.written if terms.is_merged else set()
                 self._forget_kv()
-                self._weights.wait_for_writes()
-        self._weights.rounds.end_call(is_partial)
-        if version is not None:
-            self._weights.rounds.label(version)
+                weights.wait_for_writes()
+        if terms.is_partial:
+            weights.rounds.mark_as_partial(update.written)
+        if terms.version is not None:
+            weights.rounds.label(str(terms.version))
 
     def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
         if self._replica.adapters is None:
@@ -61,6 +74,11 @@ class Policy:
 
     def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
         """On the calling thread. To replace or to label one, the core must be drained."""
+        if self._weights.merged - self._weights.invalid:
+            raise WeightUpdateError(
+                f"the base weights have a LoRA adapter merged in, and {name!r} would be applied "
+                f"on top of it. {_ONE_WAY.removesuffix('.')}"
+            )
         is_replaced = name in self.loaded_adapters()
         if is_replaced:
             self._forget_kv()
@@ -86,19 +104,19 @@ class Policy:
         self._end_users_of_lost_adapters()
         self._forget_kv()
 
-    def begin_update(self) -> str | None:
-        """Return a warning if the round before left tensors out."""
+    def begin_update(self) -> None:
         if self.is_update_open:
             raise EngineStateError("a weight update is open already; call end_weight_update()")
         self.is_update_open = True
-        return self._weights.rounds.close()
+        self._weights.rounds.begin_anew()
 
     def end_update(self, is_partial: bool) -> str:
         """Return the version. With a gap the update stays open, and waiting requests stay."""
         if not self.is_update_open:
             raise EngineStateError("no weight update is open; call begin_weight_update() first")
         rounds = self._weights.rounds
-        if not is_partial and (missing := rounds.left_out()):
+        missing = rounds.left_out() if rounds.is_open else self._weights.names.parts
+        if missing and not is_partial:
             gap = f"the update {rounds.describe(missing)}"
         elif self._weights.invalid:
             gap = self._weights.name_invalid()

@@ -21,12 +21,11 @@ from sidecar.transport import CoreThread
 from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.incoming import before_any_write, check_format, copied_pairs, draining
-from sidecar.weights.matching import match_module, matched_for_update
+from sidecar.weights.matching import Matcher, matched_for_update
 from sidecar.weights.module import ModuleTensors
-from sidecar.weights.names import Names
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import Update
+from sidecar.weights.update import Terms, Update
 
 
 class Updater:
@@ -36,11 +35,14 @@ class Updater:
         self, core: CoreThread, config: EngineConfig, setup: Setup, log: logging.Logger
     ) -> None:
         self._core, self._config, self._setup, self._log = core, config, setup, log
-        self._layout = setup.spec.layout()
-        self._names = Names(self._layout)
+        self._matcher = Matcher(setup.spec, setup.dtype, setup.trainer_dtype)
+        self._layout, self._names = self._matcher.layout, self._matcher.names
+        self._rounding = self._matcher.rounding
         self._groups: dict[str, PeerGroup] = {}
 
-    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
+    def from_tensors(
+        self, given: Any, load_format: Any, is_partial: bool, version: Any, is_merged: bool = False
+    ) -> str:
         check_format(load_format, "direct", FLATTENED)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
@@ -52,11 +54,13 @@ class Updater:
                     self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
         with draining(given):
-            return self._apply(partial(Update.apply, named_tensors=given), is_partial, version)
+            terms = Terms(self._rounding, is_partial, version, is_merged)
+            return self._apply(partial(Update.apply, named_tensors=given), terms)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with matched_for_update(model, bucket_bytes, self._match) as module:
-            return self._apply(partial(Update.apply_whole, read=module.read), False, version)
+        with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
+            terms = Terms(version=version, is_merged=bool(module.adapted))
+            return self._apply(partial(Update.apply_whole, read=module.read), terms)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
         check_format(load_format, "auto", "gguf")
@@ -77,7 +81,8 @@ class Updater:
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
-        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), False, version)
+        terms = Terms(self._rounding, version=version)
+        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms)
 
     def from_peer(
         self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
@@ -142,10 +147,10 @@ class Updater:
             self.leave_group(name)
 
     def check_fit(self, model: torch.nn.Module) -> None:
-        self._match(ModuleTensors(model))
+        self._matcher.match(ModuleTensors(model))
 
     def differences(self, model: torch.nn.Module) -> list[str]:
-        self._match(module := ModuleTensors(model))
+        self._matcher.match(module := ModuleTensors(model))
         return self.differing(module.read())
 
     def differing(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
@@ -154,7 +159,8 @@ class Updater:
             return [
                 given
                 for given, tensor in named_tensors
-                if not ((name := self._names.resolve(given)) and weights.holds(name, tensor))
+                if not (name := self._names.resolve(given))
+                or not weights.holds(name, self._rounding.of_bare(name, tensor))
             ]
 
     def first_rows(self, given: Any, count: Any) -> list[Any] | None:
@@ -168,13 +174,9 @@ class Updater:
                 raise EngineStateError(f"{name} holds no valid data; send it again")
             return weights.first_rows(name, count).tolist()
 
-    def _match(self, module: ModuleTensors) -> None:
-        match_module(module, self._setup.spec, self._names)
-
-    def _apply(self, write: Any, is_partial: bool, version: Any) -> str:
-        label = None if version is None else str(version)
+    def _apply(self, write: Any, terms: Terms) -> str:
         with self._core.borrow() as core:
-            with core.policy.updating(is_partial, label) as update:
+            with core.policy.updating(terms) as update:
                 write(update)
             message = update.describe()
         self._log.info(message)

@@ -9,7 +9,8 @@ import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import sidecar
-from tests.tiny import Tiny, with_adapter
+from tests.small_steps import in_bf16
+from tests.tiny import GREEDY, Tiny, with_adapter
 
 PROJECTIONS = ["q_proj", "v_proj", "down_proj"]
 
@@ -126,13 +127,12 @@ def test_an_adapter_that_transformers_added(cpu_engine, tiny):
 
 def test_a_bf16_base_is_bit_identical_after_a_hundred_syncs(start_on_cpu, tiny):
     engine = start_on_cpu(tiny, dtype="bfloat16")
-    model = with_adapter(copy.deepcopy(tiny.model).bfloat16(), lora())
+    model = with_adapter(in_bf16(copy.deepcopy(tiny.model)), lora())
     before = copy.deepcopy(model.state_dict())
     for _ in range(100):
         engine.update_weights_from_model(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert engine.verify_weights(model) == []
+    assert engine.verify_weights(model) == []
 
 
 @pytest.mark.parametrize(
@@ -181,6 +181,9 @@ def adapted(config):
         (changed(lambda model: model.lm_head.weight.data[5].fill_(torch.inf)), "infinity.*lm_head"),
         (changed(lambda model: setattr(model.config, "is_causal", False)), "is_causal"),
         (changed(lambda model: model.config.rope_parameters.update(rope_theta=5)), "rope_param"),
+        (lambda model: model.to(torch.bfloat16), "rotary_emb.inv_freq.*dtype=torch.bfloat16"),
+        (lambda model: model.half().float(), "rotary_emb.inv_freq"),
+        (changed(lambda model: model.model.rotary_emb.inv_freq.mul_(0.5)), "rotary_emb.inv_freq"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
@@ -191,7 +194,56 @@ def test_what_would_not_be_exact_is_refused_before_any_write(cpu_engine, tiny, m
 
 
 def test_verify_sees_one_step_in_the_engines_precision_and_nothing_less(start, tiny):
-    engine, model = start(tiny, dtype="bfloat16"), copy.deepcopy(tiny.model).bfloat16().float()
+    engine, model = (
+        start(tiny, trainer_dtype="bfloat16"),
+        in_bf16(copy.deepcopy(tiny.model)).float(),
+    )
     model.lm_head.weight.data[3, 3] *= 1 + 2**-12
     model.model.norm.weight.data[3] *= 1 + 2**-7
     assert engine.verify_weights(model) == ["model.norm.weight"]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi3", "gpt-neox"])
+def test_each_kind_of_rope_is_held_to_its_config(start_on_cpu, tinies, family):
+    engine, trained = start_on_cpu(tinies(family)), tinies(family).trained()
+    trained.logits([1] * (600 if family == "phi3" else 9))  # its rope changes past 512 tokens
+    engine.update_weights_from_model(trained.model)
+    with pytest.raises(sidecar.WeightUpdateError, match="inv_freq"):
+        engine.update_weights_from_model(trained.model.bfloat16())
+
+
+def test_a_trainer_whose_attention_has_no_soft_cap_needs_such_an_engine(start_on_cpu, tinies):
+    tiny = tinies("gemma2")
+    trained = tiny.trained()
+    trained.model.config._attn_implementation = "sdpa"
+    with pytest.raises(sidecar.WeightUpdateError, match="sdpa.*attn_logit_softcapping.*unchanged"):
+        start_on_cpu(tiny).update_weights_from_model(trained.model)
+    engine = start_on_cpu(tiny, json_model_override_args={"attn_logit_softcapping": None})
+    engine.update_weights_from_model(trained.model)
+    for layer in trained.model.model.layers:  # newer versions raise, where older ones left it out
+        layer.self_attn.attn_logit_softcapping = None
+    trained.assert_served_by(engine)
+
+
+def test_an_adapter_is_never_both_merged_and_loaded(start_on_cpu, tiny):
+    engine, model = start_on_cpu(tiny, enable_lora=True), with_adapter(tiny.model, lora())
+    adapter = ("policy", peft.get_peft_model_state_dict(model), lora().to_dict())
+    engine.load_lora_adapter_from_tensors(*adapter)
+    with pytest.raises(sidecar.WeightUpdateError, match="merged.*'policy'.*unchanged"):
+        engine.update_weights_from_model(model)
+
+    engine.unload_lora_adapter("policy")
+    with engine.handover(model):
+        pass
+    with pytest.raises(sidecar.WeightUpdateError, match="merged in.*unchanged"):
+        engine.load_lora_adapter_from_tensors(*adapter)
+    Tiny(model, None).assert_served_by(engine)
+
+    with model.disable_adapter():
+        engine.update_weights_from_model(model)
+    engine.load_lora_adapter_from_tensors(*adapter)
+    reply = engine.generate(None, GREEDY, [1, 2, 3], lora_path="policy", return_logprob=True)
+    Tiny(model, None).assert_greedy(reply)
+    model.merge_adapter()
+    with pytest.raises(sidecar.WeightUpdateError, match="merged"):
+        engine.update_weights_from_model(model)

@@ -45,7 +45,7 @@ def test_a_buffer_that_the_trainer_steers_must_come_too(start_on_cpu, tinies):
     tiny = tinies("deepseek3")
     engine = start_on_cpu(tiny)
     engine.update_weights_from_tensor(tiny.model.named_parameters())
-    with pytest.warns(UserWarning, match="e_score_correction_bias"):
+    with pytest.raises(sidecar.EngineStateError, match="e_score_correction_bias"):
         generate(engine)
 
 
@@ -143,18 +143,43 @@ def test_an_iterator_that_raises_keeps_its_own_error(cpu_engine):
         generate(cpu_engine)
 
 
-def test_a_round_that_leaves_tensors_out_warns_unless_it_is_partial(cpu_engine, tiny):
-    tensors = tensors_of(tiny)
-    del tensors[NORM]
+def test_a_round_that_leaves_tensors_out_is_refused_unless_it_is_partial(cpu_engine, tiny):
+    trained = tiny.trained()
+    tensors = tensors_of(trained)
+    norm = tensors.pop(NORM)
+    for _ in range(2):
+        cpu_engine.update_weights_from_tensor(tensors)
+        for call in (generate, generate, lambda engine: engine.logprobs(PROMPT)):
+            with pytest.raises(sidecar.EngineStateError, match=f"left out 1 of 21.*{NORM}"):
+                call(cpu_engine)
+        cpu_engine.update_weights_from_tensor({NORM: norm})
+        trained.assert_served_by(cpu_engine)
+
     cpu_engine.update_weights_from_tensor(tensors)
-    with pytest.warns(UserWarning, match=f"left out 1 of 21.*{NORM}"):
-        generate(cpu_engine)
     cpu_engine.update_weights_from_tensor(tensors, partial=True, weight_version="step-7")
     assert generate(cpu_engine)["meta_info"]["weight_version"] == "step-7"
     cpu_engine.update_weights_from_tensor({EMBEDDING: tensors.pop(EMBEDDING)}, partial=True)
     cpu_engine.update_weights_from_tensor(tensors)
-    with pytest.warns(UserWarning, match="left out 1 of 21"):
+    with pytest.raises(sidecar.EngineStateError, match="left out 1 of 21"):
         generate(cpu_engine)
+
+
+def test_neither_a_pause_nor_a_later_bracket_hides_a_gap(cpu_engine, tiny):
+    trained = tiny.trained()
+    items = list(tensors_of(trained).items())
+    cpu_engine.pause_generation("retract")
+    waiting = generate(cpu_engine, stream=True)
+    cpu_engine.update_weights_from_tensor(items[1:])
+    with pytest.raises(sidecar.EngineStateError, match=f"left out 1 of 21.*{EMBEDDING}"):
+        cpu_engine.continue_generation()
+    cpu_engine.begin_weight_update()
+    cpu_engine.update_weights_from_tensor(items[-1:], partial=True)
+    with pytest.raises(sidecar.WeightUpdateError, match=f"left out 20 of 21.*{EMBEDDING}"):
+        cpu_engine.end_weight_update()
+    cpu_engine.update_weights_from_tensor(items[:-1])
+    cpu_engine.end_weight_update()
+    cpu_engine.continue_generation()
+    trained.assert_greedy(list(waiting)[-1])
 
 
 @pytest.mark.parametrize("form", [list, iter])
@@ -229,8 +254,8 @@ def test_a_second_sync_before_any_forward_pass_stands_on_its_own(start_on_cpu, t
 
     engine.update_weights_from_tensor(tensors_of(first), weight_version="first")
     engine.update_weights_from_tensor(list(tensors_of(second).items())[:5])
-    with pytest.warns(UserWarning, match="left out 19 of 24"):
-        assert generate(engine)["meta_info"]["weight_version"] != "first"
+    with pytest.raises(sidecar.EngineStateError, match=r"version \d+ left out 19 of 24"):
+        generate(engine)
 
     engine.update_weights_from_tensor(tensors_of(first))
     engine.update_weights_from_tensor({"lm_head.weight": first.model.lm_head.weight})
@@ -249,7 +274,7 @@ def test_numbered_versions_never_repeat_a_label(cpu_engine, tiny):
 
 
 def test_tensors_are_cast_by_value_and_the_trainers_stay_as_they_are(start, tiny):
-    engine, tensors = start(tiny, dtype="bfloat16"), tensors_of(tiny.trained())
+    engine, tensors = start(tiny, trainer_dtype="bfloat16"), tensors_of(tiny.trained())
     mixed = {name: t.data.bfloat16() if t.ndim == 1 else t.data for name, t in tensors.items()}
     copies = {name: tensor.clone() for name, tensor in mixed.items()}
     engine.update_weights_from_tensor(mixed)

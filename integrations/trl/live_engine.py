@@ -8,13 +8,14 @@ import torch
 
 from sidecar.engine import Engine
 from sidecar.integrations.splitting import split_arguments
+from sidecar.weights.same_model import as_computed
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
     """Its weights are not yet the trainer's."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    config = copy.deepcopy(model.config)
+    config = copy.deepcopy(as_computed(model.config))
     vars(config).pop("quantization_config", None)  # the engine gets dequantized weights
     config.tie_word_embeddings = _is_tied(model)
     config.architectures = [type(model).__name__]

@@ -14,6 +14,7 @@ from sidecar.adapter_loader import check_adapter_name
 from sidecar.client.connection import Connection
 from sidecar.client.protocol import as_json
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError
+from sidecar.memory.device import free_bytes
 from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
 from sidecar.weights import cuda_ipc, shards
@@ -28,7 +29,7 @@ from sidecar.weights.incoming import (
     require_data,
 )
 from sidecar.weights.lora import check_adapter_config
-from sidecar.weights.matching import match_module, matched_for_update
+from sidecar.weights.matching import Matcher, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 
@@ -65,9 +66,10 @@ class WeightSender:
             matched_for_update(model, bucket_bytes, self._match) as module,
             draining(pairs := module.read()),
         ):
-            reply = self._send(
-                _UPDATE, self._at_once(module, pairs), {"weight_version": _label(version)}
-            )
+            options: dict[str, Any] = {"weight_version": _label(version)}
+            if module.adapted:
+                options["merged_adapter"] = True
+            reply = self._send(_UPDATE, self._at_once(module, pairs), options)
         module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
         return reply["message"]
 
@@ -96,24 +98,27 @@ class WeightSender:
         self._match(ModuleTensors(model))
 
     @functools.cached_property
-    def _model(self) -> tuple[Spec, Names]:
-        return read_model(self._connection.get("/get_model_info"))
+    def _server_args(self) -> dict[str, Any]:
+        return self._connection.get("/get_server_args")
 
     @functools.cached_property
-    def _gpu_uuid(self) -> str | None:
-        return self._connection.get("/get_server_args")["gpu_uuid"]
+    def _matcher(self) -> Matcher:
+        """A module is rounded here, where it is known how it computes."""
+        spec, args = read_model(self._connection.get("/get_model_info"))[0], self._server_args
+        return Matcher(spec, getattr(torch, args["dtype"]), args["trainer_dtype"])
 
     def _match(self, module: ModuleTensors) -> None:
-        match_module(module, *self._model)
+        self._matcher.match(module)
 
     def _at_once(self, module: ModuleTensors, pairs: _Pairs) -> _Pairs:
-        """Handles need all tensors to exist together. Gathered or derived ones take new memory."""
+        """Handles need all tensors to exist together. Gathered or rounded ones take new memory."""
         parameters = [each for source in module.sources.values() for each in source.parameters]
-        is_plain = not any(source.is_derived for source in module.sources.values())
-        are_there = is_plain and not shards.is_sharded(module.sources)
-        is_wanted = self._transport == "cuda_ipc" or (are_there and self._are_near(parameters))
+        is_wanted = not shards.is_sharded(module.sources) and self._are_near(parameters)
+        if is_wanted and module.makes_copies:
+            num_bytes = self._matcher.layout.numel * self._matcher.rounding.dtype.itemsize
+            is_wanted = num_bytes < free_bytes(parameters[0].device) // 2
         with before_any_write():
-            return list(pairs) if is_wanted else pairs
+            return list(pairs) if is_wanted or self._transport == "cuda_ipc" else pairs
 
     def _are_near(self, tensors: Iterable[torch.Tensor]) -> bool:
         devices = {tensor.device for tensor in tensors}
@@ -121,7 +126,7 @@ class WeightSender:
             self._transport == "auto"
             and bool(devices)
             and all(
-                each.type == "cuda" and cuda_ipc.gpu_uuid(each) == self._gpu_uuid
+                each.type == "cuda" and cuda_ipc.gpu_uuid(each) == self._server_args["gpu_uuid"]
                 for each in devices
             )
         )

@@ -17,6 +17,7 @@ from sidecar.lockstep.updates import RankUpdater
 from sidecar.model_files import ModelFiles
 from sidecar.ranks.links import SHUT_DOWN
 from sidecar.runner.settling import choose_device
+from sidecar.weights.matching import Matcher
 
 _QUESTIONS, _INFO, _FAREWELLS = "questions", "info", "farewells"  # lanes
 _FAREWELL_S = 5
@@ -49,7 +50,8 @@ class LockstepBackend(Relay):
                     links.handlers |= {_QUESTIONS: self._answer, _FAREWELLS: self._let_leave}
                 requests = Requests(calls, backend, config.gather_prompts)
                 self.submit, self.cancel = requests.submit, requests.cancel
-                self.updater = RankUpdater(calls, backend, store, self.setup.spec)
+                matcher = Matcher(self.setup.spec, self.setup.dtype, self.setup.trainer_dtype)
+                self.updater = RankUpdater(calls, backend, store, matcher)
                 self.adapters = Relay(calls, backend and backend.adapters)
                 with calls.meeting("start"):
                     pass

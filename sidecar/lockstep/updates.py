@@ -18,24 +18,23 @@ from sidecar.errors import (
     error_named,
 )
 from sidecar.lockstep.calls import LANE, Calls, Relay
-from sidecar.models.family import Spec
 from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.incoming import before_any_write, check_format, draining, pairs_of
-from sidecar.weights.matching import match_module, matched_for_update
+from sidecar.weights.matching import Matcher, matched_for_update
 from sidecar.weights.module import PASSES_PER_UPDATE, ModuleTensors
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.shards import BUCKET_BYTES
-from sidecar.weights.update import Ballot, Update
+from sidecar.weights.update import Ballot, Terms, Update
 
 
 class RankUpdater(Relay):
     """An `Updater`. What it does not define, rank 0's does for all."""
 
     def __init__(
-        self, calls: Calls, backend: Backend | None, store: ShardedStore, spec: Spec
+        self, calls: Calls, backend: Backend | None, store: ShardedStore, matcher: Matcher
     ) -> None:
         super().__init__(calls, backend and backend.updater)
-        self._backend, self._store, self._spec = backend, store, spec
+        self._backend, self._store, self._matcher = backend, store, matcher
 
     def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
         with self._calls.attending():
@@ -46,19 +45,21 @@ class RankUpdater(Relay):
                 items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
         if load_format == FLATTENED and not items:
             return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
+        terms = Terms(self._matcher.rounding, is_partial, version)
         if not isinstance(items, Collection):
             with draining(stream := map(_gathered, items)):
                 write = partial(Update.apply, named_tensors=stream)
-                return self._apply(write, is_partial, version, is_stream=True)
+                return self._apply(write, terms, is_stream=True)
         with _passes(items) as read:
-            return self._apply(partial(Update.apply_whole, read=read), is_partial, version)
+            return self._apply(partial(Update.apply_whole, read=read), terms)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with (
             self._calls.attending(),
             matched_for_update(model, bucket_bytes, self._match) as module,
         ):
-            return self._apply(partial(Update.apply_whole, read=module.read), False, version)
+            terms = Terms(version=version, is_merged=bool(module.adapted))
+            return self._apply(partial(Update.apply_whole, read=module.read), terms)
 
     def check_fit(self, model: torch.nn.Module) -> None:
         with self._calls.attending():
@@ -82,26 +83,19 @@ class RankUpdater(Relay):
 
     def _match(self, module: ModuleTensors) -> None:
         with self._calls.meeting("a model's weights"), _Votes(self._calls) as ballot:
-            match_module(module, self._spec, self._store.names)
+            self._matcher.match(module)
             ballot.agree()
 
-    def _apply(
-        self,
-        write: Callable[[Update], None],
-        is_partial: bool,
-        version: Any,
-        is_stream: bool = False,
-    ) -> str:
-        label = None if version is None else str(version)
+    def _apply(self, write: Callable[[Update], None], terms: Terms, is_stream: bool = False) -> str:
         with self._calls.meeting("a weight update"):
             with _Votes(self._calls) as ballot, ExitStack() as stack:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow())
-                    update = stack.enter_context(core.policy.updating(is_partial, label, ballot))
+                    update = stack.enter_context(core.policy.updating(terms, ballot))
                     self._store.wait_for_followers()
                 else:
                     self._store.mark_as_initial()  # rounds are rank 0's to count
-                    update = Update(self._store, ballot)
+                    update = Update(self._store, ballot, terms.rounding)
                 ballot.agree(is_due=False)  # rank 0 may wait for requests
                 try:
                     with self._store.alone():

@@ -72,6 +72,13 @@ class Replica:
                 f"the weights are incomplete, after a release or a failed update. "
                 f"{self.weights.name_invalid()}. Send them with update_weights_from_tensor()."
             )
+        if left_out := (rounds := self.weights.rounds).left_out():
+            raise EngineStateError(
+                f"weight version {rounds.version} {rounds.describe(left_out)}. Send them too, or "
+                "send the others again with partial=True. If threads generate while an update "
+                "takes several calls, put those between begin_weight_update() and "
+                "end_weight_update()."
+            )
 
     def follow_weights(self) -> bool:
         """Before a step. Return whether the KV that requests still hold has lost its meaning."""

@@ -16,6 +16,11 @@ from sidecar.runner.speculation import settle_speculation
 from sidecar.weights.bank import LoraLimits
 
 _ROWS_FOR_DRAFTS = 128
+_DTYPES_FOR_TRAINERS = {
+    "autocast": (torch.bfloat16, torch.float16),
+    "bfloat16": (torch.bfloat16,),
+    "float16": (torch.float16,),
+}
 
 
 def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | None) -> Setup:
@@ -46,6 +51,7 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
         spec=spec,
         device=device,
         dtype=dtype,
+        trainer_dtype=config.trainer_dtype,
         backend=backend,
         context_length=context_length,
         num_seats=num_seats,
@@ -120,8 +126,16 @@ def choose_device(config: EngineConfig) -> torch.device:
 
 
 def _dtype(config: EngineConfig, spec: Spec, is_cuda: bool) -> torch.dtype:
-    if config.dtype != "auto":
-        return getattr(torch, config.dtype)
+    named = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    if fitting := _DTYPES_FOR_TRAINERS.get(config.trainer_dtype or ""):
+        if named and named not in fitting:
+            raise ConfigError(
+                f"trainer_dtype={config.trainer_dtype!r} needs an engine in the trainer's 16 bits, "
+                f"not dtype={config.dtype!r}"
+            )
+        return named or fitting[0]
+    if named:
+        return named
     stored = spec.hf_config.dtype
     # Most CPUs are several times slower in half precision.
     return stored if is_cuda and stored in (torch.bfloat16, torch.float16) else torch.float32

@@ -19,6 +19,7 @@ from sidecar.runner.sampler import state_bytes_per_seat
 from sidecar.runner.speculation import Speculation
 from sidecar.scheduler.pages import pages_for
 from sidecar.weights.bank import LoraLimits
+from sidecar.weights.rounding import Rounding
 
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
@@ -28,6 +29,7 @@ class Setup:
     spec: Spec
     device: torch.device
     dtype: torch.dtype
+    trainer_dtype: str | None
     backend: str
     context_length: int
     num_seats: int
@@ -50,6 +52,9 @@ class Setup:
             return spec
         kv_heads = max(spec.num_kv_heads // size, 1)
         return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads)
+
+    def rounding(self) -> Rounding:
+        return Rounding(self.spec.layout(), self.dtype, self.trainer_dtype)
 
     def ops(self) -> Ops:
         on_cpu_twins = self.device.type == "cpu" and self.backend != "triton"

@@ -9,9 +9,10 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.quantized import dequantizer, is_bitsandbytes_linear
-from sidecar.weights.shards import Source, whole
+from sidecar.weights.shards import Source
 
 _Compute = Callable[[], torch.Tensor]
+_Read = Callable[[torch.Tensor], torch.Tensor]  # a parameter, as the forward pass sees it
 
 
 def is_peft_layer(module: torch.nn.Module) -> bool:
@@ -47,18 +48,24 @@ def module_in_use(layer: Any) -> torch.nn.Module | None:
     return layer.modules_to_save[active[0]]
 
 
-def merged_tensors(name: str, layer: Any) -> dict[str, _Compute]:
+def merged_tensors(name: str, layer: Any, read: _Read) -> dict[str, _Compute]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
-    read = dequantizer(name, base) or partial(whole, name, base.weight)
-    sources: dict[str, _Compute] = {"weight": partial(_merged_weight, name, layer, adapters, read)}
+    weight = dequantizer(name, base) or partial(read, base.weight)
+    sources: dict[str, _Compute] = {
+        "weight": partial(_merged_weight, layer, adapters, weight, read)
+    }
     biased = [adapter for adapter in adapters if layer.lora_bias.get(adapter)]
     if getattr(base, "bias", None) is not None:
-        sources["bias"] = partial(_merged_bias, name, layer, biased)
+        sources["bias"] = partial(_merged_bias, layer, biased, read)
     elif biased:
         raise WeightUpdateError(f"{name} has a lora_bias, and the model has no bias to take it")
     return sources
+
+
+def has_adapter_in_use(layer: Any) -> bool:
+    return bool(layer.merged or (layer.active_adapters and not layer.disable_adapters))
 
 
 def wraps_parameter(layer: Any) -> bool:
@@ -68,7 +75,7 @@ def wraps_parameter(layer: Any) -> bool:
     return isinstance(layer, getattr(lora, "ParamWrapper", ()))
 
 
-def merged_parameter(name: str, layer: Any, base: Source) -> Source:
+def merged_parameter(name: str, layer: Any, base: Source, read: _Read) -> Source:
     adapters = _active_adapters(name, layer)
 
     def compute() -> torch.Tensor:
@@ -78,7 +85,7 @@ def merged_parameter(name: str, layer: Any, base: Source) -> Source:
         outputs_first = stack if merged.ndim == 2 or is_swapped else stack.mT
         for adapter in adapters:
             factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
-            up, down = (whole(name, factor).to(merged) for factor in factors)
+            up, down = (read(factor).to(merged) for factor in factors)
             ups = up.unflatten(1, (-1, len(stack))).permute(2, 0, 1)
             downs = down.unflatten(0, (len(stack), -1))
             outputs_first.baddbmm_(ups, downs, alpha=layer.scaling[adapter])
@@ -123,8 +130,8 @@ def _active_adapters(name: str, layer: Any) -> list[str]:
     return adapters
 
 
-def _merged_weight(name: str, layer: Any, adapters: list[str], read: _Compute) -> torch.Tensor:
-    weight = read()
+def _merged_weight(layer: Any, adapters: list[str], base: _Compute, read: _Read) -> torch.Tensor:
+    weight = base()
     if not adapters:
         return weight
     result = weight.to(torch.float32, copy=True)
@@ -132,20 +139,20 @@ def _merged_weight(name: str, layer: Any, adapters: list[str], read: _Compute) -
     for adapter in adapters:
         if adapter in layer.lora_A:
             factors = [layer.lora_B[adapter].weight, layer.lora_A[adapter].weight]
-            left, right = (whole(name, factor).to(merged) for factor in factors)
+            left, right = (read(factor).to(merged) for factor in factors)
         else:
             factors = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]]
-            left, right = (whole(name, factor).to(merged).T for factor in factors)
+            left, right = (read(factor).to(merged).T for factor in factors)
         merged.addmm_(left, right, alpha=layer.scaling[adapter])
         if adapter in layer.lora_variant:
-            magnitude = whole(name, layer.lora_magnitude_vector[adapter].weight).to(merged)
+            magnitude = read(layer.lora_magnitude_vector[adapter].weight).to(merged)
             merged *= (magnitude / merged.norm(dim=1))[:, None]
     return result
 
 
-def _merged_bias(name: str, layer: Any, adapters: list[str]) -> torch.Tensor:
-    bias = whole(name, layer.base_layer.bias)
+def _merged_bias(layer: Any, adapters: list[str], read: _Read) -> torch.Tensor:
+    bias = read(layer.base_layer.bias)
     for adapter in adapters:
-        extra = whole(name, layer.lora_B[adapter].bias).to(bias.device, torch.float32)
+        extra = read(layer.lora_B[adapter].bias).to(bias.device, torch.float32)
         bias = bias.float() + layer.scaling[adapter] * extra
     return bias

@@ -11,8 +11,38 @@ from sidecar.models.family import Spec, check_same_computation
 from sidecar.weights.incoming import before_any_write
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.same_model import as_computed, check_buffers, check_soft_cap
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
+
+
+class Matcher:
+    """Fits a trainer's module to one engine's model: its names, its config and its dtype."""
+
+    def __init__(self, spec: Spec, dtype: torch.dtype, trainer_dtype: str | None) -> None:
+        self._spec, self.layout = spec, spec.layout()
+        self.names = Names(self.layout)
+        self.rounding = Rounding(self.layout, dtype, trainer_dtype)
+
+    def match(self, module: ModuleTensors) -> None:
+        """Tell `module` which tensors to read, or refuse it."""
+        spec, names = self._spec, self.names
+        prefix = _find_model(module, names)
+        idle = {path for path in module.buffers if not names.resolve(path.removeprefix(prefix))}
+        paths = [path for path in module.sources if path not in idle]
+        wanted = _match_tensors(paths, prefix, names)
+        outside = [path for path in paths if not path.startswith(prefix)]
+        if outside and spec.task.kind == "embed":  # such as a projection after pooling
+            raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
+        if (model := module.configured.get(prefix)) is not None:
+            try:
+                check_soft_cap(spec.hf_config, model.config)
+                check_same_computation(spec, as_computed(model.config))
+                check_buffers(model, prefix)
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from None
+        module.choose(prefix, wanted, self.rounding)
 
 
 @contextmanager
@@ -26,22 +56,7 @@ def matched_for_update(
         with before_any_write():
             match(module)
         yield module
-
-
-def match_module(module: ModuleTensors, spec: Spec, names: Names) -> None:
-    """Tell `module` which tensors to read, or refuse it."""
-    prefix = _find_model(module, names)
-    idle = {path for path in module.buffers if not names.resolve(path.removeprefix(prefix))}
-    paths = [path for path in module.sources if path not in idle]
-    module.wanted = _match_tensors(paths, prefix, names)
-    outside = [path for path in paths if not path.startswith(prefix)]
-    if outside and spec.task.kind == "embed":  # such as a projection after pooling
-        raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
-    if config := module.configs.get(prefix):
-        try:
-            check_same_computation(spec, config)
-        except ConfigError as problem:
-            raise WeightUpdateError(str(problem)) from None
+    module.casts.note_update()
 
 
 def _find_model(module: ModuleTensors, names: Names) -> str:

@@ -12,6 +12,8 @@ from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
 from sidecar.weights import adapters, quantized, shards
 from sidecar.weights.names import bare_name
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.trainer_casts import TrainerCasts
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
 
@@ -29,20 +31,45 @@ class ModuleTensors:
         self.sources: dict[str, shards.Source] = {}
         self.buffers: set[str] = set()  # the sources that an engine may have no use for
         self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
-        self.configs: dict[str, Any] = {}
+        self.configured: dict[str, Any] = {}  # the modules that have a config of transformers'
+        self.adapted: set[str] = set()  # the layers whose LoRA adapter is merged in
+        self.casts = TrainerCasts()
         self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
+        self._root = module
+        self._rounding: Rounding
         self._bucket_bytes = bucket_bytes
         self._num_passes = 0
         shards.reshard(module)
         self._visit(module, "")
+
+    def choose(self, prefix: str, wanted: Mapping[str, str], rounding: Rounding) -> None:
+        """Say where the policy is, which tensors to read, and how the engine holds them."""
+        self.wanted, self._rounding = wanted, rounding
+        self.adapted = {path for path in self.adapted if path.startswith(prefix)}
+        models = [
+            module
+            for path, module in self.configured.items()
+            if path.startswith(prefix) and hasattr(type(module), "base_model_prefix")
+        ]
+        parameters = [each for path in wanted for each in self.sources[path].parameters]
+        self.casts.find(self._root, models, parameters, rounding)
+
+    @property
+    def makes_copies(self) -> bool:
+        """Whether any tensor that `read` yields is merged, cast or rounded into new memory."""
+        return bool(self.casts) or any(
+            self.sources[path].is_derived
+            or self._rounding.loses_bits(name, self.sources[path].parameters[0].dtype)
+            for path, name in self.wanted.items()
+        )
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         self._num_passes += 1
         paths = shards.gathered(self.sources, self._bucket_bytes)
         try:
             for path in paths:
-                if path in self.wanted:
-                    yield self.wanted[path], self.sources[path].compute()
+                if name := self.wanted.get(path):
+                    yield name, self._rounding.unbiased(name, self.sources[path].compute())
                 elif shards.gathers_to_compute(self.sources[path]):
                     with suppress(WeightUpdateError):
                         self.sources[path].compute()
@@ -68,7 +95,7 @@ class ModuleTensors:
         dequantize = None
         try:
             if hasattr(config := vars(module).get("config"), "model_type"):
-                self.configs[path] = config
+                self.configured[path] = module
                 quantized.check_method(config)
             adapters.check_peft_method(module)
             if adapters.is_peft_layer(module):
@@ -77,7 +104,7 @@ class ModuleTensors:
         except WeightUpdateError as refusal:
             self.refusals[path] = refusal
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            compute = partial(shards.whole, path + name, parameter)
+            compute = partial(self.casts.read, path + name, parameter)
             self.sources[path + name] = shards.Source([parameter], compute)
         if dequantize:
             self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize, True)
@@ -94,13 +121,16 @@ class ModuleTensors:
     def _visit_peft_layer(self, layer: Any, path: str) -> None:
         if (in_use := adapters.module_in_use(layer)) is not None:
             return self._visit(in_use, path)
+        read = partial(self.casts.read, path.removesuffix("."))
         if adapters.wraps_parameter(layer):
             self._visit(layer.base_layer, path)
             if base := self.sources.get(name := path + layer.parameter_name):
-                self.sources[name] = adapters.merged_parameter(name, layer, base)
-            return None
-        for name, compute in adapters.merged_tensors(path.removesuffix("."), layer).items():
-            self.sources[path + name] = shards.Source(list(layer.parameters()), compute, True)
+                self.sources[name] = adapters.merged_parameter(name, layer, base, read)
+        else:
+            for name, each in adapters.merged_tensors(path.removesuffix("."), layer, read).items():
+                self.sources[path + name] = shards.Source(list(layer.parameters()), each, True)
+        if adapters.has_adapter_in_use(layer):
+            self.adapted.add(path)
 
 
 def resume_weights(

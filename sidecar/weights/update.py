@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -17,6 +17,7 @@ from sidecar.weights.incoming import (
     pairs_of,
     require_data,
 )
+from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
 
 
@@ -33,11 +34,22 @@ class Ballot:
         """Tell the others of a fault, before this rank joins any more of their gathers."""
 
 
+class Terms(NamedTuple):
+    """What a call says about its tensors."""
+
+    rounding: Rounding | None = None  # for bare tensors; without it, they are rounded to nearest
+    is_partial: bool = False  # leaving tensors out is meant
+    version: Any = None
+    is_merged: bool = False  # they have a LoRA adapter merged in
+
+
 class Update:
     """One call's worth of tensors. `written` says what has changed, also after an error."""
 
-    def __init__(self, store: WeightStore, ballot: Ballot | None = None) -> None:
-        self._store, self._ballot = store, ballot or Ballot()
+    def __init__(
+        self, store: WeightStore, ballot: Ballot | None = None, rounding: Rounding | None = None
+    ) -> None:
+        self._store, self._ballot, self._rounding = store, ballot or Ballot(), rounding
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._is_second_sync = store.rounds.is_whole
         # A tied tensor that differs starts a second sync, unless nothing follows it.
@@ -101,22 +113,32 @@ class Update:
             self._store.rounds.start_over()
             self._is_second_sync = False
         self.written.update(self._store.names.parts_of[name])
-        self._store.write(name, tensor.detach())
+        self._store.write(name, self._rounded(name, tensor.detach()))
+
+    def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return self._rounding.of_bare(name, tensor) if self._rounding else tensor
 
     def _check(self, items: Iterator[Any], is_whole_call: bool) -> list[str | None]:
         """Our name for each item, or None for one that the engine has no use for."""
         store, names, tied, extremes = self._store, [], {}, {}
+        is_off_grid = {}
         with draining(items):
             for item in items:
                 names.append(name := self._check_item(item))
-                if name:
-                    extremes[name] = item[1].detach().aminmax()
+                if name is None:
+                    continue
+                tensor = self._rounded(name, item[1].detach())
+                extremes[name] = tensor.aminmax()
+                if self._rounding and self._rounding.is_in_doubt(name, tensor):
+                    is_off_grid[name] = (tensor != tensor.to(store.dtype)).any()
                 if name in store.rounds.partners:
-                    tied[name] = item[1]
+                    tied[name] = tensor
         if bad := _not_finite(extremes, store.dtype):
             raise WeightUpdateError(
                 f"NaN, infinity or a value too large for {store.dtype} in {name_some(bad)}"
             )
+        if off_grid := [name for name, is_off in is_off_grid.items() if is_off]:
+            raise _unknown_precision(off_grid, store.dtype)
         for name, tensor in tied.items():
             partner = store.rounds.partners[name]
             if partner in tied:
@@ -163,6 +185,17 @@ class Update:
 def _are_equal(first: torch.Tensor, second: torch.Tensor, store: WeightStore) -> bool:
     return first.data_ptr() == second.data_ptr() or torch.equal(
         *(each.to(store.device, store.dtype) for each in (first, second))
+    )
+
+
+def _unknown_precision(names: list[str], dtype: torch.dtype) -> WeightUpdateError:
+    ours = str(dtype).removeprefix("torch.")
+    return WeightUpdateError(
+        f"rounding to {ours} would change {name_some(names, 3)}, and bare tensors do not say how "
+        'the trainer computes. Start the engine with trainer_dtype="float32" if it computes in '
+        "fp32 or merges an adapter, which keeps small steps; with "
+        f'trainer_dtype="{ours}" if it casts all weights, as FSDP\'s mixed precision does; or with '
+        'trainer_dtype="autocast". update_weights_from_model finds out by itself'
     )
 
 

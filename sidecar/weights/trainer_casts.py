@@ -1,0 +1,204 @@
+"""Finds out which parameters a trainer's forward pass casts to 16 bits before it uses them.
+
+Such a trainer computes with weights rounded to nearest, and the engine must get those. FSDP,
+accelerate and DeepSpeed leave their settings on the module. A `torch.autocast` in a hand-written
+loop leaves nothing, so a forward hook watches for it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from sidecar.errors import WeightUpdateError
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.shards import whole
+
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+
+
+class _Settings(NamedTuple):
+    """What the wrappers around a module have set."""
+
+    parameter_dtype: torch.dtype | None = None  # FSDP's, which casts every parameter
+    autocast: torch.dtype | None = None
+
+
+class TrainerCasts:
+    """Reads a module's parameters as its forward pass sees them."""
+
+    def __init__(self) -> None:
+        self._dtypes: dict[int, torch.dtype] = {}  # by the id of a parameter
+        self._undecided: set[int] = set()  # trained weights that an unseen autocast would cast
+        self._watch: AutocastWatch | None = None
+        self._has_guessed = False
+
+    def find(
+        self,
+        root: torch.nn.Module,
+        models: Sequence[Any],
+        parameters: Sequence[torch.Tensor],
+        rounding: Rounding,
+    ) -> None:
+        """For the policy's `parameters`. `models` are the policy and its backbone."""
+        wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
+        if not wide:
+            return
+        products: list[tuple[str, torch.nn.Parameter]] = []
+        told = rounding.trainer_dtype
+        outermost = _Settings(
+            rounding.dtype if told in ("bfloat16", "float16") else None,
+            rounding.dtype if told == "autocast" else None,
+        )
+        for name, parameter, is_in_product, settings in _parameters(root, "", outermost):
+            if id(parameter) not in wide:
+                continue
+            # DeepSpeed marks the parameters of the layers that its autocast covers.
+            autocast = settings.autocast or getattr(parameter, "comm_dtype", None)
+            if dtype := settings.parameter_dtype or (is_in_product and autocast):
+                self._dtypes[id(parameter)] = dtype
+            elif is_in_product:
+                products.append((name, parameter))
+        if not products:
+            return
+        self._watch = AutocastWatch.on([root, *models], [each for _, each in products])
+        if dtype := self._watch.dtype(is_told=told is not None):
+            self._dtypes |= {id(parameter): dtype for _, parameter in products}
+        elif not self._watch.has_seen_a_pass:
+            # LoRA's factors start off the grid, where rounding to nearest has no bias.
+            trained = (
+                each for name, each in products if each.requires_grad and "lora_" not in name
+            )
+            self._undecided = {*map(id, trained)}
+
+    def read(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        tensor = whole(name, parameter)
+        if id(parameter) in self._undecided and not self._has_guessed:
+            self._has_guessed = not any(torch.equal(tensor, tensor.to(d)) for d in _SIXTEEN_BITS)
+        return tensor.to(self._dtypes.get(id(parameter), tensor.dtype))
+
+    def __bool__(self) -> bool:
+        return bool(self._dtypes)
+
+    def note_update(self) -> None:
+        """After the engine has taken what was read."""
+        if self._watch:
+            self._watch.has_guessed = self._has_guessed
+
+
+class AutocastWatch:
+    """A forward pre-hook that notes whether training passes run under `torch.autocast`.
+
+    Until it has seen one, the module counts as computing in its own dtype. If weights were sent on
+    that guess and it proves wrong, the pass raises, so nothing is trained on their samples.
+    """
+
+    def __init__(self) -> None:
+        self.has_seen_a_pass = self.has_guessed = False
+        self._has_trained = False
+        self._dtype: torch.dtype | None = None  # of the passes before the last question
+        self._has_new_pass = False
+        self._new_dtype: torch.dtype | None = None
+
+    @classmethod
+    def on(cls, modules: Sequence[Any], parameters: Sequence[Any]) -> "AutocastWatch":
+        """The modules keep the watch, so all engines and clients share what it has seen."""
+        hooks = [hook for module in modules for hook in module._forward_pre_hooks.values()]
+        if not (watch := next((each for each in hooks if isinstance(each, cls)), None)):
+            watch = cls()
+            if trained := [each for each in parameters if each.requires_grad]:
+                trained[0].register_post_accumulate_grad_hook(watch._note_gradient)
+        for module in modules:
+            if watch not in module._forward_pre_hooks.values():
+                module.register_forward_pre_hook(watch, with_kwargs=True)
+        if dtype := _autocast_dtype(parameters[0].device.type):  # the caller's own scope
+            watch._has_new_pass, watch._new_dtype = True, dtype
+        return watch
+
+    def dtype(self, is_told: bool) -> torch.dtype | None:
+        """Autocast's, if any of the latest passes ran under it."""
+        if self._has_new_pass:
+            self.has_seen_a_pass, self._dtype = True, self._new_dtype
+            self._has_new_pass, self._new_dtype = False, None
+        if self._has_trained and not (self.has_seen_a_pass or is_told):
+            raise WeightUpdateError(
+                "the model is trained by a forward pass that hooks do not see, such as one that "
+                "was compiled before its first sync, so whether it runs under autocast is unknown. "
+                'Start the engine with trainer_dtype="autocast" or trainer_dtype="float32"'
+            )
+        return self._dtype
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, torch.Tensor):
+                self._has_new_pass = True
+                if dtype := _autocast_dtype(each.device.type):
+                    self._new_dtype = dtype
+                    self._refuse_a_wrong_guess()
+                return
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model gets a hook that does nothing, and needs no sidecar."""
+        return getattr, (nullcontext(), "__exit__")
+
+    def _note_gradient(self, parameter: torch.Tensor) -> None:
+        self._has_trained = True
+
+    def _refuse_a_wrong_guess(self) -> None:
+        if self.has_guessed:
+            self.has_guessed = False
+            raise WeightUpdateError(
+                "this model trains under autocast, but its last sync came before any forward "
+                "pass had shown that, so the engine has its fp32 weights and samples from another "
+                'policy. Start the engine with trainer_dtype="autocast", or sync within autocast'
+            )
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+def _parameters(
+    module: Any, path: str, outer: _Settings, is_grouped: bool = False
+) -> Iterator[tuple[str, torch.nn.Parameter, bool, _Settings]]:
+    """Each with its name, and whether it goes into a product, which is all that autocast casts."""
+    settings = _Settings(_fsdp_dtype(module, outer), _decorators_dtype(module) or outer.autocast)
+    if config := vars(module).get("config"):  # autocast does not cover torch's grouped product
+        is_grouped = getattr(config, "_experts_implementation", None) == "grouped_mm"
+    is_layer = isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS))
+    is_layer |= type(module).__name__ == "Conv1D"  # GPT-2's linear layer
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            ndim = len(getattr(parameter, "ds_shape", parameter.shape))
+            is_lookup = isinstance(module, torch.nn.Embedding) or "embedding" in name
+            is_matrix = (ndim == 2 and not is_lookup) or (ndim == 3 and not is_grouped)
+            yield path + name, parameter, is_layer or is_matrix, settings
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _parameters(child, f"{path}{name}.", settings, is_grouped)
+
+
+def _fsdp_dtype(module: Any, outer: _Settings) -> torch.dtype | None:
+    if hasattr(type(module), "_get_fsdp_state"):
+        dtype = module._get_fsdp_state()._mp_policy.param_dtype
+    elif policy := vars(module).get("mixed_precision"):  # FSDP1
+        dtype = getattr(policy, "param_dtype", None)
+    else:
+        return outer.parameter_dtype
+    return dtype if dtype in _SIXTEEN_BITS else None
+
+
+def _decorators_dtype(module: Any) -> torch.dtype | None:
+    """accelerate replaces a module's `forward` by one that is decorated with autocast."""
+    forward = vars(module).get("forward")
+    while forward is not None:
+        for cell in getattr(forward, "__closure__", None) or ():
+            if isinstance(scope := cell.cell_contents, torch.autocast) and scope._enabled:
+                return scope.fast_dtype
+        forward = getattr(forward, "__wrapped__", None)
+    return None

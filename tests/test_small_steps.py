@@ -1,0 +1,241 @@
+"""However small a step is, and however it is sent, a bf16 engine moves as its trainer does."""
+
+import copy
+import io
+import pickle
+from contextlib import ExitStack, nullcontext
+from functools import partial
+
+import pytest
+import torch
+
+import sidecar
+from tests.server.threaded import ThreadedServer
+from tests.small_steps import (
+    assert_moved_alike,
+    engine_logprob,
+    in_bf16,
+    make_published,
+    mean_logprob,
+    step,
+    with_new_adapter,
+)
+from tests.test_weight_updates import flattened
+
+MATRIX, NORM = "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    return make_published(tmp_path_factory.mktemp("published"))
+
+
+@pytest.fixture
+def model(published, device):
+    return copy.deepcopy(published.model).to(device)
+
+
+@pytest.fixture
+def autocast(device):
+    return partial(torch.autocast, device, torch.bfloat16)
+
+
+@pytest.fixture
+def serve(published, device):
+    def start(kind=sidecar.Engine, **arguments):
+        arguments = {"device": device, "dtype": "bfloat16", "max_total_tokens": 1024} | arguments
+        return engines.enter_context(kind(published.path, max_running_requests=4, **arguments))
+
+    with ExitStack() as engines:
+        yield start
+
+
+@pytest.fixture(params=["in-process", "http"])
+def connect(request, serve, device):
+    if request.param == "in-process":
+        return serve
+    # A process cannot open its own CUDA IPC handles.
+    return partial(serve, sidecar.Runtime if device == "cuda" else ThreadedServer)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "learning_rate"),
+    [("fp32", 1e-6), ("fp32", 2e-5), ("autocast", 1e-5), ("lora", 2e-6), ("bf16-lora", 2e-5)],
+)
+def test_a_handover_finds_out_how_the_trainer_computes(
+    connect, model, autocast, trainer, learning_rate
+):
+    engine = connect()
+    model = in_bf16(model) if "bf16" in trainer else model
+    model = with_new_adapter(model) if "lora" in trainer else model
+    before = engine_logprob(engine)
+    with engine.handover(model):
+        move = step(model, learning_rate, autocast if trainer == "autocast" else nullcontext)
+    assert_moved_alike(engine_logprob(engine) - before, move)
+    assert engine.verify_weights(model) == []
+
+
+def from_disk(engine, model, folder):
+    model.save_pretrained(folder)
+    engine.update_weights_from_disk(folder)
+
+
+BARE_WAYS = {
+    "dict": lambda engine, model, _: engine.update_weights_from_tensor(model.state_dict()),
+    "iterator": lambda engine, model, _: engine.update_weights_from_tensor(
+        model.named_parameters()
+    ),
+    "bucket": lambda engine, model, _: engine.update_weights_from_tensor(
+        flattened(model.state_dict()), "flattened_bucket"
+    ),
+    "disk": from_disk,
+}
+
+
+@pytest.mark.parametrize("trainer_dtype", ["float32", "autocast"])
+def test_bare_tensors_follow_trainer_dtype(
+    connect, published, model, autocast, tmp_path, trainer_dtype
+):
+    engine = connect(trainer_dtype=trainer_dtype)
+    before = engine_logprob(engine)
+    move = step(model, 1e-6) if trainer_dtype == "float32" else step(model, 1e-5, autocast)
+    for send in BARE_WAYS.values():
+        send(engine, model, tmp_path)
+        assert_moved_alike(engine_logprob(engine) - before, move)
+        engine.update_weights_from_disk(published.path)
+
+
+def test_bare_fp32_tensors_are_refused_once_rounding_would_change_them(connect, model, tmp_path):
+    engine = connect()
+    for send in BARE_WAYS.values():
+        send(engine, model, tmp_path)
+    before = engine_logprob(engine)
+    step(model, 1e-6)
+    both_choices = 'trainer_dtype="float32".*trainer_dtype="bfloat16".*unchanged'
+    for send in BARE_WAYS.values():
+        with pytest.raises(sidecar.WeightUpdateError, match=both_choices):
+            send(engine, model, tmp_path)
+    engine.flush_cache()
+    assert engine_logprob(engine) == before
+    engine.update_weights_from_tensor({n: t.bfloat16() for n, t in model.state_dict().items()})
+
+
+def test_an_fp32_checkpoint_keeps_its_steps_at_the_start(start, published, model, tmp_path):
+    arguments = {"dtype": "bfloat16", "trainer_dtype": "float32", "skip_tokenizer_init": True}
+    move = step(model, 1e-6)
+    model.save_pretrained(tmp_path)
+    first, resumed = (start(path, **arguments) for path in (published.path, tmp_path))
+    assert_moved_alike(engine_logprob(resumed) - engine_logprob(first), move)
+    assert resumed.verify_weights(model) == []
+
+
+def held(engine, name):
+    return torch.tensor(engine.get_weights_by_name(name, 2000))
+
+
+def is_nearest(engine, model, name=MATRIX):
+    return torch.equal(held(engine, name), model.get_parameter(name).cpu().bfloat16().float())
+
+
+def test_the_same_weights_give_the_same_bits_fused_or_not(serve, model):
+    step(model, 2e-5)
+    first, second = serve(), serve(ThreadedServer, trainer_dtype="float32")
+    first.update_weights_from_model(model)
+    tensors, block = {n: t.cpu() for n, t in model.state_dict().items()}, "model.layers.0.mlp"
+    parts = [tensors.pop(f"{block}.{part}_proj.weight") for part in ("gate", "up")]
+    second.update_weights_from_tensor(tensors | {f"{block}.gate_up_proj.weight": torch.cat(parts)})
+    assert torch.equal(held(first, MATRIX), held(second, MATRIX)) and not is_nearest(first, model)
+
+
+def test_accelerates_autocast_is_known_before_any_pass(serve, model, device):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    step(model, 2e-5)  # as in a run that is resumed
+    engine = serve()
+    AcceleratorState._reset_state(True)
+    try:
+        model = Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare(model)
+    finally:
+        AcceleratorState._reset_state(True)
+    engine.update_weights_from_model(model)
+    assert is_nearest(engine, model) and is_nearest(engine, model, "lm_head.weight")
+    assert not is_nearest(engine, model, "model.embed_tokens.weight")  # autocast leaves it in fp32
+    step(model, 2e-5)
+
+
+def test_an_fp32_engine_gets_the_weights_that_autocast_computes_with(serve, model, autocast):
+    engine = serve(dtype="float32")
+    with engine.handover(model):
+        step(model, 2e-5, autocast)
+    assert is_nearest(engine, model)
+    assert torch.equal(held(engine, NORM), model.get_parameter(NORM).cpu())
+
+
+def test_a_sync_before_any_pass_is_never_silently_wrong(serve, model, autocast):
+    engine, untrained = serve(), copy.deepcopy(model)
+    engine.update_weights_from_model(untrained)  # on the grid, so nothing rests on a guess
+    step(untrained, 2e-5, autocast)
+    engine.update_weights_from_model(untrained)
+    assert is_nearest(engine, untrained)
+
+    step(model, 2e-5, autocast)
+    told, scoped = copy.deepcopy(model), copy.deepcopy(model)
+    engine.update_weights_from_model(model)
+    with pytest.raises(sidecar.WeightUpdateError, match='trainer_dtype="autocast"'):
+        mean_logprob(model, autocast)
+    engine.update_weights_from_model(model)
+    assert is_nearest(engine, model)
+
+    for each, scope, arguments in [
+        (scoped, autocast, {}),
+        (told, nullcontext, {"dtype": "auto", "trainer_dtype": "autocast"}),
+    ]:
+        engine = serve(**arguments)
+        with scope():
+            engine.update_weights_from_model(each)
+        assert is_nearest(engine, each)
+        mean_logprob(each, autocast)
+
+
+def test_passes_without_gradients_or_beside_the_step_do_not_mislead(serve, model, autocast):
+    engine = serve()
+    with engine.handover(model):
+        step(model, 2e-5, autocast)
+        mean_logprob(model)
+    assert is_nearest(engine, model)
+    with engine.handover(model):
+        step(model, 2e-5)
+        with torch.no_grad():
+            mean_logprob(model, autocast)
+    assert not is_nearest(engine, model)
+
+
+def test_a_compiled_step_is_seen_or_refused(serve, model, autocast):
+    engine, earlier = serve(), copy.deepcopy(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for _ in range(2):
+        with engine.handover(compiled):
+            step(compiled, 2e-5, autocast)
+        assert is_nearest(engine, model)
+
+    engine.update_weights_from_model(earlier)
+    for module in earlier.modules():  # as code that was compiled before they came leaves them out
+        module._call_impl = module.forward
+    step(earlier, 2e-5, autocast)
+    with pytest.raises(sidecar.WeightUpdateError, match="hooks do not see.*trainer_dtype"):
+        engine.update_weights_from_model(earlier)
+
+
+def test_a_watched_model_is_pickled_without_sidecar(serve, model):
+    serve().update_weights_from_model(model)
+    torch.save(model._forward_pre_hooks, saved := io.BytesIO())
+    assert model._forward_pre_hooks and b"sidecar" not in saved.getvalue()
+    model._forward_pre_hooks = pickle.loads(pickle.dumps(model._forward_pre_hooks))
+    step(model, 1e-6)
+
+
+def test_a_16_bit_trainer_needs_an_engine_in_its_dtype(start_on_cpu, tiny):
+    with pytest.raises(sidecar.ConfigError, match="trainer_dtype='bfloat16'.*dtype='float32'"):
+        start_on_cpu(tiny, dtype="float32", trainer_dtype="bfloat16")
