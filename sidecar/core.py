@@ -24,6 +24,7 @@ from sidecar.runner.step import Step
 from sidecar.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
+from sidecar.scheduler.unfinished import Unfinished
 from sidecar.speculator import Speculator
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.store import WeightStore
@@ -39,8 +40,8 @@ class Core:
         self.weights = self.replica.weights
         self.scheduler = self._new_scheduler()
         self._speculator = Speculator(setup, self.replica) if setup.speculation else None
-        self._requests: dict[str, Request] = {}  # all unfinished ones
-        self._arrivals: list[Request] = []  # gathered between steps, to be ordered together
+        self._requests = Unfinished()
+        self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
         self._is_paused = False
         self.policy = Policy(
@@ -75,15 +76,16 @@ class Core:
                 raise RequestError(self._too_long(each.prompt_len))
             if each.adapter:
                 each.adapter_slot = self.policy.adapters(RequestError).slot_of(each.adapter)
-        self._requests |= {request.rid: request for request in requests}
-        self._arrivals += requests
+        for each in requests:
+            self._requests.add(each)
+            self._arrivals[each] = None
         if self._speculator:
             self._speculator.join(requests)
 
     def queue_arrivals(self) -> None:
         if self._arrivals:
             self.scheduler.add(self._arrivals)
-            self._arrivals = []
+            self._arrivals = {}
 
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
@@ -135,22 +137,26 @@ class Core:
 
     def cancel(self, sink: Sink) -> None:
         """End the requests of a call that no longer listens."""
-        self._end(lambda request: request.sink == sink, _aborted("the caller left"))
+        self._end(self._requests.of_call(sink), _aborted("the caller left"))
 
     def abort(self, rid: str | None) -> int:
         """End the requests that `rid` stands for, or all, and return how many they were."""
-        return self._end(
-            lambda request: rid in (None, request.rid, *request.parent_rids),
-            _aborted("aborted by abort_request"),
-        )
+        chosen = self._requests if rid is None else self._requests.named(rid)
+        return self._end(chosen, _aborted("aborted by abort_request"))
 
     def fail(self, error: Exception) -> None:
         """End every call with `error`, and start again from an empty cache."""
         self._tell_callers(error)
         if self._speculator:
-            self._speculator.leave(self._requests.values())
-        self._requests, self._arrivals, self._in_flight = {}, [], None
+            self._speculator.leave(self._requests)
+        self._requests, self._arrivals, self._in_flight = Unfinished(), {}, None
         self.scheduler = self._new_scheduler()
+
+    def take_back(self) -> None:
+        """After a loan, which Ctrl-C may have ended right after a write."""
+        if self.weights.rounds.is_open:
+            self._forget_old_weights()
+            self._end_users_of_lost_adapters()
 
     def fail_if_a_rank_is_lost(self) -> None:
         try:
@@ -162,7 +168,7 @@ class Core:
         self._settle()
         self._is_paused = True
         if mode == "abort":
-            self._end(lambda request: True, _aborted("aborted by pause_generation"))
+            self._end(self._requests, _aborted("aborted by pause_generation"))
         elif mode == "retract":
             self.scheduler.retract()
 
@@ -199,7 +205,9 @@ class Core:
         finally:
             if self.replica.num_pages != self.scheduler.limits.num_pages:
                 self.scheduler.resize(self.replica.num_pages)
-                self._end(lambda each: len(each.tokens) > self.scheduler.capacity, self._outgrown)
+                most = self.scheduler.capacity
+                too_long = [each for each in self._requests if len(each.tokens) > most]
+                self._end(too_long, self._outgrown)
 
     def state(self) -> dict[str, Any]:
         self._settle()
@@ -225,13 +233,13 @@ class Core:
 
     def _forget_old_weights(self) -> None:
         self.scheduler.flush_cache()
-        for request in self._requests.values():
+        for request in self._requests:
             request.forget_partial_prompt_scores()
 
     def _end_users_of_lost_adapters(self) -> None:
         known = {None, *self.policy.loaded_adapters()}
-        if any(request.adapter not in known for request in self._requests.values()):
-            self._end(lambda each: each.adapter not in known, _aborted("its adapter was unloaded"))
+        if lost := [request for request in self._requests if request.adapter not in known]:
+            self._end(lost, _aborted("its adapter was unloaded"))
 
     def _require_runnable(self) -> None:
         """An open update cannot end before the weights are complete."""
@@ -265,16 +273,14 @@ class Core:
             return request.length_reason()
         return {"type": "abort", "message": self._too_long(request.prompt_len)}
 
-    def _end(
-        self, is_chosen: Callable[[Request], bool], reason: Callable[[Request], FinishReason]
-    ) -> int:
+    def _end(self, chosen: Iterable[Request], reason: Callable[[Request], FinishReason]) -> int:
         self._settle()
-        if chosen := [request for request in self._requests.values() if is_chosen(request)]:
-            self.scheduler.abort({request: reason(request) for request in chosen})
-            self._arrivals = [request for request in self._arrivals if not request.finish_reason]
-            for request in chosen:
-                self._report(request)
-        return len(chosen)
+        reasons = {each: reason(each) for each in chosen if not each.finish_reason}
+        self.scheduler.abort(reasons)
+        for request in reasons:
+            self._arrivals.pop(request, None)
+            self._report(request)
+        return len(reasons)
 
     def _settle(self) -> None:
         """Wait for the step in flight, and give its results to their requests."""
@@ -294,7 +300,7 @@ class Core:
 
     def _report(self, request: Request) -> None:
         if request.finish_reason:
-            del self._requests[request.rid]
+            self._requests.remove(request)
             if self._speculator:
                 self._speculator.leave([request])
             self._totals[f"finished_by_{request.finish_reason['type']}"] += 1
@@ -304,7 +310,7 @@ class Core:
         request.report(self.weights.version)
 
     def _tell_callers(self, problem: Exception) -> None:
-        for sink in _unique(request.sink for request in self._requests.values()):
+        for sink in dict.fromkeys(request.sink for request in self._requests):
             sink(problem)
 
 
@@ -318,10 +324,6 @@ def fault(cause: Exception) -> StepFault:
 
 def _aborted(message: str) -> Callable[[Request], FinishReason]:
     return lambda request: {"type": "abort", "message": message}
-
-
-def _unique(sinks: Iterable[Sink]) -> Iterable[Sink]:
-    return {id(sink): sink for sink in sinks}.values()
 
 
 def _load(checkpoint: Checkpoint, weights: WeightStore) -> None:

@@ -33,7 +33,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.sessions, self.placement = SessionHomes(fleet), Placement()
-        self._calls: set[_Call] = set()
+        self._batches: dict[str | None, set[_Call]] = defaultdict(set)  # by their rids
         self._rids: dict[str, tuple[_Call, Row]] = {}
 
     async def run(self, batch: Batch, emit: Callable[[Any], None] | None = None) -> Any:
@@ -44,12 +44,14 @@ class Dispatcher:
             other, row = self._rids[rid]
             if row in other.places:
                 raise RequestError(f"rid {rid!r} is in use by a running request")
-        self._calls.add(call)
+        self._batches[batch.rid].add(call)
         self._rids |= rids
         try:
             await self._share_out(call, batch.rows, {})
         finally:
-            self._calls.remove(call)
+            self._batches[batch.rid].remove(call)
+            if not self._batches[batch.rid]:
+                del self._batches[batch.rid]
             for rid in rids:
                 if self._rids.get(rid) == rids[rid]:
                     del self._rids[rid]
@@ -61,8 +63,7 @@ class Dispatcher:
             # A server knows only the rids that were made from a batch's.
             rids = [
                 row.rid
-                for call in self._calls
-                if call.batch.rid and call.batch.rid == fields["rid"]
+                for call in (self._batches.get(fields["rid"], ()) if fields["rid"] else ())
                 for row, place in call.places.items()
                 if place is replica
             ]

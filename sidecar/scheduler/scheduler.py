@@ -108,12 +108,13 @@ class Scheduler:
 
     def abort(self, reasons: Mapping[Request, FinishReason]) -> None:
         """End requests wherever they are. No step may be in flight."""
-        self._requeue_partial_prefill()
+        if any(request in reasons for request in self._prefilling):
+            self._requeue_partial_prefill()
         for request, reason in reasons.items():
             request.finish_reason = reason
+            self.waiting.discard(request)
             if request.seat != NO_SEAT:
                 self._unseat(request)
-        self.waiting.discard_finished()
 
     def retract(self) -> None:
         """Send every running request back to wait, in order. No step may be in flight."""
@@ -156,9 +157,10 @@ class Scheduler:
         """Seat the first waiting group, or as much of it as will ever fit, and give it pages."""
         if not self.waiting or not self._free_seats:
             return []
-        candidates = self.waiting.head
+        least_seats = self.limits.num_seats // 8
+        candidates = self.waiting.head(max(len(self._free_seats), least_seats))
         leader = candidates[0]
-        if len(self._free_seats) < min(len(candidates), self.limits.num_seats // 8):
+        if len(self._free_seats) < min(len(candidates), least_seats):
             return []  # seats free up soon, and a whole group costs one prefill
 
         num_tokens = len(leader.tokens)

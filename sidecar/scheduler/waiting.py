@@ -2,8 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
 
 from sidecar.scheduler.request import Request
+
+
+@dataclass
+class _Group:
+    key: Hashable
+    members: OrderedDict[Request, None] = field(default_factory=OrderedDict)
 
 
 class WaitingQueue:
@@ -11,14 +19,15 @@ class WaitingQueue:
 
     def __init__(self, forms_groups: bool) -> None:
         self._forms_groups = forms_groups
-        self._groups: OrderedDict[Hashable, list[Request]] = OrderedDict()
+        self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
+        self._group_of: dict[Request, _Group] = {}
 
     def __bool__(self) -> bool:
         return bool(self._groups)
 
-    @property
-    def head(self) -> list[Request]:
-        return next(iter(self._groups.values()))
+    def head(self, count: int) -> list[Request]:
+        """Up to `count` members of the first group."""
+        return [*islice(next(iter(self._groups.values())).members, count)]
 
     def group(self, requests: Iterable[Request]) -> dict[Hashable, list[Request]]:
         if not self._forms_groups:
@@ -30,24 +39,28 @@ class WaitingQueue:
             groups.setdefault(key, []).append(request)
         return groups
 
-    def push_back(self, key: Hashable, group: list[Request]) -> None:
-        self._groups.setdefault(key, []).extend(group)
+    def push_back(self, key: Hashable, requests: list[Request]) -> None:
+        group = self._groups.setdefault(key, _Group(key))
+        for request in requests:
+            group.members[request], self._group_of[request] = None, group
 
-    def push_front(self, group: list[Request]) -> None:
-        """Nothing can join such a group, so a stream of twins cannot hold the head for ever."""
-        key = object()
-        self._groups[key] = group
+    def push_front(self, requests: list[Request]) -> None:
+        self.push_back(key := object(), requests)
         self._groups.move_to_end(key, last=False)
 
     def pop(self, count: int) -> list[Request]:
-        """Take up to `count` members of the first group."""
+        """Take the head. Nothing can join the rest, so a stream of twins cannot hold the head."""
+        taken = self.head(count)
         _, group = self._groups.popitem(last=False)
-        if group[count:]:
-            self.push_front(group[count:])
-        return group[:count]
+        group.key = object()
+        self._groups[group.key] = group
+        self._groups.move_to_end(group.key, last=False)
+        for request in taken:
+            self.discard(request)
+        return taken
 
-    def discard_finished(self) -> None:
-        for key, group in list(self._groups.items()):
-            group[:] = [request for request in group if not request.finish_reason]
-            if not group:
-                del self._groups[key]
+    def discard(self, request: Request) -> None:
+        if group := self._group_of.pop(request, None):
+            del group.members[request]
+            if not group.members:
+                del self._groups[group.key]
