@@ -88,7 +88,7 @@ class Backend:
         return self.core.post(lambda core: core.submit(requests))
 
     def cancel(self, sink: Sink) -> None:
-        self.core.post(lambda core: core.cancel(sink))
+        self.core.tell(lambda core: core.cancel(sink))
 
     def pause(self, mode: str) -> None:
         if mode not in _PAUSE_MODES:
@@ -171,12 +171,13 @@ class Backend:
         self.core.stop()
 
     def close(self) -> None:
+        self.core.require_other_thread()
         self.stop()
         self.updater.leave_all_groups()
 
     def _fail_waiting_calls(self) -> None:
         with suppress(EngineStateError):
-            self.core.post(Core.fail_if_a_rank_is_lost)
+            self.core.tell(Core.fail_if_a_rank_is_lost)
 
     def _new_request(self, submission: Submission, sink: Sink) -> Request:
         params, watcher = submission.params, None

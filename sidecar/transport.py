@@ -2,11 +2,12 @@
 
 import os
 import threading
+from _thread import RLock
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,10 +17,26 @@ from sidecar.errors import EngineStateError
 _Result = TypeVar("_Result")
 
 
+class _Reply(Future[Any]):
+    """A future that the core can still complete after Ctrl-C in `result`.
+
+    Ctrl-C can leave a plain future's lock taken, so this one is locked only once it is done.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._signal = signal = SimpleQueue[None]()
+        self.add_done_callback(lambda _: signal.put(None))
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._signal.put(self._signal.get(timeout=timeout))
+        return super().result()
+
+
 @dataclass
 class _Message:
     action: Callable[[Core], Any]
-    reply: Future[Any] = field(default_factory=Future)
+    reply: Future[Any] = field(default_factory=_Reply)
     needs_drained_core: bool = False
 
     def deliver(self, core: Core) -> None:
@@ -34,6 +51,24 @@ class _Message:
             self.reply.set_exception(_shut_down())
 
 
+class _Loan(RLock):  # type: ignore[misc]
+    """A scope in which one thread has the core, and a lock for which the core's thread waits.
+
+    It keeps the lock's `__exit__`, since Ctrl-C can end a Python function before its first line.
+    """
+
+    begin: Callable[["_Loan"], Core]
+    was_lent = False
+
+    def __enter__(self) -> Core:  # type: ignore[override]
+        try:
+            self.acquire()
+            return self.begin(self)
+        except BaseException:
+            self.release()
+            raise
+
+
 class CoreThread:
     """Messages are handled between steps, in the order in which they were posted."""
 
@@ -42,9 +77,9 @@ class CoreThread:
         self._lock = threading.RLock()  # reentrant, as a collected stream posts from anywhere
         self._is_stopping = False
         self._pid = os.getpid()
-        self._borrower: int | None = None
+        self._loan: _Loan | None = None
         self._callers = threading.local()
-        started: Future[None] = Future()
+        started = _Reply()
         self._thread = threading.Thread(
             target=self._run, args=(make_core, started), name="sidecar-core", daemon=True
         )
@@ -55,46 +90,31 @@ class CoreThread:
             self._inbox.put(None)
             raise
 
+    def tell(self, action: Callable[[Core], Any]) -> None:
+        """Nobody waits for it, so even the thread that has the core may send it."""
+        self._send(_Message(action))
+
     def post(self, action: Callable[[Core], _Result]) -> Future[_Result]:
+        self._require_outside()
         return self._send(_Message(action))
 
     def call(self, action: Callable[[Core], _Result]) -> _Result:
         return self.post(action).result()
 
-    @contextmanager
-    def borrow(self, waits_for_requests: bool = True) -> Iterator[Core]:
-        """Park the core's thread and lend the core to this one.
+    def borrow(self, waits_for_requests: bool = True) -> _Loan:
+        """A scope that parks the core's thread and lends the core to this one.
 
         Unless the engine is paused, the requests that came before finish first. Those that come
         later wait, so this cannot starve.
         """
-        lent: Future[Core] = Future()
-        returned = threading.Event()
+        self._require_outside()
+        loan = _Loan()
+        loan.begin = partial(self._await_loan, waits_for_requests)
+        return loan
 
-        def lend(core: Core) -> None:
-            lent.set_result(core)
-            returned.wait()
-
-        def pass_on_refusal(reply: Future[None]) -> None:
-            if not reply.cancelled() and (problem := reply.exception()):
-                lent.set_exception(problem)
-
-        message = _Message(lend, needs_drained_core=waits_for_requests)
-        message.reply.add_done_callback(pass_on_refusal)
-        try:
-            self._send(message)
-            if left := getattr(self._callers, "left", None):
-                wait([lent, left], return_when=FIRST_COMPLETED)
-                if left.done():  # its tensors may have changed, and it will not end what it begins
-                    raise EngineStateError("the caller has left")
-            core = lent.result()
-            self._borrower = threading.get_ident()
-            yield core
-        finally:
-            message.reply.cancel()  # after Ctrl-C in the wait, admission goes on at once
-            if self._borrower == threading.get_ident() and lent.done():
-                self._borrower = None
-            returned.set()
+    def require_other_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise EngineStateError("the engine was called from within one of its logit processors")
 
     def serve_until(self, left: Future[None]) -> None:
         """For a thread that acts for another process: after `left`, it borrows nothing."""
@@ -106,14 +126,49 @@ class CoreThread:
         with self._lock:
             self._is_stopping = True
             self._inbox.put(None)
-        if threading.get_ident() not in (self._thread.ident, self._borrower):
+        if not (threading.current_thread() is self._thread or self._is_borrower):
             self._thread.join()
+
+    @property
+    def _is_borrower(self) -> bool:
+        return bool((loan := self._loan) and loan._is_owned())  # type: ignore[attr-defined]
+
+    def _require_outside(self) -> None:
+        """The thread that has the core would wait for itself."""
+        self.require_other_thread()
+        if self._is_borrower:
+            raise EngineStateError("the engine was called from within one of its weight updates")
+
+    def _await_loan(self, waits_for_requests: bool, loan: _Loan) -> Core:
+        lent = _Reply()
+
+        def lend(core: Core) -> None:
+            self._loan, loan.was_lent = loan, True
+            lent.set_result(core)
+            loan.acquire()
+            self._loan = None
+            core.take_back()
+
+        def pass_on_refusal(reply: Future[None]) -> None:
+            if not reply.cancelled() and not loan.was_lent:
+                lent.set_exception(reply.exception())
+
+        message = _Message(lend, needs_drained_core=waits_for_requests)
+        message.reply.add_done_callback(pass_on_refusal)
+        try:
+            self._send(message)
+            if left := getattr(self._callers, "left", None):
+                wait([lent, left], return_when=FIRST_COMPLETED)
+                if left.done():  # its tensors may have changed, and it will not end what it begins
+                    raise EngineStateError("the caller has left")
+            return lent.result()
+        except BaseException:
+            message.reply.cancel()  # so that admission goes on at once
+            raise
 
     def _send(self, message: _Message) -> Future[Any]:
         if os.getpid() != self._pid:
             raise EngineStateError("this engine belongs to the parent of this forked process")
-        if threading.get_ident() == self._borrower:
-            raise EngineStateError("the engine was called from within one of its weight updates")
         with self._lock:
             if self._is_stopping:
                 raise _shut_down()

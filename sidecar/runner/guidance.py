@@ -64,7 +64,7 @@ def _process(requests: list[Request], raw: torch.Tensor) -> torch.Tensor:
             raise TypeError(f"it must return a tensor of shape {list(raw.shape)}")
         limit, result = torch.finfo(raw.dtype).max, result.to(raw.device, torch.float32)
         return torch.where(result.isinf(), result, result.clamp(-limit, limit)).to(raw.dtype)
-    except Exception as problem:
+    except BaseException as problem:  # SystemExit too, which would end the core's thread
         if len(requests) > 1:
             return torch.cat(
                 [_process([each], row[None]) for each, row in zip(requests, raw, strict=True)]
