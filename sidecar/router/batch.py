@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.prompts import is_list, is_nested, per_prompt
+from sidecar.prompts import check_name_lengths, is_list, is_nested, per_prompt
+from sidecar.text.seeds import seeds_of_copies
 
 GENERATE, SCORE = "/generate", "/v1/score"
 SEQUENCES = {  # the fields of each route that may hold its sequences
@@ -21,7 +22,9 @@ SEQUENCES = {  # the fields of each route that may hold its sequences
     "/reward": ("texts", "conversations", "input_ids"),
     "/logprobs": ("input_ids",),
 }
-_FOR_ALL = ("stream", "query", "label_token_ids", "label", "apply_softmax", "item_first")
+_FOR_ALL = (
+    "stream", "verbatim", "query", "label_token_ids", "label", "apply_softmax", "item_first",
+)  # fmt: skip
 _POSITION = re.compile(r"^(prompt |(?:prompt|texts?|input_ids|items|conversations)\[)(\d+)(?=[]:])")
 
 
@@ -67,6 +70,13 @@ class Row:
         except (TypeError, ValueError, OverflowError, RuntimeError):
             return None
 
+    def identity(self) -> str:
+        """Equal for copies of a prompt."""
+        session = self.fields.get("session_params")
+        names = (*SEQUENCES[GENERATE], "image_data", "video_data", "lora_path")
+        given = [self.fields.get(name) for name in (*names, "custom_logit_processor")]
+        return repr((given, session.get("rid") if isinstance(session, Mapping) else None))
+
     def salt(self) -> int:
         """Of pictures only the first counts, as a later turn may add some."""
         firsts = [self.fields.get("image_data"), self.fields.get("video_data")]
@@ -103,6 +113,7 @@ class Batch:
             entries = [given]
         self.rows = [Row(index, each, first_sample=index) for index, each in enumerate(entries)]
         if path == GENERATE:
+            self._spread_seed(given.get("sampling_params"))
             self._settle_samples(next_seed)
 
     def fields(self, rows: Sequence[Row]) -> dict[str, Any]:
@@ -148,12 +159,21 @@ class Batch:
             and isinstance(rid := given.setdefault("rid", uuid.uuid4().hex), str)
             and rid
         ):
+            check_name_lengths("rid", [rid])  # before it is copied for each prompt
             self.rid, given["rid"] = rid, [f"{rid}_{index}" for index in range(count)]
         if not is_nested(named := given.get("token_ids_logprob")):
             given["token_ids_logprob"] = [named] * count
         if (frames := given.get("video_data")) and isinstance(frames[0], str):
             given["video_data"] = [frames] * count  # one video, for all prompts
         return {name: per_prompt(name, value, count) for name, value in given.items()}
+
+    def _spread_seed(self, params: Any) -> None:
+        """One seed for the whole batch becomes the seeds that an engine makes of it."""
+        seed = _plain(params.get("sampling_seed")) if isinstance(params, Mapping) else None
+        if isinstance(seed, int) and self._is_batch:
+            seeds = seeds_of_copies(seed, (row.identity() for row in self.rows))
+            for row, own in zip(self.rows, seeds, strict=True):
+                row.fields["sampling_params"] = {**params, "sampling_seed": own}
 
     def _settle_samples(self, next_seed: Callable[[], int]) -> None:
         """With a seed of its own, a prompt's draws don't depend on the replica that it gets."""

@@ -54,8 +54,8 @@ class Service:
         )
         return await call.async_stream()
 
-    async def score(self, plan: Callable[[Scoring], Job]) -> Any:
-        call = await self._admit(lambda: self.front.score(plan(self.front.scoring)))
+    async def score(self, plan: Callable[[Scoring], Job], verbatim: bool = False) -> Any:
+        call = await self._admit(lambda: self.front.score(plan(self.front.scoring), verbatim))
         return await call.async_gather()
 
     async def _admit(self, prepare: Callable[[], Call], is_light: bool = False) -> Call:

@@ -131,6 +131,13 @@ def test_a_draft_head_reaches_every_replica_and_changes_no_version(route, tiny, 
     assert router.generate("a", GREEDY)["meta_info"]["spec_verify_ct"]
 
 
+def test_one_seed_for_a_batch_with_copies_gives_what_one_server_gives(route, tiny):
+    router, (one, _) = route(tiny)
+    call = (None, SAMPLED | {"sampling_seed": 3}, [*PROMPTS[:2], [5], [5], [5]])
+    routed, direct = ([r["output_ids"] for r in each.generate(*call)] for each in (router, one))
+    assert routed == direct and len({*map(tuple, routed[2:])}) == 3
+
+
 def test_a_batch_gives_what_one_server_gives(route, tiny):
     router, (one, _) = route(tiny)
     arguments = {

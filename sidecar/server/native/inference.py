@@ -50,6 +50,7 @@ class GenerateBody(msgspec.Struct):
     video_data: _Videos = None
     return_routed_experts: bool | list[bool] = False
     routed_experts_start_len: _Integers = None
+    verbatim: bool = False
 
 
 @post(router, "/generate")
@@ -70,12 +71,13 @@ async def generate(service: Service, body: GenerateBody) -> Any:
 class EncodeBody(msgspec.Struct):
     text: _Texts = None
     input_ids: _Ids = None
+    verbatim: bool = False
 
 
 @post(router, "/encode")
 async def encode(service: Service, body: EncodeBody) -> Any:
     return await service.score(
-        lambda scoring: scoring.encode(text=body.text, input_ids=body.input_ids)
+        lambda scoring: scoring.encode(text=body.text, input_ids=body.input_ids), body.verbatim
     )
 
 
@@ -87,7 +89,8 @@ class ClassifyBody(EncodeBody):
 async def classify(service: Service, body: ClassifyBody) -> Any:
     """Each reply's `embedding` holds the classifier's logits."""
     require_task(service.files.spec.task, "classify", "classify")
-    return await service.score(lambda scoring: scoring.encode(**msgspec.structs.asdict(body)))
+    forms = {"text": body.text, "input_ids": body.input_ids, "conv": body.conv}
+    return await service.score(lambda scoring: scoring.encode(**forms), body.verbatim)
 
 
 class RewardBody(msgspec.Struct):
@@ -95,11 +98,13 @@ class RewardBody(msgspec.Struct):
     conversations: _Conversations = None
     input_ids: _Ids = None
     label: Annotated[Any, like(int | str)] = None
+    verbatim: bool = False
 
 
 @post(router, "/reward")
 async def reward(service: Service, body: RewardBody) -> Any:
-    return await service.score(lambda scoring: scoring.reward(*msgspec.structs.astuple(body)))
+    *arguments, verbatim = msgspec.structs.astuple(body)
+    return await service.score(lambda scoring: scoring.reward(*arguments), verbatim)
 
 
 class ScoreBody(msgspec.Struct):
@@ -108,6 +113,7 @@ class ScoreBody(msgspec.Struct):
     label_token_ids: Annotated[Any, like(list[int])] = None
     apply_softmax: bool = False
     item_first: bool = False
+    verbatim: bool = False
     model: str | None = None
 
 
@@ -118,7 +124,8 @@ async def score(service: Service, body: ScoreBody) -> Any:
     scores, count = await service.score(
         lambda scoring: scoring.score(
             body.query, body.items, body.label_token_ids, body.apply_softmax, body.item_first
-        )
+        ),
+        body.verbatim,
     )
     usage = {"prompt_tokens": count, "total_tokens": count}
     return {"object": "scoring", "scores": scores, "model": service.model_name, "usage": usage}
@@ -131,11 +138,13 @@ class LogprobsBody(msgspec.Struct):
     lora_path: str | list[str | None] | None = None
     image_data: _Images = None
     video_data: _Videos = None
+    verbatim: bool = False
 
 
 @post(router, "/logprobs")
 async def logprobs(service: Service, body: LogprobsBody) -> Any:
-    return await service.score(lambda scoring: scoring.logprobs(*msgspec.structs.astuple(body)))
+    *arguments, verbatim = msgspec.structs.astuple(body)
+    return await service.score(lambda scoring: scoring.logprobs(*arguments), verbatim)
 
 
 class OpenSessionBody(msgspec.Struct):

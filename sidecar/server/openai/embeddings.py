@@ -19,6 +19,7 @@ class EmbeddingBody(msgspec.Struct):
     user: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    verbatim: bool = False
 
 
 async def embed(service: Service, body: EmbeddingBody) -> dict[str, Any]:
@@ -30,7 +31,9 @@ async def embed(service: Service, body: EmbeddingBody) -> dict[str, Any]:
         raise refusal("dimensions", f"the model's embeddings have only {size}")
     texts, ids = texts_or_ids("input", body.input)
     with naming_fields(body, dict.fromkeys(("input_ids", "prompt", "samples"), "input")):
-        result = await service.score(lambda scoring: scoring.encode(input=texts, input_ids=ids))
+        result = await service.score(
+            lambda scoring: scoring.encode(input=texts, input_ids=ids), body.verbatim
+        )
     replies = result if isinstance(result, list) else [result]
 
     def entry(index: int, reply: dict[str, Any]) -> dict[str, Any]:
