@@ -107,9 +107,7 @@ class Backend:
         if selector != "all":
             raise RequestError(f"selector must be 'all', not {selector!r}")
         with self.core.borrow() as core:
-            warning = core.policy.begin_update()
-        if warning:
-            warn(warning)
+            core.policy.begin_update()
         return "the weight update is open"
 
     def end_update(self, is_partial: bool) -> str:

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from sidecar.errors import EngineStateError
 from sidecar.holds import Holds
 from sidecar.messages import Link, Progress, Sink, Submission
-from sidecar.notices import warn
 from sidecar.replies import Reply
 
 _PROGRESS_BAR_DELAY_S = 2
@@ -83,8 +82,7 @@ class Call:
                 except Empty:
                     yield None
                     continue
-                if reply := self._shape(report):
-                    yield reply
+                yield self._shape(report)
 
     async def _async_replies(self) -> AsyncGenerator[Any, None]:
         reports: asyncio.Queue[_Report] = asyncio.Queue()
@@ -98,8 +96,7 @@ class Call:
             await asyncio.wrap_future(self._link.submit(self._submissions, sink))
             yield None
             while self._unfinished:
-                if reply := self._shape(await reports.get()):
-                    yield reply
+                yield self._shape(await reports.get())
 
     def _in_order(self, replies: Iterable[Reply]) -> Any:
         if not self._is_batch:
@@ -127,10 +124,7 @@ class Call:
                 with suppress(EngineStateError):
                     self._link.cancel(sink)
 
-    def _shape(self, report: _Report) -> Reply | None:
-        if isinstance(report, Warning):
-            warn(str(report))
-            return None
+    def _shape(self, report: _Report) -> Reply:
         if isinstance(report, Exception):
             raise report
         index, shape = self._unfinished[report.rid]

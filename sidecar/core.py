@@ -7,13 +7,7 @@ from functools import partial
 from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
-from sidecar.errors import (
-    ConfigError,
-    EngineStateError,
-    RequestError,
-    StepFault,
-    WeightUpdateError,
-)
+from sidecar.errors import EngineStateError, RequestError, StepFault
 from sidecar.memory.residency import KV_CACHE, WEIGHTS
 from sidecar.messages import FinishReason, Progress, Sink, Submission
 from sidecar.policy import Policy
@@ -27,16 +21,16 @@ from sidecar.scheduler.scheduler import Limits, Scheduler
 from sidecar.scheduler.unfinished import Unfinished
 from sidecar.speculator import Speculator
 from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.loading import load_checkpoint
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Update
 
 
 class Core:
     def __init__(self, config: EngineConfig, setup: Setup, checkpoint: Checkpoint) -> None:
         self._config, self._setup, self._ranks = config, setup, setup.ranks
+        load = partial(load_checkpoint, checkpoint, setup.rounding())
         is_dummy = config.load_format == "dummy"
-        load = WeightStore.fill_randomly if is_dummy else partial(_load, checkpoint)
-        self.replica = Replica(config, setup, load)
+        self.replica = Replica(config, setup, WeightStore.fill_randomly if is_dummy else load)
         self.weights = self.replica.weights
         self.scheduler = self._new_scheduler()
         self._speculator = Speculator(setup, self.replica) if setup.speculation else None
@@ -99,8 +93,8 @@ class Core:
         launched = None
         if batch:
             self.replica.require_ready()
-            if self.weights.rounds.is_open and (warning := self.weights.rounds.close()):
-                self._tell_callers(UserWarning(warning))
+            if self.weights.rounds.is_open:
+                self.weights.rounds.close()
             self.profiler.before_step()
             with self._ranks.in_step():
                 if speculator:
@@ -146,7 +140,8 @@ class Core:
 
     def fail(self, error: Exception) -> None:
         """End every call with `error`, and start again from an empty cache."""
-        self._tell_callers(error)
+        for sink in dict.fromkeys(request.sink for request in self._requests):
+            sink(error)
         if self._speculator:
             self._speculator.leave(self._requests)
         self._requests, self._arrivals, self._in_flight = Unfinished(), {}, None
@@ -309,10 +304,6 @@ class Core:
             self._totals["completion_tokens"] += request.num_generated
         request.report(self.weights.version)
 
-    def _tell_callers(self, problem: Exception) -> None:
-        for sink in dict.fromkeys(request.sink for request in self._requests):
-            sink(problem)
-
 
 def fault(cause: Exception) -> StepFault:
     if isinstance(cause, StepFault):
@@ -324,13 +315,3 @@ def fault(cause: Exception) -> StepFault:
 
 def _aborted(message: str) -> Callable[[Request], FinishReason]:
     return lambda request: {"type": "abort", "message": message}
-
-
-def _load(checkpoint: Checkpoint, weights: WeightStore) -> None:
-    try:
-        Update(weights).apply(checkpoint.tensors())
-    except WeightUpdateError as problem:
-        raise ConfigError(f"{checkpoint.path!r} does not fit its config: {problem}") from None
-    if weights.invalid:
-        raise ConfigError(f"{checkpoint.path!r} lacks tensors. {weights.name_invalid()}")
-    weights.mark_as_initial()

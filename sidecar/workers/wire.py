@@ -156,20 +156,18 @@ class Report(_Message):
 
     progress: Progress | None = None
     error: tuple[str, str] | None = None
-    warning: str | None = None
 
     @classmethod
     def of(cls, id: int, report: Progress | Exception) -> Self:
         if isinstance(report, Progress):
             return cls(id, report)
-        if isinstance(report, Warning):
-            return cls(id, warning=str(report))
         return cls(id, error=describe_error(report))
 
     def read(self) -> Progress | Exception:
         if self.error:
             return error_named(*self.error)
-        return self.progress or UserWarning(self.warning)
+        assert self.progress
+        return self.progress
 
 
 ToWorker = Submit | Invoke | Cancel

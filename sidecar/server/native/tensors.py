@@ -58,7 +58,7 @@ async def received(
 
 
 def _from_url(name: str, text: str) -> Any:
-    if name in ("partial", "pinned"):
+    if name in ("partial", "pinned", "merged_adapter"):
         return {"true": True, "false": False}.get(text.lower(), text)
     return parse_json(text.encode(), name) if name == "config_dict" else text
 

@@ -29,6 +29,7 @@ class TensorsBody(WithTensors):
 
     flush_cache: bool = True
     partial: bool = False
+    merged_adapter: bool = False  # so that no loaded adapter is applied on top of it
 
 
 @router.post("/update_weights_from_tensor", openapi_extra=takes_tensors(TensorsBody))
@@ -37,7 +38,7 @@ async def update_weights_from_tensor(service: TheService, request: Request) -> R
 
     async def update() -> Any:
         async with received(service, request, TensorsBody) as (payload, body):
-            options = (body.load_format, body.partial, body.weight_version)
+            options = (body.load_format, body.partial, body.weight_version, body.merged_adapter)
             return _status(await service.worker.invoke("update", payload, *options))
 
     return await respond(update(), is_status=True)
