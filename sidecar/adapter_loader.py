@@ -77,5 +77,6 @@ def check_adapter_name(name: Any) -> None:
 def max_lora_rank(config: EngineConfig) -> int:
     if config.max_lora_rank:
         return config.max_lora_rank
-    ranks = [adapter_config(Folder(path)).get("r") for path in config.adapter_paths.values()]
+    folders = map(Folder, config.adapter_paths.values())
+    ranks: list[Any] = [adapter_config(folder).get("r") for folder in folders]
     return max([_DEFAULT_RANK, *(each for each in ranks if each in range(257))])

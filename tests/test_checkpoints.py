@@ -63,12 +63,14 @@ def test_a_folder_with_an_adapter_is_what_transformers_loads(
     loaded.assert_served_by(engine)
 
 
-def test_a_reward_adapter_brings_its_own_head(start_on_cpu, tinies, tmp_path):
-    tiny = tinies("llama", auto_class=AutoModelForSequenceClassification, num_labels=1)
-    save_adapter(tiny, tmp_path, task_type="SEQ_CLS")
+def test_a_reward_adapter_brings_its_own_head(start_on_cpu, tiny, tmp_path):
+    judge = AutoModelForSequenceClassification.from_pretrained(tiny.path, num_labels=1)
+    save_adapter(Tiny(judge, tiny.path), tmp_path, task_type="SEQ_CLS")
     loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1)
     expected = loaded(torch.tensor([[5, 6, 7]])).logits.item()
-    assert start_on_cpu(tmp_path).reward(input_ids=[5, 6, 7]) == pytest.approx(expected, abs=1e-4)
+    overrides = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+    engine = start_on_cpu(tmp_path, json_model_override_args=overrides)
+    assert engine.reward(input_ids=[5, 6, 7]) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,9 @@ def _check(config: Any, fields: dict[str, Any], overrides: dict[str, Any]) -> No
             raise _refusal(key, f"{config.model_type} has no such key{suggest(key, known)}")
         if key in _ROPE_KEYS and hasattr(owner, "rope_parameters"):
             stated = value if key in _WHOLE_ROPE else {key: value}
-            _check_rope(key, stated or {"rope_type": "default"}, owner.rope_parameters)
+            own = fields.get("rope_parameters") or fields.get("rope_scaling") or ()
+            known = [*RopeFields.__struct_fields__, *own]
+            _check_rope(key, stated or {"rope_type": "default"}, owner.rope_parameters, known)
             continue
         # A key of the file's that is gone was an old spelling, which transformers has read.
         read = getattr(owner, key, value if key in fields else None)
@@ -78,12 +80,12 @@ def _check(config: Any, fields: dict[str, Any], overrides: dict[str, Any]) -> No
             raise _refusal(key, f"the rest of the config makes it {read!r:.60}")
 
 
-def _check_rope(key: str, stated: dict[str, Any], read: dict[str, Any]) -> None:
+def _check_rope(key: str, stated: dict[str, Any], read: dict[str, Any], known: list[str]) -> None:
     for name, value in stated.items():
         if isinstance(value, dict) and name in read:  # one type of layer
-            _check_rope(key, value, read[name])
+            _check_rope(key, value, read[name], known)
             continue
-        rope, known = read.get("full_attention", read), RopeFields.__struct_fields__
+        rope = read.get("full_attention", read)
         if name not in known:
             raise _refusal(key, f"a rope has no {name!r:.60}{suggest(name, known)}")
         is_unscaled = name == "factor" and rope.get("rope_type") == "default"

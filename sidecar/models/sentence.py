@@ -116,6 +116,7 @@ def _check_stack(kind: str, modules: list[_Module]) -> None:
 
 def _body_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     files = (f"sentence_{family}_config.json" for family in _BODY_FILES)
+    fields: dict[str, Any]
     file, fields = next(((name, x) for name in files if (x := read_json(name))), ("", {}))
     body = typed(fields, _Body, file)
     task, output, feature = _USES[kind]

@@ -19,8 +19,8 @@ _NO_CONNECTION = ("OfflineModeIsEnabled", "ConnectError", "ConnectTimeout")
 class Folder:
     """On the Hub, only a 404 means that a file is absent, be it a cached one.
 
-    If the first lookup gets no connection, the cache stands in for the repository from then on.
-    So a model is never made of a download, less the files that an outage hid.
+    If the first file that is missed is missed for want of a connection, the cache stands in for the
+    repository from then on. So a model is never a download, less the files that an outage hid.
     """
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
