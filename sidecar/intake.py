@@ -82,7 +82,7 @@ class Intake:
         self._sessions, self._extras = sessions, extras
         self._reader = reader
         self._eos_ids = eos_ids
-        self._unseeded_source = noise_source(random_seed)
+        self._unseeded_source = b"engine %x" % random_seed
         self._num_samples = 0
         self._lock = threading.Lock()
 

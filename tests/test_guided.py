@@ -95,7 +95,8 @@ def test_a_grammar_is_compiled_once(cpu_engine):
     assert cpu_engine._backend._grammars._compiled.cache_info().misses == 1
 
 
-def test_a_long_chain_of_references_does_not_overflow_the_stack(cpu_engine):
+def test_a_long_chain_of_references_does_not_overflow_the_stack(cpu_engine, monkeypatch):
+    monkeypatch.delattr("threading.stack_size")  # which would reach the trainer's threads too
     chain = {str(i): {"items": {"items": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(1500)}
     schema = {"$ref": "#/$defs/0", "$defs": chain | {"1500": {}}}
     assert cpu_engine.generate("a", {"json_schema": schema, "max_new_tokens": 4})["output_ids"]

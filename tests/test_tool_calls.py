@@ -80,6 +80,21 @@ def test_a_second_call_is_content_unless_calls_may_be_parallel():
     assert parse(QWEN, text, is_parallel=False) == (second, BOTH[:1])
 
 
+@pytest.mark.parametrize(
+    "form, thought, call",
+    [
+        (QWEN, f"<think>a <tool_call>{ADD}</tool_call></think>", f"<tool_call>{NOW}</tool_call>"),
+        (LLAMA3, f"Hm. <think><|python_tag|>{ADD}</think>", NOW),
+        (MISTRAL, f"[THINK][TOOL_CALLS][{ADD}][/THINK]", f"[TOOL_CALLS][{NOW}]"),
+    ],
+)
+def test_a_call_within_reasoning_is_content(form, thought, call):
+    text = f"{thought}\n{call}"
+    assert parse(form, text) == parse(form, *text, is_parallel=False) == (thought, BOTH[1:])
+    cut_off = thought[:-3]
+    assert parse(form, cut_off) == parse(form, *cut_off) == (cut_off, [])
+
+
 def test_content_and_calls_do_not_wait_for_the_end():
     parser = ToolCallParser(QWEN, NAMES)
     assert parser.feed("1 < 2 <tool", False) == ("1 < 2", [])
@@ -90,7 +105,7 @@ def test_content_and_calls_do_not_wait_for_the_end():
 FRAGMENTS = [
     ADD, NOW, f"[{ADD}]", f"<tool_call>{NOW}</tool_call>", "<tool_call>", "</tool_call>", "add",
     "<|python_tag|>", "[TOOL_CALLS]", "[TOOL_CALLS]now[ARGS]{}", "[ARGS]", "[CALL_ID]", "{}",
-    *'{}[]<";, \né',
+    "<think>", "</think>", "[THINK]", "[/THINK]", *'{}[]<";, \né',
 ]  # fmt: skip
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sidecar.errors import RequestError, require_extra
+from sidecar.errors import EngineStateError, RequestError, require_extra
 from sidecar.lang.choices import token_length_normalized
 from sidecar.lang.expressions import Select
 from sidecar.lang.template import Template
@@ -16,6 +16,9 @@ from sidecar.media.decoding import open_image
 
 _DEFAULT_MAX_TOKENS = 128
 _CHOICE_TOKENS = 1024
+_REFUSALS = ("refusal", "content_filter")  # as reasons why an answer ends
+_FAILURES = (None, "schema_enforcement_failed")
+_OUT_OF_TOKENS = ("length", "max_tokens", "model_context_window_exceeded")
 
 
 class _Hosted:
@@ -102,13 +105,16 @@ class OpenAI(_Hosted):
         )  # fmt: skip
         if not on_text:
             (choice,) = answer.choices
-            return Output(choice.message.content or "", {"finish_reason": choice.finish_reason})
-        text, ending = "", None
+            message = choice.message
+            return _output(message.content or "", choice.finish_reason, message.refusal)
+        text, refusal, ending = "", "", None
         with answer:
             for choice in (choice for chunk in answer for choice in chunk.choices):
-                on_text(text := text + (choice.delta.content or ""))
+                if choice.delta:  # Azure's content filter sends chunks without
+                    on_text(text := text + (choice.delta.content or ""))
+                    refusal += choice.delta.refusal or ""
                 ending = choice.finish_reason or ending
-        return Output(text, {"finish_reason": ending})
+        return _output(text, ending, refusal)
 
 
 class Anthropic(_Hosted):
@@ -155,7 +161,20 @@ class Anthropic(_Hosted):
         else:
             answer = self._client.messages.create(**call)
         text = "".join(each.text for each in answer.content if each.type == "text")
-        return Output(text, {"finish_reason": answer.stop_reason})
+        return _output(text, answer.stop_reason, None)
+
+
+def _output(text: str, ending: str | None, refusal: str | None) -> Output:
+    """What is no answer raises, or a program would take it for a verdict."""
+    if refusal or ending in _REFUSALS:
+        raise RequestError(f"the model refused ({ending}): {refusal or text!r:.500}")
+    if ending in _FAILURES:
+        raise EngineStateError(f"the model's answer broke off ({ending}) after {text!r:.200}")
+    if ending in _OUT_OF_TOKENS and not text:
+        raise RequestError(
+            "the model ran out of tokens before it answered, as when it reasons; raise max_tokens"
+        )
+    return Output(text, {"finish_reason": ending})
 
 
 def _conversation(transcript: Transcript) -> list[Message]:

@@ -43,6 +43,8 @@ class State:
         self._run, self._transcript, self._seed = run, transcript, seed
         self._variables: dict[str, Any] = {}
         self._meta_infos: dict[str, dict[str, Any]] = {}
+        self._assigned: dict[str, None] = {}  # the names that were set here, and not inherited
+        self._gathered: set[str] = set()  # the names whose values a join has set
         self._changed = threading.Condition()
         self._num_seeds = 0
         self._is_fork = False
@@ -52,7 +54,8 @@ class State:
         self._sampling: list[tuple[str | None, str]] = [(None, "")]
         self._error: BaseException | None = None
         self._is_error_seen = False
-        self.ret_value: Any = None
+        self._ret_value: Any = None
+        self._program_thread: threading.Thread | None = None  # of a streamed run
 
     def __iadd__(self, added: Expression | str) -> Self:
         for step in steps_of(added):
@@ -66,13 +69,19 @@ class State:
         return self._variables[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._submit(lambda: self._variables.__setitem__(name, value))
+        self._submit(partial(self._assign, name, value))
 
     def __contains__(self, name: str) -> bool:
         self.sync()
         return name in self._variables
 
     get_var, set_var = __getitem__, __setitem__
+
+    @property
+    def ret_value(self) -> Any:
+        """What the program returned. Like any read, it waits, and raises if the program failed."""
+        self.sync()
+        return self._ret_value
 
     def get_meta_info(self, name: str) -> dict[str, Any] | None:
         """That of the reply which made the variable."""
@@ -128,7 +137,7 @@ class State:
         states = [State(self._run, self._transcript.copy(), self._next_seed()) for _ in range(size)]
         for each in states:
             each._variables, each._meta_infos = dict(self._variables), dict(self._meta_infos)
-            each._is_fork = True
+            each._is_fork, each._gathered = True, {*self._gathered}
         self._run.forks += states
         return Forks(self, states)
 
@@ -166,17 +175,18 @@ class State:
         def run() -> None:
             twin._execute(body)
             with self._changed:
-                self.ret_value, self._error = twin.ret_value, twin._error
+                self._ret_value, self._error = twin._ret_value, twin._error
                 self._num_seeds, self._is_open = twin._num_seeds, False
                 self._changed.notify_all()
 
         twin, self._is_open = copy.copy(self), True
-        threading.Thread(target=run, name="sidecar-program", daemon=True).start()
+        self._program_thread = threading.Thread(target=run, name="sidecar-program", daemon=True)
+        self._program_thread.start()
 
     def _execute(self, body: Callable[["State"], Any]) -> None:
         """Run a program on this thread. A fork's error that it has not seen is its own."""
         try:
-            self.ret_value = body(self)
+            self._ret_value = body(self)
             for each in self._run.forks:
                 if not each._is_error_seen:
                     each.sync()
@@ -226,7 +236,8 @@ class State:
             self._changed.notify_all()
 
     def _is_settled(self) -> bool:
-        return not (self._pending or self._is_open)
+        is_awaited = self._is_open and threading.current_thread() is not self._program_thread
+        return not (self._pending or is_awaited)
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
         with self._changed:
@@ -253,7 +264,12 @@ class State:
             transcript.add(output.text if isinstance(step, Select) else output)
             self._sampling[0] = None, ""
             if step.name is not None:
-                self._variables[step.name], self._meta_infos[step.name] = output[:2]
+                self._assign(step.name, output.text)
+                self._meta_infos[step.name] = output.meta_info
+
+    def _assign(self, name: str, value: Any) -> None:
+        self._variables[name], self._assigned[name] = value, None
+        self._gathered.discard(name)
 
     def _params_of(self, step: Gen) -> dict[str, Any]:
         params = self._run.params | step.params
@@ -277,7 +293,7 @@ class State:
 class Forks(Sequence[State]):
     def __init__(self, parent: State, states: list[State]) -> None:
         self._parent, self._states = parent, states
-        self._start = len(parent._transcript.pieces)
+        self._num_joined = [len(parent._transcript.pieces)] * len(states)  # of each fork's pieces
 
     def __len__(self) -> int:
         return len(self._states)
@@ -303,7 +319,7 @@ class Forks(Sequence[State]):
         return self
 
     def join(self, mode: str = "gather_variable") -> None:
-        """Give the parent each new variable as a list, or append what each fork has added."""
+        """Give the parent the forks' variables as lists, or append what each has added since."""
         parent = self._parent
         if mode not in ("gather_variable", "concate_and_append"):
             raise RequestError(
@@ -312,12 +328,25 @@ class Forks(Sequence[State]):
         for each in (parent, *self._states):
             each.sync()
         with parent._changed:
-            known = {*parent._variables}
-            for each in self._states:
-                if mode == "concate_and_append":
-                    for piece in each._transcript.pieces[self._start :]:
-                        parent._transcript.add(piece)
-                else:
-                    for name in [name for name in each._variables if name not in known]:
-                        parent._variables.setdefault(name, []).append(each._variables[name])
+            if mode == "concate_and_append":
+                self._append()
+            else:
+                self._gather()
             parent._changed.notify_all()
+
+    def _append(self) -> None:
+        for index, each in enumerate(self._states):
+            for piece in each._transcript.pieces[self._num_joined[index] :]:
+                self._parent._transcript.add(piece)
+            self._num_joined[index] = len(each._transcript.pieces)
+
+    def _gather(self) -> None:
+        """It replaces what an earlier join has set. As in SGLang, the parent's own values stay."""
+        parent, lists = self._parent, dict[str, list[Any]]()
+        for each in self._states:
+            for name in each._assigned:
+                lists.setdefault(name, []).append(each._variables[name])
+        for name, values in lists.items():
+            if name in parent._gathered or name not in parent._variables:
+                parent._assign(name, values)
+                parent._gathered.add(name)

@@ -3,12 +3,12 @@
 import functools
 import threading
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from sidecar.errors import RequestError
+from sidecar.text.deep_stack import call_on_deep_stack
 from sidecar.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 256
@@ -22,8 +22,13 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 class Matcher:
     """One sample's place in its grammar."""
 
-    def __init__(self, state: Any, executor: Any, vocab_size: int) -> None:
-        self.state, self.executor, self.vocab_size = state, executor, vocab_size
+    def __init__(self, start: Any, executor: Any, vocab_size: int) -> None:
+        self._start, self.executor, self.vocab_size = start, executor, vocab_size
+
+    @functools.cached_property
+    def state(self) -> Any:
+        """A copy can take megabytes, so a sample that waits has none."""
+        return self._start.deep_copy()
 
     @property
     def problem(self) -> str:
@@ -45,7 +50,7 @@ class Grammars:
 
     def matcher(self, kind: str, text: str) -> Matcher:
         with self._lock:
-            return Matcher(self._compiled(kind, text).deep_copy(), self._executor, self._vocab_size)
+            return Matcher(self._compiled(kind, text), self._executor, self._vocab_size)
 
     @functools.cached_property
     def _executor(self) -> Any:
@@ -62,13 +67,7 @@ class Grammars:
         return from_tokenizer(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
 
     def _compile_on_a_deep_stack(self, kind: str, text: str) -> Any:
-        with ThreadPoolExecutor(1) as thread:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiled = thread.submit(self._compile, kind, text)
-            finally:
-                threading.stack_size(usual)
-            return compiled.result()
+        return call_on_deep_stack(lambda: self._compile(kind, text), _STACK_BYTES)
 
     def _compile(self, kind: Any, text: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,10 +24,12 @@ QWEN = ToolFormat("<tool_call>", "</tool_call>")
 LLAMA3 = ToolFormat("<|python_tag|>", may_be_bare=True)
 MISTRAL = ToolFormat("[TOOL_CALLS]", name_end="[ARGS]")
 FORMATS = {"qwen": QWEN, "qwen25": QWEN, "llama3": LLAMA3, "mistral": MISTRAL}
+REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]"}  # each opener, and its closer
 
 _SPACE, _SEPARATOR = re.compile(r"\s*"), re.compile(r"[\s;]*")
 _WORD = re.compile(r"[^\s\[{]*")
 _CALL_ID = "[CALL_ID]"
+_MARKER_START = re.compile(r"[<\[]")
 
 
 def format_of_template(source: str) -> ToolFormat | None:
@@ -62,36 +65,71 @@ class _Unfinished(Exception):
 
 class ToolCallParser:
     """A call comes out whole, once it is known to be one. All other text is content, apart from
-    the whitespace before a call and after the last.
+    the whitespace before a call and after the last. So is a call that the model only thinks about.
+
+    `begun` is what the prompt already has of the answer, which may have opened its reasoning.
     """
 
-    def __init__(self, form: ToolFormat, names: Collection[str], is_parallel: bool = True) -> None:
+    def __init__(
+        self, form: ToolFormat, names: Collection[str], is_parallel: bool = True, begun: str = ""
+    ) -> None:
         self._form, self._names, self._is_parallel = form, names, is_parallel
         self.num_calls = 0
         self._held = ""
         self._follows_content = False
+        still_open = (
+            end for start, end in REASONING.items() if begun.rfind(start) > begun.rfind(end)
+        )
+        self._reasoning_end = next(still_open, "")
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """The content and the calls that `text` settles."""
         self._held += text
         content, calls = "", []
         while self._held:
+            if self._reasoning_end:
+                if not (thought := self._take_reasoning(is_last)):
+                    break
+                content += thought
+                continue
             try:
-                calls += self._take_calls()
+                if not self._opens_reasoning():
+                    calls += self._take_calls()
             except (_NoCall, _Unfinished) as reason:
                 if isinstance(reason, _Unfinished) and not is_last:
                     break
                 content += self._take_content()
         return content, calls
 
+    def _opens_reasoning(self) -> bool:
+        at = _skip(_SPACE, self._held, 0)
+        for start, end in REASONING.items():
+            with suppress(_NoCall):
+                _after(start, self._held, at)
+                self._reasoning_end = end
+        return bool(self._reasoning_end)
+
+    def _take_reasoning(self, is_last: bool) -> str:
+        """Through its closer, or else up to what may be the start of that."""
+        held, closer = self._held, self._reasoning_end
+        if closer in held:
+            end = held.index(closer) + len(closer)
+            self._reasoning_end, self._follows_content = "", False
+        else:
+            end = held.rfind(closer[0])
+            if is_last or end < 0 or not closer.startswith(held[end:]):
+                end = len(held)
+        self._held = held[end:]
+        return held[:end]
+
     def _take_content(self) -> str:
-        """Up to where the next call could start."""
+        """Up to where the next call, or reasoning, could start."""
         held = self._held
         if held.isspace():
             self._held = ""
             return held if self._follows_content or not self.num_calls else ""
-        end = held.find(self._form.opener[0], _skip(_SPACE, held, 0) + 1)
-        content = (held if end < 0 else held[:end]).rstrip()
+        marker = _MARKER_START.search(held, _skip(_SPACE, held, 0) + 1)
+        content = held[: marker.start() if marker else None].rstrip()
         self._held, self._follows_content = held[len(content) :], True
         return content
 

@@ -21,23 +21,32 @@ PATHS = {
     "azure": "/openai/deployments/m/chat/completions?api-version=v",
     "anthropic": "/v1/messages",
 }
+SCRIPTS = {  # by the last message
+    "refuse": (["I will", " not"], "refusal"),
+    "filter": (["Fi"], "content_filter"),
+    "ponder": ([], "length"),
+    "break": (["Fi"], None),
+}
 
 
-def as_openai(pieces, is_streamed):
+def as_openai(pieces, is_streamed, ending):
+    key, ending = ("refusal", "stop") if ending == "refusal" else ("content", ending)
     if not is_streamed:
-        message = {"role": "assistant", "content": "".join(pieces)}
-        return {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
-    deltas = [{"delta": {"content": each}} for each in pieces] + [
-        {"delta": {}, "finish_reason": "stop"}
+        message = {"role": "assistant", "content": None, key: "".join(pieces)}
+        return {"choices": [{"index": 0, "message": message, "finish_reason": ending}]}
+    deltas = [{"delta": {key: each}} for each in pieces] + [
+        {"content_filter_results": {}},
+        {"delta": {}, "finish_reason": ending},
     ]
     return [{"choices": []}, *({"choices": [each]} for each in deltas)]
 
 
-def as_anthropic(pieces, is_streamed):
+def as_anthropic(pieces, is_streamed, ending):
+    ending = {"content_filter": "refusal", "length": "max_tokens"}.get(ending, ending)
     block, usage = {"type": "text", "text": ""}, {"input_tokens": 1, "output_tokens": 1}
     message = {"type": "message", "role": "assistant", "content": [], "usage": usage}
     if not is_streamed:
-        return message | {"content": [block | {"text": "".join(pieces)}], "stop_reason": "stop"}
+        return message | {"content": [block | {"text": "".join(pieces)}], "stop_reason": ending}
     return [
         {"type": "message_start", "message": message},
         {"type": "content_block_start", "index": 0, "content_block": block},
@@ -49,7 +58,7 @@ def as_anthropic(pieces, is_streamed):
             }
             for each in pieces
         ),
-        {"type": "message_delta", "delta": {"stop_reason": "stop"}, "usage": usage},
+        {"type": "message_delta", "delta": {"stop_reason": ending}, "usage": usage},
     ]
 
 
@@ -62,8 +71,9 @@ class Mock(BaseHTTPRequestHandler):
             if body.keys() & {"response_format", "output_config"}
             else ["Fi", "ne"]
         )
+        pieces, ending = SCRIPTS.get(str(body["messages"][-1]["content"]), (pieces, "stop"))
         answer = (as_anthropic if "/messages" in self.path else as_openai)(
-            pieces, body.get("stream")
+            pieces, body.get("stream"), ending
         )
         self.send_response(200)
         self.send_header(
@@ -146,3 +156,19 @@ def test_what_a_hosted_model_cannot_do_is_refused(hosted):
         with pytest.raises(sidecar.RequestError, match=cause):
             lang.function(lambda s, added=added: s.__iadd__(added)).run(backend=backend)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_is_no_answer_raises(hosted, stream):
+    @lang.function
+    def ask(s, question):
+        s += lang.user(question) + lang.assistant(lang.gen("answer"))
+
+    for question, cause in [
+        ("refuse", "refused.*I will not"),
+        ("filter", "refused"),
+        ("ponder", "raise max_tokens"),
+        ("break", "broke off"),
+    ]:
+        with pytest.raises(sidecar.SidecarError, match=cause):
+            ask.run(question, backend=hosted[1], stream=stream)["answer"]

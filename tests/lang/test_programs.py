@@ -7,7 +7,7 @@ import random
 import re
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -208,6 +208,43 @@ def test_forks_run_together_share_their_prefix_and_join(engine, chatty):
     assert trajectory.token_ids.count(EOS) == len(state.messages()) == 10
 
 
+def test_each_join_gives_the_current_values_and_appends_nothing_twice(engine):
+    def body(s):
+        s += "a"
+        s["own"] = "parent's"
+        forks = s.fork(2)
+        for patterns in ("bc", "de"):
+            forks += [lang.gen("v", regex=each) + lang.gen("own", 0) for each in patterns]
+            forks.join()
+            forks.join("concate_and_append")
+            assert s["v"] == [*patterns]
+        again = s.fork(3)
+        again.join()
+        assert s["v"] == ["d", "e"]
+        again += lang.gen("v", regex="f")
+        again.join()
+
+    state = run(engine, body)
+    assert (state["v"], state["own"], state.text()) == (["f"] * 3, "parent's", "abcde")
+
+
+def test_a_streamed_program_may_read_the_state_that_its_caller_got(engine):
+    given = Future()
+
+    def body(s):
+        s += "a" + lang.gen("a", 2)
+        return s.text(), "".join(s.text_iter()), given.result().text()
+
+    given.set_result(state := run(engine, body, stream=True))
+    assert state.ret_value == ("a" + state["a"],) * 3
+
+
+def test_a_program_is_never_cut_to_fit(start_on_cpu, chatty):
+    engine = start_on_cpu(chatty, context_length=32, allow_auto_truncate=True)
+    with pytest.raises(sidecar.RequestError, match="no room"):
+        run(engine, lambda s: s.__iadd__("a" * 40 + lang.gen()))
+
+
 def test_a_batch_shares_its_prefix_repeats_by_seed_and_waits_for_no_tool(engine):
     others_are_done = threading.Semaphore(0)
 
@@ -359,6 +396,7 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
     for read in (
         bad.trajectory,
         bad.text,
+        lambda: bad.ret_value,
         lambda: program.run(0, backend=engine, stream=True)["a"],
     ):
         with pytest.raises(ZeroDivisionError):
@@ -417,6 +455,7 @@ def test_an_engines_backends_share_a_copy_of_its_tokenizer_that_goes_with_it(eng
 def test_text_before_the_first_turn_brings_no_second_bos(engine):
     ids = run(engine, lambda s: s.__iadd__("Notes" + lang.user("a"))).trajectory().token_ids
     assert engine.get_tokenizer().decode(ids) == "<s>Notes[Be brief.]user: a"
+    assert run(engine, lambda s: s.__iadd__("<s>a")).trajectory().token_ids.count(BOS) == 1
 
 
 def test_a_fork_that_is_kept_keeps_no_thread(engine):

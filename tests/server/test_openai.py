@@ -186,6 +186,9 @@ def test_a_named_tool_is_called_though_the_template_has_no_tools(client):
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     jsonschema.validate(json.loads(call.function.arguments), Trip.model_json_schema())
+    other = {"type": "function", "function": {"name": "other"}}
+    with pytest.raises(openai.BadRequestError, match="cannot choose"):
+        chat(client, tools=[*tools, other], tool_choice="required")
     with pytest.raises(openai.BadRequestError, match="would leave their tool_calls out"):
         chat(client, [*ASK, choice.message])
     with pytest.raises(openai.BadRequestError, match="tools: the model's format"):

@@ -10,7 +10,6 @@ import transformers
 from llguidance import LLMatcher, LLTokenizer
 
 from sidecar.errors import ConfigError, RequestError
-from sidecar.notices import collecting_warnings
 from sidecar.server.openai.messages import Message
 from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Offsets, Spellings
@@ -68,9 +67,14 @@ def test_earlier_arguments_must_be_a_json_object(tokenizer, arguments):
 def test_variables_reach_the_template_and_never_replace_it(tokenizer):
     template = ChatTemplate(tokenizer, str(published_template("qwen3")), "llama3")
     assert template.tool_format() is LLAMA3
-    with collecting_warnings(warnings := []):
-        assert render(template, [ASK], enable_thinking=False, mood=1).endswith("</think>\n\n")
-    assert len(warnings) == 1 and "'mood'" in warnings[0]
+    assert render(template, [ASK], enable_thinking=False).endswith("</think>\n\n")
+    for name in ("enable_thinkng", "thinking"):
+        with pytest.raises(
+            RequestError, match=f"not read '{name}'; did you mean 'enable_thinking'"
+        ):
+            render(template, [ASK], **{name: False})
+    never_thinks = ChatTemplate(tokenizer, str(published_template("qwen2_5")), None)
+    assert render(never_thinks, [ASK], enable_thinking=False) == render(never_thinks, [ASK])
     for name in ("chat_template", "tokenize", "messages", "tools"):
         with pytest.raises(RequestError, match=f"chat_template_kwargs: '{name}'"):
             render(template, [ASK], **{name: "{{ 1 }}"})

@@ -140,6 +140,18 @@ def test_a_call_comes_back_and_goes_in_again(client, server):
     )
 
 
+def test_a_call_within_reasoning_that_the_prompt_has_opened_is_content(client):
+    def answer(messages, **arguments):
+        grammar = saying("", f"{CALLS}</think>")
+        return outline(
+            chat(client, messages, tools=TOOLS, extra_body=grammar | arguments).choices[0]
+        )
+
+    begun = {"role": "assistant", "content": "<think>Hm"}
+    assert answer([*ASK, begun], continue_final_message=True)[1:] == ([], "stop")
+    assert answer([begun | {"role": "user"}])[2] == "tool_calls"
+
+
 @pytest.mark.parametrize(
     "arguments, content, reason",
     [

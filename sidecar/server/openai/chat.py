@@ -14,7 +14,7 @@ from sidecar.server.bodies import like
 from sidecar.server.openai.choices import Choices, Kind, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, SamplingBody
 from sidecar.server.openai.images import check_placeholders, image_urls
-from sidecar.server.openai.messages import Message, new_call_id
+from sidecar.server.openai.messages import Message, TextPart, new_call_id
 from sidecar.server.openai.refusals import naming_fields, refusal
 from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Spellings
@@ -26,7 +26,7 @@ from sidecar.server.openai.tools import (
     schema_of_calls,
 )
 from sidecar.server.service import Service
-from sidecar.text.tool_calls import LLAMA3, ToolCallParser, ToolFormat
+from sidecar.text.tool_calls import LLAMA3, REASONING, ToolCallParser, ToolFormat
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 _RENAMED = {"input_ids": "messages", "prompt": "messages", "top_logprobs_num": "top_logprobs"}
@@ -67,17 +67,17 @@ async def chat(
     params, renamed = body.sampling_params(_max_tokens(body), tools=schema)
     images = image_urls(body.messages, service.files.vision)
 
-    def prepare() -> tuple[Any, ToolFormat | None]:
+    def prepare() -> tuple[Any, ToolFormat | None, str]:
         form = _FORCED if schema else _format_to_parse(template, body, functions, params)
-        text = _render(template, body, body.tools if functions else None)
-        return _tokenize(service, text, len(images)), form
+        text = _render(template, body, len(functions))
+        return _tokenize(service, text, len(images)), form, "" if schema else _begun(body, text)
 
     def new_shape(_: int) -> Shape:
-        parser = form and ToolCallParser(form, functions, body.parallel_tool_calls)
+        parser = form and ToolCallParser(form, functions, body.parallel_tool_calls, begun)
         return _Answer(body, spellings, parser).add
 
     with naming_fields(body, renamed | _RENAMED):
-        ids, form = await asyncio.to_thread(prepare)
+        ids, form, begun = await asyncio.to_thread(prepare)
         has_logprobs = body.logprobs or body.top_logprobs > 0
         given = GenerateArguments(
             None, params, ids, has_logprobs, None, body.top_logprobs, image_data=images or None,
@@ -98,6 +98,13 @@ def _tokenize(service: Service, text: str, num_images: int) -> array:
     if files.vision and num_images:
         check_placeholders(ids, num_images, files.vision)
     return ids
+
+
+def _begun(body: ChatBody, prompt: str) -> str:
+    """What the prompt has of the answer. Some templates open the reasoning themselves."""
+    if body.continue_final_message:
+        return "".join(each.text for each in body.messages[-1].parts if isinstance(each, TextPart))
+    return next((each for each in REASONING if prompt.rstrip().endswith(each)), "")
 
 
 def _max_tokens(body: ChatBody) -> int | None:
@@ -121,23 +128,28 @@ def _format_to_parse(
         )
     if body.response_schema is not None:
         raise refusal("response_format", "it leaves no way to call tools; set tool_choice 'none'")
-    if special := form.markers & template.special_tokens:
+    if special := {*form.markers, *REASONING, *REASONING.values()} & template.special_tokens:
         if body.skip_special_tokens:
-            raise refusal("skip_special_tokens", f"tool calls are marked with {min(special)}")
+            raise refusal("skip_special_tokens", f"tool calls are found by {min(special)}")
         params["skip_special_tokens"] = False
     return form
 
 
-def _render(template: ChatTemplate, body: ChatBody, tools: list[Any] | None) -> str:
+def _render(template: ChatTemplate, body: ChatBody, num_functions: int) -> str:
     def render(tools: list[Any] | None) -> str:
         variables = body.chat_template_kwargs
         return template.render(body.messages, tools, body.continue_final_message, variables)
 
+    tools = body.tools if num_functions else None
     template.check_history(body.messages, tools)
     text = render(tools)
     if tools and text == render(None):
-        if body.tool_choice == "auto":
-            raise refusal("tools", "the chat template does not show them to the model")
+        if body.tool_choice == "auto" or num_functions > 1:
+            raise refusal(
+                "tools",
+                "the chat template does not show them to the model, so it cannot choose; name one "
+                "function in tool_choice",
+            )
         warn("the chat template does not show tools to the model; they only constrain its output")
     return text
 

@@ -1,14 +1,13 @@
 """The server's chat template. It comes from the model or from a file, never from a request."""
 
 import inspect
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import Environment, TemplateSyntaxError
 
-from sidecar.errors import ConfigError
-from sidecar.notices import warn
+from sidecar.errors import ConfigError, suggest
 from sidecar.server.openai.messages import Message, for_template
 from sidecar.server.openai.refusals import refusal
 from sidecar.text.tokenizer import Tokenizer
@@ -28,6 +27,7 @@ class ChatTemplate:
         of_processor: str | None = None,
     ) -> None:
         self._optional_tokenizer, self._parser = tokenizer, parser
+        self._names_in = lru_cache(_names_in)
         self._given = of_processor if path is None else self._read(path)
 
     def tool_format(self) -> ToolFormat | None:
@@ -94,11 +94,14 @@ class ChatTemplate:
     def _check_variables(self, source: str, variables: dict[str, Any]) -> None:
         """transformers takes them as keywords, beside its own, of which one is the template."""
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else ()
-        for name in variables:
+        for name, value in variables.items():
             if name in ("messages", *own) and name != "documents":
                 raise refusal("chat_template_kwargs", f"{name!r} is not a variable to set")
-            if name not in source:
-                warn(f"chat_template_kwargs has {name!r:.80}, which the template does not read")
+            # Many clients send this to every model, and one that never thinks obeys it.
+            is_idle = (name, value) == ("enable_thinking", False) and "think" not in source.lower()
+            if name not in (names := self._names_in(source)) and not is_idle:
+                problem = f"the chat template does not read {name!r:.80}{suggest(name, names)}"
+                raise refusal("chat_template_kwargs", problem)
 
     def _read(self, path: str) -> str:
         if self._optional_tokenizer is None:
@@ -122,3 +125,7 @@ class ChatTemplate:
             raise
         except Exception:
             pass
+
+
+def _names_in(source: str) -> set[str]:
+    return {text for _, kind, text in Environment().lex(source) if kind == "name"}
