@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -59,8 +60,11 @@ class Call:
             next(replies)
             return self._in_order(self._with_progress_bar(replies) if shows_bar else replies)
 
-    async def async_stream(self) -> AsyncGenerator[Reply, None]:
-        replies = self._async_replies()
+    async def async_stream(
+        self, is_hurried: Callable[[], bool] = lambda: False
+    ) -> AsyncGenerator[Reply, None]:
+        """Once `is_hurried`, each sample has only its last reply, which lacks nothing."""
+        replies = self._async_replies(is_hurried)
         await anext(replies)
         return replies
 
@@ -84,7 +88,7 @@ class Call:
                     continue
                 yield self._shape(report)
 
-    async def _async_replies(self) -> AsyncGenerator[Any, None]:
+    async def _async_replies(self, is_hurried: Callable[[], bool]) -> AsyncGenerator[Any, None]:
         reports: asyncio.Queue[_Report] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -95,8 +99,15 @@ class Call:
         with self._cancelling(forward) as sink:
             await asyncio.wrap_future(self._link.submit(self._submissions, sink))
             yield None
+            skipped: dict[str, list[Progress]] = defaultdict(list)
             while self._unfinished:
-                yield self._shape(await reports.get())
+                report = await reports.get()
+                if is_hurried() and isinstance(report, Progress):
+                    skipped[report.rid].append(report)
+                    if not report.finish_reason:
+                        continue
+                    report = Progress.joined(skipped.pop(report.rid))
+                yield self._shape(report)
 
     def _in_order(self, replies: Iterable[Reply]) -> Any:
         if not self._is_batch:

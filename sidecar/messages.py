@@ -84,6 +84,16 @@ class Progress(msgspec.Struct, array_like=True):
     routes: bytes | None = None  # int32 [token, layer, choice], in the last report
     draft_counts: DraftCounts | None = None
 
+    @staticmethod
+    def joined(parts: "list[Progress]") -> "Progress":
+        """One report in place of a request's consecutive ones."""
+        names = (
+            "tokens", "logprobs", "alternatives", "top_p_sets", "prompt_logprobs",
+            "prompt_alternatives",
+        )  # fmt: skip
+        lists = {name: [each for part in parts for each in getattr(part, name)] for name in names}
+        return msgspec.structs.replace(parts[-1], **lists)
+
 
 # Takes a call's reports, or the error that ends the call. It runs on the core's thread.
 Sink = Callable[[Progress | Exception], None]

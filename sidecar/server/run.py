@@ -1,6 +1,5 @@
 """A server's life: bind, start the worker, serve, and drain."""
 
-import asyncio
 import gc
 import ipaddress
 import logging
@@ -9,18 +8,16 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
-import uvicorn
 
 from sidecar.children import exit_with
 from sidecar.config import EngineConfig
-from sidecar.errors import ConfigError, SidecarError
-from sidecar.server.app import make_app
+from sidecar.errors import ConfigError
+from sidecar.server.draining import DrainingServer
 from sidecar.server.options import ServerOptions
 from sidecar.server.service import Service
 from sidecar.workers.link import WorkerLink
@@ -28,8 +25,6 @@ from sidecar.workers.link import WorkerLink
 _ALLOCATIONS_PER_COLLECTION = 100_000  # or collections take much of the time of a burst
 _BACKLOG = 8192
 _KEEP_ALIVE_S = 620  # longer than clients and proxies keep a connection, so they close it first
-_LAST_REPLIES_S = 5
-_DRAIN_POLL_S = 0.2
 
 
 def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str], None]) -> None:
@@ -47,7 +42,10 @@ def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str]
     ):
         host, port = listener.getsockname()[:2]
         options = msgspec.structs.replace(options, port=port)
-        server = _Server(Service(config, options, worker, Path(scratch)))
+        server = DrainingServer(
+            Service(config, options, worker, Path(scratch)), log_level=config.log_level,
+            backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S, proxy_headers=False,
+        )  # fmt: skip
         try:
             listener.listen(_BACKLOG)
         except OSError as problem:
@@ -56,34 +54,6 @@ def serve(config: EngineConfig, options: ServerOptions, on_ready: Callable[[str]
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 1, 1)
         on_ready(_url(host, port))
         server.run([listener])
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        config = uvicorn.Config(
-            make_app(service), log_config=None, log_level=service.config.log_level, ws="none",
-            backlog=_BACKLOG, timeout_keep_alive=_KEEP_ALIVE_S, proxy_headers=False,
-            timeout_graceful_shutdown=int(service.options.drain_timeout) + _LAST_REPLIES_S,
-        )  # fmt: skip
-        super().__init__(config)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        ending = asyncio.create_task(self._end_what_cannot_finish())
-        await super().shutdown(sockets)
-        ending.cancel()
-
-    async def _end_what_cannot_finish(self) -> None:
-        """Aborted samples still reply with what they have. Nobody can end a pause any more."""
-        service = self._service
-        deadline = time.monotonic() + service.options.drain_timeout
-        with suppress(SidecarError):
-            while True:
-                state = await service.worker.invoke("state")
-                if state["is_paused"] or state["is_update_open"] or time.monotonic() >= deadline:
-                    service.has_stopped = True
-                    await service.worker.invoke("abort", None, True)
-                await asyncio.sleep(_DRAIN_POLL_S)
 
 
 def bind(options: ServerOptions) -> socket.socket:

@@ -52,7 +52,7 @@ class Service:
         call = await self._admit(
             lambda: self.front.generate(given, is_incremental), _is_light(given)
         )
-        return await call.async_stream()
+        return await call.async_stream(lambda: self.has_stopped)
 
     async def score(self, plan: Callable[[Scoring], Job], verbatim: bool = False) -> Any:
         call = await self._admit(lambda: self.front.score(plan(self.front.scoring), verbatim))

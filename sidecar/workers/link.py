@@ -94,6 +94,9 @@ class WorkerLink:
             self._channel.send(Cancel(message.id))
             raise
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         if self._has_other_ranks and self._started.done():  # or they would report it as lost
             with suppress(Unavailable, TimeoutError):

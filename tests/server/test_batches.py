@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import json
+import shutil
 
 import msgspec
 import pytest
@@ -12,7 +13,8 @@ from sidecar.errors import RequestError, Unavailable
 from sidecar.notices import warn
 from sidecar.server.openai import batches
 from sidecar.server.openai.batches import BatchBody, Batches, Endpoint
-from sidecar.server.openai.files import FileStore
+from sidecar.server.openai.files import FileStore, storage_folder
+from sidecar.server.options import ServerOptions
 
 URL = "/v1/completions"
 
@@ -180,5 +182,46 @@ def test_the_limits_of_files_count_outputs_too(run, tmp_path):
         run(bench.batches.create(BatchBody(batch.input_file_id, URL)))
     for file in [*bench.files.published.values()]:
         bench.files.remove(file)
-    assert not [*(tmp_path / "files").iterdir()]
+    assert not [*(tmp_path / "files").glob("file-*")]
     assert run(ended(run(bench.start(line("a"))))).status == "completed"
+
+
+def test_a_later_server_has_the_files_and_batches_and_counts_them(run, bench):
+    batch = run(ended(run(bench.start(line("a"), b"{"))))
+    bench.files.remove(bench.files.get(batch.input_file_id))
+    later = Bench(bench.files.folder, max_files=2)
+    assert (later.batches.kept, later.files.published) == ({batch.id: batch}, bench.files.published)
+    assert later.read(batch.output_file_id)[0]["response"]["body"] == {"text": "hi"}
+    with pytest.raises(HTTPException, match="413"):
+        later.files.begin("third", "batch")
+    later.files.remove(later.files.get(batch.output_file_id))
+    with pytest.raises(HTTPException, match="404"):
+        bench.read(batch.output_file_id)
+
+
+def test_a_killed_servers_results_are_recovered_and_a_live_ones_left_alone(run, bench, tmp_path):
+    batch = run(bench.start(line("a"), line("b"), b"{", line("c", "hang")))
+    run(until(lambda: bench.num_hanging and batch.request_counts.failed))
+    assert not Bench(bench.files.folder).batches.kept
+    left = shutil.copytree(bench.files.folder, tmp_path / "as a kill leaves it")
+    with next(left.glob("*-output")).open("ab") as stream:
+        stream.write(b'{"half": ')
+    for later in (Bench(left), Bench(left)):
+        found = later.batches.get(batch.id)
+        assert (found.status, found.request_counts) == ("failed", batches.Counts(4, 2, 1))
+        assert [each["custom_id"] for each in later.read(found.output_file_id)] == ["a", "b"]
+        assert len(later.read(found.error_file_id)) == 1
+
+
+def test_a_record_of_another_version_is_left_as_it_is(run, bench):
+    batch = run(ended(run(bench.start(line("a")))))
+    path = bench.files.folder / f"{batch.id}.json"
+    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.warns(UserWarning, match="version 2"):
+        assert not Bench(bench.files.folder).batches.kept
+    assert path.read_text() == newer
+
+
+def test_by_default_servers_share_files_only_if_they_share_a_key():
+    folders = [storage_folder(ServerOptions(api_key=key)) for key in (None, "s3cret", "b", "b")]
+    assert len({*folders}) == 3 and "s3cret" not in str(folders[1])

@@ -54,8 +54,12 @@ def records(client, file_id):
 
 
 @pytest.fixture(scope="module")
-def client():
-    with sidecar.Runtime(SMOLLM2, **SMALL) as server, connect(server) as client:
+def client(tmp_path_factory):
+    files = tmp_path_factory.mktemp("files")
+    with (
+        sidecar.Runtime(SMOLLM2, **SMALL, file_storage_path=files) as server,
+        connect(server) as client,
+    ):
         yield client
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
-import uvicorn
 
 import sidecar
 from sidecar.config import EngineConfig
-from sidecar.server.app import make_app
+from sidecar.server.draining import DrainingServer
 from sidecar.server.options import parse_arguments
 from sidecar.server.run import bind
 from sidecar.server.service import Service
@@ -56,23 +55,33 @@ class WorkerThread(threading.Thread):
 
 class ThreadedServer(sidecar.Client):
     def __init__(self, model_path, **arguments):
-        config, options = parse_arguments({"model_path": model_path, "port": 0} | arguments)
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            defaults = {
+                "model_path": model_path,
+                "port": 0,
+                "file_storage_path": f"{scratch}/files",
+            }
+            config, options = parse_arguments(defaults | arguments)
             with mock.patch("sidecar.workers.link.start_module", WorkerThread):
                 link = stack.enter_context(closing(WorkerLink(config, scratch)))
             self.service = Service(config, options, link, Path(scratch))
             self._backend = link._process.worker.backend
             listener = stack.enter_context(bind(options))
             listener.listen(1024)
-            self.app = make_app(self.service)
-            server = uvicorn.Server(uvicorn.Config(self.app, log_config=None, ws="none"))
-            threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True).start()
-            stack.callback(setattr, server, "should_exit", True)
+            self._server = server = DrainingServer(self.service)
+            self.app = server.app
+            self.thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
+            self.thread.start()
+            stack.callback(self.terminate)
             super().__init__(
                 f"http://127.0.0.1:{listener.getsockname()[1]}", api_key=options.api_key
             )
             self._end = stack.pop_all().close
+
+    def terminate(self):
+        """What SIGTERM does. `thread` ends when the server has drained."""
+        self._server.should_exit = True
 
     def shutdown(self):
         super().shutdown()

@@ -12,7 +12,7 @@ from sidecar.server.openai.batches import Batches, Endpoint
 from sidecar.server.openai.chat import ChatBody, chat
 from sidecar.server.openai.completions import CompletionBody, complete
 from sidecar.server.openai.embeddings import EmbeddingBody, embed
-from sidecar.server.openai.files import FileStore
+from sidecar.server.openai.files import FileStore, storage_folder
 from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Spellings
 from sidecar.server.service import Service
@@ -47,7 +47,7 @@ class Api:
             "/v1/chat/completions": endpoint(ChatBody, chat, spellings, template),
             "/v1/embeddings": endpoint(EmbeddingBody, embed),
         }
-        self.files = FileStore(service.scratch / "openai-files")
+        self.files = FileStore(storage_folder(options))
         self.batches = Batches(
             self.files, self.endpoints, lambda: service.has_stopped or bool(service.worker.death)
         )

@@ -3,9 +3,10 @@
 import asyncio
 import codecs
 import contextvars
+import fcntl
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple
 
@@ -13,10 +14,11 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from sidecar.errors import RequestError, Unavailable
-from sidecar.notices import collecting_warnings
+from sidecar.notices import collecting_warnings, warn
 from sidecar.server.bodies import parse_body, parse_json, parsed
 from sidecar.server.openai.files import File, FileStore
 from sidecar.server.openai.listing import find, new_id
+from sidecar.server.openai.records import Records, writing
 from sidecar.server.openai.refusals import refusal
 from sidecar.server.responses import error_reply
 
@@ -24,6 +26,8 @@ MAX_LINES = 100_000
 MAX_RUNNING_BATCHES = 64
 MAX_KEPT_BATCHES = 10_000
 MAX_RUNNING_LINES = 512  # of all batches together
+_PREFIX = "batch_"
+_STOPPED = "the server stopped; the lines that have no result were not answered"
 _WINDOW_S = 24 * 3600
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.05, 2
 
@@ -73,6 +77,14 @@ class Batch(BatchBody, kw_only=True):
         self.status = status
         setattr(self, f"{status}_at", int(time.time()))
 
+    def fail(self, cause: Exception) -> None:
+        self.errors = {"object": "list", "data": [_error(error_reply(cause)[1], None)]}
+        self.become("failed")
+
+    def result_file(self, kind: str) -> tuple[str, str, str]:
+        """Its name, purpose and id, which a later server can tell too."""
+        return f"{self.id}_{kind}.jsonl", "batch_output", f"file-{self.id[len(_PREFIX) :]}-{kind}"
+
 
 class _Line(msgspec.Struct):
     custom_id: str
@@ -87,16 +99,34 @@ class _Run(NamedTuple):
     outputs: File
     errors: File
     custom_ids: set[str]
+    held: ExitStack  # the source, and the lock
 
 
 class Batches:
+    """Runs batches and keeps their records. None goes on after a restart: weights may differ."""
+
     def __init__(
         self, files: FileStore, endpoints: Mapping[str, Endpoint], is_down: Callable[[], bool]
     ) -> None:
-        self.kept: dict[str, Batch] = {}
         self._files, self._endpoints, self._is_down = files, endpoints, is_down
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._seats = asyncio.Semaphore(MAX_RUNNING_LINES)
+        self._records = Records(files.folder, _PREFIX, Batch)
+        self.kept: dict[str, Batch] = self._records.load()
+        for name in [name for name, each in self.kept.items() if each.status == "in_progress"]:
+            # If it is locked, or has just ended, it is another server's.
+            with suppress(Unavailable), self._lock(batch := self.kept.pop(name)):
+                if self._records.load(name) == {name: batch}:
+                    self._recover(batch)
+                    self.kept[name] = batch
+
+    @property
+    def are_running(self) -> bool:
+        return bool(self._tasks)
+
+    def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
 
     async def create(self, body: BatchBody) -> Batch:
         files = self._files
@@ -107,22 +137,24 @@ class Batches:
             raise HTTPException(429, f"{MAX_RUNNING_BATCHES} batches are running; try again later")
         now = int(time.time())
         batch = Batch(
-            **msgspec.structs.asdict(body), id=new_id("batch_"), request_counts=Counts(total),
+            **msgspec.structs.asdict(body), id=new_id(_PREFIX), request_counts=Counts(total),
             created_at=now, in_progress_at=now, expires_at=now + _WINDOW_S,
         )  # fmt: skip
-        with ExitStack() as undo:
-            source = undo.enter_context(files.open(body.input_file_id))
-            outputs = files.begin(f"{batch.id}_output.jsonl", "batch_output")
-            undo.callback(files.remove, outputs)
-            errors = files.begin(f"{batch.id}_error.jsonl", "batch_output")
+        with ExitStack() as held, ExitStack() as undo:
+            source = held.enter_context(files.open(body.input_file_id))
+            undo.callback(files.remove, outputs := files.begin(*batch.result_file("output")))
+            undo.callback(files.remove, errors := files.begin(*batch.result_file("error")))
+            held.enter_context(self._lock(batch))
+            self._records.save(batch)
             undo.pop_all()
-        run = _Run(batch, source, outputs, errors, set())
+            run = _Run(batch, source, outputs, errors, set(), held.pop_all())
         # The request's context would collect warnings for a caller that has left.
         task = asyncio.create_task(self._run(run), context=contextvars.Context())
         task.add_done_callback(lambda _: self._finish(run))
         self._tasks[batch.id], self.kept[batch.id] = task, batch
         if len(self.kept) > MAX_KEPT_BATCHES:
-            del self.kept[next(each for each in self.kept if each not in self._tasks)]
+            oldest = next(each for each in self.kept if each not in self._tasks)
+            self._records.delete(self.kept.pop(oldest).id)
         return batch
 
     def get(self, batch_id: str) -> Batch:
@@ -149,25 +181,50 @@ class Batches:
     def _finish(self, run: _Run) -> None:
         """However a batch ends, it keeps the lines that it has answered."""
         batch, task = run.batch, self._tasks.pop(run.batch.id)
-        run.source.close()
-        batch.output_file_id, batch.error_file_id = map(self._keep, (run.outputs, run.errors))
-        if task.cancelled():
+        if task.cancelled() and batch.cancelling_at:
             batch.become("cancelled")
+        elif task.cancelled():
+            batch.fail(Unavailable(_STOPPED))
         elif (problem := task.exception()) is None:
             batch.become("completed")
         elif isinstance(problem, TimeoutError):
             batch.become("expired")
         else:
             cause: Any = problem.exceptions[0] if isinstance(problem, ExceptionGroup) else problem
-            batch.errors = {"object": "list", "data": [_error(error_reply(cause)[1], None)]}
-            batch.become("failed")
+            batch.fail(cause)
+        with run.held:
+            self._store(batch, run.outputs, run.errors)
 
-    def _keep(self, file: File) -> str | None:
-        if not file.bytes:
-            self._files.remove(file)
-            return None
-        self._files.publish(file)
-        return file.id
+    def _recover(self, batch: Batch) -> None:
+        """Its server was killed."""
+        counts = batch.request_counts
+        outputs, counts.completed = self._files.recover(*batch.result_file("output"))
+        errors, counts.failed = self._files.recover(*batch.result_file("error"))
+        batch.fail(Unavailable(_STOPPED))
+        self._store(batch, outputs, errors)
+
+    def _store(self, batch: Batch, outputs: File, errors: File) -> None:
+        """If the disk is full, the batch's old record stays, and a later server recovers it."""
+        batch.output_file_id, batch.error_file_id = (
+            each.id if each.bytes else None for each in (outputs, errors)
+        )
+        try:
+            with ExitStack() as steps:  # each runs whatever the others raise
+                for file in (outputs, errors):
+                    steps.callback(self._files.publish if file.bytes else self._files.remove, file)
+            self._records.save(batch)
+        except Unavailable as problem:
+            warn(f"the end of {batch.id} is not stored: {problem}")
+
+    @contextmanager
+    def _lock(self, batch: Batch) -> Iterator[None]:
+        """Held while a batch runs. The system lets go of it if the server is killed."""
+        path = self._files.folder / f"{batch.id}.lock"
+        with ExitStack() as held:
+            with writing(path.parent):
+                fcntl.flock(held.enter_context(path.open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.callback(path.unlink, missing_ok=True)
+            yield
 
     async def _answer_line(self, run: _Run, number: int, data: bytes) -> None:
         record: dict[str, Any] = {"id": new_id("batch_req_"), "custom_id": None, "error": None}

@@ -11,7 +11,7 @@ _Item = TypeVar("_Item")
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}{time.monotonic_ns():016x}{secrets.token_hex(4)}"
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"
 
 
 def find(items: Mapping[str, _Item], noun: str, wanted: str) -> _Item:

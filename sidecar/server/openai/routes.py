@@ -67,10 +67,10 @@ async def create_file(api: TheApi, request: Request) -> Response:
                 api.files.append(file, chunk)
             if not file.bytes:
                 raise refusal("file", "it is empty")
+            api.files.publish(file)
         except BaseException:
             api.files.remove(file)
             raise
-        api.files.publish(file)
     return json_response(file)
 
 

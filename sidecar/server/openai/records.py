@@ -1,0 +1,62 @@
+"""The descriptions of files and batches on disk, so that a restarted server knows them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sidecar.errors import Unavailable
+from sidecar.notices import warn
+
+VERSION = 1
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    record: Any
+
+
+class Records:
+    """A file `ID.json` for each struct of one kind. Several servers may share the folder."""
+
+    def __init__(self, folder: Path, prefix: str, kind: type) -> None:
+        self._folder, self._prefix, self._kind = folder, prefix, kind
+
+    def load(self, only: str | None = None) -> dict[str, Any]:
+        """By id, oldest first. What cannot be read is left as it is."""
+        found = {}
+        for path in sorted(self._folder.glob(f"{only or self._prefix}*.json")):
+            try:
+                stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+                if stored.version != VERSION:
+                    raise ValueError(f"its format has version {stored.version}, not {VERSION}")
+                record: Any = msgspec.convert(stored.record, self._kind)
+                if record.id != path.stem:
+                    raise ValueError(f"it describes {record.id!r:.80}")
+                found[record.id] = record
+            except (OSError, ValueError) as problem:
+                warn(f"{path} is not served: {problem}")
+        return found
+
+    def save(self, record: Any) -> None:
+        """Whole or not at all."""
+        draft = self._folder / f"{record.id}.{os.getpid()}.tmp"
+        with writing(self._folder):
+            draft.write_bytes(msgspec.json.encode(_Stored(VERSION, record)))
+            draft.replace(self._folder / f"{record.id}.json")
+
+    def delete(self, record_id: str) -> None:
+        (self._folder / f"{record_id}.json").unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """The folder is made only now, as most servers never get a file."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        yield
+    except OSError as problem:
+        raise Unavailable(f"the server cannot write in its file_storage_path: {problem}") from None
