@@ -1,7 +1,7 @@
 """GRPO in plain PyTorch: a small chat model learns to answer a sum and then stop.
 
-Each step generates with the engine, releases the engine's memory, trains, resumes, and sends the
-new weights. It runs on a GPU if there is one, and else on the CPU.
+Each step generates with the engine, and trains within `handover`, which lends the engine's memory
+and then takes the new weights. It runs on a GPU if there is one, and else on the CPU.
 """
 
 import argparse
@@ -68,22 +68,20 @@ def main() -> None:
             prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
             rollouts = engine.generate(None, SAMPLING, prompts, return_logprob=True)
 
-            engine.release_memory_occupation()
             total_reward = gap = 0.0
-            for index, (a, b) in enumerate(sums):
-                group = rollouts[index * SAMPLING["n"] :][: SAMPLING["n"]]
-                rewards = torch.tensor([reward(rollout, a + b) for rollout in group])
-                total_reward += rewards.sum().item()
-                gap = max(gap, accumulate_gradients(policy, group, rewards))
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            engine.resume_memory_occupation()
-            engine.update_weights_from_tensor(policy.named_parameters())
+            with engine.handover(policy):
+                for index, (a, b) in enumerate(sums):
+                    group = rollouts[index * SAMPLING["n"] :][: SAMPLING["n"]]
+                    rewards = torch.tensor([reward(rollout, a + b) for rollout in group])
+                    total_reward += rewards.sum().item()
+                    gap = max(gap, accumulate_gradients(policy, group, rewards))
+                torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
 
             print(
                 f"step {step:2}  reward {total_reward / len(rollouts):.2f}  "
-                f"logprob gap {gap:.0e}  {time.perf_counter() - started:4.1f} s  "
+                f"logprob gap {gap:.2g}  {time.perf_counter() - started:4.1f} s  "
                 f"{chats[0][0]['content']} {rollouts[0]['text']!r}",
                 flush=True,
             )

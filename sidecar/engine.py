@@ -102,6 +102,7 @@ class Engine:
         video_data: Any = None,
         return_routed_experts: bool | Sequence[bool] = False,
         routed_experts_start_len: int | Sequence[int] | None = None,
+        verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
         """Sample from one prompt or a batch, given as text or as `input_ids`.
@@ -132,6 +133,7 @@ class Engine:
         video_data: Any = None,
         return_routed_experts: bool | Sequence[bool] = False,
         routed_experts_start_len: int | Sequence[int] | None = None,
+        verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
         """`generate` for asyncio. With `stream`, await it and then iterate with `async for`."""
@@ -164,12 +166,14 @@ class Engine:
         """End the samples of `rid`, or all, and return how many. Each replies with what it has."""
         return self._backend.abort(rid, abort_all)
 
-    def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
+    def encode(self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False) -> Any:
         """`{embedding, meta_info}`, or a list of them. A classifier's embedding is its logits."""
-        return self._scoring(Scoring.encode, prompt=prompt, input_ids=input_ids).gather()
+        return self._scoring(Scoring.encode, verbatim, prompt=prompt, input_ids=input_ids).gather()
 
-    async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        call = self._scoring(Scoring.encode, prompt=prompt, input_ids=input_ids)
+    async def async_encode(
+        self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False
+    ) -> Any:
+        call = self._scoring(Scoring.encode, verbatim, prompt=prompt, input_ids=input_ids)
         return await call.async_gather()
 
     def reward(
@@ -179,9 +183,11 @@ class Engine:
         conversations: Any = None,
         input_ids: Any = None,
         label: int | str | None = None,
+        verbatim: bool = False,
     ) -> Any:
         """A classifier's logit for each sequence. With several labels, `label` picks one."""
-        return self._scoring(Scoring.reward, texts, conversations, input_ids, label).gather()
+        arguments = (texts, conversations, input_ids, label)
+        return self._scoring(Scoring.reward, verbatim, *arguments).gather()
 
     def score(
         self,
@@ -190,10 +196,12 @@ class Engine:
         label_token_ids: Sequence[int] | None = None,
         apply_softmax: bool = False,
         item_first: bool = False,
+        *,
+        verbatim: bool = False,
     ) -> ScoreResult:
         """For each item, the probability of each label as the token after query and item."""
         arguments = (query, items, label_token_ids, apply_softmax, item_first)
-        return self._scoring(Scoring.score, *arguments).gather()
+        return self._scoring(Scoring.score, verbatim, *arguments).gather()
 
     def logprobs(
         self,
@@ -204,13 +212,14 @@ class Engine:
         lora_path: str | Sequence[str | None] | None = None,
         image_data: Any = None,
         video_data: Any = None,
+        verbatim: bool = False,
     ) -> Any:
         """The logprob of each token of `input_ids[start:]`, for one sequence or a batch.
 
         Given a rollout's prompt and output, and the prompt's length, they align with `output_ids`.
         """
         arguments = (input_ids, start, temperature, lora_path, image_data, video_data)
-        return self._scoring(Scoring.logprobs, *arguments).gather()
+        return self._scoring(Scoring.logprobs, verbatim, *arguments).gather()
 
     def update_weights_from_tensor(
         self,
@@ -416,9 +425,11 @@ class Engine:
         with self._backend.attending():
             return self._front.generate(GenerateArguments(**generate_fields(arguments)))
 
-    def _scoring(self, make_job: Callable[..., Job], *arguments: Any, **named: Any) -> Call:
+    def _scoring(
+        self, make_job: Callable[..., Job], verbatim: bool, *arguments: Any, **named: Any
+    ) -> Call:
         with self._backend.attending():
-            return self._front.score(make_job(self._front.scoring, *arguments, **named))
+            return self._front.score(make_job(self._front.scoring, *arguments, **named), verbatim)
 
 
 @contextmanager

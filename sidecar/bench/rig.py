@@ -37,6 +37,7 @@ class Rig:
             input_ids=[each.prompt for each in requests],
             sampling_params=[each.params for each in requests],
             return_logprob=True,
+            verbatim=True,  # random ids may look like padding
             **({"lora_path": names} if any(names) else {}),
         )
 

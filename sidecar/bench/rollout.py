@@ -47,7 +47,8 @@ def _send(rig: Rig, requests: list[Request], arrivals: np.ndarray) -> list[Any]:
     async def send(index: int) -> Any:
         prompt, params, adapter = requests[index]
         return await rig.engine.async_generate(
-            input_ids=prompt, sampling_params=params, return_logprob=True, lora_path=adapter
-        )
+            input_ids=prompt, sampling_params=params, return_logprob=True, lora_path=adapter,
+            verbatim=True,
+        )  # fmt: skip
 
     return rig.send_each(send, arrivals) if arrivals.any() else rig.generate(requests)

@@ -62,7 +62,9 @@ async def _stream(rig: Rig, requests: list[Request], index: int) -> Chunks:
     prompt, params, _ = requests[index]
     chunks: Chunks = []
     sent, num_tokens, reason = perf_counter(), 0, None
-    replies = await rig.engine.async_generate(input_ids=prompt, sampling_params=params, stream=True)
+    replies = await rig.engine.async_generate(
+        input_ids=prompt, sampling_params=params, stream=True, verbatim=True
+    )
     async for reply in replies:
         reason = reply["meta_info"]["finish_reason"]
         if reply["meta_info"]["completion_tokens"] > num_tokens:

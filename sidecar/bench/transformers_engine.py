@@ -18,7 +18,11 @@ class TransformersEngine:
         model.generation_config = transformers.GenerationConfig()  # not the checkpoint's defaults
 
     def generate(
-        self, input_ids: list[list[int]], sampling_params: list[dict], return_logprob: bool
+        self,
+        input_ids: list[list[int]],
+        sampling_params: list[dict],
+        return_logprob: bool,
+        verbatim: bool,
     ) -> list[Any]:
         """Requests may differ in their prompt and `max_new_tokens` only."""
         params, caps = sampling_params[0], [each["max_new_tokens"] for each in sampling_params]

@@ -70,6 +70,7 @@ class Client:
         video_data: Any = None,
         return_routed_experts: bool | Sequence[bool] = False,
         routed_experts_start_len: int | Sequence[int] | None = None,
+        verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
         fields = with_pictures_as_text(generate_fields(locals()))
@@ -99,6 +100,7 @@ class Client:
         video_data: Any = None,
         return_routed_experts: bool | Sequence[bool] = False,
         routed_experts_start_len: int | Sequence[int] | None = None,
+        verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
         fields = with_pictures_as_text(generate_fields(locals()))
@@ -127,11 +129,15 @@ class Client:
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> int:
         return self._http.abort(rid=rid, abort_all=abort_all)
 
-    def encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        return self._wait_for("/encode", text=prompt, input_ids=input_ids)
+    def encode(self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False) -> Any:
+        return self._wait_for("/encode", text=prompt, input_ids=input_ids, verbatim=verbatim)
 
-    async def async_encode(self, prompt: Any = None, *, input_ids: Any = None) -> Any:
-        return await self._http.async_post("/encode", text=prompt, input_ids=input_ids)
+    async def async_encode(
+        self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False
+    ) -> Any:
+        return await self._http.async_post(
+            "/encode", text=prompt, input_ids=input_ids, verbatim=verbatim
+        )
 
     def reward(
         self,
@@ -140,10 +146,12 @@ class Client:
         conversations: Any = None,
         input_ids: Any = None,
         label: int | str | None = None,
+        verbatim: bool = False,
     ) -> Any:
         return self._wait_for(
-            "/reward", texts=texts, conversations=conversations, input_ids=input_ids, label=label
-        )
+            "/reward", texts=texts, conversations=conversations, input_ids=input_ids, label=label,
+            verbatim=verbatim,
+        )  # fmt: skip
 
     def score(
         self,
@@ -152,10 +160,12 @@ class Client:
         label_token_ids: Sequence[int] | None = None,
         apply_softmax: bool = False,
         item_first: bool = False,
+        *,
+        verbatim: bool = False,
     ) -> ScoreResult:
         reply = self._wait_for(
             "/v1/score", query=query, items=items, label_token_ids=label_token_ids,
-            apply_softmax=apply_softmax, item_first=item_first,
+            apply_softmax=apply_softmax, item_first=item_first, verbatim=verbatim,
         )  # fmt: skip
         return ScoreResult(reply["scores"], reply["usage"]["prompt_tokens"])
 
@@ -168,11 +178,12 @@ class Client:
         lora_path: str | Sequence[str | None] | None = None,
         image_data: Any = None,
         video_data: Any = None,
+        verbatim: bool = False,
     ) -> Any:
         pictures = with_pictures_as_text({"image_data": image_data, "video_data": video_data})
         return self._wait_for(
             "/logprobs", input_ids=input_ids, start=start, temperature=temperature,
-            lora_path=lora_path, **pictures,
+            lora_path=lora_path, verbatim=verbatim, **pictures,
         )  # fmt: skip
 
     def update_weights_from_tensor(
