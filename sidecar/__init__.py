@@ -4,6 +4,7 @@ The names here, in `sidecar.lang` and in the packages of `sidecar.integrations` 
 is private.
 """
 
+from sidecar.client.broadcaster import Broadcaster
 from sidecar.client.client import Client
 from sidecar.client.runtime import Runtime
 from sidecar.engine import Engine
@@ -18,6 +19,7 @@ from sidecar.router.router import Router
 from sidecar.version import __version__
 
 __all__ = [
+    "Broadcaster",
     "Client",
     "ConfigError",
     "Engine",

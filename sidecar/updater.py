@@ -21,6 +21,7 @@ from sidecar.transport import CoreThread
 from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.checkpoint import Checkpoint
 from sidecar.weights.incoming import before_any_write, check_format, copied_pairs, draining
+from sidecar.weights.loading import read_checkpoint
 from sidecar.weights.matching import Matcher, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
@@ -65,11 +66,10 @@ class Updater:
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
         check_format(load_format, "auto", "gguf")
         with before_any_write():
-            checkpoint = Checkpoint(path, load_format=load_format)
-            ours, overrides = self._setup.spec, self._config.model_overrides
+            ours, impl = self._setup.spec, self._config.model_impl
+            checkpoint = Checkpoint(path, None, load_format, self._config.model_overrides, impl)
             is_embedding = ours.task.kind == "embed"
-            fields, impl = checkpoint.config() | overrides, self._config.model_impl
-            theirs = read_spec(fields, checkpoint.read_json, is_embedding, impl)
+            theirs = read_spec(checkpoint.config(), checkpoint.read_json, is_embedding, impl)
             check_same_computation(ours, theirs.hf_config)
             if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
                 raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
@@ -77,11 +77,11 @@ class Updater:
 
         def read() -> Iterator[tuple[str, torch.Tensor]]:
             try:
-                yield from checkpoint.tensors()
+                yield from read_checkpoint(checkpoint, self._rounding)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
-        terms = Terms(self._rounding, version=version)
+        terms = Terms(self._rounding, version=version, is_merged=bool(checkpoint.merged_names))
         return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms)
 
     def from_peer(

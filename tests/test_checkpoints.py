@@ -161,6 +161,15 @@ def test_overrides_without_effect_are_refused(tmp_path, fields, overrides, cause
         overridden(tmp_path, fields, overrides)
 
 
+def test_overrides_hold_for_an_update_from_disk(start_on_cpu, tiny, folder):
+    edit(folder / "config.json", rope_scaling=LLAMA3_ROPE, rope_parameters=None)
+    overrides = {"rope_parameters": tiny.model.config.rope_parameters}
+    engine = start_on_cpu(folder, json_model_override_args=overrides)
+    save_file((trained := tiny.trained()).model.state_dict(), folder / "model.safetensors")
+    engine.update_weights_from_disk(folder)
+    trained.assert_served_by(engine)
+
+
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
     """A Hub on loopback that has `folder` as every model. `statuses` has its failures, by file."""

@@ -239,3 +239,16 @@ def test_a_watched_model_is_pickled_without_sidecar(serve, model):
 def test_a_16_bit_trainer_needs_an_engine_in_its_dtype(start_on_cpu, tiny):
     with pytest.raises(sidecar.ConfigError, match="trainer_dtype='bfloat16'.*dtype='float32'"):
         start_on_cpu(tiny, dtype="float32", trainer_dtype="bfloat16")
+
+
+def test_a_saved_adapter_is_merged_without_loss_and_only_once(connect, published, model, tmp_path):
+    engine, model = connect(enable_lora=True), with_new_adapter(model)
+    before, move = engine_logprob(engine), step(model, 2e-6)
+    model.peft_config["default"].base_model_name_or_path = str(published.path)
+    model.save_pretrained(tmp_path)
+    engine.update_weights_from_disk(tmp_path)
+    assert_moved_alike(engine_logprob(engine) - before, move)
+    with pytest.raises(sidecar.WeightUpdateError, match="merged in"):
+        engine.load_lora_adapter("again", tmp_path)
+    with pytest.raises(sidecar.ConfigError, match="merged in"):
+        sidecar.Engine(tmp_path, lora_paths=[str(tmp_path)], skip_tokenizer_init=True, device="cpu")

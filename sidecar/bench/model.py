@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from sidecar.errors import ConfigError
+from sidecar.models.overrides import with_overrides
 from sidecar.models.traits import DECODER_FAMILIES
 
 
@@ -23,7 +24,8 @@ class ModelSource:
         try:
             fields, _ = transformers.PreTrainedConfig.get_config_dict(path, revision=self._revision)
             overrides = arguments.get("json_model_override_args") or {}
-            fields |= json.loads(overrides) if isinstance(overrides, str) else overrides
+            overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
+            fields = with_overrides(fields, overrides)
             if (kind := fields.get("model_type")) not in DECODER_FAMILIES:
                 raise ValueError(f"model_type is {kind!r}, which does not run on our own layers")
             self.config: Any = transformers.AutoConfig.for_model(**fields)

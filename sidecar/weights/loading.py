@@ -1,4 +1,8 @@
-"""Fills a new store from a checkpoint."""
+"""A checkpoint's way into the store."""
+
+from collections.abc import Iterator
+
+import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.weights.checkpoint import Checkpoint
@@ -11,9 +15,19 @@ def load_checkpoint(checkpoint: Checkpoint, rounding: Rounding, weights: WeightS
     """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
     update = Update(weights, rounding=rounding if rounding.trainer_dtype else None)
     try:
-        update.apply(checkpoint.tensors())
+        update.apply(read_checkpoint(checkpoint, rounding))
     except WeightUpdateError as problem:
         raise ConfigError(f"{checkpoint.path!r} does not fit its config: {problem}") from None
     if weights.invalid:
         raise ConfigError(f"{checkpoint.path!r} lacks tensors. {weights.name_invalid()}")
+    weights.merged = {*weights.names.parts} if checkpoint.merged_names else set()
     weights.mark_as_initial()
+
+
+def read_checkpoint(
+    checkpoint: Checkpoint, rounding: Rounding
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Rounded to nearest, a merge would lose most of a small adapter."""
+    merged = checkpoint.merged_names
+    for name, tensor in checkpoint.tensors():
+        yield name, rounding.unbiased(name, tensor) if name in merged else tensor
