@@ -120,6 +120,9 @@ class Backend:
         state = self.state()
         return message, state["num_running_reqs"] + state["num_waiting_reqs"]
 
+    def relabel(self, version: str) -> None:
+        self.core.call(lambda core: core.weights.rounds.label(version))
+
     def release(self, tags: Iterable[str] | None) -> None:
         self.core.call(partial(Core.release, tags=parse_tags(tags)))
 

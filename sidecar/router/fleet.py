@@ -56,16 +56,30 @@ class Fleet:
         if any(not (each.is_in_step or each.failure) for each in self.replicas):
             async with self._controlling:
                 await self._bring_in_step()
+        await self.relabel()
         out = {each for each in self.replicas if self.problem(each)}
         if len(out) < len(self.replicas):
             for each in out - self._told:
                 warn(f"the replica at {each.http.url} gets no work: {self.problem(each)}")
             self._told = out
 
+    async def relabel(self) -> None:
+        """Give the others' version to the replicas that missed a change of an adapter."""
+        for each in self.replicas:
+            if (owed := each.owed_label) and not each.failure:
+                with suppress(SidecarError):
+                    sending = each.http.async_post(
+                        "/replica/relabel", stamp=owed[0], version=owed[1]
+                    )
+                    await each.watched(sending)
+                    each.owed_label = None if each.owed_label == owed else each.owed_label
+
     def problem(self, replica: Replica, adapter: str | None = None) -> str | None:
         """Why it may not have work now."""
         if problem := replica.failure or self.staleness(replica, adapter):
             return problem
+        if replica.owed_label:
+            return "its weight version is not the others'"
         return None if replica.is_in_step else "it is not paused or released as the others are"
 
     def staleness(self, replica: Replica, adapter: str | None = None) -> str | None:
@@ -145,11 +159,16 @@ class Fleet:
             leaders, reachable = self.leaders(), self.reachable()
             # Busy ones refuse most, and released weights cannot be put back.
             busy = [each for each in leaders if each.status.num_unfinished]
-            outcomes = await self.on_each(busy, send)
-            if not any(map(_is_refusal, outcomes.values())):
-                outcomes |= await self.on_each(
-                    (each for each in reachable if each not in busy), send
-                )
+            try:
+                outcomes = await self.on_each(busy, send)
+                if not any(map(_is_refusal, outcomes.values())):
+                    outcomes |= await self.on_each(
+                        (each for each in reachable if each not in busy), send
+                    )
+            except asyncio.CancelledError:  # only some may have heard of it
+                for each in set(self.replicas) - {leaders[0]}:
+                    each.is_in_step = False
+                raise
             counted = {each: outcomes[each] for each in leaders if each in outcomes}
             done = {each for each in outcomes if not isinstance(outcomes[each], Exception)}
             is_refused = any(map(_is_refusal, counted.values()))

@@ -32,6 +32,7 @@ class Replica:
         self.failure: str | None = "it has not answered yet"
         self.is_silent = False
         self.is_in_step = True  # paused and released as the others are
+        self.owed_label: tuple[int, str] | None = None  # a stamp of weights, and their version
         self.num_samples = 0  # that this router has there
         self._num_foreign = 0
         self._lost_ranks: dict[str, str] = {}  # the cause, by the id of the server

@@ -28,10 +28,10 @@ from sidecar.router.replica import Replica
 from sidecar.router.tee import Tee
 from sidecar.router.updates import UNLOAD, SendUpdate, Updates
 
-_BEGIN, _END = "/begin_weight_update", "/end_weight_update"
+_BEGIN = "/begin_weight_update"
 _CONTROLS = (
     "/pause_generation", "/continue_generation", "/release_memory_occupation",
-    "/resume_memory_occupation", _BEGIN, _END,
+    "/resume_memory_occupation", _BEGIN, "/end_weight_update",
 )  # fmt: skip
 _DONE = object()
 
@@ -158,10 +158,9 @@ class Switchboard:
             return replica.http.async_send(path, fields, headers)
 
         if path in _CONTROLS:
-            answer = await self._fleet.control(send)
-            if path in (_BEGIN, _END):
-                self._updates.set_open(path == _BEGIN)
-            return answer
+            if path == _BEGIN:
+                self._updates.last_version = None
+            return await self._fleet.control(send)
         match path:
             case "/open_session":
                 return await self._dispatcher.sessions.open(fields["session_id"])

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from sidecar.client.weights import read_model
 from sidecar.errors import SidecarError
 from sidecar.notices import warn
-from sidecar.router.fleet import Fleet
+from sidecar.router.fleet import Fleet, state
 from sidecar.router.replica import WEIGHTS, Replica
 from sidecar.weights.names import Names
 
@@ -28,11 +28,7 @@ class Updates:
         self._received: dict[Replica, set[str]] = {}  # the tensors that one has caught up on
         self._names: Names | None = None
         self._number = 0
-        self._is_open = False  # between begin_weight_update and end_weight_update
-        self._open_version: str | None = None
-
-    def set_open(self, is_open: bool) -> None:
-        self._is_open, self._open_version = is_open, None
+        self.last_version: str | None = None  # which later calls of an open update share
 
     async def apply(
         self, path: str, fields: dict[str, Any], send: SendUpdate, names: Collection[str] | None
@@ -73,7 +69,12 @@ class Updates:
                 fleet.is_updating = False
             if not done:
                 fleet.answers({each: outcomes[each] for each in leaders})
-            self._note_success(key, stamp, fields.get("weight_version"))
+            self._note_success(key, stamp, version := fields.get("weight_version"))
+            for each in fleet.replicas if version is not None else ():
+                # One that missed a change of an adapter still serves the base model.
+                is_owed = is_adapter and each not in done
+                each.owed_label = (fleet.newest[WEIGHTS], str(version)) if is_owed else None
+            await fleet.relabel()
             for each in reachable:
                 if each not in done and path != UNLOAD:
                     warn(f"the update failed on the replica at {each.http.url}: {outcomes[each]}")
@@ -83,15 +84,13 @@ class Updates:
         """Left to themselves, replicas would count differently: an idle one's round never ends."""
         if (given := fields.get("weight_version")) is not None:
             return given
-        if self._open_version is not None:
-            return self._open_version
-        # Another router may have counted.
-        outcomes = await self._fleet.on_each(
-            leaders, lambda each: each.http.async_get("/get_weight_version")
-        )
-        for each in outcomes.values():
-            if isinstance(each, dict):
-                self._count(each["weight_version"])
+        # Another router may have counted, and a call that ended an update may have been cut off.
+        outcomes = await self._fleet.on_each(leaders, lambda each: state(each.http))
+        states = [each for each in outcomes.values() if isinstance(each, dict)]
+        if self.last_version is not None and any(each["is_update_open"] for each in states):
+            return self.last_version
+        for each in states:
+            self._count(each["weight_version"])
         return str(self._number + 1)
 
     def _count(self, version: str) -> None:
@@ -103,7 +102,7 @@ class Updates:
         self._fleet.newest[key] = stamp
         if version is not None:
             self._count(str(version))
-            self._open_version = str(version) if self._is_open else None
+            self.last_version = str(version)
 
     async def _promote_if_whole(
         self, replica: Replica, names: Collection[str] | None, stamp: int

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import peft
@@ -408,6 +408,41 @@ def test_replicas_agree_on_the_version_after_an_unload(route, tiny):
     router.generate("only one replica ends its round", GREEDY)
     router.unload_lora_adapter("a")
     assert [state_of(each)["weight_version"] for each in servers] == ["2", "2"]
+
+
+@pytest.mark.parametrize("misses", ["the load", "the unload"])
+def test_a_replica_that_missed_a_change_of_an_adapter_gets_the_version(route, tiny, misses):
+    router, servers = route(tiny, enable_lora=True)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+    tensors = peft.get_peft_model_state_dict(with_adapter(tiny.model, config))
+    with unreachable(servers[1]) if misses == "the load" else nullcontext():
+        router.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
+    with unreachable(servers[1]) if misses == "the unload" else nullcontext():
+        router.unload_lora_adapter("a")
+    assert_serves(router, tiny, "1")
+    assert [*map(num_served, servers)] == [2, 2]
+
+
+def test_ctrl_c_between_two_replicas_leaves_them_in_step(route, tiny, ctrl_c, monkeypatch):
+    router, servers = route(tiny)
+    router.begin_weight_update()
+    router.update_weights_from_model(tiny.model)
+
+    def never_arrives(_):
+        wait_until(lambda: not state_of(servers[0])["is_update_open"])
+        ctrl_c()
+        interrupted.wait()
+        raise sidecar.RequestError("it is too late")
+
+    interrupted = threading.Event()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(servers[1]._backend, "end_update", never_arrives)
+        router.end_weight_update()
+    interrupted.set()
+    assert_serves(router, tiny, "1")
+    router.update_weights_from_model(tiny.trained().model)
+    assert_serves(router, tiny.trained(), "2")
+    assert [*map(num_served, servers)] == [4, 4]
 
 
 def test_a_replica_is_out_if_its_update_broke_off_whatever_the_error_says(route, tiny, monkeypatch):

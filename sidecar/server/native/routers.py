@@ -43,3 +43,17 @@ async def restamp(service: TheService, request: Request) -> Response:
     if service.stamps[""] == body.old:
         service.stamps[""] = body.new
     return json_response(None)
+
+
+class RelabelBody(msgspec.Struct):
+    stamp: int
+    version: str
+
+
+@router.post("/replica/relabel")
+async def relabel(service: TheService, request: Request) -> Response:
+    """Give the weights another version, if they have this stamp."""
+    body = await read_body(request, RelabelBody)
+    if service.stamps[""] == body.stamp:
+        await service.worker.invoke("relabel", body.version)
+    return json_response(None)
