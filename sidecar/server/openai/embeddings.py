@@ -27,6 +27,7 @@ async def embed(service: Service, body: EmbeddingBody) -> dict[str, Any]:
     require_task(spec.task, "/v1/embeddings", "embed")
     service.models.require_base(body.model)
     size = spec.hf_config.hidden_size * len(spec.task.pooling)
+    size = min(size, spec.task.max_width or size)
     if (body.dimensions or 0) > size:
         raise refusal("dimensions", f"the model's embeddings have only {size}")
     texts, ids = texts_or_ids("input", body.input)
