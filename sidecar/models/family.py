@@ -48,6 +48,9 @@ class _UndeclaredFields(msgspec.Struct):
     num_experts: int | None = None
     num_shared_experts: int | None = None
     moe_top_k: int | None = None
+    num_local_experts: int | None = None
+    qk_head_dim: int | None = None
+    pooler_hidden_size: int | None = None
 
 
 def read_spec(
