@@ -116,8 +116,8 @@ def _check_stack(kind: str, modules: list[_Module]) -> None:
 
 def _body_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     files = (f"sentence_{family}_config.json" for family in _BODY_FILES)
-    fields: dict[str, Any]
-    file, fields = next(((name, x) for name in files if (x := read_json(name))), ("", {}))
+    file = next(filter(read_json, files), "sentence_bert_config.json")
+    fields = read_json(file) or {}
     body = typed(fields, _Body, file)
     task, output, feature = _USES[kind]
     refused = {key: each for key, each in fields.items() if key not in _Body.__struct_fields__}
