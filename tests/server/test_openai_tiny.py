@@ -173,7 +173,9 @@ def test_what_is_not_a_call_is_content(client, arguments, content, reason):
         ({"tool_choice": {"type": "function", "function": {"name": "add"}}}, {"add"}, [1]),
     ],
 )
-def test_forced_calls_fit_their_schemas(client, arguments, names, counts):
+def test_forced_calls_fit_their_schemas(client, server, arguments, names, counts):
+    (closing,) = server.get_tokenizer().encode("]", add_special_tokens=False)
+    arguments = arguments | {"logit_bias": {closing: 2}}  # or the list may outgrow the context
     content, calls, reason = outline(chat_both_ways(client, tools=TOOLS, **arguments))
     assert (content, reason) == (None, "tool_calls") and len(calls) in counts
     for name, text in calls:
@@ -242,7 +244,7 @@ def test_extras_do_what_the_engines_parameters_do(client, server, given):
         params |= {"sampling_seed": 4, "max_new_tokens": 16, "logit_bias": bias, "n": 4}
         return [(each["text"], each["output_ids"]) for each in server.generate("hi", params)]
 
-    bias = {EOS: 3}
+    bias = {EOS: 4}
     if "no_stop_trim" in given:
         given = given | {"stop": [*"abcdefghijklmnopqrstuvwxyz"]}
     choices = complete(client, seed=4, n=4, logit_bias=bias, extra_body=IDS | given).choices
