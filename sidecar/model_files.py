@@ -38,6 +38,8 @@ class ModelFiles:
         for name in _PROCESSOR_FILES if self.vision else ():
             self.checkpoint.folder.find(name)
         self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer(config)
+        if self.tokenizer and self.spec.task.lowercases:
+            self.tokenizer.lowercase_texts()
         size, generates = self.spec.vocab_size, self.spec.task.kind == "generate"
         self.eos_ids = self.checkpoint.eos_ids(size) if generates else frozenset[int]()
         if self.tokenizer and (own := self.tokenizer.eos_id) is not None and own < size:

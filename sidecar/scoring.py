@@ -189,12 +189,11 @@ class Scoring:
         return rows
 
     def _texts(self, name: str, given: Any) -> list[Any]:
-        prepare = str.lower if self._task.lowercases else str
         texts = list(given) if is_list(given) else [given]
         if texts and all(isinstance(each, str) for each in texts):
-            return [*map(prepare, texts)]
+            return [*map(str, texts)]
         if texts and all(map(_is_pair, texts)):
-            return [tuple(map(prepare, pair)) for pair in texts]
+            return [tuple(map(str, pair)) for pair in texts]
         raise RequestError(
             f"{name} must be a string, or a non-empty list of strings, of pairs of strings, or of "
             "conversations. Token ids go in input_ids."

@@ -176,9 +176,11 @@ def test_the_length_width_and_chat_template_that_sentence_transformers_saves(
     stack = [body, modules.Pooling(48), modules.Normalize()]
     saved = str(tmp_path / "saved")
     library.SentenceTransformer(modules=stack, truncate_dim=10).save(saved, create_model_card=False)
+    file = tmp_path / "saved" / "sentence_bert_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_lower_case": True}))
     model = library.SentenceTransformer(saved, device="cpu")
     engine = start_on_cpu(saved, allow_auto_truncate=True)
-    for texts in (["a short text", "b"], [("ask", "tell")]):
+    for texts in (["A short Text", "ΟΣ <S>b"], [("ask", "tell")]):
         replies = engine.encode(texts)
         assert [each["embedding"] for each in replies] == [*map(approx, model.encode(texts))]
     if template:

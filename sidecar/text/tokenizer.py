@@ -48,6 +48,15 @@ class Tokenizer:
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self._size = len(self._tokenizer)
 
+    def lowercase_texts(self) -> None:
+        """As sentence-transformers' `do_lower_case` does, which leaves special tokens whole."""
+        from tokenizers import normalizers
+
+        if self._backend is None:
+            raise ConfigError("do_lower_case needs a tokenizer of the tokenizers library")
+        steps = [normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([x for x in steps if x is not None])
+
     @cached_property
     def for_callers(self) -> Any:
         """A copy, because padding a batch changes a tokenizer while the core decodes with it."""
