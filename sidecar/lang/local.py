@@ -16,7 +16,10 @@ from sidecar.lang.transcript import OnText, Output, Transcript
 
 
 class EngineBackend:
-    """An engine as a backend, with another chat template or with variables for its own."""
+    """An engine as a backend, with another chat template or with variables for its own.
+
+    Its calls are `verbatim`, since a program never pads, and another replica may have sampled.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class EngineBackend:
         more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
         reply = self.engine.generate(
             None, params, context, return_logprob=True, image_data=transcript.images or None,
-            stream=bool(on_text), **more,
+            stream=bool(on_text), verbatim=True, **more,
         )  # fmt: skip
         reply = self._follow(reply, on_text) if on_text else reply
         meta_info = reply["meta_info"]
@@ -76,12 +79,12 @@ class EngineBackend:
         if start < 1:
             raise RequestError("select needs some text before it")
         images = [transcript.images] * len(sequences) if transcript.images else None
-        given = self.engine.logprobs(sequences, start, image_data=images)
+        given = self.engine.logprobs(sequences, start, image_data=images, verbatim=True)
 
         def alone() -> list[list[float]]:
             tails = [each[start:] for each in sequences]
             longer = [each for each in tails if len(each) > 1]
-            scored = iter(self.engine.logprobs(longer) if longer else ())
+            scored = iter(self.engine.logprobs(longer, verbatim=True) if longer else ())
             return [[0.0, *(next(scored) if len(each) > 1 else ())] for each in tails]
 
         ranks = request.method(given, alone)
@@ -122,7 +125,9 @@ class EngineBackend:
         if not transcript.images:
             return tokens
         ids = [each.id for each in tokens]
-        reply = self.engine.generate(None, {"max_new_tokens": 0}, ids, image_data=transcript.images)
+        reply = self.engine.generate(
+            None, {"max_new_tokens": 0}, ids, image_data=transcript.images, verbatim=True
+        )
         runs = zip(
             itertools.groupby(tokens, lambda each: each.id),
             itertools.groupby(reply["prompt_ids"]),

@@ -239,6 +239,11 @@ def test_a_streamed_program_may_read_the_state_that_its_caller_got(engine):
     assert state.ret_value == ("a" + state["a"],) * 3
 
 
+def test_a_program_may_hold_what_looks_like_padding(engine, chatty):
+    added = "a</s></s>" + lang.gen(max_tokens=2) + lang.select(choices=["b</s></s>", "c"])
+    assert_true(chatty, run(engine, lambda s: s.__iadd__(added), ignore_eos=True).trajectory())
+
+
 def test_a_program_is_never_cut_to_fit(start_on_cpu, chatty):
     engine = start_on_cpu(chatty, context_length=32, allow_auto_truncate=True)
     with pytest.raises(sidecar.RequestError, match="no room"):
