@@ -6,11 +6,12 @@ of the keys, where the page table's row starts, and which of those tokens' parts
 attention has no parts, and there the last field says that another item goes on from this one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 ITEM_FIELDS = 6
+_ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Tiling:
     @property
     def can_share(self) -> bool:
         return self.tokens_per_tile > 2
+
+    def within(self, shared_kib: int, dim: int, itemsize: int) -> "Tiling":
+        """A T4 has less, and Triton widens the operands of its products to fp32."""
+        if shared_kib >= _ROOMY_KIB:
+            return self
+        most = max(32, _next_power_of_2(self.group))
+        narrow, wide = min(self.narrow_lanes, most), min(self.wide_lanes, most)
+        keys = 16 if dim * itemsize > 512 else 32
+        return replace(self, narrow_lanes=narrow, wide_lanes=wide, keys=keys)
 
     def max_items(self, rows: int) -> int:
         return rows + rows // 2 + self.target_items

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from sidecar.kernels import chip
 from sidecar.kernels.activation import activate
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
@@ -89,17 +90,17 @@ def fixed_linear(
 def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | None:
     """For few rows: about a program for each multiprocessor, as a second wave would be slow."""
     (rows, inputs), (bands, rest) = x.shape, divmod(matrix.outputs >> is_gated, _BAND)
-    chip, longest = _hopper_multiprocessors(x), 256 // matrix.values.element_size()
-    if not (chip and _are_few(x)) or rest or inputs % longest or group_of(matrix):
+    cores, longest = _hopper_multiprocessors(x), 256 // matrix.values.element_size()
+    if not (cores and _are_few(x)) or rest or inputs % longest or group_of(matrix):
         return None
-    splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * chip and inputs % (longest * n) == 0]
+    splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * cores and inputs % (longest * n) == 0]
     parts = 1 if is_gated else max(splits, default=1)
     tokens = max(triton.next_power_of_2(rows), 16)
-    room = _SHARED_BYTES // triton.cdiv(bands * parts, chip) - 1024
+    room = _SHARED_BYTES // triton.cdiv(bands * parts, cores) - 1024
     step_bytes = (_BAND << is_gated) * matrix.values.element_size() + tokens * x.element_size()
     for depth in (longest, longest // 2):
         stages = min(room // (depth * step_bytes), 4)
-        if stages >= 3 and 3 * bands * parts >= chip:
+        if stages >= 3 and 3 * bands * parts >= cores:
             return Tiling(_BAND, tokens, depth, stages, parts)
     return None
 
@@ -109,14 +110,14 @@ def fixed_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
 
     Hopper does that in steps of 16 whatever the tile, so there the tile may follow the work.
     """
-    chip = _hopper_multiprocessors(x)
-    if matrix.scheme or not chip:
+    cores = _hopper_multiprocessors(x)
+    if matrix.scheme or not cores:
         return plain_tiling(x, matrix, FIXED_TOKENS, is_gated)
 
     def cost(tiling: Tiling) -> int:
         """The waves of programs, times the rows that each one loads."""
         bands = triton.cdiv(matrix.outputs >> is_gated, tiling.band)
-        waves = triton.cdiv(bands * triton.cdiv(len(x), tiling.tokens), chip)
+        waves = triton.cdiv(bands * triton.cdiv(len(x), tiling.tokens), cores)
         return waves * ((tiling.band << is_gated) + tiling.tokens)
 
     return min(FIXED_GATED_TILINGS if is_gated else FIXED_TILINGS, key=cost)
@@ -127,10 +128,8 @@ def _are_few(x: torch.Tensor) -> bool:
 
 
 def _hopper_multiprocessors(x: torch.Tensor) -> int:
-    if not (x.is_cuda and x.element_size() <= 2):
-        return 0
-    chip = torch.cuda.get_device_properties(x.device)
-    return chip.multi_processor_count if chip.major == 9 else 0
+    gpu = chip.of(x.device)
+    return gpu.multiprocessors if gpu.is_hopper and x.element_size() <= 2 else 0
 
 
 def _multiply(

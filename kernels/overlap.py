@@ -5,24 +5,19 @@ weights, positions, slots and work lists. Each launch has a program that calls i
 end implies the end of all before it.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-
-@functools.cache
-def can_overlap(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+from sidecar.kernels import chip
 
 
 def overlapping(tensor: torch.Tensor) -> dict[str, bool]:
     """The arguments of a launch on the tensor's device."""
     return (
         {"OVERLAPS": True, "launch_pdl": True}
-        if can_overlap(tensor.device)
+        if chip.of(tensor.device).capability >= 90
         else {"OVERLAPS": False}
     )
 

@@ -1,93 +1,180 @@
-"""Compile every kernel for the GPU architecture in argv, on a machine without one.
+"""Compile the kernels for a GPU, on a machine without one, and hold them to its shared memory.
 
-It replaces Triton's driver, so it runs in a process of its own. Each line of output is a kernel's
-name and its shared memory in bytes.
+    python -m tests.kernels.compile_only 86 [all]
+
+Without `all`, it takes only a few launches of each kernel, among them the largest. It replaces
+Triton's driver, so it runs in a process of its own.
 """
 
+import itertools
 import re
 import sys
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from sidecar.kernels import attention, attention_plan, linear, overlap
+from sidecar.kernels import chip
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.fetch import fetch
-from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
-from sidecar.kernels.routing import Factors, Mixture
+from sidecar.kernels.routing import Factors, Mixture, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
-from tests.kernels.matrices import quantized
+from sidecar.runner.attention.triton_backend import FixedAttention, TritonAttention
+from tests.kernels.matrices import SCHEMES
+
+CARDS = {
+    75: chip.Chip(75, 40, 64),  # T4
+    80: chip.Chip(80, 108, 163),  # A100
+    86: chip.Chip(86, 72, 99),  # A10
+    89: chip.Chip(89, 142, 99),  # L40S
+    90: chip.Chip(90, 132, 227),  # H100
+    100: chip.Chip(100, 148, 227),  # B200
+    120: chip.Chip(120, 170, 99),  # RTX 5090
+}
+HALF, FULL, FP8 = torch.float16, torch.float32, torch.float8_e4m3fn
+WIDTH = 1024
+INTS, FLOATS = torch.zeros(4, 6, dtype=torch.int32), torch.zeros(4, WIDTH)
+ALL_SCHEMES = SCHEMES | {"int4-wide": Scheme(torch.uint8, group=256)}
 
 
-class AbsentGpu:
-    def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+def matrix(dtype, scheme, *shape):
+    if scheme is None:
+        return Matrix(torch.empty(shape, dtype=dtype))
+    values, scales = (scheme := ALL_SCHEMES[scheme]).shapes(shape)
+    return Matrix(torch.empty(values, dtype=scheme.storage), None, torch.empty(scales), scheme)
 
 
-def compile_instead_of_launching(kernel, grid):
-    def compile_for(*args, **options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
-        shuffled = re.findall(r"(%\S+) = tt.reshape \S+ allow_reorder", compiled.asm["ttir"])
-        indexed = re.findall(r'"tt.reduce"\((%\S+),', compiled.asm["ttir"])
-        assert not {*shuffled} & {*indexed}, f"{compiled.name} takes an argmax in any order"
-        print(compiled.name, compiled.metadata.shared)
+def products(dtype, scheme, rows, is_fixed):
+    ops, x = triton_ops(is_fixed), torch.zeros(rows, WIDTH, dtype=dtype)
+    ops.gate(x, matrix(dtype, scheme, 6144, WIDTH), "silu")
+    ops.project(x, matrix(dtype, scheme, WIDTH, WIDTH)._replace(bias=x[0]))
 
-    return compile_for
+
+def experts(dtype, scheme, rows, is_fixed):
+    x = torch.zeros(rows, WIDTH, dtype=dtype)
+    matrices = (matrix(dtype, scheme, 8, outputs, WIDTH) for outputs in (2 * WIDTH, WIDTH))
+    mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, 2, True, "gelu")
+    triton_ops(is_fixed).mix_experts(x, mixture, INTS, INTS.short())
+
+
+def adapters(dtype, rank, rows):
+    x = torch.zeros(rows, WIDTH, dtype=dtype)
+    factors = Factors(x.new_zeros(1, rank, WIDTH), x.new_zeros(1, WIDTH, rank), (WIDTH,))
+    tiles = torch.from_numpy(plan_adapters(np.zeros(rows, int), rows, 1))
+    triton_ops().add_adapters(x[None], x, factors, tiles)
+
+
+def attention(dtype, kv_dtype, dim, group, kind, **options):
+    spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
+    q, one = torch.zeros(1, 2 * group, dim, dtype=dtype), np.ones(1, int)
+    scales = FLOATS if kv_dtype.itemsize == 1 else None
+    cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), scales=scales, **options)
+    batch = SimpleNamespace(
+        query_lens=one, kv_lens=one, group_sizes=one, shared_lens=0 * one, page_table=one[None],
+        ancestry=np.zeros((1, 4), int) if kind == "tree" else None,
+    )  # fmt: skip
+    if kind == "fixed":
+        backend = FixedAttention(spec, dtype, q.device)
+        plans = [backend.plan_decode(batch, None), backend.plan_prefill(batch, None)]
+    else:
+        backend = TritonAttention(spec, dtype, kv_dtype, q.device)
+        plans = [(backend.plan_prefill if kind == "prefill" else backend.plan_decode)(batch, None)]
+    for plan in plans:
+        inputs = {name: torch.from_numpy(each).int() for name, each in plan.arrays.items()}
+        plan.attend(inputs | {"positions": INTS}, q, cache)
+
+
+def the_rest(dtype):
+    ops, x, parts = triton_ops(), FLOATS.to(dtype), torch.zeros(2, 4, WIDTH)
+    fetch(INTS, INTS, 4)
+    ops.add_rms_norm(parts, FLOATS, x, 1e-6, 1.0, x)
+    q, logits = x.new_zeros(4, 4, 128), x.new_zeros(4, 151_936)
+    for kv_dtype, scales in ((dtype, None), (FP8, FLOATS)):
+        cache = LayerCache(torch.zeros(2, 1, 2, 16, 128, dtype=kv_dtype), scales=scales)
+        ops.rope_and_store(parts, cache, INTS, INTS, q[0], q, q, 1e-6)
+    state = SamplingState(FLOATS, INTS.long(), INTS, FLOATS, INTS.byte(), INTS)
+    ops.sample(logits, INTS, INTS, state, FLOATS)
+    ops.nucleus(logits, INTS, INTS, state)
+    ops.score(logits, FLOATS, INTS.long())
+
+
+def all_cases(card):
+    oldest = {"fp8": 89, "fp8-weights": 89, "int8": 80}  # an engine refuses them on older cards
+    schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
+    for dtype in (HALF, FULL):
+        for shape in itertools.product(schemes, (8, 32, 64, 200), (False, True)):
+            yield from (partial(each, dtype, *shape) for each in (products, experts))
+        for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
+            yield partial(adapters, dtype, *shape)
+        kinds = ("prefill", "decode", "tree", "fixed")
+        for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
+            yield partial(attention, dtype, *shape)
+        yield partial(the_rest, dtype)
+
+
+def some_cases(card):
+    """The launches that come nearest to a card's limit, and on Hopper each path of each kernel."""
+    dtype = torch.bfloat16 if card.capability >= 80 else HALF
+    yield partial(attention, dtype, dtype, 128, 4, "prefill")
+    yield partial(attention, dtype, dtype, 128, 4, "fixed")
+    yield partial(products, dtype, "fp8" if card.capability >= 89 else "int4-weights", 200, False)
+    yield partial(adapters, dtype, 256, 16)
+    if card.shared_kib < 100:
+        yield partial(attention, FULL, FULL, 256, 4, "decode", window=9)
+    if card.capability in (80, 90):
+        yield partial(experts, dtype, None, 200, False)
+        yield partial(products, dtype, "int8", 200, False)
+        yield partial(attention, dtype, FP8, 128, 2, "tree")
+        yield partial(the_rest, dtype)
+    if card.is_hopper:
+        yield from (partial(products, dtype, None, rows, False) for rows in (4, 64))
+        yield partial(products, dtype, None, 4, True)
+        yield partial(products, dtype, "int4-weights", 200, False)
+        yield partial(experts, dtype, None, 4, False)
+        for kind in ("prefill", "fixed", "decode"):
+            yield partial(attention, dtype, dtype, 256, 2, kind, window=9, softcap=50.0)
+        yield partial(attention, dtype, dtype, 128, 2, "decode")
+        yield partial(attention, dtype, FP8, 128, 2, "prefill")
+        yield partial(attention, FULL, FULL, 64, 2, "prefill", window=9)
+
+
+def shared_bytes(kernel, grid, arguments, options):
+    compiled = kernel.warmup(*arguments, grid=grid, **options)
+    shuffled = re.findall(r"(%\S+) = tt.reshape \S+ allow_reorder", compiled.asm["ttir"])
+    indexed = re.findall(r'"tt.reduce"\((%\S+),', compiled.asm["ttir"])
+    assert not {*shuffled} & {*indexed}, f"{compiled.name} takes an argmax in any order"
+    return compiled.metadata.shared
 
 
 def main():
-    triton.runtime.driver.set_active(AbsentGpu())
+    card, sizes = CARDS[int(sys.argv[1])], []
+    absent_gpu = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+
+    def compile_instead_of_launching(kernel, grid):
+        return lambda *args, **options: sizes.append(shared_bytes(kernel, grid, args, options))
+
+    triton.runtime.driver.set_active(absent_gpu)
     JITFunction.__getitem__ = compile_instead_of_launching
-    ops, ints = triton_ops(), torch.zeros(4, 6, dtype=torch.int32)
-    x, floats = torch.zeros(4, 1024, dtype=torch.bfloat16), torch.zeros(4, 1024)
-    is_hopper = sys.argv[1] == "90"
-    overlap.can_overlap = lambda _: is_hopper
-    linear._hopper_multiprocessors = lambda _: 132 * is_hopper
-    weight = x.new_zeros(6144, 1024)
-    for rows in (x, x.new_zeros(64, 1024)):
-        ops.gate(rows, Matrix(weight), "silu")
-        parts = ops.project(rows, Matrix(weight[:1024], x[0]))
-    schemes = ["int8", "int4-weights", *["fp8"] * (sys.argv[1] != "80")]
-    for scheme in schemes:
-        ops.gate(x.new_zeros(200, 1024), quantized(weight[:200], scheme), "gelu")
-    experts = Matrix(weight.view(3, 2048, 1024)), Matrix(weight[:3072].view(3, 1024, 1024))
-    for rows in (x, x.new_zeros(200, 1024)):
-        ops.mix_experts(rows, Mixture(x[:3], *experts, 2, True, "silu"), ints, ints.short())
-    factors = Factors(x.new_zeros(1, 256, 1024), x.new_zeros(1, 1024, 256), (1024,))
-    ops.add_adapters(parts, x, factors, ints.new_zeros(1, 65))
-    fetch(ints, ints, 4)
-    ops.add_rms_norm(parts, floats, x, 1e-6, 1.0, x)
-    state = SamplingState(floats, ints.long(), ints, floats, ints.byte(), ints)
-    ops.sample(x.new_zeros(4, 151_936), ints, ints, state, floats)
-    ops.nucleus(x.new_zeros(4, 151_936), ints, ints, state)
-    ops.score(x.new_zeros(4, 151_936), floats, ints.long())
-    triton_ops(is_fixed=True).gate(x, Matrix(weight), "silu")
-    ancestry = None  # only for the first
-    for dtype, kv_dtype, dim, options in [
-        (x.dtype, x.dtype, 128, {}),
-        (x.dtype, torch.float8_e4m3fn, 128, {"scales": floats}),
-        (x.dtype, x.dtype, 256, {"window": 9, "softcap": 50.0}),
-        (torch.float32, torch.float32, 64, {"window": 9}),
-    ]:
-        q = torch.zeros(4, 4, dim, dtype=dtype)
-        cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), **options)
-        ops.rope_and_store(parts.new_zeros(2, 4, 8 * dim), cache, ints, ints, q[0], q, q, 1e-6)
-        tiling = attention_plan.prefill_tiling(2, dim, dtype.itemsize)
-        attention.prefill_attention(q, cache, ints, ints, ints, tiling)
-        tiling = attention_plan.fixed_tiling(2, dim, dtype.itemsize, 16 * is_hopper, 4)
-        attention.fixed_attention(q, cache, ints, ints, ints, tiling)
-        tiling = attention_plan.decode_tiling(2, dim, dtype.itemsize, kv_dtype.itemsize, 2, 132, 4)
-        attention.decode_attention(q, cache, ints, ints, ints, ints, tiling, ancestry)
-        ancestry = ints
+    chip.of = lambda device: card
+    largest = 0
+    for case in (all_cases if sys.argv[2:] == ["all"] else some_cases)(card):
+        sizes.clear()
+        case()
+        kib = [round(size / 1024, 1) for size in sizes]
+        is_over = max(sizes, default=0) > card.shared_kib * 1024
+        print(case.func.__name__, *case.args, kib, "TOO MUCH" * is_over, flush=True)
+        largest = max(largest, 0, *sizes)
+    sys.exit(not 0 < largest <= card.shared_kib * 1024)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,17 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     assert_equals_twin(target, out, q, kv, table, query_lens, kv_lens)
 
 
+def test_the_tiles_of_a_card_with_little_shared_memory(target):
+    """They have 16 keys, in fp32 with heads of 256."""
+    kv_lens, sizes, shared = map(np.array, ([40, 50], [2], [32]))
+    kv, table = paged_cache(target, 1, 256, kv_lens, sizes, shared)
+    q = target.randn(2, 2, 256)
+    tiling = attention_plan.decode_tiling(2, 256, 4, 4, 1, 2, 2).within(64, 256, 4)
+    plan = attention_plan.plan_decode(kv_lens, sizes, shared, table.shape[1], tiling, 2)
+    out = attention.decode_attention(q, kv, table, *map(target.ints, (kv_lens - 1, *plan)), tiling)
+    assert_equals_twin(target, out, q, kv, table, np.ones(2, int), kv_lens)
+
+
 @SHAPES
 def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, options):
     kv_lens = np.array([1, *range(161, 171), 400, 49, 90])

@@ -8,8 +8,8 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
-def test_kernels_compile_and_fit_in_shared_memory(architecture, shared_kib):
+@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100])  # 86 is 89 without fp8
+def test_kernels_compile_and_fit_in_shared_memory(architecture):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_only", str(architecture)],
         env=os.environ | {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1"},
@@ -17,6 +17,4 @@ def test_kernels_compile_and_fit_in_shared_memory(architecture, shared_kib):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    shared = [int(line.split()[1]) for line in done.stdout.splitlines()]
-    assert 0 < max(shared) <= shared_kib * 1024
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,12 +1,11 @@
 """Our own kernels. Decode reads a shared prompt once for its whole group."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 
-from sidecar.kernels import attention, attention_plan
+from sidecar.kernels import attention, attention_plan, chip
 from sidecar.kernels.attention_plan import Tiling
 from sidecar.kernels.cache import LayerCache
 from sidecar.models.spec import DecoderShape
@@ -20,18 +19,10 @@ class TritonAttention:
     def __init__(
         self, spec: DecoderShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
     ) -> None:
-        shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
-        multiprocessors = 2  # in Triton's interpreter
-        if device.type == "cuda":
-            multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._prefill_tiling = attention_plan.prefill_tiling(*shape)
-        self._decode_tiling = partial(
-            attention_plan.decode_tiling,
-            *shape,
-            kv_dtype.itemsize,
-            spec.num_kv_heads,
-            multiprocessors,
-        )
+        self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+        self._kv, self._gpu = (kv_dtype.itemsize, spec.num_kv_heads), chip.of(device)
+        tiling = attention_plan.prefill_tiling(*self._shape)
+        self._prefill_tiling = tiling.within(self._gpu.shared_kib, *self._shape[1:])
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
         return _plan_prefill(batch, self._prefill_tiling, graph_tokens, attention.prefill_attention)
@@ -53,16 +44,19 @@ class TritonAttention:
         tiling, ancestry = self._decode_tiling(len(q)), inputs.get("ancestry")
         return attention.decode_attention(q, cache, *places, tiling, ancestry)
 
+    def _decode_tiling(self, rows: int) -> Tiling:
+        gpu = self._gpu
+        tiling = attention_plan.decode_tiling(*self._shape, *self._kv, gpu.multiprocessors, rows)
+        return tiling.within(gpu.shared_kib, *self._shape[1:])
+
 
 class FixedAttention:
     """Prefill and decode run one kernel, in which a query meets its keys in the same blocks."""
 
     def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
-        shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
-        self._few_rows = 0
-        if device.type == "cuda" and (chip := torch.cuda.get_device_properties(device)).major == 9:
-            self._few_rows = chip.multi_processor_count // spec.num_kv_heads
-        self._tiling = partial(attention_plan.fixed_tiling, *shape, self._few_rows)
+        self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
+        self._gpu = gpu = chip.of(device)
+        self._few_rows = gpu.multiprocessors // spec.num_kv_heads if gpu.is_hopper else 0
 
     def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
         return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.fixed_attention)
@@ -82,6 +76,10 @@ class FixedAttention:
         places = inputs["page_table"], inputs["positions"], inputs["items"]
         tiling, shared_items = self._tiling(len(q)), inputs.get("shared_items")
         return attention.fixed_attention(q, cache, *places, tiling, shared_items)
+
+    def _tiling(self, rows: int | None) -> Tiling:
+        tiling = attention_plan.fixed_tiling(*self._shape, self._few_rows, rows)
+        return tiling.within(self._gpu.shared_kib, *self._shape[1:])
 
 
 def _plan_prefill(
