@@ -3,9 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 from sidecar.errors import EngineStateError
@@ -13,31 +13,50 @@ from sidecar.notices import collecting_warnings, warn
 
 SHUT_DOWN = "the router was shut down"
 
+Work = Coroutine[Any, Any, Any]
+
 
 class Job:
-    """A coroutine on the loop. Whatever ends the wait for it, such as Ctrl-C, ends it too."""
+    """A coroutine on the loop, as another thread sees it.
 
-    def __init__(self, future: Future[Any], warnings: list[str]) -> None:
-        self.future, self._warnings = future, warnings
+    They share no future, since Ctrl-C can leave its lock taken, which would stop the loop.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Work) -> None:
+        self._loop, self.work = loop, work
+        self._task: asyncio.Task[Any] | None = None
+        self._ended: SimpleQueue[asyncio.Task[Any]] = SimpleQueue()
+        self._warnings: list[str] = []
         self._num_told = 0
 
-    def result(self) -> Any:
-        try:
-            return self.future.result()
-        except CancelledError:
-            raise EngineStateError(SHUT_DOWN) from None
-        finally:
-            self.future.cancel()
-            self.tell_warnings()
+    def begin(self, when_done: Callable[[], None]) -> None:
+        """On the loop."""
 
-    async def async_result(self) -> Any:
-        waiter = asyncio.wrap_future(self.future)
-        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
-        try:
-            await asyncio.wait([waiter])
-        finally:
-            self.future.cancel()
-        return self.result()
+        async def run() -> Any:
+            with collecting_warnings(self._warnings):
+                return await self.work
+
+        def end(task: asyncio.Task[Any]) -> None:
+            self.work.close()  # if it was cancelled before its start
+            if not task.cancelled():
+                task.exception()  # its caller may have left
+            self._ended.put(task)
+            with suppress(RuntimeError):  # the caller's loop was closed
+                when_done()
+
+        self._task = self._loop.create_task(run())
+        self._task.add_done_callback(end)
+
+    def cancel(self) -> None:
+        with suppress(RuntimeError):  # the loop was closed
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+    def result(self) -> Any:
+        task = self._ended.get()
+        self.tell_warnings()
+        if task.cancelled():
+            raise EngineStateError(SHUT_DOWN)
+        return task.result()
 
     def tell_warnings(self) -> None:
         """On the caller's thread, and once, however many replicas gave each."""
@@ -47,21 +66,44 @@ class Job:
 
 
 class LoopThread:
+    """Runs coroutines for callers on other threads."""
+
     def __init__(self) -> None:
         self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
         self._lock, self._is_closed = threading.RLock(), False
         threading.Thread(target=self._run, name="sidecar-router", daemon=True).start()
 
-    def start(self, work: Coroutine[Any, Any, Any]) -> Job:
+    def run(self, work: Work) -> Any:
+        """Whatever ends the wait, such as Ctrl-C, ends the work too."""
+        job = self.job(work)
+        try:
+            self.start(job)
+            return job.result()
+        finally:
+            job.cancel()
+
+    async def async_run(self, work: Work) -> Any:
+        job, loop, is_done = self.job(work), asyncio.get_running_loop(), asyncio.Event()
+        try:
+            self.start(job, lambda: loop.call_soon_threadsafe(is_done.set))
+            await is_done.wait()
+            return job.result()
+        finally:
+            job.cancel()
+
+    def job(self, work: Work) -> Job:
         if os.getpid() != self._pid:
             work.close()
             raise EngineStateError("a router does not work in a forked child; make one there")
-        warnings: list[str] = []
-        with self._lock, collecting_warnings(warnings):  # the task inherits this context
+        return Job(self._loop, work)
+
+    def start(self, job: Job, when_done: Callable[[], Any] = lambda: None) -> None:
+        """Call it within a `try` that cancels the job."""
+        with self._lock:
             if self._is_closed:
-                work.close()
+                job.work.close()
                 raise EngineStateError(SHUT_DOWN)
-            return Job(asyncio.run_coroutine_threadsafe(work, self._loop), warnings)
+            self._loop.call_soon_threadsafe(job.begin, when_done)
 
     def close(self) -> None:
         """Unfinished jobs fail."""

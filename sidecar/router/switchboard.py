@@ -23,7 +23,7 @@ from sidecar.router.batch import SEQUENCES, Batch
 from sidecar.router.dispatch import Dispatcher
 from sidecar.router.fleet import Fleet
 from sidecar.router.groups import join_group
-from sidecar.router.loop import Job, LoopThread
+from sidecar.router.loop import LoopThread, Work
 from sidecar.router.replica import Replica
 from sidecar.router.tee import Tee
 from sidecar.router.updates import UNLOAD, SendUpdate, Updates
@@ -47,41 +47,40 @@ class Switchboard:
         self._loop = LoopThread()
         self.close = weakref.finalize(self, self._loop.close)
         try:
-            self._loop.start(self._fleet.connect()).result()
+            self._loop.run(self._fleet.connect())
         except BaseException:
             self.close()
             raise
 
     def get(self, path: str) -> Any:
         if path in ("/get_server_info", "/get_server_args"):
-            return self._loop.start(self._info()).result()
-        return self._loop.start(
-            self._fleet.ask_all(lambda each: each.http.async_get(path))
-        ).result()[0]
+            return self._loop.run(self._info())
+        return self._loop.run(self._fleet.ask_all(lambda each: each.http.async_get(path)))[0]
 
     def post(self, path: str, **fields: Any) -> Any:
-        return self._start(path, fields).result()
+        return self._loop.run(self._work(path, fields))
 
     async def async_post(self, path: str, **fields: Any) -> Any:
-        return await self._start(path, fields).async_result()
+        return await self._loop.async_run(self._work(path, fields))
 
     def abort(self, **fields: Any) -> int:
-        return self._loop.start(self._dispatcher.abort(fields)).result()
+        return self._loop.run(self._dispatcher.abort(fields))
 
     def flush(self) -> str:
         sending = self._fleet.ask_all(lambda each: each.http.async_flush())
-        return self._loop.start(sending).result()[0]
+        return self._loop.run(sending)[0]
 
     def events(self, path: str, **fields: Any) -> Generator[Any, None, None]:
         queue: SimpleQueue[Any] = SimpleQueue()
-        job = self._start_stream(path, fields, queue.put)
+        job = self._loop.job(self._work(path, fields, queue.put))
         try:
+            self._loop.start(job, lambda: queue.put(_DONE))
             while (event := queue.get()) is not _DONE:
                 job.tell_warnings()
                 yield event
             job.result()
         finally:
-            job.future.cancel()
+            job.cancel()
 
     async def async_events(self, path: str, **fields: Any) -> AsyncGenerator[Any, None]:
         queue: asyncio.Queue[Any] = asyncio.Queue()
@@ -91,14 +90,15 @@ class Switchboard:
             with suppress(RuntimeError):  # the loop was closed
                 loop.call_soon_threadsafe(queue.put_nowait, event)
 
-        job = self._start_stream(path, fields, emit)
+        job = self._loop.job(self._work(path, fields, emit))
         try:
+            self._loop.start(job, lambda: emit(_DONE))
             while (event := await queue.get()) is not _DONE:
                 job.tell_warnings()
                 yield event
             job.result()
         finally:
-            job.future.cancel()
+            job.cancel()
 
     def upload(
         self, path: str, chunks: Iterator[bytes], query: dict[str, Any], names: Collection[str] = ()
@@ -116,14 +116,15 @@ class Switchboard:
             finally:
                 tee.give_up()
 
-        job = self._loop.start(sending())
+        job = self._loop.job(sending())
         try:
+            self._loop.start(job)
             for chunk in itertools.chain(chunks, [None]):
-                if not self._loop.start(tee.put(chunk)).result():
+                if not self._loop.run(tee.put(chunk)):
                     break
             return job.result()
         finally:
-            job.future.cancel()
+            job.cancel()
 
     def share(
         self, path: str, handles: dict[int, Any], options: dict[str, Any], names: Collection[str]
@@ -134,17 +135,14 @@ class Switchboard:
             body = fields | {"cuda_ipc_tensors": handles.pop(replica.index)}
             return await replica.http.async_send(path, body, headers)
 
-        return self._loop.start(self._send_tensors(path, options, send, names)).result()
+        return self._loop.run(self._send_tensors(path, options, send, names))
 
-    def _start(self, path: str, fields: dict[str, Any]) -> Job:
+    def _work(
+        self, path: str, fields: dict[str, Any], emit: Callable[[Any], None] | None = None
+    ) -> Work:
         if path in SEQUENCES:
-            return self._loop.start(self._dispatcher.run(Batch(path, fields, self._next_seed)))
-        return self._loop.start(self._route(path, fields))
-
-    def _start_stream(self, path: str, fields: dict[str, Any], emit: Callable[[Any], None]) -> Job:
-        job = self._loop.start(self._dispatcher.run(Batch(path, fields, self._next_seed), emit))
-        job.future.add_done_callback(lambda _: emit(_DONE))
-        return job
+            return self._dispatcher.run(Batch(path, fields, self._next_seed), emit)
+        return self._route(path, fields)
 
     def _next_seed(self) -> int:
         text = f"{self._random_seed:x} {next(self._serials)}"
