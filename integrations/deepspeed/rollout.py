@@ -9,9 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutRequest, SamplingConfig
 from sidecar.client.client import Client
 from sidecar.engine import Engine
-from sidecar.errors import ConfigError, RequestError
+from sidecar.errors import ConfigError, EngineStateError, RequestError
+from sidecar.integrations.aborts import WholeSamples
 from sidecar.integrations.deepspeed.handover import sync_weights
-from sidecar.notices import warn
+from sidecar.integrations.deepspeed.meeting import do_all_ranks_come
 from sidecar.replies import output_logprobs
 
 
@@ -40,7 +41,7 @@ class SidecarRollout(RolloutEngine):
     def generate(
         self, request: RolloutRequest, sampling: SamplingConfig
     ) -> RolloutBatchWithLogprobs:
-        """It needs none of the trainer's collectives."""
+        """It syncs first if the trainer has stepped. Only that needs the trainer's collectives."""
         if sampling.continuous_batch_size is not None:
             raise RequestError("set the engine's max_running_requests, not continuous_batch_size")
         prompts, is_token = request.prompt_ids, request.prompt_attention_mask.bool()
@@ -53,10 +54,8 @@ class SidecarRollout(RolloutEngine):
             "n": count,
         }
         unpadded = [ids[mask] for ids, mask in zip(prompts.cpu(), is_token.cpu(), strict=True)]
-        replies = self.engine.generate(None, params, unpadded, return_logprob=True)
-        version, step = replies[0]["meta_info"]["weight_version"], self._trainer.global_steps
-        if version != str(step) and (step or version != "default"):
-            warn(f"sampled from weight version {version}, and the trainer is at step {step}")
+        self._catch_up()
+        replies = WholeSamples(self.engine).generate(None, params, unpadded, return_logprob=True)
 
         def padded(rows: list[list[Any]], filler: int, dtype: torch.dtype) -> torch.Tensor:
             tensors = [torch.tensor(row, dtype=dtype) for row in rows]
@@ -80,3 +79,14 @@ class SidecarRollout(RolloutEngine):
 
     def shutdown(self) -> None:
         self.engine.shutdown()
+
+    def _catch_up(self) -> None:
+        step = self._trainer.global_steps
+        if self.engine.get_server_info()["weight_version"] == str(step):
+            return
+        if self._trainer.zero_optimization_stage() == 3 and not do_all_ranks_come(f"sync/{step}"):
+            raise EngineStateError(
+                f"the engine lacks the weights of step {step}, and under ZeRO-3 all ranks must "
+                "gather them; as not all have called generate, call sync_weights on all before it"
+            )
+        self.sync_weights(step)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.integrations.trl.pictures import inputs_for_sequence
 
@@ -16,25 +17,30 @@ class Sample(NamedTuple):
     output_ids: list[int]
     logprobs: list[float]  # the engine's
     images: list[Any] | None = None
+    candidates: list[list[int]] | None = None  # over which each logprob is normalised
 
 
 @torch.no_grad()
 def logprob_gap(trainer: Any, sample: Sample) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""
-    sampled, images = sample.logprobs[:_MAX_TOKENS], sample.images
+    sampled = sample.logprobs[:_MAX_TOKENS]
     ids = sample.prompt_ids + sample.output_ids[:_MAX_TOKENS]
     with _without_dropout(trainer.model):
         logprobs = _last_logprobs(
-            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled), images
+            trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled), sample
         )
     return (logprobs.cpu() - torch.tensor(sampled)).abs().mean().item()
 
 
-def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, images: Any) -> torch.Tensor:
+def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) -> torch.Tensor:
     """By the trainer's own way through the model: ZeRO-3 breaks if that way changes."""
+    images = sample.images
     if score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
         seen: dict[str, Any] = inputs_for_sequence(trainer, ids, images)
         seen |= {"num_images": [len(images)]} if images else {}
+        if sample.candidates:
+            sets = pad_sequence([*map(torch.tensor, sample.candidates[:count])], True, -1)
+            seen["sampling_mask"] = sets[None].to(ids.device)
         return score(trainer.model, ids, torch.ones_like(ids), count, **seen)[0][0].float()
     seen = inputs_for_sequence(trainer, ids[:, :-1], images)
     with trainer.accelerator.autocast():

@@ -13,6 +13,8 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings
+from sidecar.integrations.trl.bos import with_one_bos
+from sidecar.integrations.trl.candidates import candidate_sets
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.pictures import images_in, model_inputs
 from sidecar.integrations.trl.rollouts import Rollouts
@@ -23,9 +25,10 @@ _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
 _VERIFY_EVERY = 10
 
 # For each trainer, the parameters of its `_generate`, and the attributes that are read or set.
+_AS_GRPO = ["generation_kwargs", "use_vllm", "_generate_single_turn", "_tokenize_prompts"]
 _HOOKS = {
-    "GRPOTrainer": (["prompts"], ["generation_kwargs", "use_vllm", "_generate_single_turn"]),
-    "RLOOTrainer": (["prompts"], ["generation_kwargs", "use_vllm", "_generate_single_turn"]),
+    "GRPOTrainer": (["prompts"], _AS_GRPO),
+    "RLOOTrainer": (["prompts"], _AS_GRPO),
     "OnlineDPOTrainer": (["model", "prompts", "images"], ["generation_kwargs"]),
 }
 
@@ -48,6 +51,7 @@ def use_sidecar(
         trainer._generate = partial(_generate_pairs, trainer, rollouts)
     else:
         _stand_in_for_vllm(trainer, rollouts)
+        trainer._tokenize_prompts = partial(_tokenize_once, trainer._tokenize_prompts, trainer)
         trainer._generate = partial(_generate_awake, trainer._generate, trainer, rollouts)
     return rollouts.engine
 
@@ -95,7 +99,7 @@ def _attach(
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
-    settings.check_correction(trainer, params)
+    params |= settings.for_correction(trainer, params)
     if engine is None:
         engine = engine_for(trainer, arguments)
     elif arguments:
@@ -137,7 +141,9 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
         replies = rollouts.generate(prompts, images)
         logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
-        return prompts, [reply["output_ids"] for reply in replies], logprobs, None, None
+        sets = [*map(candidate_sets, replies)]
+        outputs = [reply["output_ids"] for reply in replies]
+        return prompts, outputs, logprobs, None, None if None in sets else sets
 
     info = rollouts.engine.get_server_info()
     if info["gather_prompts"]:  # so that a rank without tool calls still joins each turn
@@ -149,6 +155,13 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
         llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
     )
     trainer.use_vllm, trainer._last_loaded_step = True, -1
+
+
+def _tokenize_once(tokenize: Any, trainer: Any, prompts: list[Any]) -> tuple[Any, ...]:
+    """The trainer trains on these ids too."""
+    ids, *rest = tokenize(prompts)
+    is_text = isinstance(prompts[0], str)
+    return with_one_bos(trainer.processing_class, ids) if is_text else ids, *rest
 
 
 def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: list[Any]) -> Any:
@@ -200,7 +213,7 @@ def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]]
 
     processor = trainer.processing_class
     if isinstance(prompts[0], str):
-        return processor(text=prompts)["input_ids"], None
+        return with_one_bos(processor, processor(text=prompts)["input_ids"]), None
     if isinstance(processor, ProcessorMixin):
         prompts = [*map(prepare_multimodal_messages, prompts)]
     ids = processor.apply_chat_template(

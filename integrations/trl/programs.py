@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError
+from sidecar.integrations.aborts import WholeSamples
 from sidecar.lang import EngineBackend, State, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
@@ -23,7 +24,7 @@ class TrainersBackend(EngineBackend):
         tokenizer = getattr(processor, "tokenizer", processor)
         template = trainer.chat_template or processor.chat_template
         super().__init__(
-            engine,
+            WholeSamples(engine),
             chat_template=template.get("default") if isinstance(template, Mapping) else template,
             chat_template_kwargs=tokenizer.special_tokens_map | trainer.chat_template_kwargs,
         )

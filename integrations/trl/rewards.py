@@ -21,13 +21,30 @@ def make_reward_func(
     tokenizer = engine.get_tokenizer()
     if add_special_tokens is None:
         add_special_tokens = tokenizer.cls_token is not None
+    first = tokenizer.decode(tokenizer("")["input_ids"][:1])
+    added_start = first if first in (tokenizer.bos_token, tokenizer.cls_token) else ""
+    pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
-    def reward(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    def reward(prompts: list[Any], completions: list[Any], **extras: Any) -> list[float]:
         joined = [prompt + rest for prompt, rest in zip(prompts, completions, strict=True)]
-        if add_special_tokens or not isinstance(joined[0], str):
-            return engine.reward(joined, label=label)
+        if isinstance(joined[0], str) and add_special_tokens:
+            texts = [each.removeprefix(added_start) for each in joined]  # or it would come twice
+            return engine.reward(texts, label=label, verbatim=True)
+        if not isinstance(joined[0], str):
+            joined = tokenizer.apply_chat_template(
+                joined, tokenize=False, **_template_kwargs(extras)
+            )
         ids = tokenizer(joined, add_special_tokens=False)["input_ids"]
-        return engine.reward(input_ids=ids, label=label)
+        for row in ids:  # TRL reads the score at the last token that is not its pad
+            while len(row) > 1 and row[-1] == pad:
+                row.pop()
+        return engine.reward(input_ids=ids, label=label, verbatim=True)  # a sample may hold a pad
 
     reward.__name__ = name
     return reward
+
+
+def _template_kwargs(extras: dict[str, Any]) -> dict[str, Any]:
+    """The trainers that give these to a reward model also hand a function a method of their own."""
+    trainer = getattr(extras.get("log_metric"), "__self__", None)
+    return getattr(trainer, "chat_template_kwargs", {})

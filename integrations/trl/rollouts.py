@@ -12,6 +12,8 @@ from transformers import TrainerCallback
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
+from sidecar.integrations.aborts import WholeSamples
+from sidecar.integrations.trl.candidates import candidate_sets
 from sidecar.integrations.trl.gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainersBackend, as_rollout
 from sidecar.integrations.trl.sharing import SharedEngine
@@ -37,7 +39,7 @@ class Rollouts(TrainerCallback):
         verify_every: int,
     ) -> None:
         self.engine = engine
-        self._params = params
+        self._sampler, self._params = WholeSamples(engine), params
         self.gap_sample: Sample | None = None  # None until the current rollout has sampled
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
@@ -83,11 +85,11 @@ class Rollouts(TrainerCallback):
         """One sample for each prompt. Each entry of `images` is a list, or None."""
         if not prompts:
             if self._gathers:  # the engine's other ranks wait for this one
-                self.engine.generate(None, {"max_new_tokens": 0}, [0])
+                self.engine.generate(None, {"max_new_tokens": 0}, [0], verbatim=True)
             return []
         params = [self._params | {"sampling_seed": self._next_seed()} for _ in prompts]
         started = time.perf_counter()
-        replies = self.engine.generate(
+        replies = self._sampler.generate(
             None, params, prompts, return_logprob=True, image_data=images
         )
         seconds = time.perf_counter() - started
@@ -102,7 +104,7 @@ class Rollouts(TrainerCallback):
         for reply, seen in zip(replies, images or [None] * len(replies), strict=True):
             if not self.gap_sample or (seen and not self.gap_sample.images):
                 ids = reply["prompt_ids"], reply["output_ids"]
-                self.gap_sample = Sample(*ids, output_logprobs(reply), seen)
+                self.gap_sample = Sample(*ids, output_logprobs(reply), seen, candidate_sets(reply))
         return replies
 
     def run(self, program: Program, prompts: list[Any]) -> dict[str, list[Any]]:

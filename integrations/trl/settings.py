@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.integrations.trl.candidates import ASKING, MAX_CANDIDATES
 from sidecar.notices import warn
 from sidecar.sampling_params import parse_sampling_params
 
@@ -31,6 +32,7 @@ _RESHAPING: dict[str, Any] = {
     "top_k": -1, "top_p": 1, "min_p": 0, "logit_bias": {}, "min_new_tokens": 0,
     "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0,
 }  # fmt: skip
+_ONLY_TRUNCATING = ("top_k", "top_p", "min_p", "min_new_tokens")
 
 _ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "mem_fraction_static",
@@ -86,22 +88,27 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     return params
 
 
-def check_correction(trainer: Any, params: dict[str, Any]) -> None:
-    """What TRL checks of its importance correction only when it starts vLLM itself."""
+def for_correction(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:
+    """What TRL's importance correction adds to `params`. It settles that only for its own vLLM."""
     args = trainer.args
     if not getattr(args, "vllm_importance_sampling_correction", False):
-        return
+        return {}
     if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token"):
         raise ConfigError(
             "loss_type='vespo' needs vllm_importance_sampling_mode 'token_truncate' or 'token_mask'"
         )
     # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
     placeholder = getattr(trainer.processing_class, "image_token_id", None)
-    params = params | {
-        "logit_bias": {k: v for k, v in params["logit_bias"].items() if k != placeholder}
-    }
-    if names := [name for name, off in _RESHAPING.items() if params.get(name, off) != off]:
+    bias = {k: v for k, v in params["logit_bias"].items() if k != placeholder}
+    has_sets = 0 < params["top_k"] <= MAX_CANDIDATES and not trainer.rollout_func
+    if has_sets:  # they leave out what is banned
+        bias = {token: value for token, value in bias.items() if value != -math.inf}
+    given = params | {"logit_bias": bias}
+    names = [name for name, off in _RESHAPING.items() if given.get(name, off) != off]
+    if names := [name for name in names if not (has_sets and name in _ONLY_TRUNCATING)]:
         warn(
-            f"with {', '.join(names)}, logprobs are still the model's own over the whole "
-            "vocabulary, so the importance ratio does not correct for that, and is biased"
+            f"with {', '.join(names)}, samples do not follow their logprobs. As in TRL's own "
+            "generation, the importance ratio does not correct for that. With use_sidecar and a "
+            f"top_k of at most {MAX_CANDIDATES}, it corrects for truncation and banned tokens"
         )
+    return ASKING if has_sets else {}

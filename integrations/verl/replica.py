@@ -1,6 +1,7 @@
 """Starts a server beside a group of verl's workers."""
 
 import asyncio
+import secrets
 from typing import Any
 
 import ray
@@ -8,7 +9,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sidecar.errors import ConfigError
 from sidecar.integrations.verl.server import Server
-from sidecar.integrations.verl.settings import actor_name, check_supported, server_arguments
+from sidecar.integrations.verl.settings import (
+    ADAPTER,
+    actor_name,
+    check_supported,
+    server_arguments,
+    serves_adapter,
+    trainer_dtype,
+)
 from sidecar.notices import warn
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import HFModelConfig
@@ -32,16 +40,31 @@ class SidecarReplica(RolloutReplica):
         role = "_reward" * self.is_reward_model + "_teacher" * self.is_teacher_model
         is_synced = self.rollout_mode == RolloutMode.HYBRID and not role
         keeps_weights = self.rollout_mode == RolloutMode.STANDALONE
+        adapter = ADAPTER if serves_adapter(model_config) else None
+        if adapter and not is_synced:
+            raise ConfigError(
+                "verl sends an adapter only to a rollout on the trainer's GPUs; set "
+                "model.lora.merge=True"
+            )
+        # verl tells replicas apart by their addresses, and calls a reward model's from any node.
+        hosts = {
+            each["NodeID"]: each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"]
+        }
+        node = nodes.pop()
         actor: Any = ray.remote(Server).options(
             name=actor_name(self.replica_rank, role + self.name_suffix),
-            scheduling_strategy=NodeAffinitySchedulingStrategy(nodes.pop(), soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             max_concurrency=self.max_concurrency,
         )
-        self._server_handle = server = actor.remote(self.config, keeps_weights)
+        self._server_handle = server = actor.remote(self.config, keeps_weights, adapter)
         self.servers = [server]
         arguments = server_arguments(
-            self.config, model_config, self.replica_rank, is_synced or keeps_weights
-        )
+            self.config, model_config, self.replica_rank, is_synced or keeps_weights,
+            trainer_dtype=None if role else trainer_dtype(self.model_config, self.config.dtype),
+            host=hosts[node] if len(hosts) > 1 else None,
+            # verl's router for reward models sends no key.
+            api_key=None if self.is_reward_model else secrets.token_urlsafe(),
+        )  # fmt: skip
         self._server_address = await server.launch.remote(arguments, ",".join(gpus))
 
     async def start_profile(self, **options: Any) -> None:

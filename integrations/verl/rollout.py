@@ -10,7 +10,7 @@ import torch
 
 from sidecar.client.client import Client
 from sidecar.errors import WeightUpdateError
-from sidecar.integrations.verl.settings import TAGS, actor_name, check_supported
+from sidecar.integrations.verl.settings import ADAPTER, TAGS, actor_name, check_supported
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.utils import ensure_async_iterator
 
@@ -51,10 +51,15 @@ class SidecarRollout(BaseRollout):
         try:
             if wire_format != "named_tensors":
                 raise WeightUpdateError(f"sidecar's rollout takes named_tensors, not {wire_format}")
-            if options.get("peft_config") is not None:
-                raise WeightUpdateError("sidecar's rollout needs model.lora.merge=True for LoRA")
-            if self.is_leader_rank:
-                await self._send(pairs, "no step" if global_steps is None else str(global_steps))
+            version = "no step" if global_steps is None else str(global_steps)
+            adapter = options.get("peft_config") if options.get("base_sync_done") else None
+            if self.is_leader_rank and adapter:
+                tensors = {name: tensor.detach().clone() async for name, tensor in pairs}
+                (await self._engine()).load_lora_adapter_from_tensors(
+                    ADAPTER, tensors, adapter, weight_version=version
+                )
+            elif self.is_leader_rank:
+                await self._send(pairs, version)
         except Exception:
             with suppress(Exception):
                 await _drain(pairs)

@@ -8,6 +8,7 @@ import ray
 
 from sidecar.client.runtime import Runtime
 from sidecar.errors import RequestError
+from sidecar.integrations.aborts import ATTEMPTS, still_aborted, why_aborted
 from sidecar.integrations.verl.settings import TAGS
 from sidecar.replies import output_logprobs
 from verl.workers.rollout.replica import TokenOutput
@@ -16,10 +17,11 @@ from verl.workers.rollout.replica import TokenOutput
 class Server:
     """verl calls its methods by name."""
 
-    def __init__(self, config: Any, keeps_weights: bool) -> None:
-        self._config = config
+    def __init__(self, config: Any, keeps_weights: bool, adapter: str | None) -> None:
+        self._config, self._adapter = config, adapter
         self._sleep_tags = TAGS["kv_cache"] if keeps_weights else None
         self._is_rejecting = False
+        self._is_aborting, self._num_aborts = False, 0  # those that verl asked for
 
     async def launch(self, arguments: dict[str, Any], visible_gpus: str | None) -> str:
         """Return the address for the OpenAI API."""
@@ -58,8 +60,8 @@ class Server:
         if limit is None:  # later turns use up the budget for the response
             limit = config.response_length - max(len(prompt_ids) - config.prompt_length, 0)
         params["max_new_tokens"] = max(min(limit, self._context_length - len(prompt_ids)), 0)
-        reply = await self._engine.async_generate(
-            None, params, prompt_ids, return_logprob=wants_logprobs, rid=request_id,
+        reply = await self._sample(
+            params, prompt_ids, return_logprob=wants_logprobs, rid=request_id,
             image_data=image_data or None,
         )  # fmt: skip
         meta_info = reply["meta_info"]
@@ -92,12 +94,25 @@ class Server:
         await asyncio.to_thread(self._engine.flush_cache)
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
-        self._is_rejecting = reject_request
+        self._is_rejecting, self._is_aborting = reject_request, True
+        self._num_aborts += 1
         await asyncio.to_thread(self._engine.pause_generation, "abort")
 
     async def resume_generation(self) -> None:
         await asyncio.to_thread(self._engine.continue_generation)
-        self._is_rejecting = False
+        self._is_rejecting = self._is_aborting = False
+
+    async def _sample(self, params: dict[str, Any], ids: list[int], **options: Any) -> Any:
+        """verl resumes or drops what it aborted itself. It would train on any other such sample."""
+        for _ in range(ATTEMPTS):
+            num_aborts = self._num_aborts - self._is_aborting
+            # A resumed sample may end in a pad token that another replica drew.
+            reply = await self._engine.async_generate(
+                None, params, ids, lora_path=self._adapter, verbatim=True, **options
+            )
+            if not (cause := why_aborted([reply])) or self._num_aborts > num_aborts:
+                return reply
+        raise still_aborted(cause)
 
     async def _release(self, tags: list[str] | None) -> None:
         if self._config.free_cache_engine:

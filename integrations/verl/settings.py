@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from sidecar.errors import ConfigError
+from verl.utils.torch_dtypes import PrecisionType
 
 # verl knows two tags. Our graphs go with the KV pool, which they point into.
 TAGS = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
+ADAPTER = "policy"
+_WITH_MASTER_WEIGHTS = ("fsdp", "fsdp2", "veomni")  # they send fp32, whatever they compute in
 
 
 def actor_name(replica_rank: int, role: str = "") -> str:
@@ -15,9 +18,28 @@ def actor_name(replica_rank: int, role: str = "") -> str:
     return f"sidecar_server_{replica_rank}{role}"
 
 
+def serves_adapter(model_config: Any) -> bool:
+    """Whether verl sends the base model once, and then only a LoRA adapter."""
+    has_adapter = model_config.lora_rank or model_config.lora_adapter_path
+    return bool(has_adapter) and not model_config.lora.get("merge")
+
+
+def trainer_dtype(model_section: Any, rollout_dtype: str) -> str | None:
+    """That of the actor's forward pass. A replica gets only the section beside the actor's."""
+    if not isinstance(model_section, DictConfig):
+        return None
+    actor = OmegaConf.select(model_section, "..actor") if model_section._get_parent() else None
+    if actor is None or actor.get("strategy") not in _WITH_MASTER_WEIGHTS:
+        return None
+    if OmegaConf.select(model_section, "lora.merge"):
+        return "float32"  # the actor never rounds the sum of a weight and its adapter
+    name = OmegaConf.select(actor, "fsdp_config.mixed_precision.param_dtype", default="bf16")
+    dtype = str(PrecisionType.to_dtype(name)).removeprefix("torch.")
+    return dtype if dtype == rollout_dtype else "float32"  # then it follows the master weights
+
+
 def check_supported(config: Any, model_config: Any) -> None:
     lora = model_config.lora
-    has_adapter = model_config.lora_rank or lora.get("rank") or model_config.lora_adapter_path
     has_mtp = config.mtp and config.mtp.enable and config.mtp.enable_rollout
     unsupported = {
         "rollout.data_parallel_size above 1": config.data_parallel_size > 1,
@@ -26,7 +48,7 @@ def check_supported(config: Any, model_config: Any) -> None:
         "rollout.enable_rollout_routing_replay": config.enable_rollout_routing_replay,
         "rollout.full_determinism": config.full_determinism,
         "rollout.mtp.enable_rollout": has_mtp,
-        "LoRA without model.lora.merge=True": has_adapter and not lora.get("merge"),
+        "Megatron's LoRA without model.lora.merge=True": lora.get("rank") and not lora.get("merge"),
     }
     for what, is_set in unsupported.items():
         if is_set:
@@ -34,14 +56,21 @@ def check_supported(config: Any, model_config: Any) -> None:
 
 
 def server_arguments(
-    config: Any, model_config: Any, replica_rank: int, is_synced: bool
+    config: Any, model_config: Any, replica_rank: int, is_synced: bool, **defaults: Any
 ) -> dict[str, Any]:
     """`is_synced` says that a trainer sends all weights after each sleep."""
     overrides = _as_dict(model_config.override_config)
     overrides = overrides.get("model_config", overrides)
     overrides.pop("attn_implementation", None)
     chunk_tokens = config.max_num_batched_tokens if config.enable_chunked_prefill else -1
+    if serves_adapter(model_config):
+        defaults |= {
+            "enable_lora": True, "max_loras_per_batch": 1,
+            "max_lora_rank": model_config.lora_rank or None,
+        }  # fmt: skip
+        is_synced = False
     return {
+        **defaults,
         "model_path": model_config.local_path,
         "tokenizer_path": model_config.local_tokenizer_path,
         "trust_remote_code": model_config.trust_remote_code,

@@ -20,6 +20,7 @@ from tests.tiny import (
     with_adapted_experts,
     with_adapter,
 )
+from tests.trainers.aborting import abort_next_calls
 from tests.trainers.sharded import from_all_ranks, plain_copy, start_deepspeed
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
@@ -164,11 +165,18 @@ def check_rollouts(rank, tiny):
     request = RolloutRequest(prompts, torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]]))
     sampling = SamplingConfig([2, 300][rank], 0.7, top_k=0, n_samples_per_prompt=4)
     step(trainer, rank)
-    with pytest.warns(UserWarning, match="version default, and the trainer is at step 1"):
-        rollout.generate(request, SamplingConfig(1))
+    if rank == 0:
+        impatient = mock.patch("sidecar.integrations.deepspeed.meeting.PATIENCE_S", 0.1)
+        with impatient, pytest.raises(sidecar.EngineStateError, match="sync_weights on all"):
+            rollout.generate(request, sampling)
     rollout.sync_weights(1)
+    if rank == 0:  # with the current weights, it needs no other rank
+        rollout.generate(request, sampling)
+    step(trainer, 2 + rank)
+    ended = abort_next_calls(engine)
     batch = rollout.generate(request, sampling)
-    rollout.sync_weights(1)
+    assert ended == [8]
+    rollout.sync_weights(2)
 
     oracle = Tiny(plain_copy(trainer.module, tiny.model), None)
     assert torch.equal(batch.input_ids[:, :4], prompts.repeat_interleave(4, 0))

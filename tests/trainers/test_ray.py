@@ -16,7 +16,8 @@ import pytest
 import torch
 
 import sidecar
-from tests.tiny import make_tiny, random_prompt
+from tests.server.conftest import serve_on_threads  # noqa: F401
+from tests.tiny import Tiny, make_tiny, random_prompt, with_adapter
 from tests.trainers.watched import make_tokenizer
 
 ray = pytest.importorskip("ray")
@@ -88,7 +89,7 @@ def verl_configs(policy, monkeypatch):
     config = RolloutConfig(
         name="sidecar", tensor_model_parallel_size=1, dtype="float32", prompt_length=20,
         response_length=8, max_num_seqs=8, ignore_eos=True,
-        engine_kwargs={"sidecar": {"max_total_tokens": 1024, "api_key": "key"}},
+        engine_kwargs={"sidecar": {"max_total_tokens": 1024}},
         checkpoint_engine=CheckpointEngineConfig(update_weights_bucket_megabytes=0),
     )  # fmt: skip
     return config, HFModelConfig(path=str(policy.path))
@@ -165,6 +166,19 @@ def test_verls_own_code_generates_sleeps_and_updates(local_ray, policy, verl_con
     async def train():
         await replica.init_hybrid(SimpleNamespace(workers=[Worker.remote()]))
         await assert_serves(policy, None)
+        url, key = await replica.server_handle.connection.remote()
+        with pytest.raises(sidecar.SidecarError, match="api_key"):
+            sidecar.Client(url).flush_cache()
+
+        # An abort that verl did not ask for.
+        outsider = sidecar.Client(url, api_key=key)
+        outsider.pause_generation("retract")
+        sampling = asyncio.ensure_future(assert_serves(policy, None))
+        while not outsider.abort_request(abort_all=True):
+            await asyncio.sleep(0.02)
+        outsider.continue_generation()
+        await sampling
+
         await replica.sleep()
         with pytest.raises(sidecar.EngineStateError, match="released"):
             await assert_serves(policy, None)
@@ -206,4 +220,74 @@ def test_other_ranks_only_join_the_gathers_and_unsupported_settings_are_named(
     with pytest.raises(sidecar.ConfigError, match="data_parallel_size"):
         SidecarRollout(dataclasses.replace(config, data_parallel_size=2), model_config, None)
     with pytest.raises(sidecar.ConfigError, match="lora.merge"):
-        SidecarRollout(config, dataclasses.replace(model_config, lora_rank=8), None)
+        SidecarRollout(config, dataclasses.replace(model_config, lora={"rank": 8}), None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dtype"),
+    [
+        ([], "bfloat16"),
+        (["actor_rollout_ref.rollout.dtype=float16"], "float32"),
+        (["+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32"], "float32"),
+        (["actor_rollout_ref.model.lora.merge=True"], "float32"),
+    ],
+)
+def test_the_trainers_dtype_comes_from_verls_own_config(verl_configs, overrides, dtype):
+    import hydra
+    import verl
+
+    from sidecar.integrations.verl.settings import trainer_dtype
+
+    folder = Path(verl.__file__).parent / "trainer" / "config"
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        config = hydra.compose("ppo_trainer", overrides)
+    section = config.actor_rollout_ref
+    assert trainer_dtype(section.model, section.rollout.dtype) == dtype
+
+
+def test_an_adapter_is_served_unmerged(policy, verl_configs, serve_on_threads):  # noqa: F811
+    import peft
+    from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
+
+    from sidecar.integrations.verl import SidecarRollout
+    from sidecar.integrations.verl.server import Server
+    from sidecar.integrations.verl.settings import ADAPTER, server_arguments
+
+    config, model_config = verl_configs
+    model_config = dataclasses.replace(model_config, lora_rank=4)
+    arguments = server_arguments(config, model_config, 0, is_synced=True)
+    rollout, server = SidecarRollout(config, model_config, None), Server(config, False, ADAPTER)
+    engine = serve_on_threads(arguments.pop("model_path"), **arguments)
+    rollout._client = server._engine = engine
+    server._context_length = 64
+    lora = peft.LoraConfig(r=4, target_modules="all-linear")
+    model, prompt = with_adapter(policy.trained().model, lora), random_prompt(20)
+    lora = model.peft_config["default"]
+
+    async def send(step, base_sync_done):
+        tensors = collect_lora_params(model, False, base_sync_done)
+        if not base_sync_done:
+            tensors = {replace_lora_wrapper(name, lora): each for name, each in tensors.items()}
+        await rollout.update_weights(
+            iter(tensors.items()), peft_config=lora.to_dict(), base_sync_done=base_sync_done,
+            global_steps=step,
+        )  # fmt: skip
+
+    async def train():
+        await send(0, base_sync_done=False)
+        for step in range(2):
+            await server.sleep()
+            for parameter in model.parameters():
+                parameter.data += 0.01 * parameter.requires_grad
+            await rollout.resume(["weights"])
+            await send(step, base_sync_done=True)
+            await rollout.resume(["kv_cache"])
+            output = await server.generate(prompt, {"logprobs": True}, "a")
+            rows = [*zip(output.log_probs, output.token_ids, strict=True)]
+            reply = {"prompt_ids": prompt, "output_ids": output.token_ids}
+            Tiny(model, None).assert_logprobs(
+                reply | {"meta_info": {"output_token_logprobs": rows}}
+            )
+            assert output.extra_fields["global_steps"] == step
+
+    asyncio.run(train())

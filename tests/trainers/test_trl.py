@@ -12,10 +12,12 @@ import transformers
 import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
 from tests.server.threaded import ThreadedServer
-from tests.tiny import BOS, EOS, state_of
+from tests.tiny import BOS, EOS, Tiny, state_of
+from tests.trainers.aborting import abort_next_calls
 from tests.trainers.watched import (
     KINDS,
     QUESTIONS,
+    TEMPERATURE,
     Watch,
     make_tokenizer,
     make_trainer,
@@ -248,6 +250,78 @@ def test_tool_calling_turns(new_trainer, watch, tinies, tokenizer):
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-4
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_abort_changes_nothing_that_is_trained(new_trainer, kind):
+    weights = []
+    for count in (0, 2):
+        trainer = new_trainer(kind, max_steps=1)
+        with use_sidecar(trainer, **SMALL) as engine:
+            ended = abort_next_calls(engine, count)
+            trainer.train()
+        assert len(ended) == count and all(ended)
+        weights.append(trainer.model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_sample_that_is_always_aborted_ends_the_training(new_trainer):
+    trainer = new_trainer()
+    with use_sidecar(trainer, **SMALL) as engine:
+        abort_next_calls(engine, 99)
+        with pytest.raises(sidecar.EngineStateError, match="each attempt.*abort_request"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("way", ["grpo", "rloo", "rollout_func"])
+def test_templated_text_has_one_bos_for_engine_and_trainer(new_trainer, watch, cpu_engine, way):
+    options = {"prompts": [f"<s>{question}" for question in QUESTIONS], "max_steps": 1}
+    if way == "rollout_func":
+        trainer = new_trainer(extras={"rollout_func": make_rollout_func(cpu_engine)}, **options)
+        watched = Watch(trainer, cpu_engine)
+    else:
+        watched = watch(trainer := new_trainer(way, **options))
+    batches, compute_loss = [], trainer.compute_loss
+
+    def noting_loss(model, inputs, **options):
+        batches.append(inputs)
+        return compute_loss(model, inputs, **options)
+
+    trainer.compute_loss = noting_loss
+    trainer.train()
+    pairs = zip(batches[0]["prompt_ids"], batches[0]["prompt_mask"], strict=True)
+    trained = sorted(ids[mask.bool()].tolist() for ids, mask in pairs)
+    assert trained == sorted(reply["prompt_ids"] for reply in watched.rollouts[0][1])
+    assert all(ids[0] == BOS and ids.count(BOS) == 1 for ids in trained)
+
+
+@pytest.mark.filterwarnings("error:.*importance ratio")
+def test_with_top_k_the_trainer_computes_the_distribution_that_was_sampled(new_trainer):
+    kwargs = {"suppress_tokens": [*range(100)], "min_tokens": 2}
+    trainer = new_trainer(top_k=3, top_p=0.99, generation_kwargs=kwargs, max_steps=2)
+    with use_sidecar(trainer, **SMALL) as engine:
+        generate, checked = engine.generate, []
+
+        def checked_generate(*arguments, **options):
+            for reply in (replies := generate(*arguments, **options)):
+                whole = Tiny(trainer.model, None).output_logprobs(reply, TEMPERATURE)
+                whole[:, :100] = whole[:2, EOS] = -math.inf
+                for row, (logprob, token, _) in zip(
+                    whole, reply["meta_info"]["output_token_logprobs"], strict=True
+                ):
+                    best = row.topk(3).values
+                    shares = best.softmax(0)
+                    kept = best[shares.cumsum(0) - shares < 0.99]
+                    assert logprob == pytest.approx(float(row[token] - kept.logsumexp(0)), abs=1e-4)
+                    checked.append(token)
+            return replies
+
+        engine.generate = checked_generate
+        trainer.train()
+    assert checked
+    for logs in trainer.state.log_history[:2]:
+        assert logs["sampling/sampling_logp_difference/max"] < 1e-4
+        assert logs["sidecar/logprob_gap"] < 1e-4
+
+
 def test_generation_settings_take_effect(new_trainer, watch):
     allowed = [EOS, 3, 4, 5]
     kwargs = {
@@ -331,20 +405,33 @@ def test_a_rollout_func_does_what_use_sidecar_does(
     assert logs["sidecar/logprob_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("prompts", [QUESTIONS, CHATS], ids=["plain", "chat"])
+@pytest.mark.parametrize(
+    ("kind", "prompts"),
+    [("grpo", QUESTIONS), ("grpo", CHATS), ("rloo", CHATS)],
+    ids=["plain", "chat", "rloo-chat"],
+)
 def test_a_reward_func_gives_what_trl_gets_from_the_model(
-    new_trainer, watch, start_on_cpu, tinies, tokenizer, tmp_path, prompts
+    new_trainer, watch, start_on_cpu, tinies, tokenizer, tmp_path, kind, prompts
 ):
     judge = tinies(
         "qwen3", auto_class=transformers.AutoModelForSequenceClassification, num_labels=1
     )
+    tokenizer.chat_template = "{{ tone }}" + tokenizer.chat_template
+    if kind == "rloo":  # so TRL pads with the EOS, in which each text ends
+        tokenizer.pad_token = None
     tokenizer.save_pretrained(tmp_path / "judge")
     function = make_reward_func(start_on_cpu(judge, tokenizer_path=tmp_path / "judge"), name="ours")
     extras = {
         "reward_funcs": [function, copy.deepcopy(judge.model)],
         "reward_processing_classes": [None, tokenizer],
     }
-    trainer = new_trainer(prompts=prompts, extras=extras, max_steps=1)
+    trainer = new_trainer(
+        kind,
+        prompts=prompts,
+        extras=extras,
+        max_steps=1,
+        chat_template_kwargs={"tone": "Be brief."},
+    )
     watch(trainer)
     trainer.train()
     ours, theirs = (list(rewards) for rewards in trainer._logs["rewards"].values())

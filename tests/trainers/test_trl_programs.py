@@ -7,6 +7,7 @@ import sidecar
 from sidecar import lang
 from sidecar.integrations.trl import make_rollout_func
 from tests.tiny import EOS
+from tests.trainers.aborting import abort_next_calls
 from tests.trainers.watched import make_tokenizer, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
@@ -20,6 +21,7 @@ def trainer_for(start_on_cpu, tiny, tmp_path):
         engine = start_on_cpu(tiny, tokenizer_path=str(tmp_path / "tokenizer"))
         tokenizer.chat_template = template or tokenizer.chat_template
         extras["rollout_func"] = make_rollout_func(engine, program=lang.function(program))
+        make.engine = engine
         return make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, extras=extras)
 
     return make
@@ -91,3 +93,12 @@ def test_a_run_whose_only_sample_is_a_cut_stop_trains_on_that_stop(trainer_for):
     trainer = trainer_for(program)
     rollout = trainer.rollout_func(["Hi"], trainer)
     assert (rollout["completion_ids"], rollout["env_mask"]) == ([[EOS]], [[1]])
+
+
+def test_an_aborted_turn_is_sampled_again(trainer_for):
+    def program(s, text):
+        s += text + lang.gen(max_tokens=5, min_tokens=5)
+
+    trainer, ended = trainer_for(program), abort_next_calls(trainer_for.engine)
+    assert trainer.rollout_func(["Hi"], trainer)["env_mask"] == [[1] * 5]
+    assert ended == [1]
