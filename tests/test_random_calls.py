@@ -1,15 +1,17 @@
 """Random sequences of calls. Each gives transformers' answer, or the error that it should."""
 
+import asyncio
 import copy
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -17,8 +19,15 @@ from hypothesis.stateful import (
 import sidecar
 from sidecar.memory.residency import TAGS
 from tests.eagle_head import Head
+from tests.server.threaded import ThreadedServer
 from tests.test_speculation import eagle
 from tests.tiny import Tiny, assert_idle, random_prompt, state_of
+
+DEADLINE_S = 60  # for each call over HTTP; within the process, pytest's timeout is the deadline
+SMALL = {
+    "max_total_tokens": 192, "max_running_requests": 4, "chunked_prefill_size": 24,
+    "random_seed": 0, "enable_memory_saver": True,
+}  # fmt: skip
 
 prompts = st.builds(random_prompt, st.sampled_from([3, 16, 40, 70]), st.integers(0, 1))
 tag_sets = st.sets(st.sampled_from(TAGS), min_size=1) | st.just({*TAGS})
@@ -36,12 +45,10 @@ def refused_if(condition):
 class Calls(RuleBasedStateMachine):
     """Requests run beside the rules, so they are at a different point in every example."""
 
-    def __init__(self, tiny, device, arguments):
+    def __init__(self, engine, tiny):
         super().__init__()
-        self.engine = sidecar.Engine(
-            tiny.path, device=device, max_total_tokens=192, max_running_requests=4,
-            chunked_prefill_size=24, random_seed=0, enable_memory_saver=True, **arguments,
-        )  # fmt: skip
+        self.engine = engine
+        engine.update_weights_from_model(tiny.model, weight_version="default")
         self.tiny, self.model = tiny, copy.deepcopy(tiny.model)
         self.names = [name for name, _ in self.model.named_parameters()]
         self.oracles = {"default": tiny}
@@ -151,6 +158,30 @@ class Calls(RuleBasedStateMachine):
         self.engine.abort_request(rid)
         assert self.engine.abort_request(rid) == 0
 
+    @rule(age=st.integers(1, 3))
+    def drop_a_stream(self, age):
+        rid = str(self.num_streams - age)
+        if self.streams.pop(rid, None):
+            assert self.engine.abort_request(rid) == 0
+
+    @precondition(lambda self: not (self.is_unready or self.is_paused))
+    @rule(prompt=prompts, turns=st.integers(0, 30))
+    def cancel_one_of_two_tasks(self, prompt, turns):
+        async def ask():
+            params = {"max_new_tokens": 4}
+            kept, left = (
+                asyncio.create_task(
+                    self.engine.async_generate(None, params, prompt, return_logprob=True)
+                )
+                for _ in range(2)
+            )
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            left.cancel()
+            return await kept
+
+        Tiny(self.model, None).assert_logprobs(asyncio.run(ask()))
+
     @rule()
     def flush(self):
         was_busy = self.count_unfinished() and not self.is_paused
@@ -163,25 +194,53 @@ class Calls(RuleBasedStateMachine):
         assert state["num_running_reqs"] or not state["num_used_tokens"]
 
     def teardown(self):
-        with self.engine:
-            self.recover()
-            for rid, (stream, chunks, n, length) in self.streams.items():
-                ended = [each for each in [*chunks, *stream] if each["meta_info"]["finish_reason"]]
-                assert sorted(reply["index"] for reply in ended) == list(range(n))
-                for reply in ended:
-                    is_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
-                    assert is_aborted or len(reply["output_ids"]) == length
-                    self.check(reply, rid in self.on_old_kv)
-            assert_idle(self.engine)
-            assert self.engine.verify_weights(self.model) == []
+        self.recover()
+        for rid, (stream, chunks, n, length) in self.streams.items():
+            ended = [each for each in [*chunks, *stream] if each["meta_info"]["finish_reason"]]
+            assert sorted(reply["index"] for reply in ended) == list(range(n))
+            for reply in ended:
+                is_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
+                assert is_aborted or len(reply["output_ids"]) == length
+                self.check(reply, rid in self.on_old_kv)
+        assert_idle(self.engine)
+        assert self.engine.verify_weights(self.model) == []
+
+
+@contextmanager
+def opened(channel, path, **arguments):
+    with ExitStack() as stack:
+
+        def url():
+            return stack.enter_context(ThreadedServer(path, **SMALL, **arguments)).url
+
+        start = {
+            "engine": lambda: sidecar.Engine(path, **SMALL, **arguments),
+            "client": lambda: sidecar.Client(url(), timeout=DEADLINE_S),
+            "runtime": lambda: sidecar.Runtime(path, **SMALL, **arguments, timeout=DEADLINE_S),
+            "router": lambda: sidecar.Router([url(), url()], timeout=DEADLINE_S),
+        }
+        yield stack.enter_context(start[channel]())
+
+
+def run_examples(engine, tiny, count, **changes):
+    """They share the engine, so a failure is not shrunk."""
+    options = settings(
+        max_examples=count, stateful_step_count=40, deadline=None, derandomize=True, database=None,
+        suppress_health_check=list(HealthCheck), phases=[Phase.generate],
+    )  # fmt: skip
+    run_state_machine_as_test(lambda: Calls(engine, tiny), settings=settings(options, **changes))
 
 
 @pytest.mark.parametrize("speculates", [False, True])
 def test_random_calls(tiny, device, tmp_path, speculates):
     wide = {"speculative_num_steps": 2, "speculative_eagle_topk": 20}  # so that some are right
     arguments = eagle(str(Head(tiny.model).save(tmp_path)), **wide) if speculates else {}
-    options = settings(
-        max_examples=40 if device == "cpu" and not speculates else 8, stateful_step_count=40,
-        deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck),
-    )  # fmt: skip
-    run_state_machine_as_test(lambda: Calls(tiny, device, arguments), settings=options)
+    with opened("engine", tiny.path, device=device, **arguments) as engine:
+        run_examples(engine, tiny, 40 if device == "cpu" and not speculates else 8)
+
+
+@pytest.mark.parametrize("channel", ["client", "runtime", "router"])
+def test_random_calls_over_http(tiny, channel, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with opened(channel, tiny.path, device="cpu") as engine:
+        run_examples(engine, tiny, 4)
