@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -25,6 +26,7 @@ class Requests:
         self._calls, self._links, self._backend = calls, calls.links, backend
         self._gathers, self._ids = gathers, itertools.count()
         self._open: dict[int, _OwnCall] = {}
+        self._by_sink: WeakValueDictionary[Sink, _OwnCall] = WeakValueDictionary()
         self._rounds: dict[int, _Round] = {}  # on rank 0
         self._links.handlers |= {_REPORTS: self._take_packed, _CANCELS: self._cancel}
         self._links.when_failed(self._fail_all)
@@ -34,7 +36,8 @@ class Requests:
             packed = _pack(submissions) if self._gathers and self._links.rank else None
             digest = "" if self._gathers else _digest(submissions)
         with self._calls.meeting("own requests" if self._gathers else "requests", digest):
-            self._open[call := next(self._ids)] = _OwnCall(sink, submissions)
+            call = next(self._ids)
+            self._open[call] = self._by_sink[sink] = _OwnCall(call, sink, submissions)
             others = self._links.collect(LANE, packed)[1:] if self._gathers else []
             try:
                 self._calls.on_first_rank(lambda: self._start(call, submissions, others))
@@ -46,12 +49,11 @@ class Requests:
         return taken
 
     def cancel(self, sink: Sink) -> None:
-        for call, own in list(self._open.items()):
-            if own.sink == sink and self._open.pop(call, None) is not None:
-                if self._links.rank:
-                    self._links.send(_CANCELS, [call, self._links.rank])
-                else:
-                    self._cancel([call, 0])
+        if (own := self._by_sink.get(sink)) and self._open.pop(own.id, None):
+            if self._links.rank:
+                self._links.send(_CANCELS, [own.id, self._links.rank])
+            else:
+                self._cancel([own.id, 0])
 
     def _start(self, call: int, own: list[Submission], others: list[bytes]) -> None:
         assert self._backend
@@ -102,8 +104,8 @@ class Requests:
 
 
 class _OwnCall:
-    def __init__(self, sink: Sink, submissions: list[Submission]) -> None:
-        self.sink, self._rids = sink, [each.rid for each in submissions]
+    def __init__(self, call: int, sink: Sink, submissions: list[Submission]) -> None:
+        self.id, self.sink, self._rids = call, sink, [each.rid for each in submissions]
         self._num_unfinished = len(submissions)
 
     def take(self, report: Report) -> bool:
