@@ -1,7 +1,7 @@
 """What the choice of a kernel's tiles needs to know of a GPU."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,6 @@ _INTERPRETER = Chip(0, 2, 227)
 def of(device: torch.device) -> Chip:
     if device.type != "cuda":
         return _INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     shared_kib = gpu.shared_memory_per_block_optin // 1024
     return Chip(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_kib)

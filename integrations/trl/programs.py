@@ -1,7 +1,7 @@
 """A multi-turn program as TRL's rollout."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.aborts import WholeSamples
@@ -24,7 +24,7 @@ class TrainersBackend(EngineBackend):
         tokenizer = getattr(processor, "tokenizer", processor)
         template = trainer.chat_template or processor.chat_template
         super().__init__(
-            WholeSamples(engine),
+            cast(Any, WholeSamples(engine)),
             chat_template=template.get("default") if isinstance(template, Mapping) else template,
             chat_template_kwargs=tokenizer.special_tokens_map | trainer.chat_template_kwargs,
         )
