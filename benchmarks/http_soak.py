@@ -3,6 +3,9 @@
 The model is a tiny random one, so the load is on the server. Each answer is checked: its rid, its
 length and, for some, its logprobs against transformers with the weights that it names. At the end,
 all clients leave a paused engine, which must then hold nothing.
+
+The samples of clients that may leave end by a stop token, and the others by length. So the engine's
+count of the latter must equal the number of their answers.
 """
 
 import argparse
@@ -21,7 +24,7 @@ import transformers
 import sidecar
 
 VOCAB, NUM_MODELS = 512, 3
-PATIENCE_S = 30
+PATIENCE_S = 60
 
 
 class Soak:
@@ -31,9 +34,12 @@ class Soak:
         self.counts: Counter[str] = Counter()
         self.worst_gap = 0.0
 
-    async def ask(self, rid: str, draw: random.Random) -> None:
+    async def ask(self, rid: str, draw: random.Random, may_leave: bool) -> None:
         prompt, length = draw.choices(range(VOCAB), k=draw.randint(1, 40)), draw.randint(1, 12)
-        params, streams = {"max_new_tokens": length, "ignore_eos": True}, draw.random() < 0.3
+        params: dict[str, Any] = {"max_new_tokens": length, "ignore_eos": True}
+        if may_leave:
+            params |= {"min_new_tokens": length - 1, "stop_token_ids": [0], "logit_bias": {0: 100}}
+        streams = draw.random() < 0.3
         answer = await self.server.async_generate(
             None, params, prompt, rid=rid, return_logprob=True, stream=streams
         )
@@ -41,7 +47,8 @@ class Soak:
         (reply,) = [each for each in replies if each["meta_info"]["finish_reason"]]
         assert (reply["meta_info"]["id"], reply["prompt_ids"]) == (rid, prompt)
         assert len(reply["output_ids"]) == length
-        if draw.random() < 0.05:
+        assert reply["meta_info"]["finish_reason"]["type"] == ("stop" if may_leave else "length")
+        if not may_leave and draw.random() < 0.05:
             self.check_logprobs(reply)
 
     @torch.no_grad()
@@ -59,11 +66,13 @@ class Soak:
         draw = random.Random(number)
         while time.monotonic() < self.end:
             self.counts["sent"] += 1
-            patience = draw.uniform(0, 3) if draw.random() < 0.3 else None
+            may_leave = draw.random() < 0.3
+            asking = self.ask(str(self.counts["sent"]), draw, may_leave)
             try:
-                await asyncio.wait_for(self.ask(str(self.counts["sent"]), draw), patience)
-                self.counts["answered"] += 1
+                await asyncio.wait_for(asking, draw.uniform(0, 3) if may_leave else PATIENCE_S)
+                self.counts["answered in time" if may_leave else "answered"] += 1
             except TimeoutError:
+                assert may_leave, f"a request had no answer in {PATIENCE_S} s"
                 self.counts["disconnected"] += 1
 
     def update(self) -> None:
@@ -94,14 +103,18 @@ class Soak:
         """Short samples soon end anyway. Under a pause, only their clients' leaving ends them."""
         await self.wait_for_unfinished(0)
         self.server.pause_generation("in_place")
+        before = Counter(self.state()["totals"])
         asking = [
-            asyncio.create_task(self.ask(f"left {number}", random.Random(number)))
+            asyncio.create_task(self.ask(f"left {number}", random.Random(number), True))
             for number in range(num_clients)
         ]
         await self.wait_for_unfinished(num_clients)
         for each in asking:
             each.cancel()
         await self.wait_for_unfinished(0)
+        ended = Counter(self.state()["totals"]) - before
+        assert ended.keys() == {"finished_by_abort", "prompt_tokens"}, ended
+        assert ended["finished_by_abort"] == num_clients, ended
 
     async def wait_for_unfinished(self, count: int) -> None:
         deadline = time.monotonic() + PATIENCE_S
@@ -150,11 +163,14 @@ def main() -> None:
             state = soak.state()
 
     counts, totals = soak.counts, Counter(state["totals"])
-    finished, aborted = totals["finished_by_length"], totals["finished_by_abort"]
-    print(f"{dict(counts)}; the engine finished {finished} and aborted {aborted}")
+    print(f"{dict(counts)}; the engine counts {dict(totals)}")
     print(f"logprobs are within {soak.worst_gap:.1e} of transformers'")
-    assert counts["answered"] <= finished and finished + aborted <= counts["sent"] + args.clients
-    assert aborted >= args.clients and state["num_used_tokens"] == 0
+    assert totals["finished_by_length"] == counts["answered"] > 0
+    # A client that left may have done so before its request arrived, or after it had finished.
+    unheard = totals["finished_by_stop"] - counts["answered in time"]
+    aborted = totals["finished_by_abort"] - args.clients
+    assert unheard >= 0 and unheard + aborted <= counts["disconnected"]
+    assert counts["disconnected"] and state["num_used_tokens"] == 0
     assert counts["rescored"] and soak.worst_gap < 1e-4
 
 
