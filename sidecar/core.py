@@ -2,7 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -271,10 +272,11 @@ class Core:
     def _end(self, chosen: Iterable[Request], reason: Callable[[Request], FinishReason]) -> int:
         self._settle()
         reasons = {each: reason(each) for each in chosen if not each.finish_reason}
-        self.scheduler.abort(reasons)
-        for request in reasons:
-            self._arrivals.pop(request, None)
-            self._report(request)
+        with self._failing_all_on_error():
+            self.scheduler.abort(reasons)
+            for request in reasons:
+                self._arrivals.pop(request, None)
+                self._report(request)
         return len(reasons)
 
     def _settle(self) -> None:
@@ -282,18 +284,25 @@ class Core:
         step, self._in_flight = self._in_flight, None
         if step is None:
             return
-        try:
+        with self._failing_all_on_error():
             with self._ranks.in_step():
                 outcomes = step.collect(self.weights.version)
             for request, reason in outcomes:
                 if reason:
                     self.scheduler.finish(request, reason)
                 self._report(request)
+
+    @contextmanager
+    def _failing_all_on_error(self) -> Iterator[None]:
+        """Otherwise a request that is half ended would leave its call waiting for ever."""
+        try:
+            yield
         except Exception as problem:
             self.fail(fault(problem))
             raise
 
     def _report(self, request: Request) -> None:
+        request.report(self.weights.version)  # first, so that if it raises, its call is failed
         if request.finish_reason:
             self._requests.remove(request)
             if self._speculator:
@@ -302,7 +311,6 @@ class Core:
             self._totals["prompt_tokens"] += request.prompt_len
             self._totals["cached_tokens"] += request.cached_tokens
             self._totals["completion_tokens"] += request.num_generated
-        request.report(self.weights.version)
 
 
 def fault(cause: Exception) -> StepFault:

@@ -284,6 +284,21 @@ def test_a_fault_in_the_loop_fails_all_requests_and_health(server, tiny, monkeyp
     tiny.assert_served_by(server)
 
 
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_a_last_report_that_cannot_be_sent_fails_its_call(server, tiny, monkeypatch, is_aborted):
+    client = sidecar.Client(server.url, timeout=30)
+    server.pause_generation()
+    stream = client.generate("a", {"max_new_tokens": 1}, stream=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("sidecar.scheduler.request.Request.report", lambda *_: 1 / 0)
+        if is_aborted:
+            call(server, "/abort_request", {"abort_all": True})
+        server.continue_generation()
+        with pytest.raises(sidecar.EngineStateError, match="division by zero"):
+            list(stream)
+    tiny.assert_served_by(server)
+
+
 def test_the_client_times_out_on_a_server_that_never_answers():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = sidecar.Client(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1)
