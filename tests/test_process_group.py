@@ -71,14 +71,15 @@ def check_sampling(rank, tinies):
         assert from_all_ranks(outputs) == [outputs] * 4 and outputs[0] != outputs[1]
         for reply in replies:
             tiny.assert_logprobs(reply)
-        *early, last = engine.generate(None, GREEDY, PROMPTS[0], stream=True, return_logprob=True)
+        prompt = [*PROMPTS[0][:-1], 9]  # its last token is Gemma's pad
+        *early, last = engine.generate(None, GREEDY, prompt, stream=True, return_logprob=True)
         assert len(early) == 7
         expected = tiny.output_logprobs(last).max(1).values.tolist()
         ids = last["prompt_ids"] + last["output_ids"]
         assert engine.logprobs(ids, 41) == pytest.approx(expected, abs=1e-4)
 
         with pytest.raises(sidecar.RequestError, match="gather_prompts=True"):
-            engine.generate(None, GREEDY, [rank])
+            engine.generate(None, GREEDY, [9 + rank])
         with pytest.raises(sidecar.SidecarError, match="unsupported.*: requests "):  # on all ranks
             engine.generate(None, GREEDY | ({": requests ": 1} if rank == 3 else {}), [1])
         with pytest.raises(sidecar.EngineStateError, match="rank 3: flush_cache"):
