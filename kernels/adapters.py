@@ -7,7 +7,9 @@ import triton.language as tl
 from sidecar.kernels.activation import sum_parts
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 from sidecar.kernels.product import multiply, prefetch_band
+from sidecar.kernels.rounding import dithered
 from sidecar.kernels.routing import Factors
+from sidecar.kernels.twins.rounding import DROPPED_BITS
 
 
 @triton.jit
@@ -44,7 +46,7 @@ def _expand(
     low_ptr, up_ptr, tiles_ptr, out_ptr, num_tokens,
     SECOND: tl.constexpr, THIRD: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    PARTS: tl.constexpr, AS_PEFT: tl.constexpr, DROPPED: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`SECOND` and `THIRD` are where those widths of outputs start."""
     let_next_start(OVERLAPS)
@@ -59,10 +61,20 @@ def _expand(
     await_inputs(OVERLAPS)
     if start + tl.program_id(0) * BLOCK_N < end:
         cells = out_ptr + tokens.to(tl.int64)[:, None] * OUTPUTS + columns
-        base = tl.load(cells, live & inside, 0.0).to(tl.float32)
+        part_size = num_tokens.to(tl.int64) * OUTPUTS
+        base = sum_parts(cells, live & inside, part_size, PARTS)
         lows = low_ptr + tokens[:, None] * RANKS + width * RANK + ranks[None, :]
         low = sum_parts(lows, live, num_tokens * RANKS, SPLITS).to(up.dtype)
-        tl.store(cells, tl.dot(low, up, base, input_precision="ieee"), live & inside)
+        if AS_PEFT:
+            base = base.to(up.dtype).to(tl.float32)
+        total = tl.dot(low, up, base, input_precision="ieee")
+        if AS_PEFT:
+            total = total.to(up.dtype)
+        elif DROPPED:
+            total = dithered(total, total.to(tl.int32, bitcast=True), DROPPED)
+        tl.store(cells, total, live & inside)
+        for part in tl.static_range(1, PARTS):
+            tl.store(cells + part * part_size, 0.0, live & inside)
 
 
 def add_adapters(
@@ -72,7 +84,7 @@ def add_adapters(
     tiles: torch.Tensor,
     is_fixed: bool = False,
 ) -> None:
-    """Add each token's adapter to the first of the `parts` of its product with `x`."""
+    """Add each token's adapter to the `parts` of its product with `x`. The first gets the sum."""
     (num_tokens, inputs), (_, outputs, rank) = x.shape, factors.up.shape
     widths, per_tile, depth = factors.widths, tiles.shape[1] - 1, 256 // x.element_size()
     ranks, band = len(widths) * rank, min(rank, 64)
@@ -88,5 +100,6 @@ def add_adapters(
     block = min(256, 2**15 // (rank * x.element_size()))
     _expand[triton.cdiv(max(widths), block), len(widths), len(tiles)](
         low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
-        splits, per_tile, block, **overlapping(x),
+        splits, per_tile, block, len(parts), not factors.keeps_small_terms,
+        DROPPED_BITS.get(parts.dtype, 0), **overlapping(x),
     )  # fmt: skip

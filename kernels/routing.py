@@ -20,11 +20,16 @@ class Mixture(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """The LoRA adapters of one fused matrix. Each of its `widths` of outputs has its own pair."""
+    """The LoRA adapters of one fused matrix. Each of its `widths` of outputs has its own pair.
+
+    In 16 bits PEFT rounds the base product, adds the adapter's, and rounds again, which drops terms
+    under half a spacing. We do the same, unless `keeps_small_terms` follows an fp32 trainer.
+    """
 
     down: torch.Tensor  # [slot, width * rank, input]
     up: torch.Tensor  # [slot, output, rank], times the adapter's scale
     widths: tuple[int, ...]
+    keeps_small_terms: bool = False
 
 
 def plan_adapters(

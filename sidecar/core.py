@@ -9,7 +9,7 @@ from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.errors import EngineStateError, RequestError, StepFault
-from sidecar.memory.residency import KV_CACHE, WEIGHTS
+from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
 from sidecar.messages import FinishReason, Progress, Sink, Submission
 from sidecar.policy import Policy
 from sidecar.runner.profiler import Profiler
@@ -84,6 +84,12 @@ class Core:
 
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
+        if self.replica.is_runner_lost:  # the trainer's adapter needs other graphs
+            self._settle()
+            self.scheduler.retract()
+            self.scheduler.flush_cache()
+            self.replica.release({KV_CACHE, CUDA_GRAPH})
+            self.resume({KV_CACHE})
         if self.replica.follow_weights():
             self.scheduler.retract()
             self.scheduler.flush_cache()

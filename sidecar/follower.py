@@ -17,6 +17,7 @@ from sidecar.runner.relay import unpack_batch
 from sidecar.runner.replica import Replica
 from sidecar.runner.runner import Runner
 from sidecar.runner.settling import settle
+from sidecar.weights.bank import LoraLimits
 from sidecar.weights.peers import GroupOptions, PeerGroup
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
@@ -95,6 +96,10 @@ class Follower:
     def resume(self, tags: list[str]) -> None:
         with suppress(EngineStateError):  # all ranks have gone back, and rank 0 says why
             self._replica.resume({*tags})
+
+    def make_bank(self, *limits: Any) -> None:
+        with suppress(EngineStateError):  # rank 0 says why
+            self._replica.make_bank(LoraLimits(*limits))
 
     def put_adapter(self, name: str, source: str, packed: Any) -> None:
         assert self._replica.adapters

@@ -8,14 +8,15 @@ from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, na
 from sidecar.memory.residency import WEIGHTS
 from sidecar.ranks.group import Ranks
 from sidecar.runner.replica import Replica
+from sidecar.trainers_adapter import TrainersAdapter
 from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.incoming import UNCHANGED
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Ballot, Terms, Update
 
 _ONE_WAY = (
-    "Either merge the adapter and load none, or load it and send the base weights alone, within "
-    "model.disable_adapter()."
+    "Either send the model and load no adapter, or load it and send the base weights alone, "
+    "within model.disable_adapter()."
 )
 
 
@@ -31,6 +32,7 @@ class Policy:
     ) -> None:
         self._replica, self._weights, self._ranks = replica, replica.weights, ranks
         self._forget_kv, self._end_users_of_lost_adapters = forget_kv, end_users_of_lost_adapters
+        self.trainers_adapter = TrainersAdapter(replica, ranks)
         self.is_update_open = False
 
     def resident_weights(self) -> WeightStore:
@@ -45,19 +47,22 @@ class Policy:
     def updating(self, terms: Terms, ballot: Ballot | None = None) -> Iterator[Update]:
         """A scope for one call's writes, on the calling thread and its stream."""
         weights = self.resident_weights()
-        if terms.is_merged and (loaded := self.loaded_adapters()):
+        if terms.has_adapter and (loaded := self.loaded_adapters()):
             raise WeightUpdateError(
-                f"the model's LoRA adapter would be merged into the base weights, under the loaded "
+                f"the model's LoRA adapter would be part of the weights, under the loaded "
                 f"{name_some(map(repr, loaded))}. {_ONE_WAY} {UNCHANGED}"
             )
-        update = Update(weights, ballot, terms.rounding)
+        update, is_complete = Update(weights, ballot, terms, self.trainers_adapter.check), False
         try:
             yield update
+            is_complete = True
         finally:
             if update.written:
-                weights.merged -= update.written
-                weights.merged |= update.written if terms.is_merged else set()
+                weights.adapted -= update.written
+                weights.adapted |= update.written if terms.has_adapter else set()
                 self._forget_kv()
+            self.trainers_adapter.follow(update.written, is_complete)
+            if update.written or self._replica.is_runner_lost:
                 weights.wait_for_writes()
         if terms.is_partial:
             weights.rounds.mark_as_partial(update.written)
@@ -65,7 +70,7 @@ class Policy:
             weights.rounds.label(str(terms.version))
 
     def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
-        if self._replica.adapters is None:
+        if self._replica.adapters is None or not self._replica.setup.lora:
             raise error("the engine serves no LoRA adapters; start it with enable_lora=True")
         return self._replica.adapters
 
@@ -74,11 +79,12 @@ class Policy:
 
     def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
         """On the calling thread. To replace or to label one, the core must be drained."""
-        if self._weights.merged - self._weights.invalid:
+        if self._weights.adapted - self._weights.invalid:
             raise WeightUpdateError(
-                f"the base weights have a LoRA adapter merged in, and {name!r} would be applied "
+                f"the weights came with a LoRA adapter of their own, and {name!r} would be applied "
                 f"on top of it. {_ONE_WAY.removesuffix('.')}"
             )
+        self.trainers_adapter.drop()  # of released weights
         is_replaced = name in self.loaded_adapters()
         if is_replaced:
             self._forget_kv()

@@ -25,8 +25,10 @@ from sidecar.weights.loading import read_checkpoint
 from sidecar.weights.matching import Matcher, matched_for_update
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.peers import GroupOptions, PeerGroup, parse_announcement
+from sidecar.weights.rounding import Rounding
 from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import Terms, Update
+from sidecar.weights.verifying import differing
 
 
 class Updater:
@@ -42,7 +44,12 @@ class Updater:
         self._groups: dict[str, PeerGroup] = {}
 
     def from_tensors(
-        self, given: Any, load_format: Any, is_partial: bool, version: Any, is_merged: bool = False
+        self,
+        given: Any,
+        load_format: Any,
+        is_partial: bool,
+        version: Any,
+        has_adapter: bool = False,
     ) -> str:
         check_format(load_format, "direct", FLATTENED)
         if isinstance(given, torch.nn.Module):
@@ -55,12 +62,12 @@ class Updater:
                     self._core.call(lambda core: core.weights.rounds.label(str(version)))
                 return "the bucket is empty"
         with draining(given):
-            terms = Terms(self._rounding, is_partial, version, is_merged)
+            terms = Terms(self._rounding, is_partial, version, has_adapter)
             return self._apply(partial(Update.apply, named_tensors=given), terms)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
-            terms = Terms(version=version, is_merged=bool(module.adapted))
+            terms = self._matcher.terms(module, version)
             return self._apply(partial(Update.apply_whole, read=module.read), terms)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
@@ -81,7 +88,7 @@ class Updater:
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
-        terms = Terms(self._rounding, version=version, is_merged=bool(checkpoint.merged_names))
+        terms = Terms(self._rounding, version=version, has_adapter=bool(checkpoint.merged_names))
         return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms)
 
     def from_peer(
@@ -147,21 +154,18 @@ class Updater:
             self.leave_group(name)
 
     def check_fit(self, model: torch.nn.Module) -> None:
-        self._matcher.match(ModuleTensors(model))
+        self._matcher.check_fit(model)
 
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._matcher.match(module := ModuleTensors(model))
-        return self.differing(module.read())
+        return self.differing(module.read(), self._matcher.for_modules)
 
-    def differing(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+    def differing(
+        self, named_tensors: Iterable[tuple[str, torch.Tensor]], rounding: Rounding | None = None
+    ) -> list[str]:
         with self._core.borrow(waits_for_requests=False) as core:
-            weights = core.policy.resident_weights()
-            return [
-                given
-                for given, tensor in named_tensors
-                if not (name := self._names.resolve(given))
-                or not weights.holds(name, self._rounding.of_bare(name, tensor))
-            ]
+            weights, adapter = core.policy.resident_weights(), core.policy.trainers_adapter.pairs
+            return differing(weights, named_tensors, rounding or self._rounding, adapter)
 
     def first_rows(self, given: Any, count: Any) -> list[Any] | None:
         if not (isinstance(given, str) and isinstance(count, int) and count >= 0):

@@ -6,6 +6,7 @@ import pickle
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
+import peft
 import pytest
 import torch
 
@@ -60,8 +61,9 @@ def connect(request, serve, device):
 
 @pytest.mark.parametrize(
     ("trainer", "learning_rate"),
-    [("fp32", 1e-6), ("fp32", 2e-5), ("autocast", 1e-5), ("lora", 2e-6), ("bf16-lora", 2e-5)],
-)
+    [("fp32", 1e-6), ("fp32", 2e-5), ("autocast", 1e-5), ("lora", 2e-6), ("bf16-lora", 5e-6),
+     ("autocast-lora", 5e-6)],
+)  # fmt: skip
 def test_a_handover_finds_out_how_the_trainer_computes(
     connect, model, autocast, trainer, learning_rate
 ):
@@ -70,7 +72,7 @@ def test_a_handover_finds_out_how_the_trainer_computes(
     model = with_new_adapter(model) if "lora" in trainer else model
     before = engine_logprob(engine)
     with engine.handover(model):
-        move = step(model, learning_rate, autocast if trainer == "autocast" else nullcontext)
+        move = step(model, learning_rate, autocast if "autocast" in trainer else nullcontext)
     assert_moved_alike(engine_logprob(engine) - before, move)
     assert engine.verify_weights(model) == []
 
@@ -248,7 +250,17 @@ def test_a_saved_adapter_is_merged_without_loss_and_only_once(connect, published
     model.save_pretrained(tmp_path)
     engine.update_weights_from_disk(tmp_path)
     assert_moved_alike(engine_logprob(engine) - before, move)
-    with pytest.raises(sidecar.WeightUpdateError, match="merged in"):
+    with pytest.raises(sidecar.WeightUpdateError, match="on top of it"):
         engine.load_lora_adapter("again", tmp_path)
-    with pytest.raises(sidecar.ConfigError, match="merged in"):
+    with pytest.raises(sidecar.ConfigError, match="on top of it"):
         sidecar.Engine(tmp_path, lora_paths=[str(tmp_path)], skip_tokenizer_init=True, device="cpu")
+
+
+@pytest.mark.parametrize("trainer", ["fp32", "bf16"])
+def test_an_adapter_that_is_loaded_by_name(connect, model, trainer):
+    engine = connect(enable_lora=True, trainer_dtype="float32" if trainer == "fp32" else None)
+    model = with_new_adapter(in_bf16(model) if trainer == "bf16" else model)
+    before, move = engine_logprob(engine), step(model, 5e-6)
+    tensors, config = peft.get_peft_model_state_dict(model), model.peft_config["default"].to_dict()
+    engine.load_lora_adapter_from_tensors("policy", tensors, config)
+    assert_moved_alike(engine_logprob(engine, lora_path="policy") - before, move)

@@ -225,17 +225,17 @@ def test_a_trainer_whose_attention_has_no_soft_cap_needs_such_an_engine(start_on
     trained.assert_served_by(engine)
 
 
-def test_an_adapter_is_never_both_merged_and_loaded(start_on_cpu, tiny):
+def test_an_adapter_is_never_both_sent_and_loaded(start_on_cpu, tiny):
     engine, model = start_on_cpu(tiny, enable_lora=True), with_adapter(tiny.model, lora())
     adapter = ("policy", peft.get_peft_model_state_dict(model), lora().to_dict())
     engine.load_lora_adapter_from_tensors(*adapter)
-    with pytest.raises(sidecar.WeightUpdateError, match="merged.*'policy'.*unchanged"):
+    with pytest.raises(sidecar.WeightUpdateError, match="under the loaded 'policy'.*unchanged"):
         engine.update_weights_from_model(model)
 
     engine.unload_lora_adapter("policy")
     with engine.handover(model):
         pass
-    with pytest.raises(sidecar.WeightUpdateError, match="merged in.*unchanged"):
+    with pytest.raises(sidecar.WeightUpdateError, match="on top of it.*unchanged"):
         engine.load_lora_adapter_from_tensors(*adapter)
     Tiny(model, None).assert_served_by(engine)
 
@@ -245,5 +245,5 @@ def test_an_adapter_is_never_both_merged_and_loaded(start_on_cpu, tiny):
     reply = engine.generate(None, GREEDY, [1, 2, 3], lora_path="policy", return_logprob=True)
     Tiny(model, None).assert_greedy(reply)
     model.merge_adapter()
-    with pytest.raises(sidecar.WeightUpdateError, match="merged"):
+    with pytest.raises(sidecar.WeightUpdateError, match="under the loaded"):
         engine.update_weights_from_model(model)

@@ -69,7 +69,7 @@ class WeightSender:
             options: dict[str, Any] = {"weight_version": _label(version)}
             if module.adapted:
                 options["merged_adapter"] = True
-            reply = self._send(_UPDATE, self._at_once(module, pairs), options)
+            reply = self._send(_UPDATE, self._rounded(module, pairs), options)
         module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
         return reply["message"]
 
@@ -91,11 +91,11 @@ class WeightSender:
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
         with draining(pairs := module.read()):
-            found = set(self._send(_VERIFY, self._at_once(module, pairs), {}))
+            found = set(self._send(_VERIFY, self._rounded(module, pairs), {}))
         return [name for name in module.wanted.values() if name in found]  # in the model's order
 
     def check_fit(self, model: torch.nn.Module) -> None:
-        self._match(ModuleTensors(model))
+        self._matcher.check_fit(model)
 
     @functools.cached_property
     def _server_args(self) -> dict[str, Any]:
@@ -110,15 +110,17 @@ class WeightSender:
     def _match(self, module: ModuleTensors) -> None:
         self._matcher.match(module)
 
-    def _at_once(self, module: ModuleTensors, pairs: _Pairs) -> _Pairs:
-        """Handles need all tensors to exist together. Gathered or rounded ones take new memory."""
-        parameters = [each for source in module.sources.values() for each in source.parameters]
+    def _rounded(self, module: ModuleTensors, pairs: _Pairs) -> _Pairs:
+        """A list if they can go as handles, which need all tensors to exist together."""
+        rounding = self._matcher.rounding
+        rounded = ((name, rounding.unbiased(name, tensor)) for name, tensor in pairs)
+        parameters = [each for path in module.wanted for each in module.sources[path].parameters]
         is_wanted = not shards.is_sharded(module.sources) and self._are_near(parameters)
-        if is_wanted and module.makes_copies:
-            num_bytes = self._matcher.layout.numel * self._matcher.rounding.dtype.itemsize
-            is_wanted = num_bytes < free_bytes(parameters[0].device) // 2
+        if is_wanted and (module.adapted or any(p.dtype != rounding.dtype for p in parameters)):
+            copies = self._matcher.layout.numel * rounding.dtype.itemsize
+            is_wanted = copies < free_bytes(parameters[0].device) // 2
         with before_any_write():
-            return list(pairs) if is_wanted or self._transport == "cuda_ipc" else pairs
+            return list(rounded) if is_wanted or self._transport == "cuda_ipc" else rounded
 
     def _are_near(self, tensors: Iterable[torch.Tensor]) -> bool:
         devices = {tensor.device for tensor in tensors}

@@ -25,6 +25,7 @@ from sidecar.weights.module import PASSES_PER_UPDATE, ModuleTensors
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.shards import BUCKET_BYTES
 from sidecar.weights.update import Ballot, Terms, Update
+from sidecar.weights.verifying import differing
 
 
 class RankUpdater(Relay):
@@ -58,7 +59,7 @@ class RankUpdater(Relay):
             self._calls.attending(),
             matched_for_update(model, bucket_bytes, self._match) as module,
         ):
-            terms = Terms(version=version, is_merged=bool(module.adapted))
+            terms = self._matcher.terms(module, version)
             return self._apply(partial(Update.apply_whole, read=module.read), terms)
 
     def check_fit(self, model: torch.nn.Module) -> None:
@@ -68,16 +69,17 @@ class RankUpdater(Relay):
     def differences(self, model: torch.nn.Module) -> list[str]:
         with self._calls.attending():
             self._match(module := ModuleTensors(model))
-        store = self._store
+        store, adapter = self._store, None
         with self._calls.meeting("verify_weights"), ExitStack() as stack:
             with _Votes(self._calls) as ballot:
                 if self._backend:
                     core = stack.enter_context(self._backend.core.borrow(waits_for_requests=False))
                     core.policy.resident_weights()
+                    adapter = core.policy.trainers_adapter.pairs
                     store.wait_for_followers()
                 ballot.agree()
                 with store.alone():
-                    own = [name for name, tensor in module.read() if not store.holds(name, tensor)]
+                    own = differing(store, module.read(), self._matcher.for_modules, adapter)
                 ballot.agree()
             return [*{name: 0 for each in self._calls.links.exchange(LANE, own) for name in each}]
 
@@ -95,7 +97,7 @@ class RankUpdater(Relay):
                     self._store.wait_for_followers()
                 else:
                     self._store.mark_as_initial()  # rounds are rank 0's to count
-                    update = Update(self._store, ballot, terms.rounding)
+                    update = Update(self._store, ballot, terms)
                 ballot.agree(is_due=False)  # rank 0 may wait for requests
                 try:
                     with self._store.alone():

@@ -1,11 +1,9 @@
 """A decoder, with all that follows from its weights and outlives a KV pool."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.routing import Factors
 from sidecar.models.borrowed import BorrowedDecoder
 from sidecar.models.borrowed_spec import BorrowedSpec
 from sidecar.models.decoder import Decoder
@@ -21,7 +19,7 @@ from sidecar.weights.store import WeightStore
 class Loaded(NamedTuple):
     setup: Setup
     model: Decoder | BorrowedDecoder
-    adapters: Mapping[str, Factors]
+    adapters: AdapterBank | None
     features: PictureFeatures | None
     kv_scales: torch.Tensor | None  # [layer, 2]; graphs read it, so it is written in place
 
@@ -55,4 +53,4 @@ def load_decoder(
         # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
         kv_scales = torch.tensor([[each] * 4 for each in given], dtype=torch.float32)
         kv_scales = kv_scales.to(setup.device)[:, :2]
-    return Loaded(setup, model, bank.factors if bank else {}, features, kv_scales)
+    return Loaded(setup, model, bank, features, kv_scales)

@@ -62,8 +62,11 @@ class PagedDecoder:
         features = self._loaded.features
         if features and features.has_rope_positions:
             batch.facts["rope_positions"] = rope_positions(batch, batch.token_places()[0])
-        if self._setup.lora:
-            batch.facts["adapter_slots"] = np.array([each.adapter_slot for each in batch.owners])
+        if bank := self._loaded.adapters:
+            slots = np.array([each.adapter_slot for each in batch.owners])
+            if bank.trainers_slot is not None:
+                slots[:] = bank.trainers_slot
+            batch.facts["adapter_slots"] = slots
         if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(picture_spans(batch))):
             batch.facts["has_embeddings"] = np.ones(1)
         if self.states:
@@ -102,11 +105,11 @@ class PagedDecoder:
         if self._loaded.features and self._loaded.features.has_rope_positions:
             turned = arrays["rope_positions"] = np.zeros((size, 3), np.int32)
             turned[: len(positions)] = batch.facts.get("rope_positions", 0)
-        if lora := self._setup.lora:
+        if bank := self._loaded.adapters:
             row_slots = batch.facts.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
             arrays["adapter_tiles"] = plan_adapters(
-                token_slots, size, lora.num_slots, self._setup.is_deterministic
+                token_slots, size, bank.limits.num_slots, self._setup.is_deterministic
             )
         return arrays
 
@@ -139,10 +142,11 @@ class PagedDecoder:
         return self.model.logits(hidden, out)
 
     def tokens(self, plan: Plan, inputs: Inputs) -> Tokens:
+        bank = self._loaded.adapters
         return Tokens(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
-            self._loaded.adapters, inputs.get("adapter_tiles"),
+            bank.factors if bank else {}, inputs.get("adapter_tiles"),
         )  # fmt: skip
 
 

@@ -22,7 +22,7 @@ from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.pages import pages_for
 from sidecar.scheduler.request import Request
 from sidecar.weights.backup import HostBackup
-from sidecar.weights.bank import AdapterBank
+from sidecar.weights.bank import AdapterBank, LoraLimits
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
 
@@ -33,8 +33,8 @@ class Replica:
     def __init__(
         self, config: EngineConfig, setup: Setup, load: Callable[[WeightStore], None]
     ) -> None:
-        self._setup, self._ranks = setup, setup.ranks
-        self.num_pages, self._is_runner_lost = 0, False
+        self.setup, self._ranks = setup, setup.ranks
+        self.num_pages, self.is_runner_lost = 0, False
         self._stream = None
         self._backup: HostBackup | None = None
         self.eagle: EagleDrafter | None = None
@@ -96,6 +96,21 @@ class Replica:
             is_rescaled = self._loaded.refresh()
             return any(self._ranks.together(lambda: is_rescaled))
 
+    def make_bank(self, limits: LoraLimits) -> None:
+        """In place of an empty one, or of none. The next resume of KV makes graphs that use it."""
+        setup, region = self.setup, self.memory.regions[WEIGHTS]
+        self._ranks.tell("make_bank", *limits)
+        banks = []
+
+        def allocate() -> None:
+            layout = setup.spec.layout()
+            banks.append(AdapterBank(layout, limits, setup.dtype, region, setup.sharding))
+
+        self._ranks.together(allocate)
+        assert isinstance(self._loaded, Loaded)
+        self.adapters, self.is_runner_lost = banks[0], True
+        self._loaded = self._loaded._replace(adapters=self.adapters)
+
     def follow(self, batch: Batch) -> None:
         assert not isinstance(self.runner, EncoderScorer)
         self.runner.follow(batch)
@@ -125,23 +140,23 @@ class Replica:
         if not wanted:
             return None
         self._ranks.tell("resume", [*tags])
-        empty_cache(self._setup.device)
+        empty_cache(self.setup.device)
         num_pages = had = self.num_pages
         if KV_CACHE in wanted:
             num_pages = min(self._ranks.together(self._pages_that_fit))
-        is_remade = num_pages < had or self._is_runner_lost
+        is_remade = num_pages < had or self.is_runner_lost
         try:
             self._ranks.together(lambda: self._take_back(wanted, num_pages if is_remade else None))
             self._capture_graphs()
         except Exception as problem:
             # Alike on all ranks, wherever each had got to.
-            self.num_pages, self._is_runner_lost = had, is_remade
+            self.num_pages, self.is_runner_lost = had, is_remade
             self._give_back(wanted | {KV_CACHE, CUDA_GRAPH} if is_remade else wanted)
             raise EngineStateError(
                 f"could not resume, and is still released: {problem}"
             ) from problem
         self._ranks.together(self._synchronize)  # the trainer's stream writes the weights next
-        if not is_remade:
+        if num_pages == had:
             return None
         return (
             f"less memory is free than before, so the KV pool shrank from {had * PAGE_SIZE} to "
@@ -187,7 +202,7 @@ class Replica:
                 self.runner.capture_graphs()
 
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
-        setup, spec, layout = self._setup, self._setup.own_spec, self._setup.spec.layout()
+        setup, spec, layout = self.setup, self.setup.own_spec, self.setup.spec.layout()
         empty_cache(setup.device)
         region, scheme = self.memory.new_region(WEIGHTS), setup.precision.scheme
         self.weights = (
@@ -228,7 +243,7 @@ class Replica:
 
     def _make_runner(self, num_pages: int) -> None:
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
-        setup, loaded = self._setup, self._loaded
+        setup, loaded = self.setup, self._loaded
         self.runner: Runner | DecoderScorer | EncoderScorer
         if isinstance(loaded, Encoder):
             self.runner = EncoderScorer(loaded, setup.device)
@@ -241,14 +256,14 @@ class Replica:
             self.runner = (
                 Runner(setup, decoder, *regions) if setup.generates else DecoderScorer(decoder)
             )
-        self.num_pages, self._is_runner_lost = num_pages, False
+        self.num_pages, self.is_runner_lost = num_pages, False
 
     def _pages_that_fit(self) -> int:
         """The trainer may have grown. Weights that are still released keep their room."""
-        free = free_bytes(self._setup.device)
+        free = free_bytes(self.setup.device)
         if WEIGHTS in self.memory.released:
             free -= self.memory.regions[WEIGHTS].num_bytes
-        footprint = self._setup.footprint()
+        footprint = self.setup.footprint()
         fitting = footprint.pages_that_fit(free)
         if fitting >= self.num_pages:
             return self.num_pages

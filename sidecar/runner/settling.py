@@ -32,7 +32,10 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
     _check_features(config, spec)
     if config.enable_deterministic_inference:
         _check_determinism(config, spec, backend)
-    lora = LoraLimits(config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules)
+    lora = LoraLimits(
+        config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules,
+        keeps_small_terms=config.trainer_dtype == "float32",
+    )  # fmt: skip
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     context_length = config.context_length or trained_length
     if context_length > spec.max_positions:

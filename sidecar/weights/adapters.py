@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from sidecar.errors import WeightUpdateError
+from sidecar.weights.bank import MAX_RANK
+from sidecar.weights.lora import Pair
 from sidecar.weights.quantized import dequantizer, is_bitsandbytes_linear
 from sidecar.weights.shards import Source
 
@@ -48,17 +50,22 @@ def module_in_use(layer: Any) -> torch.nn.Module | None:
     return layer.modules_to_save[active[0]]
 
 
-def merged_tensors(name: str, layer: Any, read: _Read) -> dict[str, _Compute]:
+def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, Source]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
     weight = dequantizer(name, base) or partial(read, base.weight)
-    sources: dict[str, _Compute] = {
-        "weight": partial(_merged_weight, layer, adapters, weight, read)
-    }
-    biased = [adapter for adapter in adapters if layer.lora_bias.get(adapter)]
+    parameters, biased = [*layer.parameters()], [a for a in adapters if layer.lora_bias.get(a)]
+    is_plain = not biased and all(
+        a in layer.lora_A and a not in layer.lora_variant for a in adapters
+    )
+    apart = None
+    if is_plain and 0 < sum(layer.r[each] for each in adapters) <= MAX_RANK:
+        apart = partial(_weight_and_factors, layer, adapters, weight, read)
+    merged = partial(_merged_weight, layer, adapters, weight, read)
+    sources = {"weight": Source(parameters, merged, apart)}
     if getattr(base, "bias", None) is not None:
-        sources["bias"] = partial(_merged_bias, layer, biased, read)
+        sources["bias"] = Source(parameters, partial(_merged_bias, layer, biased, read))
     elif biased:
         raise WeightUpdateError(f"{name} has a lora_bias, and the model has no bias to take it")
     return sources
@@ -92,7 +99,7 @@ def merged_parameter(name: str, layer: Any, base: Source, read: _Read) -> Source
         return merged
 
     own = [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
-    return Source([*base.parameters, *own], compute, True)
+    return Source([*base.parameters, *own], compute)
 
 
 def _active_adapters(name: str, layer: Any) -> list[str]:
@@ -148,6 +155,17 @@ def _merged_weight(layer: Any, adapters: list[str], base: _Compute, read: _Read)
             magnitude = read(layer.lora_magnitude_vector[adapter].weight).to(merged)
             merged *= (magnitude / merged.norm(dim=1))[:, None]
     return result
+
+
+def _weight_and_factors(
+    layer: Any, adapters: list[str], base: _Compute, read: _Read
+) -> tuple[torch.Tensor, Pair]:
+    """Several adapters make one of a higher rank."""
+    weight, ups, downs = base(), [], []
+    for adapter in adapters:
+        ups.append(read(layer.lora_B[adapter].weight).float() * layer.scaling[adapter])
+        downs.append(read(layer.lora_A[adapter].weight))
+    return weight, Pair(torch.cat(downs), torch.cat(ups, dim=1), 1.0)
 
 
 def _merged_bias(layer: Any, adapters: list[str], read: _Read) -> torch.Tensor:

@@ -9,17 +9,22 @@ import torch
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError, suggest
 from sidecar.kernels.routing import Factors
 from sidecar.memory.region import Region
+from sidecar.models.family import Spec
 from sidecar.models.layout import Layout, Parameter
 from sidecar.models.sharding import INPUTS, Sharding
+from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora import Pair
 
 Fused = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
+TRAINERS = ""  # the name of the adapter that came with the trainer's model, which all requests use
+MAX_RANK = 256
 
 
 class LoraLimits(NamedTuple):
     num_slots: int
     max_rank: int
     targets: Collection[str]  # such as "q_proj"; all if empty
+    keeps_small_terms: bool = False  # see `Factors`
 
 
 class _Loaded(NamedTuple):
@@ -37,7 +42,7 @@ class AdapterBank:
         region: Region,
         sharding: Sharding | None,
     ) -> None:
-        self._limits, self._dtype, self._region = limits, dtype, region
+        self.limits, self._dtype, self._region = limits, dtype, region
         self._rank = max(1 << (limits.max_rank - 1).bit_length(), 16)  # as the kernels take it
         self._loaded: dict[str, _Loaded] = {}
         self._targets = _targets(layout, limits.targets)
@@ -49,14 +54,25 @@ class AdapterBank:
         views = (span.view(-1, *shape) for span, shape in spans)
         self.factors = {
             each.name.removesuffix(".weight"): Factors(
-                next(views), next(views), tuple(shape[0] for shape in each.parts.values())
+                next(views), next(views), tuple(shape[0] for shape in each.parts.values()),
+                limits.keeps_small_terms,
             )
             for each in own
-        }
+        }  # fmt: skip
 
     @property
     def sources(self) -> dict[str, str]:
-        return {name: each.source for name, each in self._loaded.items()}
+        return {name: each.source for name, each in self._loaded.items() if name != TRAINERS}
+
+    @property
+    def trainers_slot(self) -> int | None:
+        return self._loaded[TRAINERS].slot if TRAINERS in self._loaded else None
+
+    def has_room_for(self, pairs: Mapping[str, Pair]) -> bool:
+        names = {name for each in self._targets for name in (each.name, *each.parts)}
+        return all(
+            name in names and len(pair.down) <= self.limits.max_rank for name, pair in pairs.items()
+        )
 
     def slot_of(self, name: str) -> int:
         if name not in self._loaded:
@@ -93,11 +109,11 @@ class AdapterBank:
 
     def put(self, name: str, source: str, fused: Fused) -> None:
         taken = {each.slot for other, each in self._loaded.items() if other != name}
-        if len(taken) == self._limits.num_slots:
+        if len(taken) == self.limits.num_slots:
             raise WeightUpdateError(
                 f"{len(taken)} adapters are loaded, which is max_loras_per_batch; unload one"
             )
-        free = min({*range(self._limits.num_slots)} - taken)
+        free = min({*range(self.limits.num_slots)} - taken)
         slot = self._loaded[name].slot if name in self._loaded else free
         self._loaded.pop(name, None)  # if the upload breaks off, the slot is nobody's
         own = {module: self._own_pieces(module, *pair) for module, pair in fused.items()}
@@ -152,9 +168,9 @@ class AdapterBank:
         if pair is None:
             return None
         rank = len(pair.down)
-        if rank > self._limits.max_rank:
+        if rank > self.limits.max_rank:
             raise WeightUpdateError(
-                f"{name} has rank {rank}, and max_lora_rank is {self._limits.max_rank}"
+                f"{name} has rank {rank}, and max_lora_rank is {self.limits.max_rank}"
             )
         if (pair.up.shape, pair.down.shape) != ((shape[0], rank), (rank, shape[1])):
             raise WeightUpdateError(
@@ -165,6 +181,23 @@ class AdapterBank:
         if not (down.isfinite().all() and up.isfinite().all()):
             raise WeightUpdateError(f"NaN, infinity or a value too large in the factors of {name}")
         return down, up
+
+
+def widened(limits: LoraLimits | None, pairs: Mapping[str, Pair]) -> LoraLimits:
+    """Limits that leave room for one more kind of adapter."""
+    rank = min(max(len(pair.down) for pair in pairs.values()), MAX_RANK)
+    targets = sorted({name.split(".")[-2] for name in pairs})
+    if limits is None:
+        return LoraLimits(1, rank, targets)
+    targets = [*limits.targets, *targets] if limits.targets else []
+    return limits._replace(max_rank=max(limits.max_rank, rank), targets=targets)
+
+
+def adaptable_names(spec: Spec) -> set[str]:
+    """The weights on which an adapter can be served, fused or in parts."""
+    if not (isinstance(spec, ModelSpec) and spec.task.kind == "generate"):
+        return set()
+    return {name for each in _targets(spec.layout(), ()) for name in (each.name, *each.parts)}
 
 
 def _targets(layout: Layout, wanted: Collection[str]) -> list[Parameter]:

@@ -3,16 +3,20 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.family import Spec, check_same_computation
+from sidecar.weights.bank import adaptable_names
 from sidecar.weights.incoming import before_any_write
 from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.same_model import as_computed, check_buffers, check_soft_cap
+from sidecar.weights.update import Terms
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 
@@ -24,6 +28,17 @@ class Matcher:
         self._spec, self.layout = spec, spec.layout()
         self.names = Names(self.layout)
         self.rounding = Rounding(self.layout, dtype, trainer_dtype)
+        # A module's tensors are the values that it computes with, as an fp32 trainer's are.
+        self.for_modules = Rounding(self.layout, dtype, "float32")
+        rounds_as_peft = dtype.itemsize == 2 and trainer_dtype != "float32"
+        self._adaptable = adaptable_names(spec) if rounds_as_peft else set()
+        self._known: WeakSet[torch.nn.Module] = WeakSet()
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        """Ahead of a step, once for each model. Its update checks again."""
+        if not (isinstance(model, torch.nn.Module) and model in self._known):
+            self.match(ModuleTensors(model))
+            self._known.add(model)
 
     def match(self, module: ModuleTensors) -> None:
         """Tell `module` which tensors to read, or refuse it."""
@@ -42,7 +57,10 @@ class Matcher:
                 check_buffers(model, prefix)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from None
-        module.choose(prefix, wanted, self.rounding)
+        module.choose(prefix, wanted, self.rounding, self._adaptable)
+
+    def terms(self, module: ModuleTensors, version: Any) -> Terms:
+        return Terms(self.for_modules, version=version, has_adapter=bool(module.adapted))
 
 
 @contextmanager

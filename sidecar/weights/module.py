@@ -1,7 +1,7 @@
 """The tensors that a trainer's module computes with, under names without its wrappers."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from sidecar.weights import adapters, quantized, shards
 from sidecar.weights.names import bare_name
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer_casts import TrainerCasts
+from sidecar.weights.unmerged import named_factors
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
 
@@ -32,19 +33,21 @@ class ModuleTensors:
         self.buffers: set[str] = set()  # the sources that an engine may have no use for
         self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
         self.configured: dict[str, Any] = {}  # the modules that have a config of transformers'
-        self.adapted: set[str] = set()  # the layers whose LoRA adapter is merged in
+        self.adapted: set[str] = set()  # the layers that compute with a LoRA adapter
         self.casts = TrainerCasts()
         self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
         self._root = module
-        self._rounding: Rounding
+        self._unmerged: set[str] = set()
         self._bucket_bytes = bucket_bytes
         self._num_passes = 0
         shards.reshard(module)
         self._visit(module, "")
 
-    def choose(self, prefix: str, wanted: Mapping[str, str], rounding: Rounding) -> None:
-        """Say where the policy is, which tensors to read, and how the engine holds them."""
-        self.wanted, self._rounding = wanted, rounding
+    def choose(
+        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, adaptable: Collection[str]
+    ) -> None:
+        """Say where the policy is, which tensors to read, and which may keep an adapter apart."""
+        self.wanted = wanted
         self.adapted = {path for path in self.adapted if path.startswith(prefix)}
         models = [
             module
@@ -53,26 +56,30 @@ class ModuleTensors:
         ]
         parameters = [each for path in wanted for each in self.sources[path].parameters]
         self.casts.find(self._root, models, parameters, rounding)
-
-    @property
-    def makes_copies(self) -> bool:
-        """Whether any tensor that `read` yields is merged, cast or rounded into new memory."""
-        return bool(self.casts) or any(
-            self.sources[path].is_derived
-            or self._rounding.loses_bits(name, self.sources[path].parameters[0].dtype)
-            for path, name in self.wanted.items()
-        )
+        for path, name in wanted.items():
+            if self.sources[path].compute_apart and name in adaptable:
+                weight = self.sources[path].parameters[0]
+                # A quantized layer answers in the dtype that comes from the embedding.
+                like = weight if weight.is_floating_point() else parameters[0]
+                if self.casts.dtype_of(like).itemsize == 2:
+                    self._unmerged.add(path)
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The values that the forward pass computes with, by the engine's names."""
         self._num_passes += 1
         paths = shards.gathered(self.sources, self._bucket_bytes)
         try:
             for path in paths:
-                if name := self.wanted.get(path):
-                    yield name, self._rounding.unbiased(name, self.sources[path].compute())
-                elif shards.gathers_to_compute(self.sources[path]):
+                source = self.sources[path]
+                if path in self._unmerged and source.compute_apart:
+                    weight, pair = source.compute_apart()
+                    yield self.wanted[path], weight
+                    yield from named_factors(self.wanted[path], pair)
+                elif path in self.wanted:
+                    yield self.wanted[path], source.compute()
+                elif shards.gathers_to_compute(source):
                     with suppress(WeightUpdateError):
-                        self.sources[path].compute()
+                        source.compute()
         except Exception:
             deque(paths, maxlen=0)
             raise
@@ -107,7 +114,7 @@ class ModuleTensors:
             compute = partial(self.casts.read, path + name, parameter)
             self.sources[path + name] = shards.Source([parameter], compute)
         if dequantize:
-            self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize, True)
+            self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize)
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 self.buffers.add(path + name)
@@ -127,8 +134,8 @@ class ModuleTensors:
             if base := self.sources.get(name := path + layer.parameter_name):
                 self.sources[name] = adapters.merged_parameter(name, layer, base, read)
         else:
-            for name, each in adapters.merged_tensors(path.removesuffix("."), layer, read).items():
-                self.sources[path + name] = shards.Source(list(layer.parameters()), each, True)
+            for name, each in adapters.layer_sources(path.removesuffix("."), layer, read).items():
+                self.sources[path + name] = each
         if adapters.has_adapter_in_use(layer):
             self.adapted.add(path)
 

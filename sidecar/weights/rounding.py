@@ -39,12 +39,9 @@ class Rounding:
             if name in self._first_indices:
                 self._first_indices[alias] = self._first_indices[name]
 
-    def loses_bits(self, name: str, dtype: torch.dtype) -> bool:
-        return name in self._first_indices and dtype not in (self.dtype, torch.bfloat16)
-
     def unbiased(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """For the values that the trainer's forward pass computes with."""
-        if not self.loses_bits(name, tensor.dtype):
+        if tensor.dtype in (self.dtype, torch.bfloat16) or name not in self._first_indices:
             return tensor
         round_dithered = reference.round_dithered
         if tensor.is_cuda:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sidecar.weights.incoming import require_data
+from sidecar.weights.lora import Pair
 
 BUCKET_BYTES = 512 * 2**20
 
@@ -16,7 +17,8 @@ class Source(NamedTuple):
 
     parameters: Sequence[Any]
     compute: Callable[[], torch.Tensor]
-    is_derived: bool = False  # merged or dequantized, so it takes new memory
+    # The same weight and its LoRA factors, by the same gathers, if they can be served unmerged.
+    compute_apart: Callable[[], tuple[torch.Tensor, Pair]] | None = None
 
 
 def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:

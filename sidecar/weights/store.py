@@ -48,7 +48,7 @@ class WeightStore:
             self.tensors[alias] = self.tensors[name]
         self._projections = {p.name: p.shape for p in layout.parameters if p.is_projection}
         self.invalid = set(self.names.parts)
-        self.merged: set[str] = set()  # the parts last sent with a LoRA adapter merged in
+        self.adapted: set[str] = set()  # the parts last sent by a model with a LoRA adapter
         self.mark_as_initial()
 
     @property

@@ -67,9 +67,9 @@ class TrainerCasts:
         if dtype := self._watch.dtype(is_told=told is not None):
             self._dtypes |= {id(parameter): dtype for _, parameter in products}
         elif not self._watch.has_seen_a_pass:
-            # LoRA's factors start off the grid, where rounding to nearest has no bias.
+            # LoRA's first factor is off the grid from the start, and has no effect yet.
             trained = (
-                each for name, each in products if each.requires_grad and "lora_" not in name
+                each for name, each in products if each.requires_grad and "lora_A" not in name
             )
             self._undecided = {*map(id, trained)}
 
@@ -77,10 +77,11 @@ class TrainerCasts:
         tensor = whole(name, parameter)
         if id(parameter) in self._undecided and not self._has_guessed:
             self._has_guessed = not any(torch.equal(tensor, tensor.to(d)) for d in _SIXTEEN_BITS)
-        return tensor.to(self._dtypes.get(id(parameter), tensor.dtype))
+        dtype = self._dtypes.get(id(parameter))
+        return tensor.to(dtype) if dtype else tensor
 
-    def __bool__(self) -> bool:
-        return bool(self._dtypes)
+    def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
+        return self._dtypes.get(id(parameter), parameter.dtype)
 
     def note_update(self) -> None:
         """After the engine has taken what was read."""

@@ -17,8 +17,10 @@ from sidecar.weights.incoming import (
     pairs_of,
     require_data,
 )
+from sidecar.weights.lora import Pair
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
+from sidecar.weights.unmerged import is_factor, paired
 
 
 class Ballot:
@@ -40,16 +42,23 @@ class Terms(NamedTuple):
     rounding: Rounding | None = None  # for bare tensors; without it, they are rounded to nearest
     is_partial: bool = False  # leaving tensors out is meant
     version: Any = None
-    is_merged: bool = False  # they have a LoRA adapter merged in
+    has_adapter: bool = False  # a LoRA adapter is merged into them, or its factors are among them
 
 
 class Update:
     """One call's worth of tensors. `written` says what has changed, also after an error."""
 
     def __init__(
-        self, store: WeightStore, ballot: Ballot | None = None, rounding: Rounding | None = None
+        self,
+        store: WeightStore,
+        ballot: Ballot | None = None,
+        terms: Terms | None = None,
+        check_adapter: Callable[[dict[str, Pair]], None] | None = None,
     ) -> None:
-        self._store, self._ballot, self._rounding = store, ballot or Ballot(), rounding
+        self._store, self._ballot, terms = store, ballot or Ballot(), terms or Terms()
+        self._rounding, self._has_adapter = terms.rounding, terms.has_adapter
+        self._check_adapter = check_adapter
+        self._factors: dict[str, torch.Tensor] = {}
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._is_second_sync = store.rounds.is_whole
         # A tied tensor that differs starts a second sync, unless nothing follows it.
@@ -72,6 +81,8 @@ class Update:
             names = self._check(iter(read()), is_whole_call=True)
             if must_cover and (missing := self._store.names.not_covered_by(filter(None, names))):
                 raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
+            if self._factors and self._check_adapter:
+                self._check_adapter(paired(self._factors, self._store.dtype))
             self._ballot.agree(names)
             for name, (_, tensor) in zip(names, read(), strict=True):
                 self._write(name, tensor)
@@ -127,12 +138,12 @@ class Update:
                 names.append(name := self._check_item(item))
                 if name is None:
                     continue
-                tensor = self._rounded(name, item[1].detach())
+                tensor = item[1].detach()
                 extremes[name] = tensor.aminmax()
                 if self._rounding and self._rounding.is_in_doubt(name, tensor):
                     is_off_grid[name] = (tensor != tensor.to(store.dtype)).any()
                 if name in store.rounds.partners:
-                    tied[name] = tensor
+                    tied[name] = self._rounded(name, tensor)
         if bad := _not_finite(extremes, store.dtype):
             raise WeightUpdateError(
                 f"NaN, infinity or a value too large for {store.dtype} in {name_some(bad)}"
@@ -160,6 +171,9 @@ class Update:
         store, names = self._store, self._store.names
         name = names.resolve(given)
         if name is None:
+            if self._has_adapter and is_factor(given):
+                self._factors[given] = tensor
+                return None
             if "lora_" in given:
                 raise WeightUpdateError(
                     f"{given} is a LoRA factor, which carries no scale; "
@@ -215,6 +229,6 @@ def _not_finite(extremes: Mapping[str, tuple[torch.Tensor, ...]], dtype: torch.d
     bad = []
     for names in batches.values():
         ends = torch.stack([end for name in names for end in extremes[name]])
-        is_finite = ends.to(dtype).isfinite().view(-1, 2).all(1).tolist()
+        is_finite = (ends.double().abs() <= torch.finfo(dtype).max).view(-1, 2).all(1).tolist()
         bad += [name for name, ok in zip(names, is_finite, strict=True) if not ok]
     return bad

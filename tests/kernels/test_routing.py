@@ -61,22 +61,43 @@ def test_padding_and_nan_leave_the_other_tokens_alone(target):
     ("tokens", "inputs", "widths", "rank"),
     [(5, 48, (40, 8, 8), 16), (70, 1024, (300, 300), 32), (1030, 64, (64,), 128)],
 )
-def test_adapters(target, tokens, inputs, widths, rank):
+@pytest.mark.parametrize("keeps_small_terms", [False, True])
+def test_adapters(target, tokens, inputs, widths, rank, keeps_small_terms):
     token_slots = np.random.default_rng(0).choice([-1, 0, 2], tokens)
     tiles = target.ints(plan_adapters(token_slots, tokens, 3))
     down = target.randn(3, len(widths) * rank, inputs) / inputs**0.5
-    factors = Factors(down, target.randn(3, sum(widths), rank) / rank**0.5, widths)
+    factors = Factors(
+        down, target.randn(3, sum(widths), rank) / rank**0.5, widths, keeps_small_terms
+    )
     factors.down[1] = factors.up[1] = torch.nan  # an empty slot holds garbage
     x, parts = target.randn(tokens, inputs), target.randn(2, tokens, sum(widths))
-    expected, twin_parts = parts.double(), parts.clone()
+    expected, twin_parts = parts.double().sum(0), parts.clone()
     for token, slot in enumerate(token_slots):
         if slot >= 0:
             up = torch.block_diag(*factors.up[slot].double().split(widths))
-            expected[0, token] += up @ down[slot].double() @ x[token].double()
+            expected[token] += up @ down[slot].double() @ x[token].double()
     add_adapters(parts, x, factors, tiles)
     twins.add_adapters(twin_parts, x, factors, tiles)
-    target.assert_close(parts, expected)
-    assert relative_error(twin_parts, expected) < (1e-6 if x.itemsize == 4 else 6e-3)
+    target.assert_close(parts.double().sum(0), expected)
+    assert relative_error(twin_parts.double().sum(0), expected) < (
+        1e-6 if x.itemsize == 4 else 6e-3
+    )
+
+
+@pytest.mark.parametrize("add", [add_adapters, twins.add_adapters], ids=["kernel", "twin"])
+@pytest.mark.parametrize("are_parts_wide", [False, True])
+def test_a_small_term_is_dropped_as_in_peft_or_else_kept_on_average(target, add, are_parts_wide):
+    dtype = torch.float16 if target.dtype == torch.float32 else target.dtype
+    like = {"device": target.device, "dtype": dtype}
+    term, tiles = torch.finfo(dtype).eps / 8, target.ints(plan_adapters(np.zeros(64, int), 64, 1))
+    x, down = torch.ones(64, 16, **like), torch.full((1, 16, 16), 1 / 16, **like)
+    up = torch.full((1, 512, 16), term / 16, **like)
+    base = (1 + torch.rand(1, 64, 512) * 0.9).to(**like)
+    for keeps_small_terms in (False, True):
+        parts = torch.cat([base.float() / 2] * 2) if are_parts_wide else base.clone()
+        add(parts, x, Factors(down, up, (512,), keeps_small_terms), tiles)
+        kept = (parts.double().sum(0) - base).mean().item() / term
+        assert kept == (pytest.approx(1, abs=0.25) if keeps_small_terms else 0)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)

@@ -11,7 +11,7 @@ from tests.tiny import GREEDY
 SUITES = [
     "bad_requests", "distributed", "experts", "guided", "input_embeds", "logprobs", "lora",
     "memory", "partial_rollouts", "profile", "replies", "scoring", "sessions", "stopping",
-    "top_p_sets", "trainer_models", "vision", "weight_updates",
+    "top_p_sets", "trainer_models", "trainers_adapter", "vision", "weight_updates",
 ]  # fmt: skip
 STARTERS = {"start", "start_on_cpu", "engine", "cpu_engine"}
 

@@ -19,6 +19,7 @@ from tests.small_steps import (
     make_published,
     mean_logprob,
     step,
+    with_new_adapter,
 )
 from tests.trainers.sharded import start_deepspeed
 from tests.trainers.watched import make_tokenizer, make_trainer
@@ -31,17 +32,19 @@ def published(tmp_path_factory):
     return make_published(tmp_path_factory.mktemp("published"))
 
 
-@pytest.mark.parametrize(("kind", "rate"), [("fp32", 1e-6), ("autocast", 1e-5), ("lora", 2e-6)])
+@pytest.mark.parametrize(
+    ("kind", "rate"), [("fp32", 1e-6), ("autocast", 1e-5), ("lora", 2e-6), ("autocast-lora", 5e-6)]
+)
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_trl(published, tmp_path, kind, rate):
     from accelerate.state import AcceleratorState
 
     from sidecar.integrations.trl import use_sidecar
 
-    extras = {"peft_config": peft.LoraConfig(**LORA)} if kind == "lora" else {}
+    extras = {"peft_config": peft.LoraConfig(**LORA)} if "lora" in kind else {}
     trainer = make_trainer(
         "grpo", copy.deepcopy(published.model), make_tokenizer(tmp_path), tmp_path, extras=extras,
-        learning_rate=rate, max_steps=2, bf16=kind == "autocast",
+        learning_rate=rate, max_steps=2, bf16="autocast" in kind,
     )  # fmt: skip
     # The step's gradient is that of the measured tokens, so that it stands out from bf16's noise.
     trainer.compute_loss = lambda model, *_, **__: -mean_logprob(model)
@@ -62,9 +65,13 @@ def test_trl(published, tmp_path, kind, rate):
 
 
 def check_fsdp(published):
-    for dtype, rate in [(None, 1e-6), (torch.bfloat16, 1e-5)]:
-        model = fully_shard(
-            copy.deepcopy(published.model),
+    for model, dtype, rate in [
+        (copy.deepcopy(published.model), None, 1e-6),
+        (copy.deepcopy(published.model), torch.bfloat16, 1e-5),
+        (with_new_adapter(copy.deepcopy(published.model)), torch.bfloat16, 2e-5),
+    ]:
+        fully_shard(
+            model,
             mesh=init_device_mesh("cpu", (2,)),
             mp_policy=MixedPrecisionPolicy(dtype),
         )

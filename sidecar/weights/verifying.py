@@ -1,0 +1,40 @@
+"""Compares a trainer's tensors with what the engine holds."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from sidecar.weights.lora import Pair
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.store import WeightStore
+from sidecar.weights.unmerged import is_factor, paired
+
+
+def differing(
+    store: WeightStore,
+    named_tensors: Iterable[tuple[str, torch.Tensor]],
+    rounding: Rounding,
+    adapter: Mapping[str, Pair] | None,
+) -> list[str]:
+    """The names of the tensors that an update would change, or give other LoRA factors.
+
+    `adapter` is the trainer's, as the engine serves it. Ranks that do not know it pass None.
+    """
+    is_held, names, factors = {}, {}, {}
+    for given, tensor in named_tensors:
+        if is_factor(given):
+            factors[given] = tensor
+            continue
+        names[given] = name = store.names.resolve(given)
+        is_held[given] = bool(name and store.holds(name, rounding.of_bare(name, tensor)))
+    if adapter is not None:
+        pairs = paired(factors, store.dtype)
+        for given, name in names.items():
+            is_held[given] &= _are_equal(pairs.get(name or ""), adapter.get(name or ""))
+    return [given for given in names if not is_held[given]]
+
+
+def _are_equal(first: Pair | None, second: Pair | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first.down, second.down) and torch.equal(first.up, second.up)
