@@ -11,6 +11,8 @@ from sidecar.kernels.rounding import dithered
 from sidecar.kernels.routing import Factors
 from sidecar.kernels.twins.rounding import DROPPED_BITS
 
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
 
 @triton.jit
 def _open_tile(tiles_ptr, BLOCK_M: tl.constexpr):
@@ -46,7 +48,7 @@ def _expand(
     low_ptr, up_ptr, tiles_ptr, out_ptr, num_tokens,
     SECOND: tl.constexpr, THIRD: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PARTS: tl.constexpr, AS_PEFT: tl.constexpr, DROPPED: tl.constexpr, OVERLAPS: tl.constexpr,
+    PARTS: tl.constexpr, SUM_DTYPE: tl.constexpr, DROPPED: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`SECOND` and `THIRD` are where those widths of outputs start."""
     let_next_start(OVERLAPS)
@@ -65,12 +67,9 @@ def _expand(
         base = sum_parts(cells, live & inside, part_size, PARTS)
         lows = low_ptr + tokens[:, None] * RANKS + width * RANK + ranks[None, :]
         low = sum_parts(lows, live, num_tokens * RANKS, SPLITS).to(up.dtype)
-        if AS_PEFT:
-            base = base.to(up.dtype).to(tl.float32)
-        total = tl.dot(low, up, base, input_precision="ieee")
-        if AS_PEFT:
-            total = total.to(up.dtype)
-        elif DROPPED:
+        base = base.to(SUM_DTYPE).to(tl.float32)
+        total = tl.dot(low, up, base, input_precision="ieee").to(SUM_DTYPE).to(tl.float32)
+        if DROPPED:
             total = dithered(total, total.to(tl.int32, bitcast=True), DROPPED)
         tl.store(cells, total, live & inside)
         for part in tl.static_range(1, PARTS):
@@ -98,8 +97,8 @@ def add_adapters(
         depth, num_stages=3, **overlapping(x),
     )  # fmt: skip
     block = min(256, 2**15 // (rank * x.element_size()))
+    dropped = DROPPED_BITS.get(parts.dtype, 0) if factors.sum_dtype == torch.float32 else 0
     _expand[triton.cdiv(max(widths), block), len(widths), len(tiles)](
         low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
-        splits, per_tile, block, len(parts), not factors.keeps_small_terms,
-        DROPPED_BITS.get(parts.dtype, 0), **overlapping(x),
+        splits, per_tile, block, len(parts), _DTYPES[factors.sum_dtype], dropped, **overlapping(x),
     )  # fmt: skip

@@ -22,14 +22,14 @@ class Mixture(NamedTuple):
 class Factors(NamedTuple):
     """The LoRA adapters of one fused matrix. Each of its `widths` of outputs has its own pair.
 
-    In 16 bits PEFT rounds the base product, adds the adapter's, and rounds again, which drops terms
-    under half a spacing. We do the same, unless `keeps_small_terms` follows an fp32 trainer.
+    PEFT rounds the base product to `sum_dtype`, adds the adapter's, and rounds again. In 16 bits
+    that drops terms under half a spacing, and so must we. With fp32, they are kept on average.
     """
 
     down: torch.Tensor  # [slot, width * rank, input]
     up: torch.Tensor  # [slot, output, rank], times the adapter's scale
     widths: tuple[int, ...]
-    keeps_small_terms: bool = False
+    sum_dtype: torch.dtype
 
 
 def plan_adapters(

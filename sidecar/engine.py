@@ -246,7 +246,7 @@ class Engine:
         weight_version: str | None = None,
         bucket_bytes: int = BUCKET_BYTES,
     ) -> tuple[bool, str]:
-        """Take all weights from the trainer's module, with LoRA merged into our copy alone.
+        """Take all weights from the trainer's module, as its forward pass computes with them.
 
         For a sharded model, every rank must call it. ZeRO-3 gathers `bucket_bytes` at a time.
         """

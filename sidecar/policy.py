@@ -1,6 +1,6 @@
 """What samples are drawn from, the weights and the adapters, and the rules for changing it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +11,9 @@ from sidecar.runner.replica import Replica
 from sidecar.trainers_adapter import TrainersAdapter
 from sidecar.weights.bank import AdapterBank, Fused
 from sidecar.weights.incoming import UNCHANGED
+from sidecar.weights.lora import Pair
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Ballot, Terms, Update
+from sidecar.weights.update import Ballot, Hooks, Terms, Update
 
 _ONE_WAY = (
     "Either send the model and load no adapter, or load it and send the base weights alone, "
@@ -52,16 +53,11 @@ class Policy:
                 f"the model's LoRA adapter would be part of the weights, under the loaded "
                 f"{name_some(map(repr, loaded))}. {_ONE_WAY} {UNCHANGED}"
             )
-        update, is_complete = Update(weights, ballot, terms, self.trainers_adapter.check), False
+        hooks = _Bookkeeping(weights, self.trainers_adapter, terms, self._forget_kv)
+        update = Update(weights, ballot, terms, hooks)
         try:
             yield update
-            is_complete = True
         finally:
-            if update.written:
-                weights.adapted -= update.written
-                weights.adapted |= update.written if terms.has_adapter else set()
-                self._forget_kv()
-            self.trainers_adapter.follow(update.written, is_complete)
             if update.written or self._replica.is_runner_lost:
                 weights.wait_for_writes()
         if terms.is_partial:
@@ -84,7 +80,7 @@ class Policy:
                 f"the weights came with a LoRA adapter of their own, and {name!r} would be applied "
                 f"on top of it. {_ONE_WAY.removesuffix('.')}"
             )
-        self.trainers_adapter.drop()  # of released weights
+        self.trainers_adapter.make_way()
         is_replaced = name in self.loaded_adapters()
         if is_replaced:
             self._forget_kv()
@@ -131,3 +127,35 @@ class Policy:
             rounds.close()
             return rounds.version
         raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")
+
+
+class _Bookkeeping(Hooks):
+    """It runs ahead of each write, so the state is safe wherever an update is cut off."""
+
+    def __init__(
+        self,
+        weights: WeightStore,
+        adapter: TrainersAdapter,
+        terms: Terms,
+        forget_kv: Callable[[], None],
+    ) -> None:
+        self._weights, self._adapter, self._terms = weights, adapter, terms
+        self._forget_kv = forget_kv
+        self._new_adapter: tuple[dict[str, Pair], Fused] | None = None
+
+    def check_adapter(self, pairs: dict[str, Pair]) -> None:
+        self._new_adapter = pairs, self._adapter.prepare(pairs)
+
+    def before_first_write(self) -> None:
+        self._forget_kv()
+        if self._new_adapter:
+            self._adapter.replace(*self._new_adapter)
+
+    def before_write(self, parts: Sequence[str]) -> None:
+        self._weights.invalid.update(parts)
+        if not self._new_adapter:
+            self._adapter.leave(parts)
+        if self._terms.has_adapter:
+            self._weights.adapted.update(parts)
+        else:
+            self._weights.adapted.difference_update(parts)

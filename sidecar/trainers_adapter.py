@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from sidecar.errors import WeightUpdateError, name_some
 from sidecar.ranks.group import Ranks
 from sidecar.runner.replica import Replica
-from sidecar.weights.bank import TRAINERS, Fused, adaptable_names, widened
+from sidecar.weights.bank import TRAINERS, AdapterBank, Fused, adaptable_names, widened
 from sidecar.weights.lora import Pair
 
 
@@ -13,46 +13,56 @@ class TrainersAdapter:
     """Every request uses it, and it goes when the weights that it adapts are replaced."""
 
     def __init__(self, replica: Replica, ranks: Ranks) -> None:
-        self._replica, self._ranks = replica, ranks
+        self._replica, self._weights, self._ranks = replica, replica.weights, ranks
         self.pairs: Mapping[str, Pair] = {}  # by the name of the weight
-        self._checked: tuple[Mapping[str, Pair], Fused] | None = None
+        self._parts: set[str] = set()  # of those weights
 
-    def check(self, pairs: Mapping[str, Pair]) -> None:
-        """Before an update's first write. Making room changes no result."""
+    def prepare(self, pairs: Mapping[str, Pair]) -> Fused:
+        """Check a new one, ahead of an update's writes. Making room for it changes no result."""
         replica = self._replica
         if not (replica.adapters and replica.adapters.has_room_for(pairs)):
             if others := pairs.keys() - adaptable_names(replica.setup.spec):
                 raise WeightUpdateError(f"no adapter can be served on {name_some(sorted(others))}")
-            replica.make_bank(widened(replica.adapters and replica.adapters.limits, pairs))
-            self._put(self.pairs, None)
-        assert replica.adapters
-        self._checked = pairs, replica.adapters.fuse(pairs)
+            try:
+                replica.make_bank(widened(replica.adapters and replica.adapters.limits, pairs))
+            finally:
+                if self.pairs:  # the old one serves until the update is known to be good
+                    self._put(self._bank.fuse(self.pairs))
+        return self._bank.fuse(pairs)
 
-    def follow(self, written: Collection[str], is_complete: bool) -> None:
-        """After an update, whole or broken off. A weight that loses its adapter is invalid."""
-        checked, self._checked = self._checked, None
-        if not written:
-            return
-        weights = self._replica.weights
-        old = {part for name in self.pairs for part in weights.names.parts_of[name]}
-        if checked or not old.isdisjoint(written):
-            weights.invalid |= old.difference(written)
-            self.drop()
-        if checked:
-            weights.invalid.update(written)
-            if is_complete:
-                self._put(*checked)
-                weights.invalid.difference_update(written)
-
-    def drop(self) -> None:
-        self.pairs, bank = {}, self._replica.adapters
-        if bank and bank.trainers_slot is not None:
-            bank.drop(TRAINERS)
-            self._ranks.tell("drop_adapter", TRAINERS)
-
-    def _put(self, pairs: Mapping[str, Pair], fused: Fused | None) -> None:
-        if pairs and (bank := self._replica.adapters):
-            bank.put(TRAINERS, "", fused := fused or bank.fuse(pairs))
-            if self._ranks.size > 1:
-                self._ranks.tell("put_adapter", TRAINERS, "", bank.pack(fused))
+    def replace(self, pairs: Mapping[str, Pair], fused: Fused) -> None:
+        """The weights under the old one and the new one are invalid until they are written."""
+        self._drop()
+        self._parts = {part for name in pairs for part in self._weights.names.parts_of[name]}
+        self._weights.invalid |= self._parts
         self.pairs = pairs
+        self._put(fused)
+
+    def leave(self, parts: Collection[str]) -> None:
+        """These are about to be written without it."""
+        if not self._parts.isdisjoint(parts):
+            self._drop()
+
+    def make_way(self) -> None:
+        """For the adapters that users load, which are added in the engine's own precision."""
+        self._drop()  # its weights are released
+        limits = self._replica.setup.lora
+        if limits and self._bank.limits.sum_dtype != limits.sum_dtype:
+            self._replica.make_bank(limits)
+
+    @property
+    def _bank(self) -> AdapterBank:
+        assert self._replica.adapters
+        return self._replica.adapters
+
+    def _drop(self) -> None:
+        self._weights.invalid |= self._parts
+        if self.pairs and self._bank.trainers_slot is not None:
+            self._bank.drop(TRAINERS)
+            self._ranks.tell("drop_adapter", TRAINERS)
+        self.pairs, self._parts = {}, set()
+
+    def _put(self, fused: Fused) -> None:
+        self._bank.put(TRAINERS, "", fused)
+        if self._ranks.size > 1:
+            self._ranks.tell("put_adapter", TRAINERS, "", self._bank.pack(fused))

@@ -264,3 +264,20 @@ def test_an_adapter_that_is_loaded_by_name(connect, model, trainer):
     tensors, config = peft.get_peft_model_state_dict(model), model.peft_config["default"].to_dict()
     engine.load_lora_adapter_from_tensors("policy", tensors, config)
     assert_moved_alike(engine_logprob(engine, lora_path="policy") - before, move)
+
+
+def test_an_fp32_engine_follows_a_16_bit_adapter_and_then_loads_others(serve, published, model):
+    engine, model = serve(dtype="float32", enable_lora=True), with_new_adapter(model)
+    trainer = in_bf16(copy.deepcopy(model))
+    engine.update_weights_from_model(trainer)
+    before = engine_logprob(engine)
+    with engine.handover(trainer):
+        move = step(trainer, 5e-6)
+    assert_moved_alike(engine_logprob(engine) - before, move)
+
+    engine.update_weights_from_model(published.model)
+    step(model, 5e-6)
+    tensors, config = peft.get_peft_model_state_dict(model), model.peft_config["default"].to_dict()
+    engine.load_lora_adapter_from_tensors("policy", tensors, config)
+    exact = mean_logprob(model).item()
+    assert engine_logprob(engine, lora_path="policy") == pytest.approx(exact, abs=1e-5)

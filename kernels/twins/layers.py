@@ -6,7 +6,7 @@ from torch.nn import functional
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import Matrix, dequantize, largest, quantize
 from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture
-from sidecar.kernels.twins.rounding import DROPPED_BITS, dithered
+from sidecar.kernels.twins.rounding import dithered
 
 
 def add_rms_norm(
@@ -73,12 +73,9 @@ def add_adapters(
         lows = (x[tokens] @ factors.down[slot].T).chunk(len(factors.widths), dim=1)
         pairs = zip(lows, factors.up[slot].split(factors.widths), strict=True)
         term, base = torch.cat([low @ up.T for low, up in pairs], dim=1), parts[:, tokens].sum(0)
-        if not factors.keeps_small_terms:
-            total = base.to(x.dtype) + term
-        else:
-            total = base.float() + term
-            if parts.dtype in DROPPED_BITS:
-                total = dithered(total, total.view(torch.int32), parts.dtype)
+        total = (base.to(factors.sum_dtype).float() + term).to(factors.sum_dtype)
+        if total.itemsize > parts.itemsize:
+            total = dithered(total, total.view(torch.int32), parts.dtype)
         parts[0, tokens], parts[1:, tokens] = total.to(parts.dtype), 0
 
 

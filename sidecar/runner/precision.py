@@ -6,6 +6,7 @@ import torch
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
+from sidecar.kernels import chip
 from sidecar.kernels.matrix import Scheme
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
@@ -44,8 +45,10 @@ def settle_precision(
     config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype, rank: int
 ) -> Precision:
     scheme = weight_scheme(config)
-    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
-    if scheme and scheme.storage == _FP8 and is_old:
+    capability = chip.of(device).capability  # 0 on the CPU
+    if scheme == Scheme(_INT8, True) and 0 < capability < 80:
+        raise ConfigError('int8 inputs need Ampere or later; use torchao_config="int8wo"')
+    if scheme and scheme.storage == _FP8 and 0 < capability < 89:
         raise ConfigError('fp8 weights need Ada, Hopper or later; use quantization="w8a8_int8"')
     if config.kv_cache_dtype == "auto":
         return Precision(scheme, dtype, None)

@@ -99,6 +99,8 @@ class Replica:
     def make_bank(self, limits: LoraLimits) -> None:
         """In place of an empty one, or of none. The next resume of KV makes graphs that use it."""
         setup, region = self.setup, self.memory.regions[WEIGHTS]
+        if not region.is_resident:
+            raise EngineStateError('resume "weights" first, as the adapters need new memory')
         self._ranks.tell("make_bank", *limits)
         banks = []
 

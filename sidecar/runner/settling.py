@@ -34,7 +34,7 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
         _check_determinism(config, spec, backend)
     lora = LoraLimits(
         config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules,
-        keeps_small_terms=config.trainer_dtype == "float32",
+        "float32" if config.trainer_dtype == "float32" else str(dtype).removeprefix("torch."),
     )  # fmt: skip
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     context_length = config.context_length or trained_length

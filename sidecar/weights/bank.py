@@ -24,7 +24,7 @@ class LoraLimits(NamedTuple):
     num_slots: int
     max_rank: int
     targets: Collection[str]  # such as "q_proj"; all if empty
-    keeps_small_terms: bool = False  # see `Factors`
+    sum_dtype: str  # see `Factors`
 
 
 class _Loaded(NamedTuple):
@@ -55,7 +55,7 @@ class AdapterBank:
         self.factors = {
             each.name.removesuffix(".weight"): Factors(
                 next(views), next(views), tuple(shape[0] for shape in each.parts.values()),
-                limits.keeps_small_terms,
+                getattr(torch, limits.sum_dtype),
             )
             for each in own
         }  # fmt: skip
@@ -70,7 +70,7 @@ class AdapterBank:
 
     def has_room_for(self, pairs: Mapping[str, Pair]) -> bool:
         names = {name for each in self._targets for name in (each.name, *each.parts)}
-        return all(
+        return self.limits.sum_dtype == _sum_dtype(pairs) and all(
             name in names and len(pair.down) <= self.limits.max_rank for name, pair in pairs.items()
         )
 
@@ -188,9 +188,14 @@ def widened(limits: LoraLimits | None, pairs: Mapping[str, Pair]) -> LoraLimits:
     rank = min(max(len(pair.down) for pair in pairs.values()), MAX_RANK)
     targets = sorted({name.split(".")[-2] for name in pairs})
     if limits is None:
-        return LoraLimits(1, rank, targets)
+        return LoraLimits(1, rank, targets, _sum_dtype(pairs))
     targets = [*limits.targets, *targets] if limits.targets else []
-    return limits._replace(max_rank=max(limits.max_rank, rank), targets=targets)
+    return LoraLimits(limits.num_slots, max(limits.max_rank, rank), targets, _sum_dtype(pairs))
+
+
+def _sum_dtype(pairs: Mapping[str, Pair]) -> str:
+    """A trainer's factors come in the dtype in which it adds their term."""
+    return str(next(iter(pairs.values())).down.dtype).removeprefix("torch.")
 
 
 def adaptable_names(spec: Spec) -> set[str]:

@@ -30,8 +30,7 @@ class Matcher:
         self.rounding = Rounding(self.layout, dtype, trainer_dtype)
         # A module's tensors are the values that it computes with, as an fp32 trainer's are.
         self.for_modules = Rounding(self.layout, dtype, "float32")
-        rounds_as_peft = dtype.itemsize == 2 and trainer_dtype != "float32"
-        self._adaptable = adaptable_names(spec) if rounds_as_peft else set()
+        self._adaptable = adaptable_names(spec)
         self._known: WeakSet[torch.nn.Module] = WeakSet()
 
     def check_fit(self, model: torch.nn.Module) -> None:

@@ -37,7 +37,7 @@ class ModuleTensors:
         self.casts = TrainerCasts()
         self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
         self._root = module
-        self._unmerged: set[str] = set()
+        self._unmerged: dict[str, torch.dtype] = {}  # and what each such layer computes in
         self._bucket_bytes = bucket_bytes
         self._num_passes = 0
         shards.reshard(module)
@@ -61,8 +61,8 @@ class ModuleTensors:
                 weight = self.sources[path].parameters[0]
                 # A quantized layer answers in the dtype that comes from the embedding.
                 like = weight if weight.is_floating_point() else parameters[0]
-                if self.casts.dtype_of(like).itemsize == 2:
-                    self._unmerged.add(path)
+                if (dtype := self.casts.dtype_of(like)).itemsize == 2:
+                    self._unmerged[path] = dtype
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The values that the forward pass computes with, by the engine's names."""
@@ -74,7 +74,7 @@ class ModuleTensors:
                 if path in self._unmerged and source.compute_apart:
                     weight, pair = source.compute_apart()
                     yield self.wanted[path], weight
-                    yield from named_factors(self.wanted[path], pair)
+                    yield from named_factors(self.wanted[path], pair, self._unmerged[path])
                 elif path in self.wanted:
                     yield self.wanted[path], source.compute()
                 elif shards.gathers_to_compute(source):

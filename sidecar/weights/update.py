@@ -1,7 +1,7 @@
 """Checks named tensors and writes them into the store."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -36,6 +36,19 @@ class Ballot:
         """Tell the others of a fault, before this rank joins any more of their gathers."""
 
 
+class Hooks:
+    """Where an update's owner keeps the KV cache and the adapters in step with it."""
+
+    def check_adapter(self, pairs: dict[str, Pair]) -> None:
+        """With the LoRA factors that came among the tensors, before any write."""
+
+    def before_first_write(self) -> None:
+        pass
+
+    def before_write(self, parts: Sequence[str]) -> None:
+        pass
+
+
 class Terms(NamedTuple):
     """What a call says about its tensors."""
 
@@ -53,11 +66,11 @@ class Update:
         store: WeightStore,
         ballot: Ballot | None = None,
         terms: Terms | None = None,
-        check_adapter: Callable[[dict[str, Pair]], None] | None = None,
+        hooks: Hooks | None = None,
     ) -> None:
         self._store, self._ballot, terms = store, ballot or Ballot(), terms or Terms()
         self._rounding, self._has_adapter = terms.rounding, terms.has_adapter
-        self._check_adapter = check_adapter
+        self._hooks = hooks or Hooks()
         self._factors: dict[str, torch.Tensor] = {}
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._is_second_sync = store.rounds.is_whole
@@ -81,8 +94,8 @@ class Update:
             names = self._check(iter(read()), is_whole_call=True)
             if must_cover and (missing := self._store.names.not_covered_by(filter(None, names))):
                 raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
-            if self._factors and self._check_adapter:
-                self._check_adapter(paired(self._factors, self._store.dtype))
+            if self._factors:
+                self._hooks.check_adapter(paired(self._factors))
             self._ballot.agree(names)
             for name, (_, tensor) in zip(names, read(), strict=True):
                 self._write(name, tensor)
@@ -123,7 +136,11 @@ class Update:
         if self._is_second_sync:
             self._store.rounds.start_over()
             self._is_second_sync = False
-        self.written.update(self._store.names.parts_of[name])
+        is_first, parts = not self.written, self._store.names.parts_of[name]
+        self.written.update(parts)
+        if is_first:
+            self._hooks.before_first_write()
+        self._hooks.before_write(parts)
         self._store.write(name, self._rounded(name, tensor.detach()))
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

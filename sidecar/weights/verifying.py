@@ -28,7 +28,7 @@ def differing(
         names[given] = name = store.names.resolve(given)
         is_held[given] = bool(name and store.holds(name, rounding.of_bare(name, tensor)))
     if adapter is not None:
-        pairs = paired(factors, store.dtype)
+        pairs = paired(factors)
         for given, name in names.items():
             is_held[given] &= _are_equal(pairs.get(name or ""), adapter.get(name or ""))
     return [given for given in names if not is_held[given]]

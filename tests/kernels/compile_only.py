@@ -65,7 +65,7 @@ def experts(dtype, scheme, rows, is_fixed):
 
 def adapters(dtype, rank, rows):
     x = torch.zeros(rows, WIDTH, dtype=dtype)
-    factors = Factors(x.new_zeros(1, rank, WIDTH), x.new_zeros(1, WIDTH, rank), (WIDTH,))
+    factors = Factors(x.new_zeros(1, rank, WIDTH), x.new_zeros(1, WIDTH, rank), (WIDTH,), x.dtype)
     tiles = torch.from_numpy(plan_adapters(np.zeros(rows, int), rows, 1))
     triton_ops().add_adapters(x[None], x, factors, tiles)
 

@@ -61,14 +61,11 @@ def test_padding_and_nan_leave_the_other_tokens_alone(target):
     ("tokens", "inputs", "widths", "rank"),
     [(5, 48, (40, 8, 8), 16), (70, 1024, (300, 300), 32), (1030, 64, (64,), 128)],
 )
-@pytest.mark.parametrize("keeps_small_terms", [False, True])
-def test_adapters(target, tokens, inputs, widths, rank, keeps_small_terms):
+def test_adapters(target, tokens, inputs, widths, rank):
     token_slots = np.random.default_rng(0).choice([-1, 0, 2], tokens)
     tiles = target.ints(plan_adapters(token_slots, tokens, 3))
     down = target.randn(3, len(widths) * rank, inputs) / inputs**0.5
-    factors = Factors(
-        down, target.randn(3, sum(widths), rank) / rank**0.5, widths, keeps_small_terms
-    )
+    factors = Factors(down, target.randn(3, sum(widths), rank) / rank**0.5, widths, target.dtype)
     factors.down[1] = factors.up[1] = torch.nan  # an empty slot holds garbage
     x, parts = target.randn(tokens, inputs), target.randn(2, tokens, sum(widths))
     expected, twin_parts = parts.double().sum(0), parts.clone()
@@ -93,11 +90,11 @@ def test_a_small_term_is_dropped_as_in_peft_or_else_kept_on_average(target, add,
     x, down = torch.ones(64, 16, **like), torch.full((1, 16, 16), 1 / 16, **like)
     up = torch.full((1, 512, 16), term / 16, **like)
     base = (1 + torch.rand(1, 64, 512) * 0.9).to(**like)
-    for keeps_small_terms in (False, True):
+    for sum_dtype in (dtype, torch.float32):
         parts = torch.cat([base.float() / 2] * 2) if are_parts_wide else base.clone()
-        add(parts, x, Factors(down, up, (512,), keeps_small_terms), tiles)
+        add(parts, x, Factors(down, up, (512,), sum_dtype), tiles)
         kept = (parts.double().sum(0) - base).mean().item() / term
-        assert kept == (pytest.approx(1, abs=0.25) if keeps_small_terms else 0)
+        assert kept == (pytest.approx(1, abs=0.25) if sum_dtype != dtype else 0)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
