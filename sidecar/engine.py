@@ -155,7 +155,7 @@ class Engine:
         "abort" ends all requests with what they have. "retract" frees their KV, to compute it
         again later. "in_place" lets them keep it, even across an update.
         """
-        with self._holds.taking("continue_generation"):
+        with self._holds.taking("continue_generation", self._backend.info):
             self._backend.pause(mode)
 
     def continue_generation(self) -> None:
@@ -310,7 +310,7 @@ class Engine:
 
     def begin_weight_update(self, selector: str = "all") -> tuple[bool, str]:
         """Generate nothing until `end_weight_update`, so an update may take many calls."""
-        with self._holds.taking("end_weight_update"):
+        with self._holds.taking("end_weight_update", self._backend.info):
             return True, self._backend.begin_update(selector)
 
     def end_weight_update(self, *, partial: bool = False) -> tuple[bool, str]:

@@ -20,7 +20,6 @@ from sidecar.weights.incoming import NamedTensors
 from sidecar.weights.shards import BUCKET_BYTES
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-_HOLDS = {"continue_generation": "is_paused", "end_weight_update": "is_update_open"}
 
 
 class Client:
@@ -119,7 +118,7 @@ class Client:
         self._http.post("/close_session", session_id=session_id)
 
     def pause_generation(self, mode: str = "abort") -> None:
-        with self._holds.taking("continue_generation"):
+        with self._holds.taking("continue_generation", self.get_server_info):
             self._http.post("/pause_generation", mode=mode)
 
     def continue_generation(self) -> None:
@@ -261,7 +260,7 @@ class Client:
         return self._status("/destroy_weights_update_group", group_name=group_name)
 
     def begin_weight_update(self, selector: str = "all") -> tuple[bool, str]:
-        with self._holds.taking("end_weight_update"):
+        with self._holds.taking("end_weight_update", self.get_server_info):
             return self._status("/begin_weight_update", selector=selector)
 
     def end_weight_update(self, *, partial: bool = False) -> tuple[bool, str]:
@@ -357,13 +356,7 @@ class Client:
         self.shutdown()
 
     def _wait_for(self, path: str, **fields: Any) -> Any:
-        """Any client may have ended a hold, so the server is asked which still stand."""
-        if self._holds:
-            (state,) = self.get_server_info()["internal_states"]
-            for name, key in _HOLDS.items():
-                if not state[key]:
-                    self._holds.drop(name)
-            self._holds.before_waiting()
+        self._holds.before_waiting()
         return self._http.post(path, **fields)
 
     def _status(self, path: str, **fields: Any) -> tuple[bool, str]:
