@@ -1,4 +1,4 @@
-"""The time of `Engine.handover` and the first token after it, on a GPU, for each kind of trainer."""
+"""The time of `Engine.handover` and the first token after it, for each kind of trainer."""
 
 import argparse
 import statistics
