@@ -48,27 +48,33 @@ def _expand(
     low_ptr, up_ptr, tiles_ptr, out_ptr, num_tokens,
     SECOND: tl.constexpr, THIRD: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    PARTS: tl.constexpr, SUM_DTYPE: tl.constexpr, DROPPED: tl.constexpr, OVERLAPS: tl.constexpr,
+    DEPTH: tl.constexpr, PARTS: tl.constexpr, SUM_DTYPE: tl.constexpr, DROPPED: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """`SECOND` and `THIRD` are where those widths of outputs start."""
     let_next_start(OVERLAPS)
     slot, tokens = _open_tile(tiles_ptr, BLOCK_M)
-    width, ranks = tl.program_id(1), tl.arange(0, RANK)
+    width, ranks = tl.program_id(1), tl.arange(0, DEPTH)
     start = (width == 1) * SECOND + (width == 2) * THIRD
     end = (width == 0) * SECOND + (width == 1) * THIRD + (width == 2) * OUTPUTS
     columns = start + tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     end = tl.where(slot >= 0, end, 0)
     inside, live = columns < end, (tokens >= 0)[:, None]
-    up = tl.load(up_ptr + (slot * OUTPUTS + columns) * RANK + ranks[:, None], inside, 0.0)
+    ups = up_ptr + (slot * OUTPUTS + columns) * RANK + ranks[:, None]
+    up = tl.load(ups, inside, 0.0)
     await_inputs(OVERLAPS)
     if start + tl.program_id(0) * BLOCK_N < end:
         cells = out_ptr + tokens.to(tl.int64)[:, None] * OUTPUTS + columns
         part_size = num_tokens.to(tl.int64) * OUTPUTS
         base = sum_parts(cells, live & inside, part_size, PARTS)
         lows = low_ptr + tokens[:, None] * RANKS + width * RANK + ranks[None, :]
-        low = sum_parts(lows, live, num_tokens * RANKS, SPLITS).to(up.dtype)
-        base = base.to(SUM_DTYPE).to(tl.float32)
-        total = tl.dot(low, up, base, input_precision="ieee").to(SUM_DTYPE).to(tl.float32)
+        total = base.to(SUM_DTYPE).to(tl.float32)
+        for first in tl.static_range(0, RANK, DEPTH):
+            if first:
+                up = tl.load(ups + first, inside, 0.0)
+            low = sum_parts(lows + first, live, num_tokens * RANKS, SPLITS).to(up.dtype)
+            total = tl.dot(low, up, total, input_precision="ieee")
+        total = total.to(SUM_DTYPE).to(tl.float32)
         if DROPPED:
             total = dithered(total, total.to(tl.int32, bitcast=True), DROPPED)
         tl.store(cells, total, live & inside)
@@ -100,5 +106,6 @@ def add_adapters(
     dropped = DROPPED_BITS.get(parts.dtype, 0) if factors.sum_dtype == torch.float32 else 0
     _expand[triton.cdiv(max(widths), block), len(widths), len(tiles)](
         low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
-        splits, per_tile, block, len(parts), _DTYPES[factors.sum_dtype], dropped, **overlapping(x),
+        splits, per_tile, block, min(rank, 512 // x.element_size()), len(parts),
+        _DTYPES[factors.sum_dtype], dropped, **overlapping(x),
     )  # fmt: skip

@@ -132,3 +132,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def model_overrides(self) -> dict[str, Any]:
         given = self.json_model_override_args
         return given if isinstance(given, dict) else msgspec.json.decode(given, type=dict)
+
+
+def seed_of_rank(seed: int, rank: int) -> int:
+    """Under one seed, ranks with the same prompt would draw the same samples."""
+    return seed ^ (rank << 40)

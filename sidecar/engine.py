@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import torch
 
 from sidecar.backend import Backend
 from sidecar.call import Call
+from sidecar.config import seed_of_rank
 from sidecar.errors import ConfigError, EngineStateError
 from sidecar.front import Front, generate_fields
 from sidecar.intake import GenerateArguments
@@ -78,6 +80,9 @@ class Engine:
             else LockstepBackend(config, files, process_group)
         )
         length = self._backend.setup.context_length
+        if config.gather_prompts:
+            seed = seed_of_rank(config.random_seed or 0, torch.distributed.get_rank())
+            config = msgspec.structs.replace(config, random_seed=seed)
         self._front = Front(config, files, self._backend, length, allows_paths=True)
         self._holds = self._front.holds
         weakref.finalize(self._front, self._backend.stop)

@@ -6,10 +6,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
+
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_adam_states
 from sidecar.client.client import Client
+from sidecar.config import seed_of_rank
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
 from sidecar.integrations.splitting import split_arguments
@@ -21,7 +24,10 @@ def make_engine(
     model_path: str | os.PathLike[str], *, tp_size: int = 1, **arguments: Any
 ) -> Engine:
     """On every rank. Each run of `tp_size` ranks shares one, and each passes its own prompts."""
-    return Engine(model_path, tp_size=tp_size, **split_arguments(tp_size) | arguments)
+    split, seed = split_arguments(tp_size), arguments.get("random_seed")
+    if not split and dist.is_initialized() and isinstance(seed, int):
+        arguments["random_seed"] = seed_of_rank(seed, dist.get_rank())
+    return Engine(model_path, tp_size=tp_size, **split | arguments)
 
 
 def sync_weights(

@@ -59,7 +59,12 @@ def test_padding_and_nan_leave_the_other_tokens_alone(target):
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "widths", "rank"),
-    [(5, 48, (40, 8, 8), 16), (70, 1024, (300, 300), 32), (1030, 64, (64,), 128)],
+    [
+        (5, 48, (40, 8, 8), 16),
+        (70, 1024, (300, 300), 32),
+        (1030, 64, (64,), 128),
+        (9, 64, (64,), 256),
+    ],
 )
 def test_adapters(target, tokens, inputs, widths, rank):
     token_slots = np.random.default_rng(0).choice([-1, 0, 2], tokens)

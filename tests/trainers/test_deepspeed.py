@@ -103,6 +103,10 @@ def check_tensor_parallel(rank, tiny):
                 reply = engine.generate(None, GREEDY, prompt, return_logprob=True)
             Tiny(plain_copy(trainer.module, tiny.model), None).assert_greedy(reply)
             assert reply["prompt_ids"] == prompt
+    for tp_size in (1, 2):
+        with make_engine(tiny.path, tp_size=tp_size, random_seed=1, **SMALL) as engine:
+            first, second = from_all_ranks(engine.generate(None, {}, [1, 2])["output_ids"])
+        assert first != second
 
 
 def check_gathers(rank, tiny):
