@@ -39,6 +39,7 @@ class Core:
         self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
         self._is_paused = False
+        self._eos_ids: frozenset[int] = frozenset()  # of the last checkpoint sent as an update
         self.policy = Policy(
             self.replica, self._ranks, self._forget_old_weights, self._end_users_of_lost_adapters
         )
@@ -72,6 +73,7 @@ class Core:
             if each.adapter:
                 each.adapter_slot = self.policy.adapters(RequestError).slot_of(each.adapter)
         for each in requests:
+            each.add_eos_ids(self._eos_ids)
             self._requests.add(each)
             self._arrivals[each] = None
         if self._speculator:
@@ -179,6 +181,13 @@ class Core:
         if self._requests:
             self._require_runnable()
         self._is_paused = False
+
+    def add_eos_ids(self, ids: frozenset[int]) -> None:
+        """They count beside those that the engine started with, for waiting requests too."""
+        changed = [each for each in self._requests if each.add_eos_ids(ids)]
+        if changed:
+            self.scheduler.retract()  # the sampler has a copy of each running request's stops
+        self._eos_ids = ids
 
     def flush_cache(self) -> tuple[bool, str]:
         self._settle()

@@ -80,6 +80,7 @@ class Updater:
             check_same_computation(ours, theirs.hf_config)
             if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
                 raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
+            eos_ids = checkpoint.eos_ids(ours.vocab_size) if self._setup.generates else None
             checkpoint.weight_files()  # downloads them before the engine is parked
 
         def read() -> Iterator[tuple[str, torch.Tensor]]:
@@ -89,7 +90,7 @@ class Updater:
                 raise WeightUpdateError(str(problem)) from problem
 
         terms = Terms(self._rounding, version=version, has_adapter=bool(checkpoint.merged_names))
-        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms)
+        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms, eos_ids)
 
     def from_peer(
         self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
@@ -178,10 +179,12 @@ class Updater:
                 raise EngineStateError(f"{name} holds no valid data; send it again")
             return weights.first_rows(name, count).tolist()
 
-    def _apply(self, write: Any, terms: Terms) -> str:
+    def _apply(self, write: Any, terms: Terms, eos_ids: frozenset[int] | None = None) -> str:
         with self._core.borrow() as core:
             with core.policy.updating(terms) as update:
                 write(update)
+            if eos_ids is not None:
+                core.add_eos_ids(eos_ids)
             message = update.describe()
         self._log.info(message)
         return message

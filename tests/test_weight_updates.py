@@ -1,5 +1,6 @@
 """After an update the engine computes what the trainer's model would, or it has said why not."""
 
+import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from safetensors.torch import save
 
 import sidecar
-from tests.tiny import GREEDY, assert_idle, random_prompt
+from tests.tiny import EOS, GREEDY, assert_idle, random_prompt
 
 PROMPT = random_prompt(70)
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -359,3 +360,21 @@ def test_an_update_from_disk_is_checked_whole(engine, tiny, tmp_path):
     with pytest.raises(sidecar.WeightUpdateError, match="model_path must be"):
         engine.update_weights_from_disk(None)
     trained.assert_served_by(engine)
+
+
+def test_the_eos_ids_of_a_checkpoint_count(cpu_engine, tiny, tmp_path):
+    params = GREEDY | {"ignore_eos": False}
+    output = generate(cpu_engine)["output_ids"]
+    model = copy.deepcopy(tiny.model)
+    model.generation_config.eos_token_id = [EOS, output[3]]
+    model.save_pretrained(tmp_path)
+    cpu_engine.pause_generation("in_place")
+    waiting = cpu_engine.generate(None, params, PROMPT, stream=True)
+    cpu_engine.update_weights_from_disk(tmp_path)
+    cpu_engine.continue_generation()
+    for reply in (list(waiting)[-1], cpu_engine.generate(None, params, PROMPT)):
+        assert reply["output_ids"] == output[: output.index(output[3]) + 1]
+        assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": output[3]}
+    assert generate(cpu_engine)["output_ids"] == output
+    longer = cpu_engine.generate(None, params | {"min_new_tokens": 8}, PROMPT)["output_ids"]
+    assert len(longer) == 8 and output[3] not in longer

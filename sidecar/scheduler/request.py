@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
@@ -97,6 +98,14 @@ class Request:
         if start is None or start + len(self.prompt_logprobs) >= self.prompt_len - 1:
             return None
         return start + len(self.prompt_logprobs)
+
+    def add_eos_ids(self, ids: frozenset[int]) -> bool:
+        """Return whether any is new. A grammar keeps the ends that it was compiled with."""
+        params = self.params
+        if params.ignore_eos or self.matcher or ids <= params.stop_token_ids:
+            return False
+        self.params = msgspec.structs.replace(params, stop_token_ids=params.stop_token_ids | ids)
+        return True
 
     def forget_partial_prompt_scores(self) -> None:
         """The rest would come from other weights."""
