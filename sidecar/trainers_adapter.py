@@ -23,8 +23,9 @@ class TrainersAdapter:
         if not (replica.adapters and replica.adapters.has_room_for(pairs)):
             if others := pairs.keys() - adaptable_names(replica.setup.spec):
                 raise WeightUpdateError(f"no adapter can be served on {name_some(sorted(others))}")
+            limits = replica.adapters.limits if replica.adapters else None
             try:
-                replica.make_bank(widened(replica.adapters and replica.adapters.limits, pairs))
+                replica.make_bank(widened(limits, pairs))
             finally:
                 if self.pairs:  # the old one serves until the update is known to be good
                     self._put(self._bank.fuse(self.pairs))

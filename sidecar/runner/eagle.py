@@ -56,7 +56,7 @@ class EagleDrafter:
         """To each new pool of KV."""
         assert target.states
         self._target, self._states = target, target.states
-        loaded = Loaded(self._setup, self._head, {}, None, None)
+        loaded = Loaded(self._setup, self._head, None, None, None)
         self._paged = PagedDecoder(self._setup, loaded, num_pages, *regions)
 
     def forget(self) -> None:

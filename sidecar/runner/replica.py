@@ -38,6 +38,8 @@ class Replica:
         self._stream = None
         self._backup: HostBackup | None = None
         self.eagle: EagleDrafter | None = None
+        self.adapters: AdapterBank | None = None
+        self._loaded: Encoder | Loaded
         self._writes_followed: int | None = None
         if setup.device.type == "cuda":
             self._stream = torch.cuda.Stream(setup.device)
@@ -212,11 +214,8 @@ class Replica:
             if setup.sharding
             else WeightStore(layout, setup.dtype, region, scheme)
         )
-        self.adapters = (
-            AdapterBank(layout, setup.lora, setup.dtype, region, setup.sharding)
-            if setup.lora
-            else None
-        )
+        if setup.lora:
+            self.adapters = AdapterBank(layout, setup.lora, setup.dtype, region, setup.sharding)
         load(self.weights)
         if setup.speculation and setup.speculation.head:
             self.eagle = EagleDrafter(setup, region)
