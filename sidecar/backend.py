@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -82,10 +83,15 @@ class Backend:
         """The scope in which a call is checked. Here, no other rank waits to hear of a refusal."""
         return nullcontext()
 
-    def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]:
+    def submit(self, submissions: list[Submission], sink: Sink) -> Future[threading.Thread]:
         self.log.debug("taking %d samples", len(submissions))
         requests = [self._new_request(each, sink) for each in submissions]
-        return self.core.post(lambda core: core.submit(requests))
+
+        def take(core: Core) -> threading.Thread:
+            core.submit(requests)
+            return threading.current_thread()
+
+        return self.core.post(take)
 
     def cancel(self, sink: Sink) -> None:
         self.core.tell(lambda core: core.cancel(sink))

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
@@ -76,10 +77,12 @@ class Call:
         """It yields None once the core has taken the requests, and after each idle tick."""
         reports: SimpleQueue[_Report] = SimpleQueue()
         with self._cancelling(reports.put) as sink:
-            self._link.submit(self._submissions, sink).result()
+            core_thread = self._link.submit(self._submissions, sink).result()
             yield None
             while self._unfinished:
                 if reports.empty():
+                    if core_thread is threading.current_thread():
+                        raise EngineStateError("a logit processor cannot wait for its own engine")
                     self._holds.before_waiting()
                 try:
                     report = reports.get(timeout=tick_s)

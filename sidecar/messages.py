@@ -102,6 +102,8 @@ Sink = Callable[[Progress | Exception], None]
 class Link(Protocol):
     """The way to a core, in this process or another."""
 
-    def submit(self, submissions: list[Submission], sink: Sink) -> Future[None]: ...
+    def submit(self, submissions: list[Submission], sink: Sink) -> Future[Any]:
+        """Done once the core has taken them. In this process, its result is the core's thread."""
+        ...
 
     def cancel(self, sink: Sink) -> None: ...

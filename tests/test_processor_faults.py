@@ -47,6 +47,18 @@ def test_only_the_processors_request_fails(cpu_engine, tiny, act, cause):
     tiny.assert_served_by(cpu_engine)
 
 
+def test_a_processor_cannot_wait_for_a_stream_of_its_engine(cpu_engine, tiny):
+    cpu_engine.pause_generation()
+    other = cpu_engine.generate("a", LONG, stream=True)
+    failing = cpu_engine.generate(
+        "a", GREEDY, stream=True, custom_logit_processor=lambda *_: list(other)
+    )
+    cpu_engine.continue_generation()
+    with pytest.raises(sidecar.RequestError, match="cannot wait for its own engine"):
+        list(failing)
+    tiny.assert_served_by(cpu_engine)
+
+
 def test_a_stream_that_is_collected_within_the_engine_still_ends(cpu_engine, tiny):
     cpu_engine.pause_generation()
     streams = [cpu_engine.generate("a", LONG, stream=True) for _ in range(2)]

@@ -69,7 +69,7 @@ class Worker:
                     self.backend.cancel(_Sink(self._channel, message.id))
 
     def _submit(self, message: Submit) -> None:
-        def answer(taken: Future[None]) -> None:
+        def answer(taken: Future[Any]) -> None:
             problem = taken.exception()
             self._channel.send(Outcome(message.id, error=_describe(problem) if problem else None))
 
