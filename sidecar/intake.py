@@ -329,7 +329,8 @@ def _noise_sources(
     firsts: dict[Hashable, int] = {}
     for index, seed in seeds.items():
         first, params = firsts.setdefault((seed, kinds[index]), index), all_params[index]
-        if first != index and params.temperature and _are_alike(params, all_params[first]):
+        draws = params.temperature and params.max_new_tokens != 0
+        if first != index and draws and _are_alike(params, all_params[first]):
             raise RequestError(
                 f"prompts {first} and {index} are the same and have the same sampling_seed, so "
                 "they would draw the same samples; give each its own, use n, or pass one dict "

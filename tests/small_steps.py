@@ -8,7 +8,8 @@ import torch
 
 from tests.tiny import Tiny, make_tiny, random_prompt, save_byte_tokenizer
 
-SEQUENCES = [random_prompt(64, seed) for seed in range(4)]
+# Of few distinct tokens, so that a step has something to learn that stands out from the noise.
+SEQUENCES = [[token % 24 for token in random_prompt(64, seed)] for seed in range(4)]
 LORA = {"r": 16, "lora_alpha": 256, "target_modules": "all-linear"}
 
 

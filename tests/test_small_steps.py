@@ -9,6 +9,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
 
 import sidecar
 from tests.server.threaded import ThreadedServer
@@ -22,6 +23,7 @@ from tests.small_steps import (
     with_new_adapter,
 )
 from tests.test_weight_updates import flattened
+from tests.tiny import make_tiny
 
 MATRIX, NORM = "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
 
@@ -281,3 +283,69 @@ def test_an_fp32_engine_follows_a_16_bit_adapter_and_then_loads_others(serve, pu
     engine.load_lora_adapter_from_tensors("policy", tensors, config)
     exact = mean_logprob(model).item()
     assert engine_logprob(engine, lora_path="policy") == pytest.approx(exact, abs=1e-5)
+
+
+def test_copies_of_the_trainers_model_must_say_how_it_computes(serve, model, autocast):
+    engine = serve()
+    step(model, 2e-5, autocast)
+    for _ in range(2):
+        engine.update_weights_from_model(copy.deepcopy(model))
+    step(model, 2e-5, autocast)
+    assert engine.verify_weights(copy.deepcopy(model))
+    with pytest.raises(sidecar.WeightUpdateError, match="a copy.*trainer_dtype.*unchanged"):
+        engine.update_weights_from_model(copy.deepcopy(model))
+
+
+def test_a_wrapper_does_not_vouch_for_compiled_code_within(serve, model, autocast):
+    class Wrapper(torch.nn.Module):
+        def forward(self, ids, **options):
+            with autocast():
+                return self.policy(ids, **options)
+
+    engine, wrapper = serve(), Wrapper()
+    wrapper.policy = model
+    engine.update_weights_from_model(wrapper)
+    for module in model.modules():
+        module._call_impl = module.forward
+    step(wrapper, 2e-5)
+    with pytest.raises(sidecar.WeightUpdateError, match="hooks do not see"):
+        engine.update_weights_from_model(wrapper)
+
+
+def test_experts_stay_in_fp32_under_autocast(start, tmp_path, device, autocast):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    make_tiny(
+        tmp_path, "qwen3-moe", initializer_range=0.02, **sizes
+    ).model.bfloat16().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).to(
+        device
+    )
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".experts." in name)
+    engine = start(tmp_path, dtype="bfloat16", skip_tokenizer_init=True)
+    before = engine_logprob(engine)
+    with engine.handover(model):
+        move = step(model, 1e-5, autocast)
+    assert_moved_alike(engine_logprob(engine) - before, move)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_adapter_that_was_saved_in_bf16_keeps_its_steps(serve, model, autocast, is_loaded):
+    engine, model = serve(enable_lora=is_loaded), with_new_adapter(in_bf16(model))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data = (0.01 * torch.randn_like(parameter)).bfloat16().float()
+
+    def synced_logprob():
+        if not is_loaded:
+            engine.update_weights_from_model(model)
+            return engine_logprob(engine)
+        config = model.peft_config["default"].to_dict()
+        engine.load_lora_adapter_from_tensors("a", peft.get_peft_model_state_dict(model), config)
+        return engine_logprob(engine, lora_path="a")
+
+    before, move = synced_logprob(), step(model, 3e-6)
+    assert_moved_alike(synced_logprob() - before, move)
+    resumed = copy.deepcopy(model)
+    serve().update_weights_from_model(resumed)
+    mean_logprob(resumed, autocast)

@@ -23,7 +23,7 @@ def test_what_a_tokenizer_pads_is_refused(padding_engine, tmp_path, pad):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, pad_token=pad)
     left, right = (
         tokenizer(["abcd", short], padding=True, padding_side=side)["input_ids"]
-        for side, short in [("left", "abc"), ("right", "ab")]
+        for side, short in [("left", "abc" if pad == "<tool>" else "ab"), ("right", "ab")]
     )
     session = {"id": engine.open_session()}
     after = session | {"rid": engine.generate("a", session_params=session)["meta_info"]["id"]}
@@ -40,6 +40,18 @@ def test_what_a_tokenizer_pads_is_refused(padding_engine, tmp_path, pad):
             call()
     # Padding at the end changes no logprob before it.
     assert engine.logprobs(right)[1][:2] == pytest.approx(engine.logprobs(right[1][:3]), abs=1e-5)
+
+
+def test_a_chat_may_be_cut_at_a_turns_end(padding_engine, tiny):
+    tiny.assert_greedy(padding_engine.generate(None, GREEDY, [EOS, 5], return_logprob=True))
+
+
+def test_an_eos_that_separates_texts_is_no_padding(start_on_cpu, tiny, tmp_path):
+    save_byte_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, sep_token="</s>")
+    tokenizer.save_pretrained(tmp_path)
+    engine = start_on_cpu(tiny, tokenizer_path=tmp_path)
+    tiny.assert_greedy(engine.generate("q</s></s></s>", GREEDY, return_logprob=True))
 
 
 def test_a_second_bos_is_refused(padding_engine):

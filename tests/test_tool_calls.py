@@ -84,7 +84,7 @@ def test_a_second_call_is_content_unless_calls_may_be_parallel():
     "form, thought, call",
     [
         (QWEN, f"<think>a <tool_call>{ADD}</tool_call></think>", f"<tool_call>{NOW}</tool_call>"),
-        (LLAMA3, f"Hm. <think><|python_tag|>{ADD}</think>", NOW),
+        (LLAMA3, f"<think><|python_tag|>{ADD}</think>", NOW),
         (MISTRAL, f"[THINK][TOOL_CALLS][{ADD}][/THINK]", f"[TOOL_CALLS][{NOW}]"),
     ],
 )
@@ -93,6 +93,16 @@ def test_a_call_within_reasoning_is_content(form, thought, call):
     assert parse(form, text) == parse(form, *text, is_parallel=False) == (thought, BOTH[1:])
     cut_off = thought[:-3]
     assert parse(form, cut_off) == parse(form, *cut_off) == (cut_off, [])
+
+
+def test_within_an_answer_an_opener_needs_its_closer():
+    call = f"<tool_call>{NOW}</tool_call>"
+    for content in (
+        "I look up the <think> tag.",
+        f"Hm. <think><tool_call>{ADD}</tool_call></think>",
+    ):
+        text = f"{content}\n{call}"
+        assert parse(QWEN, text) == parse(QWEN, *text) == (content, BOTH[1:])
 
 
 def test_content_and_calls_do_not_wait_for_the_end():

@@ -45,6 +45,14 @@ def sync_weights(
             weight_version=str(deepspeed_engine.global_steps),
             bucket_bytes=bucket_bytes,
         )
+    deepspeed_engine._sidecar_synced_step = deepspeed_engine.global_steps
+
+
+def is_synced(engine: Engine | Client, deepspeed_engine: Any) -> bool:
+    """The version alone could be the engine's own count of updates, which may equal the step."""
+    step = deepspeed_engine.global_steps
+    was_sent = vars(deepspeed_engine).get("_sidecar_synced_step") == step
+    return was_sent and engine.get_server_info()["weight_version"] == str(step)
 
 
 @contextmanager

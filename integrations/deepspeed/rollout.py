@@ -11,7 +11,7 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, RequestError
 from sidecar.integrations.aborts import WholeSamples
-from sidecar.integrations.deepspeed.handover import sync_weights
+from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
 from sidecar.integrations.deepspeed.meeting import do_all_ranks_come
 from sidecar.replies import output_logprobs
 
@@ -82,7 +82,7 @@ class SidecarRollout(RolloutEngine):
 
     def _catch_up(self) -> None:
         step = self._trainer.global_steps
-        if self.engine.get_server_info()["weight_version"] == str(step):
+        if is_synced(self.engine, self._trainer):
             return
         if self._trainer.zero_optimization_stage() == 3 and not do_all_ranks_come(f"sync/{step}"):
             raise EngineStateError(

@@ -35,6 +35,7 @@ def settle(config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | Non
     lora = LoraLimits(
         config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules,
         "float32" if config.trainer_dtype == "float32" else str(dtype).removeprefix("torch."),
+        casts_factors=config.trainer_dtype in _DTYPES_FOR_TRAINERS,
     )  # fmt: skip
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     context_length = config.context_length or trained_length

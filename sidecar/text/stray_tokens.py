@@ -35,12 +35,13 @@ class StrayTokens:
         self._bos_ids, ordinary = starts, set[int]()
         if tokenizer:
             self._bos_ids = _ids([tokenizer.bos_id, tokenizer.cls_id])
-            pads |= _ids([tokenizer.pad_id, tokenizer.eos_id])  # people pad with the EOS
+            # People pad with the EOS, but not where it also separates the texts of a pair.
+            pads |= _ids(tokenizer.pad_id) | (_ids(tokenizer.eos_id) - _ids(tokenizer.sep_id))
             ordinary = {pad for pad in pads if tokenizer.is_text(pad)}
-        # One pad token is no sign of padding where it has another meaning too.
-        may_start = starts | self._bos_ids | ordinary
-        self._leading = {pad: 1 + (pad in may_start) for pad in pads}
-        self._trailing = {pad: 1 + (pad in may_start | eos_ids) for pad in pads}
+        # One pad token is no sign of padding where it has another meaning too. A chat that is cut
+        # from the left may start with a turn's EOS.
+        meaningful = starts | self._bos_ids | ordinary | eos_ids
+        self._shortest_runs = {pad: 1 + (pad in meaningful) for pad in pads}
         self._placeholders = frozenset(placeholders)
         self._watched = self._placeholders | pads
         self._sampled: OrderedDict[tuple[int, int], None] = OrderedDict()  # by length and checksum
@@ -76,7 +77,9 @@ class StrayTokens:
 
     def _problem(self, submission: Submission, inherited: int) -> str | None:
         row = submission.prompt
-        if 0 < inherited < len(row) and _is_run(row, inherited, self._trailing.get(row[inherited])):
+        if 0 < inherited < len(row) and _is_run(
+            row, inherited, self._shortest_runs.get(row[inherited])
+        ):
             return f"a turn is padded with {row[inherited]} at its start; take the padding off"
         if (problem := self._bad_start(row)) and not any(
             self._was_sampled(row[:end]) for end in range(2, _START_TOKENS + 1)
@@ -95,10 +98,10 @@ class StrayTokens:
 
     def _bad_start(self, row: array) -> str | None:
         first = row[0]
-        if first in self._leading and _is_run(row, 0, self._leading[first]):
+        if first in self._shortest_runs and _is_run(row, 0, self._shortest_runs[first]):
             also = ", or has two BOS tokens" if first in self._bos_ids else ""
             return f"a sequence is padded with {first} at its start{also}; take the padding off"
-        if first in self._bos_ids and len(row) > 2 and row[1] == row[2] in self._leading:
+        if first in self._bos_ids and len(row) > 2 and row[1] == row[2] in self._shortest_runs:
             return f"a text is padded with {row[1]} at its start; take the padding off"
         if first in self._bos_ids and _is_run(row, 0, 2):
             return (
@@ -108,7 +111,7 @@ class StrayTokens:
         return None
 
     def _trailing_pad(self, row: array, end: int) -> int | None:
-        length = self._trailing.get(row[end - 1])
+        length = self._shortest_runs.get(row[end - 1])
         return row[end - 1] if length and _is_run(row, end - length, length) else None
 
     def _was_sampled(self, prefix: array) -> bool:

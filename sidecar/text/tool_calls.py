@@ -106,6 +106,8 @@ class ToolCallParser:
         for start, end in REASONING.items():
             with suppress(_NoCall):
                 _after(start, self._held, at)
+                if self._follows_content and end not in self._held:
+                    raise _Unfinished  # an answer may merely mention the opener
                 self._reasoning_end = end
         return bool(self._reasoning_end)
 

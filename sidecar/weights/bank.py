@@ -14,6 +14,7 @@ from sidecar.models.layout import Layout, Parameter
 from sidecar.models.sharding import INPUTS, Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora import Pair
+from sidecar.weights.rounding import unbiased_factor
 
 Fused = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
 TRAINERS = ""  # the name of the adapter that came with the trainer's model, which all requests use
@@ -25,6 +26,7 @@ class LoraLimits(NamedTuple):
     max_rank: int
     targets: Collection[str]  # such as "q_proj"; all if empty
     sum_dtype: str  # see `Factors`
+    casts_factors: bool = False  # as a trainer in mixed precision does; PEFT keeps them in fp32
 
 
 class _Loaded(NamedTuple):
@@ -177,7 +179,13 @@ class AdapterBank:
                 f"{name} has the shape {list(shape)}, and its factors have {list(pair.up.shape)} "
                 f"and {list(pair.down.shape)}"
             )
-        down, up = pair.down.to(self._dtype), (pair.up.float() * pair.scale).to(self._dtype)
+        down, up = pair.down, pair.up
+        if self.limits.casts_factors:
+            down, up = down.to(self._dtype), up.to(self._dtype)
+        down = unbiased_factor(f"{name} A", down, self._dtype)
+        up = unbiased_factor(
+            f"{name} B", up if pair.scale == 1 else up.float() * pair.scale, self._dtype
+        )
         if not (down.isfinite().all() and up.isfinite().all()):
             raise WeightUpdateError(f"NaN, infinity or a value too large in the factors of {name}")
         return down, up
@@ -190,7 +198,9 @@ def widened(limits: LoraLimits | None, pairs: Mapping[str, Pair]) -> LoraLimits:
     if limits is None:
         return LoraLimits(1, rank, targets, _sum_dtype(pairs))
     targets = [*limits.targets, *targets] if limits.targets else []
-    return LoraLimits(limits.num_slots, max(limits.max_rank, rank), targets, _sum_dtype(pairs))
+    return limits._replace(
+        max_rank=max(limits.max_rank, rank), targets=targets, sum_dtype=_sum_dtype(pairs)
+    )
 
 
 def _sum_dtype(pairs: Mapping[str, Pair]) -> str:

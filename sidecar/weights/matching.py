@@ -16,6 +16,7 @@ from sidecar.weights.module import ModuleTensors
 from sidecar.weights.names import Names
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.same_model import as_computed, check_buffers, check_soft_cap
+from sidecar.weights.trainer_casts import LastGuess
 from sidecar.weights.update import Terms
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
@@ -31,6 +32,7 @@ class Matcher:
         # A module's tensors are the values that it computes with, as an fp32 trainer's are.
         self.for_modules = Rounding(self.layout, dtype, "float32")
         self._adaptable = adaptable_names(spec)
+        self._last_guess = LastGuess()
         self._known: WeakSet[torch.nn.Module] = WeakSet()
 
     def check_fit(self, model: torch.nn.Module) -> None:
@@ -56,7 +58,8 @@ class Matcher:
                 check_buffers(model, prefix)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from None
-        module.choose(prefix, wanted, self.rounding, self._adaptable)
+        module.choose(prefix, wanted, self.rounding, self._last_guess)
+        module.keep_adapters_apart(self._adaptable)
 
     def terms(self, module: ModuleTensors, version: Any) -> Terms:
         return Terms(self.for_modules, version=version, has_adapter=bool(module.adapted))
@@ -69,6 +72,7 @@ def matched_for_update(
     """If `match` or the scope fails, the other ranks still get the gathers that they wait for."""
     with before_any_write():
         module = ModuleTensors(model, bucket_bytes)
+    module.casts.is_for_an_update = True
     with module.keeping_peers_going():
         with before_any_write():
             match(module)

@@ -13,7 +13,7 @@ from sidecar.memory.residency import WEIGHTS
 from sidecar.weights import adapters, quantized, shards
 from sidecar.weights.names import bare_name
 from sidecar.weights.rounding import Rounding
-from sidecar.weights.trainer_casts import TrainerCasts
+from sidecar.weights.trainer_casts import LastGuess, TrainerCasts, is_model
 from sidecar.weights.unmerged import named_factors
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
@@ -44,25 +44,31 @@ class ModuleTensors:
         self._visit(module, "")
 
     def choose(
-        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, adaptable: Collection[str]
+        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, last_guess: LastGuess
     ) -> None:
-        """Say where the policy is, which tensors to read, and which may keep an adapter apart."""
+        """Say where the policy is, and which tensors to read."""
         self.wanted = wanted
         self.adapted = {path for path in self.adapted if path.startswith(prefix)}
         models = [
-            module
-            for path, module in self.configured.items()
-            if path.startswith(prefix) and hasattr(type(module), "base_model_prefix")
+            m for path, m in self.configured.items() if path.startswith(prefix) and is_model(m)
         ]
         parameters = [each for path in wanted for each in self.sources[path].parameters]
-        self.casts.find(self._root, models, parameters, rounding)
-        for path, name in wanted.items():
-            if self.sources[path].compute_apart and name in adaptable:
-                weight = self.sources[path].parameters[0]
-                # A quantized layer answers in the dtype that comes from the embedding.
-                like = weight if weight.is_floating_point() else parameters[0]
-                if (dtype := self.casts.dtype_of(like)).itemsize == 2:
-                    self._unmerged[path] = dtype
+        self.casts.find(self._root, models, parameters, rounding, last_guess)
+
+    def keep_adapters_apart(self, adaptable: Collection[str]) -> None:
+        """On those of the `adaptable` weights whose layers compute in 16 bits."""
+        embedding = self.sources[next(iter(self.wanted))].parameters[0]
+        for path, name in self.wanted.items():
+            source = self.sources[path]
+            if not (source.compute_apart and name in adaptable):
+                continue
+            like = [source.parameters[0]]
+            if not like[0].is_floating_point():
+                # A quantized layer answers in its input's dtype. Autocast narrows attention's.
+                like = [embedding, *source.parameters[-1:] * (".o_proj." in name)]
+            if narrow := [d for d in map(self.casts.dtype_of, like) if d.itemsize == 2]:
+                self._unmerged[path] = narrow[0]
+                self.casts.settle(source.parameters)
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The values that the forward pass computes with, by the engine's names."""

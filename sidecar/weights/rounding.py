@@ -8,6 +8,7 @@ same bits, whether they come fused or in parts, and in whichever process they ar
 
 import math
 import re
+import zlib
 
 import torch
 
@@ -17,7 +18,7 @@ from sidecar.models.layout import Layout
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 # Autocast casts what goes into a product. transformers' product for experts is not among those.
 _OUTSIDE_AUTOCAST = re.compile(
-    r"(norm|\bln_|embed|\bwte|\bwpe)\w*\.(weight|bias)$|\.experts\.", re.I
+    r"(norm[\w.]*|(\bln_|embed|\bwte|\bwpe)\w*)\.(weight|bias)$|\.experts\.", re.I
 )
 
 
@@ -41,12 +42,8 @@ class Rounding:
 
     def unbiased(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """For the values that the trainer's forward pass computes with."""
-        if tensor.dtype in (self.dtype, torch.bfloat16) or name not in self._first_indices:
-            return tensor
-        round_dithered = reference.round_dithered
-        if tensor.is_cuda:
-            from sidecar.kernels.rounding import round_dithered
-        return round_dithered(tensor.float().contiguous(), self._first_indices[name], self.dtype)
+        index = self._first_indices.get(name)
+        return tensor if index is None else _dithered(tensor, index, self.dtype)
 
     def of_bare(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """For a tensor that came without its module. Writing it rounds what is left to nearest."""
@@ -58,3 +55,17 @@ class Rounding:
     def is_in_doubt(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether a bare tensor may be what the trainer computes with, or only its master copy."""
         return not self.trainer_dtype and tensor.itemsize > 2 and name in self._first_indices
+
+
+def unbiased_factor(name: str, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """For a LoRA factor, which has no place in the model's layout. `name` stands for one."""
+    return _dithered(factor, zlib.crc32(name.encode()), dtype).to(dtype)
+
+
+def _dithered(tensor: torch.Tensor, first_index: int, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype in (dtype, torch.bfloat16) or dtype not in _SIXTEEN_BITS:
+        return tensor
+    round_dithered = reference.round_dithered
+    if tensor.is_cuda:
+        from sidecar.kernels.rounding import round_dithered
+    return round_dithered(tensor.float().contiguous(), first_index, dtype)

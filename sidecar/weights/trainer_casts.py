@@ -7,6 +7,7 @@ loop leaves nothing, so a forward hook watches for it.
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ from sidecar.weights.shards import whole
 
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_NAME_IT = (
+    "so whether the trainer runs under autocast is unknown. Start the engine with "
+    'trainer_dtype="autocast" or trainer_dtype="float32"'
+)
 
 
 class _Settings(NamedTuple):
@@ -26,6 +31,13 @@ class _Settings(NamedTuple):
     autocast: torch.dtype | None = None
 
 
+@dataclass
+class LastGuess:
+    """An engine's note of the weights that it last took as fp32 without having seen a pass."""
+
+    checksum: float | None = None
+
+
 class TrainerCasts:
     """Reads a module's parameters as its forward pass sees them."""
 
@@ -33,7 +45,9 @@ class TrainerCasts:
         self._dtypes: dict[int, torch.dtype] = {}  # by the id of a parameter
         self._undecided: set[int] = set()  # trained weights that an unseen autocast would cast
         self._watch: AutocastWatch | None = None
-        self._has_guessed = False
+        self._checksum: float | None = None  # of the first of those that is off the grid
+        self._last_guess = LastGuess()
+        self.is_for_an_update = False
 
     def find(
         self,
@@ -41,8 +55,11 @@ class TrainerCasts:
         models: Sequence[Any],
         parameters: Sequence[torch.Tensor],
         rounding: Rounding,
+        last_guess: LastGuess,
     ) -> None:
         """For the policy's `parameters`. `models` are the policy and its backbone."""
+        if rounding.dtype in _SIXTEEN_BITS and not rounding.trainer_dtype:
+            self._last_guess = last_guess
         wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
         if not wide:
             return
@@ -63,7 +80,7 @@ class TrainerCasts:
                 products.append((name, parameter))
         if not products:
             return
-        self._watch = AutocastWatch.on([root, *models], [each for _, each in products])
+        self._watch = AutocastWatch.on(root, models, [each for _, each in products])
         if dtype := self._watch.dtype(is_told=told is not None):
             self._dtypes |= {id(parameter): dtype for _, parameter in products}
         elif not self._watch.has_seen_a_pass:
@@ -75,18 +92,34 @@ class TrainerCasts:
 
     def read(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
         tensor = whole(name, parameter)
-        if id(parameter) in self._undecided and not self._has_guessed:
-            self._has_guessed = not any(torch.equal(tensor, tensor.to(d)) for d in _SIXTEEN_BITS)
+        if id(parameter) in self._undecided and self._checksum is None:
+            self._guess(tensor)
         dtype = self._dtypes.get(id(parameter))
         return tensor.to(dtype) if dtype else tensor
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         return self._dtypes.get(id(parameter), parameter.dtype)
 
+    def settle(self, parameters: Sequence[torch.Tensor]) -> None:
+        """These are served in 16 bits whatever the answer."""
+        self._undecided.difference_update(map(id, parameters))
+
     def note_update(self) -> None:
         """After the engine has taken what was read."""
+        self._last_guess.checksum = self._checksum
         if self._watch:
-            self._watch.has_guessed = self._has_guessed
+            self._watch.has_guessed = self._checksum is not None
+
+    def _guess(self, tensor: torch.Tensor) -> None:
+        """No pass will ever check a guess about a mere copy of the trainer's model."""
+        if any(torch.equal(tensor, tensor.to(each)) for each in _SIXTEEN_BITS):
+            return
+        self._checksum = tensor.nansum(dtype=torch.float64).item()
+        if self.is_for_an_update and self._last_guess.checksum not in (None, self._checksum):
+            raise WeightUpdateError(
+                "these fp32 weights keep changing in a model that runs no pass with gradients, "
+                f"such as a copy of the trainer's, {_NAME_IT}"
+            )
 
 
 class AutocastWatch:
@@ -96,7 +129,8 @@ class AutocastWatch:
     that guess and it proves wrong, the pass raises, so nothing is trained on their samples.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_models: bool) -> None:
+        self._has_models = has_models
         self.has_seen_a_pass = self.has_guessed = False
         self._has_trained = False
         self._dtype: torch.dtype | None = None  # of the passes before the last question
@@ -104,11 +138,12 @@ class AutocastWatch:
         self._new_dtype: torch.dtype | None = None
 
     @classmethod
-    def on(cls, modules: Sequence[Any], parameters: Sequence[Any]) -> "AutocastWatch":
+    def on(cls, root: Any, models: Sequence[Any], parameters: Sequence[Any]) -> "AutocastWatch":
         """The modules keep the watch, so all engines and clients share what it has seen."""
+        modules = [root, *models]
         hooks = [hook for module in modules for hook in module._forward_pre_hooks.values()]
         if not (watch := next((each for each in hooks if isinstance(each, cls)), None)):
-            watch = cls()
+            watch = cls(bool(models))
             if trained := [each for each in parameters if each.requires_grad]:
                 trained[0].register_post_accumulate_grad_hook(watch._note_gradient)
         for module in modules:
@@ -126,8 +161,7 @@ class AutocastWatch:
         if self._has_trained and not (self.has_seen_a_pass or is_told):
             raise WeightUpdateError(
                 "the model is trained by a forward pass that hooks do not see, such as one that "
-                "was compiled before its first sync, so whether it runs under autocast is unknown. "
-                'Start the engine with trainer_dtype="autocast" or trainer_dtype="float32"'
+                f"was compiled before its first sync, {_NAME_IT}"
             )
         return self._dtype
 
@@ -136,10 +170,12 @@ class AutocastWatch:
             return
         for each in (*args, *kwargs.values()):
             if isinstance(each, torch.Tensor):
-                self._has_new_pass = True
                 if dtype := _autocast_dtype(each.device.type):
-                    self._new_dtype = dtype
+                    self._has_new_pass, self._new_dtype = True, dtype
                     self._refuse_a_wrong_guess()
+                # A wrapper may yet enter autocast, in compiled code that skips the inner hooks.
+                elif is_model(getattr(module, "_orig_mod", module)) or not self._has_models:
+                    self._has_new_pass = True
                 return
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,6 +195,11 @@ class AutocastWatch:
             )
 
 
+def is_model(module: Any) -> bool:
+    """Whether it is one of transformers' models, and no wrapper or layer."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def _autocast_dtype(device_type: str) -> torch.dtype | None:
     is_on = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
@@ -170,7 +211,7 @@ def _parameters(
     """Each with its name, and whether it goes into a product, which is all that autocast casts."""
     settings = _Settings(_fsdp_dtype(module, outer), _decorators_dtype(module) or outer.autocast)
     if config := vars(module).get("config"):  # autocast does not cover torch's grouped product
-        is_grouped = getattr(config, "_experts_implementation", None) == "grouped_mm"
+        is_grouped = getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto")
     is_layer = isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS))
     is_layer |= type(module).__name__ == "Conv1D"  # GPT-2's linear layer
     for name, parameter in module._parameters.items():

@@ -11,14 +11,15 @@ import torch
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.incoming import require_data
 from sidecar.weights.lora import Pair
+from sidecar.weights.rounding import unbiased_factor
 
 _DOWN, _UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
 
 
 def named_factors(name: str, pair: Pair, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     """`dtype` is the one in which the trainer adds their term."""
-    yield name + _DOWN, pair.down.to(dtype)
-    yield name + _UP, pair.up.to(dtype)
+    for end, factor in ((_DOWN, pair.down), (_UP, pair.up)):
+        yield name + end, unbiased_factor(name + end, factor, dtype)
 
 
 def is_factor(name: str) -> bool:

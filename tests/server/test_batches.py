@@ -225,3 +225,4 @@ def test_a_record_of_another_version_is_left_as_it_is(run, bench):
 def test_by_default_servers_share_files_only_if_they_share_a_key():
     folders = [storage_folder(ServerOptions(api_key=key)) for key in (None, "s3cret", "b", "b")]
     assert len({*folders}) == 3 and "s3cret" not in str(folders[1])
+    assert storage_folder(ServerOptions(trusted_network=True)) not in folders

@@ -176,6 +176,7 @@ def check_rollouts(rank, tiny):
     rollout.sync_weights(1)
     if rank == 0:  # with the current weights, it needs no other rank
         rollout.generate(request, sampling)
+    rollout.engine.update_weights_from_model(trainer)  # the engine numbers this version 2
     step(trainer, 2 + rank)
     ended = abort_next_calls(engine)
     batch = rollout.generate(request, sampling)

@@ -23,6 +23,7 @@ def storage_folder(options: ServerOptions) -> Path:
     """By default there is one for each key, so that no server shows what another's key guarded."""
     key = options.api_key
     name = hashlib.blake2b(key.encode(), digest_size=8).hexdigest() if key else "no-key"
+    name += "-open" * (options.trusted_network and not key)  # nor what only this machine could read
     return Path(os.path.expanduser(options.file_storage_path or f"{_DEFAULT_STORAGE}/files-{name}"))
 
 
