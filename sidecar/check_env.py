@@ -18,7 +18,7 @@ RANGES = {
     "": {
         "torch": ">=2.11", "transformers": ">=5.10.1,<6", "huggingface-hub": ">=1.0",
         "llguidance": ">=1.9", "msgspec": ">=0.22", "numpy": ">=1.26", "packaging": ">=23",
-        "psutil": ">=5.9", "safetensors": ">=0.6.1", "tqdm": ">=4.66",
+        "peft": ">=0.19", "psutil": ">=5.9", "safetensors": ">=0.6.1", "tqdm": ">=4.66",
     },
     "gpu": {"triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},
     "flashinfer": {"flashinfer-python": ">=0.6.11,<0.8"},
@@ -35,7 +35,7 @@ RANGES = {
     "deepspeed": {"deepspeed": ">=0.20.3"},
 }  # fmt: skip
 TRL_WITH_KNOWN_HOOKS = ">=1.20,<1.21"
-_ALSO_SHOWN = ("accelerate", "peft", "kernels", "sglang")
+_ALSO_SHOWN = ("accelerate", "kernels", "sglang")
 # No other variable is printed, as any may hold a secret.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TRITON_INTERPRET",

@@ -89,7 +89,9 @@ class Updater:
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
-        terms = Terms(self._rounding, version=version, has_adapter=bool(checkpoint.merged_names))
+        # A GGUF file is no trainer's master copy: its fp32 values are the model.
+        rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
+        terms = Terms(rounding, version=version, has_adapter=bool(checkpoint.merged_names))
         return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms, eos_ids)
 
     def from_peer(

@@ -168,12 +168,6 @@ def test_other_ways_to_sample_pass_the_audit(bench, flags):
         ({"top_p": 1}, ["--sampling", "top_p=0.5"], "outside top-k or top-p"),
         ({"temperature": 0.5}, [], "nats from the trainer's"),
         ({"max_new_tokens": 4}, [], "ends in the wrong place"),
-        pytest.param(
-            {"sampling_seed": 1},
-            [],
-            "repeat each other",
-            marks=pytest.mark.filterwarnings("ignore"),
-        ),
     ],
 )
 def test_an_engine_that_cheats_gets_no_figure(bench, monkeypatch, instead, flags, message):
@@ -185,6 +179,19 @@ def test_an_engine_that_cheats_gets_no_figure(bench, monkeypatch, instead, flags
     monkeypatch.setattr(sidecar.Engine, "generate", cheat)
     with pytest.raises(SystemExit, match=message):
         bench("rollout", "--workload", f"{GRPO},max_tokens=16", *flags)
+
+
+def test_an_engine_that_repeats_a_sample_gets_no_figure(bench, monkeypatch):
+    generate = sidecar.Engine.generate
+
+    def cheat(engine, input_ids, sampling_params, **rest):
+        seeded = [each | {"sampling_seed": 1} for each in sampling_params]
+        pairs = zip(seeded, input_ids, strict=True)
+        return [generate(engine, None, params, ids, **rest) for params, ids in pairs]
+
+    monkeypatch.setattr(sidecar.Engine, "generate", cheat)
+    with pytest.raises(SystemExit, match="repeat each other"):
+        bench("rollout", "--workload", f"{GRPO},max_tokens=16")
 
 
 def test_one_batch_finds_the_step_despite_pauses(bench, monkeypatch, tmp_path):

@@ -106,12 +106,15 @@ def test_quantized_weights_are_those_that_transformers_loads(
     write(file, original, quantization=Q8_0)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name)
     seed = torch.get_rng_state()
-    engine, halved = start_on_cpu(file), start_on_cpu(file, dtype="bfloat16")
+    engine, halved = start_on_cpu(file), start_on_cpu(file, trainer_dtype="bfloat16")
     assert torch.equal(torch.get_rng_state(), seed) and torch.get_default_dtype() == torch.float32
     Tiny(loaded, None).assert_served_by(engine)
     loaded.config.rms_norm_eps = original.config.rms_norm_eps  # transformers leaves it rounded
     assert engine.verify_weights(loaded) == halved.verify_weights(loaded) == []
     assert "lm_head.weight" in engine.verify_weights(original)
+    halved = start_on_cpu(file, dtype="bfloat16")
+    halved.update_weights_from_disk(file)
+    assert halved.verify_weights(loaded) == []
 
 
 def test_llama3s_rope_is_recovered_from_its_factors(start_on_cpu, tmp_path, file):

@@ -27,7 +27,7 @@ class RandomAdapters:
                 for layer, factors in layers.items()
                 for letter, factor in zip("AB", factors, strict=True)
             }
-            config = {"r": self._rank, "lora_alpha": self._rank}
+            config = {"r": self._rank, "lora_alpha": self._rank, "target_modules": [*layers]}
             engine.load_lora_adapter_from_tensors(name, tensors, config)
 
     def deal(self, requests: list[Request]) -> list[Request]:

@@ -54,7 +54,8 @@ def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, Source]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
-    weight = dequantizer(name, base) or partial(read, base.weight)
+    dequantize = dequantizer(name, base)
+    weight = dequantize or partial(read, base.weight)
     parameters, biased = [*layer.parameters()], [a for a in adapters if layer.lora_bias.get(a)]
     is_plain = not biased and all(
         a in layer.lora_A and a not in layer.lora_variant for a in adapters
@@ -63,7 +64,7 @@ def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, Source]:
     if is_plain and 0 < sum(layer.r[each] for each in adapters) <= MAX_RANK:
         apart = partial(_weight_and_factors, layer, adapters, weight, read)
     merged = partial(_merged_weight, layer, adapters, weight, read)
-    sources = {"weight": Source(parameters, merged, apart)}
+    sources = {"weight": Source(parameters, merged, apart, bool(dequantize))}
     if getattr(base, "bias", None) is not None:
         sources["bias"] = Source(parameters, partial(_merged_bias, layer, biased, read))
     elif biased:

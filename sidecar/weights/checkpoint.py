@@ -80,6 +80,10 @@ class Checkpoint:
         return frozenset(stated - outside)
 
     @property
+    def is_gguf(self) -> bool:
+        return self._gguf is not None
+
+    @property
     def merged_names(self) -> frozenset[str]:
         """The names under which `tensors` gives a weight plus its adapter, in fp32."""
         return frozenset(self._merge.pairs if self._merge else ())

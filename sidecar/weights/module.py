@@ -63,7 +63,7 @@ class ModuleTensors:
             if not (source.compute_apart and name in adaptable):
                 continue
             like = [source.parameters[0]]
-            if not like[0].is_floating_point():
+            if source.is_quantized:
                 # A quantized layer answers in its input's dtype. Autocast narrows attention's.
                 like = [embedding, *source.parameters[-1:] * (".o_proj." in name)]
             if narrow := [d for d in map(self.casts.dtype_of, like) if d.itemsize == 2]:

@@ -19,6 +19,7 @@ class Source(NamedTuple):
     compute: Callable[[], torch.Tensor]
     # The same weight and its LoRA factors, by the same gathers, if they can be served unmerged.
     compute_apart: Callable[[], tuple[torch.Tensor, Pair]] | None = None
+    is_quantized: bool = False
 
 
 def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
