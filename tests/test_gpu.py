@@ -53,7 +53,11 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
     pytest.importorskip(backend)
     tiny = tinies(family, **WIDE_HEADS)
     engine = start(
-        tiny, attention_backend=backend, dtype="bfloat16", max_running_requests=64, **arguments
+        tiny,
+        attention_backend=backend,
+        trainer_dtype="bfloat16",
+        max_running_requests=64,
+        **arguments,
     )
     for step in range(2):
         replies = check_rollout(engine, tiny)
