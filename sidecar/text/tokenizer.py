@@ -42,7 +42,6 @@ class Tokenizer:
         self.pad_id: int | None = self._tokenizer.pad_token_id
         self.cls_id: int | None = self._tokenizer.cls_token_id
         self.sep_id: int | None = self._tokenizer.sep_token_id
-        self.sep_id: int | None = self._tokenizer.sep_token_id
         self._lock = threading.Lock()  # a call sets the tokenizer's truncation, and then encodes
         added = self._tokenizer.added_tokens_decoder
         self._special = {token: each.content for token, each in added.items() if each.special}

@@ -65,7 +65,7 @@ class ModuleTensors:
             like = [source.parameters[0]]
             if source.is_quantized:
                 # A quantized layer answers in its input's dtype. Autocast narrows attention's.
-                like = [embedding, *source.parameters[-1:] * (".o_proj." in name)]
+                like = [embedding, source.parameters[-1]] if ".o_proj." in name else [embedding]
             if narrow := [d for d in map(self.casts.dtype_of, like) if d.itemsize == 2]:
                 self._unmerged[path] = narrow[0]
                 self.casts.settle(source.parameters)
