@@ -49,7 +49,7 @@ class TrainersAdapter:
         self._drop()  # its weights are released
         limits = self._replica.setup.lora
         if limits and self._bank.limits.sum_dtype != limits.sum_dtype:
-            self._replica.make_bank(limits)
+            self._replica.make_bank(self._bank.limits._replace(sum_dtype=limits.sum_dtype))
 
     @property
     def _bank(self) -> AdapterBank:

@@ -269,7 +269,10 @@ def test_an_adapter_that_is_loaded_by_name(connect, model, trainer):
 
 
 def test_an_fp32_engine_follows_a_16_bit_adapter_and_then_loads_others(serve, published, model):
-    engine, model = serve(dtype="float32", enable_lora=True), with_new_adapter(model)
+    engine, model = (
+        serve(dtype="float32", enable_lora=True, lora_target_modules=["o_proj"]),
+        with_new_adapter(model),
+    )
     trainer = in_bf16(copy.deepcopy(model))
     engine.update_weights_from_model(trainer)
     before = engine_logprob(engine)

@@ -11,9 +11,10 @@ import torch
 from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
 from sidecar.weights import adapters, quantized, shards
+from sidecar.weights.autocast_watch import is_model
 from sidecar.weights.names import bare_name
 from sidecar.weights.rounding import Rounding
-from sidecar.weights.trainer_casts import LastGuess, TrainerCasts, is_model
+from sidecar.weights.trainer_casts import LastGuess, TrainerCasts
 from sidecar.weights.unmerged import named_factors
 
 PASSES_PER_UPDATE = 2  # one to check and one to write

@@ -15,7 +15,7 @@ import torch
 from sidecar.kernels.twins import rounding as reference
 from sidecar.models.layout import Layout
 
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 # Autocast casts what goes into a product. transformers' product for experts is not among those.
 _OUTSIDE_AUTOCAST = re.compile(
     r"(norm[\w.]*|(\bln_|embed|\bwte|\bwpe)\w*)\.(weight|bias)$|\.experts\.", re.I
@@ -31,7 +31,7 @@ class Rounding:
         self._first_indices: dict[str, int] = {}  # of the tensors that are held in 16 bits
         index = 0
         for parameter in layout.parameters:
-            if dtype in _SIXTEEN_BITS and not parameter.is_exact:
+            if dtype in SIXTEEN_BITS and not parameter.is_exact:
                 self._first_indices[parameter.name] = index
                 for part, shape in parameter.parts.items():
                     self._first_indices[part] = index
@@ -63,7 +63,7 @@ def unbiased_factor(name: str, factor: torch.Tensor, dtype: torch.dtype) -> torc
 
 
 def _dithered(tensor: torch.Tensor, first_index: int, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype in (dtype, torch.bfloat16) or dtype not in _SIXTEEN_BITS:
+    if tensor.dtype in (dtype, torch.bfloat16) or dtype not in SIXTEEN_BITS:
         return tensor
     round_dithered = reference.round_dithered
     if tensor.is_cuda:

@@ -1,27 +1,21 @@
 """Finds out which parameters a trainer's forward pass casts to 16 bits before it uses them.
 
 Such a trainer computes with weights rounded to nearest, and the engine must get those. FSDP,
-accelerate and DeepSpeed leave their settings on the module. A `torch.autocast` in a hand-written
-loop leaves nothing, so a forward hook watches for it.
+accelerate and DeepSpeed leave their settings on the module. Otherwise `AutocastWatch` tells.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from sidecar.errors import WeightUpdateError
-from sidecar.weights.rounding import Rounding
+from sidecar.weights.autocast_watch import NAME_IT, AutocastWatch
+from sidecar.weights.rounding import SIXTEEN_BITS, Rounding
 from sidecar.weights.shards import whole
 
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
-_NAME_IT = (
-    "so whether the trainer runs under autocast is unknown. Start the engine with "
-    'trainer_dtype="autocast" or trainer_dtype="float32"'
-)
 
 
 class _Settings(NamedTuple):
@@ -58,7 +52,7 @@ class TrainerCasts:
         last_guess: LastGuess,
     ) -> None:
         """For the policy's `parameters`. `models` are the policy and its backbone."""
-        if rounding.dtype in _SIXTEEN_BITS and not rounding.trainer_dtype:
+        if rounding.dtype in SIXTEEN_BITS and not rounding.trainer_dtype:
             self._last_guess = last_guess
         wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
         if not wide:
@@ -112,97 +106,14 @@ class TrainerCasts:
 
     def _guess(self, tensor: torch.Tensor) -> None:
         """No pass will ever check a guess about a mere copy of the trainer's model."""
-        if any(torch.equal(tensor, tensor.to(each)) for each in _SIXTEEN_BITS):
+        if any(torch.equal(tensor, tensor.to(each)) for each in SIXTEEN_BITS):
             return
         self._checksum = tensor.nansum(dtype=torch.float64).item()
         if self.is_for_an_update and self._last_guess.checksum not in (None, self._checksum):
             raise WeightUpdateError(
                 "these fp32 weights keep changing in a model that runs no pass with gradients, "
-                f"such as a copy of the trainer's, {_NAME_IT}"
+                f"such as a copy of the trainer's, {NAME_IT}"
             )
-
-
-class AutocastWatch:
-    """A forward pre-hook that notes whether training passes run under `torch.autocast`.
-
-    Until it has seen one, the module counts as computing in its own dtype. If weights were sent on
-    that guess and it proves wrong, the pass raises, so nothing is trained on their samples.
-    """
-
-    def __init__(self, has_models: bool) -> None:
-        self._has_models = has_models
-        self.has_seen_a_pass = self.has_guessed = False
-        self._has_trained = False
-        self._dtype: torch.dtype | None = None  # of the passes before the last question
-        self._has_new_pass = False
-        self._new_dtype: torch.dtype | None = None
-
-    @classmethod
-    def on(cls, root: Any, models: Sequence[Any], parameters: Sequence[Any]) -> "AutocastWatch":
-        """The modules keep the watch, so all engines and clients share what it has seen."""
-        modules = [root, *models]
-        hooks = [hook for module in modules for hook in module._forward_pre_hooks.values()]
-        if not (watch := next((each for each in hooks if isinstance(each, cls)), None)):
-            watch = cls(bool(models))
-            if trained := [each for each in parameters if each.requires_grad]:
-                trained[0].register_post_accumulate_grad_hook(watch._note_gradient)
-        for module in modules:
-            if watch not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(watch, with_kwargs=True)
-        if dtype := _autocast_dtype(parameters[0].device.type):  # the caller's own scope
-            watch._has_new_pass, watch._new_dtype = True, dtype
-        return watch
-
-    def dtype(self, is_told: bool) -> torch.dtype | None:
-        """Autocast's, if any of the latest passes ran under it."""
-        if self._has_new_pass:
-            self.has_seen_a_pass, self._dtype = True, self._new_dtype
-            self._has_new_pass, self._new_dtype = False, None
-        if self._has_trained and not (self.has_seen_a_pass or is_told):
-            raise WeightUpdateError(
-                "the model is trained by a forward pass that hooks do not see, such as one that "
-                f"was compiled before its first sync, {_NAME_IT}"
-            )
-        return self._dtype
-
-    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.is_grad_enabled():
-            return
-        for each in (*args, *kwargs.values()):
-            if isinstance(each, torch.Tensor):
-                if dtype := _autocast_dtype(each.device.type):
-                    self._has_new_pass, self._new_dtype = True, dtype
-                    self._refuse_a_wrong_guess()
-                # A wrapper may yet enter autocast, in compiled code that skips the inner hooks.
-                elif is_model(getattr(module, "_orig_mod", module)) or not self._has_models:
-                    self._has_new_pass = True
-                return
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model gets a hook that does nothing, and needs no sidecar."""
-        return getattr, (nullcontext(), "__exit__")
-
-    def _note_gradient(self, parameter: torch.Tensor) -> None:
-        self._has_trained = True
-
-    def _refuse_a_wrong_guess(self) -> None:
-        if self.has_guessed:
-            self.has_guessed = False
-            raise WeightUpdateError(
-                "this model trains under autocast, but its last sync came before any forward "
-                "pass had shown that, so the engine has its fp32 weights and samples from another "
-                'policy. Start the engine with trainer_dtype="autocast", or sync within autocast'
-            )
-
-
-def is_model(module: Any) -> bool:
-    """Whether it is one of transformers' models, and no wrapper or layer."""
-    return hasattr(type(module), "base_model_prefix")
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    is_on = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 def _parameters(
@@ -232,7 +143,7 @@ def _fsdp_dtype(module: Any, outer: _Settings) -> torch.dtype | None:
         dtype = getattr(policy, "param_dtype", None)
     else:
         return outer.parameter_dtype
-    return dtype if dtype in _SIXTEEN_BITS else None
+    return dtype if dtype in SIXTEEN_BITS else None
 
 
 def _decorators_dtype(module: Any) -> torch.dtype | None:
