@@ -1,6 +1,7 @@
 """Runs a function on several ranks, each in a process of its own."""
 
 import faulthandler
+import multiprocessing
 import os
 import socket
 
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 DEADLINE_S = 240
+# They take most of a rank's time, so ranks are forked from one process that has them.
+_SLOW_IMPORTS = ["sidecar", "torch.distributed.fsdp", "transformers.models.llama.modeling_llama"]
 
 
 def free_port():
@@ -18,7 +21,10 @@ def free_port():
 
 def on_ranks(function, folder, *arguments, world_size=2):
     """`function(rank, *arguments)`, with a default gloo group. A rank's error is raised here."""
-    torch.multiprocessing.spawn(_main, (function, folder, arguments, world_size), world_size)
+    multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
+    torch.multiprocessing.start_processes(
+        _main, (function, folder, arguments, world_size), world_size, start_method="forkserver"
+    )
 
 
 def _main(rank, function, folder, arguments, world_size):

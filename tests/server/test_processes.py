@@ -39,7 +39,8 @@ def program(*arguments):
 def wait_for_exits(processes):
     def has_ended(process):
         try:
-            return process.status() == psutil.STATUS_ZOMBIE
+            # Its other threads keep its files open for a moment longer.
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
         except psutil.NoSuchProcess:
             return True
 
