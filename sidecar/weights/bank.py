@@ -71,7 +71,7 @@ class AdapterBank:
         return self._loaded[TRAINERS].slot if TRAINERS in self._loaded else None
 
     def has_room_for(self, pairs: Mapping[str, Pair]) -> bool:
-        names = {name for each in self._targets for name in (each.name, *each.parts)}
+        names = _names(self._targets)
         return self.limits.sum_dtype == _sum_dtype(pairs) and all(
             name in names and len(pair.down) <= self.limits.max_rank for name, pair in pairs.items()
         )
@@ -212,7 +212,11 @@ def adaptable_names(spec: Spec) -> set[str]:
     """The weights on which an adapter can be served, fused or in parts."""
     if not (isinstance(spec, ModelSpec) and spec.task.kind == "generate"):
         return set()
-    return {name for each in _targets(spec.layout(), ()) for name in (each.name, *each.parts)}
+    return _names(_targets(spec.layout(), ()))
+
+
+def _names(parameters: list[Parameter]) -> set[str]:
+    return {name for each in parameters for name in (each.name, *each.parts)}
 
 
 def _targets(layout: Layout, wanted: Collection[str]) -> list[Parameter]:
