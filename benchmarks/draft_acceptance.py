@@ -11,10 +11,10 @@ from array import array
 from pathlib import Path
 
 import sidecar
-from sidecar.messages import Submission
-from sidecar.sampling_params import SamplingParams
-from sidecar.scheduler.ngrams import NgramDrafter
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
+from sidecar.speculative.ngrams import NgramDrafter
 
 TASKS = {
     "word problems": [
@@ -64,8 +64,8 @@ def tokens_a_step(drafter: NgramDrafter, replies: list[dict], size: int) -> floa
     """All samples step together, and each can draft only from what the others have by then."""
     futures = {}
     for reply in replies:
-        submission = Submission("", array("i", reply["prompt_ids"]), SamplingParams(), 0)
-        drafter.join(request := Request(submission, print))
+        engine_request = EngineRequest("", array("i", reply["prompt_ids"]), SamplingParams(), 0)
+        drafter.join(request := Request(engine_request, print))
         request.tokens.append(reply["output_ids"][0])
         futures[request] = reply["output_ids"][1:]
     num_tokens, num_steps = sum(map(len, futures.values())), 0

@@ -14,7 +14,7 @@ import numpy as np
 
 import sidecar
 from sidecar.scheduler.drafts import Draft
-from sidecar.scheduler.ngrams import NgramDrafter
+from sidecar.speculative.ngrams import NgramDrafter
 
 PROMPT_TOKENS, SHORT, LONG, BANNED = 512, 16, 80, 0
 

@@ -7,9 +7,9 @@ import triton.language as tl
 from sidecar.kernels.activation import sum_parts
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 from sidecar.kernels.product import multiply, prefetch_band
+from sidecar.kernels.reference.rounding import DROPPED_BITS
 from sidecar.kernels.rounding import dithered
 from sidecar.kernels.routing import Factors
-from sidecar.kernels.twins.rounding import DROPPED_BITS
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -87,13 +87,13 @@ def add_adapters(
     x: torch.Tensor,
     factors: Factors,
     tiles: torch.Tensor,
-    is_fixed: bool = False,
+    batch_invariant: bool = False,
 ) -> None:
     """Add each token's adapter to the `parts` of its product with `x`. The first gets the sum."""
     (num_tokens, inputs), (_, outputs, rank) = x.shape, factors.up.shape
     widths, per_tile, depth = factors.widths, tiles.shape[1] - 1, 256 // x.element_size()
     ranks, band = len(widths) * rank, min(rank, 64)
-    most_splits = 1 if is_fixed or num_tokens > 1024 else 4 if num_tokens > 128 else 8
+    most_splits = 1 if batch_invariant or num_tokens > 1024 else 4 if num_tokens > 128 else 8
     splits = max(
         n for n in (1, 2, 4, 8) if n == 1 or n <= most_splits and inputs % (depth * n) == 0
     )

@@ -94,7 +94,7 @@ def mix_experts(
     mixture: Mixture,
     slots: torch.Tensor,
     record: torch.Tensor | None,
-    is_fixed: bool = False,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """`[choice, token, hidden]`: parts whose sum is the mixture's output.
 
@@ -102,7 +102,7 @@ def mix_experts(
     """
     num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.choices
     num_pairs = num_tokens * choices
-    per_tile = FIXED_TOKENS if is_fixed else tile_tokens(num_pairs, num_experts)
+    per_tile = FIXED_TOKENS if batch_invariant else tile_tokens(num_pairs, num_experts)
     max_tiles = min(num_pairs, num_experts + num_pairs // per_tile)
     routes = (
         x.new_empty(num_pairs, dtype=torch.float32),  # each pair's weight
@@ -110,7 +110,7 @@ def mix_experts(
         x.new_empty(num_experts, num_tokens, dtype=torch.int32),
         x.new_empty(max_tiles, dtype=torch.int32),  # where each tile starts in the lists
     )
-    logits = fixed_linear(x, mixture.router) if is_fixed else x @ mixture.router.T
+    logits = fixed_linear(x, mixture.router) if batch_invariant else x @ mixture.router.T
     _route[(num_tokens,)](
         logits, slots, record, 0 if record is None else record.stride(0), *routes,
         num_experts, choices, mixture.normalizes, triton.next_power_of_2(num_experts),

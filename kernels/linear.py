@@ -67,17 +67,19 @@ def _product(
     tl.store(out_ptr + cells, out, wanted)
 
 
-def project(x: torch.Tensor, matrix: Matrix, is_fixed: bool = False) -> torch.Tensor:
+def project(x: torch.Tensor, matrix: Matrix, batch_invariant: bool = False) -> torch.Tensor:
     """The product as `[part, token, output]`. The kernel that reads it sums the parts.
 
-    With `is_fixed`, a token's bits do not depend on the other tokens, or on their number.
+    With `batch_invariant`, a token's bits do not depend on the other tokens, or on their number.
     """
-    return _multiply(x, matrix, "", is_fixed)
+    return _multiply(x, matrix, "", batch_invariant)
 
 
-def gate(x: torch.Tensor, matrix: Matrix, activation: str, is_fixed: bool = False) -> torch.Tensor:
+def gate(
+    x: torch.Tensor, matrix: Matrix, activation: str, batch_invariant: bool = False
+) -> torch.Tensor:
     """`activation(gate) * up`, from a matrix that holds the rows of `gate` and then of `up`."""
-    return _multiply(x, matrix, activation, is_fixed)[0]
+    return _multiply(x, matrix, activation, batch_invariant)[0]
 
 
 def fixed_linear(
@@ -136,16 +138,16 @@ def _multiply(
     given: torch.Tensor,
     matrix: Matrix,
     activation: str,
-    is_fixed: bool,
+    batch_invariant: bool,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), bool(activation)
-    tiling = None if is_fixed else choose_tiling(x, matrix, is_gated)
-    whole = None if tiling or is_fixed else _by_cublas(x, x_scales, matrix, given.dtype)
+    tiling = None if batch_invariant else choose_tiling(x, matrix, is_gated)
+    whole = None if tiling or batch_invariant else _by_cublas(x, x_scales, matrix, given.dtype)
     if whole is not None:
         return (activate(whole[None], activation, given.dtype) if is_gated else whole)[None]
     dtype = torch.float32 if tiling and not is_gated else given.dtype
-    if is_fixed:
+    if batch_invariant:
         tiling = fixed_tiling(x, matrix, is_gated)
     tiling = tiling or plain_tiling(x, matrix, len(x), is_gated)
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated

@@ -1,4 +1,4 @@
-"""Triton functions that read one row of logits, as its seat adjusts them."""
+"""Triton functions that read one row of logits, as its request slot adjusts them."""
 
 import torch
 import triton
@@ -31,26 +31,28 @@ LOWEST = tl.constexpr(-1e30)  # below any real logit, and safe to subtract
 
 @triton.jit
 def open_row(inputs, VOCAB):
-    """This program's seat, its settings, its inverse temperature, and what `read_runs` needs."""
-    logits_ptr, seats_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr = inputs
+    """This program's request slot, settings and inverse temperature, and what `read_runs` needs."""
+    logits_ptr, req_slots_ptr, positions_ptr, settings_ptr, offsets_ptr, marks_ptr, allowed_ptr = (
+        inputs
+    )
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats_ptr + row).to(tl.int64)
-    settings_ptr += seat * NUM_SETTINGS
+    req_slot = tl.load(req_slots_ptr + row).to(tl.int64)
+    settings_ptr += req_slot * NUM_SETTINGS
     temperature = tl.load(settings_ptr + TEMPERATURE)
     is_early = tl.load(positions_ptr + row) < tl.load(settings_ptr + MIN_POSITION)
     source = (
-        logits_ptr + row * VOCAB, offsets_ptr + seat * VOCAB, marks_ptr + seat * VOCAB,
+        logits_ptr + row * VOCAB, offsets_ptr + req_slot * VOCAB, marks_ptr + req_slot * VOCAB,
         tl.load(settings_ptr + IS_ADJUSTED) > 0, tl.load(settings_ptr + REPETITION),
-        tl.where(is_early, STOP, 0), allowed_ptr + seat * ((VOCAB + 31) // 32),
+        tl.where(is_early, STOP, 0), allowed_ptr + req_slot * ((VOCAB + 31) // 32),
     )  # fmt: skip
-    return seat, settings_ptr, 1 / tl.where(temperature > 0, temperature, 1.0), source
+    return req_slot, settings_ptr, 1 / tl.where(temperature > 0, temperature, 1.0), source
 
 
 def row_inputs(
-    logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, state: SamplingState
+    logits: torch.Tensor, req_slots: torch.Tensor, positions: torch.Tensor, state: SamplingState
 ) -> tuple[torch.Tensor, ...]:
     """What `open_row` takes."""
-    return logits, seats, positions, state.settings, state.offsets, state.marks, state.allowed
+    return logits, req_slots, positions, state.settings, state.offsets, state.marks, state.allowed
 
 
 @triton.jit
@@ -79,14 +81,14 @@ def read_chunk(source, chunk, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def top_and_mass(logits, coldness):
+def top_and_mass(logits, inv_temperature):
     top = tl.maximum(tl.max(logits), LOWEST)
-    return top, tl.sum(tl.exp((logits - top) * coldness))
+    return top, tl.sum(tl.exp((logits - top) * inv_temperature))
 
 
 @triton.jit
-def add_chunk(top, mass, logits, coldness):
-    chunk_top, chunk_mass = top_and_mass(logits, coldness)
+def add_chunk(top, mass, logits, inv_temperature):
+    chunk_top, chunk_mass = top_and_mass(logits, inv_temperature)
     new_top = tl.maximum(top, chunk_top)
-    mass *= tl.exp((top - new_top) * coldness)
-    return new_top, mass + chunk_mass * tl.exp((chunk_top - new_top) * coldness)
+    mass *= tl.exp((top - new_top) * inv_temperature)
+    return new_top, mass + chunk_mass * tl.exp((chunk_top - new_top) * inv_temperature)

@@ -31,16 +31,16 @@ from sidecar.kernels.truncation import (
 
 
 @triton.jit
-def _least_by_top_p(source, notes, tops, top_p, floor, top, coldness, VOCAB: tl.constexpr):
+def _least_by_top_p(source, notes, tops, top_p, floor, top, inv_temperature, VOCAB: tl.constexpr):
     """Bisect for the least logit that has under `top_p` of the mass above it."""
     num_listed = shortlist(notes, tops >= floor)
-    _, total, low, _ = split_at(source, notes, num_listed, floor, top, coldness, VOCAB)
+    _, total, low, _ = split_at(source, notes, num_listed, floor, top, inv_temperature, VOCAB)
     high = top
     while low < high:
         middle = low / 2 + high / 2
         pivot = tl.where(middle > low, middle, high)
         _count, mass, least, greatest = split_at(
-            source, notes, shortlist(notes, tops >= low), pivot, top, coldness, VOCAB
+            source, notes, shortlist(notes, tops >= low), pivot, top, inv_temperature, VOCAB
         )
         high = tl.where(mass < top_p * total, greatest, high)
         low = tl.where(mass < top_p * total, low, least)
@@ -53,13 +53,13 @@ def _nucleus(
     VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr, WORDS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    _, settings_ptr, coldness, source = open_row(inputs, VOCAB)
+    _, settings_ptr, inv_temperature, source = open_row(inputs, VOCAB)
     notes = open_notes(notes_ptr, BLOCK_CHUNKS)
     lowest = tl.full([], LOWEST, tl.float32)
     raw_top, raw_mass = lowest, tl.zeros([], tl.float32)
     for chunk in tl.range(CHUNKS, num_stages=3):
         raw, logits = read_chunk(source, chunk, VOCAB)
-        raw_top, raw_mass = add_chunk(raw_top, raw_mass, raw, coldness)
+        raw_top, raw_mass = add_chunk(raw_top, raw_mass, raw, inv_temperature)
         note_tops(notes, chunk, logits)
     tl.debug_barrier()
     tops = load_tops(notes, CHUNKS, BLOCK_CHUNKS)
@@ -72,22 +72,26 @@ def _nucleus(
         if top_k > 0:
             least = kth_largest(source, notes, tops, top_k, top, VOCAB)
         if top_p < 1:
-            least = _least_by_top_p(source, notes, tops, top_p, least, top, coldness, VOCAB)
-        least = tl.maximum(least, top + tl.log(tl.load(settings_ptr + MIN_P)) / coldness)
+            least = _least_by_top_p(source, notes, tops, top_p, least, top, inv_temperature, VOCAB)
+        least = tl.maximum(least, top + tl.log(tl.load(settings_ptr + MIN_P)) / inv_temperature)
 
     kept_top, kept_mass = lowest, tl.zeros([], tl.float32)
     for chunk in tl.range(CHUNKS, num_stages=3):
         raw, logits = read_chunk(source, chunk, VOCAB)
         is_kept = logits >= least
-        kept_top, kept_mass = add_chunk(kept_top, kept_mass, tl.where(is_kept, raw, -INF), coldness)
+        kept_top, kept_mass = add_chunk(
+            kept_top, kept_mass, tl.where(is_kept, raw, -INF), inv_temperature
+        )
         bits = tl.reshape(is_kept.to(tl.int32), [CHUNK // 32, 32]) << tl.arange(0, 32)[None, :]
         words = chunk * (CHUNK // 32) + tl.arange(0, CHUNK // 32)
         tl.store(words_ptr + row * WORDS + words, tl.sum(bits, 1), words < WORDS)
-    tl.store(log_shares_ptr + row, (kept_top - raw_top) * coldness + tl.log(kept_mass / raw_mass))
+    tl.store(
+        log_shares_ptr + row, (kept_top - raw_top) * inv_temperature + tl.log(kept_mass / raw_mass)
+    )
 
 
 def nucleus(
-    logits: torch.Tensor, seats: torch.Tensor, positions: torch.Tensor, state: SamplingState
+    logits: torch.Tensor, req_slots: torch.Tensor, positions: torch.Tensor, state: SamplingState
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's kept tokens as words of bits, and the log of their unadjusted probability.
 
@@ -99,7 +103,7 @@ def nucleus(
     chunks = triton.cdiv(vocab, sampling_state.CHUNK)
     block_chunks = triton.next_power_of_2(chunks)
     _nucleus[(rows,)](
-        row_inputs(logits, seats, positions, state), new_notes(logits, block_chunks), words,
+        row_inputs(logits, req_slots, positions, state), new_notes(logits, block_chunks), words,
         log_shares, vocab, chunks, block_chunks, words_for(vocab), num_warps=16,
     )  # fmt: skip
     return words, log_shares

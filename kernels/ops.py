@@ -1,6 +1,7 @@
-"""The kernels that a model and the sampler call, in Triton or as their twins.
+"""The kernels that a model and the sampler call, in Triton or as their references.
 
-With `is_fixed`, no row's result depends on the other rows. Of the twins, only sampling is so.
+With `batch_invariant`, no row's result depends on the other rows. Of the reference ops, only
+sampling is so.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.twins import layers, sampling
+from sidecar.kernels.reference import layers, sampling
 
 
 class Ops(NamedTuple):
@@ -26,7 +27,7 @@ class Ops(NamedTuple):
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
-def torch_ops(is_fixed: bool = False) -> Ops:
+def torch_ops(batch_invariant: bool = False) -> Ops:
     return Ops(
         layers.add_rms_norm,
         layers.rope_and_store,
@@ -36,13 +37,13 @@ def torch_ops(is_fixed: bool = False) -> Ops:
         layers.activate,
         layers.mix_experts,
         layers.add_adapters,
-        sampling.sample_each_alone if is_fixed else sampling.sample,
+        sampling.sample_each_alone if batch_invariant else sampling.sample,
         sampling.score,
         sampling.nucleus,
     )
 
 
-def triton_ops(is_fixed: bool = False) -> Ops:
+def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.experts import mix_experts
@@ -56,12 +57,12 @@ def triton_ops(is_fixed: bool = False) -> Ops:
     return Ops(
         add_rms_norm,
         rope_and_store,
-        partial(project, is_fixed=is_fixed),
-        fixed_linear if is_fixed else layers.linear,
-        partial(gate, is_fixed=is_fixed),
+        partial(project, batch_invariant=batch_invariant),
+        fixed_linear if batch_invariant else layers.linear,
+        partial(gate, batch_invariant=batch_invariant),
         activate,
-        partial(mix_experts, is_fixed=is_fixed),
-        partial(add_adapters, is_fixed=is_fixed),
+        partial(mix_experts, batch_invariant=batch_invariant),
+        partial(add_adapters, batch_invariant=batch_invariant),
         sample,
         score,
         nucleus,

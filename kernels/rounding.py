@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.twins.rounding import DROPPED_BITS, MULTIPLIERS
+from sidecar.kernels.reference.rounding import DROPPED_BITS, MULTIPLIERS
 
 _BLOCK = 4096
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)

@@ -1,4 +1,4 @@
-"""What the kernels for experts and adapters share with their twins: which token takes which."""
+"""Which token takes which expert or adapter, as the kernels and their references read it."""
 
 from typing import NamedTuple
 
@@ -33,10 +33,10 @@ class Factors(NamedTuple):
 
 
 def plan_adapters(
-    token_slots: np.ndarray, padded_tokens: int, num_slots: int, is_fixed: bool = False
+    token_slots: np.ndarray, padded_tokens: int, num_slots: int, batch_invariant: bool = False
 ) -> np.ndarray:
     """Tiles of tokens with one adapter. A row is its slot and then its tokens, padded with -1."""
-    size = 16 if is_fixed or padded_tokens <= 1024 else 64
+    size = 16 if batch_invariant or padded_tokens <= 1024 else 64
     most = min(padded_tokens, padded_tokens // size + num_slots)
     tiles, first = np.full((most, 1 + size), NO_ADAPTER, np.int32), 0
     for slot in np.unique(token_slots[token_slots != NO_ADAPTER]):

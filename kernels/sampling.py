@@ -65,13 +65,13 @@ def _sum_chunks(
     inputs, sums_ptr, notes_ptr,
     VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    _, _, coldness, source = open_row(inputs, VOCAB)
+    _, _, inv_temperature, source = open_row(inputs, VOCAB)
     raw, logits = read_chunk(source, tl.program_id(1), VOCAB)
     note_tops(open_notes(notes_ptr, BLOCK_CHUNKS), tl.program_id(1), logits)
-    raw_top, raw_mass = top_and_mass(raw, coldness)
+    raw_top, raw_mass = top_and_mass(raw, inv_temperature)
     top, mass = raw_top, raw_mass
     if source[3]:
-        top, mass = top_and_mass(logits, coldness)
+        top, mass = top_and_mass(logits, inv_temperature)
     sums_ptr += tl.program_id(0) * 4 * CHUNKS + tl.program_id(1)
     tl.store(sums_ptr, raw_top)
     tl.store(sums_ptr + CHUNKS, raw_mass)
@@ -80,12 +80,12 @@ def _sum_chunks(
 
 
 @triton.jit
-def _draw(source, key, masses, least, rejected, top, coldness, chunks, VOCAB: tl.constexpr):
+def _draw(source, key, masses, least, rejected, top, inv_temperature, chunks, VOCAB: tl.constexpr):
     """A token among those that `masses` sums, and its adjusted logit."""
     chunk = tl.argmax(tl.log(masses) + _gumbel(key, VOCAB + chunks), 0)
     _, logits = read_chunk(source, chunk, VOCAB)
     within = tl.arange(0, CHUNK)
-    scores = (logits - top) * coldness + _gumbel(key, chunk * CHUNK + within)
+    scores = (logits - top) * inv_temperature + _gumbel(key, chunk * CHUNK + within)
     best = tl.argmax(tl.where((logits >= least) & (logits > rejected), scores, -INF), 0)
     return chunk * CHUNK + best, tl.max(tl.where(within == best, logits, -INF))
 
@@ -96,7 +96,7 @@ def _sample(
     VOCAB: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    seat, settings_ptr, coldness, source = open_row(inputs, VOCAB)
+    req_slot, settings_ptr, inv_temperature, source = open_row(inputs, VOCAB)
     notes = open_notes(notes_ptr, BLOCK_CHUNKS)
     runs = load_tops(notes, CHUNKS, BLOCK_CHUNKS)
     chunks = tl.arange(0, BLOCK_CHUNKS)
@@ -106,8 +106,8 @@ def _sample(
     tops = tl.load(sums_ptr + 2 * CHUNKS, chunks < CHUNKS, LOWEST)
     masses = tl.load(sums_ptr + 3 * CHUNKS, chunks < CHUNKS, 0.0)
     raw_top, top = tl.max(raw_tops), tl.max(tops)
-    raw_mass = tl.sum(raw_masses * tl.exp((raw_tops - raw_top) * coldness))
-    masses *= tl.exp((tops - top) * coldness)
+    raw_mass = tl.sum(raw_masses * tl.exp((raw_tops - raw_top) * inv_temperature))
+    masses *= tl.exp((tops - top) * inv_temperature)
 
     token = tl.zeros([], tl.int32)
     is_finite = (raw_mass > 0) & (tl.sum(masses) > 0)  # false for NaN
@@ -124,33 +124,39 @@ def _sample(
             rejected = least
             if top_k > 0:
                 least = kth_largest(source, notes, runs, top_k, top, VOCAB)
-                masses = chunk_masses(source, notes, runs, least, rejected, top, coldness, VOCAB)
+                masses = chunk_masses(
+                    source, notes, runs, least, rejected, top, inv_temperature, VOCAB
+                )
             nucleus = top_p * tl.sum(masses)
-            least_by_min_p = top + tl.log(tl.load(settings_ptr + MIN_P)) / coldness
+            least_by_min_p = top + tl.log(tl.load(settings_ptr + MIN_P)) / inv_temperature
             if least_by_min_p > least:
                 least = least_by_min_p
-                masses = chunk_masses(source, notes, runs, least, rejected, top, coldness, VOCAB)
+                masses = chunk_masses(
+                    source, notes, runs, least, rejected, top, inv_temperature, VOCAB
+                )
 
-            key = tl.load(keys_ptr + seat).to(tl.uint64, bitcast=True)
+            key = tl.load(keys_ptr + req_slot).to(tl.uint64, bitcast=True)
             key = _mix(key, tl.load(inputs[2] + row))
             is_open = is_finite
             while is_open:
                 token, rejected = _draw(
-                    source, key, masses, least, rejected, top, coldness, chunks, VOCAB
+                    source, key, masses, least, rejected, top, inv_temperature, chunks, VOCAB
                 )
                 is_open = (top_p < 1) & (rejected < top)
                 if is_open:
                     masses = chunk_masses(
-                        source, notes, runs, least, rejected, top, coldness, VOCAB
+                        source, notes, runs, least, rejected, top, inv_temperature, VOCAB
                     )
                     is_open = tl.sum(masses) >= nucleus
                     key = _mix(key, tl.full([], VOCAB + CHUNKS, tl.int32))
 
     logits_ptr, offsets_ptr, marks_ptr, is_adjusted, _repetition, _banned, _allowed_ptr = source
-    logprob = (tl.load(logits_ptr + token).to(tl.float32) - raw_top) * coldness - tl.log(raw_mass)
+    logprob = (tl.load(logits_ptr + token).to(tl.float32) - raw_top) * inv_temperature - tl.log(
+        raw_mass
+    )
     tl.store(out_ptr + 2 * row, token.to(tl.float32))
     tl.store(out_ptr + 2 * row + 1, tl.where(is_finite, logprob, float("nan")))
-    tl.store(last_tokens_ptr + seat, token)
+    tl.store(last_tokens_ptr + req_slot, token)
     if is_adjusted:
         marks = tl.load(marks_ptr + token)
         charge = tl.where((marks & GENERATED) != 0, 0.0, tl.load(settings_ptr + PRESENCE))
@@ -161,7 +167,7 @@ def _sample(
 
 def sample(
     logits: torch.Tensor,
-    seats: torch.Tensor,
+    req_slots: torch.Tensor,
     positions: torch.Tensor,
     state: SamplingState,
     out: torch.Tensor,
@@ -175,7 +181,7 @@ def sample(
     chunks = triton.cdiv(vocab, sampling_state.CHUNK)
     block_chunks = max(triton.next_power_of_2(chunks), 2)
     sums = logits.new_empty(rows, 4, chunks, dtype=torch.float32)
-    shared = row_inputs(logits, seats, positions, state), sums, new_notes(logits, block_chunks)
+    shared = row_inputs(logits, req_slots, positions, state), sums, new_notes(logits, block_chunks)
     _sum_chunks[rows, chunks](*shared, vocab, chunks, block_chunks, num_warps=8)
     _sample[(rows,)](
         *shared, state.keys, state.last_tokens, out, vocab, chunks, block_chunks, num_warps=16

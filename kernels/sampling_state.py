@@ -1,4 +1,4 @@
-"""What the sampling kernel and its twin share: per-request state, and the layout of the noise."""
+"""What the sampling kernel and its reference share: per-request state, and the noise's layout."""
 
 from typing import NamedTuple
 
@@ -28,18 +28,22 @@ class Settings(NamedTuple):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     min_position: float = 0.0
-    is_adjusted: float = 0.0  # whether this seat's `offsets`, `marks` and `allowed` count
+    is_adjusted: float = 0.0  # whether this request slot's `offsets`, `marks` and `allowed` count
 
 
 class SamplingState(NamedTuple):
-    """Tensors with one row for each seat. Sampling keeps them current without the host."""
+    """Tensors with one row for each request slot. Sampling keeps them current without the host."""
 
-    settings: torch.Tensor  # [seat, Settings] fp32
-    keys: torch.Tensor  # [seat] int64, the hash of the seed and the sample's number
-    last_tokens: torch.Tensor  # [seat] int32, the next decode step's input
-    offsets: torch.Tensor  # [seat, vocab] fp32, logit bias less frequency and presence penalties
-    marks: torch.Tensor  # [seat, vocab] uint8
-    allowed: torch.Tensor  # [seat, word] int32, the set of tokens that a grammar allows next
+    settings: torch.Tensor  # [request slot, Settings] fp32
+    keys: torch.Tensor  # [request slot] int64, the hash of the seed and the sample's number
+    last_tokens: torch.Tensor  # [request slot] int32, the next decode step's input
+    offsets: (
+        torch.Tensor
+    )  # [request slot, vocab] fp32, logit bias less frequency and presence penalties
+    marks: torch.Tensor  # [request slot, vocab] uint8
+    allowed: (
+        torch.Tensor
+    )  # [request slot, word] int32, the set of tokens that a grammar allows next
 
 
 def words_for(vocab_size: int) -> int:

@@ -56,7 +56,7 @@ def _read_listed(source, notes, first, num_listed, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def split_at(source, notes, num_listed, pivot, top, coldness, VOCAB: tl.constexpr):
+def split_at(source, notes, num_listed, pivot, top, inv_temperature, VOCAB: tl.constexpr):
     """Of the listed logits that reach `pivot`: the count, the mass and the least. Then the
     greatest of the others."""
     count, mass = tl.zeros([_BATCH], tl.int32), tl.zeros([_BATCH], tl.float32)
@@ -65,7 +65,7 @@ def split_at(source, notes, num_listed, pivot, top, coldness, VOCAB: tl.constexp
         _, _, logits = _read_listed(source, notes, first, num_listed, VOCAB)
         reaches = logits >= pivot
         count += tl.sum(reaches.to(tl.int32), 1)
-        mass += tl.sum(tl.where(reaches, tl.exp((logits - top) * coldness), 0.0), 1)
+        mass += tl.sum(tl.where(reaches, tl.exp((logits - top) * inv_temperature), 0.0), 1)
         least = tl.minimum(least, tl.min(tl.where(reaches, logits, INF), 1))
         greatest = tl.maximum(greatest, tl.max(tl.where(reaches, -INF, logits), 1))
     return tl.sum(count), tl.sum(mass), tl.min(least), tl.max(greatest)
@@ -102,14 +102,14 @@ def kth_largest(source, notes, tops, k, top, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def chunk_masses(source, notes, tops, least, rejected, top, coldness, VOCAB: tl.constexpr):
+def chunk_masses(source, notes, tops, least, rejected, top, inv_temperature, VOCAB: tl.constexpr):
     """Each chunk's mass, over the logits that reach `least` and exceed `rejected`."""
     is_listed = (tops >= least) & (tops > rejected)
     num_listed = shortlist(notes, is_listed)
     for first in range(0, num_listed, _BATCH):
         runs, is_real, logits = _read_listed(source, notes, first, num_listed, VOCAB)
         kept = (logits >= least) & (logits > rejected)
-        masses = tl.sum(tl.where(kept, tl.exp((logits - top) * coldness), 0.0), 1)
+        masses = tl.sum(tl.where(kept, tl.exp((logits - top) * inv_temperature), 0.0), 1)
         tl.store(notes[2] + runs, masses, is_real)
     tl.debug_barrier()
     by_run = tl.load(notes[2] + tl.arange(0, tops.shape[0]), is_listed, 0.0)

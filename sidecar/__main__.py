@@ -1,4 +1,4 @@
-from sidecar.cli import main
+from sidecar.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import torch
 
-from sidecar.backend import Backend
-from sidecar.call import Call
 from sidecar.config import seed_of_rank
+from sidecar.core.backend import Backend
 from sidecar.errors import ConfigError, EngineStateError
-from sidecar.front import Front, generate_fields
-from sidecar.intake import GenerateArguments
-from sidecar.lockstep.backend import LockstepBackend
-from sidecar.lockstep.joining import group_size
-from sidecar.model_files import ModelFiles
-from sidecar.options import parse_engine_config
-from sidecar.rank_processes import serve_as_other_node
-from sidecar.scoring import Job, ScoreResult, Scoring
+from sidecar.frontend.frontend import Frontend, generate_fields
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.pending_call import PendingCall
+from sidecar.frontend.scoring import Job, ScoreResult, Scoring
+from sidecar.protocol.parsing import parse_engine_config
+from sidecar.tensor_parallel.lockstep.backend import LockstepBackend
+from sidecar.tensor_parallel.lockstep.joining import group_size
+from sidecar.tensor_parallel.processes import serve_as_other_node
+from sidecar.weights.checkpoint.model_files import ModelFiles
 from sidecar.weights.incoming import NamedTensors
-from sidecar.weights.module import resume_weights
-from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.trainer.module import resume_weights
+from sidecar.weights.trainer.shards import BUCKET_BYTES
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -79,13 +79,13 @@ class Engine:
             if process_group is None
             else LockstepBackend(config, files, process_group)
         )
-        length = self._backend.setup.context_length
+        length = self._backend.resolved.context_length
         if config.gather_prompts:
             seed = seed_of_rank(config.random_seed or 0, torch.distributed.get_rank())
             config = msgspec.structs.replace(config, random_seed=seed)
-        self._front = Front(config, files, self._backend, length, allows_paths=True)
-        self._holds = self._front.holds
-        weakref.finalize(self._front, self._backend.stop)
+        self._frontend = Frontend(config, files, self._backend, length, allows_paths=True)
+        self._holds = self._frontend.holds
+        weakref.finalize(self._frontend, self._backend.stop)
 
     def generate(
         self,
@@ -149,10 +149,10 @@ class Engine:
         self, capacity_of_str_len: int | None = None, session_id: str | None = None
     ) -> str | None:
         """The id for `session_params`, or None if it is taken. As in SGLang, no capacity binds."""
-        return self._front.sessions.open(session_id)
+        return self._frontend.sessions.open(session_id)
 
     def close_session(self, session_id: str) -> None:
-        self._front.sessions.close(session_id)
+        self._frontend.sessions.close(session_id)
 
     def pause_generation(self, mode: str = "abort") -> None:
         """Generate nothing until `continue_generation`. New requests wait.
@@ -426,15 +426,17 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _generating(self, arguments: Mapping[str, Any]) -> Call:
+    def _generating(self, arguments: Mapping[str, Any]) -> PendingCall:
         with self._backend.attending():
-            return self._front.generate(GenerateArguments(**generate_fields(arguments)))
+            return self._frontend.generate(GenerateArguments(**generate_fields(arguments)))
 
     def _scoring(
         self, make_job: Callable[..., Job], verbatim: bool, *arguments: Any, **named: Any
-    ) -> Call:
+    ) -> PendingCall:
         with self._backend.attending():
-            return self._front.score(make_job(self._front.scoring, *arguments, **named), verbatim)
+            return self._frontend.score(
+                make_job(self._frontend.scoring, *arguments, **named), verbatim
+            )
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import sys
 
-from sidecar.cli import main
+from sidecar.cli.main import main
 
 if __name__ == "__main__":
     main(["serve", *sys.argv[1:]])

@@ -9,7 +9,7 @@ from unittest import mock
 import msgspec
 
 import sidecar
-from sidecar import cli
+from sidecar.cli import main as cli
 from sidecar.config import EngineConfig
 from sidecar.server.options import ServerOptions
 

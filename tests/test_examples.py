@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import transformers
 
+from tests.integrations.watched import make_tokenizer
 from tests.tiny import make_tiny
-from tests.trainers.watched import make_tokenizer
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -46,7 +46,7 @@ def test_an_example_in_one_process(arguments, name, has_judge, line, monkeypatch
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_the_deepspeed_example_under_torchrun(arguments):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    script = ["-m", "tests.trainers.sharded", "examples/deepspeed_ppo.py"]
+    script = ["-m", "tests.integrations.sharded", "examples/deepspeed_ppo.py"]
     done = subprocess.run(
         [sys.executable, *launcher, *script, *arguments],
         cwd=CHECKOUT,

@@ -108,7 +108,7 @@ class TinyVision(Tiny):
         return self.model.config.model_type.startswith("qwen")
 
     def prompt_with(self, images=(), videos=(), seed=0):
-        """Text around one placeholder for each picture. The images come first."""
+        """Text around one placeholder for each image. The images come first."""
         ids = random_prompt(5, seed)
         for index, token in enumerate([IMAGE] * len(images) + [VIDEO] * len(videos)):
             ids += [VISION_START, token, VISION_END] if self.is_qwen else [token]

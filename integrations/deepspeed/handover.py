@@ -16,8 +16,8 @@ from sidecar.config import seed_of_rank
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
 from sidecar.integrations.splitting import split_arguments
-from sidecar.weights.module import ModuleTensors, resume_weights
-from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.trainer.module import ModuleTensors, resume_weights
+from sidecar.weights.trainer.shards import BUCKET_BYTES
 
 
 def make_engine(

@@ -10,10 +10,10 @@ from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutReques
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, RequestError
+from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.aborts import WholeSamples
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
-from sidecar.integrations.deepspeed.meeting import do_all_ranks_come
-from sidecar.replies import output_logprobs
+from sidecar.integrations.deepspeed.rendezvous import do_all_ranks_come
 
 
 @dataclass

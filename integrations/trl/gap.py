@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from sidecar.integrations.trl.pictures import inputs_for_sequence
+from sidecar.integrations.trl.images import inputs_for_sequence
 
 _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 

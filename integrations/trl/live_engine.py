@@ -8,7 +8,7 @@ import torch
 
 from sidecar.engine import Engine
 from sidecar.integrations.splitting import split_arguments
-from sidecar.weights.same_model import as_computed
+from sidecar.weights.trainer.same_model import as_computed
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:

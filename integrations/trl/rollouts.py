@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
+from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.aborts import WholeSamples
 from sidecar.integrations.trl.candidates import candidate_sets
 from sidecar.integrations.trl.gap import Sample, logprob_gap
@@ -19,7 +20,6 @@ from sidecar.integrations.trl.programs import TrainersBackend, as_rollout
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
-from sidecar.replies import output_logprobs
 
 _Metrics = dict[str, list[float]]
 

@@ -7,7 +7,7 @@ from typing import Any
 from sidecar.errors import ConfigError, RequestError, suggest
 from sidecar.integrations.trl.candidates import ASKING, MAX_CANDIDATES
 from sidecar.notices import warn
-from sidecar.sampling_params import parse_sampling_params
+from sidecar.protocol.sampling_params import parse_sampling_params
 
 # The keys of `generation_kwargs`, in transformers' spelling and in vLLM's.
 _SAMPLING_KEYS = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from sidecar.client.client import Client
 from sidecar.engine import Engine
-from sidecar.weights.module import ModuleTensors, resume_weights
+from sidecar.weights.trainer.module import ModuleTensors, resume_weights
 
 
 class SharedEngine:

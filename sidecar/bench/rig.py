@@ -54,12 +54,12 @@ class Rig:
         """Call `send(index)` at each arrival time, with at most `cap` calls open."""
 
         async def send_all() -> list[Any]:
-            loop, seats = asyncio.get_running_loop(), asyncio.Semaphore(cap or len(arrivals))
+            loop, permits = asyncio.get_running_loop(), asyncio.Semaphore(cap or len(arrivals))
             started = loop.time()
 
             async def arrive(index: int) -> Any:
                 await asyncio.sleep(started + float(arrivals[index]) - loop.time())
-                async with seats:
+                async with permits:
                     return await send(index)
 
             return await asyncio.gather(*map(arrive, range(len(arrivals))))

@@ -9,7 +9,7 @@ import torch
 
 from sidecar.bench.clock import timed
 from sidecar.models.traits import DECODER_FAMILIES
-from sidecar.options import parse_engine_config
+from sidecar.protocol.parsing import parse_engine_config
 from sidecar.runner.precision import weight_scheme
 
 PRECISIONS = ("quantization", "torchao_config", "kv_cache_dtype")

@@ -18,7 +18,7 @@ from sidecar.bench.transformers_engine import TransformersEngine
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError
-from sidecar.options import parse_engine_config
+from sidecar.protocol.parsing import parse_engine_config
 
 _GPU_KV_GIB = 32
 _GPU_ARGUMENTS = {

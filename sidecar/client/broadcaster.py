@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from sidecar.client.client import Client
+from sidecar.distributed.addresses import host_to_bind
+from sidecar.distributed.sockets import listen
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.memory.device import current_gpu
-from sidecar.options import parse_options
-from sidecar.ranks.addresses import host_to_bind
-from sidecar.ranks.sockets import listen
+from sidecar.protocol.parsing import parse_options
 from sidecar.weights.incoming import before_any_write, check_pair, copied_pairs, require_data
-from sidecar.weights.peers import GroupOptions, announce_sender, join_peers
+from sidecar.weights.transfer.update_group import GroupOptions, announce_sender, join_peers
 
 _LAST_BYTES_S = 2  # the engine may answer before our side of the last broadcast has returned
 

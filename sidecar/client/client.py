@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import torch
 
-from sidecar.client.pictures import with_pictures_as_text
+from sidecar.client.images import with_images_as_text
 from sidecar.engine import FlushResult, LoRAUpdateResult, handing_over
 from sidecar.errors import NotFlushed, require_extra
-from sidecar.front import generate_fields
-from sidecar.holds import Holds
+from sidecar.frontend.frontend import generate_fields
+from sidecar.frontend.pause_tracker import PauseTracker
+from sidecar.frontend.scoring import ScoreResult
 from sidecar.memory.residency import parse_tags
-from sidecar.scoring import ScoreResult
 from sidecar.text.tokenizer import load_from_files
 from sidecar.weights.incoming import NamedTensors
-from sidecar.weights.shards import BUCKET_BYTES
+from sidecar.weights.trainer.shards import BUCKET_BYTES
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -43,7 +43,7 @@ class Client:
         self._http = Connection(url, api_key, timeout)
         self._weights = WeightSender(self._http, weights_transport)
         self._tokenizer: Any = None
-        self._holds = Holds()
+        self._holds = PauseTracker()
 
     @property
     def url(self) -> str:
@@ -72,7 +72,7 @@ class Client:
         verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
-        fields = with_pictures_as_text(generate_fields(locals()))
+        fields = with_images_as_text(generate_fields(locals()))
         if not stream:
             return self._wait_for("/generate", **fields)
         events = self._http.events("/generate", **fields)
@@ -102,7 +102,7 @@ class Client:
         verbatim: bool = False,
         **unsupported: Any,
     ) -> Any:
-        fields = with_pictures_as_text(generate_fields(locals()))
+        fields = with_images_as_text(generate_fields(locals()))
         if not stream:
             return await self._http.async_post("/generate", **fields)
         events = self._http.async_events("/generate", **fields)
@@ -179,10 +179,10 @@ class Client:
         video_data: Any = None,
         verbatim: bool = False,
     ) -> Any:
-        pictures = with_pictures_as_text({"image_data": image_data, "video_data": video_data})
+        images = with_images_as_text({"image_data": image_data, "video_data": video_data})
         return self._wait_for(
             "/logprobs", input_ids=input_ids, start=start, temperature=temperature,
-            lora_path=lora_path, verbatim=verbatim, **pictures,
+            lora_path=lora_path, verbatim=verbatim, **images,
         )  # fmt: skip
 
     def update_weights_from_tensor(

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 import httpx
 
-from sidecar.client.protocol import Events, as_json, check, decode, encode
+from sidecar.client.codec import Events, as_json, check, decode, encode
 from sidecar.errors import ConfigError, EngineStateError, Unavailable
 from sidecar.server.options import check_api_key
 

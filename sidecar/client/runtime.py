@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from sidecar.children import start_module
 from sidecar.client.client import Client
+from sidecar.distributed.children import start_module
 from sidecar.errors import EngineStateError, error_named
 from sidecar.memory.device import current_gpu
 from sidecar.notices import warn

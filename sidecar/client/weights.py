@@ -10,15 +10,13 @@ import msgspec
 import safetensors.torch
 import torch
 
-from sidecar.adapter_loader import check_adapter_name
+from sidecar.client.codec import as_json
 from sidecar.client.connection import Connection
-from sidecar.client.protocol import as_json
+from sidecar.core.adapter_loader import check_adapter_name
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes
 from sidecar.models.family import Spec, read_spec
 from sidecar.notices import warn
-from sidecar.weights import cuda_ipc, shards
-from sidecar.weights.bucket import FLATTENED, unflatten
 from sidecar.weights.incoming import (
     before_any_write,
     check_format,
@@ -28,10 +26,13 @@ from sidecar.weights.incoming import (
     pairs_of,
     require_data,
 )
-from sidecar.weights.lora import check_adapter_config
-from sidecar.weights.matching import Matcher, matched_for_update
-from sidecar.weights.module import ModuleTensors
+from sidecar.weights.lora.reader import check_adapter_config
 from sidecar.weights.names import Names
+from sidecar.weights.trainer import shards
+from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.module import ModuleTensors
+from sidecar.weights.transfer import cuda_ipc
+from sidecar.weights.transfer.bucket import FLATTENED, unflatten
 
 _TRANSPORTS = ("auto", "cuda_ipc", "safetensors")
 _UPDATE, _VERIFY = "/update_weights_from_tensor", "/verify_weights"

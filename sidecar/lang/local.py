@@ -11,7 +11,7 @@ from sidecar.engine import Engine
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.lang.expressions import Select
 from sidecar.lang.template import TokenizerTemplate
-from sidecar.lang.tokens import Encoder, Token, Tokens, Trajectory
+from sidecar.lang.tokens import Encoder, ForwardBatch, Token, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
 
@@ -36,7 +36,7 @@ class EngineBackend:
         self._context_length = info["context_length"]
 
     def new_transcript(self) -> Transcript:
-        return Transcript(self._template, Tokens(self._encoder))
+        return Transcript(self._template, ForwardBatch(self._encoder))
 
     def generate(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
@@ -169,7 +169,7 @@ def _encoder_of(engine: Engine | Client) -> Encoder:
 
 def _encoded(transcript: Transcript, added: str = "") -> Transcript:
     """A copy whose ids are fixed."""
-    (twin := transcript.copy()).add(added)
-    assert twin.tokens
-    twin.tokens.context()
-    return twin
+    (clone := transcript.copy()).add(added)
+    assert clone.tokens
+    clone.tokens.context()
+    return clone

@@ -50,7 +50,7 @@ class State:
         self._is_fork = False
         self._pending: deque[Callable[[], None]] = deque()  # a fork has a thread while it has any
         self._is_open = False  # for the caller of a streamed program, while that runs
-        # A streamed gen's name and text, in a list that the twin of `_stream` shares.
+        # A streamed gen's name and text, in a list that the clone of `_stream` shares.
         self._sampling: list[tuple[str | None, str]] = [(None, "")]
         self._error: BaseException | None = None
         self._is_error_seen = False
@@ -170,16 +170,16 @@ class State:
             yield piece
 
     def _stream(self, body: Callable[["State"], Any]) -> None:
-        """Start a program. It gets a twin with the same contents, whose reads never wait for it."""
+        """Start a program. It gets a copy with the same contents, whose reads never wait for it."""
 
         def run() -> None:
-            twin._execute(body)
+            clone._execute(body)
             with self._changed:
-                self._ret_value, self._error = twin._ret_value, twin._error
-                self._num_seeds, self._is_open = twin._num_seeds, False
+                self._ret_value, self._error = clone._ret_value, clone._error
+                self._num_seeds, self._is_open = clone._num_seeds, False
                 self._changed.notify_all()
 
-        twin, self._is_open = copy.copy(self), True
+        clone, self._is_open = copy.copy(self), True
         self._program_thread = threading.Thread(target=run, name="sidecar-program", daemon=True)
         self._program_thread.start()
 

@@ -85,7 +85,7 @@ class Encoder:
         return tokens, Stop()
 
 
-class Tokens:
+class ForwardBatch:
     """A sampled stop stays if the program ends there or goes on with the same text, as a chat
     template does with its end of turn. Otherwise it is cut, as it was from the text.
     """
@@ -99,9 +99,9 @@ class Tokens:
         self._gap = ""  # white space that ended the encoded text, which its ids may lack
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._tokens = self._tokens[:]
-        return twin
+        clone = copy.copy(self)
+        clone._tokens = self._tokens[:]
+        return clone
 
     def add_text(self, text: str, is_quoted: bool) -> None:
         if is_quoted:
@@ -149,5 +149,5 @@ class Tokens:
     def so_far(self) -> list[Token]:
         if self._stop.tokens and not self._text:
             return [*self._tokens, *self._stop.tokens]
-        (twin := self.copy()).context()
-        return twin._tokens
+        (clone := self.copy()).context()
+        return clone._tokens

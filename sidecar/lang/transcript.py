@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol, Self
 from sidecar.errors import RequestError
 from sidecar.lang.expressions import Begin, End, Image, Select
 from sidecar.lang.template import Template
-from sidecar.lang.tokens import Stop, Token, Tokens, Trajectory
+from sidecar.lang.tokens import ForwardBatch, Stop, Token, Trajectory
 
 
 class Output(NamedTuple):
     text: str
     meta_info: dict[str, Any]
-    sample: tuple[list[int], list[Token], Stop] | None = None  # for `Tokens.add_sample`
+    sample: tuple[list[int], list[Token], Stop] | None = None  # for `ForwardBatch.add_sample`
 
 
 Piece = str | Begin | End | Image | Output
@@ -40,7 +40,7 @@ class Message(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, template: Template, tokens: Tokens | None) -> None:
+    def __init__(self, template: Template, tokens: ForwardBatch | None) -> None:
         self._template, self.tokens = template, tokens
         self.pieces: list[Piece] = []
         self.messages: list[Message] = []
@@ -52,10 +52,14 @@ class Transcript:
         self._written_closing = ""
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.pieces, twin.messages, twin.images = self.pieces[:], self.messages[:], self.images[:]
-        twin.tokens = self.tokens and self.tokens.copy()
-        return twin
+        clone = copy.copy(self)
+        clone.pieces, clone.messages, clone.images = (
+            self.pieces[:],
+            self.messages[:],
+            self.images[:],
+        )
+        clone.tokens = self.tokens and self.tokens.copy()
+        return clone
 
     def add(self, piece: Piece) -> None:
         match piece:

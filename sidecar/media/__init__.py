@@ -1,1 +1,1 @@
-"""From the images and videos of a call to pictures, on the caller's thread."""
+"""From the images and videos of a call to images, on the caller's thread."""

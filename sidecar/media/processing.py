@@ -1,4 +1,4 @@
-"""Makes one picture of decoded pixels, with the model's own processors."""
+"""Makes one image of decoded pixels, with the model's own processors."""
 
 import hashlib
 import importlib
@@ -8,7 +8,7 @@ import numpy as np
 
 from sidecar.errors import ConfigError, RequestError, require_extra
 from sidecar.models.vision import VisionSpec
-from sidecar.pictures import Picture
+from sidecar.protocol.images import ProcessedImage
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,7 +31,7 @@ class Processors:
         if kind in self._problems:
             raise ConfigError(f"cannot load the model's {kind} processor: {self._problems[kind]}")
 
-    def image(self, image: "Image", is_alone: bool) -> Picture:
+    def image(self, image: "Image", is_alone: bool) -> ProcessedImage:
         from PIL import Image
 
         sample = [image]
@@ -39,11 +39,11 @@ class Processors:
             sample.append(Image.new("RGB", (16, 16)))  # in company, an image is not cut into tiles
         output = self._process("image", [sample])
         if self._spec.is_qwen:
-            return self._picture("image", pixels=output.pixel_values, grid=output.image_grid_thw)
+            return self._image("image", pixels=output.pixel_values, grid=output.image_grid_thw)
         sizes = {"sizes": output.image_sizes[:1]} if self._spec.is_onevision else {}
-        return self._picture("image", pixels=output.pixel_values[:1], **sizes)
+        return self._image("image", pixels=output.pixel_values[:1], **sizes)
 
-    def video(self, frames: np.ndarray) -> Picture:
+    def video(self, frames: np.ndarray) -> ProcessedImage:
         output = self._process(
             "video",
             [frames],
@@ -56,7 +56,7 @@ class Processors:
             # Frames come without a rate, so this is the one that transformers assumes.
             seconds = self._frames_per_step / output.video_metadata[0].sampled_fps
             inputs |= {"grid": output.video_grid_thw, "seconds_per_grid": np.array([seconds], "f4")}
-        return self._picture("video", **inputs)
+        return self._image("video", **inputs)
 
     def least_image_tokens(self, image: "Image") -> int:
         """Known before it is processed. Only Qwen's images grow with their size."""
@@ -97,14 +97,14 @@ class Processors:
         except (ValueError, RuntimeError) as problem:
             raise RequestError(f"the {kind} processor refuses it: {problem}") from None
 
-    def _picture(self, kind: str, **tensors: Any) -> Picture:
+    def _image(self, kind: str, **tensors: Any) -> ProcessedImage:
         inputs = {name: np.ascontiguousarray(each) for name, each in tensors.items()}
         digest = digest_of(kind, *inputs.values())
-        return Picture(kind, digest, self._spec.count_tokens(kind, inputs), inputs)
+        return ProcessedImage(kind, digest, self._spec.count_tokens(kind, inputs), inputs)
 
 
 def processor_template(path: str, revision: str | None) -> str | None:
-    """The chat template that knows of pictures. The tokenizer's may be another."""
+    """The chat template that knows of images. The tokenizer's may be another."""
     from transformers import ProcessorMixin
 
     try:

@@ -1,4 +1,4 @@
-"""Gives each prompt of a call its pictures, and a placeholder for each of their tokens."""
+"""Gives each prompt of a call its images, and a placeholder for each of their tokens."""
 
 from array import array
 from collections.abc import Hashable
@@ -10,16 +10,16 @@ from sidecar.errors import RequestError
 from sidecar.media.decoding import open_image
 from sidecar.media.processing import Processors, digest_of
 from sidecar.models.vision import VisionSpec
-from sidecar.pictures import Picture, Pictures
+from sidecar.protocol.images import ProcessedImage, PromptImages
 
-Attached = tuple[array, Pictures | None]
+Attached = tuple[array, PromptImages | None]
 
-MAX_PICTURES_PER_PROMPT = 1024
+MAX_IMAGES_PER_PROMPT = 1024
 MAX_VIDEO_FRAMES = 2048
 MAX_VIDEO_PIXELS = 2**30
 
 
-class PictureReader:
+class ImageReader:
     """Any thread may call it: what a call remembers is the call's own."""
 
     def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
@@ -57,8 +57,8 @@ class _Call:
     ) -> None:
         self._spec, self._processors = spec, processors
         self._allows_paths, self._max_tokens = allows_paths, max_tokens
-        self._by_source: dict[Hashable, Picture] = {}
-        self._by_pixels: dict[bytes, Picture] = {}
+        self._by_source: dict[Hashable, ProcessedImage] = {}
+        self._by_pixels: dict[bytes, ProcessedImage] = {}
         self._attached: dict[Hashable, Attached] = {}
 
     def attach(self, prompt: array, given: dict[str, list[Any]]) -> Attached:
@@ -68,8 +68,8 @@ class _Call:
         num_slots, count = sum(map(len, slots.values())), sum(map(len, given.values()))
         if not count:
             return prompt, None
-        if count > MAX_PICTURES_PER_PROMPT:
-            raise RequestError(f"{count} pictures; the limit is {MAX_PICTURES_PER_PROMPT}")
+        if count > MAX_IMAGES_PER_PROMPT:
+            raise RequestError(f"{count} images and videos; the limit is {MAX_IMAGES_PER_PROMPT}")
         for kind, sources in given.items():
             if sources:
                 self._processors.require(kind)
@@ -79,28 +79,28 @@ class _Call:
                         f"{tokens[kind]}) for {len(sources)} {kind}s"
                     )
         length = len(ids) - num_slots
-        pictures: dict[str, list[Picture]] = {kind: [] for kind in slots}
+        images: dict[str, list[ProcessedImage]] = {kind: [] for kind in slots}
         for kind in slots:
             is_alone = len(given[kind]) == 1 or not self._spec.is_onevision
             for number, source in enumerate(given[kind]):
                 try:
-                    pictures[kind].append(self._picture(kind, source, is_alone, length))
+                    images[kind].append(self._processed(kind, source, is_alone, length))
                 except RequestError as problem:
                     raise RequestError(f"{kind} {number}: {problem}") from None
-                length += pictures[kind][-1].num_tokens
+                length += images[kind][-1].num_tokens
                 self._check_length(length)
-        key = (prompt.tobytes(), *(each for kind in slots for each in pictures[kind]))
+        key = (prompt.tobytes(), *(each for kind in slots for each in images[kind]))
         if key not in self._attached:
-            self._attached[key] = self._place(ids, slots, pictures)
+            self._attached[key] = self._place(ids, slots, images)
         return self._attached[key]
 
     def _place(
-        self, ids: np.ndarray, slots: dict[str, np.ndarray], pictures: dict[str, list[Picture]]
+        self, ids: np.ndarray, slots: dict[str, np.ndarray], images: dict[str, list[ProcessedImage]]
     ) -> Attached:
         repeats = np.ones(len(ids), np.int64)
-        firsts: dict[int, Picture] = {}
+        firsts: dict[int, ProcessedImage] = {}
         for kind, found in slots.items():
-            sizes = np.array([each.num_tokens for each in pictures[kind]], np.int64)
+            sizes = np.array([each.num_tokens for each in images[kind]], np.int64)
             if len(found) == len(sizes):
                 repeats[found], starts = sizes, found
             elif len(found) == sizes.sum():
@@ -116,13 +116,13 @@ class _Call:
                     f"the prompt has {len(found)} {kind} placeholders for {len(sizes)} {kind}s; it "
                     f"needs one for each, or the {sizes.sum()} that the model's processor makes"
                 )
-            firsts.update(zip(starts.tolist(), pictures[kind], strict=True))
+            firsts.update(zip(starts.tolist(), images[kind], strict=True))
         expanded, moved = ids.repeat(repeats), repeats.cumsum() - repeats
         placed = tuple((int(moved[start]), firsts[start]) for start in sorted(firsts))
         positions = self._spec.rope_positions(len(expanded), placed)
-        return array("i", expanded.tobytes()), Pictures(placed, positions)
+        return array("i", expanded.tobytes()), PromptImages(placed, positions)
 
-    def _picture(self, kind: str, source: Any, is_alone: bool, length: int) -> Picture:
+    def _processed(self, kind: str, source: Any, is_alone: bool, length: int) -> ProcessedImage:
         """`length` is that of the prompt so far."""
         key = (kind, is_alone, _identity(source))
         if key not in self._by_source:
@@ -133,7 +133,7 @@ class _Call:
             )
         return self._by_source[key]
 
-    def _image(self, source: Any, is_alone: bool, length: int) -> Picture:
+    def _image(self, source: Any, is_alone: bool, length: int) -> ProcessedImage:
         image = open_image(source, self._allows_paths)
         key = digest_of(f"image {is_alone}", np.asarray(image))
         if key not in self._by_pixels:
@@ -141,7 +141,7 @@ class _Call:
             self._by_pixels[key] = self._processors.image(image, is_alone)
         return self._by_pixels[key]
 
-    def _video(self, source: Any, length: int) -> Picture:
+    def _video(self, source: Any, length: int) -> ProcessedImage:
         if not _is_list(source) and getattr(source, "ndim", 0) != 4:
             raise RequestError(
                 "a video must be a list of frames or a uint8 array [frame, height, width, 3], not "
@@ -168,7 +168,7 @@ class _Call:
     def _check_length(self, length: int) -> None:
         if length > self._max_tokens:
             raise RequestError(
-                f"with its pictures, the prompt has at least {length} tokens, and there is room "
+                f"with its images, the prompt has at least {length} tokens, and there is room "
                 f"for {self._max_tokens}"
             )
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
+from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Mixture
 from sidecar.models import split
+from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_axes, rope_tables
 from sidecar.models.spec import HEAD, ModelSpec
-from sidecar.models.tokens import Tokens
-from sidecar.ranks.group import Ranks
 
 
 class Decoder:
@@ -42,7 +42,7 @@ class Decoder:
         x = split.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
-    def forward(self, x: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, tokens: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states."""
         root, ropes, positions = self.spec.root, self._ropes, tokens.positions
         if self._rope_axes is not None and tokens.rope_positions is not None:
@@ -88,13 +88,13 @@ class Decoder:
     def _summed(self, parts: torch.Tensor) -> torch.Tensor:
         return split.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
 
-    def _project(self, x: torch.Tensor, name: str, tokens: Tokens) -> torch.Tensor:
+    def _project(self, x: torch.Tensor, name: str, tokens: ForwardBatch) -> torch.Tensor:
         parts = self.ops.project(x, self._matrices[name])
         if name in tokens.adapters:
             self.ops.add_adapters(parts, x, tokens.adapters[name], tokens.adapter_tiles)
         return parts
 
-    def _mlp(self, x: torch.Tensor, block: str, tokens: Tokens) -> torch.Tensor:
+    def _mlp(self, x: torch.Tensor, block: str, tokens: ForwardBatch) -> torch.Tensor:
         name, activation = f"{block}.gate_up_proj", self.spec.activation
         if name in tokens.adapters:
             inner = self.ops.activate(self._project(x, name, tokens), activation, x.dtype)
@@ -103,7 +103,7 @@ class Decoder:
         return self._project(inner, f"{block}.down_proj", tokens)
 
     def _feed_forward(
-        self, x: torch.Tensor, block: str, layer: int, tokens: Tokens
+        self, x: torch.Tensor, block: str, layer: int, tokens: ForwardBatch
     ) -> torch.Tensor:
         experts = self.spec.traits.experts
         if not (experts and self.spec.is_sparse(layer)):

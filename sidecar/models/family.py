@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 
 from sidecar.errors import ConfigError, suggest
-from sidecar.models.borrowed_spec import BorrowedSpec, borrowed_spec
 from sidecar.models.encoder import ENCODER_FAMILIES, EncoderSpec
 from sidecar.models.rope import check_rope_types
 from sidecar.models.sentence import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import read_task
+from sidecar.models.transformers_spec import TransformersSpec, borrowed_spec
 from sidecar.models.typed import typed
 
-Spec = ModelSpec | BorrowedSpec | EncoderSpec
+Spec = ModelSpec | TransformersSpec | EncoderSpec
 
 _AUTO_CLASSES = {
     "generate": "AutoModelForCausalLM",

@@ -24,8 +24,8 @@ class Parameter(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
         rows = sum(shape[0] for shape in shapes)
-        front = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
-        return *front, *shapes[0][1:]
+        frontend = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
+        return *frontend, *shapes[0][1:]
 
 
 class Layout(NamedTuple):

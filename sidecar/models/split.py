@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
+from sidecar.distributed.group import Ranks
 from sidecar.models.sharding import vocabulary_span
-from sidecar.ranks.group import Ranks
 
 
 def sum_over_ranks(parts: torch.Tensor, dtype: torch.dtype, ranks: Ranks) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 from sidecar.errors import ConfigError
 from sidecar.models.layout import Parameter, Renames, plain
 from sidecar.models.skeleton import flesh_out
-from sidecar.pictures import Picture
+from sidecar.protocol.images import ProcessedImage
 
 # Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
 VISION_FAMILIES = {
@@ -85,7 +85,7 @@ class VisionSpec:
         return [plain(name, *each.shape) for name, each in named]
 
     def activation_bytes(self, num_tokens: int, itemsize: int) -> int:
-        """An upper bound for one picture, given that attention builds no matrix of scores."""
+        """An upper bound for one image, given that attention builds no matrix of scores."""
         config, vision = self.hf_config, self.hf_config.vision_config
         pixels, text = 3 * vision.patch_size**2, config.text_config.hidden_size
         if self.is_qwen:
@@ -127,19 +127,19 @@ class VisionSpec:
         return len(packed[0])
 
     def rope_positions(
-        self, length: int, placed: Sequence[tuple[int, Picture]]
+        self, length: int, placed: Sequence[tuple[int, ProcessedImage]]
     ) -> np.ndarray | None:
         if not self.is_qwen:
             return None
         types = np.zeros(length, np.int64)
-        for start, picture in placed:
-            types[start : start + picture.num_tokens] = _TOKEN_TYPES[picture.kind]
-        # transformers takes adjacent pictures for one, so a text token parts them for the while.
+        for start, image in placed:
+            types[start : start + image.num_tokens] = _TOKEN_TYPES[image.kind]
+        # transformers takes adjacent images for one, so a text token parts them for the while.
         seams = np.array([start for start, _ in placed if start and types[start - 1]], np.int64)
         parted = torch.from_numpy(np.insert(types, seams, 0))[None]
 
         def joined(kind: str, name: str) -> torch.Tensor | None:
-            arrays = [picture.inputs[name] for _, picture in placed if picture.kind == kind]
+            arrays = [image.inputs[name] for _, image in placed if image.kind == kind]
             return torch.from_numpy(np.concatenate(arrays)) if arrays else None
 
         positions, _ = self._weightless.get_rope_index(
@@ -201,21 +201,21 @@ class Tower:
         self._device, self._dtype = first.device, first.dtype
 
     @torch.no_grad()
-    def encode(self, picture: Picture) -> torch.Tensor:
-        """A row for each of the picture's placeholders."""
-        module, inputs, is_video = self._module, picture.inputs, picture.kind == "video"
+    def encode(self, image: ProcessedImage) -> torch.Tensor:
+        """A row for each of the image's placeholders."""
+        module, inputs, is_video = self._module, image.inputs, image.kind == "video"
         pixels = torch.tensor(inputs["pixels"], device=self._device).to(self._dtype)
         extra: dict[str, Any] = {}
         if "grid" in inputs:
-            extra[f"{picture.kind}_grid_thw"] = torch.tensor(inputs["grid"], device=self._device)
+            extra[f"{image.kind}_grid_thw"] = torch.tensor(inputs["grid"], device=self._device)
         if "sizes" in inputs:
             # A lone tile is what an image gets when its prompt has others.
             extra["batch_num_images"] = [2 if pixels.shape[1] == 1 else 1]
             extra["image_sizes"] = torch.tensor(inputs["sizes"])
         features = module.get_video_features if is_video else module.get_image_features
         rows = features(pixels, return_dict=True, **extra).pooler_output[0]
-        if self.spec.is_onevision and is_video and len(rows) == picture.num_tokens - 1:
+        if self.spec.is_onevision and is_video and len(rows) == image.num_tokens - 1:
             rows = torch.cat([rows, module.image_newline[None]])  # older versions add it later
-        if len(rows) != picture.num_tokens:
-            raise RuntimeError(f"the tower gave {len(rows)} rows for {picture.num_tokens} tokens")
+        if len(rows) != image.num_tokens:
+            raise RuntimeError(f"the tower gave {len(rows)} rows for {image.num_tokens} tokens")
         return rows

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.prompts import check_name_lengths, is_list, is_nested, per_prompt
+from sidecar.frontend.prompts import check_name_lengths, is_list, is_nested, per_prompt
 from sidecar.text.seeds import seeds_of_copies
 
 GENERATE, SCORE = "/generate", "/v1/score"
@@ -78,7 +78,7 @@ class Row:
         return repr((given, session.get("rid") if isinstance(session, Mapping) else None))
 
     def salt(self) -> int:
-        """Of pictures only the first counts, as a later turn may add some."""
+        """Of images only the first counts, as a later turn may add some."""
         firsts = [self.fields.get("image_data"), self.fields.get("video_data")]
         while any(isinstance(each, list) for each in firsts):
             firsts = [next(iter(each), None) if isinstance(each, list) else each for each in firsts]

@@ -12,7 +12,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.memory.device import current_gpu
 from sidecar.notices import collecting_warnings, warn
-from sidecar.options import parse_engine_config
+from sidecar.protocol.parsing import parse_engine_config
 from sidecar.router.router import Router
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sidecar.client.client import Client
 from sidecar.errors import ConfigError, require_extra
-from sidecar.holds import Holds
-from sidecar.prompts import is_list
+from sidecar.frontend.pause_tracker import PauseTracker
+from sidecar.frontend.prompts import is_list
 
 
 class Router(Client):
@@ -42,7 +42,7 @@ class Router(Client):
             raise ConfigError(f"random_seed must be an integer, not {random_seed!r:.40}") from None
         self._http = Switchboard([Connection(url, api_key, timeout) for url in urls], seed)
         self._weights = FanOutSender(self._http, weights_transport)
-        self._tokenizer, self._holds = None, Holds()
+        self._tokenizer, self._holds = None, PauseTracker()
 
     @property
     def urls(self) -> list[str]:

@@ -19,13 +19,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from sidecar.client.connection import Connection
+from sidecar.client.loop import LoopThread, Work
+from sidecar.client.tee import Tee
 from sidecar.router.batch import SEQUENCES, Batch
 from sidecar.router.dispatch import Dispatcher
 from sidecar.router.fleet import Fleet
 from sidecar.router.groups import join_group
-from sidecar.router.loop import LoopThread, Work
 from sidecar.router.replica import Replica
-from sidecar.router.tee import Tee
 from sidecar.router.updates import UNLOAD, SendUpdate, Updates
 
 _BEGIN = "/begin_weight_update"

@@ -7,8 +7,8 @@ import msgspec
 import torch
 
 from sidecar.client.weights import WeightSender, as_files
-from sidecar.weights import cuda_ipc
 from sidecar.weights.incoming import before_any_write
+from sidecar.weights.transfer import cuda_ipc
 
 _Pairs = Iterable[tuple[str, torch.Tensor]]
 

@@ -21,8 +21,10 @@ def mask_by_grammars(samplers: list[Request], state: SamplingState) -> None:
     if not requests:
         return
     masks = next_token_masks([request.matcher for request in requests])
-    seats = to_device(np.array([request.seat for request in requests]), state.allowed.device)
-    state.allowed[seats] = to_device(masks, seats.device)
+    req_slots = to_device(
+        np.array([request.req_slot for request in requests]), state.allowed.device
+    )
+    state.allowed[req_slots] = to_device(masks, req_slots.device)
     for request in requests:
         if problem := request.matcher.problem:  # its mask would end the output, unfinished
             request.sink(RequestError(f"the grammar of {request.rid!r} is too complex: {problem}"))

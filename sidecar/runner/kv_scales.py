@@ -9,10 +9,10 @@ import torch
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import largest
-from sidecar.kernels.twins.attention import attend_alone
-from sidecar.models.borrowed import BorrowedDecoder
+from sidecar.kernels.reference.attention import attend_alone
 from sidecar.models.decoder import Decoder
-from sidecar.models.tokens import Tokens
+from sidecar.models.forward_batch import ForwardBatch
+from sidecar.models.transformers_decoder import TransformersDecoder
 
 _TRIAL_TOKENS = 128
 # For what real text has beyond the trial. As the values are floats, it costs them no precision.
@@ -51,7 +51,7 @@ def read_scales(
 
 @torch.inference_mode()
 def measure_scales(
-    model: Decoder | BorrowedDecoder, dtype: torch.dtype, length: int
+    model: Decoder | TransformersDecoder, dtype: torch.dtype, length: int
 ) -> torch.Tensor:
     """`[layer, 2]` powers of two, from a pass over fixed tokens, so the weights decide them."""
     spec, like = model.spec, model.weights[next(iter(model.weights))]
@@ -68,6 +68,8 @@ def measure_scales(
         peaks.append(kv.abs().flatten(1).amax(1))
         return attend_alone(q, cache._replace(kv=kv[:, 1:]))
 
-    model.forward(model.embed(ids), Tokens(positions, positions + _TRIAL_TOKENS, caches, attend))
+    model.forward(
+        model.embed(ids), ForwardBatch(positions, positions + _TRIAL_TOKENS, caches, attend)
+    )
     peak = torch.stack(peaks).float().nan_to_num(1, 1).clamp_min(2**-20)
     return 2 ** (peak * (_HEADROOM / largest(dtype))).log2().ceil()

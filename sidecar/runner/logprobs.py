@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sidecar.messages import Alternatives, LogprobOptions
+from sidecar.protocol.generate import Alternatives, LogprobOptions
 from sidecar.runner.transfer import to_device, to_host
 from sidecar.scheduler.batch import PromptSpan
 from sidecar.scheduler.request import Request

@@ -8,19 +8,19 @@ import torch
 
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.routing import plan_adapters
+from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
+from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
-from sidecar.models.tokens import Tokens
 from sidecar.runner.attention.backend import AttentionBackend, Plan
-from sidecar.runner.features import picture_spans, rope_positions
+from sidecar.runner.image_features import image_spans, rope_positions
 from sidecar.runner.loaded import Loaded
 from sidecar.runner.relay import pack_batch
+from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.routes import Routes
-from sidecar.runner.setup import Setup
 from sidecar.runner.states import States
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
 from sidecar.scheduler.batch import Batch, PrefillBatch
-from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
 
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
 # that, and several smaller ones take what is ready.
@@ -30,10 +30,15 @@ _COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go throug
 
 class PagedDecoder:
     def __init__(
-        self, setup: Setup, loaded: Loaded, num_pages: int, kv_region: Region, graph_region: Region
+        self,
+        resolved: ResolvedConfig,
+        loaded: Loaded,
+        num_pages: int,
+        kv_region: Region,
+        graph_region: Region,
     ) -> None:
-        self.model, spec, dtype = loaded.model, loaded.model.spec, setup.precision.kv_dtype
-        self._setup, self._device, self._loaded = setup, setup.device, loaded
+        self.model, spec, dtype = loaded.model, loaded.model.spec, resolved.precision.kv_dtype
+        self._resolved, self._device, self._loaded = resolved, resolved.device, loaded
         shape = (2, num_pages + 1, spec.num_kv_heads, PAGE_SIZE, spec.head_dim)
         per_slab = max(_SLAB_BYTES // (math.prod(shape) * dtype.itemsize), 1)
         self.slabs = [
@@ -48,13 +53,13 @@ class PagedDecoder:
         scales = [None] * len(layers) if loaded.kv_scales is None else loaded.kv_scales.unbind()
         self._caches = [spec.cache(i, kv)._replace(scales=scales[i]) for i, kv in enumerate(layers)]
         self._pages_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
-        self.attention = _make_backend(setup, spec, graph_region)
+        self.attention = _make_backend(resolved, spec, graph_region)
         self.routes = None
-        if setup.records_routes and isinstance(spec, ModelSpec):
+        if resolved.records_routes and isinstance(spec, ModelSpec):
             self.routes = Routes(spec, num_pages, kv_region)
         self.states = None
-        if setup.speculation and setup.speculation.head:
-            self.states = States(spec.hidden_size, setup.dtype, num_pages, kv_region)
+        if resolved.speculation and resolved.speculation.head:
+            self.states = States(spec.hidden_size, resolved.dtype, num_pages, kv_region)
         self._tables = [each.table for each in (self.routes, self.states) if each]  # [page, slot]
 
     def announce(self, batch: Batch) -> None:
@@ -67,12 +72,12 @@ class PagedDecoder:
             if bank.trainers_slot is not None:
                 slots[:] = bank.trainers_slot
             batch.facts["adapter_slots"] = slots
-        if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(picture_spans(batch))):
+        if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(image_spans(batch))):
             batch.facts["has_embeddings"] = np.ones(1)
         if self.states:
             self.states.overwrite(batch)
-        if self._setup.ranks.size > 1:
-            self._setup.ranks.tell("step", *pack_batch(batch))
+        if self._resolved.ranks.size > 1:
+            self._resolved.ranks.tell("step", *pack_batch(batch))
 
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         """The tokens' hidden states, and their positions and `extra` on the device."""
@@ -84,7 +89,7 @@ class PagedDecoder:
         if self._loaded.features:
             self._loaded.features.fill_in(embedded, batch)
         if "has_embeddings" in batch.facts:
-            self._setup.ranks.broadcast(embedded)
+            self._resolved.ranks.broadcast(embedded)
         hidden = self.forward(embedded, plan, inputs)
         self.copy_pages(batch)
         return hidden, inputs
@@ -109,7 +114,7 @@ class PagedDecoder:
             row_slots = batch.facts.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
             arrays["adapter_tiles"] = plan_adapters(
-                token_slots, size, bank.limits.num_slots, self._setup.is_deterministic
+                token_slots, size, bank.limits.num_slots, self._resolved.is_deterministic
             )
         return arrays
 
@@ -141,28 +146,28 @@ class PagedDecoder:
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)
 
-    def tokens(self, plan: Plan, inputs: Inputs) -> Tokens:
+    def tokens(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
         bank = self._loaded.adapters
-        return Tokens(
+        return ForwardBatch(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
             bank.factors if bank else {}, inputs.get("adapter_tiles"),
         )  # fmt: skip
 
 
-def _make_backend(setup: Setup, spec: DecoderShape, region: Region) -> AttentionBackend:
+def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) -> AttentionBackend:
     """Imported only when chosen, since their packages are optional."""
-    if setup.backend == "triton":
-        from sidecar.runner.attention.triton_backend import FixedAttention, TritonAttention
+    if resolved.backend == "triton":
+        from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 
-        if setup.is_deterministic:
-            return FixedAttention(spec, setup.dtype, setup.device)
-        return TritonAttention(spec, setup.dtype, setup.precision.kv_dtype, setup.device)
-    if setup.backend == "flashinfer" and isinstance(spec, ModelSpec):
+        if resolved.is_deterministic:
+            return BatchInvariantAttention(spec, resolved.dtype, resolved.device)
+        return TritonAttention(spec, resolved.dtype, resolved.precision.kv_dtype, resolved.device)
+    if resolved.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 
-        max_rows, max_pages = max(setup.max_graph_rows, 1), pages_for(setup.context_length)
-        return FlashInferAttention(spec, setup.dtype, region, max_rows, max_pages)
+        max_rows, max_pages = max(resolved.max_graph_rows, 1), pages_for(resolved.context_length)
+        return FlashInferAttention(spec, resolved.dtype, region, max_rows, max_pages)
     from sidecar.runner.attention.torch_backend import TorchAttention
 
     return TorchAttention()

@@ -41,7 +41,7 @@ def weight_scheme(config: EngineConfig) -> Scheme | None:
     return _TORCHAO_CONFIGS[name]
 
 
-def settle_precision(
+def resolve_precision(
     config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype, rank: int
 ) -> Precision:
     scheme = weight_scheme(config)

@@ -10,7 +10,7 @@ _Packed = dict[str, tuple[tuple[int, ...], bytes]]
 
 
 def pack_batch(batch: Batch) -> tuple[_Packed, _Packed]:
-    names = ["query_lens", "kv_lens", "page_table", "seats"]
+    names = ["query_lens", "kv_lens", "page_table", "req_slots"]
     is_decode = isinstance(batch, DecodeBatch)
     names += ["group_sizes", "shared_lens"] if is_decode else ["token_ids", "page_copies"]
     return _pack({name: getattr(batch, name) for name in names}), _pack(batch.facts)

@@ -8,49 +8,53 @@ from typing import Any
 import numpy as np
 import torch
 
+from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.sampler import Sampler
-from sidecar.runner.setup import Setup
 from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
-from sidecar.runner.verifier import VerifyingStep, draw_at_once, draw_by_depth
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
 from sidecar.scheduler.drafts import Draft, describe_ancestry, with_drafts
-from sidecar.scheduler.pages import SCRATCH_PAGE, pages_for
 from sidecar.scheduler.request import Request
+from sidecar.speculative.verifier import VerifyingStep, draw_at_once, draw_by_depth
 
 
 class Runner:
     def __init__(
-        self, setup: Setup, decoder: PagedDecoder, kv_region: Region, graph_region: Region
+        self,
+        resolved: ResolvedConfig,
+        decoder: PagedDecoder,
+        kv_region: Region,
+        graph_region: Region,
     ) -> None:
-        seats, vocab_size = setup.num_seats, setup.spec.vocab_size
-        self._setup, self._device = setup, setup.device
+        req_slots, vocab_size = resolved.num_req_slots, resolved.spec.vocab_size
+        self._resolved, self._device = resolved, resolved.device
         self.decoder, self._model = decoder, decoder.model
-        drafts = setup.speculation
-        self.sampler = Sampler(seats, setup.max_rows if drafts else 0, vocab_size, kv_region)
-        self._logits = graph_region.empty(setup.max_rows, vocab_size, dtype=setup.dtype)
-        self._samples = graph_region.empty(setup.max_rows, 2, dtype=torch.float32)
+        drafts = resolved.speculation
+        self.sampler = Sampler(req_slots, resolved.max_rows if drafts else 0, vocab_size, kv_region)
+        self._logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
+        self._samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
         self._graphs = None
-        if (rows := setup.max_graph_rows) and self._model.can_be_captured:
-            prefill_tokens = setup.chunk_tokens if setup.backend == "triton" else 0
+        if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
+            prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
             sizes = ladders(rows, prefill_tokens, has_trees=bool(drafts and drafts.branches > 1))
             longest = max(sizes[PREFILL], default=1)
             self._hidden = graph_region.empty(
-                longest, self._model.spec.hidden_size, dtype=setup.dtype
+                longest, self._model.spec.hidden_size, dtype=resolved.dtype
             )
             fixed = max(
                 packed_size(self._padding_step(kind, each[-1])[0])
                 for kind, each in sizes.items()
                 if each
             )
-            page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(setup.context_length)
+            page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
             self._graphs = Graphs(sizes, fixed + page_table, graph_region)
 
     @property
@@ -65,7 +69,7 @@ class Runner:
         wanted = [(size, kind) for kind, sizes in self._graphs.sizes.items() for size in sizes]
         for size, kind in sorted(wanted, reverse=True):
             arrays, step = self._padding_step(kind, size)
-            self._graphs.capture(kind, size, arrays, step, self._setup.activation_bytes(size))
+            self._graphs.capture(kind, size, arrays, step, self._resolved.activation_bytes(size))
 
     def drop_graphs(self) -> None:
         if self._graphs:
@@ -78,14 +82,14 @@ class Runner:
         self.decoder.announce(batch)
         if isinstance(batch, PrefillBatch):
             hidden, inputs = self._prefill(batch)
-            exact_score = self._model.ops.score if self._setup.is_deterministic else None
+            exact_score = self._model.ops.score if self._resolved.is_deterministic else None
             prompt_scores = [*score_prompts(hidden, batch.scored_spans, self._head, exact_score)]
-            seats, positions = inputs["seats"], inputs["last_positions"]
+            req_slots, positions = inputs["req_slots"], inputs["last_positions"]
         elif isinstance(batch, DecodeBatch):
             inputs = self._launch_decode(batch)
-            seats, positions = inputs["seats"], inputs["positions"]
+            req_slots, positions = inputs["req_slots"], inputs["positions"]
         logits = self._logits[: len(batch.samplers)]
-        draws = self._draw(batch.samplers, logits, seats, positions, settle)
+        draws = self._draw(batch.samplers, logits, req_slots, positions, settle)
         return SamplingStep(self._device, draws, prompt_scores)
 
     @torch.inference_mode()
@@ -97,21 +101,23 @@ class Runner:
     ) -> Step:
         """A decode step with a draft for each row. No other step may be in flight.
 
-        It neither needs the seats' last tokens nor leaves them right.
+        It neither needs the request slots' last tokens nor leaves them right.
         """
-        widened = with_drafts(batch, drafts, self.sampler.first_draft_seat)
+        widened = with_drafts(batch, drafts, self.sampler.first_draft_req_slot)
         pairs = [*zip(batch.samplers, drafts, strict=True)]
         tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
-        self.sampler.seat_drafts(tokens)
+        self.sampler.req_slot_drafts(tokens)
         self.decoder.announce(widened)
         positions = self._launch_decode(widened)["positions"]
 
         def draw(requests: list[Request], *rows: torch.Tensor) -> tuple[Draws, torch.Tensor]:
-            logits, seats, positions = rows
-            return self._draw(requests, logits, seats, positions, lambda: None), self._samples[:, 0]
+            logits, req_slots, positions = rows
+            return self._draw(requests, logits, req_slots, positions, lambda: None), self._samples[
+                :, 0
+            ]
 
         if any(each.tokens and request.params.has_penalties for request, each in pairs):
-            rounds = draw_by_depth(batch, drafts, self._logits, self.sampler.spare_seat, draw)
+            rounds = draw_by_depth(batch, drafts, self._logits, self.sampler.spare_req_slot, draw)
         else:
             rounds = draw_at_once(widened, drafts, self._logits, positions, draw)
         return VerifyingStep(self._device, drafts, rounds, keep)
@@ -124,7 +130,7 @@ class Runner:
         self,
         requests: list[Request],
         logits: torch.Tensor,
-        seats: torch.Tensor,
+        req_slots: torch.Tensor,
         positions: torch.Tensor,
         settle: Callable[[], None],
     ) -> Draws:
@@ -135,11 +141,11 @@ class Runner:
             settle()
             mask_by_grammars(requests, state)
             guidance = processed(requests, logits, samples)
-        top_p_sets = find_top_p_sets(ops, requests, logits, seats, positions, state)
+        top_p_sets = find_top_p_sets(ops, requests, logits, req_slots, positions, state)
         if requests:
             with guidance:
-                ops.sample(logits, seats, positions, state, samples)
-            if self._setup.is_deterministic:
+                ops.sample(logits, req_slots, positions, state, samples)
+            if self._resolved.is_deterministic:
                 scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
                 scores = ops.score(logits, scales[:, 0], tokens.long())
                 drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
@@ -158,20 +164,20 @@ class Runner:
         self._head(self._logits.new_empty(num_rows, self._model.spec.hidden_size))
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        self._setup.ranks.tell("head", len(hidden))
-        return self.decoder.logits(self._setup.ranks.broadcast(hidden))
+        self._resolved.ranks.tell("head", len(hidden))
+        return self.decoder.logits(self._resolved.ranks.broadcast(hidden))
 
     def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:
         rows, ranks = np.unique(batch.sampler_rows, return_inverse=True)
         arrays = {
             "last_of_rows": batch.query_lens.cumsum()[rows] - 1,
             "ranks": ranks,
-            "seats": batch.seats,
+            "req_slots": batch.req_slots,
             "last_positions": batch.kv_lens[batch.sampler_rows] - 1,
         }
         hidden, inputs = self._hidden_states(batch, arrays)
         if batch.samplers:
-            self.sampler.seat(batch.samplers)
+            self.sampler.req_slot(batch.samplers)
             logits = self._logits[: len(ranks)]
             row_logits = self._head(hidden[inputs["last_of_rows"]])
             torch.index_select(row_logits, 0, inputs["ranks"], out=logits)
@@ -190,7 +196,7 @@ class Runner:
 
     def _launch_decode(self, batch: DecodeBatch) -> Inputs:
         kind = DECODE if batch.ancestry is None else TREES
-        rows = self._graphs.size_for(kind, len(batch.seats)) if self._graphs else None
+        rows = self._graphs.size_for(kind, len(batch.req_slots)) if self._graphs else None
         arrays, plan = self._decode_inputs(batch, rows)
         if self._graphs and rows:
             return self._graphs.replay(kind, rows, arrays)
@@ -199,16 +205,16 @@ class Runner:
 
     def _decode_inputs(self, batch: DecodeBatch, graph_rows: int | None) -> tuple[Arrays, Plan]:
         plan = self.decoder.attention.plan_decode(batch, graph_rows)
-        rows = graph_rows or len(batch.seats)
+        rows = graph_rows or len(batch.req_slots)
         arrays = {
-            "seats": pad(batch.seats, rows, self.sampler.spare_seat),
+            "req_slots": pad(batch.req_slots, rows, self.sampler.spare_req_slot),
             **self.decoder.token_inputs(batch, rows),
         }
         return {**arrays, **plan.arrays}, plan
 
     def _decode(self, plan: Plan, inputs: Inputs) -> None:
-        token_ids = self.sampler.state.last_tokens.index_select(0, inputs["seats"])
-        self._setup.ranks.broadcast(token_ids)
+        token_ids = self.sampler.state.last_tokens.index_select(0, inputs["req_slots"])
+        self._resolved.ranks.broadcast(token_ids)
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
         self.decoder.logits(hidden, out=self._logits[: len(hidden)])
 
@@ -217,10 +223,10 @@ class Runner:
         self._hidden[: len(hidden)] = hidden
 
     def _padding_step(self, kind: str, size: int) -> tuple[Arrays, Callable[[Inputs], None]]:
-        """A step that touches only the scratch page and the spare seat."""
-        one, seats = np.ones(1, np.int64), np.array([self.sampler.spare_seat])
+        """A step that touches only the scratch page and the spare request slot."""
+        one, req_slots = np.ones(1, np.int64), np.array([self.sampler.spare_req_slot])
         table = np.array([[SCRATCH_PAGE]])
-        row: tuple[Any, Any, Any, Any, Any, Any] = (one, one, table, [], seats, [])
+        row: tuple[Any, Any, Any, Any, Any, Any] = (one, one, table, [], req_slots, [])
         if kind != PREFILL:
             ancestry = describe_ancestry(0 * one, [1]) if kind == TREES else None
             arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one, ancestry), size)

@@ -12,23 +12,25 @@ from sidecar.runner.transfer import to_device
 from sidecar.scheduler.request import Request
 
 
-def state_bytes_per_seat(vocab_size: int) -> int:
+def state_bytes_per_req_slot(vocab_size: int) -> int:
     return 5 * vocab_size + 4 * words_for(vocab_size)
 
 
 class Sampler:
     def __init__(
-        self, num_seats: int, num_draft_seats: int, vocab_size: int, region: Region
+        self, num_req_slots: int, num_draft_req_slots: int, vocab_size: int, region: Region
     ) -> None:
-        self.spare_seat = num_seats  # for padding rows
-        self.first_draft_seat = num_seats + 1  # these hold a drafted token, and nothing else
+        self.spare_req_slot = num_req_slots  # for padding rows
+        self.first_draft_req_slot = (
+            num_req_slots + 1
+        )  # these hold a drafted token, and nothing else
         self._device = region.device
         self._vocab_size = vocab_size
-        rows = num_seats + 1
+        rows = num_req_slots + 1
         self.state = SamplingState(
             settings=region.empty(rows, len(Settings._fields), dtype=torch.float32),
             keys=region.empty(rows, dtype=torch.int64),
-            last_tokens=region.empty(rows + num_draft_seats, dtype=torch.int32),
+            last_tokens=region.empty(rows + num_draft_req_slots, dtype=torch.int32),
             offsets=region.empty(rows, vocab_size, dtype=torch.float32),
             marks=region.empty(rows, vocab_size, dtype=torch.uint8),
             allowed=region.empty(rows, words_for(vocab_size), dtype=torch.int32),
@@ -36,28 +38,30 @@ class Sampler:
         self.reset()
 
     def reset(self) -> None:
-        """Fresh memory holds garbage. Only the spare seat is read before `seat` has filled it."""
+        """Fresh memory holds garbage. Only the spare request slot is read before it is filled."""
         self.state.last_tokens.zero_()
         self.state.settings.zero_()
 
-    def seat_drafts(self, tokens: Iterable[int]) -> None:
+    def req_slot_drafts(self, tokens: Iterable[int]) -> None:
         """One for each row of a step."""
         ids = torch.from_numpy(np.fromiter(tokens, np.int32))
         ids = ids.pin_memory() if self._device.type == "cuda" else ids
-        self.state.last_tokens[self.first_draft_seat :][: len(ids)].copy_(ids, non_blocking=True)
+        self.state.last_tokens[self.first_draft_req_slot :][: len(ids)].copy_(
+            ids, non_blocking=True
+        )
 
     @torch.inference_mode()
     def restore_last_tokens(self, requests: Collection[Request]) -> None:
         """No step may be in flight."""
         tokens = self._ints(request.tokens[-1] for request in requests).int()
-        self.state.last_tokens[self._ints(request.seat for request in requests)] = tokens
+        self.state.last_tokens[self._ints(request.req_slot for request in requests)] = tokens
 
-    def seat(self, requests: list[Request]) -> None:
+    def req_slot(self, requests: list[Request]) -> None:
         """Start from each request's tokens so far, which after a preemption include its output."""
         settings = [_settings(request) for request in requests]
-        seats = self._ints([request.seat for request in requests])
-        self.state.settings[seats] = to_device(np.array(settings, np.float32), self._device)
-        self.state.keys[seats] = self._ints([request.noise_key for request in requests])
+        req_slots = self._ints([request.req_slot for request in requests])
+        self.state.settings[req_slots] = to_device(np.array(settings, np.float32), self._device)
+        self.state.keys[req_slots] = self._ints([request.noise_key for request in requests])
         adjusted = [each for each, row in zip(requests, settings, strict=True) if row.is_adjusted]
         if adjusted:
             self._fill_tables(adjusted)
@@ -66,7 +70,7 @@ class Sampler:
         cells: dict[int, list[int]] = {SEEN: [], GENERATED: [], STOP: []}
         offsets: dict[int, float] = {}
         for request in requests:
-            params, row = request.params, request.seat * self._vocab_size
+            params, row = request.params, request.req_slot * self._vocab_size
             counts = Counter(request.tokens[request.prompt_len :])
             cells[GENERATED] += [row + token for token in counts]
             if params.repetition_penalty != 1:
@@ -80,13 +84,13 @@ class Sampler:
                 terms = [offsets.get(row + token, 0.0), first, *[later] * (count - 1)]
                 offsets[row + token] = np.subtract.reduce(np.array(terms, np.float32))
 
-        seats = self._ints([request.seat for request in requests])
-        self.state.allowed.index_fill_(0, seats, -1)
-        marks = self.state.marks.index_fill_(0, seats, 0).view(-1)
+        req_slots = self._ints([request.req_slot for request in requests])
+        self.state.allowed.index_fill_(0, req_slots, -1)
+        marks = self.state.marks.index_fill_(0, req_slots, 0).view(-1)
         for bit, marked in cells.items():
             marks[self._ints(marked)] |= bit
         values = to_device(np.fromiter(offsets.values(), np.float32), self._device)
-        self.state.offsets.index_fill_(0, seats, 0).view(-1)[self._ints(offsets)] = values
+        self.state.offsets.index_fill_(0, req_slots, 0).view(-1)[self._ints(offsets)] = values
 
     def _ints(self, values: Iterable[int]) -> torch.Tensor:
         return to_device(np.fromiter(values, np.int64), self._device)

@@ -7,7 +7,7 @@ from sidecar.errors import ConfigError
 from sidecar.models.eagle import EagleSpec, eagle_spec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.family import Spec
-from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.checkpoint.reader import Checkpoint
 
 _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000
 
@@ -22,7 +22,7 @@ class Speculation(NamedTuple):
     branches: int = 1
 
 
-def settle_speculation(config: EngineConfig, spec: Spec, backend: str) -> Speculation | None:
+def resolve_speculation(config: EngineConfig, spec: Spec, backend: str) -> Speculation | None:
     if not config.speculative_algorithm:
         return None
     if isinstance(spec, EncoderSpec) or spec.task.kind != "generate":

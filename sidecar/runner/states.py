@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.region import Region
 from sidecar.scheduler.batch import Batch, PrefillBatch
-from sidecar.scheduler.pages import pages_for
 
 
 class States:

@@ -49,7 +49,7 @@ def find_top_p_sets(
     ops: Ops,
     samplers: list[Request],
     logits: torch.Tensor,
-    seats: torch.Tensor,
+    req_slots: torch.Tensor,
     positions: torch.Tensor,
     state: SamplingState,
 ) -> TopPSets | None:
@@ -58,8 +58,8 @@ def find_top_p_sets(
         return None
     if len(rows) < len(samplers):
         picked = to_device(np.array(rows), logits.device)
-        logits, seats, positions = logits[picked], seats[picked], positions[picked]
-    found = ops.nucleus(logits, seats[: len(rows)], positions[: len(rows)], state)
+        logits, req_slots, positions = logits[picked], req_slots[picked], positions[picked]
+    found = ops.nucleus(logits, req_slots[: len(rows)], positions[: len(rows)], state)
     return TopPSets(rows, *map(to_host, found))
 
 

@@ -25,7 +25,7 @@ class Batch:
     kv_lens: np.ndarray
     page_table: np.ndarray  # [row, page]; entries past a row's length mean nothing
     samplers: list[Request]  # each gets one token from this step
-    seats: np.ndarray  # the samplers'
+    req_slots: np.ndarray  # the samplers'
     owners: list[Request]  # whose tokens each row has
     # What the forward pass needs to know of the owners, whom other ranks never see.
     facts: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
@@ -53,7 +53,7 @@ class PrefillBatch(Batch):
 
 @dataclass(slots=True)
 class DecodeBatch(Batch):
-    """A row for each sampler and each drafted token. Its input is its seat's last token, which is
+    """A row for each sampler and each drafted token. Its input is its slot's last token, which is
     on the device.
     """
 

@@ -54,21 +54,22 @@ class Draft(NamedTuple):
         return nodes[1:]
 
 
-def with_drafts(batch: DecodeBatch, drafts: Sequence[Draft], first_seat: int) -> DecodeBatch:
+def with_drafts(batch: DecodeBatch, drafts: Sequence[Draft], first_req_slot: int) -> DecodeBatch:
     """`batch`, whose pages have room, with each draft's nodes in rows after their root.
 
-    A row's input is its seat's last token, so the rows get the seats from `first_seat` on.
+    A row's input is its request slot's last token, so rows get the slots from `first_req_slot` on.
     """
     sizes = np.array([1 + len(each.tokens) for each in drafts])
     roots = np.arange(len(sizes)).repeat(sizes)
     nodes = np.arange(len(roots)) - (sizes.cumsum() - sizes)[roots]
-    seats, ancestry = first_seat + np.arange(len(roots)), None
+    req_slots, ancestry = first_req_slot + np.arange(len(roots)), None
     if any(each.has_branches for each in drafts):
         lineages = [bits for each in drafts for bits in each.lineages()]
         ancestry = describe_ancestry(batch.kv_lens[roots] - 1, lineages)
     return DecodeBatch(
         np.ones_like(roots), batch.kv_lens[roots] + nodes, batch.page_table[roots], batch.samplers,
-        seats, [batch.samplers[root] for root in roots.tolist()], *_groups(batch, sizes), ancestry,
+        req_slots, [batch.samplers[root] for root in roots.tolist()], *_groups(batch, sizes),
+        ancestry,
     )  # fmt: skip
 
 

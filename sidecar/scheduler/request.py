@@ -8,39 +8,39 @@ import msgspec
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.messages import (
+from sidecar.protocol.generate import (
     Alternatives,
     DraftCounts,
+    EngineOutput,
+    EngineRequest,
     FinishReason,
     LogprobOptions,
-    Progress,
     Sink,
-    Submission,
 )
 
-NO_SEAT = NO_SLOT = -1
+NO_REQ_SLOT = NO_SLOT = -1
 
 
 class Request:
     def __init__(
         self,
-        submission: Submission,
+        engine_request: EngineRequest,
         sink: Sink,
         find_stop_string: Callable[[int], str | None] | None = None,
         matcher: Any = None,
         processor: Callable[..., Any] | None = None,
     ) -> None:
-        self.rid = submission.rid
-        self.parent_rids = submission.parent_rids
-        self.segments = submission.segments
-        self.embeds = submission.embeds
-        self.adapter, self.adapter_slot = submission.adapter, NO_SLOT
-        self.pictures = submission.pictures
-        self.routes_start = submission.routes_start
-        self.params = submission.params
-        self.noise_key = submission.noise_key
-        self.logprob_options = submission.logprobs or LogprobOptions()
-        self.stream = submission.stream
+        self.rid = engine_request.rid
+        self.parent_rids = engine_request.parent_rids
+        self.segments = engine_request.segments
+        self.embeds = engine_request.embeds
+        self.adapter, self.adapter_slot = engine_request.adapter, NO_SLOT
+        self.images = engine_request.images
+        self.routes_start = engine_request.routes_start
+        self.params = engine_request.params
+        self.noise_key = engine_request.noise_key
+        self.logprob_options = engine_request.logprobs or LogprobOptions()
+        self.stream = engine_request.stream
         self.sink = sink
         self._find_stop_string = find_stop_string
         self.matcher = matcher  # where the output stands in its grammar
@@ -48,7 +48,7 @@ class Request:
         self.is_guided = matcher is not None or processor is not None
         self.returns_top_p_sets = self.params.returns_top_p_sets
 
-        self.tokens = submission.prompt[:]  # the prompt, and then the output
+        self.tokens = engine_request.prompt[:]  # the prompt, and then the output
         self.prompt_len = len(self.tokens)
         self.logprobs: list[float] = []
         self.alternatives: list[Alternatives] = []
@@ -67,16 +67,16 @@ class Request:
         self.has_started = False
 
         # Set by the scheduler while the request runs.
-        self.seat = NO_SEAT
+        self.req_slot = NO_REQ_SLOT
         self.max_len = 0  # of prompt and output together
         self.num_published = 0  # leading pages that are in the radix tree
         self.is_cacheable = True
 
         # What decides a page's KV beside its tokens. The tree hands it down to later pages.
         self.salts: dict[int, tuple[Hashable, ...]] = {0: (self.adapter,)} if self.adapter else {}
-        for first, picture in self.pictures.placed if self.pictures else ():
+        for first, image in self.images.placed if self.images else ():
             page = first // PAGE_SIZE
-            self.salts[page] = (*self.salts.get(page, ()), (first, picture.digest))
+            self.salts[page] = (*self.salts.get(page, ()), (first, image.digest))
 
     def page_key(self, index: int) -> Hashable:
         tokens = self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
@@ -138,7 +138,7 @@ class Request:
         top_p_sets, self.top_p_sets = self.top_p_sets[: self.num_generated - start], []
         has_routes = self.finish_reason and self.routes_start is not None
         self.sink(
-            Progress(
+            EngineOutput(
                 rid=self.rid,
                 tokens=self.tokens[self.prompt_len + start :].tolist(),
                 logprobs=self.logprobs[start:],

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.messages import FinishReason
+from sidecar.kv_cache.page_pool import PagePool, pages_for
+from sidecar.protocol.generate import FinishReason
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch, PromptSpan
 from sidecar.scheduler.groups import find_groups
-from sidecar.scheduler.pages import PagePool, pages_for
-from sidecar.scheduler.request import NO_SEAT, Request
+from sidecar.scheduler.request import NO_REQ_SLOT, Request
 from sidecar.scheduler.waiting import WaitingQueue
 
 _LOOKAHEAD_PAGES = 2  # admission leaves each request this much room to grow, so it doesn't thrash
@@ -25,7 +25,7 @@ OnLeave = Callable[[Request, np.ndarray], None]  # a request is about to give up
 @dataclass(frozen=True)
 class Limits:
     num_pages: int
-    num_seats: int
+    num_req_slots: int
     context_length: int
     chunk_tokens: int
     shares_prefixes: bool
@@ -44,16 +44,16 @@ class Scheduler:
         self.limits, self._on_leave = limits, on_leave
         self.pool = PagePool(limits.num_pages)
         self.waiting = WaitingQueue(forms_groups=limits.shares_prefixes)
-        self.running: dict[int, Request] = {}  # by seat, oldest first
+        self.running: dict[int, Request] = {}  # by request slot, oldest first
         self._prefilling: list[Request] = []  # the group whose prompt is partly computed
 
-        self._free_seats = list(range(limits.num_seats))[::-1]
-        self._table = np.zeros((limits.num_seats, pages_for(limits.context_length)), np.int32)
-        self._num_pages = np.zeros(limits.num_seats, np.int64)
-        self._num_computed = np.zeros(limits.num_seats, np.int64)
-        self._max_computed = np.zeros(limits.num_seats, np.int64)  # the last token needs no KV
+        self._free_req_slots = list(range(limits.num_req_slots))[::-1]
+        self._table = np.zeros((limits.num_req_slots, pages_for(limits.context_length)), np.int32)
+        self._num_pages = np.zeros(limits.num_req_slots, np.int64)
+        self._num_computed = np.zeros(limits.num_req_slots, np.int64)
+        self._max_computed = np.zeros(limits.num_req_slots, np.int64)  # the last token needs no KV
 
-        self._decoding = np.zeros(0, np.int64)  # seats, in the order of the radix tree
+        self._decoding = np.zeros(0, np.int64)  # request slots, in the order of the radix tree
         self._decode_groups: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
@@ -84,27 +84,27 @@ class Scheduler:
 
     def reserve(self, request: Request, count: int) -> int:
         """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
-        seat = request.seat
-        computed, had = int(self._num_computed[seat]), int(self._num_pages[seat])
+        req_slot = request.req_slot
+        computed, had = int(self._num_computed[req_slot]), int(self._num_pages[req_slot])
         most = min(self.limits.context_length, (had + self.pool.num_available) * PAGE_SIZE)
         count = min(count, most - computed)
         if (wanted := pages_for(computed + count)) > had:
-            self._table[seat, had:wanted] = self.pool.allocate(wanted - had)
-            self._num_pages[seat] = wanted
+            self._table[req_slot, had:wanted] = self.pool.allocate(wanted - had)
+            self._num_pages[req_slot] = wanted
         return count
 
     def advance(self, request: Request, num_accepted: int) -> None:
         """Only accepted drafts count as computed, so no other is ever cached."""
-        self._num_computed[request.seat] += num_accepted
+        self._num_computed[request.req_slot] += num_accepted
 
     def pages_of(self, requests: Iterable[Request]) -> np.ndarray:
-        seats = [request.seat for request in requests]
-        return self._table[seats, : self._num_pages[seats].max()]
+        req_slots = [request.req_slot for request in requests]
+        return self._table[req_slots, : self._num_pages[req_slots].max()]
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         """End a running request, and cache what it computed."""
         request.finish_reason = reason
-        self._unseat(request)
+        self._free_req_slot(request)
 
     def abort(self, reasons: Mapping[Request, FinishReason]) -> None:
         """End requests wherever they are. No step may be in flight."""
@@ -113,8 +113,8 @@ class Scheduler:
         for request, reason in reasons.items():
             request.finish_reason = reason
             self.waiting.discard(request)
-            if request.seat != NO_SEAT:
-                self._unseat(request)
+            if request.req_slot != NO_REQ_SLOT:
+                self._free_req_slot(request)
 
     def retract(self) -> None:
         """Send every running request back to wait, in order. No step may be in flight."""
@@ -139,14 +139,14 @@ class Scheduler:
         budget = self.limits.chunk_tokens
         while budget > 0 and (group := self._prefilling or self._admit()):
             leader = group[0]
-            start = int(self._num_computed[leader.seat])
+            start = int(self._num_computed[leader.req_slot])
             end = len(leader.tokens)
             end = min(end, start + budget) if self.limits.splits_prompts else end
             budget -= end - start
             chunks.append(_Chunk(group, start, end))
-            self._num_computed[leader.seat] = end
+            self._num_computed[leader.req_slot] = end
             if leader.is_cacheable:
-                full_pages = self._table[leader.seat, : end // PAGE_SIZE].tolist()
+                full_pages = self._table[leader.req_slot, : end // PAGE_SIZE].tolist()
                 published = self.pool.publish(leader.page_key, full_pages, leader.num_published)
                 for member in group:
                     member.num_published = published
@@ -154,14 +154,14 @@ class Scheduler:
         return self._prefill_batch(chunks) if chunks else None
 
     def _admit(self) -> list[Request]:
-        """Seat the first waiting group, or as much of it as will ever fit, and give it pages."""
-        if not self.waiting or not self._free_seats:
+        """Admit the first waiting group, or as much of it as will ever fit, and give it pages."""
+        if not self.waiting or not self._free_req_slots:
             return []
-        least_seats = self.limits.num_seats // 8
-        candidates = self.waiting.head(max(len(self._free_seats), least_seats))
+        least_req_slots = self.limits.num_req_slots // 8
+        candidates = self.waiting.head(max(len(self._free_req_slots), least_req_slots))
         leader = candidates[0]
-        if len(self._free_seats) < min(len(candidates), least_seats):
-            return []  # seats free up soon, and a whole group costs one prefill
+        if len(self._free_req_slots) < min(len(candidates), least_req_slots):
+            return []  # request slots free up soon, and a whole group costs one prefill
 
         num_tokens = len(leader.tokens)
         num_full, has_tail = num_tokens // PAGE_SIZE, int(num_tokens % PAGE_SIZE > 0)
@@ -169,7 +169,7 @@ class Scheduler:
         room = self.pool.num_available - int((self.pool.holders[cached] == 0).sum())
         room -= num_full - len(cached) + self._pages_to_grow()
         count = 0
-        for request in candidates[: len(self._free_seats)]:
+        for request in candidates[: len(self._free_req_slots)]:
             request.max_len = self._max_len(request)
             growth = max(pages_for(request.max_len - 1) - num_full - has_tail, 0)
             room -= has_tail + min(growth, _LOOKAHEAD_PAGES)
@@ -185,7 +185,7 @@ class Scheduler:
         for request in group:
             if request is not leader:
                 self.pool.hold(shared)
-            self._seat(request, shared + self.pool.allocate(has_tail), len(cached))
+            self._assign_req_slot(request, shared + self.pool.allocate(has_tail), len(cached))
             if not request.has_started:
                 request.has_started = True
                 request.cached_tokens = len(cached) * PAGE_SIZE if request is leader else num_tokens
@@ -205,34 +205,34 @@ class Scheduler:
         return room if wanted is None else min(room, request.prompt_len + wanted)
 
     def _pages_to_grow(self) -> int:
-        """What admission leaves for the running requests. An empty seat counts 0."""
+        """What admission leaves for the running requests. An empty request slot counts 0."""
         remaining = -(-self._max_computed // PAGE_SIZE) - self._num_pages
         return int(remaining.clip(0, _LOOKAHEAD_PAGES).sum())
 
-    def _seat(self, request: Request, pages: list[int], num_cached_pages: int) -> None:
-        request.seat = seat = self._free_seats.pop()
+    def _assign_req_slot(self, request: Request, pages: list[int], num_cached_pages: int) -> None:
+        request.req_slot = req_slot = self._free_req_slots.pop()
         request.num_published = num_cached_pages
         request.is_cacheable = self.limits.shares_prefixes and request.embeds is None
-        self.running[seat] = request
-        self._table[seat, : len(pages)] = pages
-        self._num_pages[seat] = len(pages)
-        self._num_computed[seat] = num_cached_pages * PAGE_SIZE
-        self._max_computed[seat] = request.max_len - 1
+        self.running[req_slot] = request
+        self._table[req_slot, : len(pages)] = pages
+        self._num_pages[req_slot] = len(pages)
+        self._num_computed[req_slot] = num_cached_pages * PAGE_SIZE
+        self._max_computed[req_slot] = request.max_len - 1
 
-    def _unseat(self, request: Request) -> None:
-        seat, request.seat = request.seat, NO_SEAT
-        pages = self._table[seat, : self._num_pages[seat]]
+    def _free_req_slot(self, request: Request) -> None:
+        req_slot, request.req_slot = request.req_slot, NO_REQ_SLOT
+        pages = self._table[req_slot, : self._num_pages[req_slot]]
         if self._on_leave:
             self._on_leave(request, pages)
         if request.is_cacheable:
-            num_full = min(int(self._num_computed[seat]), len(request.tokens)) // PAGE_SIZE
+            num_full = min(int(self._num_computed[req_slot]), len(request.tokens)) // PAGE_SIZE
             self.pool.retire(request.page_key, pages.tolist(), request.num_published, num_full)
         else:
             self.pool.drop(pages)
-        del self.running[seat]
-        self._free_seats.append(seat)
-        self._num_pages[seat] = self._max_computed[seat] = 0
-        self._keep_decoding(self._decoding != seat)
+        del self.running[req_slot]
+        self._free_req_slots.append(req_slot)
+        self._num_pages[req_slot] = self._max_computed[req_slot] = 0
+        self._keep_decoding(self._decoding != req_slot)
 
     def _preempt_youngest(self) -> None:
         youngest = next(reversed(self.running.values()))
@@ -245,7 +245,7 @@ class Scheduler:
 
     def _requeue(self, group: list[Request]) -> None:
         for request in group:
-            self._unseat(request)
+            self._free_req_slot(request)
         self.waiting.push_front(group)
         self._prefilling = []
 
@@ -266,21 +266,23 @@ class Scheduler:
             if chunk.end == len(leader.tokens):
                 samplers += chunk.group
                 sampler_rows += [row] * len(chunk.group)
-                self._num_computed[[member.seat for member in followers]] = chunk.end
+                self._num_computed[[member.req_slot for member in followers]] = chunk.end
                 if chunk.end % PAGE_SIZE:
                     tails = self._table[:, chunk.end // PAGE_SIZE]
-                    page_copies += [(tails[leader.seat], tails[each.seat]) for each in followers]
+                    page_copies += [
+                        (tails[leader.req_slot], tails[each.req_slot]) for each in followers
+                    ]
 
-        seats = np.array([request.seat for request in samplers], np.int64)
-        self._start_decoding(seats)
+        req_slots = np.array([request.req_slot for request in samplers], np.int64)
+        self._start_decoding(req_slots)
         kv_lens = np.array([chunk.end for chunk in chunks])
-        leader_seats = [chunk.group[0].seat for chunk in chunks]
+        leader_req_slots = [chunk.group[0].req_slot for chunk in chunks]
         return PrefillBatch(
             query_lens=kv_lens - [chunk.start for chunk in chunks],
             kv_lens=kv_lens,
-            page_table=self._table[leader_seats, : pages_for(kv_lens.max())],
+            page_table=self._table[leader_req_slots, : pages_for(kv_lens.max())],
             samplers=samplers,
-            seats=seats,
+            req_slots=req_slots,
             owners=[chunk.group[0] for chunk in chunks],
             token_ids=np.concatenate(token_ids),
             sampler_rows=np.array(sampler_rows, np.int64),
@@ -289,11 +291,11 @@ class Scheduler:
             embedded_spans=embedded,
         )
 
-    def _start_decoding(self, seats: np.ndarray) -> None:
+    def _start_decoding(self, req_slots: np.ndarray) -> None:
         """Sorting by pages is a walk of the radix tree, which puts relatives side by side."""
         order = sorted(
-            [*self._decoding.tolist(), *seats.tolist()],
-            key=lambda seat: self._table[seat, : self._num_pages[seat]].tobytes(),
+            [*self._decoding.tolist(), *req_slots.tolist()],
+            key=lambda req_slot: self._table[req_slot, : self._num_pages[req_slot]].tobytes(),
         )
         self._decoding, self._decode_groups = np.array(order, np.int64), None
 
@@ -304,31 +306,33 @@ class Scheduler:
     def _schedule_decode(self, is_settled: bool) -> DecodeBatch | None:
         self._keep_decoding((self._num_computed < self._max_computed)[self._decoding])
         while True:
-            seats = self._decoding
-            growing = seats[self._num_computed[seats] == self._num_pages[seats] * PAGE_SIZE]
+            req_slots = self._decoding
+            growing = req_slots[
+                self._num_computed[req_slots] == self._num_pages[req_slots] * PAGE_SIZE
+            ]
             if len(growing) <= self.pool.num_available:
                 break
             if not is_settled:
                 return None
             self._preempt_youngest()
-        if not len(seats):
+        if not len(req_slots):
             return None
 
         if len(growing):
             self._table[growing, self._num_pages[growing]] = self.pool.allocate(len(growing))
             self._num_pages[growing] += 1
-        self._num_computed[seats] += 1
-        kv_lens = self._num_computed[seats]
-        page_table = self._table[seats, : pages_for(kv_lens.max())]
+        self._num_computed[req_slots] += 1
+        kv_lens = self._num_computed[req_slots]
+        page_table = self._table[req_slots, : pages_for(kv_lens.max())]
         if self._decode_groups is None:
             self._decode_groups = find_groups(page_table, kv_lens)
-        samplers = [self.running[seat] for seat in seats.tolist()]
+        samplers = [self.running[req_slot] for req_slot in req_slots.tolist()]
         return DecodeBatch(
-            np.ones_like(seats),
+            np.ones_like(req_slots),
             kv_lens,
             page_table,
             samplers,
-            seats,
+            req_slots,
             samplers,
             *self._decode_groups,
         )

@@ -15,7 +15,7 @@ class _Group:
 
 
 class WaitingQueue:
-    """A request that arrives while its twin waits joins that group, and is prefilled with it."""
+    """A request that arrives while its copy waits joins that group, and is prefilled with it."""
 
     def __init__(self, forms_groups: bool) -> None:
         self._forms_groups = forms_groups
@@ -49,7 +49,7 @@ class WaitingQueue:
         self._groups.move_to_end(key, last=False)
 
     def pop(self, count: int) -> list[Request]:
-        """Take the head. Nothing can join the rest, so a stream of twins cannot hold the head."""
+        """Take the head. Nothing can join the rest, so a stream of copies cannot hold the head."""
         taken = self.head(count)
         _, group = self._groups.popitem(last=False)
         group.key = object()

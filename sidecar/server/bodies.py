@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.options import parse_options
+from sidecar.protocol.parsing import parse_options
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 2**21

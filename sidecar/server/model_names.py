@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from sidecar.adapter_loader import is_adapter_name
 from sidecar.config import EngineConfig
+from sidecar.core.adapter_loader import is_adapter_name
 from sidecar.errors import RequestError, name_some
 from sidecar.server.openai.refusals import refusal
-from sidecar.workers.link import WorkerLink
+from sidecar.server.worker.link import WorkerLink
 
 
 class _NoSuchModel(HTTPException):

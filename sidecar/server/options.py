@@ -7,7 +7,7 @@ import msgspec
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra, suggest
-from sidecar.options import parse_engine_config, parse_options
+from sidecar.protocol.parsing import parse_engine_config, parse_options
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 

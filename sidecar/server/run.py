@@ -14,13 +14,13 @@ from pathlib import Path
 
 import msgspec
 
-from sidecar.children import exit_with
 from sidecar.config import EngineConfig
+from sidecar.distributed.children import exit_with
 from sidecar.errors import ConfigError
 from sidecar.server.draining import DrainingServer
 from sidecar.server.options import ServerOptions
 from sidecar.server.service import Service
-from sidecar.workers.link import WorkerLink
+from sidecar.server.worker.link import WorkerLink
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # or collections take much of the time of a burst
 _BACKLOG = 8192

@@ -6,18 +6,18 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import Any
 
-from sidecar.call import Call
 from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, Unavailable
-from sidecar.front import Front
-from sidecar.intake import GenerateArguments
-from sidecar.model_files import ModelFiles
-from sidecar.prompts import is_nested
-from sidecar.replies import Reply
-from sidecar.scoring import Job, Scoring
+from sidecar.frontend.frontend import Frontend
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.pending_call import PendingCall
+from sidecar.frontend.prompts import is_nested
+from sidecar.frontend.replies import Reply
+from sidecar.frontend.scoring import Job, Scoring
 from sidecar.server.model_names import ModelNames
 from sidecar.server.options import ServerOptions
-from sidecar.workers.link import WorkerLink
+from sidecar.server.worker.link import WorkerLink
+from sidecar.weights.checkpoint.model_files import ModelFiles
 
 
 class Service:
@@ -39,10 +39,10 @@ class Service:
         self.stamps: dict[str, int | None] = dict.fromkeys(["", *config.adapter_paths], 0)
         self.arriving_stamps: dict[str, int] = {}  # of the updates that are under way
         length = self.settled["context_length"]
-        self.front = Front(config, self.files, worker, length, options.max_batch_size)
+        self.frontend = Frontend(config, self.files, worker, length, options.max_batch_size)
 
     async def generate(self, given: GenerateArguments) -> Any:
-        call = await self._admit(lambda: self.front.generate(given), _is_light(given))
+        call = await self._admit(lambda: self.frontend.generate(given), _is_light(given))
         return await call.async_gather()
 
     async def stream(
@@ -50,15 +50,17 @@ class Service:
     ) -> AsyncGenerator[Reply, None]:
         """The core has taken the requests when this returns. Close the result."""
         call = await self._admit(
-            lambda: self.front.generate(given, is_incremental), _is_light(given)
+            lambda: self.frontend.generate(given, is_incremental), _is_light(given)
         )
         return await call.async_stream(lambda: self.has_stopped)
 
     async def score(self, plan: Callable[[Scoring], Job], verbatim: bool = False) -> Any:
-        call = await self._admit(lambda: self.front.score(plan(self.front.scoring), verbatim))
+        call = await self._admit(lambda: self.frontend.score(plan(self.frontend.scoring), verbatim))
         return await call.async_gather()
 
-    async def _admit(self, prepare: Callable[[], Call], is_light: bool = False) -> Call:
+    async def _admit(
+        self, prepare: Callable[[], PendingCall], is_light: bool = False
+    ) -> PendingCall:
         """Submit the result before awaiting anything, or the queue's limit could be passed."""
         call = prepare() if is_light else await asyncio.to_thread(prepare)
         if self.has_stopped:

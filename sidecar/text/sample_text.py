@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from sidecar.messages import FinishReason, Submission
+from sidecar.protocol.generate import EngineRequest, FinishReason
 from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer, PartialStop, first_new_stop
 from sidecar.text.tokenizer import Tokenizer
 
@@ -12,8 +12,8 @@ from sidecar.text.tokenizer import Tokenizer
 class SampleText:
     """Trimming a stop changes the text only, never the token ids."""
 
-    def __init__(self, submission: Submission, tokenizer: Tokenizer) -> None:
-        params = submission.params
+    def __init__(self, engine_request: EngineRequest, tokenizer: Tokenizer) -> None:
+        params = engine_request.params
         skips, spaces = params.skip_special_tokens, params.spaces_between_special_tokens
         self._trims = not params.no_stop_trim
         self._stops = params.stop if self._trims else ()
@@ -22,7 +22,7 @@ class SampleText:
         if self._stops and skips:
             decode = tokenizer.decoder_for_stops(self._stops, skips, spaces)
             is_hidden = tokenizer.spelled_by(self._stops)
-        self._start = partial(_Spelling, decode, submission.prompt_ids, is_hidden)
+        self._start = partial(_Spelling, decode, engine_request.prompt_ids, is_hidden)
         self._stream: tuple[_Spelling, PartialStop] | None = None
 
     def grow(self, new_tokens: list[int]) -> str:

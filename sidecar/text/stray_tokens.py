@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.messages import Submission
+from sidecar.protocol.generate import EngineRequest
 from sidecar.text.tokenizer import Tokenizer
 
 _REMEMBERED_PREFIXES = 2**17
@@ -18,7 +18,7 @@ _START_TOKENS = 8  # by which a sample with an odd start is known again
 
 
 class StrayTokens:
-    """Finds padding, a second BOS, and placeholders whose pictures were forgotten.
+    """Finds padding, a second BOS, and placeholders whose images were forgotten.
 
     A model may sample any of these. So it remembers where this engine did, and lets those pass.
     """
@@ -47,15 +47,15 @@ class StrayTokens:
         self._sampled: OrderedDict[tuple[int, int], None] = OrderedDict()  # by length and checksum
         self._lock = threading.Lock()
 
-    def check(self, submissions: Sequence[Submission], inherited: Mapping[str, int]) -> None:
+    def check(self, engine_requests: Sequence[EngineRequest], inherited: Mapping[str, int]) -> None:
         """`inherited` has, by rid, how many of a prompt's tokens come from its session."""
-        distinct = {(id(each.prompt), id(each.pictures)): each for each in submissions}
+        distinct = {(id(each.prompt), id(each.images)): each for each in engine_requests}
         for each in distinct.values():
             if each.embeds is None and (problem := self._problem(each, inherited.get(each.rid, 0))):
                 raise RequestError(f"{problem}. If these tokens are meant, pass verbatim=True")
 
-    def remember(self, submission: Submission, output: list[int]) -> None:
-        prompt = submission.prompt_ids
+    def remember(self, engine_request: EngineRequest, output: list[int]) -> None:
+        prompt = engine_request.prompt_ids
         if not prompt or (len(prompt) > 1 and self._watched.isdisjoint(output)):
             return
         row = prompt + array("i", output)
@@ -63,7 +63,7 @@ class StrayTokens:
             end
             for end, token in enumerate(output, len(prompt) + 1)
             if self._trailing_pad(row, end) is not None
-            or (token in self._placeholders and not submission.pictures)
+            or (token in self._placeholders and not engine_request.images)
         }
         if len(prompt) == 1 and self._bad_start(row):
             ends.add(min(len(row), _START_TOKENS))
@@ -75,8 +75,8 @@ class StrayTokens:
                 if len(self._sampled) > _REMEMBERED_PREFIXES:
                     self._sampled.popitem(last=False)
 
-    def _problem(self, submission: Submission, inherited: int) -> str | None:
-        row = submission.prompt
+    def _problem(self, engine_request: EngineRequest, inherited: int) -> str | None:
+        row = engine_request.prompt
         if 0 < inherited < len(row) and _is_run(
             row, inherited, self._shortest_runs.get(row[inherited])
         ):
@@ -86,14 +86,14 @@ class StrayTokens:
         ):
             return problem
         # What follows a token does not change its logprob.
-        is_harmless = submission.logprobs and submission.params.max_new_tokens == 0
+        is_harmless = engine_request.logprobs and engine_request.params.max_new_tokens == 0
         pad = None if is_harmless else self._trailing_pad(row, len(row))
         if pad is not None and not self._was_sampled(row):
             return f"a sequence is padded with {pad} at its end; take the padding off"
-        if self._placeholders and not submission.pictures:
+        if self._placeholders and not engine_request.images:
             places = np.flatnonzero(np.isin(row, [*self._placeholders]))
             if len(places) and not self._was_sampled(row[: places[-1] + 1]):
-                return "a prompt has placeholders for pictures, but no image_data or video_data"
+                return "a prompt has placeholders for images, but no image_data or video_data"
         return None
 
     def _bad_start(self, row: array) -> str | None:

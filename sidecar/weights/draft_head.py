@@ -8,7 +8,7 @@ from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.memory.region import Region
 from sidecar.models.eagle import FUSION_BIAS, EagleSpec
 from sidecar.weights.backup import HostBackup
-from sidecar.weights.checkpoint import Checkpoint
+from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
 from sidecar.weights.update import Update
 

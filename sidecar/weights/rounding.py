@@ -12,7 +12,7 @@ import zlib
 
 import torch
 
-from sidecar.kernels.twins import rounding as reference
+from sidecar.kernels.reference import rounding as reference
 from sidecar.models.layout import Layout
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
+from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.memory.region import Region
 from sidecar.models.sharding import INPUTS, Sharding
-from sidecar.ranks.group import Ranks
 from sidecar.weights.store import WeightStore
 
 

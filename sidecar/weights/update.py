@@ -17,10 +17,10 @@ from sidecar.weights.incoming import (
     pairs_of,
     require_data,
 )
-from sidecar.weights.lora import Pair
+from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.unmerged import is_factor, paired
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
-from sidecar.weights.unmerged import is_factor, paired
 
 
 class Ballot:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from sidecar.weights.lora import Pair
+from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.unmerged import is_factor, paired
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
-from sidecar.weights.unmerged import is_factor, paired
 
 
 def differing(

@@ -25,7 +25,7 @@ from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.routing import Factors, Mixture, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
-from sidecar.runner.attention.triton_backend import FixedAttention, TritonAttention
+from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from tests.kernels.matrices import SCHEMES
 
 CARDS = {
@@ -50,17 +50,17 @@ def matrix(dtype, scheme, *shape):
     return Matrix(torch.empty(values, dtype=scheme.storage), None, torch.empty(scales), scheme)
 
 
-def products(dtype, scheme, rows, is_fixed):
-    ops, x = triton_ops(is_fixed), torch.zeros(rows, WIDTH, dtype=dtype)
+def products(dtype, scheme, rows, batch_invariant):
+    ops, x = triton_ops(batch_invariant), torch.zeros(rows, WIDTH, dtype=dtype)
     ops.gate(x, matrix(dtype, scheme, 6144, WIDTH), "silu")
     ops.project(x, matrix(dtype, scheme, WIDTH, WIDTH)._replace(bias=x[0]))
 
 
-def experts(dtype, scheme, rows, is_fixed):
+def experts(dtype, scheme, rows, batch_invariant):
     x = torch.zeros(rows, WIDTH, dtype=dtype)
     matrices = (matrix(dtype, scheme, 8, outputs, WIDTH) for outputs in (2 * WIDTH, WIDTH))
     mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, 2, True, "gelu")
-    triton_ops(is_fixed).mix_experts(x, mixture, INTS, INTS.short())
+    triton_ops(batch_invariant).mix_experts(x, mixture, INTS, INTS.short())
 
 
 def adapters(dtype, rank, rows):
@@ -80,7 +80,7 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
         ancestry=np.zeros((1, 4), int) if kind == "tree" else None,
     )  # fmt: skip
     if kind == "fixed":
-        backend = FixedAttention(spec, dtype, q.device)
+        backend = BatchInvariantAttention(spec, dtype, q.device)
         plans = [backend.plan_decode(batch, None), backend.plan_prefill(batch, None)]
     else:
         backend = TritonAttention(spec, dtype, kv_dtype, q.device)

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from sidecar.kernels import attention, attention_plan
 from sidecar.kernels.cache import LayerCache
-from sidecar.kernels.twins import attention as twin
+from sidecar.kernels.reference import attention as reference
 from sidecar.scheduler.drafts import Draft, describe_ancestry
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -46,14 +46,16 @@ def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, dtype=
     return LayerCache(kv, **options), target.ints(table)
 
 
-def assert_equals_twin(target, out, q, cache, table, query_lens, kv_lens):
+def assert_equals_reference(target, out, q, cache, table, query_lens, kv_lens):
     if cache.format and target.dtype == torch.float32:  # its products are in fp16
         target = target._replace(dtype=torch.float16)
     cache, outs = cache if cache.format else cache._replace(kv=cache.kv.float()), []
     for row, queries in enumerate(q.float().split(query_lens.tolist())):
         lens = torch.tensor(kv_lens[row : row + 1], device=q.device)
-        gather = twin.locate_keys(cache.kv, table[row : row + 1], lens, len(queries), cache.window)
-        outs.append(twin.attend(queries, cache, gather))
+        gather = reference.locate_keys(
+            cache.kv, table[row : row + 1], lens, len(queries), cache.window
+        )
+        outs.append(reference.attend(queries, cache, gather))
     target.assert_close(out, torch.cat(outs))
 
 
@@ -70,7 +72,7 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     out = attention.prefill_attention(
         q, kv, table, target.ints(positions), target.ints(items), tiling
     )
-    assert_equals_twin(target, out, q, kv, table, query_lens, kv_lens)
+    assert_equals_reference(target, out, q, kv, table, query_lens, kv_lens)
 
 
 def test_the_tiles_of_a_card_with_little_shared_memory(target):
@@ -81,7 +83,7 @@ def test_the_tiles_of_a_card_with_little_shared_memory(target):
     tiling = attention_plan.decode_tiling(2, 256, 4, 4, 1, 2, 2).within(64, 256, 4)
     plan = attention_plan.plan_decode(kv_lens, sizes, shared, table.shape[1], tiling, 2)
     out = attention.decode_attention(q, kv, table, *map(target.ints, (kv_lens - 1, *plan)), tiling)
-    assert_equals_twin(target, out, q, kv, table, np.ones(2, int), kv_lens)
+    assert_equals_reference(target, out, q, kv, table, np.ones(2, int), kv_lens)
 
 
 @SHAPES
@@ -100,7 +102,7 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
         q, kv, table, target.ints(kv_lens - 1), target.ints(items), target.ints(part_starts),
         tiling,
     )  # fmt: skip
-    assert_equals_twin(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
+    assert_equals_reference(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
     assert not out[14:].any()
 
 
@@ -122,7 +124,7 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
         )
 
     out = decode(shared, tiling_for(4))
-    assert_equals_twin(target, out, q, kv, table, np.ones(6, int), kv_lens)
+    assert_equals_reference(target, out, q, kv, table, np.ones(6, int), kv_lens)
     assert torch.equal(out, decode(0 * shared, tiling_for(1)))
     # Row 3 amid a chunk, whose later tokens make its last block longer.
     kv.kv[:, int(table[3, 12]), :, 8:] = kv.kv[:, int(table[3, 0]), :, 8:]
@@ -144,12 +146,12 @@ def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkey
     assert waits
 
 
-def test_twin_equals_the_float64_formula():
+def test_reference_equals_the_float64_formula():
     torch.manual_seed(0)
     kv, q = torch.randn(2, 3, 2, 16, 8), torch.randn(5, 4, 8)
     table = torch.tensor([[2, 0]])
-    out = twin.attend(
-        q, LayerCache(kv), twin.locate_keys(kv, table, torch.tensor([20]), 5, window=7)
+    out = reference.attend(
+        q, LayerCache(kv), reference.locate_keys(kv, table, torch.tensor([20]), 5, window=7)
     )
     keys, values = kv[:, table[0]].double().transpose(1, 2).flatten(2, 3)
     for token, position in enumerate(range(15, 20)):

@@ -6,7 +6,7 @@ pytest.importorskip("triton")
 from sidecar.kernels import activation, linear, norm, rope
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import Matrix, dequantize
-from sidecar.kernels.twins import layers as twins
+from sidecar.kernels.reference import layers as reference
 from tests.kernels.matrices import SCHEMES, on_grid, quantized, relative_error
 
 
@@ -24,13 +24,13 @@ def test_add_rms_norm(target, width, parts, is_gemma):
     more = (1.0, target.randn(width)) if is_gemma else ()
     x, weight = in_parts(target, parts, 5, width), target.randn(width)
     residual = target.randn(5, width).float()
-    twin_residual = residual.clone()
+    reference_residual = residual.clone()
     target.assert_close(
         norm.add_rms_norm(x, residual, weight, 1e-5, *more),
-        twins.add_rms_norm(x, twin_residual, weight, 1e-5, *more),
+        reference.add_rms_norm(x, reference_residual, weight, 1e-5, *more),
     )
     torch.testing.assert_close(
-        residual, twin_residual, atol=1e-6 * (parts > 1) * (1 + 9 * is_gemma), rtol=0
+        residual, reference_residual, atol=1e-6 * (parts > 1) * (1 + 9 * is_gemma), rtol=0
     )
 
 
@@ -77,7 +77,7 @@ def test_all_fixed_tilings_give_the_same_bits(monkeypatch, dtype, activation):
     matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
     for tiling in linear.FIXED_GATED_TILINGS if activation else linear.FIXED_TILINGS:
         monkeypatch.setattr(linear, "fixed_tiling", lambda *_, tiling=tiling: tiling)
-        outs.append(linear.gate(x, matrix, activation, is_fixed=True))
+        outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
     exact = x.double() @ matrix.values.double().T + matrix.bias
     if activation:
         exact = torch.nn.functional.gelu(exact[:, :600], approximate="tanh") * exact[:, 600:]
@@ -100,7 +100,7 @@ def test_quantized_products(target, scheme, rows, inputs, outputs):
     gates, ups = exact.chunk(2, dim=1)
     for actual, expected in [
         (linear.project(x, matrix).sum(0), exact),
-        (twins.project(x, matrix)[0], exact),
+        (reference.project(x, matrix)[0], exact),
         (linear.gate(x, matrix, "gelu"), torch.nn.functional.gelu(gates, approximate="tanh") * ups),
     ]:
         assert relative_error(actual, expected) < (1e-5 if target.device == "cpu" else 6e-3)
@@ -117,7 +117,7 @@ def test_a_token_that_is_nan_stays_so_when_it_is_quantized(target, scheme):
 @pytest.mark.parametrize(("width", "parts", "kind"), [(40, 1, "silu"), (1536, 2, "gelu")])
 def test_activate(target, width, parts, kind):
     arguments = (3 * in_parts(target, parts, 3, 2 * width), kind, target.dtype)
-    target.assert_close(activation.activate(*arguments), twins.activate(*arguments))
+    target.assert_close(activation.activate(*arguments), reference.activate(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -127,15 +127,15 @@ def test_activate(target, width, parts, kind):
 def test_rope_and_store(target, heads, kv_heads, dim, turned, norm_offset):
     qkv = in_parts(target, kv_heads, 6, (heads + 2 * kv_heads) * dim)
     kv = target.randn(2, 4, kv_heads, 16, dim)
-    twin_kv = kv.clone()
+    reference_kv = kv.clone()
     norming = () if norm_offset is None else (*target.randn(2, dim), 1e-6, norm_offset)
     positions, slots = target.ints([0, 1, 2, 30, 7, 49]), target.ints([16, 17, 18, 63, 5, 32])
     rest = (positions, slots, target.randn(50, turned), *norming)
     target.assert_close(
         rope.rope_and_store(qkv, LayerCache(kv), *rest),
-        twins.rope_and_store(qkv, LayerCache(twin_kv), *rest),
+        reference.rope_and_store(qkv, LayerCache(reference_kv), *rest),
     )
-    target.assert_close(kv, twin_kv)
+    target.assert_close(kv, reference_kv)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sidecar.kernels.twins import rounding as reference
+from sidecar.kernels.reference import rounding as reference
 
 pytest.importorskip("triton")
 from sidecar.kernels.rounding import round_dithered
@@ -11,7 +11,7 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 @SIXTEEN_BITS
 @pytest.mark.parametrize("first_index", [0, 2**31 - 100, 2**35 + 7])
-def test_the_kernel_has_its_twins_bits(target, dtype, first_index):
+def test_the_kernel_has_its_references_bits(target, dtype, first_index):
     x = torch.randn(3, 3001)
     x[0, :4] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf])
     x.view(torch.int32)[0, 4:6] = torch.tensor([2**31 - 1, -1])  # NaNs that a carry would end

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 
 from sidecar.kernels.adapters import add_adapters
 from sidecar.kernels.experts import mix_experts
+from sidecar.kernels.reference import layers as reference
 from sidecar.kernels.routing import Factors, Mixture, plan_adapters
-from sidecar.kernels.twins import layers as twins
 from tests.kernels.matrices import quantized, relative_error
 
 
@@ -39,7 +39,7 @@ def test_experts(target, tokens, experts, choices, hidden, width, scheme):
     x, slots = target.randn(tokens, hidden), target.ints(16 + torch.randperm(tokens))
     records = torch.zeros(2, 16 + tokens, 3, choices, dtype=torch.int16, device=target.device)
     out = mix_experts(x, mixture, slots, records[0, :, 1])
-    expected = twins.mix_experts(x, mixture, slots, records[1, :, 1])
+    expected = reference.mix_experts(x, mixture, slots, records[1, :, 1])
     assert torch.equal(*records)
     if scheme in ("int8", "fp8"):  # a last bit may move an input to the next step
         assert relative_error(out, expected) < (0.04 if scheme == "fp8" else 0.015)
@@ -50,7 +50,7 @@ def test_experts(target, tokens, experts, choices, hidden, width, scheme):
 def test_padding_and_nan_leave_the_other_tokens_alone(target):
     mixture, x = make_mixture(target, 6, 3, 64, 32), target.randn(20, 64)
     slots = target.ints([0] * 2 + [*range(16, 34)])
-    expected = twins.mix_experts(x, mixture, slots, None)
+    expected = reference.mix_experts(x, mixture, slots, None)
     x[:6] = torch.nan
     out = mix_experts(x, mixture, slots, None)
     target.assert_close(out[:, 6:], expected[:, 6:])
@@ -73,20 +73,20 @@ def test_adapters(target, tokens, inputs, widths, rank):
     factors = Factors(down, target.randn(3, sum(widths), rank) / rank**0.5, widths, target.dtype)
     factors.down[1] = factors.up[1] = torch.nan  # an empty slot holds garbage
     x, parts = target.randn(tokens, inputs), target.randn(2, tokens, sum(widths))
-    expected, twin_parts = parts.double().sum(0), parts.clone()
+    expected, reference_parts = parts.double().sum(0), parts.clone()
     for token, slot in enumerate(token_slots):
         if slot >= 0:
             up = torch.block_diag(*factors.up[slot].double().split(widths))
             expected[token] += up @ down[slot].double() @ x[token].double()
     add_adapters(parts, x, factors, tiles)
-    twins.add_adapters(twin_parts, x, factors, tiles)
+    reference.add_adapters(reference_parts, x, factors, tiles)
     target.assert_close(parts.double().sum(0), expected)
-    assert relative_error(twin_parts.double().sum(0), expected) < (
+    assert relative_error(reference_parts.double().sum(0), expected) < (
         1e-6 if x.itemsize == 4 else 6e-3
     )
 
 
-@pytest.mark.parametrize("add", [add_adapters, twins.add_adapters], ids=["kernel", "twin"])
+@pytest.mark.parametrize("add", [add_adapters, reference.add_adapters], ids=["kernel", "reference"])
 @pytest.mark.parametrize("are_parts_wide", [False, True])
 def test_a_small_term_is_dropped_as_in_peft_or_else_kept_on_average(target, add, are_parts_wide):
     dtype = torch.float16 if target.dtype == torch.float32 else target.dtype

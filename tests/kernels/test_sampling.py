@@ -7,8 +7,8 @@ pytest.importorskip("triton")
 
 from sidecar.kernels import sampling
 from sidecar.kernels.nucleus import nucleus
+from sidecar.kernels.reference import sampling as reference
 from sidecar.kernels.sampling_state import SamplingState, Settings, words_for
-from sidecar.kernels.twins import sampling as twin
 
 CASES = [
     Settings(),
@@ -31,68 +31,70 @@ CASES = [
 
 def make_state(cases, vocab, device):
     generator = torch.Generator().manual_seed(1)
-    seats = len(cases)
+    req_slots = len(cases)
     tensors = (
         torch.tensor(cases, dtype=torch.float32),
-        torch.randint(-(2**63), 2**63 - 1, (seats,), generator=generator),
-        torch.zeros(seats, dtype=torch.int32),
-        torch.randn(seats, vocab, generator=generator),
-        torch.randint(0, 8, (seats, vocab), generator=generator, dtype=torch.uint8),
-        torch.randint(-(2**31), 2**31, (seats, words_for(vocab)), generator=generator).int(),
+        torch.randint(-(2**63), 2**63 - 1, (req_slots,), generator=generator),
+        torch.zeros(req_slots, dtype=torch.int32),
+        torch.randn(req_slots, vocab, generator=generator),
+        torch.randint(0, 8, (req_slots, vocab), generator=generator, dtype=torch.uint8),
+        torch.randint(-(2**31), 2**31, (req_slots, words_for(vocab)), generator=generator).int(),
     )
     return SamplingState(*(tensor.to(device) for tensor in tensors))
 
 
 @pytest.mark.parametrize("vocab", [61, 9000, pytest.param(151_936, marks=pytest.mark.gpu)])
-def test_kernel_and_twin_draw_the_same_tokens_and_keep_the_same_state(target, vocab):
-    state, twin_state = (make_state(CASES, vocab, target.device) for _ in range(2))
-    seats = target.ints(torch.randperm(len(CASES)))
-    out, twin_out = torch.empty(2, len(CASES), 2, device=target.device)
+def test_kernel_and_reference_draw_the_same_tokens_and_keep_the_same_state(target, vocab):
+    state, reference_state = (make_state(CASES, vocab, target.device) for _ in range(2))
+    req_slots = target.ints(torch.randperm(len(CASES)))
+    out, reference_out = torch.empty(2, len(CASES), 2, device=target.device)
     for position in (98, 99, 100):
         logits = 2 * target.randn(len(CASES), vocab)
-        positions = torch.full_like(seats, position)
-        sampling.sample(logits, seats, positions, state, out)
-        twin.sample(logits, seats, positions, twin_state, twin_out)
-        assert out[:, 0].tolist() == twin_out[:, 0].tolist()
-        torch.testing.assert_close(out[:, 1], twin_out[:, 1], atol=1e-5, rtol=1e-5)
-    torch.testing.assert_close(state, twin_state)
+        positions = torch.full_like(req_slots, position)
+        sampling.sample(logits, req_slots, positions, state, out)
+        reference.sample(logits, req_slots, positions, reference_state, reference_out)
+        assert out[:, 0].tolist() == reference_out[:, 0].tolist()
+        torch.testing.assert_close(out[:, 1], reference_out[:, 1], atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(state, reference_state)
 
 
 @pytest.mark.parametrize("vocab", [61, 9000])
-def test_kernel_and_twin_keep_the_same_nucleus_and_draws_fall_within_it(target, vocab):
-    state, seats = make_state(CASES, vocab, target.device), target.ints(range(len(CASES)))
+def test_kernel_and_reference_keep_the_same_nucleus_and_draws_fall_within_it(target, vocab):
+    state, req_slots = make_state(CASES, vocab, target.device), target.ints(range(len(CASES)))
     logits, out = 2 * target.randn(len(CASES), vocab), torch.empty(len(CASES), 2).to(target.device)
-    words, log_shares = nucleus(logits, seats, seats, state)
-    twin_words, twin_log_shares = twin.nucleus(logits, seats, seats, state)
-    assert words.tolist() == twin_words.tolist()
-    torch.testing.assert_close(log_shares, twin_log_shares, atol=1e-5, rtol=1e-5)
-    sampling.sample(logits, seats, seats, state, out)
+    words, log_shares = nucleus(logits, req_slots, req_slots, state)
+    reference_words, reference_log_shares = reference.nucleus(logits, req_slots, req_slots, state)
+    assert words.tolist() == reference_words.tolist()
+    torch.testing.assert_close(log_shares, reference_log_shares, atol=1e-5, rtol=1e-5)
+    sampling.sample(logits, req_slots, req_slots, state, out)
     for row, token in zip(words.tolist(), out[:, 0].int().tolist(), strict=True):
         assert row[token // 32] >> token % 32 & 1
 
 
 def test_top_k_keeps_ties_and_tokens_that_crowd_into_one_run(target):
     cases = [Settings(1.0, top_k=k) for k in (1, 7, 40, 200)]
-    state, seats = make_state(cases, 9000, target.device), target.ints(range(len(cases)))
+    state, req_slots = make_state(cases, 9000, target.device), target.ints(range(len(cases)))
     logits = target.randn(len(cases), 9000).mul(4).round()
     logits[:, 300:330] += 20
     logits[:, 2000:] = -math.inf
-    words, _ = nucleus(logits, seats, seats, state)
+    words, _ = nucleus(logits, req_slots, req_slots, state)
     for case, row, kept in zip(cases, logits, words.tolist(), strict=True):
         expected = row >= row.topk(int(case.top_k)).values[-1]
         assert [bool(kept[i // 32] >> i % 32 & 1) for i in range(9000)] == expected.tolist()
 
 
-@pytest.mark.parametrize("sample", [sampling.sample, twin.sample], ids=["kernel", "twin"])
+@pytest.mark.parametrize("sample", [sampling.sample, reference.sample], ids=["kernel", "reference"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_row_that_is_not_finite_gives_nan_and_a_valid_token(target, sample, poison):
     logits = target.randn(len(CASES), 9000)
     logits[1:, 4500] = poison
-    seats = target.ints(range(len(CASES)))
+    req_slots = target.ints(range(len(CASES)))
     out = torch.empty(len(CASES), 2, device=target.device)
     state = make_state(CASES, 9000, target.device)
-    (nucleus if sample is sampling.sample else twin.nucleus)(logits, seats, seats, state)
-    sample(logits, seats, seats, state, out)
+    (nucleus if sample is sampling.sample else reference.nucleus)(
+        logits, req_slots, req_slots, state
+    )
+    sample(logits, req_slots, req_slots, state, out)
     assert out[0, 0] == logits[0].argmax()
     assert out[0, 1].isfinite()
     assert out[1:, 1].isnan().all()

@@ -125,14 +125,14 @@ def test_a_judge_sends_its_turns_and_reads_the_answers(hosted, stream):
     assert state.get_meta_info("why") == {"finish_reason": "stop"}
     (path, headers, first), (_, _, second) = calls
     assert path == PATHS[kind] and any("secret" in each for each in headers.values())
-    picture, text = first["messages"][-1]["content"]
+    part, text = first["messages"][-1]["content"]
     if kind == "anthropic":
         wanted = {"max_tokens": 9, "stop_sequences": ["."], "system": "Judge."}
-        data, schema = picture["source"]["data"], second["output_config"]["format"]["schema"]
+        data, schema = part["source"]["data"], second["output_config"]["format"]["schema"]
     else:
         wanted = {"max_completion_tokens": 9, "stop": ["."]}
         assert first["messages"][0] == {"role": "system", "content": "Judge."}
-        data = picture["image_url"]["url"].removeprefix("data:image/png;base64,")
+        data = part["image_url"]["url"].removeprefix("data:image/png;base64,")
         schema = second["response_format"]["json_schema"]["schema"]
     assert first.items() >= (wanted | {"model": "m", "temperature": 0.5}).items()
     assert PIL.Image.open(io.BytesIO(base64.b64decode(data))).tobytes() == image.tobytes()

@@ -5,10 +5,10 @@ from array import array
 from collections import Counter
 
 from sidecar.config import PAGE_SIZE
-from sidecar.messages import LogprobOptions, Submission
-from sidecar.sampling_params import SamplingParams
+from sidecar.kv_cache.page_pool import SCRATCH_PAGE
+from sidecar.protocol.generate import EngineRequest, LogprobOptions
+from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.batch import PrefillBatch
-from sidecar.scheduler.pages import SCRATCH_PAGE
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
 
@@ -22,8 +22,10 @@ def next_token(prefix, key):
 
 
 class Simulation:
-    def __init__(self, num_pages=64, num_seats=16, chunk_tokens=64, shares_prefixes=True):
-        self.scheduler = Scheduler(Limits(num_pages, num_seats, 160, chunk_tokens, shares_prefixes))
+    def __init__(self, num_pages=64, num_req_slots=16, chunk_tokens=64, shares_prefixes=True):
+        self.scheduler = Scheduler(
+            Limits(num_pages, num_req_slots, 160, chunk_tokens, shares_prefixes)
+        )
         self.requests, self.batches = [], []
         self.slots, self.last_tokens = {}, {}
         self.in_flight = None
@@ -31,8 +33,10 @@ class Simulation:
     def request(self, prompt, max_new_tokens=20, key=0, prompt_start=None, stops=()):
         params = SamplingParams(max_new_tokens=max_new_tokens, stop_token_ids=frozenset(stops))
         options = LogprobOptions(prompt_start)
-        submission = Submission(str(len(self.requests)), array("i", prompt), params, key, options)
-        self.requests.append(Request(submission, lambda report: None))
+        engine_request = EngineRequest(
+            str(len(self.requests)), array("i", prompt), params, key, options
+        )
+        self.requests.append(Request(engine_request, lambda report: None))
         return self.requests[-1]
 
     @property
@@ -64,7 +68,7 @@ class Simulation:
     def launch(self, batch):
         self.batches.append(batch)
         is_prefill = isinstance(batch, PrefillBatch)
-        tokens = batch.token_ids if is_prefill else [self.last_tokens[s] for s in batch.seats]
+        tokens = batch.token_ids if is_prefill else [self.last_tokens[s] for s in batch.req_slots]
         positions, slots = batch.token_places()
         assert len(set(slots)) == len(slots) and SCRATCH_PAGE not in slots // PAGE_SIZE
         rows = [row for row, count in enumerate(batch.query_lens) for _ in range(count)]
@@ -93,9 +97,11 @@ class Simulation:
         else:
             self.check_groups(batch)
         samples = []
-        for request, seat, sequence in zip(batch.samplers, batch.seats, sequences, strict=True):
-            self.last_tokens[seat] = next_token(sequence, request.noise_key)
-            samples.append((request, self.last_tokens[seat]))
+        for request, req_slot, sequence in zip(
+            batch.samplers, batch.req_slots, sequences, strict=True
+        ):
+            self.last_tokens[req_slot] = next_token(sequence, request.noise_key)
+            samples.append((request, self.last_tokens[req_slot]))
         return samples, scores
 
     def read(self, batch, row, position):
@@ -103,7 +109,7 @@ class Simulation:
         return self.slots[page * PAGE_SIZE + position % PAGE_SIZE]
 
     def check_groups(self, batch):
-        assert batch.group_sizes.sum() == len(batch.seats)
+        assert batch.group_sizes.sum() == len(batch.req_slots)
         ends = batch.group_sizes.cumsum()
         for end, size, shared in zip(ends, batch.group_sizes, batch.shared_lens, strict=True):
             pages = batch.page_table[end - size : end, : shared // PAGE_SIZE]
@@ -113,8 +119,8 @@ class Simulation:
         scheduler, pool = self.scheduler, self.scheduler.pool
         held = Counter(
             page
-            for seat in scheduler.running
-            for page in scheduler._table[seat, : scheduler._num_pages[seat]].tolist()
+            for req_slot in scheduler.running
+            for page in scheduler._table[req_slot, : scheduler._num_pages[req_slot]].tolist()
         )
         assert held == {page: count for page, count in enumerate(pool.holders) if count}
         assert sorted([*held, *pool._free, *pool._evictable]) == [*range(1, pool.num_pages + 1)]

@@ -5,18 +5,20 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.messages import Submission
-from sidecar.sampling_params import SamplingParams
-from sidecar.scheduler import ngrams
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.batch import DecodeBatch
 from sidecar.scheduler.drafts import Draft, with_drafts
-from sidecar.scheduler.ngrams import NgramDrafter
-from sidecar.scheduler.pace import Pace
 from sidecar.scheduler.request import Request
+from sidecar.speculative import ngrams
+from sidecar.speculative.draft_length import Pace
+from sidecar.speculative.ngrams import NgramDrafter
 
 
 def joined(drafter, prompt, output=()):
-    drafter.join(request := Request(Submission("", array("i", prompt), SamplingParams(), 0), print))
+    drafter.join(
+        request := Request(EngineRequest("", array("i", prompt), SamplingParams(), 0), print)
+    )
     request.tokens.extend(output)
     return request
 

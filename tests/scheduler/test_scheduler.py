@@ -15,7 +15,7 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
     rng = random.Random(seed)
     simulation = Simulation(
         num_pages=rng.choice([7, 12, 30]),
-        num_seats=rng.choice([1, 3, 17]),
+        num_req_slots=rng.choice([1, 3, 17]),
         chunk_tokens=rng.choice([5, 16, 40, 500]),
         shares_prefixes=rng.random() < 0.9,
     )
@@ -94,7 +94,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 
 
 def test_order_follows_the_cache_so_a_small_pool_computes_each_prefix_once():
-    simulation = Simulation(num_pages=5, num_seats=1)
+    simulation = Simulation(num_pages=5, num_req_slots=1)
     prefixes = [tokens(64, seed) for seed in range(3)]
     run_prompts(simulation, [[*max(prefixes), 0]])
     run_prompts(simulation, [prefix + [1] * own for own in (1, 2, 3) for prefix in prefixes])

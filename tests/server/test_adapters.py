@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.cli import main
-from sidecar.weights import cuda_ipc
+from sidecar.cli.main import main
+from sidecar.weights.transfer import cuda_ipc
 from tests.server.senders import Shared, as_text, dumps
 from tests.server.test_http import BINARY, call, refusal
 from tests.server.test_openai import IDS, QUIET, connect
-from tests.test_lora import PROMPT, adapted, generate, parts_of
+from tests.weights.test_lora import PROMPT, adapted, generate, parts_of
 
 pytestmark = QUIET
 

@@ -130,7 +130,7 @@ def test_lines_are_bounded_and_a_cancel_ends_them(run, tmp_path, monkeypatch):
     assert (run(ended(batch)).status, bench.num_hanging) == ("cancelled", 0)
     assert [each["custom_id"] for each in bench.read(batch.output_file_id)] == ["done"]
     run(bench.start(*(line(str(index), "hang") for index in range(3))))
-    run(until(lambda: bench.num_hanging == 3))  # every seat came back
+    run(until(lambda: bench.num_hanging == 3))  # every request slot came back
 
 
 def test_a_batch_that_never_ran_can_be_cancelled(run, bench):

@@ -9,9 +9,11 @@ import sidecar
 from tests.tiny import GREEDY
 
 SUITES = [
-    "bad_requests", "distributed", "experts", "guided", "input_embeds", "logprobs", "lora",
-    "memory", "partial_rollouts", "profile", "replies", "scoring", "sessions", "stopping",
-    "top_p_sets", "trainer_models", "trainers_adapter", "vision", "weight_updates",
+    "core/partial_rollouts", "frontend/bad_requests", "frontend/input_embeds", "frontend/replies",
+    "frontend/scoring", "frontend/sessions", "memory/release", "models/experts", "models/vision",
+    "runner/guided", "runner/logprobs", "runner/profile", "runner/top_p_sets", "text/stopping",
+    "weights/distributed", "weights/lora", "weights/trainer_adapter", "weights/trainer_models",
+    "weights/updates",
 ]  # fmt: skip
 STARTERS = {"start", "start_on_cpu", "engine", "cpu_engine"}
 
@@ -23,13 +25,13 @@ def start_on_cpu(serve_on_threads):
 
 def adopt(suite):
     """A suite's own fixtures, and its tests that start an engine and may do so in any process."""
-    members = vars(importlib.import_module(f"tests.test_{suite}"))
+    members = vars(importlib.import_module("tests." + suite.replace("/", ".test_")))
     fixtures = {name for name, each in members.items() if hasattr(each, "_fixture_function_marker")}
     for name, member in members.items():
         if name in fixtures:
             yield name, member
         elif name.startswith("test_") and is_shared(member, STARTERS | fixtures):
-            yield f"test_{suite}_{name.removeprefix('test_')}", member
+            yield f"test_{suite.replace('/', '_')}_{name.removeprefix('test_')}", member
 
 
 def is_shared(test, starters):

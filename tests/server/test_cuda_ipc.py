@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.weights import cuda_ipc
+from sidecar.weights.transfer import cuda_ipc
 from tests.server.senders import as_text, verls_list
 from tests.server.test_http import call, refusal
 from tests.tiny import Tiny, with_adapter

@@ -1,4 +1,4 @@
-"""Pictures as a client and OpenAI's client send them, held to transformers."""
+"""Images as a client and OpenAI's client send them, held to transformers."""
 
 import asyncio
 import base64
@@ -12,11 +12,11 @@ import pytest
 import transformers
 
 import sidecar
-from sidecar.client.pictures import with_pictures_as_text
+from sidecar.client.images import with_images_as_text
 from sidecar.media.decoding import open_image
+from tests.models.test_vision import FIRST, SECOND, as_png
 from tests.server.test_http import call, refusal
 from tests.server.test_openai import IDS, connect
-from tests.test_vision import FIRST, SECOND, as_png
 from tests.tiny import BOS, GREEDY
 from tests.tiny_vision import make_tiny_vision, random_image
 
@@ -164,7 +164,7 @@ def test_an_async_batch_and_new_weights_for_the_tower(serve_on_threads, qwen):
 
 def test_each_frame_of_an_array_is_sent():
     clips = [np.stack([random_image(8, 8, 9 * k + i) for i in range(5)]) for k in range(2)]
-    sent = with_pictures_as_text({"image_data": None, "video_data": [clips, None]})
+    sent = with_images_as_text({"image_data": None, "video_data": [clips, None]})
     assert sent["image_data"] is sent["video_data"][1] is None
     opened = [[open_image(each, False) for each in clip] for clip in sent["video_data"][0]]
     assert np.array_equal([*map(np.stack, opened)], clips)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import sidecar
-from sidecar.cli import main
+from sidecar.cli.main import main
 from sidecar.notices import warn
 from sidecar.server import child
 from tests.server.test_http import call, num_unfinished, refusal, wait_for

@@ -17,17 +17,17 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.options import parse_engine_config
-from sidecar.ranks.links import Links
+from sidecar.distributed.links import Links
+from sidecar.protocol.parsing import parse_engine_config
 from sidecar.router.batch import Row
 from sidecar.router.launch import places
 from sidecar.router.placement import Placement
 from sidecar.router.replay import Replay
-from sidecar.weights.module import ModuleTensors
 from sidecar.weights.store import WeightStore
+from sidecar.weights.trainer.module import ModuleTensors
 from tests.eagle_head import Head
 from tests.server.conftest import SMALL
-from tests.test_speculation import eagle
+from tests.speculative.test_speculation import eagle
 from tests.tiny import GREEDY, Tiny, assert_idle, random_prompt, state_of, with_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore:the replica at")
@@ -328,7 +328,7 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
     monkeypatch.setattr("sidecar.router.replica.SILENCE_S", 2)
     monkeypatch.setattr("sidecar.router.replica._HEARTBEAT_S", 0.1)
     thawed = threading.Event()
-    monkeypatch.setattr(servers[0].service.front, "generate", lambda *_: thawed.wait(30))
+    monkeypatch.setattr(servers[0].service.frontend, "generate", lambda *_: thawed.wait(30))
     try:  # one sample is checked on the server's loop, so that stands still
         tiny.assert_greedy(router.generate(None, GREEDY, PROMPTS[0], return_logprob=True))
         assert serving(router) == [False, True]
@@ -341,7 +341,7 @@ def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch)
     router, servers = route(tiny)
     links = Links(0, 1, [], timeout=30)
     links.fail("rank 1 was lost" + ", of a cause so long that the reply cuts it short" * 100)
-    monkeypatch.setattr(servers[0].service.front, "generate", lambda *_: links.require_alive())
+    monkeypatch.setattr(servers[0].service.frontend, "generate", lambda *_: links.require_alive())
     assert_serves(router, tiny)
     assert "rank 1 was lost" in router.get_server_info()["replicas"][0]["problem"]
 
@@ -473,7 +473,7 @@ def test_an_update_that_fails_on_one_replica_takes_it_out(route, tiny):
 def test_a_sharded_model_is_gathered_as_often_as_for_one_engine(route, tiny, monkeypatch):
     router, _ = route(tiny, 3)
     passes, read = [], ModuleTensors.read
-    monkeypatch.setattr("sidecar.weights.shards.is_sharded", lambda _: True)
+    monkeypatch.setattr("sidecar.weights.trainer.shards.is_sharded", lambda _: True)
     monkeypatch.setattr(
         ModuleTensors,
         "read",

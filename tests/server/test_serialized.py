@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sidecar import WeightUpdateError
-from sidecar.weights.serialized import read_serialized
+from sidecar.weights.transfer.serialized import read_serialized
 from tests.server.senders import Shared, as_text, dumps, slimes_bucket, verls_list
 
 CPU = torch.device("cpu")
@@ -65,7 +65,7 @@ def doubling(depth):
     ids=["cpu", "function", "float", "wide", "wide-name", "deep-key", "long", "empty"],
 )
 def test_it_refuses_all_else(pickled, cause, monkeypatch):
-    monkeypatch.setattr("sidecar.weights.serialized.MAX_OPCODES", 2**18)
+    monkeypatch.setattr("sidecar.weights.transfer.serialized.MAX_OPCODES", 2**18)
     with pytest.raises(WeightUpdateError, match=cause):
         read_serialized(as_text(pickled), is_bucket=False)
 

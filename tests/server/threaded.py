@@ -17,9 +17,9 @@ from sidecar.server.draining import DrainingServer
 from sidecar.server.options import parse_arguments
 from sidecar.server.run import bind
 from sidecar.server.service import Service
-from sidecar.workers.channel import Channel
-from sidecar.workers.link import WorkerLink
-from sidecar.workers.worker import start_worker
+from sidecar.server.worker.link import WorkerLink
+from sidecar.server.worker.main import start_worker
+from sidecar.server.worker.sockets import Channel
 
 
 class WorkerThread(threading.Thread):
@@ -63,7 +63,7 @@ class ThreadedServer(sidecar.Client):
                 "file_storage_path": f"{scratch}/files",
             }
             config, options = parse_arguments(defaults | arguments)
-            with mock.patch("sidecar.workers.link.start_module", WorkerThread):
+            with mock.patch("sidecar.server.worker.link.start_module", WorkerThread):
                 link = stack.enter_context(closing(WorkerLink(config, scratch)))
             self.service = Service(config, options, link, Path(scratch))
             self._backend = link._process.worker.backend

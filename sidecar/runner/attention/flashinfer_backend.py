@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.memory.region import Region
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import pad, to_device
 from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
-from sidecar.scheduler.pages import SCRATCH_PAGE
 
 _FLOAT_WORKSPACE_BYTES = 256 * 2**20
 _INT_WORKSPACE_BYTES = 2 * 2**20

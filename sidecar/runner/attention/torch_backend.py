@@ -1,10 +1,10 @@
-"""Attention through the kernels' twin. It runs anywhere, but never in a CUDA graph."""
+"""Attention through the kernels' reference. It runs anywhere, but never in a CUDA graph."""
 
 import numpy as np
 import torch
 
 from sidecar.kernels.cache import LayerCache
-from sidecar.kernels.twins import attention
+from sidecar.kernels.reference import attention
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import Inputs
 from sidecar.scheduler.batch import Batch, DecodeBatch

@@ -50,7 +50,7 @@ class TritonAttention:
         return tiling.within(gpu.shared_kib, *self._shape[1:])
 
 
-class FixedAttention:
+class BatchInvariantAttention:
     """Prefill and decode run one kernel, in which a query meets its keys in the same blocks."""
 
     def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:

@@ -6,14 +6,14 @@ import msgspec
 from fastapi import APIRouter
 
 from sidecar.errors import RequestError
-from sidecar.intake import GenerateArguments
-from sidecar.sampling_params import SamplingParams
-from sidecar.scoring import require_task
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.scoring import require_task
+from sidecar.frontend.sessions import SessionParams
+from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.server.bodies import like
 from sidecar.server.responses import EventStream
 from sidecar.server.routing import post
 from sidecar.server.service import Service
-from sidecar.sessions import SessionParams
 
 router = APIRouter()
 
@@ -155,7 +155,7 @@ class OpenSessionBody(msgspec.Struct):
 @post(router, "/open_session")
 async def open_session(service: Service, body: OpenSessionBody) -> Any:
     """The session's id, or null if it is taken."""
-    return service.front.sessions.open(body.session_id)
+    return service.frontend.sessions.open(body.session_id)
 
 
 class CloseSessionBody(msgspec.Struct):
@@ -164,4 +164,4 @@ class CloseSessionBody(msgspec.Struct):
 
 @post(router, "/close_session")
 async def close_session(service: Service, body: CloseSessionBody) -> None:
-    service.front.sessions.close(body.session_id)
+    service.frontend.sessions.close(body.session_id)

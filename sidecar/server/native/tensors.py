@@ -16,10 +16,10 @@ from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.native.uploads import save_files
 from sidecar.server.routing import read_body, takes
 from sidecar.server.service import Service
-from sidecar.weights.bucket import FLATTENED
 from sidecar.weights.incoming import before_any_write
-from sidecar.weights.payload import Handles, Payload
-from sidecar.weights.serialized import read_serialized
+from sidecar.weights.transfer.bucket import FLATTENED
+from sidecar.weights.transfer.payload import Handles, Payload
+from sidecar.weights.transfer.serialized import read_serialized
 
 Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from sidecar.errors import WeightUpdateError
-from sidecar.weights.cuda_ipc import Count
+from sidecar.weights.transfer.cuda_ipc import Count
 
 MAX_FILES = 2**14
 MAX_HEADER_BYTES = 32 * 2**20

@@ -32,7 +32,7 @@ class Api:
             "object": "model",
             "created": int(time.time()),
             "owned_by": "sidecar",
-            "max_model_len": service.front.reader.context_length,
+            "max_model_len": service.frontend.reader.context_length,
         }
 
         def endpoint(kind: Any, handler: Callable[..., Awaitable[Any]], *parts: Any) -> Endpoint:

@@ -110,7 +110,7 @@ class Batches:
     ) -> None:
         self._files, self._endpoints, self._is_down = files, endpoints, is_down
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._seats = asyncio.Semaphore(MAX_RUNNING_LINES)
+        self._req_slots = asyncio.Semaphore(MAX_RUNNING_LINES)
         self._records = Records(files.folder, _PREFIX, Batch)
         self.kept: dict[str, Batch] = self._records.load()
         for name in [name for name, each in self.kept.items() if each.status == "in_progress"]:
@@ -173,9 +173,9 @@ class Batches:
         async with asyncio.timeout(_WINDOW_S), asyncio.TaskGroup() as lines:
             for number, data in enumerate(run.source, 1):
                 if not _is_blank(data):
-                    await self._seats.acquire()
+                    await self._req_slots.acquire()
                     task = lines.create_task(self._answer_line(run, number, data))
-                    task.add_done_callback(lambda _: self._seats.release())
+                    task.add_done_callback(lambda _: self._req_slots.release())
                 await asyncio.sleep(0)  # other clients get their turn
 
     def _finish(self, run: _Run) -> None:

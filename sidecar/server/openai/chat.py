@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from sidecar.intake import GenerateArguments
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.replies import Reply
+from sidecar.frontend.scoring import require_task
 from sidecar.notices import warn
-from sidecar.replies import Reply
-from sidecar.scoring import require_task
 from sidecar.server.bodies import like
 from sidecar.server.openai.choices import Choices, Kind, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, SamplingBody
@@ -30,7 +30,7 @@ from sidecar.text.tool_calls import LLAMA3, REASONING, ToolCallParser, ToolForma
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 _RENAMED = {"input_ids": "messages", "prompt": "messages", "top_logprobs_num": "top_logprobs"}
-_RENAMED |= dict.fromkeys(("image", "pictures"), "messages")
+_RENAMED |= dict.fromkeys(("image", "images"), "messages")
 _FORCED = LLAMA3  # a schema gives bare JSON, which this format takes
 
 
@@ -89,7 +89,7 @@ async def chat(
 
 def _tokenize(service: Service, text: str, num_images: int) -> array:
     """A processor, unlike a tokenizer, adds special tokens unless its template starts with BOS."""
-    files, reader = service.files, service.front.reader
+    files, reader = service.files, service.frontend.reader
     bos = files.tokenizer and files.tokenizer.for_callers.bos_token
     if files.vision and not (bos and text.startswith(bos)):
         (ids,), _ = reader.texts("messages", text)

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sidecar.intake import GenerateArguments
-from sidecar.replies import Reply
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.replies import Reply
 from sidecar.server.openai.fields import SamplingBody
 from sidecar.server.responses import EventStream
 from sidecar.server.service import Service

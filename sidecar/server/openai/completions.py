@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from sidecar.intake import GenerateArguments
-from sidecar.replies import Reply
+from sidecar.frontend.input_processor import GenerateArguments
+from sidecar.frontend.replies import Reply
 from sidecar.server.openai.choices import Choices, Kind, Scored, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, Prompts, SamplingBody, texts_or_ids
 from sidecar.server.openai.refusals import naming_fields, refusal

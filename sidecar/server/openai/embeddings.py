@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from sidecar.scoring import require_task
+from sidecar.frontend.scoring import require_task
 from sidecar.server.openai.fields import Prompts, texts_or_ids
 from sidecar.server.openai.refusals import naming_fields, refusal
 from sidecar.server.service import Service

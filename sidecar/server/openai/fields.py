@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from sidecar.sampling_params import GRAMMAR_KINDS
+from sidecar.protocol.sampling_params import GRAMMAR_KINDS
 from sidecar.server.bodies import like
 from sidecar.server.openai.refusals import refusal
 

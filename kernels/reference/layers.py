@@ -1,0 +1,123 @@
+"""References of `norm`, `linear`, `activation`, `rope`, `experts` and `adapters`."""
+
+import torch
+from torch.nn import functional
+
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.matrix import Matrix, dequantize, largest, quantize
+from sidecar.kernels.reference.rounding import dithered
+from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture
+
+
+def add_rms_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    offset: float = 0.0,
+    before: torch.Tensor | None = None,
+) -> torch.Tensor:
+    x = _summed(x) if before is None else _rms_norm(_summed(x).float(), before, eps, offset)
+    return _rms_norm(residual.add_(x), weight, eps, offset).to(weight.dtype)
+
+
+def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    weight, bias, scales, scheme = matrix
+    if scheme is None or scales is None:
+        return functional.linear(x, weight, bias)[None]
+    inputs = dequantize(*quantize(x, scheme), scheme) if scheme.quantizes_inputs else x.float()
+    out = inputs @ dequantize(weight, scales, scheme).T
+    return (out if bias is None else out + bias).to(x.dtype)[None]
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.mm(x, weight.T, out=out)
+
+
+def gate(x: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
+    return activate(project(x, matrix), activation, x.dtype)
+
+
+def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torch.Tensor:
+    gate, up = _summed(gate_up).float().chunk(2, dim=1)
+    is_silu = activation == "silu"
+    gate = functional.silu(gate) if is_silu else functional.gelu(gate, approximate="tanh")
+    return gate.mul_(up).to(dtype)
+
+
+def mix_experts(
+    x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, record: torch.Tensor | None
+) -> torch.Tensor:
+    probabilities = (x @ mixture.router.T).float().softmax(1)
+    ranked = probabilities.sort(descending=True, stable=True)
+    weights, chosen = (each[:, : mixture.choices].T for each in ranked)
+    if mixture.normalizes:
+        weights = weights / weights.sum(0)
+    if record is not None:
+        record[slots] = chosen.T.to(record.dtype)
+    out = x.new_empty(mixture.choices, *x.shape)
+    for expert in chosen.unique().tolist():
+        pairs = (chosen == expert).nonzero(as_tuple=True)
+        inner = gate(x[pairs[1]], _expert(mixture.gate_up, expert), mixture.activation)
+        outer = project(inner, _expert(mixture.down, expert))[0]
+        out[pairs] = (outer * weights[pairs][:, None]).to(x.dtype)
+    return out
+
+
+def add_adapters(
+    parts: torch.Tensor, x: torch.Tensor, factors: Factors, tiles: torch.Tensor
+) -> None:
+    for slot in {*tiles[:, 0].tolist()} - {NO_ADAPTER}:
+        tokens = tiles[tiles[:, 0] == slot, 1:]
+        tokens = tokens[tokens >= 0]
+        lows = (x[tokens] @ factors.down[slot].T).chunk(len(factors.widths), dim=1)
+        pairs = zip(lows, factors.up[slot].split(factors.widths), strict=True)
+        term, base = torch.cat([low @ up.T for low, up in pairs], dim=1), parts[:, tokens].sum(0)
+        total = (base.to(factors.sum_dtype).float() + term).to(factors.sum_dtype)
+        if total.itemsize > parts.itemsize:
+            total = dithered(total, total.view(torch.int32), parts.dtype)
+        parts[0, tokens], parts[1:, tokens] = total.to(parts.dtype), 0
+
+
+def rope_and_store(
+    qkv: torch.Tensor,
+    cache: LayerCache,
+    positions: torch.Tensor,
+    slots: torch.Tensor,
+    rope: torch.Tensor,
+    q_norm: torch.Tensor | None = None,
+    k_norm: torch.Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
+) -> torch.Tensor:
+    kv = cache.kv
+    _, _, kv_heads, page_size, dim = kv.shape
+    heads = _summed(qkv).unflatten(1, (-1, dim))
+    qk = heads[:, :-kv_heads].float()
+    if q_norm is not None and k_norm is not None:
+        weights = [q_norm.expand(qk.shape[1] - kv_heads, dim), k_norm.expand(kv_heads, dim)]
+        qk = _rms_norm(qk, torch.cat(weights), eps, offset)
+    turned = rope.shape[1] // 2
+    cos, sin = rope[positions, None].float().split([turned, turned], dim=2)
+    low, high, rest = qk.split([turned, turned, dim - 2 * turned], dim=2)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+    for index, values in enumerate([qk[:, -kv_heads:], heads[:, -kv_heads:]]):
+        if cache.scales is not None:
+            limit = largest(kv.dtype)
+            values = (values.float() / cache.scales[index]).clamp(-limit, limit)
+        kv[index, slots // page_size, :, slots % page_size] = values.to(kv.dtype)
+    return qk[:, :-kv_heads].to(rope.dtype).contiguous()
+
+
+def _expert(matrix: Matrix, expert: int) -> Matrix:
+    scales = None if matrix.scales is None else matrix.scales[expert]
+    return matrix._replace(values=matrix.values[expert], scales=scales)
+
+
+def _summed(parts: torch.Tensor) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else parts.sum(0, dtype=torch.float32)
+
+
+def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
+    weight = weight.float() + offset if offset else weight
+    return (x * x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight)

@@ -1,0 +1,1 @@
+"""The `sidecar` command, and its check of the environment."""

@@ -1,0 +1,119 @@
+"""Between the engine's arguments, results, errors and warnings, and their JSON."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import torch
+
+from sidecar.errors import EngineStateError, InternalError, RequestError, Unavailable, error_named
+from sidecar.frontend.replies import restore_tuples
+from sidecar.notices import warn
+
+_DATA, _WARNINGS, _END = b"data: ", b": warnings ", b"data: [DONE]"
+
+
+class Events:
+    """Server-sent events. A library's reader of lines would also split a text at U+2028."""
+
+    def __init__(self) -> None:
+        self._rest, self._has_ended = bytearray(), False
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        self._rest += chunk
+        if b"\n" not in chunk:
+            return
+        *lines, self._rest = self._rest.split(b"\n")
+        for line in lines:
+            if line == _END:
+                self._has_ended = True
+            elif line.startswith(_WARNINGS):
+                _repeat_warnings(line.removeprefix(_WARNINGS))
+            elif line.startswith(_DATA):
+                if error := (event := decode(line.removeprefix(_DATA))).get("error"):
+                    raise _error_from(error)
+                yield event
+
+    def require_end(self) -> None:
+        if not self._has_ended:
+            raise Unavailable("the server's stream broke off")
+
+
+def decode(data: bytes | bytearray) -> Any:
+    try:
+        content = msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        raise EngineStateError(f"the server did not answer in JSON: {data[:200]!r}") from None
+    for reply in content if isinstance(content, list) else [content]:
+        if isinstance(reply, dict) and "output_ids" in reply:
+            restore_tuples(reply)
+    return content
+
+
+def check(status: int, headers: Mapping[str, str], refusal: bytes) -> None:
+    _repeat_warnings(headers.get("sidecar-warnings", "[]"))
+    if status == 200:
+        return
+    try:
+        problem = _error_from(json.loads(refusal)["error"])
+    except (ValueError, KeyError, TypeError):
+        problem = InternalError(f"HTTP {status}: {refusal[:200]!r}")
+    raise problem
+
+
+def _error_from(error: dict[str, Any]) -> Exception:
+    return error_named(error["case" if "case" in error else "type"], error["message"])
+
+
+def _repeat_warnings(listed: str | bytearray) -> None:
+    for message in json.loads(listed):
+        warn(message)
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """With Python's own writer, which keeps infinities and NaN for the engine to judge."""
+    given = (
+        f"{json.dumps(name)}:{as_json(name, value)}"
+        for name, value in fields.items()
+        if value is not None
+    )
+    return f"{{{','.join(given)}}}".encode()
+
+
+def as_json(name: str, value: Any) -> str:
+    try:
+        return json.dumps(
+            _with_plain_keys(value) if name == "sampling_params" else value,
+            default=_as_builtin,
+            separators=(",", ":"),
+        )
+    except (TypeError, ValueError, RecursionError) as problem:
+        raise RequestError(f"{name} cannot be sent as JSON: {problem}") from None
+
+
+def _with_plain_keys(params: Any) -> Any:
+    """`logit_bias` may be keyed by numpy's or torch's integers."""
+    if isinstance(params, list | tuple):
+        return [*map(_with_plain_keys, params)]
+    if isinstance(params, Mapping) and isinstance(bias := params.get("logit_bias"), Mapping):
+        keys = [key.tolist() if hasattr(key, "tolist") else key for key in bias]
+        return {**params, "logit_bias": dict(zip(keys, bias.values(), strict=True))}
+    return params
+
+
+def _as_builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    if callable(value):
+        raise TypeError("a server runs only what custom_logit_processors names at its start")
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,1 @@
+"""The engine's loop, its thread, and the rules of pause, release and update."""

@@ -1,0 +1,344 @@
+"""The owner of the scheduler and the device. One thread at a time may call it."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.core.weight_manager import WeightManager
+from sidecar.errors import EngineStateError, RequestError, StepFault
+from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
+from sidecar.protocol.generate import EngineOutput, EngineRequest, FinishReason, Sink
+from sidecar.protocol.sampling_params import SamplingParams
+from sidecar.runner.executor import Executor
+from sidecar.runner.profiler import Profiler
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.step import Step
+from sidecar.scheduler.request import Request
+from sidecar.scheduler.scheduler import Limits, Scheduler
+from sidecar.scheduler.unfinished import Unfinished
+from sidecar.speculative.speculator import Speculator
+from sidecar.weights.checkpoint.loading import load_checkpoint
+from sidecar.weights.checkpoint.reader import Checkpoint
+from sidecar.weights.store import WeightStore
+
+
+class EngineCore:
+    def __init__(
+        self, config: EngineConfig, resolved: ResolvedConfig, checkpoint: Checkpoint
+    ) -> None:
+        self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
+        load = partial(load_checkpoint, checkpoint, resolved.rounding())
+        is_dummy = config.load_format == "dummy"
+        self.executor = Executor(config, resolved, WeightStore.fill_randomly if is_dummy else load)
+        self.weights = self.executor.weights
+        self.scheduler = self._new_scheduler()
+        self._speculator = Speculator(resolved, self.executor) if resolved.speculation else None
+        self._requests = Unfinished()
+        self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
+        self._in_flight: Step | None = None
+        self._is_paused = False
+        self._eos_ids: frozenset[int] = frozenset()  # of the last checkpoint sent as an update
+        self.weight_manager = WeightManager(
+            self.executor, self._ranks, self._forget_old_weights, self._end_users_of_lost_adapters
+        )
+        self._totals: Counter[str] = Counter()
+        self.profiler = Profiler(resolved.device)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._in_flight or (self._requests and not self._is_held))
+
+    @property
+    def is_drained(self) -> bool:
+        """No queued request is under way, so the weights may change."""
+        is_busy = self.scheduler.running or self.scheduler.waiting
+        return not self._in_flight and (self._is_held or not is_busy)
+
+    @property
+    def _is_held(self) -> bool:
+        return self._is_paused or self.weight_manager.is_update_open
+
+    def submit(self, requests: list[Request]) -> None:
+        """Take all of a call's samples or none. While paused, they wait whatever the state."""
+        self._ranks.require_alive()
+        if not self._is_paused:
+            self._require_runnable()
+        for each in requests:
+            if each.rid in self._requests:
+                raise RequestError(f"rid {each.rid!r} is in use by a running request")
+            if each.prompt_len > self.scheduler.capacity:
+                raise RequestError(self._too_long(each.prompt_len))
+            if each.adapter:
+                each.adapter_slot = self.weight_manager.adapters(RequestError).slot_of(each.adapter)
+        for each in requests:
+            each.add_eos_ids(self._eos_ids)
+            self._requests.add(each)
+            self._arrivals[each] = None
+        if self._speculator:
+            self._speculator.join(requests)
+
+    def queue_arrivals(self) -> None:
+        if self._arrivals:
+            self.scheduler.add(self._arrivals)
+            self._arrivals = {}
+
+    def step(self) -> None:
+        """Launch the next batch, and then collect the one before, while the device works."""
+        if self.executor.is_runner_lost:  # the trainer's adapter needs other graphs
+            self._settle()
+            self.scheduler.retract()
+            self.scheduler.flush_cache()
+            self.executor.release({KV_CACHE, CUDA_GRAPH})
+            self.resume({KV_CACHE})
+        if self.executor.follow_weights():
+            self.scheduler.retract()
+            self.scheduler.flush_cache()
+        speculator = self._speculator
+        if speculator and speculator.plan(self.scheduler.num_decoding):
+            self._settle()
+        batch = self.scheduler.schedule(is_settled=not self._in_flight)
+        launched = None
+        if batch:
+            self.executor.require_ready()
+            if self.weights.rounds.is_open:
+                self.weights.rounds.close()
+            self.profiler.before_step()
+            with self._ranks.in_step():
+                if speculator:
+                    launched = speculator.launch(batch, self.scheduler, self._settle)
+                else:
+                    launched = self.executor.runner.launch(batch, self._settle)
+        self._settle()
+        self._in_flight = launched
+        if speculator:
+            speculator.measure(batch, self.scheduler)
+        self.profiler.after_step()
+
+    def probe(self) -> bool:
+        """Show that a step works. An engine that is busy, held or being updated is left alone."""
+        self._ranks.require_alive()
+        self._settle()
+        is_changing = self.weights.rounds.is_open or self.weights.invalid
+        if self._requests or self._is_held or self.executor.memory.released or is_changing:
+            return False
+        reports: list[EngineOutput | Exception] = []
+        params = SamplingParams(max_new_tokens=int(self._resolved.generates), temperature=0.0)
+        self.submit([Request(EngineRequest("health", array("i", [0]), params, 0), reports.append)])
+        self.queue_arrivals()
+        totals = self._totals.copy()
+        try:
+            while self.has_work:
+                self.step()
+        except Exception as problem:
+            self.fail(fault(problem))
+        self._totals = totals
+        if isinstance(reports[0], Exception):
+            raise StepFault(str(reports[0]))
+        return True
+
+    def cancel(self, sink: Sink) -> None:
+        """End the requests of a call that no longer listens."""
+        self._end(self._requests.of_call(sink), _aborted("the caller left"))
+
+    def abort(self, rid: str | None) -> int:
+        """End the requests that `rid` stands for, or all, and return how many they were."""
+        chosen = self._requests if rid is None else self._requests.named(rid)
+        return self._end(chosen, _aborted("aborted by abort_request"))
+
+    def fail(self, error: Exception) -> None:
+        """End every call with `error`, and start again from an empty cache."""
+        for sink in dict.fromkeys(request.sink for request in self._requests):
+            sink(error)
+        if self._speculator:
+            self._speculator.leave(self._requests)
+        self._requests, self._arrivals, self._in_flight = Unfinished(), {}, None
+        self.scheduler = self._new_scheduler()
+
+    def take_back(self) -> None:
+        """After a loan, which Ctrl-C may have ended right after a write."""
+        if self.weights.rounds.is_open:
+            self._forget_old_weights()
+            self._end_users_of_lost_adapters()
+
+    def fail_if_a_rank_is_lost(self) -> None:
+        try:
+            self._ranks.require_alive()
+        except StepFault as problem:
+            self.fail(problem)
+
+    def pause(self, mode: str) -> None:
+        self._settle()
+        self._is_paused = True
+        if mode == "abort":
+            self._end(self._requests, _aborted("aborted by pause_generation"))
+        elif mode == "retract":
+            self.scheduler.retract()
+
+    def go_on(self) -> None:
+        """If the waiting requests could not run, stay paused, so that they are not lost."""
+        if self._requests:
+            self._require_runnable()
+        self._is_paused = False
+
+    def add_eos_ids(self, ids: frozenset[int]) -> None:
+        """They count beside those that the engine started with, for waiting requests too."""
+        changed = [each for each in self._requests if each.add_eos_ids(ids)]
+        if changed:
+            self.scheduler.retract()  # the sampler has a copy of each running request's stops
+        self._eos_ids = ids
+
+    def flush_cache(self) -> tuple[bool, str]:
+        self._settle()
+        if self._requests and not self._is_held:
+            count = len(self._requests)
+            return False, f"the cache was not flushed: {count} requests are unfinished"
+        self.scheduler.flush_cache()
+        return True, "the cache was flushed"
+
+    def release(self, tags: set[str]) -> None:
+        self._settle()
+        if self._requests and not self._is_paused:
+            raise EngineStateError(
+                f"cannot release memory while {len(self._requests)} requests are unfinished; "
+                "wait for them, or call pause_generation() first"
+            )
+        if KV_CACHE in tags:
+            self.scheduler.retract()
+        if tags & {WEIGHTS, KV_CACHE}:
+            self.scheduler.flush_cache()
+        self.executor.release(tags)
+
+    def resume(self, tags: set[str]) -> str | None:
+        try:
+            return self.executor.resume(tags)
+        finally:
+            if self.executor.num_pages != self.scheduler.limits.num_pages:
+                self.scheduler.resize(self.executor.num_pages)
+                most = self.scheduler.capacity
+                too_long = [each for each in self._requests if len(each.tokens) > most]
+                self._end(too_long, self._outgrown)
+
+    def state(self) -> dict[str, Any]:
+        self._settle()
+        pool, running = self.scheduler.pool, len(self.scheduler.running)
+        return {
+            "weight_version": self.weights.version,
+            "released_tags": self.executor.memory.released,
+            "is_paused": self._is_paused,
+            "is_update_open": self.weight_manager.is_update_open,
+            "num_running_reqs": running,
+            "num_waiting_reqs": len(self._requests) - running,
+            "max_total_num_tokens": self.scheduler.capacity,
+            "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
+            "num_cached_tokens": pool.num_cached * PAGE_SIZE,
+            "lora_adapters": self.weight_manager.loaded_adapters(),
+            "totals": dict(self._totals),
+        }
+
+    def close(self) -> None:
+        self.fail(EngineStateError("the engine was shut down"))
+        self.profiler.close()
+        self.executor.close()
+
+    def _forget_old_weights(self) -> None:
+        self.scheduler.flush_cache()
+        for request in self._requests:
+            request.forget_partial_prompt_scores()
+
+    def _end_users_of_lost_adapters(self) -> None:
+        known = {None, *self.weight_manager.loaded_adapters()}
+        if lost := [request for request in self._requests if request.adapter not in known]:
+            self._end(lost, _aborted("its adapter was unloaded"))
+
+    def _require_runnable(self) -> None:
+        """An open update cannot end before the weights are complete."""
+        if self.weight_manager.is_update_open:
+            self.executor.require_resident()
+        else:
+            self.executor.require_ready()
+
+    def _new_scheduler(self) -> Scheduler:
+        resolved = self._resolved
+        return Scheduler(
+            Limits(
+                num_pages=self.executor.num_pages,
+                num_req_slots=resolved.num_req_slots,
+                context_length=resolved.context_length,
+                chunk_tokens=resolved.chunk_tokens,
+                shares_prefixes=not (
+                    self._config.disable_radix_cache or resolved.needs_whole_prompts
+                ),
+                splits_prompts=not resolved.needs_whole_prompts,
+            ),
+            self.executor.collect_routes if resolved.records_routes else None,
+        )
+
+    def _too_long(self, num_tokens: int) -> str:
+        return (
+            f"a prompt has {num_tokens} tokens, and the whole KV pool holds "
+            f"{self.scheduler.capacity}; raise max_total_tokens or mem_fraction_static"
+        )
+
+    def _outgrown(self, request: Request) -> FinishReason:
+        if request.num_generated:
+            return request.length_reason()
+        return {"type": "abort", "message": self._too_long(request.prompt_len)}
+
+    def _end(self, chosen: Iterable[Request], reason: Callable[[Request], FinishReason]) -> int:
+        self._settle()
+        reasons = {each: reason(each) for each in chosen if not each.finish_reason}
+        with self._failing_all_on_error():
+            self.scheduler.abort(reasons)
+            for request in reasons:
+                self._arrivals.pop(request, None)
+                self._report(request)
+        return len(reasons)
+
+    def _settle(self) -> None:
+        """Wait for the step in flight, and give its results to their requests."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return
+        with self._failing_all_on_error():
+            with self._ranks.in_step():
+                outcomes = step.collect(self.weights.version)
+            for request, reason in outcomes:
+                if reason:
+                    self.scheduler.finish(request, reason)
+                self._report(request)
+
+    @contextmanager
+    def _failing_all_on_error(self) -> Iterator[None]:
+        """Otherwise a request that is half ended would leave its call waiting for ever."""
+        try:
+            yield
+        except Exception as problem:
+            self.fail(fault(problem))
+            raise
+
+    def _report(self, request: Request) -> None:
+        request.report(self.weights.version)  # first, so that if it raises, its call is failed
+        if request.finish_reason:
+            self._requests.remove(request)
+            if self._speculator:
+                self._speculator.leave([request])
+            self._totals[f"finished_by_{request.finish_reason['type']}"] += 1
+            self._totals["prompt_tokens"] += request.prompt_len
+            self._totals["cached_tokens"] += request.cached_tokens
+            self._totals["completion_tokens"] += request.num_generated
+
+
+def fault(cause: Exception) -> StepFault:
+    if isinstance(cause, StepFault):
+        return cause
+    error = StepFault(f"the engine failed in a step: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+def _aborted(message: str) -> Callable[[Request], FinishReason]:
+    return lambda request: {"type": "abort", "message": message}

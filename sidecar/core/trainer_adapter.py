@@ -1,0 +1,69 @@
+"""The LoRA adapter that came unmerged with the trainer's model. It is part of the weights."""
+
+from collections.abc import Collection, Mapping
+
+from sidecar.distributed.group import Ranks
+from sidecar.errors import WeightUpdateError, name_some
+from sidecar.runner.executor import Executor
+from sidecar.weights.lora.bank import TRAINERS, AdapterBank, Fused, adaptable_names, widened
+from sidecar.weights.lora.reader import Pair
+
+
+class TrainerAdapter:
+    """Every request uses it, and it goes when the weights that it adapts are replaced."""
+
+    def __init__(self, executor: Executor, ranks: Ranks) -> None:
+        self._executor, self._weights, self._ranks = executor, executor.weights, ranks
+        self.pairs: Mapping[str, Pair] = {}  # by the name of the weight
+        self._parts: set[str] = set()  # of those weights
+
+    def prepare(self, pairs: Mapping[str, Pair]) -> Fused:
+        """Check a new one, ahead of an update's writes. Making room for it changes no result."""
+        executor = self._executor
+        if not (executor.adapters and executor.adapters.has_room_for(pairs)):
+            if others := pairs.keys() - adaptable_names(executor.resolved.spec):
+                raise WeightUpdateError(f"no adapter can be served on {name_some(sorted(others))}")
+            limits = executor.adapters.limits if executor.adapters else None
+            try:
+                executor.make_bank(widened(limits, pairs))
+            finally:
+                if self.pairs:  # the old one serves until the update is known to be good
+                    self._put(self._bank.fuse(self.pairs))
+        return self._bank.fuse(pairs)
+
+    def replace(self, pairs: Mapping[str, Pair], fused: Fused) -> None:
+        """The weights under the old one and the new one are invalid until they are written."""
+        self._drop()
+        self._parts = {part for name in pairs for part in self._weights.names.parts_of[name]}
+        self._weights.invalid |= self._parts
+        self.pairs = pairs
+        self._put(fused)
+
+    def leave(self, parts: Collection[str]) -> None:
+        """These are about to be written without it."""
+        if not self._parts.isdisjoint(parts):
+            self._drop()
+
+    def make_way(self) -> None:
+        """For the adapters that users load, which are added in the engine's own precision."""
+        self._drop()  # its weights are released
+        limits = self._executor.resolved.lora
+        if limits and self._bank.limits.sum_dtype != limits.sum_dtype:
+            self._executor.make_bank(self._bank.limits._replace(sum_dtype=limits.sum_dtype))
+
+    @property
+    def _bank(self) -> AdapterBank:
+        assert self._executor.adapters
+        return self._executor.adapters
+
+    def _drop(self) -> None:
+        self._weights.invalid |= self._parts
+        if self.pairs and self._bank.trainers_slot is not None:
+            self._bank.drop(TRAINERS)
+            self._ranks.tell("drop_adapter", TRAINERS)
+        self.pairs, self._parts = {}, set()
+
+    def _put(self, fused: Fused) -> None:
+        self._bank.put(TRAINERS, "", fused)
+        if self._ranks.size > 1:
+            self._ranks.tell("put_adapter", TRAINERS, "", self._bank.pack(fused))

@@ -1,0 +1,204 @@
+"""The ways in which weights reach the engine. All end in one `Update`."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.config import EngineConfig
+from sidecar.core.core_thread import CoreThread
+from sidecar.core.engine_core import EngineCore
+from sidecar.distributed.group import PEER_ORDERS
+from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
+from sidecar.memory.device import free_bytes, gib
+from sidecar.models.family import check_same_computation, read_spec
+from sidecar.protocol.parsing import parse_options
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.weights.checkpoint.loading import read_checkpoint
+from sidecar.weights.checkpoint.reader import Checkpoint
+from sidecar.weights.incoming import before_any_write, check_format, copied_pairs, draining
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.module import ModuleTensors
+from sidecar.weights.trainer.shards import BUCKET_BYTES
+from sidecar.weights.transfer.bucket import FLATTENED, unflatten
+from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup, parse_announcement
+from sidecar.weights.update import Terms, Update
+from sidecar.weights.verifying import differing
+
+
+class WeightUpdater:
+    """Each `from_…` method returns its message."""
+
+    def __init__(
+        self, core: CoreThread, config: EngineConfig, resolved: ResolvedConfig, log: logging.Logger
+    ) -> None:
+        self._core, self._config, self._resolved, self._log = core, config, resolved, log
+        self._matcher = Matcher(resolved.spec, resolved.dtype, resolved.trainer_dtype)
+        self._layout, self._names = self._matcher.layout, self._matcher.names
+        self._rounding = self._matcher.rounding
+        self._groups: dict[str, PeerGroup] = {}
+
+    def from_tensors(
+        self,
+        given: Any,
+        load_format: Any,
+        is_partial: bool,
+        version: Any,
+        has_adapter: bool = False,
+    ) -> str:
+        check_format(load_format, "direct", FLATTENED)
+        if isinstance(given, torch.nn.Module):
+            return self.from_model(given, version, BUCKET_BYTES)
+        if load_format == FLATTENED:
+            with before_any_write():
+                given = unflatten(given)
+            if not given:
+                if version is not None:
+                    self._core.call(lambda core: core.weights.rounds.label(str(version)))
+                return "the bucket is empty"
+        with draining(given):
+            terms = Terms(self._rounding, is_partial, version, has_adapter)
+            return self._apply(partial(Update.apply, named_tensors=given), terms)
+
+    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
+        with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
+            terms = self._matcher.terms(module, version)
+            return self._apply(partial(Update.apply_whole, read=module.read), terms)
+
+    def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
+        check_format(load_format, "auto", "gguf")
+        with before_any_write():
+            ours, impl = self._resolved.spec, self._config.model_impl
+            checkpoint = Checkpoint(path, None, load_format, self._config.model_overrides, impl)
+            is_embedding = ours.task.kind == "embed"
+            theirs = read_spec(checkpoint.config(), checkpoint.read_json, is_embedding, impl)
+            check_same_computation(ours, theirs.hf_config)
+            if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
+                raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
+            eos_ids = checkpoint.eos_ids(ours.vocab_size) if self._resolved.generates else None
+            checkpoint.weight_files()  # downloads them before the engine is parked
+
+        def read() -> Iterator[tuple[str, torch.Tensor]]:
+            try:
+                yield from read_checkpoint(checkpoint, self._rounding)
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from problem
+
+        # A GGUF file is no trainer's master copy: its fp32 values are the model.
+        rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
+        terms = Terms(rounding, version=version, has_adapter=bool(checkpoint.merged_names))
+        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms, eos_ids)
+
+    def from_peer(
+        self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
+    ) -> str:
+        """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
+        check_format(load_format, FLATTENED)
+        with before_any_write():
+            group, announced = self._group(group_name), parse_announcement(*announcement)
+            num_bytes = sum(each.num_bytes for each in announced)
+            if num_bytes > self._layout.most_update_bytes:
+                raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
+            sizes = [num_bytes] if load_format else [each.num_bytes for each in announced]
+            is_split = self._resolved.ranks.size > 1
+            # A step's collectives and the sender's could wait for each other.
+            with self._core.borrow() if is_split else nullcontext():
+                self._resolved.ranks.tell("receive", group_name, sizes, lane=PEER_ORDERS)
+                tensors: Any = group.receive_each(announced)
+                if load_format == FLATTENED:
+                    tensors = group.receive_bucket(announced)
+                elif num_bytes < free_bytes(group.device) // 2:
+                    tensors = list(tensors)
+                elif is_split:  # and so could a write's
+                    tensors = [(name, tensor.cpu()) for name, tensor in tensors]
+        return self.from_tensors(tensors, None, is_partial, version)
+
+    def draft_head(self, given: Any) -> str:
+        """It waits for no request, since drafts never change what is sampled."""
+        with before_any_write():
+            pairs = copied_pairs(given)
+        with self._core.borrow(waits_for_requests=False) as core:
+            if not (eagle := core.executor.eagle):
+                raise WeightUpdateError(
+                    'there is no draft head without speculative_algorithm="EAGLE"'
+                )
+            core.weight_manager.resident_weights()
+            eagle.forget()
+            return eagle.weights.update(pairs)
+
+    def join_group(self, arguments: dict[str, Any]) -> str:
+        options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
+        self._core.call(EngineCore.state)  # refuses after a shutdown
+        name = options.group_name
+        if name in self._groups and not self._groups[name].is_closed:
+            raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
+        if options.rank_offset + self._resolved.ranks.size > options.world_size:
+            raise WeightUpdateError("world_size must count each of the engine's tp_size ranks")
+        self._resolved.ranks.tell("join", options, lane=PEER_ORDERS)
+        self._groups[name] = PeerGroup(options, self._resolved.device)
+        return f"joined the group {name!r}"
+
+    def leave_group(self, name: str) -> str:
+        """A group that a timeout has closed may still be left."""
+        if name not in self._groups:
+            raise _no_such_group(name)
+        self._groups.pop(name).close()
+        with suppress(EngineStateError):
+            self._resolved.ranks.tell("leave", name, lane=PEER_ORDERS)
+        return f"left the group {name!r}"
+
+    def leave_all_groups(self) -> None:
+        for name in list(self._groups):
+            self.leave_group(name)
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        self._matcher.check_fit(model)
+
+    def differences(self, model: torch.nn.Module) -> list[str]:
+        self._matcher.match(module := ModuleTensors(model))
+        return self.differing(module.read(), self._matcher.for_modules)
+
+    def differing(
+        self, named_tensors: Iterable[tuple[str, torch.Tensor]], rounding: Rounding | None = None
+    ) -> list[str]:
+        with self._core.borrow(waits_for_requests=False) as core:
+            weights, adapter = (
+                core.weight_manager.resident_weights(),
+                core.weight_manager.trainer_adapter.pairs,
+            )
+            return differing(weights, named_tensors, rounding or self._rounding, adapter)
+
+    def first_rows(self, given: Any, count: Any) -> list[Any] | None:
+        if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
+            raise RequestError("name must be a string, and truncate_size an integer of at least 0")
+        if (name := self._names.resolve(given)) is None:
+            return None
+        with self._core.borrow(waits_for_requests=False) as core:
+            weights = core.weight_manager.resident_weights()
+            if not weights.invalid.isdisjoint(self._names.parts_of[name]):
+                raise EngineStateError(f"{name} holds no valid data; send it again")
+            return weights.first_rows(name, count).tolist()
+
+    def _apply(self, write: Any, terms: Terms, eos_ids: frozenset[int] | None = None) -> str:
+        with self._core.borrow() as core:
+            with core.weight_manager.updating(terms) as update:
+                write(update)
+            if eos_ids is not None:
+                core.add_eos_ids(eos_ids)
+            message = update.describe()
+        self._log.info(message)
+        return message
+
+    def _group(self, name: str) -> PeerGroup:
+        if name not in self._groups or self._groups[name].is_closed:
+            raise _no_such_group(name)
+        return self._groups[name]
+
+
+def _no_such_group(name: str) -> WeightUpdateError:
+    return WeightUpdateError(f"there is no group {name!r}; call init_weights_update_group")

@@ -1,0 +1,155 @@
+"""The ranks as the model and the runner see them. Rank 0 decides, and the others follow."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from sidecar.distributed.gloo import join_gloo
+from sidecar.distributed.links import SHUT_DOWN, Links
+from sidecar.distributed.nccl import CUMEM, cumem_setting, join_nccl, keep_graphs_unregistered
+from sidecar.distributed.sockets import listen
+from sidecar.errors import EngineStateError
+
+ORDERS, PEER_ORDERS = "orders", "peer orders"  # lanes
+_ANSWERS = "answers"
+_ABORT_S = 10
+
+_Result = TypeVar("_Result")
+
+
+class Ranks:
+    """An engine that is not split. There is nobody to tell, and nothing to add."""
+
+    rank, size, is_group = 0, 1, False
+
+    def tell(self, order: str, *arguments: Any, lane: str = ORDERS) -> None:
+        """From rank 0, make the others call that method of their `Follower`."""
+
+    def together(self, action: Callable[[], _Result]) -> list[_Result]:
+        """Each rank's result. If any raises, all do, and they stay in step."""
+        return [action()]
+
+    def in_step(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, from rank 0."""
+        return tensor
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        return tensor
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[None]
+
+    def require_alive(self) -> None:
+        pass
+
+    def when_failed(self, listener: Callable[[], Any]) -> None:
+        pass
+
+    def close(self, cause: str = SHUT_DOWN) -> None:
+        pass
+
+
+class Group(Ranks):
+    """Its collectives are not registered with torch.distributed, so no trainer meets them."""
+
+    is_group = True
+
+    def __init__(self, links: Links, device: torch.device) -> None:
+        self.rank, self.size, self._links = links.rank, links.size, links
+        self._is_nccl = device.type == "cuda"
+        self._backend: Any = None
+        self._has_ended = threading.Event()
+        with links.in_step():
+            self._backend = self._join()
+        links.when_failed(
+            threading.Thread(target=self._end, name="sidecar-abort", daemon=True).start
+        )
+
+    def tell(self, order: str, *arguments: Any, lane: str = ORDERS) -> None:
+        if self.rank == 0:
+            self._links.send(lane, [order, *arguments])
+
+    def together(self, action: Callable[[], _Result]) -> list[_Result]:
+        try:
+            result = action()
+        except Exception as problem:
+            self._links.exchange(_ANSWERS, [None, str(problem)])
+            raise
+        answers = self._links.exchange(_ANSWERS, [result, None])
+        for rank, (_, refusal) in enumerate(answers):
+            if refusal is not None:
+                raise EngineStateError(f"on rank {rank}, {refusal}")
+        return [each for each, _ in answers]
+
+    def in_step(self) -> AbstractContextManager[None]:
+        return self._links.in_step()
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._run("broadcast", [tensor], options=dist.BroadcastOptions())
+        return tensor
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._run("allreduce", [tensor], options=dist.AllreduceOptions())
+        return tensor
+
+    def stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        out = tensor.new_empty(self.size, *tensor.shape)
+        options = dist.distributed_c10d.AllgatherOptions()
+        self._run("_allgather_base", out.view(-1), tensor.view(-1), options=options)
+        return out
+
+    def require_alive(self) -> None:
+        self._links.require_alive()
+
+    def when_failed(self, listener: Callable[[], Any]) -> None:
+        self._links.when_failed(listener)
+
+    def close(self, cause: str = SHUT_DOWN) -> None:
+        """Drop the graphs first: NCCL does not end while one holds its kernels."""
+        self._links.fail(cause)
+        self._has_ended.wait(_ABORT_S)
+
+    def _run(self, name: str, *tensors: Any, options: Any) -> None:
+        self.require_alive()
+        options.asyncOp = False  # so NCCL uses the current stream, and the host does not wait
+        if self._is_nccl:
+            getattr(self._backend, name)(*tensors, options)
+        else:
+            getattr(self._backend, name)(*tensors, options).wait()
+
+    def _join(self) -> Any:
+        links, timeout = self._links, timedelta(seconds=self._links.timeout)
+        if self.rank == 0:
+            listener = listen((links.host, 0))
+            host, port = listener.getsockname()[:2]
+            store = dist.TCPStore(
+                host, port, is_master=True, timeout=timeout, wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )  # fmt: skip
+            links.send(_ANSWERS, [host, port, cumem_setting()])
+        else:
+            host, port, cumem = links.receive(_ANSWERS)
+            if cumem != cumem_setting():  # as in a process that was started on another machine
+                os.environ[CUMEM] = cumem
+            store = dist.TCPStore(host, port, timeout=timeout)
+        if not self._is_nccl:
+            return join_gloo(store, self.rank, self.size, timeout, host)
+        keep_graphs_unregistered()
+        return join_nccl(store, self.rank, self.size, timeout)
+
+    def _end(self) -> None:
+        """It ends the collectives in which our stream waits, or with gloo, other ranks."""
+        if self._is_nccl:
+            self._backend.abort()
+        self._backend = None
+        self._has_ended.set()

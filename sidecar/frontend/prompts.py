@@ -1,0 +1,259 @@
+"""Turns a caller's text, conversations or ids into checked token ids."""
+
+import operator
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sidecar.errors import RequestError
+from sidecar.notices import warn
+from sidecar.protocol.sampling_params import check_token_range
+from sidecar.text.overflow import overflow_end
+from sidecar.text.tokenizer import Encoded, Text, Tokenizer
+
+MAX_SAMPLES_PER_CALL = 2**20
+MAX_TOKENS_PER_CALL = 2**28  # each sample has a copy of its prompt
+MAX_NAME_LENGTH = 1024  # each sample has a copy of its rid and its other names
+MAX_CHARACTERS_PER_TOKEN = 256
+_CHARACTERS_AT_ONCE = 2**19  # the tokenizer takes up to 200 bytes for each
+
+
+class PromptReader:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        hf_config: Any,
+        context_length: int,
+        truncates: bool,
+        max_samples: int,
+    ) -> None:
+        self.vocab_size: int = hf_config.vocab_size
+        self._hidden_size: int = getattr(hf_config, "hidden_size", 0)
+        self._max_samples = max_samples
+        has_segments = getattr(hf_config, "type_vocab_size", 0) > 1
+        self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
+        self.context_length = context_length
+        self.has_tokenizer = tokenizer is not None
+        self._optional_tokenizer = tokenizer
+        self._truncates = truncates
+
+    def rows(self, name: str, given: Any) -> tuple[list[array], bool]:
+        """One sequence of ids or a batch of them, and whether it was a batch."""
+        is_batch = is_nested(given)
+        rows = self._rows(name, list(given) if is_batch else [given], is_batch)
+        if self._pair_separator and any(self._pair_separator in row[:-1] for row in rows):
+            raise RequestError(f"{name} holds a pair, and ids carry no token types; pass its texts")
+        return rows, is_batch
+
+    def token_ids(self, name: str, values: Any) -> array:
+        if not is_list(values):
+            raise RequestError(f"{name} must be a list of token ids, not {type(values).__name__}")
+        try:
+            ids = array("i", values.tolist() if hasattr(values, "tolist") else values)
+        except (TypeError, OverflowError) as problem:
+            raise RequestError(f"{name} must be a list of token ids: {problem}") from None
+        if ids:
+            view = np.frombuffer(ids, np.int32)
+            check_token_range(name, int(view.min()), int(view.max()), self.vocab_size)
+        return ids
+
+    def texts(self, name: str, given: Any) -> tuple[list[array], bool]:
+        is_batch = not isinstance(given, str)
+        texts = given if is_batch else [given]
+        if not (is_list(texts) and len(texts) and all(isinstance(each, str) for each in texts)):
+            raise RequestError(
+                f"{name} must be a string or a non-empty list of strings. Token ids go in "
+                "input_ids, and a conversation through get_tokenizer().apply_chat_template()."
+            )
+        return self._rows(name, [each.ids for each in self._encode(texts)], is_batch), is_batch
+
+    def continuations(
+        self, name: str, given: Any, is_text: bool, pasts: Sequence[tuple[array, str]]
+    ) -> list[array]:
+        """Each history with its new part, which gets no BOS and may be empty.
+
+        `pasts` holds each history, and the white space that its text ended with.
+        """
+        rows = []
+        for part, (history, gap) in zip(given, pasts, strict=True):
+            if is_text and not isinstance(part, str):
+                raise RequestError(f"{name} must be a string or a list of strings")
+            if not history:
+                rows.append(self._encode([part])[0].ids if is_text else part)
+                continue
+            if is_text:
+                part = self._tokenizer.encode_after(history, self._bounded(part), gap)
+            rows.append(history + self.token_ids(name, part))
+        return self._rows(name, rows, is_batch=len(rows) > 1)
+
+    def embeddings(self, name: str, matrices: list[Any]) -> list[np.ndarray]:
+        distinct = {id(each): each for each in matrices}
+        parsed = {key: self._matrix(name, each) for key, each in distinct.items()}
+        return [parsed[id(each)] for each in matrices]
+
+    def whole_texts(self, name: str, texts: list[Text]) -> tuple[list[array], list[array]]:
+        """Ids and token types. A cut text keeps the special tokens that a scoring head reads."""
+        encoded = self._encode(texts)
+        if too_long := [i for i, each in enumerate(encoded) if len(each.ids) > self.context_length]:
+            self._announce_cut(len(encoded[too_long[0]].ids), self.context_length)
+            cut = self._encode([texts[index] for index in too_long], self.context_length)
+            for index, each in zip(too_long, cut, strict=True):
+                encoded[index] = each
+        rows = self._rows(name, [each.ids for each in encoded], is_batch=True)
+        return rows, [array("i", each.segments) for each in encoded]
+
+    def conversations(self, name: str, chats: Sequence[Any]) -> list[array]:
+        try:
+            texts = [self._tokenizer.render(chat) for chat in chats]
+        except Exception as problem:
+            raise RequestError(f"cannot apply the chat template to {name}: {problem}") from problem
+        return self.templated(name, texts)
+
+    def templated(self, name: str, texts: list[str]) -> list[array]:
+        encoded = self._encode(texts, adds_special_tokens=False)  # the template has them
+        return self._rows(name, [each.ids for each in encoded], is_batch=True)
+
+    def fit(self, prompt: array, room: int) -> array:
+        if len(prompt) <= room:
+            return prompt
+        self._announce_cut(len(prompt), room)
+        return prompt[:room]
+
+    def check_call_size(self, num_samples: int, num_tokens: int = 0) -> None:
+        if num_samples > self._max_samples:
+            raise RequestError(
+                f"{num_samples} samples in one call; the limit is {self._max_samples}"
+            )
+        if num_tokens > MAX_TOKENS_PER_CALL:
+            raise RequestError(
+                f"the prompts of one call have {num_tokens} tokens or more, counted once for each "
+                f"sample; the limit is {MAX_TOKENS_PER_CALL}"
+            )
+
+    def _matrix(self, name: str, given: Any) -> np.ndarray:
+        expected = f"{name} must have a row of {self._hidden_size} finite numbers for each token"
+        try:
+            values = given.detach().float().cpu().numpy() if hasattr(given, "detach") else given
+            with np.errstate(over="ignore"):
+                matrix = np.asarray(values).astype(np.float32, order="C", casting="same_kind")
+        except (TypeError, ValueError, RuntimeError):
+            raise RequestError(expected) from None
+        if matrix.shape[1:] != (self._hidden_size,) or not len(matrix):
+            raise RequestError(f"{expected}, and has the shape {list(matrix.shape)}")
+        if not np.isfinite(matrix).all():
+            raise RequestError(expected)
+        return matrix
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._optional_tokenizer is None:
+            raise RequestError("the engine has no tokenizer (skip_tokenizer_init); pass input_ids")
+        return self._optional_tokenizer
+
+    def _announce_cut(self, length: int, room: int) -> None:
+        problem = (
+            f"a prompt has at least {length} tokens, which leaves no room in the context length "
+            f"of {self.context_length}"
+        )
+        if not self._truncates:
+            raise RequestError(f"{problem}; shorten it, or set allow_auto_truncate")
+        warn(f"{problem}; it is cut to its first {room}")
+
+    def _rows(self, name: str, rows: list[Any], is_batch: bool) -> list[array]:
+        self.check_call_size(len(rows))
+        parsed: dict[int, array] = {}  # a group's members are often one list
+        for index, row in enumerate(rows):
+            if id(row) not in parsed:
+                label = f"{name}[{index}]" if is_batch else name
+                parsed[id(row)] = self.token_ids(label, row)
+                if not parsed[id(row)]:
+                    raise RequestError(f"{label} has no tokens")
+        return [parsed[id(row)] for row in rows]
+
+    def _encode(
+        self, texts: Sequence[Text], max_length: int | None = None, adds_special_tokens: bool = True
+    ) -> list[Encoded]:
+        self.check_call_size(len(texts))
+        distinct, encoded = list(dict.fromkeys(texts)), list[Encoded]()
+        bounded = (
+            self._bounded(each) if isinstance(each, str) else tuple(map(self._bounded, each))
+            for each in distinct
+        )
+        for part in _in_parts(bounded):
+            encoded += (new := self._tokenizer.encode(part, max_length, adds_special_tokens))
+            longest = max(len(each.ids) for each in new)
+            if longest > self.context_length and not self._truncates:
+                self._announce_cut(longest, self.context_length)
+        by_text = dict(zip(distinct, encoded, strict=True))
+        return [by_text[text] for text in texts]
+
+    def _bounded(self, text: str) -> str:
+        """Of a huge text, no more is tokenized than shows that it is too long."""
+        room = self.context_length
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * room and not self._truncates:
+            raise RequestError(
+                f"a prompt has {len(text)} characters, far more than the context length of "
+                f"{room} tokens can hold"
+            )
+        text = text[: MAX_CHARACTERS_PER_TOKEN * room]
+        try:
+            text.encode()
+        except UnicodeEncodeError as problem:
+            raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
+        end = overflow_end(
+            text, room, lambda part: self._tokenizer.encode([part], None, False)[0].ids
+        )
+        if end and not self._truncates:
+            self._announce_cut(room + 1, room)
+        return text[:end]
+
+
+def _in_parts(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    part: list[Text] = []
+    size = 0
+    for text in texts:
+        part.append(text)
+        size += len(text) if isinstance(text, str) else sum(map(len, text))
+        if size >= _CHARACTERS_AT_ONCE:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
+
+
+def is_list(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray | Mapping):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def is_nested(value: Any) -> bool:
+    return is_list(value) and len(value) > 0 and (is_list(value[0]) or value[0] is None)
+
+
+def per_prompt(name: str, value: Any, count: int) -> list[Any]:
+    if not is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+    return list(value)
+
+
+def check_name_lengths(name: str, values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, str) and len(value) > MAX_NAME_LENGTH:
+            raise RequestError(
+                f"{name} has {len(value)} characters; the limit is {MAX_NAME_LENGTH}"
+            )
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise RequestError(f"{name} must be an integer, not {value!r:.40}") from None
+    if not lowest <= number <= highest:
+        raise RequestError(f"{name} must be from {lowest} to {highest}, not {number}")
+    return number

@@ -1,0 +1,301 @@
+"""The calls that only read sequences: embeddings, rewards, label probabilities and logprobs."""
+
+import math
+import uuid
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sidecar.errors import EngineStateError, RequestError
+from sidecar.frontend.attachments import Attachments
+from sidecar.frontend.prompts import PromptReader, integer, is_list, is_nested, per_prompt
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec, pooling_pad
+from sidecar.models.task import Task
+from sidecar.protocol.generate import EngineOutput, EngineRequest, LogprobOptions
+from sidecar.protocol.sampling_params import SamplingParams, parse_sampling_params
+
+_KINDS = {"generate": "a language model", "classify": "a classifier", "embed": "an embedding model"}
+_PAIR_ROLES = ("query", "document")
+
+
+class ScoreResult(NamedTuple):
+    scores: list[list[float]]  # for each item, a number for each label
+    prompt_tokens: int
+
+
+class _Sequences(NamedTuple):
+    rows: list[array]
+    is_batch: bool
+    segments: list[array] | None = None
+
+    def shaped(self, results: list[Any]) -> Any:
+        return results if self.is_batch else results[0]
+
+
+def require_task(task: Task, method: str, *kinds: str) -> None:
+    if task.kind not in kinds:
+        hint = "; start it with is_embedding=True" if "embed" in kinds else ""
+        raise RequestError(
+            f"{method} needs {' or '.join(_KINDS[kind] for kind in kinds)}, "
+            f"and this engine serves {_KINDS[task.kind]}{hint}"
+        )
+
+
+class Job(NamedTuple):
+    engine_requests: list[EngineRequest]
+    read: Callable[
+        [list[EngineOutput]], Any
+    ]  # the call's result, from each submission's last report
+
+    def finish(self, reports: list[EngineOutput]) -> Any:
+        for report in reports:
+            if report.finish_reason and report.finish_reason["type"] == "abort":
+                raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
+        if len(versions := {report.weight_version for report in reports}) > 1:
+            raise EngineStateError(
+                "an update came during a pause in the call, so its scores are from the weight "
+                f"versions {sorted(versions)}, and cannot be compared; make the call again"
+            )
+        return self.read(reports)
+
+
+class Scoring:
+    def __init__(self, spec: Spec, reader: PromptReader, attachments: Attachments) -> None:
+        self._task, self._reader, self._attachments = spec.task, reader, attachments
+        self._is_encoder = isinstance(spec, EncoderSpec)
+        self._pad = pooling_pad(spec, spec.hf_config)
+
+    def encode(self, **forms: Any) -> Job:
+        """`forms` are the caller's arguments, of which one holds the sequences."""
+        require_task(self._task, "encode", "embed", "classify")
+        sequences = self._read(**forms)
+        return self._job(
+            sequences, lambda reports: sequences.shaped([*map(_encoded, sequences.rows, reports)])
+        )
+
+    def reward(self, texts: Any, conversations: Any, input_ids: Any, label: Any) -> Job:
+        require_task(self._task, "reward", "classify")
+        index = self._label_index(label)
+        sequences = self._read(texts=texts, conversations=conversations, input_ids=input_ids)
+        return self._job(
+            sequences, lambda reports: sequences.shaped([_scores(each)[index] for each in reports])
+        )
+
+    def score(
+        self, query: Any, items: Any, label_ids: Any, apply_softmax: bool, item_first: bool
+    ) -> Job:
+        require_task(self._task, "score", "generate", "classify")
+        sequences, options = self._read(**self._joined(query, items, item_first)), None
+        if self._task.kind == "generate":
+            labels = tuple(self._reader.token_ids("label_token_ids", label_ids))
+            if not labels:
+                raise RequestError("label_token_ids is empty")
+            options = [LogprobOptions(token_ids=labels)] * len(sequences.rows)
+        elif label_ids is not None:
+            raise RequestError("a classifier has its own labels; leave label_token_ids out")
+
+        def scores(report: EngineOutput) -> list[float]:
+            row = [each for each, _ in report.alternatives[0].named] if options else _scores(report)
+            if apply_softmax:
+                return _softmax(row)
+            return [*map(math.exp, row)] if options else row
+
+        num_tokens = sum(map(len, sequences.rows))
+        return self._job(
+            sequences, lambda reports: ScoreResult([*map(scores, reports)], num_tokens), options
+        )
+
+    def logprobs(
+        self,
+        input_ids: Any,
+        start: Any,
+        temperature: Any,
+        lora_path: Any,
+        image_data: Any,
+        video_data: Any,
+    ) -> Job:
+        require_task(self._task, "logprobs", "generate")
+        sequences = _Sequences(*self._reader.rows("input_ids", input_ids))
+        count, options = len(sequences.rows), []
+        for row, first, scale in zip(
+            sequences.rows,
+            per_prompt("start", start, count),
+            per_prompt("temperature", temperature, count),
+            strict=True,
+        ):
+            if len(row) > self._reader.context_length:  # a cut would misalign the result
+                raise RequestError(
+                    f"a sequence has {len(row)} tokens, and the context length is "
+                    f"{self._reader.context_length}"
+                )
+            params = parse_sampling_params({"temperature": scale}, 1, frozenset())
+            before = integer("start", first, 1, len(row)) - 1
+            options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
+        attached = self._attachments.attach(
+            sequences.rows, image_data, video_data, sequences.is_batch
+        )
+        if any(
+            len(new) != len(old) for (new, _), old in zip(attached, sequences.rows, strict=True)
+        ):
+            raise RequestError("input_ids must have their placeholders expanded, as prompt_ids do")
+        job = self._job(
+            sequences,
+            lambda reports: sequences.shaped([each.prompt_logprobs for each in reports]),
+            options,
+        )
+        attachments = zip(
+            job.engine_requests, self._attachments.adapters(lora_path, count), attached, strict=True
+        )
+        return job._replace(
+            engine_requests=[
+                replace(each, adapter=name, images=own[1]) for each, name, own in attachments
+            ]
+        )
+
+    def _read(self, **forms: Any) -> _Sequences:
+        given = [(name, value) for name, value in forms.items() if value is not None]
+        if len(given) != 1:
+            raise RequestError(f"pass one of {', '.join(forms)}")
+        ((name, value),) = given
+        reader = self._reader
+        if name == "input_ids":
+            rows, is_batch = reader.rows(name, value)
+        elif _is_conversation(value):
+            rows, is_batch = reader.conversations(name, [value]), False
+        elif is_nested(value) and all(map(_is_conversation, value)):
+            rows, is_batch = reader.conversations(name, value), True
+        elif name == "conversations":
+            raise RequestError("a conversation is a non-empty list of dicts with role and content")
+        elif self._task.message_format:
+            rows, is_batch = self._as_messages(name, value), not isinstance(value, str)
+        else:
+            rows, segments = reader.whole_texts(name, self._texts(name, value))
+            return _Sequences(rows, not isinstance(value, str), segments)
+        return _Sequences([reader.fit(row, reader.context_length) for row in rows], is_batch)
+
+    def _as_messages(self, name: str, given: Any) -> list[array]:
+        """As sentence-transformers passes texts to a model that it saved with a chat template."""
+
+        def message(role: str, text: str) -> dict[str, Any]:
+            is_flat = self._task.message_format == "flat"
+            return {"role": role, "content": text if is_flat else [{"type": "text", "text": text}]}
+
+        chats = [
+            [message("user", each)] if isinstance(each, str) else [*map(message, _PAIR_ROLES, each)]
+            for each in self._texts(name, given)
+        ]
+        rows = self._reader.conversations(name, chats)
+        if (longest := max(map(len, rows))) > self._reader.context_length:
+            raise RequestError(  # a cut would take the template's end, where the model is read
+                f"a text has {longest} tokens in the model's chat template, and the context length "
+                f"is {self._reader.context_length}"
+            )
+        return rows
+
+    def _texts(self, name: str, given: Any) -> list[Any]:
+        texts = list(given) if is_list(given) else [given]
+        if texts and all(isinstance(each, str) for each in texts):
+            return [*map(str, texts)]
+        if texts and all(map(_is_pair, texts)):
+            return [tuple(map(str, pair)) for pair in texts]
+        raise RequestError(
+            f"{name} must be a string, or a non-empty list of strings, of pairs of strings, or of "
+            "conversations. Token ids go in input_ids."
+        )
+
+    def _joined(self, query: Any, items: Any, item_first: bool) -> dict[str, list[Any]]:
+        order = -1 if item_first else 1
+        if is_list(items) and len(items) and not isinstance(items[0], int):
+            # Each item gets a copy of the query. A text counts by its characters.
+            length = len(query) if isinstance(query, str) or is_list(query) else 0
+            self._reader.check_call_size(len(items), len(items) * length)
+        if isinstance(query, str):
+            texts = list(items) if is_list(items) else [items]
+            if not all(isinstance(item, str) for item in texts):
+                raise RequestError("query and items must both be text, or both be token ids")
+            joined = tuple if self._is_encoder else "".join
+            return {"items": [joined([query, item][::order]) for item in texts]}
+        if self._is_encoder:
+            raise RequestError("an encoder takes query and items as text, to make pairs of them")
+        ids = self._reader.token_ids("query", query)
+        pairs = [
+            [ids, self._reader.token_ids("items", item)][::order]
+            for item in (items if is_nested(items) else [items])
+        ]
+        return {"input_ids": [first + second for first, second in pairs]}
+
+    def _label_index(self, label: Any) -> int:
+        labels = self._task.labels
+        if label is None and len(labels) == 1:
+            return 0
+        if label is not None and not isinstance(label, str):
+            return integer("label", label, 0, len(labels) - 1)
+        if label not in labels:
+            raise RequestError(
+                f"the head has the labels {labels}; pass label= with one, or its index"
+            )
+        return labels.index(label)
+
+    def _job(
+        self,
+        sequences: _Sequences,
+        read: Callable[[list[EngineOutput]], Any],
+        options: Sequence[LogprobOptions] | None = None,
+    ) -> Job:
+        wants_next_token = bool(options and options[0].token_ids)
+        params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
+        call, engine_requests = uuid.uuid4().hex, []
+        for index, row in enumerate(sequences.rows):
+            row = self._reader.fit(row, self._reader.context_length - wants_next_token)
+            engine_requests.append(
+                EngineRequest(
+                    f"{call}_{index}",
+                    _without_end(row, self._pad),
+                    params,
+                    noise_key=0,
+                    logprobs=options[index] if options else None,
+                    segments=sequences.segments[index] if sequences.segments else None,
+                )
+            )
+        return Job(engine_requests, read)
+
+
+def _without_end(row: array, pad: int | None) -> array:
+    """Up to the last token that is not `pad`. In a decoder, what follows changes nothing there."""
+    length = len(row)
+    while length > 1 and row[length - 1] == pad:
+        length -= 1
+    return row[:length] if length < len(row) else row
+
+
+def _scores(report: EngineOutput) -> list[float]:
+    return list(report.scores or ())
+
+
+def _encoded(row: array, report: EngineOutput) -> dict[str, Any]:
+    meta_info = {
+        "id": report.rid,
+        "prompt_tokens": len(row),
+        "cached_tokens": report.cached_tokens,
+        "weight_version": report.weight_version,
+    }
+    return {"embedding": _scores(report), "meta_info": meta_info}
+
+
+def _is_conversation(value: Any) -> bool:
+    return is_list(value) and len(value) > 0 and all(isinstance(each, Mapping) for each in value)
+
+
+def _is_pair(value: Any) -> bool:
+    return is_list(value) and len(value) == 2 and all(isinstance(each, str) for each in value)
+
+
+def _softmax(logits: list[float]) -> list[float]:
+    if len(logits) == 1:
+        raise RequestError("apply_softmax over one label would always give 1")
+    top = max(logits)
+    weights = [math.exp(logit - top) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,1 @@
+"""What each layer caches, how many pages fit, and who holds each page."""

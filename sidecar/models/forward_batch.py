@@ -1,0 +1,20 @@
+"""What a decoder's forward pass takes beside its input."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.routing import Factors
+
+
+class ForwardBatch(NamedTuple):
+    positions: torch.Tensor
+    slots: torch.Tensor  # where each token's key and value go
+    caches: Sequence[LayerCache]
+    attend: Callable[[torch.Tensor, LayerCache], torch.Tensor]
+    rope_positions: torch.Tensor | None = None  # [token, 3], for M-RoPE
+    routes: torch.Tensor | None = None  # [slot, layer, choice], to note each token's experts in
+    adapters: Mapping[str, Factors] = {}  # by the name of the matrix
+    adapter_tiles: torch.Tensor | None = None

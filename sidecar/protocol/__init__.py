@@ -1,0 +1,1 @@
+"""Calls, requests and replies as typed values, which every channel carries."""

@@ -1,0 +1,280 @@
+"""All that the engine has on its device, and how it gives that back and takes it again."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.errors import EngineStateError
+from sidecar.kv_cache.budget import initial_pages
+from sidecar.kv_cache.page_pool import pages_for
+from sidecar.memory.device import empty_cache, free_bytes
+from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
+from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.runner.loaded import Loaded, load_decoder
+from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.reference_decoder import ReferenceDecoder
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.runner import Runner
+from sidecar.runner.scorers import DecoderScorer, EncoderScorer
+from sidecar.scheduler.batch import Batch
+from sidecar.scheduler.request import Request
+from sidecar.speculative.eagle import EagleDrafter
+from sidecar.weights.backup import HostBackup
+from sidecar.weights.lora.bank import AdapterBank, LoraLimits
+from sidecar.weights.sharded_store import ShardedStore
+from sidecar.weights.store import WeightStore
+
+
+class Executor:
+    """Make it on the thread that will run it: it gives that thread a CUDA stream of its own."""
+
+    def __init__(
+        self, config: EngineConfig, resolved: ResolvedConfig, load: Callable[[WeightStore], None]
+    ) -> None:
+        self.resolved, self._ranks = resolved, resolved.ranks
+        self.num_pages, self.is_runner_lost = 0, False
+        self._stream = None
+        self._backup: HostBackup | None = None
+        self.eagle: EagleDrafter | None = None
+        self.adapters: AdapterBank | None = None
+        self._loaded: Encoder | Loaded
+        self._writes_followed: int | None = None
+        if resolved.device.type == "cuda":
+            self._stream = torch.cuda.Stream(resolved.device)
+            torch.cuda.set_device(resolved.device)
+            torch.cuda.set_stream(self._stream)
+        self.memory = Residency(resolved.device, config.enable_memory_saver)
+        try:
+            self._start(config, load)
+        except BaseException:
+            self._synchronize()
+            self.memory.release(TAGS)
+            if self.eagle:
+                self.eagle.weights.backup.close()
+            raise
+
+    @property
+    def has_graphs(self) -> bool:
+        return isinstance(self.runner, Runner) and self.runner.has_graphs
+
+    def require_resident(self) -> None:
+        self._ranks.require_alive()
+        if released := self.memory.released:
+            then = ", and send the weights again" if self.weights.invalid else ""
+            raise EngineStateError(
+                f"memory is released ({', '.join(released)}); call resume_memory_occupation(){then}"
+            )
+
+    def require_ready(self) -> None:
+        self.require_resident()
+        if self.weights.invalid:
+            raise EngineStateError(
+                f"the weights are incomplete, after a release or a failed update. "
+                f"{self.weights.name_invalid()}. Send them with update_weights_from_tensor()."
+            )
+        if left_out := (rounds := self.weights.rounds).left_out():
+            raise EngineStateError(
+                f"weight version {rounds.version} {rounds.describe(left_out)}. Send them too, or "
+                "send the others again with partial=True. If threads generate while an update "
+                "takes several calls, put those between begin_weight_update() and "
+                "end_weight_update()."
+            )
+
+    def follow_weights(self) -> bool:
+        """Before a step. Return whether the KV that requests still hold has lost its meaning."""
+        if isinstance(self._loaded, Encoder) or self._writes_followed == self.weights.num_writes:
+            return False
+        self.require_ready()
+        is_rescaled = self.refresh()
+        self._writes_followed = self.weights.num_writes
+        return is_rescaled
+
+    def refresh(self) -> bool:
+        assert isinstance(self._loaded, Loaded)
+        with self._ranks.in_step():
+            self._ranks.tell("refresh")
+            is_rescaled = self._loaded.refresh()
+            return any(self._ranks.together(lambda: is_rescaled))
+
+    def make_bank(self, limits: LoraLimits) -> None:
+        """In place of an empty one, or of none. The next resume of KV makes graphs that use it."""
+        resolved, region = self.resolved, self.memory.regions[WEIGHTS]
+        if not region.is_resident:
+            raise EngineStateError('resume "weights" first, as the adapters need new memory')
+        self._ranks.tell("make_bank", *limits)
+        banks = []
+
+        def allocate() -> None:
+            layout = resolved.spec.layout()
+            banks.append(AdapterBank(layout, limits, resolved.dtype, region, resolved.sharding))
+
+        self._ranks.together(allocate)
+        assert isinstance(self._loaded, Loaded)
+        self.adapters, self.is_runner_lost = banks[0], True
+        self._loaded = self._loaded._replace(adapters=self.adapters)
+
+    def follow(self, batch: Batch) -> None:
+        assert not isinstance(self.runner, EncoderScorer)
+        self.runner.follow(batch)
+
+    def collect_routes(self, request: Request, pages: np.ndarray) -> None:
+        if isinstance(self.runner, Runner) and self.runner.decoder.routes:
+            self.runner.decoder.routes.collect(request, pages)
+
+    def release(self, tags: set[str]) -> None:
+        with self._ranks.in_step():
+            self._ranks.tell("release", [*tags])
+            self._ranks.together(lambda: self._release(tags))
+
+    def _release(self, tags: set[str]) -> None:
+        if WEIGHTS in tags and WEIGHTS not in self.memory.released:
+            if self._backup:
+                self._backup.save()
+            else:
+                self.weights.invalidate()
+                self.weights.rounds.close()
+        self._give_back(tags)
+
+    def resume(self, tags: set[str]) -> str | None:
+        """Take all of `tags` back or none. Return a warning if the KV pool had to shrink."""
+        # The graphs' memory is of no use without the KV pool, nor the pool without it.
+        wanted = (tags | {CUDA_GRAPH} if KV_CACHE in tags else tags) & {*self.memory.released}
+        if not wanted:
+            return None
+        self._ranks.tell("resume", [*tags])
+        empty_cache(self.resolved.device)
+        num_pages = had = self.num_pages
+        if KV_CACHE in wanted:
+            num_pages = min(self._ranks.together(self._pages_that_fit))
+        is_remade = num_pages < had or self.is_runner_lost
+        try:
+            self._ranks.together(lambda: self._take_back(wanted, num_pages if is_remade else None))
+            self._capture_graphs()
+        except Exception as problem:
+            # Alike on all ranks, wherever each had got to.
+            self.num_pages, self.is_runner_lost = had, is_remade
+            self._give_back(wanted | {KV_CACHE, CUDA_GRAPH} if is_remade else wanted)
+            raise EngineStateError(
+                f"could not resume, and is still released: {problem}"
+            ) from problem
+        self._ranks.together(self._synchronize)  # the trainer's stream writes the weights next
+        if num_pages == had:
+            return None
+        return (
+            f"less memory is free than before, so the KV pool shrank from {had * PAGE_SIZE} to "
+            f"{num_pages * PAGE_SIZE} tokens"
+        )
+
+    def close(self) -> None:
+        self._give_back({*TAGS}, keeps_graphs=False)
+        if self._backup:
+            self._backup.close()
+        if self.eagle:
+            self.eagle.weights.backup.close()
+        self._ranks.close()
+
+    def _take_back(self, tags: set[str], new_num_pages: int | None) -> None:
+        if WEIGHTS in tags:
+            self.memory.regions[WEIGHTS].resume()
+            if self._backup:
+                self._backup.restore()
+            if self.adapters:
+                self.adapters.restore()
+            if self.eagle:
+                self.eagle.weights.backup.restore()
+        if new_num_pages:
+            return self._make_runner(new_num_pages)
+        for tag in (KV_CACHE, CUDA_GRAPH):
+            if tag in tags:
+                self.memory.regions[tag].resume()
+        if KV_CACHE in tags and isinstance(self.runner, Runner):
+            self.runner.sampler.reset()
+
+    def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
+        self._synchronize()
+        if isinstance(self.runner, Runner) and not (keeps_graphs and self.memory.keeps_addresses):
+            self.runner.drop_graphs()
+        if isinstance(self._loaded, Loaded) and self._loaded.features:
+            self._loaded.features.forget()
+        self.memory.release(tags)
+
+    def _capture_graphs(self) -> None:
+        if isinstance(self.runner, Runner) and not self.memory.released:
+            with self._ranks.in_step():
+                self.runner.capture_graphs()
+
+    def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
+        resolved, spec, layout = self.resolved, self.resolved.own_spec, self.resolved.spec.layout()
+        empty_cache(resolved.device)
+        region, scheme = self.memory.new_region(WEIGHTS), resolved.precision.scheme
+        self.weights = (
+            ShardedStore(resolved.sharding, resolved.dtype, region, scheme, self._ranks)
+            if resolved.sharding
+            else WeightStore(layout, resolved.dtype, region, scheme)
+        )
+        if resolved.lora:
+            self.adapters = AdapterBank(
+                layout, resolved.lora, resolved.dtype, region, resolved.sharding
+            )
+        load(self.weights)
+        if resolved.speculation and resolved.speculation.head:
+            self.eagle = EagleDrafter(resolved, region)
+        self._ranks.tell("loaded")
+        self._loaded = (
+            Encoder(spec, self.weights.tensors)
+            if isinstance(spec, EncoderSpec)
+            else load_decoder(resolved, spec, self.weights, self.adapters)
+        )
+        empty_cache(resolved.device)
+        num_pages = initial_pages(
+            config,
+            resolved.footprint(),
+            free=free_bytes(resolved.device),
+            weight_bytes=max(region.num_bytes, self.weights.slab.nbytes),
+            num_parameters=layout.numel // self._ranks.size,
+            context_pages=pages_for(resolved.context_length),
+            useful_pages=resolved.useful_pages,
+            is_cpu=resolved.device.type == "cpu",
+        )
+        self._make_runner(min(self._ranks.together(lambda: num_pages)))
+        self._capture_graphs()
+        self._synchronize()
+        if config.enable_weights_cpu_backup:
+            self._backup = HostBackup(self.weights.slab)
+
+    def _make_runner(self, num_pages: int) -> None:
+        regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
+        resolved, loaded = self.resolved, self._loaded
+        self.runner: Runner | DecoderScorer | EncoderScorer
+        if isinstance(loaded, Encoder):
+            self.runner = EncoderScorer(loaded, resolved.device)
+        else:
+            is_one_by_one = resolved.is_deterministic and resolved.backend == "torch_native"
+            kind = ReferenceDecoder if is_one_by_one else PagedDecoder
+            decoder = kind(resolved, loaded, num_pages, *regions)
+            if self.eagle:
+                self.eagle.attach(decoder, num_pages, *regions)
+            self.runner = (
+                Runner(resolved, decoder, *regions)
+                if resolved.generates
+                else DecoderScorer(decoder)
+            )
+        self.num_pages, self.is_runner_lost = num_pages, False
+
+    def _pages_that_fit(self) -> int:
+        """The trainer may have grown. Weights that are still released keep their room."""
+        free = free_bytes(self.resolved.device)
+        if WEIGHTS in self.memory.released:
+            free -= self.memory.regions[WEIGHTS].num_bytes
+        footprint = self.resolved.footprint()
+        fitting = footprint.pages_that_fit(free)
+        if fitting >= self.num_pages:
+            return self.num_pages
+        # Some slack, or a trainer that grows a little each step would cost a capture each step.
+        return footprint.require_pages(fitting - fitting // 10, max(free, 0))
+
+    def _synchronize(self) -> None:
+        if self._stream:
+            self._stream.synchronize()

@@ -1,0 +1,179 @@
+"""Settles what the caller's arguments left open, for this model and this machine."""
+
+import os
+
+import torch
+
+from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError, require_extra
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec
+from sidecar.models.sharding import Sharding
+from sidecar.models.spec import DecoderShape, ModelSpec
+from sidecar.runner.precision import resolve_precision
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.speculation import resolve_speculation
+from sidecar.weights.lora.bank import LoraLimits
+
+_ROWS_FOR_DRAFTS = 128
+_DTYPES_FOR_TRAINERS = {
+    "autocast": (torch.bfloat16, torch.float16),
+    "bfloat16": (torch.bfloat16,),
+    "float16": (torch.float16,),
+}
+
+
+def resolve(
+    config: EngineConfig, spec: Spec, max_lora_rank: int, rank: int | None
+) -> ResolvedConfig:
+    """`rank` is None for an engine that is not split."""
+    device = choose_device(config)
+    is_cuda = device.type == "cuda"
+    dtype = _dtype(config, spec, is_cuda)
+    backend = _backend(config, spec, dtype, is_cuda)
+    _check_features(config, spec)
+    if config.enable_deterministic_inference:
+        _check_determinism(config, spec, backend)
+    lora = LoraLimits(
+        config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules,
+        "float32" if config.trainer_dtype == "float32" else str(dtype).removeprefix("torch."),
+        casts_factors=config.trainer_dtype in _DTYPES_FOR_TRAINERS,
+    )  # fmt: skip
+    trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
+    context_length = config.context_length or trained_length
+    if context_length > spec.max_positions:
+        raise ConfigError(
+            f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
+        )
+    num_req_slots = config.max_running_requests or (512 if is_cuda else 64)
+    speculation = resolve_speculation(config, spec, backend)
+    if speculation and speculation.head:
+        _check_backend(backend, speculation.head, dtype, is_cuda)
+    max_rows = max(num_req_slots, _ROWS_FOR_DRAFTS if speculation else 0)
+    chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
+    has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
+    has_graphs &= spec.task.kind == "generate"
+    return ResolvedConfig(
+        spec=spec,
+        device=device,
+        dtype=dtype,
+        trainer_dtype=config.trainer_dtype,
+        backend=backend,
+        context_length=context_length,
+        num_req_slots=num_req_slots,
+        max_rows=max_rows,
+        chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
+        max_graph_rows=min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0,
+        precision=resolve_precision(config, spec, device, dtype, rank or 0),
+        lora=lora if config.serves_lora else None,
+        records_routes=config.enable_return_routed_experts,
+        is_deterministic=config.enable_deterministic_inference,
+        speculation=speculation,
+        sharding=None if rank is None else _sharding(spec, rank, config.tp_size),
+    )
+
+
+def _check_features(config: EngineConfig, spec: Spec) -> None:
+    is_ours = isinstance(spec, ModelSpec)
+    family = spec.hf_config.model_type
+    for name in ("quantization", "torchao_config", "enable_lora", "lora_paths"):
+        if getattr(config, name) and not is_ours:
+            raise ConfigError(
+                f"{name} needs our own layers, and this {family} runs on transformers'"
+            )
+    if config.serves_lora and spec.task.kind != "generate":
+        raise ConfigError("LoRA adapters are served for a model that generates")
+    has_experts = isinstance(spec, ModelSpec) and spec.traits.experts
+    if config.enable_return_routed_experts and not (has_experts and spec.task.kind == "generate"):
+        raise ConfigError(
+            "enable_return_routed_experts needs experts that generate on our own layers"
+        )
+
+
+def _check_determinism(config: EngineConfig, spec: Spec, backend: str) -> None:
+    obstacles = {
+        "a model that generates": spec.task.kind != "generate",
+        "tp_size=1, as the order of a sum over ranks depends on its size": config.tp_size > 1,
+        "another attention_backend than FlashInfer": backend == "flashinfer",
+        "our own layers, or else attention_backend='torch_native'": backend == "triton"
+        and not isinstance(spec, ModelSpec),
+    }
+    for need, is_missing in obstacles.items():
+        if is_missing:
+            raise ConfigError(f"enable_deterministic_inference needs {need}")
+
+
+def _sharding(spec: Spec, rank: int, size: int) -> Sharding:
+    if not isinstance(spec, ModelSpec):
+        raise ConfigError(
+            f"tp_size needs our own layers, and this {spec.hf_config.model_type} runs on "
+            "transformers'"
+        )
+    return Sharding(spec, rank, size)
+
+
+def choose_device(config: EngineConfig) -> torch.device:
+    """Call this on the caller's thread, whose current CUDA device is the default."""
+    wants_gpu = torch.cuda.is_available() or config.base_gpu_id
+    device = torch.device(config.device or ("cuda" if wants_gpu else "cpu"))
+    if device.type == "cpu":
+        if config.base_gpu_id:
+            raise ConfigError(f"base_gpu_id={config.base_gpu_id} does not go with device='cpu'")
+        return device
+    if not torch.cuda.is_available():
+        raise ConfigError("a GPU was asked for, but torch finds none; pass device='cpu'")
+    indices = {device.index, config.base_gpu_id} - {None}
+    if len(indices) > 1:
+        raise ConfigError(f"device={config.device!r} and base_gpu_id={config.base_gpu_id} disagree")
+    index = indices.pop() if indices else torch.cuda.current_device()
+    if index is None or index >= torch.cuda.device_count():
+        raise ConfigError(f"there is no GPU {index}; torch finds {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
+
+
+def _dtype(config: EngineConfig, spec: Spec, is_cuda: bool) -> torch.dtype:
+    named = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    if fitting := _DTYPES_FOR_TRAINERS.get(config.trainer_dtype or ""):
+        if named and named not in fitting:
+            raise ConfigError(
+                f"trainer_dtype={config.trainer_dtype!r} needs an engine in the trainer's 16 bits, "
+                f"not dtype={config.dtype!r}"
+            )
+        return named or fitting[0]
+    if named:
+        return named
+    stored = spec.hf_config.dtype
+    # Most CPUs are several times slower in half precision.
+    return stored if is_cuda and stored in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def _backend(config: EngineConfig, spec: Spec, dtype: torch.dtype, is_cuda: bool) -> str:
+    if isinstance(spec, EncoderSpec):
+        if config.attention_backend not in (None, "torch_native"):
+            raise ConfigError("an encoder runs through transformers, and has no attention_backend")
+        return "torch_native"
+    backend = config.attention_backend or ("triton" if is_cuda else "torch_native")
+    _check_backend(backend, spec, dtype, is_cuda)
+    return backend
+
+
+def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda: bool) -> None:
+    is_interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if backend != "torch_native" and not (is_cuda or is_interpreted):
+        raise ConfigError(f"attention_backend={backend!r} needs a GPU")
+    if backend == "triton" and spec.head_dim not in range(16, 257, 2):
+        raise ConfigError(
+            f"the Triton kernels take even head sizes from 16 to 256, not {spec.head_dim}; "
+            "pass attention_backend='torch_native'"
+        )
+    if backend == "flashinfer":
+        if not isinstance(spec, ModelSpec) or spec.traits.score_softcap:
+            raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
+        if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
+            raise ConfigError(
+                "FlashInfer takes bfloat16 or float16 and head sizes 64, 128 or 256, "
+                f"not {dtype} and {spec.head_dim}; pass attention_backend='triton'"
+            )
+        require_extra("flashinfer", "flashinfer")
+    if is_cuda:
+        require_extra("gpu", "triton")

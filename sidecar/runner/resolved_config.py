@@ -1,0 +1,112 @@
+"""What is settled for one engine, and how much memory follows from it."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from sidecar.config import PAGE_SIZE
+from sidecar.distributed.group import Ranks
+from sidecar.kernels.ops import Ops, torch_ops, triton_ops
+from sidecar.kv_cache.budget import Footprint
+from sidecar.kv_cache.page_pool import pages_for
+from sidecar.models.encoder import EncoderSpec
+from sidecar.models.family import Spec
+from sidecar.models.sharding import Sharding
+from sidecar.models.spec import ModelSpec
+from sidecar.models.task import LAST_TOKEN
+from sidecar.runner.logprobs import BLOCK_ROWS
+from sidecar.runner.precision import Precision
+from sidecar.runner.sampler import state_bytes_per_req_slot
+from sidecar.runner.speculation import Speculation
+from sidecar.weights.lora.bank import LoraLimits
+from sidecar.weights.rounding import Rounding
+
+_WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    spec: Spec
+    device: torch.device
+    dtype: torch.dtype
+    trainer_dtype: str | None
+    backend: str
+    context_length: int
+    num_req_slots: int
+    max_rows: int  # of a decode step, drafts included
+    chunk_tokens: int
+    max_graph_rows: int  # 0 without graphs
+    precision: Precision
+    lora: LoraLimits | None
+    records_routes: bool
+    is_deterministic: bool
+    speculation: Speculation | None
+    sharding: Sharding | None
+    ranks: Ranks = field(default_factory=Ranks)
+
+    @property
+    def own_spec(self) -> Spec:
+        """With the heads that this rank has."""
+        spec, size = self.spec, self.sharding.size if self.sharding else 1
+        if not isinstance(spec, ModelSpec):
+            return spec
+        kv_heads = max(spec.num_kv_heads // size, 1)
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads)
+
+    def rounding(self) -> Rounding:
+        return Rounding(self.spec.layout(), self.dtype, self.trainer_dtype)
+
+    def ops(self) -> Ops:
+        runs_reference_ops = self.device.type == "cpu" and self.backend != "triton"
+        return (torch_ops if runs_reference_ops else triton_ops)(self.is_deterministic)
+
+    @property
+    def generates(self) -> bool:
+        return self.spec.task.kind == "generate"
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Then no prompt is split, and no prefix is shared."""
+        return isinstance(self.spec, EncoderSpec) or self.spec.task.pooling != LAST_TOKEN
+
+    @property
+    def useful_pages(self) -> int:
+        """More would never be used. Scoring holds only the step that runs and the one after."""
+        context_pages = pages_for(self.context_length)
+        if self.generates:
+            return self.num_req_slots * context_pages
+        return context_pages + 2 * (pages_for(self.chunk_tokens) + self.num_req_slots)
+
+    def activation_bytes(self, num_tokens: int) -> int:
+        """An upper bound for one forward pass. Doubled, as the allocator fragments."""
+        workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
+        if self.sharding and self.generates:  # a rank's own logits, and those of all
+            rows = min(num_tokens, self.max_rows)
+            workspace += 2 * rows * self.spec.vocab_size * self.dtype.itemsize
+        return 2 * num_tokens * self.spec.activation_width * self.dtype.itemsize + workspace
+
+    def footprint(self) -> Footprint:
+        spec, size = self.own_spec, self.dtype.itemsize
+        num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
+        activations = self.activation_bytes(max(num_tokens, self.max_rows))
+        if isinstance(spec, EncoderSpec):
+            return Footprint(page=1, per_req_slot_state=0, activations=activations)
+        num_logits = spec.vocab_size if self.generates else 0
+        per_token = 2 * spec.num_kv_heads * spec.head_dim * self.precision.kv_dtype.itemsize
+        if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
+            per_token += 2 * spec.traits.experts.choices
+        if isinstance(spec, ModelSpec) and spec.vision:
+            activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
+        per_token *= spec.num_layers
+        if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
+            activations += self.max_rows * num_logits * (size + 12 * bool(drafts.head))
+            if head := drafts.head:
+                per_token += (
+                    2 * head.num_layers * head.num_kv_heads * head.head_dim + head.hidden_size
+                ) * size
+        return Footprint(
+            page=PAGE_SIZE * per_token,
+            per_req_slot_state=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
+            + (self.max_rows + 1) * num_logits * size,
+            activations=activations + BLOCK_ROWS * num_logits * (8 + size),
+        )

@@ -1,0 +1,164 @@
+"""A server's way to the backend in its worker process."""
+
+import asyncio
+import itertools
+import os
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from sidecar.config import EngineConfig
+from sidecar.distributed.children import describe_end, start_module
+from sidecar.errors import RequestError, StepFault, Unavailable, error_named
+from sidecar.notices import warn
+from sidecar.protocol.generate import EngineRequest, Sink
+from sidecar.protocol.wire import STARTED, Cancel, FromWorker, Invoke, Outcome, Report, Submit
+from sidecar.server.worker.sockets import Channel
+
+_CLOSE_S = 5
+
+
+@dataclass
+class _OpenCall:
+    id: int
+    sink: Sink
+    num_unfinished: int
+    taken: Future[Outcome]
+
+
+class WorkerLink:
+    """Starts the worker. If that dies, every waiting call and every later one fails at once."""
+
+    def __init__(self, config: EngineConfig, folder: str) -> None:
+        self.num_unfinished = 0  # samples
+        self.death: str | None = None
+        self.fault: str | None = None  # of a step, until a later one has worked
+        self._lock = threading.RLock()  # reentrant, as a collected stream cancels from anywhere
+        self._ids = itertools.count(STARTED + 1)
+        self._started: Future[Outcome] = Future()
+        self._outcomes = {STARTED: self._started}
+        self._calls: dict[int, _OpenCall] = {}
+        self._calls_by_sink: dict[Sink, _OpenCall] = {}
+        self._has_other_ranks = config.tp_size > 1
+        self._channel = Channel(folder, is_worker=False)
+        orders = {"config": msgspec.to_builtins(config), "folder": folder, "parent": os.getpid()}
+        self._process = start_module("sidecar.server.worker.main", orders)
+        self.pid = self._process.pid
+        for watch in (self._receive, self._await_death):
+            threading.Thread(target=watch, name="sidecar-link", daemon=True).start()
+
+    def wait_until_ready(self) -> dict[str, Any]:
+        """The backend's settled arguments."""
+        return _result(self._started.result())
+
+    def submit(self, engine_requests: list[EngineRequest], sink: Sink) -> Future[None]:
+        answer: Future[None] = Future()
+        answer.set_running_or_notify_cancel()
+
+        def pass_on(taken: Future[Outcome]) -> None:
+            if error := taken.result().error:
+                answer.set_exception(error_named(*error))
+            else:
+                answer.set_result(None)
+
+        message = Submit.pack(next(self._ids), engine_requests)
+        with self._lock:
+            call = _OpenCall(message.id, sink, len(engine_requests), self._send(message))
+            self._calls[call.id] = self._calls_by_sink[sink] = call
+            self.num_unfinished += len(engine_requests)
+        call.taken.add_done_callback(pass_on)
+        return answer
+
+    def cancel(self, sink: Sink) -> None:
+        with self._lock:
+            if call := self._calls_by_sink.get(sink):
+                self._count_finished(call, call.num_unfinished)
+        if call:
+            is_taken = call.taken.done()
+            self._channel.send(Cancel(call.id))
+            if not is_taken:  # while its grammar compiles, the core has no requests to end
+                call.taken.add_done_callback(lambda _: self._channel.send(Cancel(call.id)))
+
+    async def invoke(self, method: str, *arguments: Any) -> Any:
+        """Call one of the backend's methods."""
+        message = Invoke(next(self._ids), method, list(arguments))
+        with self._lock:
+            outcome = self._send(message)
+        try:
+            return _result(await asyncio.wrap_future(outcome))
+        except asyncio.CancelledError:
+            self._channel.send(Cancel(message.id))
+            raise
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        if self._has_other_ranks and self._started.done():  # or they would report it as lost
+            with suppress(Unavailable, TimeoutError):
+                with self._lock:
+                    outcome = self._send(Invoke(next(self._ids), "close", []))
+                outcome.result(_CLOSE_S)
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def _send(self, message: Submit | Invoke) -> Future[Outcome]:
+        if self.death:
+            raise Unavailable(self.death)
+        try:
+            self._channel.send(message)
+        except OverflowError:
+            raise RequestError("a field holds an integer of more than 64 bits") from None
+        outcome: Future[Outcome] = Future()
+        self._outcomes[message.id] = outcome
+        outcome.set_running_or_notify_cancel()
+        return outcome
+
+    def _receive(self) -> None:
+        try:
+            for message in self._channel.messages(FromWorker):
+                with self._lock:
+                    if isinstance(message, Report):
+                        self._deliver(message)
+                    elif outcome := self._outcomes.pop(message.id, None):
+                        outcome.set_result(message)
+        finally:
+            self._process.kill()  # were this thread to fail, calls would wait for ever
+
+    def _deliver(self, report: Report) -> None:
+        content = report.read()
+        if report.progress or isinstance(content, StepFault):
+            self.fault = None if report.progress else str(content)
+        if call := self._calls.get(report.id):
+            if report.progress and report.progress.finish_reason:
+                self._count_finished(call, 1)
+            call.sink(content)
+
+    def _count_finished(self, call: _OpenCall, count: int) -> None:
+        call.num_unfinished -= count
+        self.num_unfinished -= count
+        if not call.num_unfinished:
+            del self._calls[call.id], self._calls_by_sink[call.sink]
+
+    def _await_death(self) -> None:
+        how = describe_end(self._process.wait())
+        with self._lock:
+            self.death = f"the engine's worker process ended {how}; start the server again"
+            while self._outcomes:
+                call_id, outcome = self._outcomes.popitem()
+                outcome.set_result(Outcome(call_id, error=(Unavailable.__name__, self.death)))
+            for call in list(self._calls.values()):
+                call.sink(Unavailable(self.death))
+
+
+def _result(outcome: Outcome) -> Any:
+    for warning in outcome.warnings:
+        warn(warning)
+    if outcome.error:
+        raise error_named(*outcome.error)
+    return outcome.result

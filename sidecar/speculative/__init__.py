@@ -1,0 +1,1 @@
+"""Speculative decoding: drafting tokens, and verifying them in one step."""

@@ -1,0 +1,183 @@
+"""Drafts trees with an EAGLE head.
+
+The target leaves each token's hidden state beside its KV, and the head catches up on them only when
+a draft is wanted. So it costs next to nothing while speculation does not pay.
+
+The head's own KV uses the target's pages. Its slot for a token also depends on the next token, so
+the last slot of a shared page may be a sibling's. That can only make a draft worse.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sidecar.memory.region import Region
+from sidecar.models.eagle import EagleHead
+from sidecar.runner.loaded import Loaded
+from sidecar.runner.logprobs import temperatures
+from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.precision import Precision
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.transfer import to_device, upload
+from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+from sidecar.scheduler.drafts import ROOT, Draft, describe_ancestry
+from sidecar.scheduler.request import Request
+from sidecar.weights.draft_head import DraftWeights
+
+
+class _Node(NamedTuple):
+    logprob: float  # of its whole path
+    token: int
+    parent: int
+    lineage: int  # the head's slots that hold its ancestors, as bits
+    source: int  # the row of the state that it was drawn from
+
+
+class EagleDrafter:
+    trial_steps, trial_rows = 128, 8
+
+    def __init__(self, resolved: ResolvedConfig, region: Region) -> None:
+        assert resolved.speculation and resolved.speculation.head
+        self._settings, spec, self._device = (
+            resolved.speculation,
+            resolved.speculation.head,
+            resolved.device,
+        )
+        self._resolved = replace(
+            resolved, spec=spec, precision=Precision(None, resolved.dtype, None), lora=None,
+            records_routes=False, is_deterministic=False, speculation=None,
+        )  # fmt: skip
+        self.weights = DraftWeights(spec, self._settings.checkpoint, resolved.dtype, region)
+        store, ops = self.weights.store, self._resolved.ops()
+        self._head = EagleHead(
+            spec, store.tensors, store.matrices(), ops, resolved.context_length, resolved.ranks
+        )
+
+    def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:
+        """To each new pool of KV."""
+        assert target.states
+        self._target, self._states = target, target.states
+        loaded = Loaded(self._resolved, self._head, None, None, None)
+        self._paged = PagedDecoder(self._resolved, loaded, num_pages, *regions)
+
+    def forget(self) -> None:
+        """The head has changed, and so would its KV."""
+        self._states.num_followed[:] = 0
+
+    def join(self, request: Request) -> None:
+        """All that it knows of a request is in the request's pages."""
+
+    leave = join
+
+    def slots_needed(self, size: int) -> int:
+        return (min(self._settings.max_depth, size) - 1) * self._settings.branches
+
+    def propose(self, requests: Sequence[Request], pages: np.ndarray, size: int) -> list[Draft]:
+        count = self._resolved.max_rows // self._settings.branches  # which bounds the logits
+        slices = (slice(first, first + count) for first in range(0, len(requests), count))
+        return [each for some in slices for each in self._grow(requests[some], pages[some], size)]
+
+    @torch.inference_mode()
+    def _grow(self, requests: Sequence[Request], pages: np.ndarray, size: int) -> list[Draft]:
+        """Expand the likeliest nodes of each level, and keep the likeliest of all."""
+        scales, width = temperatures([*requests], self._device), self._settings.branches
+        states = self._catch_up(requests, pages)
+        trees = [[_Node(0.0, 0, ROOT, 0, 0)] for _ in requests]
+        frontiers = [[(ROOT, 0)] for _ in requests]  # nodes, and the slots that their children see
+        for level in range(min(self._settings.max_depth, size)):
+            if level:
+                frontiers = [_frontier(tree, level, width) for tree in trees]
+                states = self._expand(requests, pages, trees, frontiers, states)
+            logits = self._target.logits(states).float().view(len(requests), len(frontiers[0]), -1)
+            top = (logits / scales[:, None]).log_softmax(2).nan_to_num(-1e30).topk(width)
+            rows = zip(trees, frontiers, top.values.tolist(), top.indices.tolist(), strict=True)
+            for row, (tree, frontier, logprobs, tokens) in enumerate(rows):
+                for place, (parent, lineage) in enumerate(frontier):
+                    source = row * len(frontier) + place
+                    tree += [
+                        _Node(tree[parent].logprob + logprob, token, parent, lineage, source)
+                        for logprob, token in zip(logprobs[place], tokens[place], strict=True)
+                    ]
+        return [_likeliest(tree, size) for tree in trees]
+
+    def _catch_up(self, requests: Sequence[Request], pages: np.ndarray) -> torch.Tensor:
+        """Run the head up to each request's last token, and return its states there."""
+        lasts, spans, room = [], [], self._resolved.chunk_tokens
+        for row, request in enumerate(requests):
+            end = len(request.tokens) - 1
+            start = min(self._states.follow(pages[row], end), end - 1)
+            while start < end:
+                spans.append((row, start, stop := min(end, start + room)))
+                start, room = stop, room - (stop - start)
+                if not room or (stop == end and row == len(requests) - 1):
+                    lasts.append(self._run_spans(requests, pages, spans))
+                    spans, room = [], self._resolved.chunk_tokens
+        return torch.cat(lasts)
+
+    def _run_spans(
+        self, requests: Sequence[Request], pages: np.ndarray, spans: list[tuple[int, int, int]]
+    ) -> torch.Tensor:
+        """The states of the spans that end their sequences."""
+        rows, starts, ends = np.array(spans).T
+        tokens = np.concatenate([requests[row].tokens[a + 1 : b + 1] for row, a, b in spans])
+        batch = PrefillBatch(
+            ends - starts, ends, pages[rows], samplers=[], req_slots=rows[:0], owners=[],
+            token_ids=tokens, sampler_rows=rows[:0], page_copies=[], scored_spans=[],
+            embedded_spans=[],
+        )  # fmt: skip
+        is_last = ends == [len(requests[row].tokens) - 1 for row in rows]
+        arrays, plan = self._paged.prefill_inputs(batch, None)
+        inputs = upload({"lasts": batch.query_lens.cumsum()[is_last] - 1, **arrays}, self._device)
+        states = self._states.table.flatten(0, 1)[inputs["slots"]]
+        embedded = self._fuse(inputs["token_ids"], states)
+        return self._paged.forward(embedded, plan, inputs)[inputs["lasts"]]
+
+    def _expand(
+        self,
+        requests: Sequence[Request],
+        pages: np.ndarray,
+        trees: list[list[_Node]],
+        frontiers: list[list[tuple[int, int]]],
+        states: torch.Tensor,
+    ) -> torch.Tensor:
+        width = len(frontiers[0])
+        nodes = [
+            tree[node] for tree, each in zip(trees, frontiers, strict=True) for node, _ in each
+        ]
+        lineages = [lineage for each in frontiers for _, lineage in each]
+        computed = np.array([len(request.tokens) - 1 for request in requests])
+        firsts = computed.repeat(width)
+        batch = DecodeBatch(
+            np.ones_like(firsts), firsts + [bits.bit_length() for bits in lineages],
+            pages.repeat(width, 0), [], firsts[:0], [], np.full_like(computed, width),
+            computed, describe_ancestry(firsts, lineages) if width > 1 else None,
+        )  # fmt: skip
+        plan = self._paged.attention.plan_decode(batch, None)
+        inputs = upload(
+            {**self._paged.token_inputs(batch, len(firsts)), **plan.arrays}, self._device
+        )
+        tokens, sources = to_device(np.array([(n.token, n.source) for n in nodes]), self._device).T
+        return self._paged.forward(self._fuse(tokens, states[sources]), plan, inputs)
+
+    def _fuse(self, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        return self._head.embed(torch.cat([self._target.model.embed(tokens), states], dim=1))
+
+
+def _frontier(tree: list[_Node], level: int, width: int) -> list[tuple[int, int]]:
+    """The likeliest nodes of the last level. Each takes the head's next free slot."""
+    last = range(len(tree) - width * (width if level > 1 else 1), len(tree))
+    best = sorted(last, key=lambda node: -tree[node].logprob)[:width]
+    return [
+        (node, tree[node].lineage | 1 << slot)
+        for slot, node in enumerate(best, (level - 1) * width)
+    ]
+
+
+def _likeliest(tree: list[_Node], size: int) -> Draft:
+    """No node is likelier than its parent, which a stable sort therefore keeps before it."""
+    kept = sorted(range(len(tree)), key=lambda node: -tree[node].logprob)[: 1 + size]
+    ranks = {node: rank for rank, node in enumerate(kept)}
+    return Draft([tree[n].token for n in kept[1:]], [ranks[tree[n].parent] for n in kept[1:]])

@@ -1,0 +1,172 @@
+"""The way from each rank's front to rank 0's core, and back."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from sidecar.core.backend import Backend
+from sidecar.errors import EngineStateError, RequestError, StepFault
+from sidecar.protocol.generate import EngineOutput, EngineRequest, Sink
+from sidecar.protocol.wire import Report, Submit
+from sidecar.tensor_parallel.lockstep.calls import LANE, Calls
+
+_REPORTS, _CANCELS = "reports", "cancels"
+
+
+class Requests:
+    """Either all ranks have the same samples and get the same reports, or each has its own."""
+
+    def __init__(self, calls: Calls, backend: Backend | None, gathers: bool) -> None:
+        self._calls, self._links, self._backend = calls, calls.links, backend
+        self._gathers, self._ids = gathers, itertools.count()
+        self._open: dict[int, _OwnCall] = {}
+        self._by_sink: WeakValueDictionary[Sink, _OwnCall] = WeakValueDictionary()
+        self._rounds: dict[int, _Round] = {}  # on rank 0
+        self._links.handlers |= {_REPORTS: self._take_packed, _CANCELS: self._cancel}
+        self._links.when_failed(self._fail_all)
+
+    def submit(self, engine_requests: list[EngineRequest], sink: Sink) -> Future[None]:
+        with self._calls.attending():
+            packed = _pack(engine_requests) if self._gathers and self._links.rank else None
+            digest = "" if self._gathers else _digest(engine_requests)
+        with self._calls.rendezvous("own requests" if self._gathers else "requests", digest):
+            call = next(self._ids)
+            self._open[call] = self._by_sink[sink] = _OwnCall(call, sink, engine_requests)
+            others = self._links.collect(LANE, packed)[1:] if self._gathers else []
+            try:
+                self._calls.on_first_rank(lambda: self._start(call, engine_requests, others))
+            except BaseException:
+                del self._open[call]
+                raise
+        taken: Future[None] = Future()
+        taken.set_result(None)
+        return taken
+
+    def cancel(self, sink: Sink) -> None:
+        if (own := self._by_sink.get(sink)) and self._open.pop(own.id, None):
+            if self._links.rank:
+                self._links.send(_CANCELS, [own.id, self._links.rank])
+            else:
+                self._cancel([own.id, 0])
+
+    def _start(self, call: int, own: list[EngineRequest], others: list[bytes]) -> None:
+        assert self._backend
+        parts = [own, *(msgspec.msgpack.decode(each, type=Submit).unpack() for each in others)]
+        self._rounds[call] = round_ = _Round(self, call, parts)
+        try:
+            self._backend.submit([each for part in parts for each in part], round_).result()
+        except BaseException:
+            self._rounds.pop(call, None)
+            raise
+
+    def _cancel(self, message: list[int]) -> None:
+        """One rank's leaving ends the call for all, as the others may depend on its going on."""
+        call, rank = message
+        if self._backend and (round_ := self._rounds.pop(call, None)):
+            with suppress(EngineStateError):
+                self._backend.cancel(round_)
+                round_(EngineStateError(f"rank {rank} has left this call"))
+
+    def deliver(self, call: int, reports: Iterable[tuple[int | None, Report]]) -> None:
+        """On rank 0. Each report is for one rank, or for all. Its id is a sample's place."""
+        listed = list(reports)
+        ranks = {rank for rank, _ in listed}
+        with suppress(StepFault):
+            if ranks != {0} and self._links.size > 1:
+                to = ranks.pop() if len(ranks) == 1 else None
+                self._links.send(_REPORTS, msgspec.msgpack.encode([call, listed]), to)
+        self._take(call, listed)
+
+    def forget(self, call: int) -> None:
+        self._rounds.pop(call, None)
+
+    def _take_packed(self, data: bytes) -> None:
+        self._take(*msgspec.msgpack.decode(data, type=tuple[int, list[tuple[int | None, Report]]]))
+
+    def _take(self, call: int, reports: list[tuple[int | None, Report]]) -> None:
+        for rank, report in reports:
+            own = self._open.get(call) if rank in (None, self._links.rank) else None
+            if own and own.take(report):
+                self._open.pop(call, None)
+
+    def _fail_all(self) -> None:
+        try:
+            self._links.require_alive()
+        except StepFault as problem:
+            for own in list(self._open.values()):
+                own.sink(problem)
+
+
+class _OwnCall:
+    def __init__(self, call: int, sink: Sink, engine_requests: list[EngineRequest]) -> None:
+        self.id, self.sink, self._rids = call, sink, [each.rid for each in engine_requests]
+        self._num_unfinished = len(engine_requests)
+
+    def take(self, report: Report) -> bool:
+        """Whether it was the last."""
+        if progress := report.progress:
+            self.sink(msgspec.structs.replace(progress, rid=self._rids[report.id]))
+            self._num_unfinished -= bool(progress.finish_reason)
+        else:
+            self.sink(report.read())
+        return not self._num_unfinished
+
+
+class _Round:
+    """The sink of one call of all ranks.
+
+    Each rank's last report waits for the others'. A rank that went on to its trainer's collectives
+    while ours still ran could deadlock with them.
+    """
+
+    def __init__(self, requests: Requests, call: int, parts: list[list[EngineRequest]]) -> None:
+        self._requests, self._call = requests, call
+        ranks: list[Any] = [*range(len(parts))] if len(parts) > 1 else [None]
+        self._places = {
+            each.rid: (rank, place)
+            for rank, part in zip(ranks, parts, strict=True)
+            for place, each in enumerate(part)
+        }
+        if len(self._places) < sum(map(len, parts)):
+            raise RequestError("two ranks gave the same rid")
+        self._num_unfinished = dict(zip(ranks, map(len, parts), strict=True))
+        self._last: list[tuple[int | None, Report]] = []
+
+    def __call__(self, report: EngineOutput | Exception) -> None:
+        if isinstance(report, Exception):
+            return self._requests.deliver(self._call, [(None, Report.of(0, report))])
+        rank, place = self._places[report.rid]
+        self._num_unfinished[rank] -= bool(report.finish_reason)
+        if self._num_unfinished[rank]:
+            return self._requests.deliver(self._call, [(rank, Report(place, report))])
+        self._last.append((rank, Report(place, report)))
+        if len(self._last) == len(self._num_unfinished):
+            self._requests.forget(self._call)
+            self._requests.deliver(self._call, self._last)
+
+
+def _pack(engine_requests: list[EngineRequest]) -> bytes:
+    try:
+        return msgspec.msgpack.encode(Submit.pack(0, engine_requests))
+    except (OverflowError, TypeError) as problem:
+        raise RequestError(
+            f"with gather_prompts, a request holds plain data, and names its processor: {problem}"
+        ) from None
+
+
+def _digest(engine_requests: list[EngineRequest]) -> str:
+    """Of what decides a reply, apart from rids and the noise, which are rank 0's."""
+    digest = hashlib.blake2b(digest_size=8)
+    encoder = msgspec.json.Encoder(enc_hook=lambda each: type(each).__name__, order="sorted")
+    for each in engine_requests:
+        images = [one.digest for _, one in each.images.placed] if each.images else ()
+        options = (each.params, each.logprobs, each.stream, each.adapter, each.routes_start)
+        digest.update(encoder.encode([*options, images, len(each.prompt)]))
+        digest.update(each.prompt if each.embeds is None else each.embeds.tobytes())
+    return digest.hexdigest()

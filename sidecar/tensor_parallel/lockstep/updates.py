@@ -1,0 +1,171 @@
+"""Updates in which each rank cuts its piece from its own tensors, so that none is sent."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from sidecar.core.backend import Backend
+from sidecar.errors import (
+    EngineStateError,
+    WeightsIncomplete,
+    WeightUpdateError,
+    describe_error,
+    error_named,
+)
+from sidecar.tensor_parallel.lockstep.calls import LANE, Calls, Relay
+from sidecar.weights.incoming import before_any_write, check_format, draining, pairs_of
+from sidecar.weights.sharded_store import ShardedStore
+from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.module import PASSES_PER_UPDATE, ModuleTensors
+from sidecar.weights.trainer.shards import BUCKET_BYTES
+from sidecar.weights.transfer.bucket import FLATTENED, unflatten
+from sidecar.weights.update import Ballot, Terms, Update
+from sidecar.weights.verifying import differing
+
+
+class RankUpdater(Relay):
+    """An `WeightUpdater`. What it does not define, rank 0's does for all."""
+
+    def __init__(
+        self, calls: Calls, backend: Backend | None, store: ShardedStore, matcher: Matcher
+    ) -> None:
+        super().__init__(calls, backend and backend.updater)
+        self._backend, self._store, self._matcher = backend, store, matcher
+
+    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
+        with self._calls.attending():
+            check_format(load_format, "direct", FLATTENED)
+            if isinstance(given, torch.nn.Module):
+                return self.from_model(given, version, BUCKET_BYTES)
+            with before_any_write():
+                items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
+        if load_format == FLATTENED and not items:
+            return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
+        terms = Terms(self._matcher.rounding, is_partial, version)
+        if not isinstance(items, Collection):
+            with draining(stream := map(_gathered, items)):
+                write = partial(Update.apply, named_tensors=stream)
+                return self._apply(write, terms, is_stream=True)
+        with _passes(items) as read:
+            return self._apply(partial(Update.apply_whole, read=read), terms)
+
+    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
+        with (
+            self._calls.attending(),
+            matched_for_update(model, bucket_bytes, self._match) as module,
+        ):
+            terms = self._matcher.terms(module, version)
+            return self._apply(partial(Update.apply_whole, read=module.read), terms)
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        with self._calls.attending():
+            self._match(ModuleTensors(model))
+
+    def differences(self, model: torch.nn.Module) -> list[str]:
+        with self._calls.attending():
+            self._match(module := ModuleTensors(model))
+        store, adapter = self._store, None
+        with self._calls.rendezvous("verify_weights"), ExitStack() as stack:
+            with _Votes(self._calls) as ballot:
+                if self._backend:
+                    core = stack.enter_context(self._backend.core.borrow(waits_for_requests=False))
+                    core.weight_manager.resident_weights()
+                    adapter = core.weight_manager.trainer_adapter.pairs
+                    store.wait_for_followers()
+                ballot.agree()
+                with store.alone():
+                    own = differing(store, module.read(), self._matcher.for_modules, adapter)
+                ballot.agree()
+            return [*{name: 0 for each in self._calls.links.exchange(LANE, own) for name in each}]
+
+    def _match(self, module: ModuleTensors) -> None:
+        with self._calls.rendezvous("a model's weights"), _Votes(self._calls) as ballot:
+            self._matcher.match(module)
+            ballot.agree()
+
+    def _apply(self, write: Callable[[Update], None], terms: Terms, is_stream: bool = False) -> str:
+        with self._calls.rendezvous("a weight update"):
+            with _Votes(self._calls) as ballot, ExitStack() as stack:
+                if self._backend:
+                    core = stack.enter_context(self._backend.core.borrow())
+                    update = stack.enter_context(core.weight_manager.updating(terms, ballot))
+                    self._store.wait_for_followers()
+                else:
+                    self._store.mark_as_initial()  # rounds are rank 0's to count
+                    update = Update(self._store, ballot, terms)
+                ballot.agree(is_due=False)  # rank 0 may wait for requests
+                try:
+                    with self._store.alone():
+                        write(update)
+                    self._store.wait_for_writes()
+                    ballot.agree()
+                except Exception as problem:
+                    if is_stream or not ballot.has_passed_names:
+                        raise  # all ranks have stopped at the same tensor
+                    raise self._broken_off(problem) from problem
+            return self._calls.on_first_rank(update.describe)
+
+    def _broken_off(self, problem: Exception) -> Exception:
+        """Each rank wrote at its own pace, so any tensor may be part old and part new."""
+        self._calls.links.require_alive()
+        self._store.invalidate()
+        cause = str(problem).partition(". The engine's weights")[0]  # that was this rank's view
+        return WeightsIncomplete(
+            f"the update broke off: {cause}. The engine's weights are incomplete: "
+            f"{self._store.name_invalid()}."
+        )
+
+
+class _Votes(Ballot):
+    """A rank that meets a fault casts it as its next vote, and then all raise."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._links, self._is_over = calls.links, False
+        self.has_passed_names = False  # from then on, any rank may have written
+
+    def agree(self, names: Iterable[str | None] = (), is_due: bool = True) -> None:
+        listed = [*names]
+        own = hashlib.blake2b(repr(listed).encode(), digest_size=8).hexdigest()
+        self._is_over = True
+        votes = self._links.exchange(LANE, own, is_due)
+        for rank, vote in enumerate(votes):
+            if not isinstance(vote, str):
+                raise error_named(vote[0], f"on rank {rank}, {vote[1]}")
+        if len({*votes}) > 1:
+            raise WeightUpdateError("the ranks sent other tensors, or in another order")
+        self._is_over = False
+        self.has_passed_names |= any(listed)
+
+    def __exit__(self, kind: Any, problem: BaseException | None, traceback: Any) -> None:
+        if problem and not self._is_over:
+            self._is_over = True
+            if not isinstance(problem, Exception):
+                return self._links.fail(f"rank {self._links.rank} was interrupted")
+            with suppress(EngineStateError):
+                self._links.exchange(LANE, describe_error(problem), is_due=False)
+
+
+def _gathered(item: Any) -> Any:
+    match item:
+        case (name, torch.Tensor() as tensor) if hasattr(tensor, "full_tensor"):
+            shard: Any = tensor.detach()
+            return name, shard.full_tensor()
+    return item
+
+
+@contextmanager
+def _passes(items: Collection[Any]) -> Iterator[Callable[[], Iterator[Any]]]:
+    """After a fault, ranks of other engines still get the gathers of both passes."""
+    passes = [map(_gathered, items) for _ in range(PASSES_PER_UPDATE)]
+    try:
+        yield iter(passes).__next__
+    except Exception:
+        with suppress(Exception):
+            for each in passes:
+                deque(each, maxlen=0)
+        raise

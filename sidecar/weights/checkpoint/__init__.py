@@ -1,0 +1,1 @@
+"""Weights and configs from disk or the Hugging Face Hub."""

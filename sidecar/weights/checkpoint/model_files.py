@@ -1,0 +1,61 @@
+"""What an engine reads from its model's folder, apart from the weights."""
+
+import os
+from typing import Any
+
+from sidecar.config import EngineConfig
+from sidecar.models.family import read_spec
+from sidecar.models.spec import ModelSpec
+from sidecar.text.tokenizer import Tokenizer
+from sidecar.weights.checkpoint.folder import Folder
+from sidecar.weights.checkpoint.reader import Checkpoint
+
+# transformers does without these if the Hub fails, so we fetch them into its cache first.
+_TOKENIZER_FILES = (
+    "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja",
+)  # fmt: skip
+_PROCESSOR_FILES = (
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "chat_template.json",
+)  # fmt: skip
+
+
+class ModelFiles:
+    """A checkpoint's spec, tokenizer and EOS ids, with the engine's arguments applied."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.checkpoint = Checkpoint(
+            config.model_path, config.revision, config.load_format, config.model_overrides,
+            config.model_impl,
+        )  # fmt: skip
+        model_config = self.checkpoint.config()
+        self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
+        self.spec = read_spec(
+            model_config, self._read_source, config.is_embedding, config.model_impl
+        )
+        self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
+        for name in _PROCESSOR_FILES if self.vision else ():
+            self.checkpoint.folder.find(name)
+        self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer(config)
+        if self.tokenizer and self.spec.task.lowercases:
+            self.tokenizer.lowercase_texts()
+        size, generates = self.spec.vocab_size, self.spec.task.kind == "generate"
+        self.eos_ids = self.checkpoint.eos_ids(size) if generates else frozenset[int]()
+        if self.tokenizer and (own := self.tokenizer.eos_id) is not None and own < size:
+            self.eos_ids |= {own}
+
+    def _read_source(self, name: str, kind: type = dict) -> Any:
+        self.spec_sources[name] = self.checkpoint.read_json(name, kind)
+        return self.spec_sources[name]
+
+    def _load_tokenizer(self, config: EngineConfig) -> Tokenizer:
+        """An adapter that was saved without a tokenizer has its base model's."""
+        folders = [self.checkpoint.folder, self.checkpoint.base]
+        if config.tokenizer_path and config.tokenizer_path != config.model_path:
+            folders = [Folder(config.tokenizer_path)]
+        for folder in dict.fromkeys(folders):
+            if [name for name in _TOKENIZER_FILES if folder.find(name)]:
+                break
+        path = os.path.expanduser(folder.path)
+        return Tokenizer(path, folder.revision, config.trust_remote_code)

@@ -1,0 +1,151 @@
+"""Reads a checkpoint from a folder, a GGUF file or the Hugging Face Hub."""
+
+import copy
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from sidecar.errors import ConfigError
+from sidecar.models.family import read_spec
+from sidecar.models.overrides import with_overrides
+from sidecar.models.typed import typed
+from sidecar.notices import warn
+from sidecar.weights.checkpoint.folder import Folder, read_tensors
+from sidecar.weights.checkpoint.gguf_file import GgufFile
+from sidecar.weights.checkpoint.lora_merge import LoraMerge
+from sidecar.weights.lora.reader import ADAPTER_CONFIG
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int | None] | None = None
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Checkpoint:
+    """The model that transformers would load from a path, with the adapter that the path holds.
+
+    `folder` is the path's own. `base` has the config and the weights: it is the same folder, or
+    the model that the adapter names.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        revision: str | None = None,
+        load_format: str | None = None,
+        overrides: dict[str, Any] | None = None,
+        model_impl: str = "auto",
+    ) -> None:
+        if not (isinstance(path, str | os.PathLike) and path):
+            raise ConfigError(f"model_path must be a folder or a name on the Hub, not {path!r:.60}")
+        self.folder = Folder(path, revision)
+        self.path, self.read_json = self.folder.path, self.folder.read_json
+        self._overrides, self._model_impl = overrides or {}, model_impl
+        is_file = os.path.isfile(self.folder.local)
+        is_named_so = self.path.endswith(".gguf") and not os.path.isdir(self.folder.local)
+        if not is_file and (is_named_so or load_format == "gguf"):
+            raise ConfigError(f"there is no GGUF file at {self.path!r}; pass a local file's path")
+        self._gguf = GgufFile(self.folder.local) if is_file else None
+        self._adapter_config = self.read_json(ADAPTER_CONFIG)
+        self.base = self.folder if self._adapter_config is None else self._base_of_adapter()
+
+    def config(self) -> dict[str, Any]:
+        """With the overrides."""
+        return copy.deepcopy(self._config)
+
+    def eos_ids(self, vocab_size: int) -> frozenset[int]:
+        """Those of the config, with its overrides, and of the generation config."""
+        ids: set[int | None] = set()
+        for file, fields in [
+            ("config.json", self._config),
+            ("config.json", self._config.get("text_config") or {}),
+            ("generation_config.json", self.base.read_json("generation_config.json") or {}),
+        ]:
+            listed = typed(fields, _Ends, file, strict=False).eos_token_id
+            ids.update(listed if isinstance(listed, list) else [listed])
+        stated = {each for each in ids if each is not None}
+        if outside := {each for each in stated if not 0 <= each < vocab_size}:
+            warn(
+                f"eos_token_id has {min(outside)}, which a model of {vocab_size} tokens never "
+                "samples"
+            )
+        return frozenset(stated - outside)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._gguf is not None
+
+    @property
+    def merged_names(self) -> frozenset[str]:
+        """The names under which `tensors` gives a weight plus its adapter, in fp32."""
+        return frozenset(self._merge.pairs if self._merge else ())
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        files = self.weight_files()
+        if self._gguf:
+            yield from self._gguf.tensors()
+        else:
+            stored = (pair for file in files for pair in read_tensors(file))
+            yield from self._merge.apply(stored) if self._merge else stored
+
+    def weight_files(self) -> list[Path]:
+        """Download them if need be, with the adapter."""
+        if self._gguf:
+            self._gguf.check_whole()
+            return [self._gguf.file]
+        _ = self._merge
+        names = ["model.safetensors", "pytorch_model.bin"]
+        names = [each for name in names for each in (name, f"{name}.index.json")]
+        if chosen := self._config.get("transformers_weights"):
+            names = [str(chosen)]
+        for name in names:
+            if file := self.base.find(name):
+                return self._shards(name) if name.endswith(".index.json") else [file]
+        raise self.base.lacks(
+            f"{chosen or 'model.safetensors or pytorch_model.bin'}; "
+            'pass load_format="dummy" to start without weights'
+        )
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        fields = self._gguf.config if self._gguf else self.base.read_json("config.json")
+        if fields is None:
+            raise self.base.lacks("config.json")
+        return with_overrides(fields, self._overrides)
+
+    @cached_property
+    def _merge(self) -> LoraMerge | None:
+        if self._adapter_config is None:
+            return None
+        spec = read_spec(self._config, self.read_json, False, self._model_impl)
+        return LoraMerge(self.folder, spec)
+
+    def _base_of_adapter(self) -> Folder:
+        """transformers takes the weights beside an adapter only from a local folder."""
+        name = self._adapter_config.get("base_model_name_or_path")
+        is_whole = os.path.isdir(self.folder.local) and self.folder.find("config.json")
+        if is_whole or name == self.path:
+            return self.folder
+        if not (isinstance(name, str) and name):
+            raise ConfigError(
+                f"{self.path!r} holds an adapter, and its base_model_name_or_path is {name!r:.60}"
+            )
+        base = Folder(name, self._adapter_config.get("revision"))
+        if base.find(ADAPTER_CONFIG):
+            raise ConfigError(f"{self.path!r} adapts {name!r}, which holds an adapter of its own")
+        return base
+
+    def _shards(self, index: str) -> list[Path]:
+        places = typed(self.base.read_json(index), _Index, index).weight_map
+        shards = {each: self.base.find(each) for each in sorted({*places.values()})}
+        if missing := [each for each, file in shards.items() if file is None]:
+            raise ConfigError(f"{self.base.path!r} lacks the shard {missing[0]}")
+        return [file for file in shards.values() if file]

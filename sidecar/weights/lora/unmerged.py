@@ -1,0 +1,43 @@
+"""A trainer's LoRA adapter as it travels within an update: each factor beside its base weight.
+
+A trainer that computes in 16 bits rounds away much of a young adapter's term, in each layer. No
+merged weight computes that policy, so the engine serves such an adapter unmerged, and rounds alike.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from sidecar.errors import WeightUpdateError
+from sidecar.weights.incoming import require_data
+from sidecar.weights.lora.reader import Pair
+from sidecar.weights.rounding import unbiased_factor
+
+_DOWN, _UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
+
+
+def named_factors(name: str, pair: Pair, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """`dtype` is the one in which the trainer adds their term."""
+    for end, factor in ((_DOWN, pair.down), (_UP, pair.up)):
+        yield name + end, unbiased_factor(name + end, factor, dtype)
+
+
+def is_factor(name: str) -> bool:
+    return name.endswith((_DOWN, _UP))
+
+
+def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, Pair]:
+    """By the name of the weight, and on the host."""
+    pairs = {}
+    for name in dict.fromkeys(each.rpartition(".")[0] for each in factors):
+        both = [factors.get(name + end) for end in (_DOWN, _UP)]
+        matrices = [each for each in both if each is not None and each.ndim == 2 == each.itemsize]
+        if len(matrices) < 2:
+            raise WeightUpdateError(
+                f"{name} needs a 16-bit matrix for each of its two LoRA factors"
+            )
+        for each in matrices:
+            require_data(name, each)
+        down, up = (each.detach().to("cpu", copy=True) for each in matrices)
+        pairs[name] = Pair(down, up, 1.0)
+    return pairs

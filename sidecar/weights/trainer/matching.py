@@ -1,0 +1,125 @@
+"""Finds the engine's model within a trainer's module, which may also hold a critic."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from sidecar.errors import ConfigError, WeightUpdateError, name_some
+from sidecar.models.family import Spec, check_same_computation
+from sidecar.weights.incoming import before_any_write
+from sidecar.weights.lora.bank import adaptable_names
+from sidecar.weights.names import Names
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.trainer.casts import LastGuess
+from sidecar.weights.trainer.module import ModuleTensors
+from sidecar.weights.trainer.same_model import as_computed, check_buffers, check_soft_cap
+from sidecar.weights.update import Terms
+
+_VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
+
+
+class Matcher:
+    """Fits a trainer's module to one engine's model: its names, its config and its dtype."""
+
+    def __init__(self, spec: Spec, dtype: torch.dtype, trainer_dtype: str | None) -> None:
+        self._spec, self.layout = spec, spec.layout()
+        self.names = Names(self.layout)
+        self.rounding = Rounding(self.layout, dtype, trainer_dtype)
+        # A module's tensors are the values that it computes with, as an fp32 trainer's are.
+        self.for_modules = Rounding(self.layout, dtype, "float32")
+        self._adaptable = adaptable_names(spec)
+        self._last_guess = LastGuess()
+        self._known: WeakSet[torch.nn.Module] = WeakSet()
+
+    def check_fit(self, model: torch.nn.Module) -> None:
+        """Ahead of a step, once for each model. Its update checks again."""
+        if not (isinstance(model, torch.nn.Module) and model in self._known):
+            self.match(ModuleTensors(model))
+            self._known.add(model)
+
+    def match(self, module: ModuleTensors) -> None:
+        """Tell `module` which tensors to read, or refuse it."""
+        spec, names = self._spec, self.names
+        prefix = _find_model(module, names)
+        idle = {path for path in module.buffers if not names.resolve(path.removeprefix(prefix))}
+        paths = [path for path in module.sources if path not in idle]
+        wanted = _match_tensors(paths, prefix, names)
+        outside = [path for path in paths if not path.startswith(prefix)]
+        if outside and spec.task.kind == "embed":  # such as a projection after pooling
+            raise WeightUpdateError(f"the engine has no place for the model's {name_some(outside)}")
+        if (model := module.configured.get(prefix)) is not None:
+            try:
+                check_soft_cap(spec.hf_config, model.config)
+                check_same_computation(spec, as_computed(model.config))
+                check_buffers(model, prefix)
+            except ConfigError as problem:
+                raise WeightUpdateError(str(problem)) from None
+        module.choose(prefix, wanted, self.rounding, self._last_guess)
+        module.keep_adapters_apart(self._adaptable)
+
+    def terms(self, module: ModuleTensors, version: Any) -> Terms:
+        return Terms(self.for_modules, version=version, has_adapter=bool(module.adapted))
+
+
+@contextmanager
+def matched_for_update(
+    model: torch.nn.Module, bucket_bytes: int, match: Callable[[ModuleTensors], None]
+) -> Iterator[ModuleTensors]:
+    """If `match` or the scope fails, the other ranks still get the gathers that they wait for."""
+    with before_any_write():
+        module = ModuleTensors(model, bucket_bytes)
+    module.casts.is_for_an_update = True
+    with module.keeping_peers_going():
+        with before_any_write():
+            match(module)
+        yield module
+    module.casts.note_update()
+
+
+def _find_model(module: ModuleTensors, names: Names) -> str:
+    """The path of the submodule that has most of the engine's tensors."""
+    paths, anchor = module.sources, names.parts[0].removeprefix(names.backbone)
+    backbones = [path.removesuffix(anchor) for path in paths if f".{path}".endswith(f".{anchor}")]
+    if not backbones:
+        raise next(iter(module.refusals.values()), None) or WeightUpdateError(
+            f"the model has no {anchor}, only {name_some(paths, 3)}. Under FSDP1, call this "
+            "within summon_full_params"
+        )
+
+    def count(prefix: str) -> int:
+        return sum(names.resolve(name) is not None for name in _within(prefix, paths))
+
+    found = [max(each.removesuffix(names.backbone), each, key=count) for each in backbones]
+    counts = {prefix: count(prefix) for prefix in found}
+    winners = [prefix for prefix in found if counts[prefix] == max(counts.values())]
+    if len(winners) > 1:
+        raise WeightUpdateError(
+            f"the module holds several such models ({name_some(winners)}); pass one of them"
+        )
+    for path, refusal in module.refusals.items():
+        if path.startswith(winners[0]) or winners[0].startswith(path):
+            raise refusal
+    return winners[0]
+
+
+def _match_tensors(paths: Collection[str], prefix: str, names: Names) -> dict[str, str]:
+    """The engine's name for each path. A tensor without one may change what the model computes."""
+    matched, unknown = {}, []
+    for given in _within(prefix, paths):
+        if name := names.resolve(given):
+            matched[prefix + given] = name
+        elif not (names.is_unused(given) or _VALUE_HEAD.match(given)):
+            unknown.append(prefix + given)
+    if missing := names.not_covered_by(matched.values()):
+        raise WeightUpdateError(f"the model lacks {len(missing)} tensors: {name_some(missing)}")
+    if unknown:
+        raise WeightUpdateError(f"the engine has no place for the model's {name_some(unknown)}")
+    return matched
+
+
+def _within(prefix: str, paths: Collection[str]) -> list[str]:
+    return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]

@@ -1,0 +1,1 @@
+"""The forms in which tensors arrive from another process."""

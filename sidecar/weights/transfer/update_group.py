@@ -1,0 +1,179 @@
+"""Receives tensors that a trainer broadcasts, in a process group of their own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from sidecar.distributed.addresses import machine_id
+from sidecar.distributed.gloo import join_gloo
+from sidecar.distributed.nccl import CUMEM, cumem_setting, join_nccl
+from sidecar.errors import WeightUpdateError
+from sidecar.weights.transfer.bucket import parse_dtype, reinterpret
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86_400)]
+
+_WIDEST_MISTAKE = 4  # as of float64 sent for bfloat16
+_GUARD_BYTES = 8
+
+
+class GroupOptions(msgspec.Struct, frozen=True):
+    master_address: Annotated[str, msgspec.Meta(min_length=1)]
+    master_port: Annotated[int, msgspec.Meta(ge=1, le=65_535)]
+    rank_offset: Annotated[int, msgspec.Meta(ge=1)]  # rank 0 sends
+    world_size: Annotated[int, msgspec.Meta(ge=2, le=2**20)]
+    group_name: Annotated[str, msgspec.Meta(min_length=1)]
+    backend: Literal["nccl", "gloo"]
+    timeout: Seconds
+
+    def __post_init__(self) -> None:
+        if self.rank_offset >= self.world_size:
+            raise ValueError("rank_offset must be less than world_size")
+
+    @property
+    def patience(self) -> timedelta:
+        return timedelta(seconds=self.timeout)
+
+
+class Announced(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def parse_announcement(names: Any, dtypes: Any, shapes: Any) -> list[Announced]:
+    try:
+        rows = list(zip(names, dtypes, map(tuple, shapes), strict=True))
+    except (TypeError, ValueError):
+        raise WeightUpdateError("names, dtypes and shapes must be lists of one length") from None
+    for name, _, shape in rows:
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise WeightUpdateError(f"{name} has the shape {shape!r:.60}")
+    return [Announced(name, parse_dtype(dtype), shape) for name, dtype, shape in rows]
+
+
+class PeerGroup:
+    """It is not registered with torch.distributed, so the trainer's own groups never meet it."""
+
+    def __init__(self, options: GroupOptions, device: torch.device) -> None:
+        self._options = options
+        is_nccl = options.backend == "nccl"
+        if is_nccl and device.type != "cuda":
+            raise WeightUpdateError('NCCL needs an engine on a GPU; pass backend="gloo"')
+        self.device = device if is_nccl else torch.device("cpu")
+        self._bytes: dict[str, Any] = {"dtype": torch.uint8, "device": self.device}
+        self._backend: Any = None
+        try:
+            self._backend = self._join()
+        except (RuntimeError, OSError) as problem:
+            raise WeightUpdateError(
+                f"could not join the group {options.group_name!r} at {options.master_address}:"
+                f"{options.master_port} within {options.timeout:g} s: {problem}"
+            ) from problem
+
+    @property
+    def is_closed(self) -> bool:
+        return self._backend is None
+
+    def receive(self, num_bytes: int) -> torch.Tensor | None:
+        """None if the message was longer. All bits set is NaN, so a shorter one fails a check.
+
+        Only gloo can tell either: NCCL's messages have no length.
+        """
+        if self._options.backend == "nccl":
+            self._broadcast(tensor := torch.full([num_bytes], 255, **self._bytes))
+            return tensor
+        # gloo ends the process if a message does not fit. Pages that stay untouched cost nothing.
+        room = torch.empty(_WIDEST_MISTAKE * num_bytes + _GUARD_BYTES, **self._bytes)
+        tensor, guard = room[: num_bytes + _GUARD_BYTES].fill_(255).split([num_bytes, _GUARD_BYTES])
+        self._broadcast(room)
+        return tensor.clone() if guard.eq(255).all() else None
+
+    def receive_each(self, announced: Sequence[Announced]) -> Iterator[tuple[str, torch.Tensor]]:
+        for index, each in enumerate(announced):
+            if (data := self.receive(each.num_bytes)) is None:
+                for later in announced[index + 1 :]:  # so that the sender does not hang
+                    self.receive(later.num_bytes)
+                raise _too_long(f"{each.name}, as {each.dtype} of shape {list(each.shape)}")
+            yield each.name, data.view(each.dtype).view(each.shape)
+
+    def receive_bucket(self, announced: Sequence[Announced]) -> list[tuple[str, torch.Tensor]]:
+        sizes = [each.num_bytes for each in announced]
+        if (flat := self.receive(sum(sizes))) is None:
+            raise _too_long("the bucket")
+        pairs = zip(announced, flat.split(sizes), strict=True)
+        return [
+            (name, reinterpret(span, dtype).view(shape)) for (name, dtype, shape), span in pairs
+        ]
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None and self._options.backend == "nccl":
+            backend.abort()  # unlike a shutdown, it does not wait for peers
+
+    def _join(self) -> Any:
+        options = self._options
+        store = dist.TCPStore(
+            options.master_address,
+            options.master_port,
+            options.world_size,
+            timeout=options.patience,
+        )
+        if options.backend == "nccl":
+            require_same_cumem(store)
+        return join_peers(store, options.rank_offset, options)
+
+    def _broadcast(self, tensor: torch.Tensor) -> None:
+        try:
+            self._backend.broadcast([tensor], dist.BroadcastOptions()).wait()
+        except BaseException as problem:
+            self.close()  # a late broadcast would land in the next call's tensor
+            if not isinstance(problem, RuntimeError):
+                raise
+            advice = f". A sender on this machine needs {CUMEM}={cumem_setting()}, as we have it"
+            raise WeightUpdateError(
+                f"rank 0 of {self._options.group_name!r} sent nothing within "
+                f"{self._options.timeout:g} s, or was lost, so the group is destroyed: {problem}"
+                f"{advice if tensor.is_cuda else ''}"
+            ) from problem
+
+
+def join_peers(store: dist.Store, rank: int, options: GroupOptions) -> Any:
+    name, is_gloo = options.group_name, options.backend == "gloo"
+    # The trainer's prefix, and then the two that torch adds when it makes the trainer's group.
+    for prefix in (name, f"{name}/", "cpu/" if is_gloo else "cuda/"):
+        store = dist.PrefixStore(prefix, store)
+    place = (store, rank, options.world_size, options.patience)
+    return join_gloo(*place, options.master_address) if is_gloo else join_nccl(*place)
+
+
+def announce_sender(store: dist.Store) -> None:
+    store.set(_cumem_key(cumem_setting()), "")
+
+
+def require_same_cumem(store: dist.Store) -> None:
+    """Only our own sender tells its setting."""
+    theirs = "1" if cumem_setting() == "0" else "0"
+    if store.check([_cumem_key(theirs)]):
+        raise WeightUpdateError(
+            f"the sender has {CUMEM}={theirs}, and the engine {cumem_setting()}; on one machine, "
+            "start both with the same"
+        )
+
+
+def _too_long(what: str) -> WeightUpdateError:
+    return WeightUpdateError(
+        f"rank 0 sent more bytes than it announced for {what}; check its dtype"
+    )
+
+
+def _cumem_key(setting: str) -> str:
+    return f"sidecar/1/{machine_id()}/{CUMEM}={setting}"

@@ -1,0 +1,439 @@
+"""TRL's real trainers, in one process."""
+
+import copy
+import math
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+
+import sidecar
+from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
+from tests.integrations.aborting import abort_next_calls
+from tests.integrations.watched import (
+    KINDS,
+    QUESTIONS,
+    TEMPERATURE,
+    Watch,
+    make_tokenizer,
+    make_trainer,
+    tool_calling,
+    trl,
+)
+from tests.server.threaded import ThreadedServer
+from tests.tiny import BOS, EOS, Tiny, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
+
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+ACCUMULATING = {"gradient_accumulation_steps": 2}
+SMALL = {"max_total_tokens": 8192, "max_running_requests": 16}
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return make_tokenizer(tmp_path / "tokenizer")
+
+
+@pytest.fixture
+def new_trainer(tiny, tokenizer, tmp_path):
+    def make(kind="grpo", model=None, **options):
+        model = tiny.trained().model if model is None else model
+        return make_trainer(kind, model, tokenizer, tmp_path, **options)
+
+    return make
+
+
+@pytest.fixture
+def watch(request):
+    def attach(trainer, **arguments):
+        engine = use_sidecar(trainer, **SMALL | arguments)
+        request.addfinalizer(engine.shutdown)
+        watched = Watch(trainer, engine)
+        watched.engine = engine
+        return watched
+
+    return attach
+
+
+def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch):
+    trainer = new_trainer()
+    engine = watch(trainer).engine
+    engine.generate = lambda *_, **__: engine.shutdown() or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+
+
+def test_grpo_trains_against_two_servers(new_trainer, tiny):
+    trainer = new_trainer(max_steps=4)
+    before = copy.deepcopy(trainer.model.lm_head.weight)
+    start = partial(ThreadedServer, tiny.path, device="cpu", **SMALL)
+    with start() as one, start() as two, sidecar.Router([one.url, two.url]) as router:
+        watched = Watch(trainer, use_sidecar(trainer, router, verify_every=1))
+        trainer.train()
+        for server in (one, two):
+            assert server.get_server_info()["weight_version"] == "3"
+            assert state_of(server)["totals"]["completion_tokens"]
+    assert watched.steps == watched.sync_steps == [0, 1, 2, 3]
+    assert (trainer.model.lm_head.weight != before).any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("prompts", [QUESTIONS, CHATS], ids=["plain", "chat"])
+def test_every_rollout_is_on_policy(new_trainer, watch, tokenizer, kind, prompts):
+    trainer = new_trainer(kind, prompts=prompts)
+    watched, states = watch(trainer), []
+    trainer.model.model.norm.weight.register_hook(lambda _: states.append(state_of(watched.engine)))
+    trainer.train()
+    assert watched.steps == watched.sync_steps == [0, 1, 2]
+    assert {tuple(each["released_tags"]) for each in states} == {
+        ("weights", "kv_cache", "cuda_graph")
+    }
+
+    if prompts is CHATS:
+        expected = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True)["input_ids"]
+    else:  # as each trainer tokenizes for its own generation
+        expected = tokenizer(QUESTIONS, add_special_tokens=kind != "online-dpo")["input_ids"]
+    for reply in (reply for _, replies in watched.rollouts for reply in replies):
+        assert reply["prompt_ids"] in expected and reply["prompt_ids"].count(BOS) <= 1
+    for logs in trainer.state.log_history[:3]:
+        assert 0 < logs["sidecar/logprob_gap"] < 1e-4
+        assert logs["sidecar/cache_hit_rate"] >= 0.5
+        assert logs["sidecar/tokens_per_second"] > 0 < logs["sidecar/sync_seconds"]
+        if kind == "grpo":
+            assert 0 < logs["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+def test_a_mixture_of_experts_stays_on_policy(new_trainer, watch, tinies):
+    trainer = new_trainer(model=tinies("qwen3-moe").trained().model, max_steps=2)
+    experts = trainer.model.model.layers[0].mlp.experts.down_proj
+    watched, before = watch(trainer, verify_every=1), experts.clone()
+    trainer.train()
+    assert watched.steps == watched.sync_steps == [0, 1] and (experts != before).any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_check_fails_when_the_sync_is_off(new_trainer, kind, monkeypatch):
+    for is_watched, error, cause in [
+        (True, AssertionError, "from the trainer"),
+        (False, sidecar.EngineStateError, "at step 2, the engine sampled from other weights"),
+    ]:
+        trainer = new_trainer(kind)
+        with use_sidecar(
+            trainer, verify_every=2, enable_weights_cpu_backup=True, **SMALL
+        ) as engine:
+            engine.resume_memory_occupation()
+            engine.update_weights_from_model(trainer.model)
+            monkeypatch.setattr(engine, "update_weights_from_model", lambda *_, **__: None)
+            if is_watched:
+                Watch(trainer, engine)
+            with pytest.raises(error, match=cause):
+                trainer.train()
+
+
+def test_online_dpo_gets_the_batch_that_its_own_generation_would_give(new_trainer, watch):
+    greedy = {"generation_kwargs": {"top_k": 1}, "max_new_tokens": 40}
+    trainer = new_trainer("online-dpo", **greedy)
+    trainer.eos_token_ids += list(range(20))
+    expected = trainer._generate(trainer.model, CHATS[::3])
+    trainer.generation_kwargs["eos_token_id"] = trainer.eos_token_ids
+    watch(trainer)
+    batch = trainer._generate(trainer.model, CHATS[::3])
+    width = batch[2].shape[1]
+    assert not batch[3].all() and not expected[3][:, width:].any()
+    for ours, theirs in zip(batch[:4], expected[:4], strict=True):
+        assert torch.equal(ours, theirs[:, : ours.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "steps", "syncs"),
+    [
+        ("grpo", ACCUMULATING, [0, 1, 2], [0, 1, 2]),
+        ("grpo", ACCUMULATING | {"steps_per_generation": 1}, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
+        ("grpo", {"num_iterations": 2}, [0, 2], [0, 2]),
+        ("online-dpo", ACCUMULATING, [0, 0, 1, 1, 2, 2], [0, 1, 2]),
+        ("rloo", {"eval_strategy": "steps", "eval_steps": 3}, [0, 1, 2, 3, 3], [0, 1, 2, 3]),
+    ],
+)
+def test_one_sync_a_step_under_accumulation_reuse_and_evaluation(
+    new_trainer, watch, kind, settings, steps, syncs
+):
+    trainer = new_trainer(kind, **settings)
+    watched = watch(trainer)
+    trainer.train()
+    assert (watched.steps, watched.sync_steps) == (steps, syncs)
+    assert "weights" in state_of(watched.engine)["released_tags"]
+    has_eval_logs = any("eval_sidecar/logprob_gap" in logs for logs in trainer.state.log_history)
+    assert has_eval_logs == ("eval_steps" in settings)
+
+
+def test_weights_that_change_between_evaluations_are_synced(new_trainer, watch, tiny):
+    trainer = new_trainer()
+    watched = watch(trainer)
+    for seed in (2, 3):
+        trainer.model.load_state_dict(tiny.trained(seed).model.state_dict())
+        trainer.evaluate()
+    assert watched.sync_steps == [0, 0]
+
+
+def test_a_callback_that_evaluates_after_a_step_gets_the_new_weights(new_trainer, watch):
+    class Evaluating(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.evaluate()
+
+    trainer = new_trainer(steps_per_generation=1, max_steps=1, **ACCUMULATING)
+    trainer.add_callback(Evaluating())
+    watched = watch(trainer)
+    trainer.train()
+    assert watched.sync_steps == [0, 1]
+    keys = {key for logs in trainer.state.log_history for key in logs}
+    assert {"sidecar/logprob_gap", "eval_sidecar/logprob_gap"} <= keys
+
+
+def test_a_rollout_func_of_the_users_own_finds_the_engine_awake(new_trainer, watch):
+    def rollout(prompts, _):
+        replies = watched.engine.generate(prompts, {"temperature": 0.7}, return_logprob=True)
+        keys = {"prompt_ids": "prompt_ids", "completion_ids": "output_ids"}
+        return {"logprobs": None} | {
+            to: [each[key] for each in replies] for to, key in keys.items()
+        }
+
+    trainer = new_trainer(extras={"rollout_func": rollout})
+    watched = watch(trainer)
+    with pytest.raises(sidecar.ConfigError, match="gave no logprobs"):
+        trainer.train()
+    assert watched.steps == [0]
+
+
+def test_a_resumed_run_samples_what_the_first_did(new_trainer, watch, tmp_path):
+    runs = []
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        trainer = new_trainer(save_strategy="steps", save_steps=2, max_steps=4)
+        runs.append(watch(trainer))
+        trainer.train(resume_from_checkpoint=checkpoint)
+    assert runs[1].steps == [2, 3] and runs[1].outputs == runs[0].outputs[2:]
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head"]], ids=["lora", "with-an-untied-head"])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_peft_on_a_tied_model_with_resized_embeddings(new_trainer, watch, tinies, tokenizer, saved):
+    model = tinies("qwen3-tied").trained().model
+    tokenizer.add_tokens([f"number {7**power}" for power in range(8)])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    lora = peft.LoraConfig(target_modules=["q_proj", "up_proj"], modules_to_save=saved)
+    trainer = new_trainer(model=model, extras={"peft_config": lora}, beta=0.1)
+    watched = watch(trainer)
+    trainer.train()
+    assert watched.steps == [0, 1, 2]
+    assert (
+        max(max(reply["prompt_ids"]) for _, replies in watched.rollouts for reply in replies) > 263
+    )
+    assert len(watched.engine.get_tokenizer()) == len(tokenizer) == 267
+
+
+@pytest.mark.filterwarnings("ignore:.*does not correct")
+def test_tool_calling_turns(new_trainer, watch, tinies, tokenizer):
+    calls = []
+    _, settings = tool_calling(tokenizer, calls)
+    model = tinies("llama", max_position_embeddings=2048).trained().model
+    trainer = new_trainer(model=model, prompts=CHATS, max_steps=2, **settings)
+    watched = watch(trainer)
+    trainer.train()
+    assert calls and watched.steps == [0, 0, 1, 1] and watched.sync_steps == [0, 1]
+    (_, firsts), (_, seconds) = watched.rollouts[:2]
+    for first, second in zip(firsts, seconds, strict=True):
+        turn = first["prompt_ids"] + first["output_ids"]
+        assert second["prompt_ids"][: len(turn)] == turn
+        assert second["meta_info"]["cached_tokens"] > len(turn) - 16
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_abort_changes_nothing_that_is_trained(new_trainer, kind):
+    weights = []
+    for count in (0, 2):
+        trainer = new_trainer(kind, max_steps=1)
+        with use_sidecar(trainer, **SMALL) as engine:
+            ended = abort_next_calls(engine, count)
+            trainer.train()
+        assert len(ended) == count and all(ended)
+        weights.append(trainer.model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_sample_that_is_always_aborted_ends_the_training(new_trainer):
+    trainer = new_trainer()
+    with use_sidecar(trainer, **SMALL) as engine:
+        abort_next_calls(engine, 99)
+        with pytest.raises(sidecar.EngineStateError, match="each attempt.*abort_request"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("way", ["grpo", "rloo", "rollout_func"])
+def test_templated_text_has_one_bos_for_engine_and_trainer(new_trainer, watch, cpu_engine, way):
+    options = {"prompts": [f"<s>{question}" for question in QUESTIONS], "max_steps": 1}
+    if way == "rollout_func":
+        trainer = new_trainer(extras={"rollout_func": make_rollout_func(cpu_engine)}, **options)
+        watched = Watch(trainer, cpu_engine)
+    else:
+        watched = watch(trainer := new_trainer(way, **options))
+    batches, compute_loss = [], trainer.compute_loss
+
+    def noting_loss(model, inputs, **options):
+        batches.append(inputs)
+        return compute_loss(model, inputs, **options)
+
+    trainer.compute_loss = noting_loss
+    trainer.train()
+    pairs = zip(batches[0]["prompt_ids"], batches[0]["prompt_mask"], strict=True)
+    trained = sorted(ids[mask.bool()].tolist() for ids, mask in pairs)
+    assert trained == sorted(reply["prompt_ids"] for reply in watched.rollouts[0][1])
+    assert all(ids[0] == BOS and ids.count(BOS) == 1 for ids in trained)
+
+
+@pytest.mark.filterwarnings("error:.*importance ratio")
+def test_with_top_k_the_trainer_computes_the_distribution_that_was_sampled(new_trainer):
+    kwargs = {"suppress_tokens": [*range(100)], "min_tokens": 2}
+    trainer = new_trainer(top_k=3, top_p=0.99, generation_kwargs=kwargs, max_steps=2)
+    with use_sidecar(trainer, **SMALL) as engine:
+        generate, checked = engine.generate, []
+
+        def checked_generate(*arguments, **options):
+            for reply in (replies := generate(*arguments, **options)):
+                whole = Tiny(trainer.model, None).output_logprobs(reply, TEMPERATURE)
+                whole[:, :100] = whole[:2, EOS] = -math.inf
+                for row, (logprob, token, _) in zip(
+                    whole, reply["meta_info"]["output_token_logprobs"], strict=True
+                ):
+                    best = row.topk(3).values
+                    shares = best.softmax(0)
+                    kept = best[shares.cumsum(0) - shares < 0.99]
+                    assert logprob == pytest.approx(float(row[token] - kept.logsumexp(0)), abs=1e-4)
+                    checked.append(token)
+            return replies
+
+        engine.generate = checked_generate
+        trainer.train()
+    assert checked
+    for logs in trainer.state.log_history[:2]:
+        assert logs["sampling/sampling_logp_difference/max"] < 1e-4
+        assert logs["sidecar/logprob_gap"] < 1e-4
+
+
+def test_generation_settings_take_effect(new_trainer, watch):
+    allowed = [EOS, 3, 4, 5]
+    kwargs = {
+        "suppress_tokens": [token for token in range(264) if token not in allowed],
+        "stop_token_ids": [3], "min_tokens": 2, "max_tokens": 9,
+    }  # fmt: skip
+    trainer = new_trainer(generation_kwargs=kwargs, top_p=0.99, vllm_max_model_length=99)
+    with pytest.warns(UserWarning, match="top_p, logit_bias, min_new_tokens.*does not correct"):
+        watched = watch(trainer)
+    trainer.train()
+    assert watched.engine.get_server_info()["context_length"] == 99
+    for output in (output for outputs in watched.outputs for output in outputs):
+        assert len(output) > 2 and {*output[:-1]} <= {4, 5}
+        assert output[-1] in (EOS, 3) or len(output) == 9
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "cause"),
+    [
+        ({"generation_kwargs": {"num_beams": 2}}, {}, "num_beams=2"),
+        ({"generation_kwargs": {"do_sample": False}}, {}, "do_sample=False"),
+        ({"generation_kwargs": {"temperature": 1.5}}, {}, "changes the temperature"),
+        ({"generation_kwargs": {"top_pp": 0.5}}, {}, "did you mean 'top_p'"),
+        ({"vllm_tensor_parallel_size": 3}, {}, "tp_size=3"),
+        ({"vllm_mode": "server"}, {}, "vllm_mode='server'"),
+        ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
+        ({"cache_implementation": "static"}, {}, "cache_implementation"),
+        ({"cast_lm_head_to_fp32": True}, {"dtype": "bfloat16"}, "needs an engine in float32"),
+        ({"loss_type": "vespo"}, {}, "token_truncate"),
+        ({"top_p": 2.0}, {}, "top_p=2.0"),
+        ({}, {"verify_every": -1}, "verify_every"),
+        ({}, {"max_total_token": 1}, "did you mean 'max_total_tokens'"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(new_trainer, watch, settings, arguments, cause):
+    trainer = new_trainer(**settings)
+    with pytest.raises(sidecar.ConfigError, match=cause):
+        watch(trainer, **arguments)
+    assert not trainer.use_vllm
+
+
+def test_a_head_in_fp32_and_a_second_call(new_trainer, watch, cpu_engine):
+    trainer = new_trainer(cast_lm_head_to_fp32=True)
+    with pytest.raises(sidecar.ConfigError, match="would have no effect"):
+        use_sidecar(trainer, cpu_engine, dtype="float32")
+    watched = watch(trainer)
+    with pytest.raises(sidecar.ConfigError, match="already"):
+        watch(trainer)
+    trainer.train()
+    assert watched.steps == [0, 1, 2]
+
+
+def test_hooks_that_have_moved_name_the_supported_versions(new_trainer, watch, monkeypatch):
+    with pytest.raises(sidecar.ConfigError, match="expected one of TRL's"):
+        use_sidecar(object())
+    trainer = new_trainer()
+    with monkeypatch.context() as patch:
+        patch.setattr(trl.GRPOTrainer, "_generate", lambda self, prompts, new: None)
+        with pytest.raises(sidecar.ConfigError, match="have moved.*known for trl>="):
+            watch(trainer)
+    watch(trainer)
+    trainer._generate_single_turn = lambda prompts, *_: ([[1]] * len(prompts), None, None)
+    with pytest.raises(sidecar.ConfigError, match="without calling vllm_generation"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(("prompts", "is_corrected"), [(QUESTIONS, False), (CHATS, True)])
+def test_a_rollout_func_does_what_use_sidecar_does(
+    new_trainer, watch, cpu_engine, prompts, is_corrected
+):
+    settings = {"prompts": prompts, "vllm_importance_sampling_correction": is_corrected}
+    hooked = new_trainer(**settings)
+    expected = watch(hooked)
+    hooked.train()
+    trainer = new_trainer(extras={"rollout_func": make_rollout_func(cpu_engine)}, **settings)
+    watched = Watch(trainer, cpu_engine)
+    trainer.train()
+    assert watched.outputs == expected.outputs and watched.sync_steps == [0, 1, 2]
+    logs = trainer.state.log_history[0]
+    assert ("sampling/sampling_logp_difference/max" in logs) == is_corrected
+    assert logs["sidecar/logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompts"),
+    [("grpo", QUESTIONS), ("grpo", CHATS), ("rloo", CHATS)],
+    ids=["plain", "chat", "rloo-chat"],
+)
+def test_a_reward_func_gives_what_trl_gets_from_the_model(
+    new_trainer, watch, start_on_cpu, tinies, tokenizer, tmp_path, kind, prompts
+):
+    judge = tinies(
+        "qwen3", auto_class=transformers.AutoModelForSequenceClassification, num_labels=1
+    )
+    tokenizer.chat_template = "{{ tone }}" + tokenizer.chat_template
+    if kind == "rloo":  # so TRL pads with the EOS, in which each text ends
+        tokenizer.pad_token = None
+    tokenizer.save_pretrained(tmp_path / "judge")
+    function = make_reward_func(start_on_cpu(judge, tokenizer_path=tmp_path / "judge"), name="ours")
+    extras = {
+        "reward_funcs": [function, copy.deepcopy(judge.model)],
+        "reward_processing_classes": [None, tokenizer],
+    }
+    trainer = new_trainer(
+        kind,
+        prompts=prompts,
+        extras=extras,
+        max_steps=1,
+        chat_template_kwargs={"tone": "Be brief."},
+    )
+    watch(trainer)
+    trainer.train()
+    ours, theirs = (list(rewards) for rewards in trainer._logs["rewards"].values())
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert math.isfinite(trainer.state.log_history[0]["rewards/ours/mean"])

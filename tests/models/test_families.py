@@ -1,0 +1,234 @@
+"""Every family keeps the whole contract. On a GPU, that is with CUDA graphs."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import sidecar
+from tests.tiny import FAMILIES, GREEDY, YARN, Tiny, assert_idle, make_tiny, random_prompt
+from tests.tiny_vision import CONFIGS as VISION_FAMILIES
+from tests.tiny_vision import make_tiny_vision, random_image
+from tests.xverse import make_tiny_xverse
+
+SYSTEM = random_prompt(37, seed=1)
+PROMPTS = [*[SYSTEM + random_prompt(30, seed=2)] * 3, SYSTEM + [7] * 11, [4], random_prompt(90)]
+WITHOUT_GRAPHS = {"deepseek3", "olmoe"}  # transformers' experts make the host wait
+SMALL = {"skip_tokenizer_init": True, "max_running_requests": 8, "chunked_prefill_size": 50}
+
+
+@pytest.fixture(scope="module")
+def models(tinies, tmp_path_factory):
+    @functools.cache
+    def get(family):
+        if family in FAMILIES:
+            return tinies(family)
+        if family in VISION_FAMILIES:
+            return make_tiny_vision(tmp_path_factory.mktemp(family), family)
+        return make_tiny_xverse(tmp_path_factory.mktemp(family), family == "xverse-moe")
+
+    return get
+
+
+def check_rollout(engine, tiny, **params):
+    prompts, judges, extra = [*PROMPTS], [tiny] * len(PROMPTS), {}
+    if hasattr(tiny, "seeing"):
+        images = [random_image(40, 24), random_image(20, 28, seed=1)]
+        prompts, judges = (
+            [*prompts, SYSTEM + tiny.prompt_with(images)],
+            [*judges, tiny.seeing(images)],
+        )
+        extra = {"image_data": [None] * len(PROMPTS) + [images]}
+    replies = engine.generate(None, GREEDY | params, prompts, return_logprob=True, **extra)
+    for judge, reply in zip(judges, replies, strict=True):
+        judge.assert_greedy(reply)
+    assert_idle(engine)
+    return [reply["meta_info"] for reply in replies]
+
+
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
+@pytest.mark.parametrize("family", [*FAMILIES, "xverse", "xverse-moe", *VISION_FAMILIES])
+def test_parity_cache_update_and_release(start, device, models, family):
+    tiny = models(family)
+    engine = start(tiny, enable_memory_saver=True, max_total_tokens=400, **SMALL)
+    has_graphs = engine.get_server_info()["cuda_graph_max_bs"] > 0
+    assert has_graphs == (device == "cuda" and family not in WITHOUT_GRAPHS)
+    check_rollout(engine, tiny)
+    assert check_rollout(engine, tiny)[-1]["cached_tokens"] >= 48
+
+    trained = tiny.trained()
+    with engine.handover(trained.model):
+        pass
+    assert any(
+        each["num_retractions"] for each in check_rollout(engine, trained, max_new_tokens=70)
+    )
+    assert engine.verify_weights(trained.model) == []
+
+    # Under the names of the checkpoint, which for some differ from those of the module.
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+    engine.update_weights_from_tensor(load_file(tiny.path / "model.safetensors"))
+    check_rollout(engine, tiny)
+
+
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral"])
+def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
+    check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))
+
+
+def test_an_activation_that_we_lack_runs_on_the_layers_of_transformers(start_on_cpu, tinies):
+    tiny = tinies("llama", hidden_act="relu")
+    with pytest.raises(sidecar.ConfigError, match='model_impl="transformers"'):
+        start_on_cpu(tiny)
+    tiny.assert_served_by(start_on_cpu(tiny, model_impl="transformers"))
+
+
+def save_random(path, model_type, **fields):
+    shape = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, **shape | fields)
+    config.save_pretrained(path)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "reason"),
+    [
+        ("bloom", {}, "no attention of the usual shape|attention interface"),
+        ("xglm", {}, "attention interface"),
+        ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
+        ("mamba", {}, "layers keep something other|no attention of the usual shape"),
+        ("t5", {}, "an encoder beside its decoder"),
+        ("qwen3_next", {}, "linear_attention layers keep something other"),
+        (
+            "gpt_oss",
+            {"num_local_experts": 4, "intermediate_size": 8, "num_key_value_heads": 2},
+            "takes s_aux",
+        ),
+    ],
+)
+def test_a_decoder_that_cannot_work_is_refused_with_the_reason(
+    start_on_cpu, tmp_path, model_type, fields, reason
+):
+    save_random(tmp_path, model_type, **fields)
+    with pytest.raises(
+        sidecar.ConfigError, match=f"{model_type}' cannot run on paged KV: .*({reason})"
+    ):
+        start_on_cpu(tmp_path, load_format="dummy", skip_tokenizer_init=True, context_length=64)
+
+
+def test_layers_that_mix_tokens_outside_attention_are_caught(start_on_cpu, tinies, monkeypatch):
+    tiny, mlp = tinies("stablelm"), transformers.models.stablelm.modeling_stablelm.StableLmMLP
+    plain = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: plain(self, x.cumsum(1)))
+    with pytest.raises(sidecar.ConfigError, match="mixes tokens outside attention"):
+        start_on_cpu(tiny)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "stablelm", "gpt-neox", "granite", "olmoe"])
+def test_layers_that_make_the_host_wait_are_never_captured(start_on_cpu, tinies, family):
+    core = start_on_cpu(tinies(family))._backend.core
+    can = core.call(lambda core: core.executor.runner.decoder.model.can_be_captured)
+    assert can == (family not in WITHOUT_GRAPHS)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "qwen3-moe"])
+def test_reward_models(start, tmp_path, family):
+    auto_class = transformers.AutoModelForSequenceClassification
+    tiny = make_tiny(tmp_path, family, auto_class, num_labels=1, pad_token_id=259)
+    expected = [tiny.model(torch.tensor([ids])).logits.item() for ids in PROMPTS]
+    assert start(tiny, **SMALL).reward(input_ids=PROMPTS) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_text_of_a_gemma3_with_a_vision_tower(start_on_cpu, tinies, tmp_path):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 4,
+    }
+    text = tinies("gemma3").model.config.to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text,  # its soft cap on logits is not applied by the whole model
+        vision_config=vision,
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    tiny = Tiny(transformers.Gemma3ForConditionalGeneration(config).eval(), tmp_path)
+    tiny.model.save_pretrained(tmp_path)
+    engine = start_on_cpu(tiny, **SMALL)
+    tiny.assert_served_by(engine)
+    engine.update_weights_from_model((trained := tiny.trained()).model)
+    trained.assert_served_by(engine)
+    with pytest.raises(sidecar.RequestError, match="no image_data or video_data for gemma3"):
+        engine.generate(None, GREEDY, [1], image_data=random_image(8, 8))
+
+
+def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):
+    with pytest.raises(sidecar.ConfigError, match="513 exceeds the model's 512"):
+        start_on_cpu(tinies("phi3"), context_length=513)
+    tiny = tinies("qwen3-yarn", max_position_embeddings=64)
+    engine = start_on_cpu(tiny, context_length=512)
+    tiny.assert_greedy(engine.generate(None, GREEDY, random_prompt(300), return_logprob=True))
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 3.0}),
+        ("qwen3-moe", {"num_experts_per_tok": 3}),
+        ("granite", {"logits_scaling": 1.0}),
+        ("deepseek3", {"routed_scaling_factor": 1.0}),
+    ],
+)
+def test_weights_that_go_with_another_computation_are_refused(
+    start_on_cpu, tinies, tmp_path, family, change
+):
+    tiny = tinies(family)
+    shutil.copytree(tiny.path, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(sidecar.WeightUpdateError, match=f"has {min(change)}="):
+        start_on_cpu(tiny).update_weights_from_disk(tmp_path)
+
+
+def test_an_override_in_the_old_spelling_never_loses_the_base_of_the_rope(start_on_cpu, tinies):
+    tiny = tinies("qwen3-yarn")
+    scaling = {key: value for key, value in YARN.items() if key != "rope_theta"}
+    for override in ({"rope_scaling": scaling}, {"rope_theta": 50.0}):
+        with pytest.raises(sidecar.ConfigError, match="give the whole rope"):
+            start_on_cpu(tiny, json_model_override_args=override)
+    whole = {"rope_scaling": scaling, "rope_theta": YARN["rope_theta"]}
+    tiny.assert_served_by(start_on_cpu(tiny, json_model_override_args=whole))
+
+
+def test_another_family_or_tower_with_the_same_tensors_is_refused(start_on_cpu, models):
+    with pytest.raises(sidecar.WeightUpdateError, match="has attention_multiplier="):
+        start_on_cpu(models("llama")).update_weights_from_model(models("granite").model)
+    engine, other = start_on_cpu(models("qwen2_5_vl")), models("qwen2_5_vl").trained().model
+    other.config.vision_config.window_size = 32
+    with pytest.raises(sidecar.WeightUpdateError, match="has window_size="):
+        engine.update_weights_from_model(other)
+
+
+def test_in_half_precision_borrowed_layers_keep_their_own_dtypes(start_on_cpu, tinies, monkeypatch):
+    tiny = tinies("deepseek3")
+    kind, name = type(tiny.model), "model.layers.1.mlp.gate.weight"
+    monkeypatch.setattr(kind, "_keep_in_fp32_modules_strict", ["gate.weight"])
+    forward = kind.forward
+
+    def with_fp32_logits(*arguments, **options):
+        out = forward(*arguments, **options)
+        out.logits = out.logits.float()
+        return out
+
+    monkeypatch.setattr(kind, "forward", with_fp32_logits)
+    engine = start_on_cpu(tiny, dtype="bfloat16")
+    assert engine.get_weights_by_name(name) == tiny.model.get_parameter(name).tolist()
+    assert len(engine.generate(None, GREEDY, [1, 2])["output_ids"]) == 8

@@ -1,0 +1,61 @@
+"""What CUDA graphs would replay, without a GPU. A stand-in keeps what a capture keeps: the kernels'
+plan, and views of the one input buffer.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+
+from sidecar.runner import resolve as settling
+from sidecar.runner import runner
+from sidecar.runner.graphs import Graphs
+from sidecar.runner.transfer import pack, unpack
+from tests.eagle_head import Head
+from tests.speculative.test_speculation import TREE, eagle, total, with_oracle
+from tests.tiny import GREEDY, random_prompt
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
+
+
+class StandIn(Graphs):
+    def __init__(self, sizes, input_size, region):
+        self.sizes, self._graphs, self.replayed = sizes, {}, set()
+        self._inputs = torch.zeros(input_size, dtype=torch.int32)
+
+    def capture(self, kind, size, arrays, step, max_bytes):
+        views = unpack(self._inputs, arrays)
+        # A kernel gets only the last array's address, and reads on past its captured size.
+        views["page_table"] = self._inputs[views["page_table"].storage_offset() :]
+        self._graphs[kind, size] = step, views
+
+    def replay(self, kind, size, arrays):
+        pack(arrays, self._inputs)
+        step, views = self._graphs[kind, size]
+        step(views)
+        self.replayed.add(kind)
+        return unpack(self._inputs, arrays)
+
+
+@pytest.mark.parametrize("is_tree", [True, False], ids=["trees", "deterministic"])
+def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monkeypatch, is_tree):
+    tiny = tinies("llama", num_hidden_layers=1, num_key_value_heads=1)
+    call = (None, GREEDY | {"max_new_tokens": 6}, [random_prompt(14), [3]])
+    expected = start_on_cpu(tiny).generate(*call, rid="same")
+    monkeypatch.setattr(runner, "Graphs", StandIn)
+    monkeypatch.setattr(
+        "sidecar.core.backend.resolve",
+        lambda *given: dataclasses.replace(settling.resolve(*given), max_graph_rows=8),
+    )
+    more = TREE if is_tree else {"enable_deterministic_inference": True}
+    arguments = eagle(str(Head(tiny.model).save(tmp_path)), **more)
+    engine = with_oracle(
+        start_on_cpu(tiny, **arguments, attention_backend="triton"), expected, is_tree
+    )
+    replies = engine.generate(*call, rid="same", return_logprob=True)
+    for reply in replies:
+        tiny.assert_greedy(reply)
+    graphs = engine._backend.core.call(lambda core: core.executor.runner._graphs)
+    assert graphs.replayed >= {"prefill", "trees" if is_tree else "decode"}
+    assert total(replies, "spec_num_correct_drafts")
