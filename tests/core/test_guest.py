@@ -15,6 +15,7 @@ import torch
 
 import sidecar
 from sidecar.runner.runner import Runner
+from tests.internals import core_of
 from tests.tiny import GREEDY, assert_idle, random_prompt
 
 LONG = GREEDY | {"max_new_tokens": 500, "n": 200}
@@ -112,12 +113,12 @@ def test_shutdown_fails_unfinished_and_later_calls(engine):
     ):
         with pytest.raises(sidecar.EngineStateError, match="shut down"):
             call()
-    assert not engine._backend.core._thread.is_alive()
+    assert not core_of(engine)._thread.is_alive()
 
 
 def test_a_forgotten_engine_stops_but_not_before_its_stream(tiny):
     engine = sidecar.Engine(tiny.path, device="cpu")
-    stream, thread = engine.generate("a", GREEDY, stream=True), engine._backend.core._thread
+    stream, thread = engine.generate("a", GREEDY, stream=True), core_of(engine)._thread
     del engine
     gc.collect()
     assert len(list(stream)) == 8

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import sidecar
+from tests.internals import backend_of, core_of
 from tests.tiny import GREEDY, assert_idle, random_prompt, state_of
 
 PARAMS = GREEDY | {"max_new_tokens": 40}
@@ -17,7 +18,7 @@ PROMPTS = [random_prompt(37), random_prompt(37), random_prompt(50, seed=1)]
 
 def advance(engine, steps):
     """Run a paused engine for exactly so many steps, whatever the threads' timing."""
-    with engine._backend.core.borrow() as core:
+    with core_of(engine).borrow() as core:
         core.queue_arrivals()
         for _ in range(steps):
             core.step()
@@ -45,9 +46,9 @@ def test_running_preempted_and_unstarted_requests_abort_with_what_they_have(star
     engine = start(tiny, max_running_requests=1)
     stream = begin(engine, 3, [random_prompt(20, seed) for seed in range(2)], rid="call")
     engine.pause_generation("retract")
-    with (
-        engine._backend.core.borrow() as core
-    ):  # another request takes the request slot of the preempted one
+    with core_of(
+        engine
+    ).borrow() as core:  # another request takes the request slot of the preempted one
         preempted = core.scheduler.waiting.pop(1)
         core.step()
         core.pause("in_place")
@@ -142,7 +143,7 @@ def test_retracted_requests_meet_a_smaller_pool(engine, tiny, monkeypatch):
     stream = begin(engine, 6, [random_prompt(20), random_prompt(100)])
     unstarted = engine.generate(None, PARAMS, [random_prompt(100)], stream=True)
     engine.release_memory_occupation(["kv_cache"])
-    footprint = engine._backend.resolved.footprint()
+    footprint = backend_of(engine).resolved.footprint()
     free = footprint.per_req_slot_state + footprint.activations + 6 * footprint.page
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     with pytest.warns(UserWarning, match="to 80 tokens"):

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 import sidecar
 from sidecar.models.encoder import ENCODER_FAMILIES
+from tests.internals import core_of
 from tests.tiny import (
     BOS,
     EOS,
@@ -292,7 +293,7 @@ def test_bad_calls_name_their_cause(start_on_cpu, cpu_engine, tinies):
 
 def test_scores_that_are_not_finite_raise(start_on_cpu, tinies):
     engine = start_on_cpu(classifier(tinies, num_labels=1))
-    with engine._backend.core.borrow() as core:  # an update would refuse this
+    with core_of(engine).borrow() as core:  # an update would refuse this
         core.weights.tensors["model.embed_tokens.weight"][9] = torch.nan
     with pytest.raises(sidecar.RequestError, match="NaN"):
         engine.reward(input_ids=[[1], [9]])

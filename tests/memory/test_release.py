@@ -14,6 +14,7 @@ from sidecar.kv_cache.budget import Footprint, initial_pages
 from sidecar.memory.region import Region
 from sidecar.memory.residency import TAGS
 from sidecar.memory.saver import SaverRegion
+from tests.internals import backend_of, core_of
 from tests.tiny import GREEDY, random_prompt, state_of
 
 GIB = 2**30
@@ -122,7 +123,7 @@ def test_a_failed_resume_rolls_back_and_can_be_retried(engine, tiny, monkeypatch
 
 def test_resume_takes_a_smaller_pool_when_the_trainer_has_grown(engine, tiny, monkeypatch):
     engine.release_memory_occupation(["kv_cache"])
-    footprint = engine._backend.resolved.footprint()
+    footprint = backend_of(engine).resolved.footprint()
     free = footprint.per_req_slot_state + footprint.activations
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     with pytest.raises(sidecar.EngineStateError, match="not enough memory for kv_cache"):
@@ -144,7 +145,7 @@ def test_release_and_shutdown_free_cpu_memory(start_on_cpu, tinies):
     weight_bytes, process = 2 * 300_000 * 64 * 4, psutil.Process()
     for give_back in (engine.release_memory_occupation, engine.shutdown):
         engine.resume_memory_occupation()
-        with engine._backend.core.borrow() as core:
+        with core_of(engine).borrow() as core:
             core.weights.fill_randomly()
         before = process.memory_info().rss
         give_back()
@@ -239,7 +240,7 @@ def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypat
     monkeypatch.setattr("sidecar.runner.paged._COPY_BYTES", 20_000)  # two pages of those
     tiny = tinies("llama", num_hidden_layers=3)
     engine = start(tiny, enable_memory_saver=True)
-    with engine.handover(tiny.model), engine._backend.core.borrow() as core:
+    with engine.handover(tiny.model), core_of(engine).borrow() as core:
         assert [len(slab) for slab in core.executor.runner.decoder.slabs] == [2, 1]
     params = {"n": 6, "max_new_tokens": 20}
     for reply in engine.generate(None, params, random_prompt(37), return_logprob=True):

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import sidecar
+from tests.internals import core_of
 from tests.tiny import FAMILIES, GREEDY, YARN, Tiny, assert_idle, make_tiny, random_prompt
 from tests.tiny_vision import CONFIGS as VISION_FAMILIES
 from tests.tiny_vision import make_tiny_vision, random_image
@@ -131,7 +132,7 @@ def test_layers_that_mix_tokens_outside_attention_are_caught(start_on_cpu, tinie
 
 @pytest.mark.parametrize("family", ["gpt2", "stablelm", "gpt-neox", "granite", "olmoe"])
 def test_layers_that_make_the_host_wait_are_never_captured(start_on_cpu, tinies, family):
-    core = start_on_cpu(tinies(family))._backend.core
+    core = core_of(start_on_cpu(tinies(family)))
     can = core.call(lambda core: core.executor.runner.decoder.model.can_be_captured)
     assert can == (family not in WITHOUT_GRAPHS)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sidecar
+from tests.internals import core_of
 from tests.tiny import Tiny, random_prompt, with_adapter
 
 EXACT = {"enable_deterministic_inference": True}
@@ -82,7 +83,7 @@ def test_preemption_changes_nothing(start, tiny):
 def test_penalties_come_back_from_a_preemption_to_the_bit(start, tiny):
     """Logits in bf16 often tie, and then the last bit of a penalty decides."""
     engine, req_slots = start(tiny, **EXACT), {}
-    sampler = engine._backend.core.call(lambda core: core.executor.runner.sampler)
+    sampler = core_of(engine).call(lambda core: core.executor.runner.sampler)
     req_slot = sampler.req_slot
 
     def recording(requests):
@@ -99,7 +100,7 @@ def test_penalties_come_back_from_a_preemption_to_the_bit(start, tiny):
         req_slot([request])
         return before, sampler.state.offsets[request.req_slot].tolist()
 
-    before, after = engine._backend.core.call(before_and_after)
+    before, after = core_of(engine).call(before_and_after)
     assert before == after
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sidecar.runner.graphs import Graphs
+from tests.internals import core_of
 from tests.tiny import GREEDY, Tiny, assert_idle, random_prompt, with_adapter
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +66,7 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         engine.release_memory_occupation()
         tiny = tiny.trained(step)
         engine.resume_memory_occupation()
-        with engine._backend.core.borrow() as core:
+        with core_of(engine).borrow() as core:
             for slab in core.executor.runner.decoder.slabs:
                 slab.fill_(torch.nan)
             torch.cuda.synchronize()
@@ -133,7 +134,7 @@ def assert_repeats(engine, **named):
     runs = set()
     for _ in range(4):
         # The order of the free pages decides that of the rows, and so their rounding.
-        engine._backend.core.call(lambda core: core.scheduler.resize(core.executor.num_pages))
+        core_of(engine).call(lambda core: core.scheduler.resize(core.executor.num_pages))
         params = {"n": 5, "sampling_seed": 1, "max_new_tokens": 100, "ignore_eos": True}
         replies = engine.generate(None, params, PROMPTS, return_logprob=True, **named)
         runs.add(str([reply["meta_info"]["output_token_logprobs"] for reply in replies]))

@@ -12,6 +12,7 @@ from sidecar.runner import runner
 from sidecar.runner.graphs import Graphs
 from sidecar.runner.transfer import pack, unpack
 from tests.eagle_head import Head
+from tests.internals import core_of
 from tests.speculative.test_speculation import TREE, eagle, total, with_oracle
 from tests.tiny import GREEDY, random_prompt
 
@@ -56,6 +57,6 @@ def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monke
     replies = engine.generate(*call, rid="same", return_logprob=True)
     for reply in replies:
         tiny.assert_greedy(reply)
-    graphs = engine._backend.core.call(lambda core: core.executor.runner._graphs)
+    graphs = core_of(engine).call(lambda core: core.executor.runner._graphs)
     assert graphs.replayed >= {"prefill", "trees" if is_tree else "decode"}
     assert total(replies, "spec_num_correct_drafts")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sidecar
+from tests.internals import core_of
 from tests.tiny import GREEDY, assert_idle, random_prompt
 
 PROMPT = random_prompt(70)
@@ -86,7 +87,7 @@ def test_no_new_tokens_scores_a_prompt_that_fills_the_context(start, tiny):
 @pytest.mark.parametrize("position", ["prompt", "output"])
 def test_a_row_that_is_not_finite_fails_only_its_own_call(start, tiny, position):
     engine = start(tiny)
-    with engine._backend.core.borrow() as core:  # an update would refuse this
+    with core_of(engine).borrow() as core:  # an update would refuse this
         core.weights.tensors["model.embed_tokens.weight"][260] = torch.nan
         core.weights.wait_for_writes()
     healthy = engine.generate(

@@ -14,6 +14,7 @@ from sidecar.core.engine_core import EngineCore
 from sidecar.scheduler.drafts import ROOT, Draft
 from sidecar.speculative.draft_length import Pace
 from tests.eagle_head import Head
+from tests.internals import core_of
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, with_adapter
 
 ALWAYS = {"disable_adaptive_speculation": True}
@@ -108,7 +109,7 @@ class Oracle:
 
 
 def with_oracle(engine, replies, branches):
-    drafter = engine._backend.core.call(lambda core: core._speculator.drafter)
+    drafter = core_of(engine).call(lambda core: core._speculator.drafter)
     drafter.propose = Oracle(replies, branches).propose
     return engine
 
@@ -256,7 +257,7 @@ def test_the_deterministic_mode_is_exact_with_drafts_too(start, tiny):
 
 
 def recorded_drafts(engine):
-    drafter, drafts = engine._backend.core.call(lambda core: core._speculator.drafter), []
+    drafter, drafts = core_of(engine).call(lambda core: core._speculator.drafter), []
     propose = drafter.propose
 
     def recording(requests, *rest):
@@ -323,7 +324,7 @@ def test_a_trained_head_is_accepted_more_often_than_a_random_one(start, few_word
 def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds_per_row):
     """The clock is made up: a step takes a second, and perhaps one more for each row."""
     engine = start_on_cpu(tiny, speculative_algorithm="NGRAM")
-    runner, now = engine._backend.core.call(lambda core: core.executor.runner), [0.0]
+    runner, now = core_of(engine).call(lambda core: core.executor.runner), [0.0]
     launch = runner._launch_decode
 
     def timed(batch):

@@ -19,6 +19,7 @@ from sidecar.runner.runner import Runner
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
 from tests.integrations.sharded import from_all_ranks
+from tests.internals import backend_of
 from tests.ranks import free_port, on_ranks
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, state_of
 from tests.tiny_vision import make_tiny_vision, random_image
@@ -198,7 +199,7 @@ def check_memory(rank, tinies):
         engine.release_memory_occupation()
         with pytest.raises(sidecar.EngineStateError, match="weights are released"):
             engine.update_weights_from_model(tiny.model)
-        needs = engine._backend.resolved.footprint()
+        needs = backend_of(engine).resolved.footprint()
         free = (
             needs.per_req_slot_state + needs.activations + 11 * needs.page if rank == 2 else 2**30
         )
@@ -329,7 +330,7 @@ def run_with_nccl(rank, tiny):
             pass
         check_rollout(engine, trained)
         assert engine.verify_weights(trained.model) == []
-    assert engine._backend.resolved.ranks._has_ended.is_set()
+    assert backend_of(engine).resolved.ranks._has_ended.is_set()
 
 
 @pytest.mark.gpu
