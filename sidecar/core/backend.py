@@ -18,8 +18,9 @@ from sidecar.core.adapter_loader import AdapterLoader, max_lora_rank
 from sidecar.core.core_thread import CoreThread
 from sidecar.core.engine_core import EngineCore
 from sidecar.core.weight_updater import WeightUpdater
-from sidecar.distributed.group import ORDERS, Group
+from sidecar.distributed.group import Group
 from sidecar.distributed.links import Links
+from sidecar.distributed.orders import ORDERS
 from sidecar.errors import ConfigError, EngineStateError, RequestError, suggest
 from sidecar.memory.residency import parse_tags
 from sidecar.notices import engine_logger, warn

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.errors import WeightUpdateError, name_some
 from sidecar.runner.executor import Executor
@@ -60,10 +61,10 @@ class TrainerAdapter:
         self._weights.invalid |= self._parts
         if self.pairs and self._bank.trainers_slot is not None:
             self._bank.drop(TRAINERS)
-            self._ranks.tell("drop_adapter", TRAINERS)
+            self._ranks.tell(orders.DropAdapter(TRAINERS))
         self.pairs, self._parts = {}, set()
 
     def _put(self, fused: Fused) -> None:
         self._bank.put(TRAINERS, "", fused)
         if self._ranks.size > 1:
-            self._ranks.tell("put_adapter", TRAINERS, "", self._bank.pack(fused))
+            self._ranks.tell(orders.PutAdapter(TRAINERS, "", self._bank.pack(fused)))

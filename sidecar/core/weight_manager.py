@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from sidecar.core.trainer_adapter import TrainerAdapter
+from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, name_some, suggest
 from sidecar.memory.residency import WEIGHTS
@@ -87,7 +88,7 @@ class WeightManager:
         try:
             self.adapters().put(name, source, fused)
             if self._ranks.size > 1:
-                self._ranks.tell("put_adapter", name, source, self.adapters().pack(fused))
+                self._ranks.tell(orders.PutAdapter(name, source, self.adapters().pack(fused)))
         finally:
             self._weights.wait_for_writes()
             self._end_users_of_lost_adapters()
@@ -101,7 +102,7 @@ class WeightManager:
             hint = suggest(name, self.loaded_adapters())
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
         self.adapters().drop(name)
-        self._ranks.tell("drop_adapter", name)
+        self._ranks.tell(orders.DropAdapter(name))
         self._weights.rounds.record_adapter()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
         self._forget_kv()

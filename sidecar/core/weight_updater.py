@@ -12,7 +12,7 @@ import torch
 from sidecar.config import EngineConfig
 from sidecar.core.core_thread import CoreThread
 from sidecar.core.engine_core import EngineCore
-from sidecar.distributed.group import PEER_ORDERS
+from sidecar.distributed import orders
 from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes, gib
 from sidecar.models.family import check_same_computation, read_spec
@@ -108,7 +108,7 @@ class WeightUpdater:
             is_split = self._resolved.ranks.size > 1
             # A step's collectives and the sender's could wait for each other.
             with self._core.borrow() if is_split else nullcontext():
-                self._resolved.ranks.tell("receive", group_name, sizes, lane=PEER_ORDERS)
+                self._resolved.ranks.tell(orders.ReceiveBroadcasts(group_name, sizes))
                 tensors: Any = group.receive_each(announced)
                 if load_format == FLATTENED:
                     tensors = group.receive_bucket(announced)
@@ -139,7 +139,7 @@ class WeightUpdater:
             raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
         if options.rank_offset + self._resolved.ranks.size > options.world_size:
             raise WeightUpdateError("world_size must count each of the engine's tp_size ranks")
-        self._resolved.ranks.tell("join", options, lane=PEER_ORDERS)
+        self._resolved.ranks.tell(orders.JoinUpdateGroup(options))
         self._groups[name] = PeerGroup(options, self._resolved.device)
         return f"joined the group {name!r}"
 
@@ -149,7 +149,7 @@ class WeightUpdater:
             raise _no_such_group(name)
         self._groups.pop(name).close()
         with suppress(EngineStateError):
-            self._resolved.ranks.tell("leave", name, lane=PEER_ORDERS)
+            self._resolved.ranks.tell(orders.LeaveUpdateGroup(name))
         return f"left the group {name!r}"
 
     def leave_all_groups(self) -> None:

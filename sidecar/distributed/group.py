@@ -7,17 +7,18 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
 from sidecar.distributed.gloo import join_gloo
 from sidecar.distributed.links import SHUT_DOWN, Links
 from sidecar.distributed.nccl import CUMEM, cumem_setting, join_nccl, keep_graphs_unregistered
+from sidecar.distributed.orders import Order
 from sidecar.distributed.sockets import listen
 from sidecar.errors import EngineStateError
 
-ORDERS, PEER_ORDERS = "orders", "peer orders"  # lanes
-_ANSWERS = "answers"
+_ANSWERS = "answers"  # a lane
 _ABORT_S = 10
 
 _Result = TypeVar("_Result")
@@ -28,8 +29,8 @@ class Ranks:
 
     rank, size, is_group = 0, 1, False
 
-    def tell(self, order: str, *arguments: Any, lane: str = ORDERS) -> None:
-        """From rank 0, make the others call that method of their `Follower`."""
+    def tell(self, order: Order) -> None:
+        """From rank 0, have the others carry out `order`. On them, it does nothing."""
 
     def together(self, action: Callable[[], _Result]) -> list[_Result]:
         """Each rank's result. If any raises, all do, and they stay in step."""
@@ -75,9 +76,9 @@ class Group(Ranks):
             threading.Thread(target=self._end, name="sidecar-abort", daemon=True).start
         )
 
-    def tell(self, order: str, *arguments: Any, lane: str = ORDERS) -> None:
+    def tell(self, order: Order) -> None:
         if self.rank == 0:
-            self._links.send(lane, [order, *arguments])
+            self._links.send(order.lane, msgspec.msgpack.encode(order))
 
     def together(self, action: Callable[[], _Result]) -> list[_Result]:
         try:

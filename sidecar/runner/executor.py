@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.distributed import orders
 from sidecar.errors import EngineStateError
 from sidecar.kv_cache.budget import initial_pages
 from sidecar.kv_cache.page_pool import pages_for
@@ -94,7 +95,7 @@ class Executor:
     def refresh(self) -> bool:
         assert isinstance(self._loaded, Loaded)
         with self._ranks.in_step():
-            self._ranks.tell("refresh")
+            self._ranks.tell(orders.Refresh())
             is_rescaled = self._loaded.refresh()
             return any(self._ranks.together(lambda: is_rescaled))
 
@@ -103,7 +104,7 @@ class Executor:
         resolved, region = self.resolved, self.memory.regions[WEIGHTS]
         if not region.is_resident:
             raise EngineStateError('resume "weights" first, as the adapters need new memory')
-        self._ranks.tell("make_bank", *limits)
+        self._ranks.tell(orders.MakeBank(limits))
         banks = []
 
         def allocate() -> None:
@@ -125,7 +126,7 @@ class Executor:
 
     def release(self, tags: set[str]) -> None:
         with self._ranks.in_step():
-            self._ranks.tell("release", [*tags])
+            self._ranks.tell(orders.Release(tags))
             self._ranks.together(lambda: self._release(tags))
 
     def _release(self, tags: set[str]) -> None:
@@ -143,7 +144,7 @@ class Executor:
         wanted = (tags | {CUDA_GRAPH} if KV_CACHE in tags else tags) & {*self.memory.released}
         if not wanted:
             return None
-        self._ranks.tell("resume", [*tags])
+        self._ranks.tell(orders.Resume(tags))
         empty_cache(self.resolved.device)
         num_pages = had = self.num_pages
         if KV_CACHE in wanted:
@@ -221,7 +222,7 @@ class Executor:
         load(self.weights)
         if resolved.speculation and resolved.speculation.head:
             self.eagle = EagleDrafter(resolved, region)
-        self._ranks.tell("loaded")
+        self._ranks.tell(orders.FinishLoading())
         self._loaded = (
             Encoder(spec, self.weights.tensors)
             if isinstance(spec, EncoderSpec)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.distributed import orders
 from sidecar.kernels.routing import plan_adapters
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
@@ -77,7 +78,7 @@ class PagedDecoder:
         if self.states:
             self.states.overwrite(batch)
         if self._resolved.ranks.size > 1:
-            self._resolved.ranks.tell("step", *pack_batch(batch))
+            self._resolved.ranks.tell(orders.Step(pack_batch(batch)))
 
     def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         """The tokens' hidden states, and their positions and `extra` on the device."""

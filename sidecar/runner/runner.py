@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sidecar.distributed import orders
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
@@ -164,7 +165,7 @@ class Runner:
         self._head(self._logits.new_empty(num_rows, self._model.spec.hidden_size))
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        self._resolved.ranks.tell("head", len(hidden))
+        self._resolved.ranks.tell(orders.ComputeLogits(len(hidden)))
         return self.decoder.logits(self._resolved.ranks.broadcast(hidden))
 
     def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:

@@ -3,13 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 import torch
 
 from sidecar.config import EngineConfig
-from sidecar.distributed.group import ORDERS, PEER_ORDERS, Group
+from sidecar.distributed import orders
+from sidecar.distributed.group import Group
 from sidecar.distributed.links import Links
 from sidecar.errors import EngineStateError, WeightUpdateError
 from sidecar.models.family import read_spec
@@ -29,7 +29,7 @@ class Follower:
     def __init__(self, links: Links, device: str) -> None:
         self._links = links
         with links.in_step(is_timed=False):
-            arguments, self.spec_sources, max_lora_rank = links.receive(ORDERS, is_due=False)
+            arguments, self.spec_sources, max_lora_rank = links.receive(orders.ORDERS, is_due=False)
             arguments |= {"device": device, "base_gpu_id": None}
             config, sources = msgspec.convert(arguments, EngineConfig), self.spec_sources
             spec = read_spec(
@@ -37,7 +37,8 @@ class Follower:
             )
             resolved = resolve(config, spec, max_lora_rank, links.rank)
             self.resolved = replace(resolved, ranks=Group(links, resolved.device))
-            links.handlers[PEER_ORDERS] = _Listener(links.rank, resolved.device).take
+            update_groups = _UpdateGroups(links.rank, resolved.device)
+            links.handlers[orders.UPDATE_GROUP_ORDERS] = update_groups.take
             self._is_dummy = config.load_format == "dummy"
             self._executor = Executor(config, self.resolved, self._load)
 
@@ -46,7 +47,7 @@ class Follower:
         try:
             with suppress(Exception), self._links.in_step(is_timed=False):
                 while True:
-                    self._obey()
+                    self._obey(self._next_order())
         finally:
             self._executor.close()
 
@@ -55,65 +56,53 @@ class Follower:
         self.weights = store
         if self._is_dummy:
             store.fill_randomly()
-        while self._obey() != "loaded":
-            pass
+        while not isinstance(order := self._next_order(), orders.FinishLoading):
+            self._obey(order)
 
-    def _obey(self) -> str:
-        order, *arguments = self._links.receive(ORDERS, is_due=False)
-        getattr(self, order)(*arguments)
-        return order
+    def _next_order(self) -> orders.Order:
+        return orders.decode(self._links.receive(orders.ORDERS, is_due=False))
 
-    def loaded(self) -> None:
-        pass
-
-    def step(self, *packed: Any) -> None:
-        with self._links.in_step():
-            self._executor.follow(unpack_batch(*packed))
-
-    def head(self, num_rows: int) -> None:
-        assert isinstance(self._executor.runner, Runner)
-        with self._links.in_step():
-            self._executor.runner.follow_head(num_rows)
-
-    def write(self, name: str) -> None:
-        self.weights.write(name, self.weights.blank(name))
-
-    def finish_writes(self) -> None:
-        self.weights.wait_for_followers()
-
-    def holds(self, name: str) -> None:
-        self.weights.holds(name, self.weights.blank(name))
-
-    def first_rows(self, name: str, count: int) -> None:
-        self.weights.first_rows(name, count)
-
-    def refresh(self) -> None:
-        self._executor.refresh()
-
-    def release(self, tags: list[str]) -> None:
-        self._executor.release({*tags})
-
-    def resume(self, tags: list[str]) -> None:
-        with suppress(EngineStateError):  # all ranks have gone back, and rank 0 says why
-            self._executor.resume({*tags})
-
-    def make_bank(self, *limits: Any) -> None:
-        with suppress(EngineStateError):  # rank 0 says why
-            self._executor.make_bank(LoraLimits(*limits))
-
-    def put_adapter(self, name: str, source: str, packed: Any) -> None:
-        assert self._executor.adapters
-        self._executor.adapters.put(name, source, self._executor.adapters.unpack(packed))
-
-    def drop_adapter(self, name: str) -> None:
-        assert self._executor.adapters
-        self._executor.adapters.drop(name)
+    def _obey(self, order: orders.Order) -> None:
+        match order:
+            case orders.Step(packed_batch):
+                with self._links.in_step():
+                    self._executor.follow(unpack_batch(*packed_batch))
+            case orders.ComputeLogits(num_rows):
+                assert isinstance(self._executor.runner, Runner)
+                with self._links.in_step():
+                    self._executor.runner.follow_head(num_rows)
+            case orders.WriteWeight(name):
+                self.weights.write(name, self.weights.blank(name))
+            case orders.CompareWeight(name):
+                self.weights.holds(name, self.weights.blank(name))
+            case orders.ReadWeight(name, num_rows):
+                self.weights.first_rows(name, num_rows)
+            case orders.FinishWrites():
+                self.weights.wait_for_followers()
+            case orders.Refresh():
+                self._executor.refresh()
+            case orders.Release(tags):
+                self._executor.release(tags)
+            case orders.Resume(tags):
+                with suppress(EngineStateError):  # all ranks have gone back, and rank 0 says why
+                    self._executor.resume(tags)
+            case orders.MakeBank(limits):
+                with suppress(EngineStateError):  # rank 0 says why
+                    self._executor.make_bank(LoraLimits(*limits))
+            case orders.PutAdapter(name, source, factors):
+                assert self._executor.adapters
+                self._executor.adapters.put(name, source, self._executor.adapters.unpack(factors))
+            case orders.DropAdapter(name):
+                assert self._executor.adapters
+                self._executor.adapters.drop(name)
+            case _:
+                raise NotImplementedError(order)
 
 
-class _Listener:
-    """A trainer's update group counts every rank, so each must take its broadcasts.
+class _UpdateGroups:
+    """Takes part in trainers' update groups, which count every rank of the engine.
 
-    It drops them: rank 0 checks each tensor, and passes it on. Rank 0 also meets their faults.
+    It drops what it receives: rank 0 checks each tensor and passes it on, and reports any fault.
     """
 
     def __init__(self, rank: int, device: torch.device) -> None:
@@ -121,19 +110,19 @@ class _Listener:
         self._groups: dict[str, PeerGroup] = {}
         self._thread = ThreadPoolExecutor(1, "sidecar-peers")
 
-    def take(self, message: list[Any]) -> None:
-        self._thread.submit(getattr(self, message[0]), *message[1:])
+    def take(self, message: bytes) -> None:
+        self._thread.submit(self._obey, orders.decode(message))
 
-    def join(self, fields: dict[str, Any]) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        options = GroupOptions(**fields | {"rank_offset": fields["rank_offset"] + self._rank})
-        self._groups[options.group_name] = PeerGroup(options, self._device)
-
-    def receive(self, name: str, sizes: list[int]) -> None:
-        with suppress(WeightUpdateError):
-            for num_bytes in sizes:
-                self._groups[name].receive(num_bytes)
-
-    def leave(self, name: str) -> None:
-        self._groups.pop(name).close()
+    def _obey(self, order: orders.UpdateGroupOrder) -> None:
+        match order:
+            case orders.JoinUpdateGroup(fields):
+                if self._device.type == "cuda":
+                    torch.cuda.set_device(self._device)
+                own = GroupOptions(**fields | {"rank_offset": fields["rank_offset"] + self._rank})
+                self._groups[own.group_name] = PeerGroup(own, self._device)
+            case orders.ReceiveBroadcasts(name, sizes):
+                with suppress(WeightUpdateError):
+                    for num_bytes in sizes:
+                        self._groups[name].receive(num_bytes)
+            case orders.LeaveUpdateGroup(name):
+                self._groups.pop(name).close()

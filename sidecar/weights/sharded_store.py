@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.memory.region import Region
@@ -44,14 +45,14 @@ class ShardedStore(WeightStore):
         if not self._is_alone:
             tensor = tensor.to(self.device, self.dtype).contiguous()
         with self._ranks.in_step():
-            super().write(name, self._own_piece("write", name, tensor))
+            super().write(name, self._own_piece(orders.WriteWeight(name), tensor))
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         if tensor.shape != self.shapes[name]:
             return False
         tensor = tensor.to(self.device, self.dtype).contiguous()
         with self._ranks.in_step():
-            is_held = super().holds(name, self._own_piece("holds", name, tensor))
+            is_held = super().holds(name, self._own_piece(orders.CompareWeight(name), tensor))
         return is_held if self._is_alone else all(self._ranks.together(lambda: is_held))
 
     def first_rows(self, name: str, count: int) -> torch.Tensor:
@@ -65,7 +66,7 @@ class ShardedStore(WeightStore):
         places = places[places < rows.shape[axis]].to(self.device)
         rows.index_copy_(axis, places, own.narrow(axis, 0, len(places)))
         with self._ranks.in_step():
-            self._ranks.tell("first_rows", name, count)
+            self._ranks.tell(orders.ReadWeight(name, count))
             return self._ranks.stack(rows).amax(0).cpu()
 
     def matrices(self) -> dict[str, Matrix]:
@@ -83,11 +84,13 @@ class ShardedStore(WeightStore):
 
     def wait_for_followers(self) -> None:
         """Before the ranks' callers use their pieces, which earlier orders may still be writing."""
-        self._ranks.tell("finish_writes")
+        self._ranks.tell(orders.FinishWrites())
         self._ranks.together(self.wait_for_writes)
 
-    def _own_piece(self, order: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def _own_piece(
+        self, order: orders.WriteWeight | orders.CompareWeight, tensor: torch.Tensor
+    ) -> torch.Tensor:
         if not self._is_alone:
-            self._ranks.tell(order, name)
+            self._ranks.tell(order)
             self._ranks.broadcast(tensor)
-        return self._sharding.cut(name, tensor)
+        return self._sharding.cut(order.name, tensor)
