@@ -2,6 +2,7 @@ import functools
 import os
 import signal
 import threading
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# Parallel workers fill the cores already, and torch's threads spin while they wait.
+# Child processes and parallel workers fill the cores, and torch's threads spin while they wait.
+os.environ["OMP_NUM_THREADS"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 # The references run on the CPU, and by default a GPU's fp32 convolutions have only 10 bits.
@@ -21,7 +22,7 @@ torch.backends.cudnn.allow_tf32 = False
 pytest.register_assert_rewrite("tests.tiny")
 
 import sidecar  # noqa: E402
-from tests.tiny import make_tiny, save_byte_tokenizer  # noqa: E402
+from tests.tiny import SMALL, make_tiny, save_byte_tokenizer  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -76,10 +77,7 @@ def start_on_cpu():
     engines = []
 
     def start(tiny, **arguments):
-        defaults = {
-            "device": "cpu", "random_seed": 0, "max_total_tokens": 4096, "max_running_requests": 32,
-        }  # fmt: skip
-        engines.append(sidecar.Engine(getattr(tiny, "path", tiny), **defaults | arguments))
+        engines.append(sidecar.Engine(getattr(tiny, "path", tiny), **SMALL | arguments))
         return engines[-1]
 
     yield start
@@ -100,3 +98,26 @@ def engine(start, tiny):
 @pytest.fixture
 def cpu_engine(start_on_cpu, tiny):
     return start_on_cpu(tiny)
+
+
+@contextmanager
+def starting(kind):
+    with ExitStack() as servers:
+        yield lambda tiny, **arguments: servers.enter_context(
+            kind(getattr(tiny, "path", tiny), **SMALL | arguments)
+        )
+
+
+@pytest.fixture
+def serve():
+    """Starts servers as processes, which takes seconds."""
+    with starting(sidecar.Runtime) as start:
+        yield start
+
+
+@pytest.fixture
+def serve_on_threads():
+    from tests.server.threaded import ThreadedServer  # needs the server extra
+
+    with starting(ThreadedServer) as start:
+        yield start

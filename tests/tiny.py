@@ -1,10 +1,12 @@
 """Tiny seeded transformers models. They are the independent answer that the engine is held to."""
 
+import base64
 import copy
 import random
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -83,6 +85,11 @@ FAMILIES = {
 }  # fmt: skip
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+WIDE_LAYERS = {
+    "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128,
+    "initializer_range": 0.015,
+}  # fmt: skip
+SMALL = {"device": "cpu", "random_seed": 0, "max_total_tokens": 4096, "max_running_requests": 32}
 
 
 @dataclass
@@ -207,3 +214,8 @@ def with_adapted_experts(tiny):
     targets = ["gate.weight", "gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
     return with_adapter(tiny.model, config)
+
+
+def routes_of(reply, layers=2, choices=2):
+    data = base64.b64decode(reply["meta_info"]["routed_experts"])
+    return np.frombuffer(data, np.int32).reshape(-1, layers, choices)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 
 import numpy as np
@@ -194,3 +195,11 @@ def _save_tokenizer(path, is_qwen):
         image, video = start + image + end, start + video + end
     template = _TEMPLATE.replace("IMAGE", image).replace("VIDEO", video)
     (path / "chat_template.jinja").write_text(template)
+
+
+FIRST, SECOND = random_image(64, 48), random_image(64, 48, seed=1)
+
+
+def as_png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

@@ -15,8 +15,8 @@ from sidecar.bench.roofline import Roofline, Shape
 from sidecar.bench.serving import token_gaps
 from sidecar.bench.workloads import WORKLOADS, arrival_times
 from sidecar.cli.main import main
-from tests.models.test_experts import routes_of
 from tests.server.threaded import ThreadedServer
+from tests.tiny import routes_of
 
 SMALL = "prompts=2,samples=3,prompt_tokens=20,median_tokens=16,max_tokens=24"
 GRPO = f"grpo:{SMALL}"

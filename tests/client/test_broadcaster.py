@@ -10,7 +10,7 @@ import sidecar
 from sidecar.client.broadcaster import Broadcaster
 from sidecar.weights.transfer.update_group import announce_sender, require_same_cumem
 from tests.ranks import on_ranks
-from tests.server.conftest import SMALL, serve_on_threads  # noqa: F401
+from tests.tiny import SMALL
 
 
 def check_broadcasts(engine, tiny, sender, device):
@@ -32,7 +32,7 @@ def check_broadcasts(engine, tiny, sender, device):
     assert engine.get_server_info()["weight_version"] == "7"
 
 
-def test_mixed_dtypes_reach_every_replica(serve_on_threads, tiny):  # noqa: F811
+def test_mixed_dtypes_reach_every_replica(serve_on_threads, tiny):
     """With four ranks, gloo has one of the engines pass each message on."""
     servers = [serve_on_threads(tiny) for _ in range(3)]
     with sidecar.Router([each.url for each in servers]) as router:

@@ -20,7 +20,7 @@ import sidecar
 from sidecar.memory.residency import TAGS
 from tests.eagle_head import Head
 from tests.server.threaded import ThreadedServer
-from tests.speculative.test_speculation import eagle
+from tests.speculative.drafters import eagle
 from tests.tiny import Tiny, assert_idle, random_prompt, state_of
 
 DEADLINE_S = 60  # for each call over HTTP; within the process, pytest's timeout is the deadline

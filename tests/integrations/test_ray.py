@@ -17,7 +17,6 @@ import torch
 
 import sidecar
 from tests.integrations.watched import make_tokenizer
-from tests.server.conftest import serve_on_threads  # noqa: F401
 from tests.tiny import Tiny, make_tiny, random_prompt, with_adapter
 
 ray = pytest.importorskip("ray")
@@ -245,7 +244,7 @@ def test_the_trainers_dtype_comes_from_verls_own_config(verl_configs, overrides,
     assert trainer_dtype(section.model, section.rollout.dtype) == dtype
 
 
-def test_an_adapter_is_served_unmerged(policy, verl_configs, serve_on_threads):  # noqa: F811
+def test_an_adapter_is_served_unmerged(policy, verl_configs, serve_on_threads):
     import peft
     from verl.utils.fsdp_utils import collect_lora_params, replace_lora_wrapper
 

@@ -13,8 +13,10 @@ import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
 from tests.integrations.aborting import abort_next_calls
 from tests.integrations.watched import (
+    CHATS,
     KINDS,
     QUESTIONS,
+    SMALL,
     TEMPERATURE,
     Watch,
     make_tokenizer,
@@ -27,9 +29,7 @@ from tests.tiny import BOS, EOS, Tiny, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
 
-CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
 ACCUMULATING = {"gradient_accumulation_steps": 2}
-SMALL = {"max_total_tokens": 8192, "max_running_requests": 16}
 
 
 @pytest.fixture

@@ -7,10 +7,11 @@ import torch
 import transformers
 
 from sidecar.integrations.trl import make_rollout_func, use_sidecar
-from tests.integrations.test_trl import CHATS, SMALL, pytestmark  # noqa: F401
-from tests.integrations.watched import KINDS, TEMPERATURE, make_trainer
+from tests.integrations.watched import CHATS, KINDS, SMALL, TEMPERATURE, make_trainer
 from tests.server.threaded import ThreadedServer
 from tests.tiny_vision import IMAGE, TinyVision, make_tiny_vision, random_image
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
 
 IMAGES = [random_image(24 + 8 * seed, 32, seed) for seed in range(len(CHATS))]
 

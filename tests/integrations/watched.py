@@ -19,6 +19,8 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+SMALL = {"max_total_tokens": 8192, "max_running_requests": 16}
 
 
 def make_tokenizer(folder):

@@ -1,21 +1,13 @@
 """Updates of a mixture of experts, and the routes that a trainer replays."""
 
-import base64
-
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import sidecar
-from tests.tiny import GREEDY, random_prompt
+from tests.tiny import GREEDY, random_prompt, routes_of
 
 PROMPT = random_prompt(41)
-
-
-def routes_of(reply, layers=2, choices=2):
-    data = base64.b64decode(reply["meta_info"]["routed_experts"])
-    return np.frombuffer(data, np.int32).reshape(-1, layers, choices)
 
 
 def expected_routes(tiny, reply):

@@ -2,16 +2,13 @@
 
 import base64
 import functools
-import io
 
 import pytest
 
 import sidecar
 from sidecar.models.vision import Tower
 from tests.tiny import GREEDY, assert_idle, random_prompt
-from tests.tiny_vision import IMAGE, make_tiny_vision, random_image
-
-FIRST, SECOND = random_image(64, 48), random_image(64, 48, seed=1)
+from tests.tiny_vision import FIRST, IMAGE, SECOND, as_png, make_tiny_vision, random_image
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +19,6 @@ def seers(tmp_path_factory):
 @pytest.fixture
 def seer(seers):
     return seers("qwen2_5_vl")
-
-
-def as_png(image):
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def test_the_same_ids_with_another_image_share_only_what_comes_before_it(start, seer):

@@ -135,7 +135,7 @@ def test_our_kernels_give_one_result_in_the_interpreter(start_on_cpu, tinies, su
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "count"), [("qwen3", 200), ("qwen2-moe", 30)])
 def test_many_arrangements_in_bf16(start_on_cpu, tinies, family, count):
-    from tests.runner.test_gpu import WIDE_LAYERS
+    from tests.tiny import WIDE_LAYERS
 
     tiny = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256)
     arguments = EXACT | {"device": "cuda", "dtype": "bfloat16", "max_running_requests": 160}

@@ -7,8 +7,7 @@ import sidecar
 from sidecar.memory.region import Region
 from sidecar.runner.graphs import DECODE, Graphs
 from tests.ranks import on_ranks
-from tests.runner.test_gpu import WIDE_LAYERS
-from tests.tiny import random_prompt
+from tests.tiny import WIDE_LAYERS, random_prompt
 
 pytestmark = pytest.mark.gpu
 

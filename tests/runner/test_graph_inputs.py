@@ -13,7 +13,7 @@ from sidecar.runner.graphs import Graphs
 from sidecar.runner.transfer import pack, unpack
 from tests.eagle_head import Head
 from tests.internals import core_of
-from tests.speculative.test_speculation import TREE, eagle, total, with_oracle
+from tests.speculative.drafters import TREE, eagle, total, with_oracle
 from tests.tiny import GREEDY, random_prompt
 
 pytest.importorskip("triton")

@@ -5,9 +5,9 @@ import json
 
 import pytest
 import torch
-import transformers
 
 import sidecar
+from tests.runner.rounding import is_explained_by_rounding, round_rows
 from tests.tiny import GREEDY, Tiny, random_prompt
 
 SHAPE = {"intermediate_size": 128, "initializer_range": 0.06}
@@ -21,19 +21,6 @@ def sample(engine):
 
 def mean_gap(engine, tiny):
     return torch.cat([tiny.gaps(reply) for reply in sample(engine)]).mean().item()
-
-
-def round_rows(x, form):
-    """The formula of each form, in float64."""
-    x = x.double()
-    if form == "int4":
-        groups = x.unflatten(-1, (-1, 32))
-        low = groups.amin(-1, keepdim=True)
-        step = (groups.amax(-1, keepdim=True) - low) / 15
-        return (((groups - low) / step).round() * step + low).flatten(-2).float()
-    scale = x.abs().amax(-1, keepdim=True) / (448 if form == "fp8" else 127)
-    steps = (x / scale).to(torch.float8_e4m3fn).double() if form == "fp8" else (x / scale).round()
-    return (steps * scale).float()
 
 
 def rounded(engine, tiny, form, rounds_inputs):
@@ -87,29 +74,6 @@ def with_values_times(tiny, factor):
         layer.self_attn.v_proj.weight.data *= factor
         layer.self_attn.o_proj.weight.data /= factor
     return model
-
-
-class RoundingCache(transformers.DynamicCache):
-    """Keeps as many bits of each value as the format does, with no limit to the exponent."""
-
-    def __init__(self, kind):
-        super().__init__()
-        self.steps = 2 ** (int(kind[-1]) + 1)
-
-    def update(self, keys, values, *more, **named):
-        parts = (torch.frexp(each) for each in (keys, values))
-        rounded = (torch.ldexp((m * self.steps).round() / self.steps, e) for m, e in parts)
-        return super().update(*rounded, *more, **named)
-
-
-def is_explained_by_rounding(replies, tiny, kind="fp8_e4m3"):
-    """Whether most of the gap goes away when transformers rounds its KV as well."""
-    rounding = copy.copy(tiny)
-    rounding.logits = torch.no_grad()(
-        lambda ids: tiny.model(torch.tensor([ids]), None, None, RoundingCache(kind)).logits[0]
-    )
-    left, whole = (torch.cat([*map(each.gaps, replies)]).mean() for each in (rounding, tiny))
-    return left < 0.25 * whole
 
 
 @pytest.mark.parametrize("kind", ["fp8_e4m3", "fp8_e5m2"])

@@ -10,10 +10,10 @@ import torch
 import sidecar
 from sidecar.cli.main import main
 from sidecar.weights.transfer import cuda_ipc
+from tests.server.calls import BINARY, call, refusal
+from tests.server.openai.calls import IDS, QUIET, connect
 from tests.server.senders import Shared, as_text, dumps
-from tests.server.test_http import BINARY, call, refusal
-from tests.server.test_openai import IDS, QUIET, connect
-from tests.weights.test_lora import PROMPT, adapted, generate, parts_of
+from tests.weights.adapters import PROMPT, adapted, generate, parts_of
 
 pytestmark = QUIET
 

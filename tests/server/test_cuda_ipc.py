@@ -10,8 +10,8 @@ import torch
 
 import sidecar
 from sidecar.weights.transfer import cuda_ipc
+from tests.server.calls import call, refusal
 from tests.server.senders import as_text, verls_list
-from tests.server.test_http import call, refusal
 from tests.tiny import Tiny, with_adapter
 
 pytestmark = pytest.mark.gpu

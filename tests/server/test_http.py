@@ -6,7 +6,6 @@ import json
 import pickle
 import socket
 import threading
-import time
 from unittest import mock
 
 import httpx
@@ -23,36 +22,13 @@ from sidecar.runner.runner import Runner
 from sidecar.server import bodies
 from sidecar.server.options import ServerOptions
 from sidecar.server.run import bind
+from tests.server.calls import BINARY, call, num_unfinished, refusal, wait_for
 from tests.tiny import GREEDY, assert_idle, make_tiny, save_byte_tokenizer, state_of
-
-BINARY = {"Content-Type": "application/octet-stream"}
 
 
 @pytest.fixture
 def server(serve_on_threads, tiny):
     return serve_on_threads(tiny)
-
-
-def call(server, path, body=None, **options):
-    method = "GET" if body is None and "content" not in options else "POST"
-    return httpx.request(
-        method, server.url + path, json=body, trust_env=False, timeout=60, **options
-    )
-
-
-def refusal(response, status):
-    assert response.status_code == status, response.text
-    return response.json()["error"]["message"]
-
-
-def wait_for(is_so):
-    while not is_so():  # pytest-timeout bounds it
-        time.sleep(0.01)
-
-
-def num_unfinished(server):
-    state = state_of(server)
-    return state["num_running_reqs"] + state["num_waiting_reqs"]
 
 
 def test_descriptions_and_metrics(serve_on_threads, tiny):

@@ -14,11 +14,10 @@ import transformers
 import sidecar
 from sidecar.client.images import with_images_as_text
 from sidecar.media.decoding import open_image
-from tests.models.test_vision import FIRST, SECOND, as_png
-from tests.server.test_http import call, refusal
-from tests.server.test_openai import IDS, connect
+from tests.server.calls import call, refusal
+from tests.server.openai.calls import IDS, connect
 from tests.tiny import BOS, GREEDY
-from tests.tiny_vision import make_tiny_vision, random_image
+from tests.tiny_vision import FIRST, SECOND, as_png, make_tiny_vision, random_image
 
 # Like LLaVA's own, it reads only lists of parts, and leaves BOS to the processor.
 PARTS_ONLY = (

@@ -18,7 +18,7 @@ import sidecar
 from sidecar.cli.main import main
 from sidecar.notices import warn
 from sidecar.server import child
-from tests.server.test_http import call, num_unfinished, refusal, wait_for
+from tests.server.calls import call, num_unfinished, refusal, wait_for
 from tests.tiny import GREEDY
 
 LONG = GREEDY | {"max_new_tokens": 400}

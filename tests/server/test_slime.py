@@ -8,9 +8,9 @@ import torch.distributed as dist
 from transformers import TopPLogitsWarper
 
 from tests.ranks import free_port
-from tests.runner.test_top_p_sets import assert_truncated
+from tests.runner.top_p_sets import assert_truncated
+from tests.server.calls import call, num_unfinished, wait_for
 from tests.server.senders import as_text, slimes_bucket
-from tests.server.test_http import call, num_unfinished, wait_for
 from tests.tiny import random_prompt
 
 SAMPLING = {

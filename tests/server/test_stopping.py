@@ -8,8 +8,8 @@ import pytest
 import sidecar
 from sidecar.runner.runner import Runner
 from sidecar.server import draining
-from tests.server.test_http import wait_for
-from tests.server.test_openai import IDS, QUIET, connect, finished, records, start_batch
+from tests.server.calls import wait_for
+from tests.server.openai.calls import IDS, QUIET, connect, finished, records, start_batch
 from tests.tiny import GREEDY
 
 pytestmark = [QUIET, pytest.mark.timeout(120)]

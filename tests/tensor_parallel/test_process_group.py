@@ -219,8 +219,8 @@ def check_memory(rank, tinies):
 
 
 def check_features(rank, tinies):
-    from tests.runner.test_precision import is_explained_by_rounding
-    from tests.weights.test_lora import adapted, parts_of
+    from tests.runner.rounding import is_explained_by_rounding
+    from tests.weights.adapters import adapted, parts_of
 
     tiny = tinies["dense"]
     with start(tiny, enable_lora=True) as engine:
@@ -272,7 +272,7 @@ def check_broadcast(rank, tinies):
     tiny, trained = tinies["dense"], tinies["dense"].trained()
     tensors = trained.model.state_dict()
     if rank == 3:
-        from tests.weights.test_distributed import trainers_group
+        from tests.weights.senders import trainers_group
 
         group = trainers_group(port, "weights", "gloo", world_size=3)
         for tensor in tensors.values():

@@ -1,12 +1,11 @@
-import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar.text.tool_calls import LLAMA3, MISTRAL, QWEN, ToolCallParser, format_of_template
+from tests.text.templates import published_template
 
 NAMES = {"add", "now"}
 ADD, NOW = '{"name": "add", "arguments": {"a": 1.50}}', '{"name": "now"}'
@@ -17,14 +16,6 @@ def parse(form, *pieces, is_parallel=True):
     parser = ToolCallParser(form, NAMES, is_parallel)
     results = [parser.feed(piece, False) for piece in pieces] + [parser.feed("", True)]
     return "".join(each[0] for each in results), [call for each in results for call in each[1]]
-
-
-def published_template(name):
-    """Models' own templates, which TRL ships."""
-    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-    if not (file := folder / f"{name}.jinja").exists():
-        pytest.skip(f"this TRL has no template {name}")
-    return file
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from datetime import timedelta
 
 import peft
 import pytest
@@ -14,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import sidecar
 from tests.ranks import free_port, on_ranks
 from tests.tiny import Tiny, random_prompt, with_adapted_experts, with_adapter
+from tests.weights.senders import trainers_group
 
 SMALL = {"max_total_tokens": 1024, "max_running_requests": 4}
 
@@ -69,16 +69,6 @@ def sync_all(rank, tiny, mixture):
 def test_ddp_fsdp2_peft_and_compile_nested(tinies, tmp_path):
     mixture = tinies("qwen3-moe", num_experts=4)  # a shared one may have hooks, which do not pickle
     on_ranks(sync_all, tmp_path, tinies("qwen3-tied"), mixture)
-
-
-def trainers_group(port, name, backend, world_size=2):
-    """As slime and OpenRLHF make theirs."""
-    store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port, world_size, is_master=True))
-    group, _ = dist.distributed_c10d._new_process_group_helper(
-        world_size, 0, [], backend, store, group_name=name, timeout=timedelta(seconds=60)
-    )
-    dist.distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(world_size)}
-    return group
 
 
 def broadcast_updates(rank, tiny, port, backend):

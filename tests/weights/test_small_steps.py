@@ -23,7 +23,7 @@ from tests.small_steps import (
     with_new_adapter,
 )
 from tests.tiny import make_tiny
-from tests.weights.test_updates import flattened
+from tests.weights.senders import flattened
 
 MATRIX, NORM = "model.layers.0.mlp.up_proj.weight", "model.norm.weight"
 

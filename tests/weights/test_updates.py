@@ -4,7 +4,6 @@ import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from safetensors.torch import save
 
 import sidecar
 from tests.tiny import EOS, GREEDY, assert_idle, random_prompt
+from tests.weights.senders import flattened
 
 PROMPT = random_prompt(70)
 EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
@@ -283,20 +283,6 @@ def test_tensors_are_cast_by_value_and_the_trainers_stay_as_they_are(start, tiny
         assert torch.equal(tensor, copies[name])
         assert engine.get_weights_by_name(name, 3) == tensor[:3].bfloat16().tolist()
     assert engine.get_weights_by_name("model.nothing") is None
-
-
-def flattened(tensors):
-    """As slime packs them: bytes, and indices in bytes."""
-    metadata, end = [], 0
-    for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
-        metadata.append(
-            SimpleNamespace(
-                name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=start, end_idx=end
-            )
-        )
-    flat = torch.cat([tensor.data.flatten().view(torch.uint8) for tensor in tensors.values()])
-    return {"flattened_tensor": flat, "metadata": metadata}
 
 
 def test_a_flattened_bucket_with_mixed_dtypes(engine, tiny):

@@ -16,7 +16,7 @@ from sidecar.server.openai.tokens import Offsets, Spellings
 from sidecar.server.openai.tools import Function, schema_of_calls
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.text.tool_calls import LLAMA3, ToolCallParser
-from tests.text.test_tool_calls import published_template
+from tests.text.templates import published_template
 from tests.tiny import VOCAB, save_byte_tokenizer
 
 ASK = {"role": "user", "content": "{{ 7 * 7 }} {% raw %}"}

@@ -11,10 +11,9 @@ import openai
 import pytest
 import transformers
 
-from tests.server.conftest import SMALL
-from tests.server.test_openai import IDS, QUIET, connect, finished, records, start_batch
+from tests.server.openai.calls import IDS, QUIET, connect, finished, records, start_batch
 from tests.server.threaded import ThreadedServer
-from tests.tiny import BOS, EOS, make_tiny, random_prompt, save_byte_tokenizer, state_of
+from tests.tiny import BOS, EOS, SMALL, make_tiny, random_prompt, save_byte_tokenizer, state_of
 
 pytestmark = [pytest.mark.xdist_group("openai_tiny"), QUIET]
 

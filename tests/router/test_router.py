@@ -26,9 +26,8 @@ from sidecar.router.replay import Replay
 from sidecar.weights.store import WeightStore
 from sidecar.weights.trainer.module import ModuleTensors
 from tests.eagle_head import Head
-from tests.server.conftest import SMALL
-from tests.speculative.test_speculation import eagle
-from tests.tiny import GREEDY, Tiny, assert_idle, random_prompt, state_of, with_adapter
+from tests.speculative.drafters import eagle
+from tests.tiny import GREEDY, SMALL, Tiny, assert_idle, random_prompt, state_of, with_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore:the replica at")
 

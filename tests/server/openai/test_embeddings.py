@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from tests.server.conftest import SMALL
-from tests.server.test_openai import ASK, connect, finished, records, start_batch
+from tests.server.openai.calls import ASK, connect, finished, records, start_batch
 from tests.server.threaded import ThreadedServer
+from tests.tiny import SMALL
 
 pytestmark = [pytest.mark.network, pytest.mark.xdist_group("openai_embeddings")]
 
