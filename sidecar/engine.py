@@ -21,7 +21,7 @@ from sidecar.tensor_parallel.lockstep.backend import LockstepBackend
 from sidecar.tensor_parallel.lockstep.joining import group_size
 from sidecar.tensor_parallel.processes import serve_as_other_node
 from sidecar.weights.checkpoint.model_files import ModelFiles
-from sidecar.weights.incoming import NamedTensors
+from sidecar.weights.named_tensors import NamedTensors
 from sidecar.weights.trainer.module import resume_weights
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 

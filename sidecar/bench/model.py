@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from sidecar.errors import ConfigError
+from sidecar.models.architectures import DECODER_FAMILIES
 from sidecar.models.overrides import with_overrides
-from sidecar.models.traits import DECODER_FAMILIES
 
 
 class ModelSource:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sidecar.bench.clock import timed
-from sidecar.models.traits import DECODER_FAMILIES
+from sidecar.models.architectures import DECODER_FAMILIES
 from sidecar.protocol.parsing import parse_engine_config
 from sidecar.runner.precision import weight_scheme
 

@@ -16,7 +16,7 @@ from sidecar.engine import Engine
 from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.memory.device import current_gpu
 from sidecar.protocol.parsing import parse_options
-from sidecar.weights.incoming import before_any_write, check_pair, copied_pairs, require_data
+from sidecar.weights.named_tensors import check_pair, copied_pairs, require_data, unchanged_on_error
 from sidecar.weights.transfer.update_group import GroupOptions, announce_sender, join_peers
 
 _LAST_BYTES_S = 2  # the engine may answer before our side of the last broadcast has returned
@@ -67,7 +67,7 @@ class Broadcaster:
         """As `update_weights_from_tensor`. An iterator's tensors are all copied first."""
         if (group := self._group) is None:
             raise WeightUpdateError("this broadcaster is closed; make a new one")
-        with before_any_write():
+        with unchanged_on_error():
             pairs = [check_pair(each) for each in copied_pairs(named_tensors)]
             for name, tensor in pairs:
                 require_data(name, tensor)

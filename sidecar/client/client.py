@@ -16,7 +16,7 @@ from sidecar.frontend.pause_tracker import PauseTracker
 from sidecar.frontend.scoring import ScoreResult
 from sidecar.memory.residency import parse_tags
 from sidecar.text.tokenizer import load_from_files
-from sidecar.weights.incoming import NamedTensors
+from sidecar.weights.named_tensors import NamedTensors
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 
 _Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None

@@ -15,21 +15,21 @@ from sidecar.client.connection import Connection
 from sidecar.core.adapter_loader import check_adapter_name
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes
-from sidecar.models.family import Spec, read_spec
+from sidecar.models.hf_config import Spec, read_spec
 from sidecar.notices import warn
-from sidecar.weights.incoming import (
-    before_any_write,
+from sidecar.weights.lora.reader import check_adapter_config
+from sidecar.weights.named_tensors import (
     check_format,
     check_pair,
     copied_pairs,
-    draining,
+    drain_on_error,
     pairs_of,
     require_data,
+    unchanged_on_error,
 )
-from sidecar.weights.lora.reader import check_adapter_config
-from sidecar.weights.names import Names
+from sidecar.weights.names import WeightNames
 from sidecar.weights.trainer import shards
-from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.transfer import cuda_ipc
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
@@ -54,18 +54,18 @@ class WeightSender:
         check_format(load_format, "direct", FLATTENED)
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, shards.BUCKET_BYTES)
-        with before_any_write():
+        with unchanged_on_error():
             pairs = unflatten(given) if load_format == FLATTENED else pairs_of(given)
         options: dict[str, Any] = {"partial": bool(is_partial), "weight_version": _label(version)}
         if load_format == FLATTENED and not pairs:
             options["load_format"] = load_format
-        with draining(pairs):
+        with drain_on_error(pairs):
             return self._send(_UPDATE, pairs, options)["message"]
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with (
             matched_for_update(model, bucket_bytes, self._match) as module,
-            draining(pairs := module.read()),
+            drain_on_error(pairs := module.read()),
         ):
             options: dict[str, Any] = {"weight_version": _label(version)}
             if module.adapted:
@@ -75,8 +75,8 @@ class WeightSender:
         return reply["message"]
 
     def adapter(self, name: Any, tensors: Any, config: Any, version: Any) -> dict[str, str]:
-        with draining(tensors):
-            with before_any_write():
+        with drain_on_error(tensors):
+            with unchanged_on_error():
                 check_adapter_name(name)
                 check_adapter_config(config)
                 options = {"lora_name": name, "config_dict": _for_a_url(config)}
@@ -85,13 +85,13 @@ class WeightSender:
         return reply["loaded_adapters"]
 
     def draft_head(self, given: Any) -> str:
-        with before_any_write():
+        with unchanged_on_error():
             pairs = copied_pairs(given)
         return self._send("/update_draft_weights", pairs, {})["message"]
 
     def differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
-        with draining(pairs := module.read()):
+        with drain_on_error(pairs := module.read()):
             found = set(self._send(_VERIFY, self._rounded(module, pairs), {}))
         return [name for name in module.wanted.values() if name in found]  # in the model's order
 
@@ -103,10 +103,10 @@ class WeightSender:
         return self._connection.get("/get_server_args")
 
     @functools.cached_property
-    def _matcher(self) -> Matcher:
+    def _matcher(self) -> ModelMatcher:
         """A module is rounded here, where it is known how it computes."""
         spec, args = read_model(self._connection.get("/get_model_info"))[0], self._server_args
-        return Matcher(spec, getattr(torch, args["dtype"]), args["trainer_dtype"])
+        return ModelMatcher(spec, getattr(torch, args["dtype"]), args["trainer_dtype"])
 
     def _match(self, module: ModuleTensors) -> None:
         self._matcher.match(module)
@@ -120,7 +120,7 @@ class WeightSender:
         if is_wanted and (module.adapted or any(p.dtype != rounding.dtype for p in parameters)):
             copies = self._matcher.layout.numel * rounding.dtype.itemsize
             is_wanted = copies < free_bytes(parameters[0].device) // 2
-        with before_any_write():
+        with unchanged_on_error():
             return list(rounded) if is_wanted or self._transport == "cuda_ipc" else rounded
 
     def _are_near(self, tensors: Iterable[torch.Tensor]) -> bool:
@@ -155,16 +155,16 @@ class WeightSender:
         return self._connection.upload(path, as_files(pairs), options)
 
     def _share(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
-        with before_any_write():
+        with unchanged_on_error():
             handles = cuda_ipc.share_all(pairs)
         return self._connection.post(path, cuda_ipc_tensors=msgspec.to_builtins(handles), **options)
 
 
-def read_model(info: dict[str, Any]) -> tuple[Spec, Names]:
+def read_model(info: dict[str, Any]) -> tuple[Spec, WeightNames]:
     """From a server's `/get_model_info`."""
     files, embeds, impl = info["config_files"], info["task"] == "embed", info["model_impl"]
     spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
-    return spec, Names(spec.layout())
+    return spec, WeightNames(spec.layout)
 
 
 def _label(version: Any) -> str | None:
@@ -187,7 +187,7 @@ def _for_a_url(config: Any) -> dict[str, Any]:
 
 def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
     """What cannot be sent at all. The server checks names, shapes and values."""
-    with before_any_write():
+    with unchanged_on_error():
         for item in items:
             name, tensor = check_pair(item)
             require_data(name, tensor)

@@ -7,13 +7,13 @@ from sidecar.config import EngineConfig
 from sidecar.core.core_thread import CoreThread
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.weights.checkpoint.folder import Folder
-from sidecar.weights.incoming import before_any_write, draining
 from sidecar.weights.lora.reader import (
     adapter_config,
     adapter_files,
     check_adapter_config,
     read_adapter,
 )
+from sidecar.weights.named_tensors import drain_on_error, unchanged_on_error
 
 MAX_NAME_LENGTH = 1024
 _DEFAULT_RANK = 16
@@ -26,7 +26,7 @@ class AdapterLoader:
         self._core = core
 
     def from_disk(self, name: Any, path: Any, version: Any) -> dict[str, str]:
-        with before_any_write():
+        with unchanged_on_error():
             check_adapter_name(name)
             if not (isinstance(path, str | os.PathLike) and path):
                 raise WeightUpdateError(
@@ -38,7 +38,7 @@ class AdapterLoader:
     def from_tensors(
         self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
     ) -> dict[str, str]:
-        with before_any_write(), draining(tensors):
+        with unchanged_on_error(), drain_on_error(tensors):
             check_adapter_name(name)
             bank, names = self._core.call(
                 lambda core: (core.weight_manager.adapters(), core.weights.names)
@@ -49,7 +49,7 @@ class AdapterLoader:
         for waits in (False, True):
             with self._core.borrow(waits_for_requests=waits) as core:
                 if waits or (name not in bank.sources and label is None):
-                    with before_any_write():
+                    with unchanged_on_error():
                         core.weight_manager.put_adapter(name, source, fused, label)
                     break
         return self.loaded()
@@ -61,7 +61,7 @@ class AdapterLoader:
         with self._core.borrow() as core:
             core.weight_manager.drop_adapter(name)
             if version is not None:
-                core.weights.rounds.label(str(version))
+                core.weights.versions.label(str(version))
             return core.weight_manager.loaded_adapters()
 
     def load_at_start(self, config: EngineConfig) -> None:

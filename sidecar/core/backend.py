@@ -31,8 +31,8 @@ from sidecar.runner.resolve import resolve
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.scheduler.request import Request
 from sidecar.tensor_parallel.processes import start_ranks
-from sidecar.text.detokenizer import StopWatcher
-from sidecar.text.grammar import Grammars
+from sidecar.text.grammar import GrammarCompiler
+from sidecar.text.stop_strings import StopChecker
 from sidecar.version import __version__
 from sidecar.weights.checkpoint.model_files import ModelFiles
 
@@ -47,7 +47,7 @@ class Backend:
         started = time.perf_counter()
         self._config, self._tokenizer = config, files.tokenizer
         self._processors = _import_processors(config.custom_logit_processors)
-        self._grammars = Grammars(files.tokenizer, files.spec.vocab_size, files.eos_ids)
+        self._grammars = GrammarCompiler(files.tokenizer, files.spec.vocab_size, files.eos_ids)
         self.log = engine_logger(config.log_level)
         self.resolved = resolved = _lead(config, files, links)
         try:
@@ -128,7 +128,7 @@ class Backend:
         return message, state["num_running_reqs"] + state["num_waiting_reqs"]
 
     def relabel(self, version: str) -> None:
-        self.core.call(lambda core: core.weights.rounds.label(version))
+        self.core.call(lambda core: core.weights.versions.label(version))
 
     def release(self, tags: Iterable[str] | None) -> None:
         self.core.call(partial(EngineCore.release, tags=parse_tags(tags)))
@@ -191,7 +191,7 @@ class Backend:
         params, watcher = engine_request.params, None
         if params.stop and self._tokenizer:
             decode = self._tokenizer.decoder_for_stops(params.stop, params.skip_special_tokens)
-            watcher = StopWatcher(decode, engine_request.prompt_ids, params.stop)
+            watcher = StopChecker(decode, engine_request.prompt_ids, params.stop)
         matcher = self._grammars.matcher(*grammar) if (grammar := params.grammar) else None
         return Request(
             engine_request, sink, watcher, matcher, self._processor(engine_request.processor)

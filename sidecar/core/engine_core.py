@@ -31,7 +31,7 @@ class EngineCore:
         self, config: EngineConfig, resolved: ResolvedConfig, checkpoint: Checkpoint
     ) -> None:
         self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
-        load = partial(load_checkpoint, checkpoint, resolved.rounding())
+        load = partial(load_checkpoint, checkpoint, resolved.rounding)
         is_dummy = config.load_format == "dummy"
         self.executor = Executor(config, resolved, WeightStore.fill_randomly if is_dummy else load)
         self.weights = self.executor.weights
@@ -104,8 +104,8 @@ class EngineCore:
         launched = None
         if batch:
             self.executor.require_ready()
-            if self.weights.rounds.is_open:
-                self.weights.rounds.close()
+            if self.weights.versions.is_open:
+                self.weights.versions.close()
             self.profiler.before_step()
             with self._ranks.in_step():
                 if speculator:
@@ -122,7 +122,7 @@ class EngineCore:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
         self._ranks.require_alive()
         self._settle()
-        is_changing = self.weights.rounds.is_open or self.weights.invalid
+        is_changing = self.weights.versions.is_open or self.weights.invalid
         if self._requests or self._is_held or self.executor.memory.released or is_changing:
             return False
         reports: list[EngineOutput | Exception] = []
@@ -160,7 +160,7 @@ class EngineCore:
 
     def take_back(self) -> None:
         """After a loan, which Ctrl-C may have ended right after a write."""
-        if self.weights.rounds.is_open:
+        if self.weights.versions.is_open:
             self._forget_old_weights()
             self._end_users_of_lost_adapters()
 

@@ -6,8 +6,14 @@ from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.errors import WeightUpdateError, name_some
 from sidecar.runner.executor import Executor
-from sidecar.weights.lora.bank import TRAINERS, AdapterBank, Fused, adaptable_names, widened
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.bank import (
+    TRAINER_ADAPTER,
+    AdapterBank,
+    FusedLora,
+    adaptable_names,
+    widened,
+)
+from sidecar.weights.lora.reader import LoraPair
 
 
 class TrainerAdapter:
@@ -15,10 +21,10 @@ class TrainerAdapter:
 
     def __init__(self, executor: Executor, ranks: Ranks) -> None:
         self._executor, self._weights, self._ranks = executor, executor.weights, ranks
-        self.pairs: Mapping[str, Pair] = {}  # by the name of the weight
+        self.pairs: Mapping[str, LoraPair] = {}  # by the name of the weight
         self._parts: set[str] = set()  # of those weights
 
-    def prepare(self, pairs: Mapping[str, Pair]) -> Fused:
+    def prepare(self, pairs: Mapping[str, LoraPair]) -> FusedLora:
         """Check a new one, ahead of an update's writes. Making room for it changes no result."""
         executor = self._executor
         if not (executor.adapters and executor.adapters.has_room_for(pairs)):
@@ -32,7 +38,7 @@ class TrainerAdapter:
                     self._put(self._bank.fuse(self.pairs))
         return self._bank.fuse(pairs)
 
-    def replace(self, pairs: Mapping[str, Pair], fused: Fused) -> None:
+    def replace(self, pairs: Mapping[str, LoraPair], fused: FusedLora) -> None:
         """The weights under the old one and the new one are invalid until they are written."""
         self._drop()
         self._parts = {part for name in pairs for part in self._weights.names.parts_of[name]}
@@ -59,12 +65,12 @@ class TrainerAdapter:
 
     def _drop(self) -> None:
         self._weights.invalid |= self._parts
-        if self.pairs and self._bank.trainers_slot is not None:
-            self._bank.drop(TRAINERS)
-            self._ranks.tell(orders.DropAdapter(TRAINERS))
+        if self.pairs and self._bank.trainer_slot is not None:
+            self._bank.drop(TRAINER_ADAPTER)
+            self._ranks.tell(orders.DropAdapter(TRAINER_ADAPTER))
         self.pairs, self._parts = {}, set()
 
-    def _put(self, fused: Fused) -> None:
-        self._bank.put(TRAINERS, "", fused)
+    def _put(self, fused: FusedLora) -> None:
+        self._bank.put(TRAINER_ADAPTER, "", fused)
         if self._ranks.size > 1:
-            self._ranks.tell(orders.PutAdapter(TRAINERS, "", self._bank.pack(fused)))
+            self._ranks.tell(orders.PutAdapter(TRAINER_ADAPTER, "", self._bank.pack(fused)))

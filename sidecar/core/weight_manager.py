@@ -10,11 +10,11 @@ from sidecar.distributed.group import Ranks
 from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, name_some, suggest
 from sidecar.memory.residency import WEIGHTS
 from sidecar.runner.executor import Executor
-from sidecar.weights.incoming import UNCHANGED
-from sidecar.weights.lora.bank import AdapterBank, Fused
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.bank import AdapterBank, FusedLora
+from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.named_tensors import UNCHANGED
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Ballot, Hooks, Terms, Update
+from sidecar.weights.writer import Consensus, Hooks, UpdateOptions, WeightWriter
 
 _ONE_WAY = (
     "Either send the model and load no adapter, or load it and send the base weights alone, "
@@ -46,7 +46,9 @@ class WeightManager:
         return self._weights
 
     @contextmanager
-    def updating(self, terms: Terms, ballot: Ballot | None = None) -> Iterator[Update]:
+    def updating(
+        self, terms: UpdateOptions, ballot: Consensus | None = None
+    ) -> Iterator[WeightWriter]:
         """A scope for one call's writes, on the calling thread and its stream."""
         weights = self.resident_weights()
         if terms.has_adapter and (loaded := self.loaded_adapters()):
@@ -55,16 +57,16 @@ class WeightManager:
                 f"{name_some(map(repr, loaded))}. {_ONE_WAY} {UNCHANGED}"
             )
         hooks = _Bookkeeping(weights, self.trainer_adapter, terms, self._forget_kv)
-        update = Update(weights, ballot, terms, hooks)
+        update = WeightWriter(weights, ballot, terms, hooks)
         try:
             yield update
         finally:
             if update.written or self._executor.is_runner_lost:
                 weights.wait_for_writes()
         if terms.is_partial:
-            weights.rounds.mark_as_partial(update.written)
+            weights.versions.mark_as_partial(update.written)
         if terms.version is not None:
-            weights.rounds.label(str(terms.version))
+            weights.versions.label(str(terms.version))
 
     def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
         if self._executor.adapters is None or not self._executor.resolved.lora:
@@ -74,7 +76,7 @@ class WeightManager:
     def loaded_adapters(self) -> dict[str, str]:
         return self._executor.adapters.sources if self._executor.adapters else {}
 
-    def put_adapter(self, name: str, source: str, fused: Fused, version: str | None) -> None:
+    def put_adapter(self, name: str, source: str, fused: FusedLora, version: str | None) -> None:
         """On the calling thread. To replace or to label one, the core must be drained."""
         if self._weights.adapted - self._weights.invalid:
             raise WeightUpdateError(
@@ -93,9 +95,9 @@ class WeightManager:
             self._weights.wait_for_writes()
             self._end_users_of_lost_adapters()
         if is_replaced or version is not None:
-            self._weights.rounds.record_adapter()
+            self._weights.versions.record_adapter()
         if version is not None:
-            self._weights.rounds.label(version)
+            self._weights.versions.label(version)
 
     def drop_adapter(self, name: Any) -> None:
         if not (isinstance(name, str) and name in self.adapters().sources):
@@ -103,7 +105,7 @@ class WeightManager:
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
         self.adapters().drop(name)
         self._ranks.tell(orders.DropAdapter(name))
-        self._weights.rounds.record_adapter()  # the name may come back as another policy
+        self._weights.versions.record_adapter()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
         self._forget_kv()
 
@@ -111,13 +113,13 @@ class WeightManager:
         if self.is_update_open:
             raise EngineStateError("a weight update is open already; call end_weight_update()")
         self.is_update_open = True
-        self._weights.rounds.begin_anew()
+        self._weights.versions.begin_anew()
 
     def end_update(self, is_partial: bool) -> str:
         """Return the version. With a gap the update stays open, and waiting requests stay."""
         if not self.is_update_open:
             raise EngineStateError("no weight update is open; call begin_weight_update() first")
-        rounds = self._weights.rounds
+        rounds = self._weights.versions
         missing = rounds.left_out() if rounds.is_open else self._weights.names.parts
         if missing and not is_partial:
             gap = f"the update {rounds.describe(missing)}"
@@ -137,14 +139,14 @@ class _Bookkeeping(Hooks):
         self,
         weights: WeightStore,
         adapter: TrainerAdapter,
-        terms: Terms,
+        terms: UpdateOptions,
         forget_kv: Callable[[], None],
     ) -> None:
         self._weights, self._adapter, self._terms = weights, adapter, terms
         self._forget_kv = forget_kv
-        self._new_adapter: tuple[dict[str, Pair], Fused] | None = None
+        self._new_adapter: tuple[dict[str, LoraPair], FusedLora] | None = None
 
-    def check_adapter(self, pairs: dict[str, Pair]) -> None:
+    def check_adapter(self, pairs: dict[str, LoraPair]) -> None:
         self._new_adapter = pairs, self._adapter.prepare(pairs)
 
     def before_first_write(self) -> None:

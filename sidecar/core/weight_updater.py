@@ -1,4 +1,4 @@
-"""The ways in which weights reach the engine. All end in one `Update`."""
+"""The ways in which weights reach the engine. All end in one `WeightWriter`."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -15,20 +15,25 @@ from sidecar.core.engine_core import EngineCore
 from sidecar.distributed import orders
 from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes, gib
-from sidecar.models.family import check_same_computation, read_spec
+from sidecar.models.hf_config import check_same_computation, read_spec
 from sidecar.protocol.parsing import parse_options
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.weights.checkpoint.loading import read_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
-from sidecar.weights.incoming import before_any_write, check_format, copied_pairs, draining
+from sidecar.weights.named_tensors import (
+    check_format,
+    copied_pairs,
+    drain_on_error,
+    unchanged_on_error,
+)
 from sidecar.weights.rounding import Rounding
-from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
 from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup, parse_announcement
-from sidecar.weights.update import Terms, Update
-from sidecar.weights.verifying import differing
+from sidecar.weights.verify import differing
+from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 
 class WeightUpdater:
@@ -38,7 +43,7 @@ class WeightUpdater:
         self, core: CoreThread, config: EngineConfig, resolved: ResolvedConfig, log: logging.Logger
     ) -> None:
         self._core, self._config, self._resolved, self._log = core, config, resolved, log
-        self._matcher = Matcher(resolved.spec, resolved.dtype, resolved.trainer_dtype)
+        self._matcher = ModelMatcher(resolved.spec, resolved.dtype, resolved.trainer_dtype)
         self._layout, self._names = self._matcher.layout, self._matcher.names
         self._rounding = self._matcher.rounding
         self._groups: dict[str, PeerGroup] = {}
@@ -55,24 +60,24 @@ class WeightUpdater:
         if isinstance(given, torch.nn.Module):
             return self.from_model(given, version, BUCKET_BYTES)
         if load_format == FLATTENED:
-            with before_any_write():
+            with unchanged_on_error():
                 given = unflatten(given)
             if not given:
                 if version is not None:
-                    self._core.call(lambda core: core.weights.rounds.label(str(version)))
+                    self._core.call(lambda core: core.weights.versions.label(str(version)))
                 return "the bucket is empty"
-        with draining(given):
-            terms = Terms(self._rounding, is_partial, version, has_adapter)
-            return self._apply(partial(Update.apply, named_tensors=given), terms)
+        with drain_on_error(given):
+            terms = UpdateOptions(self._rounding, is_partial, version, has_adapter)
+            return self._apply(partial(WeightWriter.apply, named_tensors=given), terms)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
             terms = self._matcher.terms(module, version)
-            return self._apply(partial(Update.apply_whole, read=module.read), terms)
+            return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
 
     def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
         check_format(load_format, "auto", "gguf")
-        with before_any_write():
+        with unchanged_on_error():
             ours, impl = self._resolved.spec, self._config.model_impl
             checkpoint = Checkpoint(path, None, load_format, self._config.model_overrides, impl)
             is_embedding = ours.task.kind == "embed"
@@ -91,15 +96,17 @@ class WeightUpdater:
 
         # A GGUF file is no trainer's master copy: its fp32 values are the model.
         rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
-        terms = Terms(rounding, version=version, has_adapter=bool(checkpoint.merged_names))
-        return self._apply(partial(Update.apply_whole, read=read, must_cover=True), terms, eos_ids)
+        terms = UpdateOptions(rounding, version=version, has_adapter=bool(checkpoint.merged_names))
+        return self._apply(
+            partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids
+        )
 
     def from_peer(
         self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
     ) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
         check_format(load_format, FLATTENED)
-        with before_any_write():
+        with unchanged_on_error():
             group, announced = self._group(group_name), parse_announcement(*announcement)
             num_bytes = sum(each.num_bytes for each in announced)
             if num_bytes > self._layout.most_update_bytes:
@@ -120,7 +127,7 @@ class WeightUpdater:
 
     def draft_head(self, given: Any) -> str:
         """It waits for no request, since drafts never change what is sampled."""
-        with before_any_write():
+        with unchanged_on_error():
             pairs = copied_pairs(given)
         with self._core.borrow(waits_for_requests=False) as core:
             if not (eagle := core.executor.eagle):
@@ -184,7 +191,9 @@ class WeightUpdater:
                 raise EngineStateError(f"{name} holds no valid data; send it again")
             return weights.first_rows(name, count).tolist()
 
-    def _apply(self, write: Any, terms: Terms, eos_ids: frozenset[int] | None = None) -> str:
+    def _apply(
+        self, write: Any, terms: UpdateOptions, eos_ids: frozenset[int] | None = None
+    ) -> str:
         with self._core.borrow() as core:
             with core.weight_manager.updating(terms) as update:
                 write(update)

@@ -8,7 +8,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import RequestError
 from sidecar.frontend.prompts import check_name_lengths, integer, is_list, per_prompt
 from sidecar.media.reader import Attached, ImageReader
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.models.spec import ModelSpec
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sidecar.errors import RequestError
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import check_token_range
-from sidecar.text.overflow import overflow_end
+from sidecar.text.length_check import overflow_end
 from sidecar.text.tokenizer import Encoded, Text, Tokenizer
 
 MAX_SAMPLES_PER_CALL = 2**20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.protocol.generate import Alternatives, EngineOutput, EngineRequest
-from sidecar.text.sample_text import SampleText
+from sidecar.text.output_text import OutputText
 from sidecar.text.tokenizer import Tokenizer
 
 Reply = dict[str, Any]
@@ -41,7 +41,7 @@ class ReplyBuilder:
         self._outputs: dict[str, list[Any]] = {}
         self._top_p_sets: list[bytes] = []
         self._inputs: dict[str, list[Any]] | None = None
-        self._text = SampleText(engine_request, tokenizer) if tokenizer else None
+        self._text = OutputText(engine_request, tokenizer) if tokenizer else None
         self._num_characters_sent = 0
 
     def add(self, progress: EngineOutput) -> Reply:

@@ -11,7 +11,7 @@ from sidecar.errors import EngineStateError, RequestError
 from sidecar.frontend.attachments import Attachments
 from sidecar.frontend.prompts import PromptReader, integer, is_list, is_nested, per_prompt
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec, pooling_pad
+from sidecar.models.hf_config import Spec, pooling_pad
 from sidecar.models.task import Task
 from sidecar.protocol.generate import EngineOutput, EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams, parse_sampling_params

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from sidecar.text.continuation import Continuation, trailing_space
-from sidecar.text.overflow import overflow_end
+from sidecar.text.length_check import overflow_end
 
 _MAX_CHARACTER_BYTES = 4
 

@@ -8,7 +8,7 @@ from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Mixture
-from sidecar.models import split
+from sidecar.models import collectives
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_axes, rope_tables
 from sidecar.models.spec import HEAD, ModelSpec
@@ -39,7 +39,7 @@ class Decoder:
         self._embedding_scale = self._embed_tokens.new_tensor(spec.traits.embedding_scale).item()
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        x = split.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
+        x = collectives.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
     def forward(self, x: torch.Tensor, tokens: ForwardBatch) -> torch.Tensor:
@@ -79,14 +79,14 @@ class Decoder:
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if self._ranks.is_group:
             own = self.ops.linear(hidden, self.weights[HEAD])
-            logits = split.join_logits(own, self.spec.vocab_size, self._ranks, out)
+            logits = collectives.join_logits(own, self.spec.vocab_size, self._ranks, out)
         else:
             logits = self.ops.linear(hidden, self.weights[HEAD], out)
         cap = self.spec.traits.logit_softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _summed(self, parts: torch.Tensor) -> torch.Tensor:
-        return split.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
+        return collectives.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
 
     def _project(self, x: torch.Tensor, name: str, tokens: ForwardBatch) -> torch.Tensor:
         parts = self.ops.project(x, self._matrices[name])

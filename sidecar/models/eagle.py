@@ -5,16 +5,17 @@ embedding and head.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.models.architectures import DECODER_FAMILIES
 from sidecar.models.decoder import Decoder
-from sidecar.models.family import parse_config
+from sidecar.models.hf_config import parse_config
 from sidecar.models.layout import Layout, linear
 from sidecar.models.spec import DecoderShape, ModelSpec, decoder_spec
-from sidecar.models.traits import DECODER_FAMILIES
 
 FUSION_BIAS = "model.fc.bias"  # some heads have none
 
@@ -25,6 +26,7 @@ class EagleSpec(ModelSpec):
     def embedding(self) -> str:
         return "model.fc.weight"
 
+    @cached_property
     def layout(self) -> Layout:
         parameters = linear("model", "fc", 2 * self.hidden_size, True, fc=self.hidden_size)
         layers = [each for i in range(self.num_layers) for each in self._layer_parameters(i)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from sidecar.models.layout import Layout, plain
+from sidecar.models.meta_model import assign_weights, build_on_meta
 from sidecar.models.pooling import pool
-from sidecar.models.skeleton import flesh_out, skeleton_of
 from sidecar.models.task import Task
 
 # Each family, and whether it counts positions from after its padding id.
@@ -50,18 +51,19 @@ class EncoderSpec:
         scores = config.num_attention_heads * min(self.max_positions, 1024)
         return 2 * (16 * config.hidden_size + 2 * scores)
 
+    @cached_property
     def layout(self) -> Layout:
-        skeleton = self.skeleton()
-        shapes = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
+        meta_model = self.meta_model()
+        shapes = {name: tuple(each.shape) for name, each in meta_model.named_parameters()}
         parameters = [plain(name, *shape) for name, shape in shapes.items()]
-        return Layout(parameters, {}, skeleton.base_model_prefix, _PRETRAINING_HEADS)
+        return Layout(parameters, {}, meta_model.base_model_prefix, _PRETRAINING_HEADS)
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING
 
         is_embedding = self.task.kind == "embed"
         classes: Any = MODEL_MAPPING if is_embedding else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        module = skeleton_of(classes, self.hf_config)
+        module = build_on_meta(classes, self.hf_config)
         if is_embedding and hasattr(module, "pooler"):
             module.pooler = None
         return module
@@ -70,7 +72,7 @@ class EncoderSpec:
 class Encoder:
     def __init__(self, spec: EncoderSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
-        self._module = flesh_out(spec.skeleton(), weights)
+        self._module = assign_weights(spec.meta_model(), weights)
         self._has_segments = getattr(spec.hf_config, "type_vocab_size", 0) > 1
 
     def scores(

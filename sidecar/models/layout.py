@@ -18,7 +18,7 @@ class Parameter(NamedTuple):
     parts: dict[str, tuple[int, ...]]
     is_projection: bool = False  # of a layer, so it may be quantized
     num_experts: int = 0  # if any, an axis in front tells them apart
-    is_exact: bool = False  # kept in fp32 whatever the engine's dtype
+    is_fp32: bool = False  # kept in fp32 whatever the engine's dtype
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from sidecar.errors import ConfigError, suggest
-from sidecar.models.family import parse_config
+from sidecar.models.hf_config import parse_config
 from sidecar.models.rope import RopeFields
 
 _SUB_CONFIGS = ("text_config", "vision_config")

@@ -6,7 +6,7 @@ import msgspec
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.typed import typed
+from sidecar.models.json_types import check_types
 
 _ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
@@ -35,7 +35,7 @@ class RopeFields(msgspec.Struct):
 
 def check_rope_types(config: Any) -> None:
     for rope in _by_layer_type(config).values():
-        typed(rope, RopeFields, "the config's rope_parameters")
+        check_types(rope, RopeFields, "the config's rope_parameters")
 
 
 def check_rope(config: Any) -> None:

@@ -18,7 +18,7 @@ _AXES = {
 }  # fmt: skip
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     axis: int
     spans: list[tuple[int, int]]  # starts and lengths, which the rank holds end to end
 
@@ -41,15 +41,15 @@ class Sharding:
     def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
         _check_heads(spec, size)
         self._spec, self._rank, self.size = spec, rank, size
-        self.whole, self.cuts = spec.layout(), dict[str, Cut]()
+        self.whole, self.specs = spec.layout, dict[str, ShardSpec]()
         own = [self._split(parameter) for parameter in self.whole.parameters]
         self.own: Layout = self.whole._replace(parameters=own)
-        self.cuts |= {alias: self.cuts[name] for alias, name in self.whole.aliases.items()}
+        self.specs |= {alias: self.specs[name] for alias, name in self.whole.aliases.items()}
 
-    def cut(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in self.cuts:
+    def shard(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in self.specs:
             return tensor
-        axis, spans = self.cuts[name]
+        axis, spans = self.specs[name]
         pieces = [tensor.narrow(axis, *span) for span in spans]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
@@ -60,14 +60,14 @@ class Sharding:
             if axis is None or axis >= len(shape):
                 return parameter
             start, length = self._span(part, shape[axis])
-            self.cuts[part] = Cut(axis, [(start, length)])
+            self.specs[part] = ShardSpec(axis, [(start, length)])
             own[part] = (*shape[:axis], length, *shape[axis + 1 :])
             spans.append((offset + start, length))
             offset += shape[axis]
         assert axis is not None
         if parameter.num_experts:  # each is cut as the first is
             spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
-        self.cuts[parameter.name] = Cut(axis, spans)
+        self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)
 
     def _is_decoders(self, part: str) -> bool:

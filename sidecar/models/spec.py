@@ -1,16 +1,17 @@
 """What our own decoder needs to know about a checkpoint."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache
+from sidecar.models.architectures import DECODER_FAMILIES, Traits
 from sidecar.models.layout import Layout, Parameter, Renames, linear, packed_experts, plain
 from sidecar.models.rope import check_rope, usable_positions
 from sidecar.models.task import Task
-from sidecar.models.traits import DECODER_FAMILIES, Traits
 from sidecar.models.vision import VISION_FAMILIES, VisionSpec
 
 HEAD = "lm_head.weight"
@@ -81,6 +82,7 @@ class ModelSpec(DecoderShape):
     def is_sparse(self, layer: int) -> bool:
         return self.traits.experts is not None and layer in self.traits.experts.layers
 
+    @cached_property
     def layout(self) -> Layout:
         parameters = [plain(self.embedding, self.vocab_size, self.hidden_size)]
         for index in range(self.num_layers):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sidecar.errors import ConfigError
-from sidecar.models.sentence import ReadJson, sentence_settings
+from sidecar.models.sentence_transformers import ReadJson, sentence_settings
 
 LAST_TOKEN = ("lasttoken",)
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")

@@ -14,7 +14,7 @@ from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.ops import Ops, torch_ops
 from sidecar.kernels.reference.attention import attend_alone
 from sidecar.models.forward_batch import ForwardBatch
-from sidecar.models.skeleton import flesh_out
+from sidecar.models.meta_model import assign_weights
 from sidecar.models.transformers_spec import TransformersSpec, refusal
 
 _INTERFACE = "sidecar"
@@ -59,7 +59,7 @@ class TransformersDecoder:
         return logits.to(hidden.dtype) if out is None else out.copy_(logits)
 
     def _build(self, config: Any) -> Any:
-        module = flesh_out(self.spec.skeleton(config), self.weights)
+        module = assign_weights(self.spec.meta_model(config), self.weights)
         module.config._attn_implementation = "eager"
         return module
 

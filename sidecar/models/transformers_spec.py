@@ -17,7 +17,7 @@ from sidecar.models.layout import (
     packed_experts,
     plain,
 )
-from sidecar.models.skeleton import skeleton_of
+from sidecar.models.meta_model import build_on_meta
 from sidecar.models.spec import CLASSIFIER, HEAD, DecoderShape, shape_of
 from sidecar.models.task import Task
 
@@ -30,14 +30,11 @@ class TransformersSpec(DecoderShape):
     def activation_width(self) -> int:
         """A guess from the widest layer. The experts of a token count as one layer."""
         config = self.hf_config
-        widths = [max(each.shape[-2:]) for each in self.layout().parameters if each.shape[1:]]
+        widths = [max(each.shape[-2:]) for each in self.layout.parameters if each.shape[1:]]
         widest = max(width for width in [*widths, 0] if width != self.vocab_size)
         return 8 * self.hidden_size + 4 * widest * (getattr(config, "num_experts_per_tok", 0) or 1)
 
-    def layout(self) -> Layout:
-        return self._layout
-
-    def skeleton(self, config: Any = None) -> Any:
+    def meta_model(self, config: Any = None) -> Any:
         import transformers
 
         classes = {
@@ -47,31 +44,33 @@ class TransformersSpec(DecoderShape):
         }[self.task.kind]
         if type(self.hf_config) not in classes:
             raise refusal(self.hf_config, f"transformers has no class to {self.task.kind} with it")
-        return skeleton_of(classes, config or self.hf_config)
+        return build_on_meta(classes, config or self.hf_config)
 
     @functools.cached_property
-    def _layout(self) -> Layout:
-        skeleton = self.skeleton()
-        first_names = {id(each): name for name, each in skeleton.named_parameters()}
-        every = skeleton.named_parameters(remove_duplicate=False)
+    def layout(self) -> Layout:
+        meta_model = self.meta_model()
+        first_names = {id(each): name for name, each in meta_model.named_parameters()}
+        every = meta_model.named_parameters(remove_duplicate=False)
         owners = {name: first_names[id(each)] for name, each in every}
-        shapes = {name: tuple(each.shape) for name, each in skeleton.named_parameters()}
-        _check_modules(skeleton, self.task, owners)
+        shapes = {name: tuple(each.shape) for name, each in meta_model.named_parameters()}
+        _check_modules(meta_model, self.task, owners)
         parameters = [
             _as_experts(name, shapes)
-            or plain(name, *shapes[name])._replace(is_exact=_stays_in_fp32(name, skeleton))
+            or plain(name, *shapes[name])._replace(is_fp32=_stays_in_fp32(name, meta_model))
             for name in shapes
         ]
         parameters += [
-            plain(name, *each.shape)._replace(is_exact=each.dtype == torch.float32)
-            for name, each in skeleton.state_dict().items()
+            plain(name, *each.shape)._replace(is_fp32=each.dtype == torch.float32)
+            for name, each in meta_model.state_dict().items()
             if name not in owners  # a buffer that checkpoints have, such as a router's bias
         ]
         aliases = {name: owner for name, owner in owners.items() if name != owner}
         if len(set(aliases.values())) < len(aliases):
             raise refusal(self.hf_config, "it ties more than two names to one tensor")
         unused = () if self.task.kind == "generate" else (HEAD,)
-        return Layout(parameters, aliases, skeleton.base_model_prefix, unused, _renames(skeleton))
+        return Layout(
+            parameters, aliases, meta_model.base_model_prefix, unused, _renames(meta_model)
+        )
 
 
 def borrowed_spec(config: Any, task: Task) -> TransformersSpec:
@@ -88,7 +87,7 @@ def borrowed_spec(config: Any, task: Task) -> TransformersSpec:
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", 0):
         shape["num_kv_heads"] = 1
     spec = TransformersSpec(**shape)
-    spec.layout()
+    _ = spec.layout  # refuses what no update could carry
     return spec
 
 
@@ -96,22 +95,22 @@ def refusal(config: Any, reason: str) -> ConfigError:
     return ConfigError(f"model type {config.model_type!r} cannot run on paged KV: {reason}")
 
 
-def _check_modules(skeleton: Any, task: Task, parameters: dict[str, Any]) -> None:
-    config = skeleton.config
+def _check_modules(meta_model: Any, task: Task, parameters: dict[str, Any]) -> None:
+    config = meta_model.config
     # `is_backend_compatible` says no for some that do.
-    if not hasattr(sys.modules[type(skeleton).__module__], "ALL_ATTENTION_FUNCTIONS"):
+    if not hasattr(sys.modules[type(meta_model).__module__], "ALL_ATTENTION_FUNCTIONS"):
         raise refusal(config, "it does not support transformers' attention interface")
-    for name, tensor in skeleton.state_dict().items():
+    for name, tensor in meta_model.state_dict().items():
         if not (tensor.is_floating_point() and tensor.ndim):
             raise refusal(config, f"{name} is no array of floats, so no update would carry it")
-    head = {name for name in parameters if not name.startswith(f"{skeleton.base_model_prefix}.")}
+    head = {name for name in parameters if not name.startswith(f"{meta_model.base_model_prefix}.")}
     if task.kind == "classify" and head != {CLASSIFIER}:
         raise refusal(config, f"its classifier is more than {CLASSIFIER}")
 
 
-def _stays_in_fp32(name: str, skeleton: Any) -> bool:
+def _stays_in_fp32(name: str, meta_model: Any) -> bool:
     """As `from_pretrained` keeps some routers: rounded, they would choose other experts."""
-    patterns = getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()
+    patterns = getattr(meta_model, "_keep_in_fp32_modules_strict", None) or ()
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
@@ -125,11 +124,11 @@ def _as_experts(name: str, shapes: dict[str, tuple[int, ...]]) -> Parameter | No
     return None
 
 
-def _renames(skeleton: Any) -> Renames:
+def _renames(meta_model: Any) -> Renames:
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    keys = (type(skeleton).__name__, skeleton.config.model_type)
+    keys = (type(meta_model).__name__, meta_model.config.model_type)
     steps = [step for key in keys for step in get_checkpoint_conversion_mapping(key) or ()]
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     pairs = [(step.source_patterns[0], step.target_patterns[0]) for step in renamings]

@@ -12,7 +12,7 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.models.layout import Parameter, Renames, plain
-from sidecar.models.skeleton import flesh_out
+from sidecar.models.meta_model import assign_weights
 from sidecar.protocol.images import ProcessedImage
 
 # Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
@@ -153,7 +153,7 @@ class VisionSpec:
         kept = positions[:, 0].numpy()[:, np.arange(length) + seams_before]
         return np.ascontiguousarray(kept - seams_before, np.int32)
 
-    def skeleton(self) -> Any:
+    def meta_model(self) -> Any:
         """The backbone on "meta", without its language model.
 
         Its own constructor is passed over: that calls `from_config`, which sets torch's default
@@ -181,7 +181,7 @@ class VisionSpec:
 
     @functools.cached_property
     def _weightless(self) -> Any:
-        return self.skeleton()
+        return self.meta_model()
 
     @property
     def _tile_side(self) -> int:
@@ -193,10 +193,10 @@ class VisionSpec:
         return self._tile_side**2 + _CLASS_TOKENS[self.hf_config.vision_config.model_type] - dropped
 
 
-class Tower:
+class VisionTower:
     def __init__(self, spec: VisionSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
-        self._module = flesh_out(spec.skeleton(), weights, "model.")
+        self._module = assign_weights(spec.meta_model(), weights, "model.")
         first = next(self._module.parameters())
         self._device, self._dtype = first.device, first.dtype
 

@@ -12,7 +12,7 @@ from sidecar.errors import SidecarError
 from sidecar.notices import warn
 from sidecar.router.fleet import Fleet, state
 from sidecar.router.replica import WEIGHTS, Replica
-from sidecar.weights.names import Names
+from sidecar.weights.names import WeightNames
 
 _RANDOM_BITS = 24  # so that two routers' updates at one time get different stamps
 UNLOAD = "/unload_lora_adapter"
@@ -26,7 +26,7 @@ class Updates:
         self._fleet = fleet
         self._lock = asyncio.Lock()
         self._received: dict[Replica, set[str]] = {}  # the tensors that one has caught up on
-        self._names: Names | None = None
+        self._names: WeightNames | None = None
         self._number = 0
         self.last_version: str | None = None  # which later calls of an open update share
 

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from sidecar.client.weights import WeightSender, as_files
-from sidecar.weights.incoming import before_any_write
+from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer import cuda_ipc
 
 _Pairs = Iterable[tuple[str, torch.Tensor]]
@@ -34,7 +34,7 @@ class FanOutSender(WeightSender):
         unsent: dict[int, Any] = {}
         try:
             for index in range(len(self._connection.urls)):
-                with before_any_write():
+                with unchanged_on_error():
                     shared.append(cuda_ipc.share_all(pairs))
                 unsent[index] = msgspec.to_builtins(shared[index])
             return self._connection.share(path, unsent, options, [name for name, _ in pairs])

@@ -75,7 +75,7 @@ class Executor:
                 f"the weights are incomplete, after a release or a failed update. "
                 f"{self.weights.name_invalid()}. Send them with update_weights_from_tensor()."
             )
-        if left_out := (rounds := self.weights.rounds).left_out():
+        if left_out := (rounds := self.weights.versions).left_out():
             raise EngineStateError(
                 f"weight version {rounds.version} {rounds.describe(left_out)}. Send them too, or "
                 "send the others again with partial=True. If threads generate while an update "
@@ -108,7 +108,7 @@ class Executor:
         banks = []
 
         def allocate() -> None:
-            layout = resolved.spec.layout()
+            layout = resolved.spec.layout
             banks.append(AdapterBank(layout, limits, resolved.dtype, region, resolved.sharding))
 
         self._ranks.together(allocate)
@@ -135,7 +135,7 @@ class Executor:
                 self._backup.save()
             else:
                 self.weights.invalidate()
-                self.weights.rounds.close()
+                self.weights.versions.close()
         self._give_back(tags)
 
     def resume(self, tags: set[str]) -> str | None:
@@ -207,7 +207,7 @@ class Executor:
                 self.runner.capture_graphs()
 
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
-        resolved, spec, layout = self.resolved, self.resolved.own_spec, self.resolved.spec.layout()
+        resolved, spec, layout = self.resolved, self.resolved.own_spec, self.resolved.spec.layout
         empty_cache(resolved.device)
         region, scheme = self.memory.new_region(WEIGHTS), resolved.precision.scheme
         self.weights = (

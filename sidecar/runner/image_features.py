@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from sidecar.models.vision import Tower
+from sidecar.models.vision import VisionTower
 from sidecar.protocol.images import ProcessedImage, PromptImages
 from sidecar.scheduler.batch import Batch
 
@@ -13,7 +13,7 @@ from sidecar.scheduler.batch import Batch
 class ImageFeatures:
     """An image is encoded once for a step, and once for all the chunks that it spans."""
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: VisionTower) -> None:
         self._tower, self.has_rope_positions = tower, tower.spec.is_qwen
         self._unfinished: dict[bytes, torch.Tensor] = {}
 

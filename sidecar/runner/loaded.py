@@ -8,7 +8,7 @@ from sidecar.models.decoder import Decoder
 from sidecar.models.spec import ModelSpec
 from sidecar.models.transformers_decoder import TransformersDecoder
 from sidecar.models.transformers_spec import TransformersSpec
-from sidecar.models.vision import Tower
+from sidecar.models.vision import VisionTower
 from sidecar.runner.image_features import ImageFeatures
 from sidecar.runner.kv_scales import measure_scales
 from sidecar.runner.resolved_config import ResolvedConfig
@@ -55,7 +55,7 @@ def load_decoder(
             resolved.context_length,
             resolved.ranks,
         )
-        features = ImageFeatures(Tower(spec.vision, store.tensors)) if spec.vision else None
+        features = ImageFeatures(VisionTower(spec.vision, store.tensors)) if spec.vision else None
     if resolved.precision.kv_dtype != resolved.dtype:
         given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
         # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.

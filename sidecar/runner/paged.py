@@ -70,8 +70,8 @@ class PagedDecoder:
             batch.facts["rope_positions"] = rope_positions(batch, batch.token_places()[0])
         if bank := self._loaded.adapters:
             slots = np.array([each.adapter_slot for each in batch.owners])
-            if bank.trainers_slot is not None:
-                slots[:] = bank.trainers_slot
+            if bank.trainer_slot is not None:
+                slots[:] = bank.trainer_slot
             batch.facts["adapter_slots"] = slots
         if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(image_spans(batch))):
             batch.facts["has_embeddings"] = np.ones(1)

@@ -9,7 +9,7 @@ from sidecar.errors import ConfigError
 from sidecar.kernels import chip
 from sidecar.kernels.matrix import Scheme
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.runner.kv_scales import read_scales
 
 _FP8, _INT8 = torch.float8_e4m3fn, torch.int8

@@ -7,7 +7,7 @@ import torch
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.precision import resolve_precision

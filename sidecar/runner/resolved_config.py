@@ -1,6 +1,7 @@
 """What is settled for one engine, and how much memory follows from it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -10,7 +11,7 @@ from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.kv_cache.budget import Footprint
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.models.task import LAST_TOKEN
@@ -53,8 +54,9 @@ class ResolvedConfig:
         kv_heads = max(spec.num_kv_heads // size, 1)
         return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads)
 
+    @cached_property
     def rounding(self) -> Rounding:
-        return Rounding(self.spec.layout(), self.dtype, self.trainer_dtype)
+        return Rounding(self.spec.layout, self.dtype, self.trainer_dtype)
 
     def ops(self) -> Ops:
         runs_reference_ops = self.device.type == "cpu" and self.backend != "triton"

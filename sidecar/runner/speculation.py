@@ -6,7 +6,7 @@ from sidecar.config import MAX_DRAFT_TOKENS, EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.models.eagle import EagleSpec, eagle_spec
 from sidecar.models.encoder import EncoderSpec
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.weights.checkpoint.reader import Checkpoint
 
 _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000

@@ -29,7 +29,7 @@ class Service:
         self.config, self.options, self.worker = config, options, worker
         self.scratch = scratch  # a private folder, which goes when the server does
         self.files = ModelFiles(config)
-        self.most_update_bytes = self.files.spec.layout().most_update_bytes
+        self.most_update_bytes = self.files.spec.layout.most_update_bytes
         self.settled = worker.wait_until_ready()
         self.model_name = options.served_model_name or config.model_path
         self.models = ModelNames(config, self.model_name, worker)

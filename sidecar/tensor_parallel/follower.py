@@ -12,7 +12,7 @@ from sidecar.distributed import orders
 from sidecar.distributed.group import Group
 from sidecar.distributed.links import Links
 from sidecar.errors import EngineStateError, WeightUpdateError
-from sidecar.models.family import read_spec
+from sidecar.models.hf_config import read_spec
 from sidecar.runner.executor import Executor
 from sidecar.runner.relay import unpack_batch
 from sidecar.runner.resolve import resolve

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
-from sidecar.text.deep_stack import call_on_deep_stack
+from sidecar.text.large_stack import call_on_large_stack
 from sidecar.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 256
@@ -19,7 +19,7 @@ _STACK_BYTES = 512 * 2**20
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Matcher:
+class GrammarMatcher:
     """One sample's place in its grammar."""
 
     def __init__(self, start: Any, executor: Any, vocab_size: int) -> None:
@@ -38,19 +38,19 @@ class Matcher:
         self.state.consume_token(token)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles each grammar once, while the caller waits and the core does not."""
 
     def __init__(
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_on_a_deep_stack)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_on_large_stack)
         self._lock = threading.Lock()
 
-    def matcher(self, kind: str, text: str) -> Matcher:
+    def matcher(self, kind: str, text: str) -> GrammarMatcher:
         with self._lock:
-            return Matcher(self._compiled(kind, text), self._executor, self._vocab_size)
+            return GrammarMatcher(self._compiled(kind, text), self._executor, self._vocab_size)
 
     @functools.cached_property
     def _executor(self) -> Any:
@@ -66,8 +66,8 @@ class Grammars:
             raise ValueError("the engine needs a tokenizer and an EOS token for that")
         return from_tokenizer(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
 
-    def _compile_on_a_deep_stack(self, kind: str, text: str) -> Any:
-        return call_on_deep_stack(lambda: self._compile(kind, text), _STACK_BYTES)
+    def _compile_on_large_stack(self, kind: str, text: str) -> Any:
+        return call_on_large_stack(lambda: self._compile(kind, text), _STACK_BYTES)
 
     def _compile(self, kind: Any, text: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
@@ -92,7 +92,7 @@ class Grammars:
         return state
 
 
-def next_token_masks(matchers: list[Matcher]) -> np.ndarray:
+def next_token_masks(matchers: list[GrammarMatcher]) -> np.ndarray:
     """A row of int32 words for each matcher, with a bit set for each token that it allows."""
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 

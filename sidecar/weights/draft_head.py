@@ -10,7 +10,7 @@ from sidecar.models.eagle import FUSION_BIAS, EagleSpec
 from sidecar.weights.backup import HostBackup
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Update
+from sidecar.weights.writer import WeightWriter
 
 
 class DraftWeights:
@@ -18,7 +18,7 @@ class DraftWeights:
         self, spec: EagleSpec, checkpoint: Checkpoint | None, dtype: torch.dtype, region: Region
     ) -> None:
         """Without a checkpoint, they are random."""
-        self.store = WeightStore(spec.layout(), dtype, region)
+        self.store = WeightStore(spec.layout, dtype, region)
         if checkpoint:
             self._load(checkpoint)
         else:
@@ -28,7 +28,7 @@ class DraftWeights:
 
     def update(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
         """All are checked before any is written. Those that are left out stay."""
-        (update := Update(self.store)).apply(list(named_tensors))
+        (update := WeightWriter(self.store)).apply(list(named_tensors))
         self.store.wait_for_writes()
         self.backup.save()
         return f"updated {len(update.written)} tensors of the draft head"
@@ -36,7 +36,7 @@ class DraftWeights:
     def _load(self, checkpoint: Checkpoint) -> None:
         self.store.write(FUSION_BIAS, torch.zeros(self.store.shapes[FUSION_BIAS]))
         try:
-            Update(self.store).apply(list(checkpoint.tensors()))
+            WeightWriter(self.store).apply(list(checkpoint.tensors()))
         except WeightUpdateError as problem:
             raise ConfigError(f"{checkpoint.path!r} is no EAGLE head: {problem}") from None
         if self.store.invalid:

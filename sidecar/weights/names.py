@@ -20,13 +20,13 @@ _DERIVED = (
 )  # fmt: skip
 
 
-def bare_name(name: str) -> str:
+def unwrapped_name(name: str) -> str:
     kept = ".".join(step for step in name.split(".") if step not in _WRAPPER_MODULES)
     kept = kept.replace("LayerNorm.gamma", "LayerNorm.weight")
     return kept.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix("base_model.model.")
 
 
-class Names:
+class WeightNames:
     """Like transformers, it takes a backbone's names with or without the backbone's own."""
 
     def __init__(self, layout: Layout) -> None:
@@ -53,11 +53,11 @@ class Names:
         return [part for part in self.parts if part not in covered]
 
     def is_unused(self, given: str) -> bool:
-        name = bare_name(given).removeprefix(self.backbone)
+        name = unwrapped_name(given).removeprefix(self.backbone)
         return name.endswith(_DERIVED) or name.startswith(self._unused)
 
     def _spellings(self, given: str) -> Iterator[str]:
-        yield (name := bare_name(given))
+        yield (name := unwrapped_name(given))
         for pattern, replacement in self._renames:
             name = re.sub(pattern, replacement, name)
         yield name

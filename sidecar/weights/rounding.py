@@ -31,7 +31,7 @@ class Rounding:
         self._first_indices: dict[str, int] = {}  # of the tensors that are held in 16 bits
         index = 0
         for parameter in layout.parameters:
-            if dtype in SIXTEEN_BITS and not parameter.is_exact:
+            if dtype in SIXTEEN_BITS and not parameter.is_fp32:
                 self._first_indices[parameter.name] = index
                 for part, shape in parameter.parts.items():
                     self._first_indices[part] = index

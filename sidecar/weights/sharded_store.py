@@ -58,10 +58,10 @@ class ShardedStore(WeightStore):
     def first_rows(self, name: str, count: int) -> torch.Tensor:
         count = min(count, self.shapes[name][0])
         own = super().first_rows(name, count).float()
-        if name not in self._sharding.cuts or not count:
+        if name not in self._sharding.specs or not count:
             return own
         rows = own.new_full((count, *self.shapes[name][1:]), -torch.inf)
-        axis, spans = self._sharding.cuts[name]
+        axis, spans = self._sharding.specs[name]
         places = torch.cat([torch.arange(start, start + length) for start, length in spans])
         places = places[places < rows.shape[axis]].to(self.device)
         rows.index_copy_(axis, places, own.narrow(axis, 0, len(places)))
@@ -71,7 +71,7 @@ class ShardedStore(WeightStore):
 
     def matrices(self) -> dict[str, Matrix]:
         """Where the ranks' products are summed, only the first adds the bias."""
-        matrices, cuts = super().matrices(), self._sharding.cuts
+        matrices, cuts = super().matrices(), self._sharding.specs
         for module, matrix in matrices.items():
             if self._ranks.rank and matrix.bias is not None:
                 is_summed = cuts[f"{module}.weight"].axis == INPUTS
@@ -93,4 +93,4 @@ class ShardedStore(WeightStore):
         if not self._is_alone:
             self._ranks.tell(order)
             self._ranks.broadcast(tensor)
-        return self._sharding.cut(order.name, tensor)
+        return self._sharding.shard(order.name, tensor)

@@ -9,8 +9,8 @@ from sidecar.errors import ConfigError, name_some
 from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
 from sidecar.memory.region import Region
 from sidecar.models.layout import Layout, Parameter
-from sidecar.weights.names import Names
-from sidecar.weights.rounds import Rounds
+from sidecar.weights.names import WeightNames
+from sidecar.weights.versions import VersionTracker
 
 _ALIGNMENT = 256  # bytes; matrix products are fastest from aligned addresses
 _QUANTIZED_AT_ONCE = 2**27
@@ -27,7 +27,7 @@ class WeightStore:
         self, layout: Layout, dtype: torch.dtype, region: Region, scheme: Scheme | None = None
     ) -> None:
         self.dtype, self.device, self._scheme = dtype, region.device, scheme
-        self.names = Names(layout)
+        self.names = WeightNames(layout)
         self.num_writes = 0
         self.shapes = layout.shapes
         self.tensors: dict[str, torch.Tensor] = {}
@@ -53,11 +53,11 @@ class WeightStore:
 
     @property
     def version(self) -> str:
-        return self.rounds.version
+        return self.versions.version
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         parts = self.names.parts_of[name]
-        self.rounds.record(name, parts)
+        self.versions.record(name, parts)
         self.invalid.update(parts)
         self.num_writes += 1
         self._store(name, tensor)
@@ -113,12 +113,12 @@ class WeightStore:
 
     def mark_as_initial(self) -> None:
         """Loading the checkpoint is not an update."""
-        self.rounds = Rounds(self.names.parts, self.names.aliases)
+        self.versions = VersionTracker(self.names.parts, self.names.aliases)
 
     def _forms(self, parameter: Parameter) -> list[tuple[tuple[int, ...], torch.dtype]]:
         scheme = self._scheme
         if not (scheme and parameter.is_projection):
-            return [(parameter.shape, torch.float32 if parameter.is_exact else self.dtype)]
+            return [(parameter.shape, torch.float32 if parameter.is_fp32 else self.dtype)]
         if scheme.group and parameter.shape[-1] % scheme.group:
             raise ConfigError(
                 f"{parameter.name} has {parameter.shape[-1]} inputs, which make no whole groups of "

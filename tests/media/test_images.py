@@ -21,7 +21,7 @@ from sidecar.media import decoding
 from sidecar.media.decoding import as_text, open_image
 from sidecar.media.processing import Processors
 from sidecar.media.reader import ImageReader
-from sidecar.models.vision import VISION_FAMILIES, Tower, VisionSpec
+from sidecar.models.vision import VISION_FAMILIES, VisionSpec, VisionTower
 from tests.tiny_vision import (
     CONFIGS,
     IMAGE,
@@ -81,7 +81,7 @@ def test_features_and_positions_give_the_full_forward_pass(models, family, image
             attach(reader, tiny.prompt_with(images, videos), images, videos)
         return
     ids, attached = attach(reader, tiny.prompt_with(images, videos), images, videos)
-    tower = Tower(spec, dict(tiny.model.named_parameters()))
+    tower = VisionTower(spec, dict(tiny.model.named_parameters()))
     rows = tiny.model.get_input_embeddings()(torch.tensor(ids))
     for start, image in attached.placed:
         rows[start : start + image.num_tokens] = tower.encode(image)
@@ -136,20 +136,20 @@ def test_a_tower_computes_with_the_slab_itself(models, family, monkeypatch):
     tiny, spec, reader = models(family)
     image = attach(reader, [IMAGE], WIDE)[1].placed[0][1]
     trained = dict(tiny.trained().model.named_parameters())
-    expected = Tower(spec, trained).encode(image)
+    expected = VisionTower(spec, trained).encode(image)
     values = [trained[each.name].detach() for each in spec.parameters()]
     slab = torch.zeros(sum(each.numel() for each in values))
     views = zip(spec.parameters(), slab.split([each.numel() for each in values]), strict=True)
     monkeypatch.setattr(transformers.PreTrainedModel, "_from_config", None)  # ZeRO-3's way in
     state = torch.get_rng_state()
-    tower = Tower(spec, {each.name: view.view(each.shape) for each, view in views})
+    tower = VisionTower(spec, {each.name: view.view(each.shape) for each, view in views})
     tower.encode(image)
     slab.untyped_storage().resize_(0)
     slab.untyped_storage().resize_(4 * len(slab))
     slab.copy_(torch.cat([each.flatten() for each in values]))
     torch.testing.assert_close(tower.encode(image), expected)
     assert torch.equal(torch.get_rng_state(), state)
-    halved = Tower(spec, {name: each.detach().bfloat16() for name, each in trained.items()})
+    halved = VisionTower(spec, {name: each.detach().bfloat16() for name, each in trained.items()})
     assert halved.encode(image).dtype == torch.bfloat16
 
 

@@ -6,7 +6,7 @@ import functools
 import pytest
 
 import sidecar
-from sidecar.models.vision import Tower
+from sidecar.models.vision import VisionTower
 from tests.tiny import GREEDY, assert_idle, random_prompt
 from tests.tiny_vision import FIRST, IMAGE, SECOND, as_png, make_tiny_vision, random_image
 
@@ -44,8 +44,8 @@ def test_the_same_ids_with_another_image_share_only_what_comes_before_it(start, 
 
 @pytest.mark.in_process
 def test_a_group_encodes_its_image_once_even_in_chunks(start, seer, monkeypatch):
-    encoded, encode = [], Tower.encode
-    monkeypatch.setattr(Tower, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode = [], VisionTower.encode
+    monkeypatch.setattr(VisionTower, "encode", lambda *given: encoded.append(1) or encode(*given))
     engine, prompt = start(seer, chunked_prefill_size=4), seer.prompt_with([FIRST])
     copies = [FIRST.copy() for _ in range(3)]
     replies = engine.generate(

@@ -115,9 +115,9 @@ def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies
     arguments = {"model_path": tinies(family).path, "json_model_override_args": {"vocab_size": 261}}
     spec = ModelFiles(parse_engine_config(arguments | {"skip_tokenizer_init": True})).spec
     shardings = [Sharding(spec, rank, size) for rank in range(size)]
-    for parameter in spec.layout().parameters:
+    for parameter in spec.layout.parameters:
         whole = torch.arange(torch.Size(parameter.shape).numel()).view(parameter.shape)
-        pieces = [each.cut(parameter.name, whole) for each in shardings]
+        pieces = [each.shard(parameter.name, whole) for each in shardings]
         assert {piece.shape for piece in pieces} == {shardings[0].own.shapes[parameter.name]}
         assert torch.stack(pieces).unique().numel() == whole.numel()
         rows = whole.flatten(0, 1) if parameter.num_experts else whole

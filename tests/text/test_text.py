@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import sidecar
 from sidecar import lang
-from sidecar.text.detokenizer import Detokenizer, PartialStop, StopWatcher
+from sidecar.text.detokenizer import Detokenizer
+from sidecar.text.stop_strings import PartialStop, StopChecker
 from sidecar.text.tokenizer import Tokenizer
 from tests.tiny import VOCAB, save_byte_tokenizer
 
@@ -55,7 +56,7 @@ def test_a_long_run_of_invalid_bytes_is_not_decoded_again_and_again(bytewise):
 @given(texts(max_size=30), st.lists(texts(min_size=1, max_size=3), min_size=1, max_size=3))
 def test_the_watcher_fires_on_the_first_token_that_completes_a_stop(bytewise, text, stops):
     decode, tokens = decoder(bytewise), encode(bytewise, text)
-    watcher = StopWatcher(decode, encode(bytewise, "ab"), stops)
+    watcher = StopChecker(decode, encode(bytewise, "ab"), stops)
     for count, token in enumerate(tokens, 1):
         found = [stop for stop in stops if stop in decode(tokens[:count])]
         assert watcher(token) in (found or [None])

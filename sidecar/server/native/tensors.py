@@ -16,7 +16,7 @@ from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.native.uploads import save_files
 from sidecar.server.routing import read_body, takes
 from sidecar.server.service import Service
-from sidecar.weights.incoming import before_any_write
+from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer.bucket import FLATTENED
 from sidecar.weights.transfer.payload import Handles, Payload
 from sidecar.weights.transfer.serialized import read_serialized
@@ -45,14 +45,14 @@ async def received(
 ) -> AsyncIterator[tuple[Payload, _Body]]:
     if not carries_tensors(request.url.path, request.headers):
         body = await read_body(request, kind)
-        with before_any_write():
+        with unchanged_on_error():
             payload = await asyncio.to_thread(_handles, body)
         yield payload, body
         return
     query = request.query_params
     body = parse_body({name: _from_url(name, query[name]) for name in query}, kind)
     with tempfile.TemporaryDirectory(dir=service.scratch) as folder:
-        with before_any_write():
+        with unchanged_on_error():
             files = await save_files(request.stream(), Path(folder))
         yield Payload(files=files), body
 

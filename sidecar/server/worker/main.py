@@ -28,7 +28,7 @@ from sidecar.protocol.generate import EngineOutput
 from sidecar.protocol.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
 from sidecar.server.worker.sockets import Channel
 from sidecar.weights.checkpoint.model_files import ModelFiles
-from sidecar.weights.incoming import before_any_write
+from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer import cuda_ipc
 from sidecar.weights.transfer.payload import Payload
 
@@ -110,12 +110,12 @@ class Worker:
         return special.get(name) or getattr(self.backend, name)
 
     def _update(self, payload: Any, *options: Any) -> str:
-        with before_any_write():
+        with unchanged_on_error():
             tensors = self._open(payload)
         return self.backend.updater.from_tensors(tensors, *options)
 
     def _load_adapter(self, name: Any, payload: Any, *options: Any) -> dict[str, str]:
-        with before_any_write():
+        with unchanged_on_error():
             tensors = self._open(payload)
         return self.backend.adapters.from_tensors(name, tensors, *options)
 

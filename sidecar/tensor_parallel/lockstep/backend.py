@@ -17,7 +17,7 @@ from sidecar.tensor_parallel.lockstep.joining import join
 from sidecar.tensor_parallel.lockstep.requests import Requests
 from sidecar.tensor_parallel.lockstep.updates import RankUpdater
 from sidecar.weights.checkpoint.model_files import ModelFiles
-from sidecar.weights.trainer.matching import Matcher
+from sidecar.weights.trainer.matching import ModelMatcher
 
 _QUESTIONS, _INFO, _FAREWELLS = "questions", "info", "farewells"  # lanes
 _FAREWELL_S = 5
@@ -53,7 +53,7 @@ class LockstepBackend(Relay):
                     links.handlers |= {_QUESTIONS: self._answer, _FAREWELLS: self._let_leave}
                 requests = Requests(calls, backend, config.gather_prompts)
                 self.submit, self.cancel = requests.submit, requests.cancel
-                matcher = Matcher(
+                matcher = ModelMatcher(
                     self.resolved.spec, self.resolved.dtype, self.resolved.trainer_dtype
                 )
                 self.updater = RankUpdater(calls, backend, store, matcher)

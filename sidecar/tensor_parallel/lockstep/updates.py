@@ -18,21 +18,21 @@ from sidecar.errors import (
     error_named,
 )
 from sidecar.tensor_parallel.lockstep.calls import LANE, Calls, Relay
-from sidecar.weights.incoming import before_any_write, check_format, draining, pairs_of
+from sidecar.weights.named_tensors import check_format, drain_on_error, pairs_of, unchanged_on_error
 from sidecar.weights.sharded_store import ShardedStore
-from sidecar.weights.trainer.matching import Matcher, matched_for_update
+from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import PASSES_PER_UPDATE, ModuleTensors
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
-from sidecar.weights.update import Ballot, Terms, Update
-from sidecar.weights.verifying import differing
+from sidecar.weights.verify import differing
+from sidecar.weights.writer import Consensus, UpdateOptions, WeightWriter
 
 
 class RankUpdater(Relay):
     """An `WeightUpdater`. What it does not define, rank 0's does for all."""
 
     def __init__(
-        self, calls: Calls, backend: Backend | None, store: ShardedStore, matcher: Matcher
+        self, calls: Calls, backend: Backend | None, store: ShardedStore, matcher: ModelMatcher
     ) -> None:
         super().__init__(calls, backend and backend.updater)
         self._backend, self._store, self._matcher = backend, store, matcher
@@ -42,17 +42,17 @@ class RankUpdater(Relay):
             check_format(load_format, "direct", FLATTENED)
             if isinstance(given, torch.nn.Module):
                 return self.from_model(given, version, BUCKET_BYTES)
-            with before_any_write():
+            with unchanged_on_error():
                 items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
         if load_format == FLATTENED and not items:
             return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
-        terms = Terms(self._matcher.rounding, is_partial, version)
+        terms = UpdateOptions(self._matcher.rounding, is_partial, version)
         if not isinstance(items, Collection):
-            with draining(stream := map(_gathered, items)):
-                write = partial(Update.apply, named_tensors=stream)
+            with drain_on_error(stream := map(_gathered, items)):
+                write = partial(WeightWriter.apply, named_tensors=stream)
                 return self._apply(write, terms, is_stream=True)
         with _passes(items) as read:
-            return self._apply(partial(Update.apply_whole, read=read), terms)
+            return self._apply(partial(WeightWriter.apply_whole, read=read), terms)
 
     def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
         with (
@@ -60,7 +60,7 @@ class RankUpdater(Relay):
             matched_for_update(model, bucket_bytes, self._match) as module,
         ):
             terms = self._matcher.terms(module, version)
-            return self._apply(partial(Update.apply_whole, read=module.read), terms)
+            return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
 
     def check_fit(self, model: torch.nn.Module) -> None:
         with self._calls.attending():
@@ -88,7 +88,9 @@ class RankUpdater(Relay):
             self._matcher.match(module)
             ballot.agree()
 
-    def _apply(self, write: Callable[[Update], None], terms: Terms, is_stream: bool = False) -> str:
+    def _apply(
+        self, write: Callable[[WeightWriter], None], terms: UpdateOptions, is_stream: bool = False
+    ) -> str:
         with self._calls.rendezvous("a weight update"):
             with _Votes(self._calls) as ballot, ExitStack() as stack:
                 if self._backend:
@@ -97,7 +99,7 @@ class RankUpdater(Relay):
                     self._store.wait_for_followers()
                 else:
                     self._store.mark_as_initial()  # rounds are rank 0's to count
-                    update = Update(self._store, ballot, terms)
+                    update = WeightWriter(self._store, ballot, terms)
                 ballot.agree(is_due=False)  # rank 0 may wait for requests
                 try:
                     with self._store.alone():
@@ -121,7 +123,7 @@ class RankUpdater(Relay):
         )
 
 
-class _Votes(Ballot):
+class _Votes(Consensus):
     """A rank that meets a fault casts it as its next vote, and then all raise."""
 
     def __init__(self, calls: Calls) -> None:

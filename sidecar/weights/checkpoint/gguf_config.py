@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sidecar.errors import ConfigError, name_some
-from sidecar.models.family import parse_config
+from sidecar.models.hf_config import parse_config
 from sidecar.weights.checkpoint.gguf_stops import stop_ids
 
 ROPE_FACTORS = "rope_freqs.weight"

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from sidecar.errors import ConfigError, name_some, require_extra
-from sidecar.models.family import read_spec
+from sidecar.models.hf_config import read_spec
 from sidecar.weights.checkpoint.gguf_config import ROPE_FACTORS, config_from, with_rope_factors
-from sidecar.weights.names import Names
+from sidecar.weights.names import WeightNames
 
 _DAMAGED = "it is cut short or damaged"
 
@@ -115,5 +115,5 @@ def _hugging_face_names(config: dict[str, Any]) -> dict[str, str]:
     table = gguf.get_tensor_name_map(
         architectures[config["model_type"]], config["num_hidden_layers"]
     )
-    names = Names(spec.layout()).parts
+    names = WeightNames(spec.layout).parts
     return {table.get_name(name, (".weight", ".bias")) or name: name for name in names}

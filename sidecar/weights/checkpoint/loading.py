@@ -8,12 +8,14 @@ from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
-from sidecar.weights.update import Terms, Update
+from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 
 def load_checkpoint(checkpoint: Checkpoint, rounding: Rounding, weights: WeightStore) -> None:
     """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
-    update = Update(weights, terms=Terms(rounding if rounding.trainer_dtype else None))
+    update = WeightWriter(
+        weights, terms=UpdateOptions(rounding if rounding.trainer_dtype else None)
+    )
     try:
         update.apply(read_checkpoint(checkpoint, rounding))
     except WeightUpdateError as problem:

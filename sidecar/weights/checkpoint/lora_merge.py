@@ -5,19 +5,19 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.weights.checkpoint.folder import Folder
 from sidecar.weights.lora.reader import adapter_files, check_adapter_config, read_adapter
-from sidecar.weights.names import Names
+from sidecar.weights.names import WeightNames
 
 
 class LoraMerge:
     """An adapter that has been checked against the model. Its tensors go by our names."""
 
     def __init__(self, folder: Folder, spec: Spec) -> None:
-        self._path, layout = folder.path, spec.layout()
-        self._names = names = Names(layout)
+        self._path, layout = folder.path, spec.layout
+        self._names = names = WeightNames(layout)
         fields, tensors = adapter_files(folder)
         try:
             config = check_adapter_config(fields, is_merged=True)
@@ -64,5 +64,5 @@ def _transposed_weights(spec: Spec) -> set[str]:
     """GPT-2's are `[input, output]`. PEFT goes by the layer, whatever `fan_in_fan_out` says."""
     from transformers.pytorch_utils import Conv1D
 
-    modules = spec.skeleton().named_modules() if isinstance(spec, TransformersSpec) else ()
+    modules = spec.meta_model().named_modules() if isinstance(spec, TransformersSpec) else ()
     return {f"{name}.weight" for name, module in modules if isinstance(module, Conv1D)}

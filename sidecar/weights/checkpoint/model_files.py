@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from sidecar.config import EngineConfig
-from sidecar.models.family import read_spec
+from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint.folder import Folder

@@ -11,9 +11,9 @@ import msgspec
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.family import read_spec
+from sidecar.models.hf_config import read_spec
+from sidecar.models.json_types import check_types
 from sidecar.models.overrides import with_overrides
-from sidecar.models.typed import typed
 from sidecar.notices import warn
 from sidecar.weights.checkpoint.folder import Folder, read_tensors
 from sidecar.weights.checkpoint.gguf_file import GgufFile
@@ -69,7 +69,7 @@ class Checkpoint:
             ("config.json", self._config.get("text_config") or {}),
             ("generation_config.json", self.base.read_json("generation_config.json") or {}),
         ]:
-            listed = typed(fields, _Ends, file, strict=False).eos_token_id
+            listed = check_types(fields, _Ends, file, strict=False).eos_token_id
             ids.update(listed if isinstance(listed, list) else [listed])
         stated = {each for each in ids if each is not None}
         if outside := {each for each in stated if not 0 <= each < vocab_size}:
@@ -144,7 +144,7 @@ class Checkpoint:
         return base
 
     def _shards(self, index: str) -> list[Path]:
-        places = typed(self.base.read_json(index), _Index, index).weight_map
+        places = check_types(self.base.read_json(index), _Index, index).weight_map
         shards = {each: self.base.find(each) for each in sorted({*places.values()})}
         if missing := [each for each, file in shards.items() if file is None]:
             raise ConfigError(f"{self.base.path!r} lacks the shard {missing[0]}")

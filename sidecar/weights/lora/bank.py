@@ -9,15 +9,15 @@ import torch
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError, suggest
 from sidecar.kernels.routing import Factors
 from sidecar.memory.region import Region
-from sidecar.models.family import Spec
+from sidecar.models.hf_config import Spec
 from sidecar.models.layout import Layout, Parameter
 from sidecar.models.sharding import INPUTS, Sharding
 from sidecar.models.spec import ModelSpec
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.rounding import unbiased_factor
 
-Fused = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
-TRAINERS = ""  # the name of the adapter that came with the trainer's model, which all requests use
+FusedLora = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
+TRAINER_ADAPTER = ""  # the name of the one that came with the trainer's model; all requests use it
 MAX_RANK = 256
 
 
@@ -32,7 +32,7 @@ class LoraLimits(NamedTuple):
 class _Loaded(NamedTuple):
     slot: int
     source: str
-    fused: Fused
+    fused: FusedLora
 
 
 class AdapterBank:
@@ -64,13 +64,13 @@ class AdapterBank:
 
     @property
     def sources(self) -> dict[str, str]:
-        return {name: each.source for name, each in self._loaded.items() if name != TRAINERS}
+        return {name: each.source for name, each in self._loaded.items() if name != TRAINER_ADAPTER}
 
     @property
-    def trainers_slot(self) -> int | None:
-        return self._loaded[TRAINERS].slot if TRAINERS in self._loaded else None
+    def trainer_slot(self) -> int | None:
+        return self._loaded[TRAINER_ADAPTER].slot if TRAINER_ADAPTER in self._loaded else None
 
-    def has_room_for(self, pairs: Mapping[str, Pair]) -> bool:
+    def has_room_for(self, pairs: Mapping[str, LoraPair]) -> bool:
         names = _names(self._targets)
         return self.limits.sum_dtype == _sum_dtype(pairs) and all(
             name in names and len(pair.down) <= self.limits.max_rank for name, pair in pairs.items()
@@ -83,7 +83,7 @@ class AdapterBank:
             )
         return self._loaded[name].slot
 
-    def fuse(self, pairs: Mapping[str, Pair]) -> Fused:
+    def fuse(self, pairs: Mapping[str, LoraPair]) -> FusedLora:
         """Check an adapter, and lay it out on the host as a slot holds it. It changes nothing."""
         left, fused = dict(pairs), {}
         for parameter in self._targets:
@@ -109,7 +109,7 @@ class AdapterBank:
             )
         return fused
 
-    def put(self, name: str, source: str, fused: Fused) -> None:
+    def put(self, name: str, source: str, fused: FusedLora) -> None:
         taken = {each.slot for other, each in self._loaded.items() if other != name}
         if len(taken) == self.limits.num_slots:
             raise WeightUpdateError(
@@ -130,13 +130,13 @@ class AdapterBank:
         for each in self._loaded.values():
             self._upload(each)
 
-    def pack(self, fused: Fused) -> list[bytes]:
+    def pack(self, fused: FusedLora) -> list[bytes]:
         """For the other ranks."""
         return [
             each.view(torch.uint8).numpy().tobytes() for pair in fused.values() for each in pair
         ]
 
-    def unpack(self, packed: list[bytes]) -> Fused:
+    def unpack(self, packed: list[bytes]) -> FusedLora:
         flat = (torch.frombuffer(bytearray(each), dtype=self._dtype) for each in packed)
         fused = {}
         for parameter in self._targets:
@@ -150,9 +150,9 @@ class AdapterBank:
         """The factor that has the weight's split axis is cut as the weight is."""
         if not self._sharding:
             return down, up
-        if self._sharding.cuts[name := f"{module}.weight"].axis == INPUTS:
-            return self._sharding.cut(name, down).clone(), up
-        return down, self._sharding.cut(name, up).clone()
+        if self._sharding.specs[name := f"{module}.weight"].axis == INPUTS:
+            return self._sharding.shard(name, down).clone(), up
+        return down, self._sharding.shard(name, up).clone()
 
     def _upload(self, adapter: _Loaded) -> None:
         if self._region.is_resident:
@@ -165,7 +165,7 @@ class AdapterBank:
         return (len(parameter.parts) * self._rank, inputs), (outputs, self._rank)
 
     def _checked(
-        self, name: str, pair: Pair | None, shape: tuple[int, ...]
+        self, name: str, pair: LoraPair | None, shape: tuple[int, ...]
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         if pair is None:
             return None
@@ -191,7 +191,7 @@ class AdapterBank:
         return down, up
 
 
-def widened(limits: LoraLimits | None, pairs: Mapping[str, Pair]) -> LoraLimits:
+def widened(limits: LoraLimits | None, pairs: Mapping[str, LoraPair]) -> LoraLimits:
     """Limits that leave room for one more kind of adapter."""
     rank = min(max(len(pair.down) for pair in pairs.values()), MAX_RANK)
     targets = sorted({name.split(".")[-2] for name in pairs})
@@ -203,7 +203,7 @@ def widened(limits: LoraLimits | None, pairs: Mapping[str, Pair]) -> LoraLimits:
     )
 
 
-def _sum_dtype(pairs: Mapping[str, Pair]) -> str:
+def _sum_dtype(pairs: Mapping[str, LoraPair]) -> str:
     """A trainer's factors come in the dtype in which it adds their term."""
     return str(next(iter(pairs.values())).down.dtype).removeprefix("torch.")
 
@@ -212,7 +212,7 @@ def adaptable_names(spec: Spec) -> set[str]:
     """The weights on which an adapter can be served, fused or in parts."""
     if not (isinstance(spec, ModelSpec) and spec.task.kind == "generate"):
         return set()
-    return _names(_targets(spec.layout(), ()))
+    return _names(_targets(spec.layout, ()))
 
 
 def _names(parameters: list[Parameter]) -> set[str]:

@@ -9,9 +9,9 @@ import torch
 
 from sidecar.errors import WeightUpdateError, name_some
 from sidecar.weights.checkpoint.folder import Folder, read_tensors
-from sidecar.weights.incoming import check_pair, pairs_of, require_data
 from sidecar.weights.lora.config import LoraConfig
-from sidecar.weights.names import Names, bare_name
+from sidecar.weights.named_tensors import check_pair, pairs_of, require_data
+from sidecar.weights.names import WeightNames, unwrapped_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(\.[^.]+)?\.weight")
@@ -23,7 +23,7 @@ _UNSUPPORTED = re.compile(
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # ways to initialise
 
 
-class Pair(NamedTuple):
+class LoraPair(NamedTuple):
     down: torch.Tensor  # [rank, input]
     up: torch.Tensor  # [output, rank]
     scale: float
@@ -65,7 +65,7 @@ def check_adapter_config(config: Any, is_merged: bool = False) -> LoraConfig:
         raise WeightUpdateError(f"the adapter's config is not valid: {problem}") from None
 
 
-def read_adapter(config: LoraConfig, tensors: Any, names: Names) -> dict[str, Pair]:
+def read_adapter(config: LoraConfig, tensors: Any, names: WeightNames) -> dict[str, LoraPair]:
     """By the name of the weight that each pair adapts. Like PEFT, it skips what is no target."""
     halves = _factors_by_module(tensors)
     weights = {module: _weight_of(module, names) for module in halves}
@@ -94,19 +94,21 @@ def _factors_by_module(tensors: Any) -> dict[str, dict[str, torch.Tensor]]:
         if not (found := _FACTOR.fullmatch(given)):
             raise WeightUpdateError(f"{given} is no lora_A or lora_B weight of a linear layer")
         require_data(given, tensor)
-        if found[2] in (both := halves.setdefault(bare_name(found[1]), {})):
+        if found[2] in (both := halves.setdefault(unwrapped_name(found[1]), {})):
             raise WeightUpdateError(f"{found[1]} has two lora_{found[2]}; send one adapter")
         both[found[2]] = tensor.detach().clone()  # an iterator may reuse its buffer
     return halves
 
 
-def _weight_of(module: str, names: Names) -> str:
+def _weight_of(module: str, names: WeightNames) -> str:
     if (name := names.resolve(f"{module}.weight")) is None:
         raise WeightUpdateError(f"the model has no layer {module}")
     return name
 
 
-def _expected_modules(config: LoraConfig, weights: dict[str, str], names: Names) -> dict[str, str]:
+def _expected_modules(
+    config: LoraConfig, weights: dict[str, str], names: WeightNames
+) -> dict[str, str]:
     """The layers that a list of targets may ask for, spelled as the adapter's own, and our names.
 
     A regular expression asks for none, as it may also fit layers that only we fuse or split.
@@ -121,10 +123,10 @@ def _expected_modules(config: LoraConfig, weights: dict[str, str], names: Names)
     }
 
 
-def _pair(module: str, both: dict[str, torch.Tensor], rank: int, scale: float) -> Pair:
+def _pair(module: str, both: dict[str, torch.Tensor], rank: int, scale: float) -> LoraPair:
     if len(both) < 2:
         raise WeightUpdateError(f"{module} has only lora_{min(both)}")
     down = both["A"]
     if down.ndim != 2 or len(down) != rank:
         raise WeightUpdateError(f"{module} has a lora_A of {list(down.shape)}, and r is {rank}")
-    return Pair(down, both["B"], scale)
+    return LoraPair(down, both["B"], scale)

@@ -9,14 +9,16 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from sidecar.errors import WeightUpdateError
-from sidecar.weights.incoming import require_data
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.named_tensors import require_data
 from sidecar.weights.rounding import unbiased_factor
 
 _DOWN, _UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
 
 
-def named_factors(name: str, pair: Pair, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def named_factors(
+    name: str, pair: LoraPair, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
     """`dtype` is the one in which the trainer adds their term."""
     for end, factor in ((_DOWN, pair.down), (_UP, pair.up)):
         yield name + end, unbiased_factor(name + end, factor, dtype)
@@ -26,7 +28,7 @@ def is_factor(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 
 
-def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, Pair]:
+def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
     """By the name of the weight, and on the host."""
     pairs = {}
     for name in dict.fromkeys(each.rpartition(".")[0] for each in factors):
@@ -39,5 +41,5 @@ def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, Pair]:
         for each in matrices:
             require_data(name, each)
         down, up = (each.detach().to("cpu", copy=True) for each in matrices)
-        pairs[name] = Pair(down, up, 1.0)
+        pairs[name] = LoraPair(down, up, 1.0)
     return pairs

@@ -26,7 +26,7 @@ class _Settings(NamedTuple):
 
 
 @dataclass
-class LastGuess:
+class PrecisionGuess:
     """An engine's note of the weights that it last took as fp32 without having seen a pass."""
 
     checksum: float | None = None
@@ -40,7 +40,7 @@ class TrainerCasts:
         self._undecided: set[int] = set()  # trained weights that an unseen autocast would cast
         self._watch: AutocastWatch | None = None
         self._checksum: float | None = None  # of the first of those that is off the grid
-        self._last_guess = LastGuess()
+        self._last_guess = PrecisionGuess()
         self.is_for_an_update = False
 
     def find(
@@ -49,7 +49,7 @@ class TrainerCasts:
         models: Sequence[Any],
         parameters: Sequence[torch.Tensor],
         rounding: Rounding,
-        last_guess: LastGuess,
+        last_guess: PrecisionGuess,
     ) -> None:
         """For the policy's `parameters`. `models` are the policy and its backbone."""
         if rounding.dtype in SIXTEEN_BITS and not rounding.trainer_dtype:

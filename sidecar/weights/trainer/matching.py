@@ -9,30 +9,30 @@ from weakref import WeakSet
 import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
-from sidecar.models.family import Spec, check_same_computation
-from sidecar.weights.incoming import before_any_write
+from sidecar.models.hf_config import Spec, check_same_computation
 from sidecar.weights.lora.bank import adaptable_names
-from sidecar.weights.names import Names
+from sidecar.weights.named_tensors import unchanged_on_error
+from sidecar.weights.names import WeightNames
 from sidecar.weights.rounding import Rounding
-from sidecar.weights.trainer.casts import LastGuess
+from sidecar.weights.trainer.casts import PrecisionGuess
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.trainer.same_model import as_computed, check_buffers, check_soft_cap
-from sidecar.weights.update import Terms
+from sidecar.weights.writer import UpdateOptions
 
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 
 
-class Matcher:
+class ModelMatcher:
     """Fits a trainer's module to one engine's model: its names, its config and its dtype."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, trainer_dtype: str | None) -> None:
-        self._spec, self.layout = spec, spec.layout()
-        self.names = Names(self.layout)
+        self._spec, self.layout = spec, spec.layout
+        self.names = WeightNames(self.layout)
         self.rounding = Rounding(self.layout, dtype, trainer_dtype)
         # A module's tensors are the values that it computes with, as an fp32 trainer's are.
         self.for_modules = Rounding(self.layout, dtype, "float32")
         self._adaptable = adaptable_names(spec)
-        self._last_guess = LastGuess()
+        self._last_guess = PrecisionGuess()
         self._known: WeakSet[torch.nn.Module] = WeakSet()
 
     def check_fit(self, model: torch.nn.Module) -> None:
@@ -61,8 +61,8 @@ class Matcher:
         module.choose(prefix, wanted, self.rounding, self._last_guess)
         module.keep_adapters_apart(self._adaptable)
 
-    def terms(self, module: ModuleTensors, version: Any) -> Terms:
-        return Terms(self.for_modules, version=version, has_adapter=bool(module.adapted))
+    def terms(self, module: ModuleTensors, version: Any) -> UpdateOptions:
+        return UpdateOptions(self.for_modules, version=version, has_adapter=bool(module.adapted))
 
 
 @contextmanager
@@ -70,17 +70,17 @@ def matched_for_update(
     model: torch.nn.Module, bucket_bytes: int, match: Callable[[ModuleTensors], None]
 ) -> Iterator[ModuleTensors]:
     """If `match` or the scope fails, the other ranks still get the gathers that they wait for."""
-    with before_any_write():
+    with unchanged_on_error():
         module = ModuleTensors(model, bucket_bytes)
     module.casts.is_for_an_update = True
     with module.keeping_peers_going():
-        with before_any_write():
+        with unchanged_on_error():
             match(module)
         yield module
     module.casts.note_update()
 
 
-def _find_model(module: ModuleTensors, names: Names) -> str:
+def _find_model(module: ModuleTensors, names: WeightNames) -> str:
     """The path of the submodule that has most of the engine's tensors."""
     paths, anchor = module.sources, names.parts[0].removeprefix(names.backbone)
     backbones = [path.removesuffix(anchor) for path in paths if f".{path}".endswith(f".{anchor}")]
@@ -106,7 +106,7 @@ def _find_model(module: ModuleTensors, names: Names) -> str:
     return winners[0]
 
 
-def _match_tensors(paths: Collection[str], prefix: str, names: Names) -> dict[str, str]:
+def _match_tensors(paths: Collection[str], prefix: str, names: WeightNames) -> dict[str, str]:
     """The engine's name for each path. A tensor without one may change what the model computes."""
     matched, unknown = {}, []
     for given in _within(prefix, paths):

@@ -11,12 +11,12 @@ import torch
 from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
 from sidecar.weights.lora.unmerged import named_factors
-from sidecar.weights.names import bare_name
+from sidecar.weights.names import unwrapped_name
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer import peft_layers as adapters
 from sidecar.weights.trainer import quantized, shards
 from sidecar.weights.trainer.autocast_watch import is_model
-from sidecar.weights.trainer.casts import LastGuess, TrainerCasts
+from sidecar.weights.trainer.casts import PrecisionGuess, TrainerCasts
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
 
@@ -31,7 +31,7 @@ class ModuleTensors:
             raise WeightUpdateError(
                 f"bucket_bytes must be a positive integer, not {bucket_bytes!r}"
             )
-        self.sources: dict[str, shards.Source] = {}
+        self.sources: dict[str, shards.TensorSource] = {}
         self.buffers: set[str] = set()  # the sources that an engine may have no use for
         self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
         self.configured: dict[str, Any] = {}  # the modules that have a config of transformers'
@@ -46,7 +46,7 @@ class ModuleTensors:
         self._visit(module, "")
 
     def choose(
-        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, last_guess: LastGuess
+        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, last_guess: PrecisionGuess
     ) -> None:
         """Say where the policy is, and which tensors to read."""
         self.wanted = wanted
@@ -120,18 +120,18 @@ class ModuleTensors:
             self.refusals[path] = refusal
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             compute = partial(self.casts.read, path + name, parameter)
-            self.sources[path + name] = shards.Source([parameter], compute)
+            self.sources[path + name] = shards.TensorSource([parameter], compute)
         if dequantize:
-            self.sources[f"{path}weight"] = shards.Source([module.weight], dequantize)
+            self.sources[f"{path}weight"] = shards.TensorSource([module.weight], dequantize)
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 self.buffers.add(path + name)
-                self.sources[path + name] = shards.Source(
+                self.sources[path + name] = shards.TensorSource(
                     [buffer], partial(shards.whole, path + name, buffer)
                 )
         for name, child in module._modules.items():  # named_children() skips shared ones
             if child is not None:
-                self._visit(child, f"{path}{name}." if bare_name(name) else path)
+                self._visit(child, f"{path}{name}." if unwrapped_name(name) else path)
 
     def _visit_peft_layer(self, layer: Any, path: str) -> None:
         if (in_use := adapters.module_in_use(layer)) is not None:

@@ -9,9 +9,9 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.lora.bank import MAX_RANK
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.trainer.quantized import dequantizer, is_bitsandbytes_linear
-from sidecar.weights.trainer.shards import Source
+from sidecar.weights.trainer.shards import TensorSource
 
 _Compute = Callable[[], torch.Tensor]
 _Read = Callable[[torch.Tensor], torch.Tensor]  # a parameter, as the forward pass sees it
@@ -50,7 +50,7 @@ def module_in_use(layer: Any) -> torch.nn.Module | None:
     return layer.modules_to_save[active[0]]
 
 
-def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, Source]:
+def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, TensorSource]:
     """How to compute the layer's `weight` and `bias`, with its active adapters merged in."""
     adapters = _active_adapters(name, layer)
     base = layer.base_layer
@@ -64,9 +64,9 @@ def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, Source]:
     if is_plain and 0 < sum(layer.r[each] for each in adapters) <= MAX_RANK:
         apart = partial(_weight_and_factors, layer, adapters, weight, read)
     merged = partial(_merged_weight, layer, adapters, weight, read)
-    sources = {"weight": Source(parameters, merged, apart, bool(dequantize))}
+    sources = {"weight": TensorSource(parameters, merged, apart, bool(dequantize))}
     if getattr(base, "bias", None) is not None:
-        sources["bias"] = Source(parameters, partial(_merged_bias, layer, biased, read))
+        sources["bias"] = TensorSource(parameters, partial(_merged_bias, layer, biased, read))
     elif biased:
         raise WeightUpdateError(f"{name} has a lora_bias, and the model has no bias to take it")
     return sources
@@ -83,7 +83,7 @@ def wraps_parameter(layer: Any) -> bool:
     return isinstance(layer, getattr(lora, "ParamWrapper", ()))
 
 
-def merged_parameter(name: str, layer: Any, base: Source, read: _Read) -> Source:
+def merged_parameter(name: str, layer: Any, base: TensorSource, read: _Read) -> TensorSource:
     adapters = _active_adapters(name, layer)
 
     def compute() -> torch.Tensor:
@@ -100,7 +100,7 @@ def merged_parameter(name: str, layer: Any, base: Source, read: _Read) -> Source
         return merged
 
     own = [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
-    return Source([*base.parameters, *own], compute)
+    return TensorSource([*base.parameters, *own], compute)
 
 
 def _active_adapters(name: str, layer: Any) -> list[str]:
@@ -160,13 +160,13 @@ def _merged_weight(layer: Any, adapters: list[str], base: _Compute, read: _Read)
 
 def _weight_and_factors(
     layer: Any, adapters: list[str], base: _Compute, read: _Read
-) -> tuple[torch.Tensor, Pair]:
+) -> tuple[torch.Tensor, LoraPair]:
     """Several adapters make one of a higher rank."""
     weight, ups, downs = base(), [], []
     for adapter in adapters:
         ups.append(read(layer.lora_B[adapter].weight).float() * layer.scaling[adapter])
         downs.append(read(layer.lora_A[adapter].weight))
-    return weight, Pair(torch.cat(downs), torch.cat(ups, dim=1), 1.0)
+    return weight, LoraPair(torch.cat(downs), torch.cat(ups, dim=1), 1.0)
 
 
 def _merged_bias(layer: Any, adapters: list[str], read: _Read) -> torch.Tensor:

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sidecar.weights.incoming import require_data
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.named_tensors import require_data
 
 BUCKET_BYTES = 512 * 2**20
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """One of a model's tensors. `compute` works while `parameters` are gathered."""
 
     parameters: Sequence[Any]
     compute: Callable[[], torch.Tensor]
     # The same weight and its LoRA factors, by the same gathers, if they can be served unmerged.
-    compute_apart: Callable[[], tuple[torch.Tensor, Pair]] | None = None
+    compute_apart: Callable[[], tuple[torch.Tensor, LoraPair]] | None = None
     is_quantized: bool = False
 
 
@@ -30,7 +30,7 @@ def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if _is_zero3(parameter) else tensor  # it must outlive its bucket
 
 
-def is_sharded(sources: Mapping[str, Source]) -> bool:
+def is_sharded(sources: Mapping[str, TensorSource]) -> bool:
     return any(is_shard(each) for source in sources.values() for each in source.parameters)
 
 
@@ -38,7 +38,7 @@ def is_shard(parameter: torch.Tensor) -> bool:
     return _is_zero3(parameter) or hasattr(parameter, "full_tensor")
 
 
-def gathers_to_compute(source: Source) -> bool:
+def gathers_to_compute(source: TensorSource) -> bool:
     return any(hasattr(each, "full_tensor") for each in source.parameters)
 
 
@@ -49,14 +49,14 @@ def reshard(root: Any) -> None:
             module.reshard()
 
 
-def gathered(sources: Mapping[str, Source], bucket_bytes: int) -> Iterator[str]:
+def gathered(sources: Mapping[str, TensorSource], bucket_bytes: int) -> Iterator[str]:
     """Yield each source's path while ZeRO-3 has its parameters gathered."""
     for paths in _buckets(sources, bucket_bytes):
         with _gathering([each for path in paths for each in sources[path].parameters]):
             yield from paths
 
 
-def _buckets(sources: Mapping[str, Source], bucket_bytes: int) -> Iterator[list[str]]:
+def _buckets(sources: Mapping[str, TensorSource], bucket_bytes: int) -> Iterator[list[str]]:
     paths: list[str] = []
     total = 0
     for path, source in sources.items():

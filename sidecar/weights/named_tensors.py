@@ -30,7 +30,7 @@ def copied_pairs(given: Any) -> Collection[Any]:
     items = pairs_of(given.state_dict() if isinstance(given, torch.nn.Module) else given)
     if isinstance(items, Collection):
         return items
-    with draining(stream := iter(items)):
+    with drain_on_error(stream := iter(items)):
         return [(name, tensor.detach().clone()) for name, tensor in map(check_pair, stream)]
 
 
@@ -62,7 +62,7 @@ def require_data(name: str, tensor: torch.Tensor) -> None:
 
 
 @contextmanager
-def before_any_write() -> Iterator[None]:
+def unchanged_on_error() -> Iterator[None]:
     try:
         yield
     except (ConfigError, WeightUpdateError) as problem:
@@ -70,7 +70,7 @@ def before_any_write() -> Iterator[None]:
 
 
 @contextmanager
-def draining(items: Any) -> Iterator[None]:
+def drain_on_error(items: Any) -> Iterator[None]:
     """If they are an iterator: after a fault, peers may be waiting in its later gathers."""
     try:
         yield

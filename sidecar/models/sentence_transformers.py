@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from sidecar.errors import ConfigError
-from sidecar.models.typed import typed
+from sidecar.models.json_types import check_types
 
 ReadJson = Callable[..., Any]  # a file of the checkpoint, or None if it has no such file
 
@@ -81,7 +81,7 @@ def sentence_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     """The fields of a `Task` that the checkpoint declares. It has none without modules.json."""
     if (listed := read_json("modules.json", list)) is None:
         return {}
-    modules = typed(listed, list[_Module], "modules.json")
+    modules = check_types(listed, list[_Module], "modules.json")
     _check_stack(kind, modules)
     general = _read(read_json, "config_sentence_transformers.json", _General)
     if general.prompts.get(name := general.default_prompt_name or ""):
@@ -118,7 +118,7 @@ def _body_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     files = (f"sentence_{family}_config.json" for family in _BODY_FILES)
     file = next(filter(read_json, files), "sentence_bert_config.json")
     fields = read_json(file) or {}
-    body = typed(fields, _Body, file)
+    body = check_types(fields, _Body, file)
     task, output, feature = _USES[kind]
     refused = {key: each for key, each in fields.items() if key not in _Body.__struct_fields__}
     refused["transformer_task"] = body.transformer_task != task and body.transformer_task
@@ -147,11 +147,11 @@ def _pooling_modes(read_json: ReadJson, file: str) -> tuple[str, ...]:
     flagged = [
         mode
         for flag, mode in _POOLING_FLAGS.items()
-        if typed(fields.get(flag, False), bool, f"{flag} in {file}")
+        if check_types(fields.get(flag, False), bool, f"{flag} in {file}")
     ]
-    modes = typed(rest, _Pooling, file).pooling_mode or flagged or "mean"
+    modes = check_types(rest, _Pooling, file).pooling_mode or flagged or "mean"
     return (modes,) if isinstance(modes, str) else tuple(modes)
 
 
 def _read(read_json: ReadJson, file: str, kind: type[_Kind]) -> _Kind:
-    return typed(read_json(file) or {}, kind, file)
+    return check_types(read_json(file) or {}, kind, file)

@@ -9,7 +9,7 @@ from sidecar.errors import ConfigError
 _Kind = TypeVar("_Kind")
 
 
-def typed(content: Any, kind: type[_Kind], file: str, strict: bool = True) -> _Kind:
+def check_types(content: Any, kind: type[_Kind], file: str, strict: bool = True) -> _Kind:
     """Unless `strict`, "258" and 258.0 are read as the integer that they mean."""
     try:
         return msgspec.convert(content, kind, strict=strict)

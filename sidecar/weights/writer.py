@@ -8,22 +8,22 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from sidecar.errors import WeightsIncomplete, WeightUpdateError, name_some, suggest
-from sidecar.weights.incoming import (
+from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.lora.unmerged import is_factor, paired
+from sidecar.weights.named_tensors import (
     IF_PACKED,
     UNCHANGED,
     NamedTensors,
     check_pair,
-    draining,
+    drain_on_error,
     pairs_of,
     require_data,
 )
-from sidecar.weights.lora.reader import Pair
-from sidecar.weights.lora.unmerged import is_factor, paired
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
 
 
-class Ballot:
+class Consensus:
     """How ranks that each have the tensors agree to write them. One engine needs no agreement."""
 
     def agree(self, names: Iterable[str | None] = ()) -> None:
@@ -39,7 +39,7 @@ class Ballot:
 class Hooks:
     """Where an update's owner keeps the KV cache and the adapters in step with it."""
 
-    def check_adapter(self, pairs: dict[str, Pair]) -> None:
+    def check_adapter(self, pairs: dict[str, LoraPair]) -> None:
         """With the LoRA factors that came among the tensors, before any write."""
 
     def before_first_write(self) -> None:
@@ -49,7 +49,7 @@ class Hooks:
         pass
 
 
-class Terms(NamedTuple):
+class UpdateOptions(NamedTuple):
     """What a call says about its tensors."""
 
     rounding: Rounding | None = None  # for bare tensors; without it, they are rounded to nearest
@@ -58,22 +58,22 @@ class Terms(NamedTuple):
     has_adapter: bool = False  # a LoRA adapter is merged into them, or its factors are among them
 
 
-class Update:
+class WeightWriter:
     """One call's worth of tensors. `written` says what has changed, also after an error."""
 
     def __init__(
         self,
         store: WeightStore,
-        ballot: Ballot | None = None,
-        terms: Terms | None = None,
+        ballot: Consensus | None = None,
+        terms: UpdateOptions | None = None,
         hooks: Hooks | None = None,
     ) -> None:
-        self._store, self._ballot, terms = store, ballot or Ballot(), terms or Terms()
+        self._store, self._ballot, terms = store, ballot or Consensus(), terms or UpdateOptions()
         self._rounding, self._has_adapter = terms.rounding, terms.has_adapter
         self._hooks = hooks or Hooks()
         self._factors: dict[str, torch.Tensor] = {}
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
-        self._is_second_sync = store.rounds.is_whole
+        self._is_second_sync = store.versions.is_whole
         # A tied tensor that differs starts a second sync, unless nothing follows it.
         self._doubt: WeightUpdateError | None = None
         self.written: set[str] = set()
@@ -102,7 +102,7 @@ class Update:
 
     def _apply_as_they_come(self, items: Iterator[Any]) -> None:
         """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
-        with self._writing(), draining(items), self._ballot:
+        with self._writing(), drain_on_error(items), self._ballot:
             for item in items:
                 (name,) = self._check(iter([item]), is_whole_call=False)
                 self._ballot.agree([name])
@@ -134,7 +134,7 @@ class Update:
         if name is None:
             return
         if self._is_second_sync:
-            self._store.rounds.start_over()
+            self._store.versions.start_over()
             self._is_second_sync = False
         is_first, parts = not self.written, self._store.names.parts_of[name]
         self.written.update(parts)
@@ -150,7 +150,7 @@ class Update:
         """Our name for each item, or None for one that the engine has no use for."""
         store, names, tied, extremes = self._store, [], {}, {}
         is_off_grid = {}
-        with draining(items):
+        with drain_on_error(items):
             for item in items:
                 names.append(name := self._check_item(item))
                 if name is None:
@@ -159,7 +159,7 @@ class Update:
                 extremes[name] = tensor.aminmax()
                 if self._rounding and self._rounding.is_in_doubt(name, tensor):
                     is_off_grid[name] = (tensor != tensor.to(store.dtype)).any()
-                if name in store.rounds.partners:
+                if name in store.versions.partners:
                     tied[name] = self._rounded(name, tensor)
         if bad := _not_finite(extremes, store.dtype):
             raise WeightUpdateError(
@@ -168,11 +168,11 @@ class Update:
         if off_grid := [name for name, is_off in is_off_grid.items() if is_off]:
             raise _unknown_precision(off_grid, store.dtype)
         for name, tensor in tied.items():
-            partner = store.rounds.partners[name]
+            partner = store.versions.partners[name]
             if partner in tied:
                 if not _are_equal(tensor, tied[partner], store):
                     raise _untied(name, partner)
-            elif partner in store.rounds.unpaired:
+            elif partner in store.versions.unpaired:
                 if self._is_second_sync and len(extremes) > 1:
                     continue
                 if store.holds(name, tensor):

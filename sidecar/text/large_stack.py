@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 _ATTRIBUTE_WORDS = 16  # more than any platform's pthread_attr_t takes
 
 
-def call_on_deep_stack(function: Callable[[], _Result], stack_bytes: int) -> _Result:
+def call_on_large_stack(function: Callable[[], _Result], stack_bytes: int) -> _Result:
     outcome: Future[_Result] = Future()
 
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sidecar.errors import name_some
 
 
-class Rounds:
+class VersionTracker:
     """The updates between two forward passes are a round, which raises the version once."""
 
     def __init__(self, parts: Sequence[str], aliases: Mapping[str, str]) -> None:

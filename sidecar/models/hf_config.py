@@ -8,12 +8,12 @@ import msgspec
 
 from sidecar.errors import ConfigError, suggest
 from sidecar.models.encoder import ENCODER_FAMILIES, EncoderSpec
+from sidecar.models.json_types import check_types
 from sidecar.models.rope import check_rope_types
-from sidecar.models.sentence import ReadJson
+from sidecar.models.sentence_transformers import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import read_task
 from sidecar.models.transformers_spec import TransformersSpec, borrowed_spec
-from sidecar.models.typed import typed
 
 Spec = ModelSpec | TransformersSpec | EncoderSpec
 
@@ -97,7 +97,9 @@ def parse_config(config_json: dict[str, Any]) -> Any:
     text = config.get_text_config()
     # transformers checks the types of the fields that a config's class declares.
     others = {key: value for key, value in vars(text).items() if not hasattr(type(text), key)}
-    typed(others | {"auto_map": config_json.get("auto_map")}, _UndeclaredFields, "config.json")
+    check_types(
+        others | {"auto_map": config_json.get("auto_map")}, _UndeclaredFields, "config.json"
+    )
     check_rope_types(text)
     _check_rope_is_as_stated(config_json, config)
     if isinstance(text_json := config_json.get("text_config"), dict):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from sidecar.weights.lora.reader import Pair
+from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.lora.unmerged import is_factor, paired
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
@@ -14,7 +14,7 @@ def differing(
     store: WeightStore,
     named_tensors: Iterable[tuple[str, torch.Tensor]],
     rounding: Rounding,
-    adapter: Mapping[str, Pair] | None,
+    adapter: Mapping[str, LoraPair] | None,
 ) -> list[str]:
     """The names of the tensors that an update would change, or give other LoRA factors.
 
@@ -34,7 +34,7 @@ def differing(
     return [given for given in names if not is_held[given]]
 
 
-def _are_equal(first: Pair | None, second: Pair | None) -> bool:
+def _are_equal(first: LoraPair | None, second: LoraPair | None) -> bool:
     if first is None or second is None:
         return first is second
     return torch.equal(first.down, second.down) and torch.equal(first.up, second.up)

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 
-def skeleton_of(classes: Any, config: Any) -> Any:
+def build_on_meta(classes: Any, config: Any) -> Any:
     """Made on "meta" and without `from_config`, so no RNG and no ZeRO-3 hook takes part."""
     with torch.device("meta"):
         return classes[type(config)](copy.deepcopy(config)).eval()
 
 
-def flesh_out(skeleton: Any, weights: Mapping[str, torch.Tensor], prefix: str = "") -> Any:
-    own = {name: weights[prefix + name] for name in skeleton.state_dict()}
-    _fill_buffers(skeleton, skeleton, next(iter(own.values())).device)
-    skeleton.load_state_dict(own, assign=True)
-    return skeleton
+def assign_weights(model: Any, weights: Mapping[str, torch.Tensor], prefix: str = "") -> Any:
+    own = {name: weights[prefix + name] for name in model.state_dict()}
+    _fill_buffers(model, model, next(iter(own.values())).device)
+    model.load_state_dict(own, assign=True)
+    return model
 
 
 def _fill_buffers(module: Any, model: Any, device: torch.device) -> None:

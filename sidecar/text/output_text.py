@@ -5,11 +5,12 @@ from functools import partial
 from itertools import groupby
 
 from sidecar.protocol.generate import EngineRequest, FinishReason
-from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer, PartialStop, first_new_stop
+from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer
+from sidecar.text.stop_strings import PartialStop, first_new_stop
 from sidecar.text.tokenizer import Tokenizer
 
 
-class SampleText:
+class OutputText:
     """Trimming a stop changes the text only, never the token ids."""
 
     def __init__(self, engine_request: EngineRequest, tokenizer: Tokenizer) -> None:
