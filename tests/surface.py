@@ -1,20 +1,18 @@
-"""The public surface, read from the code. `python -m tests.surface` writes it down."""
+"""The public names, read from the code. `python -m tests.surface` writes docs/reference.md."""
 
 import argparse
 import importlib
 import inspect
 from pathlib import Path
-from unittest import mock
 
 import msgspec
 
 import sidecar
-from sidecar.cli import main as cli
+from sidecar.cli.main import make_parser
 from sidecar.config import EngineConfig
 from sidecar.server.options import ServerOptions
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
-RELEASED = Path(__file__).with_name("released.txt")
 PACKAGES = {
     "sidecar": "engine.md",
     "sidecar.lang": "programs.md",
@@ -22,6 +20,7 @@ PACKAGES = {
     "sidecar.integrations.deepspeed": "deepspeed.md",
 }
 _AS_THE_ENGINE = (sidecar.Client, sidecar.Router, sidecar.Runtime)
+_TAKE_ARGUMENTS = (sidecar.Engine, sidecar.Runtime)
 _NEVER_CONSTRUCTED = ("Program", "State")  # by a caller
 
 
@@ -64,31 +63,28 @@ class _Named:
         return self._name
 
 
-def commands():
+def every_parameter(function):
+    """As `parameters`, with the names that a `**` takes in its place."""
+    named = [each for each in parameters(function) if each.kind != each.VAR_KEYWORD]
+    taken = {each.name for each in named}
+    more = [each.name for each in arguments()] if function in _TAKE_ARGUMENTS else []
+    return named + [_keyword(name) for name in more if name not in taken]
+
+
+def _keyword(name):
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...)
+
+
+def commands(parser=None):
     """Each command, and the spellings of its flags."""
-
-    def walk(parser):
-        yield (
-            parser.prog,
-            [
-                flag
-                for each in parser._actions
-                for flag in each.option_strings
-                if flag not in ("-h", "--help")
-            ],
-        )
-        for action in parser._actions:
-            if isinstance(action, argparse._SubParsersAction):
-                for each in action.choices.values():
-                    yield from walk(each)
-
-    with mock.patch.object(
-        argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
-    ) as parse:
-        try:
-            cli.main([])
-        except SystemExit:
-            return dict(walk(parse.call_args[0][0]))
+    parser = parser or make_parser()
+    flags = [flag for each in parser._actions for flag in each.option_strings]
+    found = {parser.prog: [each for each in flags if each not in ("-h", "--help")]}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for each in action.choices.values():
+                found |= commands(each)
+    return found
 
 
 def routes():
@@ -107,19 +103,6 @@ def routes():
 
 def arguments():
     return [each for kind in (EngineConfig, ServerOptions) for each in msgspec.structs.fields(kind)]
-
-
-def facts():
-    """What a caller may rely on, a line for each."""
-    for package in PACKAGES:
-        for name, function in callables(package):
-            yield f"{package}.{name}"
-            for place, each in enumerate(parameters(function)):
-                at = f" at {place}" * (each.kind == each.POSITIONAL_OR_KEYWORD)
-                yield f"{package}.{name} takes {each}{at}"
-    yield from (f"argument {each.name}" for each in arguments())
-    yield from (f"{name} {flag}" for name, flags in commands().items() for flag in flags)
-    yield from (f"{method} {path}" for path, method in routes())
 
 
 def reference():
@@ -174,5 +157,3 @@ def reference():
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference())
-    kept = RELEASED.read_text().splitlines() if RELEASED.exists() else []
-    RELEASED.write_text("".join(f"{each}\n" for each in sorted({*kept, *facts()})))

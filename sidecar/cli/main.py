@@ -1,4 +1,4 @@
-"""The `sidecar` command."""
+"""The `sidecar` command: parses its flags, and runs `serve`, `bench` or `check-env`."""
 
 import argparse
 import os
@@ -18,11 +18,25 @@ from sidecar.server.options import ServerOptions, parse_arguments
 from sidecar.tensor_parallel.processes import serve_as_other_node
 from sidecar.version import __version__
 
-_OTHER_SPELLINGS = {"model_path": ["--model"], "tp_size": ["--tp", "--tensor-parallel-size"]}
-_ALWAYS_ON = ("--enable-metrics", "--enable-cache-report")  # SGLang needs them asked for
+_ALIASES = {"model_path": ["--model"], "tp_size": ["--tp", "--tensor-parallel-size"]}
+_ALWAYS_ON = ("--enable-metrics", "--enable-cache-report")  # SGLang's launch scripts pass them
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    parsed, unknown = make_parser().parse_known_args(arguments)
+    given = vars(parsed)
+    run, command = given.pop("run"), given.pop("parser")
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        flags = re.findall(r"--[\w-]+", command.format_usage())
+        command.exit(2, f"sidecar: unsupported argument {flag}{suggest(flag, flags)}\n")
+    try:
+        run(given)
+    except SidecarError as problem:
+        sys.exit(f"sidecar: {problem}")
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "sidecar", description="A rollout engine for RL.", allow_abbrev=False
     )
@@ -38,17 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _add_flags(add("serve", "serve a model over HTTP", "docs/server.md and docs/engine.md", _serve))
     add_benchmarks(add("bench", "measure an engine", "docs/bench.md", _bench))
     add("check-env", "report versions, GPUs and known conflicts", "docs/bench.md", _check_env)
-    parsed, unknown = parser.parse_known_args(arguments)
-    given = vars(parsed)
-    run, command = given.pop("run"), given.pop("parser")
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        flags = re.findall(r"--[\w-]+", command.format_usage())
-        command.exit(2, f"sidecar: unsupported argument {flag}{suggest(flag, flags)}\n")
-    try:
-        run(given)
-    except SidecarError as problem:
-        sys.exit(f"sidecar: {problem}")
+    return parser
 
 
 def _bench(arguments: dict[str, Any]) -> None:
@@ -76,19 +80,19 @@ def _serve(arguments: dict[str, Any]) -> None:
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
-    """One for each of the engine's arguments and the server's."""
+    """Add a flag for each field of the server's options and of the engine's config."""
     for kind, title in ((ServerOptions, "the server"), (EngineConfig, "the engine")):
         group, described = parser.add_argument_group(title), inspect.type_info(kind)
         assert isinstance(described, inspect.StructType)
         for field in described.fields:
-            spellings = ["--" + field.name.replace("_", "-"), *_OTHER_SPELLINGS.get(field.name, ())]
+            flags = ["--" + field.name.replace("_", "-"), *_ALIASES.get(field.name, ())]
             group.add_argument(
-                *spellings, dest=field.name, required=field.required, **_reading(field)
+                *flags, dest=field.name, required=field.required, **_argparse_options(field)
             )
     parser.add_argument(*_ALWAYS_ON, dest="always_on", action="store_true", help="always on")
 
 
-def _reading(field: inspect.Field) -> dict[str, Any]:
+def _argparse_options(field: inspect.Field) -> dict[str, Any]:
     kind = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
     has_default = field.default not in (None, msgspec.NODEFAULT)
     shown = {"help": f"default: {field.default}"} if has_default else {}

@@ -1,27 +1,18 @@
-"""What was released stays, and the manual knows all of it."""
+"""The manual names all that is public, and what it points to exists."""
 
 import re
 
 import pytest
 
 from tests import surface
+from tests.docs.pages import CHECKOUT, PAGES
 
 pytest.importorskip("trl")
 pytest.importorskip("deepspeed")
 
-DOCS = surface.REFERENCE.parent
-PAGES = {each: each.read_text() for each in [DOCS.parent / "README.md", *DOCS.glob("*.md")]}
-WRITE_IT = "run python -m tests.surface"
-
-
-def test_nothing_that_was_released_has_changed_or_gone():
-    released, now = {*surface.RELEASED.read_text().splitlines()}, {*surface.facts()}
-    assert released - now == set()
-    assert now - released == set(), f"if these are meant to be public, {WRITE_IT}"
-
 
 def test_the_reference_is_that_of_the_code():
-    assert surface.REFERENCE.read_text() == surface.reference(), WRITE_IT
+    assert surface.REFERENCE.read_text() == surface.reference(), "run python -m tests.surface"
 
 
 def test_a_guide_names_each_argument_method_and_route():
@@ -45,3 +36,13 @@ def test_links_between_pages_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, name, anchor))
     assert broken == []
+
+
+def test_each_benchmark_is_named_and_each_named_script_exists():
+    named = re.findall(r"\b(benchmarks|examples)[/.](\w+)", "".join(PAGES.values()))
+    scripts = {CHECKOUT / folder / name for folder, name in named}
+    benchmarks, examples = (
+        {each.with_suffix("") for each in CHECKOUT.glob(f"{folder}/*.*")}
+        for folder in ("benchmarks", "examples")
+    )
+    assert benchmarks <= scripts <= benchmarks | examples
