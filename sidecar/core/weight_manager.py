@@ -1,4 +1,4 @@
-"""What samples are drawn from, the weights and the adapters, and the rules for changing it."""
+"""The rules for changing what samples are drawn from: the weights and the LoRA adapters."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +11,10 @@ from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, na
 from sidecar.memory.residency import WEIGHTS
 from sidecar.runner.executor import Executor
 from sidecar.weights.lora.bank import AdapterBank, FusedLora
-from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.lora.unmerged import paired
 from sidecar.weights.named_tensors import UNCHANGED
 from sidecar.weights.store import WeightStore
-from sidecar.weights.writer import Consensus, Hooks, UpdateOptions, WeightWriter
+from sidecar.weights.writer import Consensus, UpdateOptions, WeightWriter
 
 _ONE_WAY = (
     "Either send the model and load no adapter, or load it and send the base weights alone, "
@@ -23,7 +23,7 @@ _ONE_WAY = (
 
 
 class WeightManager:
-    """A part of the core, and so for one thread at a time."""
+    """Keeps KV, adapters and versions in step with the weights. Only the core's owner calls it."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class WeightManager:
         end_users_of_lost_adapters: Callable[[], None],
     ) -> None:
         self._executor, self._weights, self._ranks = executor, executor.weights, ranks
-        self._forget_kv, self._end_users_of_lost_adapters = forget_kv, end_users_of_lost_adapters
+        self.forget_kv, self._end_users_of_lost_adapters = forget_kv, end_users_of_lost_adapters
         self.trainer_adapter = TrainerAdapter(executor, ranks)
         self.is_update_open = False
 
@@ -47,26 +47,22 @@ class WeightManager:
 
     @contextmanager
     def updating(
-        self, terms: UpdateOptions, ballot: Consensus | None = None
+        self, options: UpdateOptions, consensus: Consensus | None = None
     ) -> Iterator[WeightWriter]:
-        """A scope for one call's writes, on the calling thread and its stream."""
-        weights = self.resident_weights()
-        if terms.has_adapter and (loaded := self.loaded_adapters()):
+        """Give the writer for one call, which writes on the calling thread and stream."""
+        writer = _ServingWriter(self, consensus, options)
+        if options.has_adapter and (loaded := self.loaded_adapters()):
             raise WeightUpdateError(
                 f"the model's LoRA adapter would be part of the weights, under the loaded "
                 f"{name_some(map(repr, loaded))}. {_ONE_WAY} {UNCHANGED}"
             )
-        hooks = _Bookkeeping(weights, self.trainer_adapter, terms, self._forget_kv)
-        update = WeightWriter(weights, ballot, terms, hooks)
         try:
-            yield update
+            yield writer
         finally:
-            if update.written or self._executor.is_runner_lost:
-                weights.wait_for_writes()
-        if terms.is_partial:
-            weights.versions.mark_as_partial(update.written)
-        if terms.version is not None:
-            weights.versions.label(str(terms.version))
+            if writer.written or self._executor.is_runner_lost:
+                self._weights.wait_for_writes()
+        if options.version is not None:
+            self._weights.versions.label(str(options.version))
 
     def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
         if self._executor.adapters is None or not self._executor.resolved.lora:
@@ -77,7 +73,7 @@ class WeightManager:
         return self._executor.adapters.sources if self._executor.adapters else {}
 
     def put_adapter(self, name: str, source: str, fused: FusedLora, version: str | None) -> None:
-        """On the calling thread. To replace or to label one, the core must be drained."""
+        """Load an adapter. To replace or to label one, the core must be drained first."""
         if self._weights.adapted - self._weights.invalid:
             raise WeightUpdateError(
                 f"the weights came with a LoRA adapter of their own, and {name!r} would be applied "
@@ -86,7 +82,7 @@ class WeightManager:
         self.trainer_adapter.make_way()
         is_replaced = name in self.loaded_adapters()
         if is_replaced:
-            self._forget_kv()
+            self.forget_kv()
         try:
             self.adapters().put(name, source, fused)
             if self._ranks.size > 1:
@@ -95,7 +91,7 @@ class WeightManager:
             self._weights.wait_for_writes()
             self._end_users_of_lost_adapters()
         if is_replaced or version is not None:
-            self._weights.versions.record_adapter()
+            self._weights.versions.open()
         if version is not None:
             self._weights.versions.label(version)
 
@@ -105,60 +101,55 @@ class WeightManager:
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
         self.adapters().drop(name)
         self._ranks.tell(orders.DropAdapter(name))
-        self._weights.versions.record_adapter()  # the name may come back as another policy
+        self._weights.versions.open()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
-        self._forget_kv()
+        self.forget_kv()
 
     def begin_update(self) -> None:
         if self.is_update_open:
             raise EngineStateError("a weight update is open already; call end_weight_update()")
         self.is_update_open = True
-        self._weights.versions.begin_anew()
+        self._weights.versions.close(keeps_gap=True)
 
     def end_update(self, is_partial: bool) -> str:
         """Return the version. With a gap the update stays open, and waiting requests stay."""
         if not self.is_update_open:
             raise EngineStateError("no weight update is open; call begin_weight_update() first")
-        rounds = self._weights.versions
-        missing = rounds.left_out() if rounds.is_open else self._weights.names.parts
+        versions = self._weights.versions
+        missing = versions.left_out() if versions.is_open else self._weights.names.parts
         if missing and not is_partial:
-            gap = f"the update {rounds.describe(missing)}"
+            gap = f"the update {versions.describe(missing)}"
         elif self._weights.invalid:
             gap = self._weights.name_invalid()
         else:
             self.is_update_open = False
-            rounds.close()
-            return rounds.version
+            versions.close()
+            return versions.version
         raise WeightUpdateError(f"{gap}. It stays open: send them, and end it again.")
 
 
-class _Bookkeeping(Hooks):
-    """It runs ahead of each write, so the state is safe wherever an update is cut off."""
+class _ServingWriter(WeightWriter):
+    """Drops stale KV and adapters ahead of each write, so an update may be cut off anywhere."""
 
     def __init__(
-        self,
-        weights: WeightStore,
-        adapter: TrainerAdapter,
-        terms: UpdateOptions,
-        forget_kv: Callable[[], None],
+        self, manager: WeightManager, consensus: Consensus | None, options: UpdateOptions
     ) -> None:
-        self._weights, self._adapter, self._terms = weights, adapter, terms
-        self._forget_kv = forget_kv
-        self._new_adapter: tuple[dict[str, LoraPair], FusedLora] | None = None
+        super().__init__(manager.resident_weights(), consensus, options)
+        self._adapter, self._forget_kv = manager.trainer_adapter, manager.forget_kv
+        self._install_adapter: Callable[[], None] | None = None
 
-    def check_adapter(self, pairs: dict[str, LoraPair]) -> None:
-        self._new_adapter = pairs, self._adapter.prepare(pairs)
+    def _prepare_adapter(self, factors: dict[str, Any]) -> None:
+        self._install_adapter = self._adapter.prepare(paired(factors)) if factors else None
 
-    def before_first_write(self) -> None:
-        self._forget_kv()
-        if self._new_adapter:
-            self._adapter.replace(*self._new_adapter)
-
-    def before_write(self, parts: Sequence[str]) -> None:
-        self._weights.invalid.update(parts)
-        if not self._new_adapter:
-            self._adapter.leave(parts)
-        if self._terms.has_adapter:
-            self._weights.adapted.update(parts)
+    def _before_write(self, parts: Sequence[str], is_first: bool) -> None:
+        if is_first:
+            self._forget_kv()
+            if self._install_adapter:
+                self._install_adapter()
+        self._store.invalid.update(parts)
+        if not self._install_adapter:
+            self._adapter.drop_if_on(parts)
+        if self._options.has_adapter:
+            self._store.adapted.update(parts)
         else:
-            self._weights.adapted.difference_update(parts)
+            self._store.adapted.difference_update(parts)

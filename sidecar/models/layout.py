@@ -1,6 +1,8 @@
 """A model's parameters as data: Hugging Face's names and shapes, and how they are fused."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 Renames = tuple[tuple[str, str], ...]  # for `re.sub`, in order
@@ -12,7 +14,7 @@ NUMBERED_EXPERTS = (
 
 
 class Parameter(NamedTuple):
-    """One tensor of ours: the checkpoint's `parts`, stacked along the first axis."""
+    """One of the engine's tensors: the checkpoint's `parts`, stacked along the first axis."""
 
     name: str
     parts: dict[str, tuple[int, ...]]
@@ -24,24 +26,37 @@ class Parameter(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
         rows = sum(shape[0] for shape in shapes)
-        frontend = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
-        return *frontend, *shapes[0][1:]
+        leading = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
+        return *leading, *shapes[0][1:]
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
+    """All of a model's parameters, and the other names under which they may come."""
+
     parameters: list[Parameter]
     aliases: dict[str, str]  # a second name for a tied tensor
     backbone: str  # the submodule under the head
     unused: tuple[str, ...]  # how the names of other tasks' heads start
     renames: Renames = ()  # from the names in published checkpoints
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """By fused name, by checkpoint name and by tied name."""
         shapes: dict[str, tuple[int, ...]] = {}
         for parameter in self.parameters:
             shapes |= {parameter.name: parameter.shape, **parameter.parts}
         return shapes | {alias: shapes[name] for alias, name in self.aliases.items()}
+
+    @cached_property
+    def offsets(self) -> dict[str, int]:
+        """Where each tensor would start if all that are not kept in fp32 lay end to end."""
+        offsets, end = {}, 0
+        for parameter in (each for each in self.parameters if not each.is_fp32):
+            offsets[parameter.name] = end
+            for part, shape in parameter.parts.items():
+                offsets[part], end = end, end + math.prod(shape)
+        return offsets | {new: offsets[old] for new, old in self.aliases.items() if old in offsets}
 
     @property
     def numel(self) -> int:

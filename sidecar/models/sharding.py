@@ -1,11 +1,12 @@
 """Which piece of each tensor a rank holds. Loading, updates and adapters all cut by this."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.layout import Layout, Parameter
+from sidecar.models.layout import Parameter
 from sidecar.models.spec import HEAD, ModelSpec
 
 OUTPUTS, INPUTS = 0, 1
@@ -43,7 +44,7 @@ class Sharding:
         self._spec, self._rank, self.size = spec, rank, size
         self.whole, self.specs = spec.layout, dict[str, ShardSpec]()
         own = [self._split(parameter) for parameter in self.whole.parameters]
-        self.own: Layout = self.whole._replace(parameters=own)
+        self.own = replace(self.whole, parameters=own)
         self.specs |= {alias: self.specs[name] for alias, name in self.whole.aliases.items()}
 
     def shard(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

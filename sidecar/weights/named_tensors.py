@@ -1,4 +1,4 @@
-"""Named tensors as a caller gives them: what is checked and refused without a store."""
+"""Checks of a caller's named tensors that need no store, so that a client can make them too."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 UNCHANGED = "The engine's weights are unchanged."
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-IF_PACKED = "If bitsandbytes packed it, use update_weights_from_model"
+_IF_PACKED = "If bitsandbytes packed it, use update_weights_from_model"
 
 
 def pairs_of(named_tensors: Any) -> Iterable[Any]:
@@ -26,7 +26,7 @@ def pairs_of(named_tensors: Any) -> Iterable[Any]:
 
 
 def copied_pairs(given: Any) -> Collection[Any]:
-    """Of a module too. An iterator may reuse its buffer, so its tensors are cloned."""
+    """The pairs of a module, dict or iterable. An iterator may reuse its buffer, so we clone."""
     items = pairs_of(given.state_dict() if isinstance(given, torch.nn.Module) else given)
     if isinstance(items, Collection):
         return items
@@ -48,21 +48,27 @@ def check_format(load_format: Any, *known: str) -> None:
         raise WeightUpdateError(f"load_format {load_format!r} is not one of {(None, *known)}")
 
 
-def require_data(name: str, tensor: torch.Tensor) -> None:
+def require_data(name: str, tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> None:
     if tensor.numel() == 0 or hasattr(tensor, "full_tensor"):
         raise WeightUpdateError(f"{name} is a shard (ZeRO-3 or FSDP); gather it first")
     if tensor.dtype not in _FLOATS:
         raise WeightUpdateError(
-            f"{name} has dtype {tensor.dtype}; send unquantized floats. {IF_PACKED}"
+            f"{name} has dtype {tensor.dtype}; send unquantized floats. {_IF_PACKED}"
         )
     if tensor.is_meta or tensor.layout != torch.strided:
         raise WeightUpdateError(f"{name} holds no dense data: it is on 'meta', or sparse")
     if tensor.untyped_storage().nbytes() == 0:
         raise WeightUpdateError(f"{name} has had its storage freed; gather or reload it first")
+    if shape is not None and tensor.shape != shape:
+        hint = f". {_IF_PACKED}" if tensor.shape[1:] == (1,) else ""  # 4 bits, stored as floats
+        raise WeightUpdateError(
+            f"{name} has shape {list(tensor.shape)}, and the engine's has {list(shape)}{hint}"
+        )
 
 
 @contextmanager
 def unchanged_on_error() -> Iterator[None]:
+    """For the steps before any write: an error says that the weights are unchanged."""
     try:
         yield
     except (ConfigError, WeightUpdateError) as problem:
@@ -71,7 +77,7 @@ def unchanged_on_error() -> Iterator[None]:
 
 @contextmanager
 def drain_on_error(items: Any) -> Iterator[None]:
-    """If they are an iterator: after a fault, peers may be waiting in its later gathers."""
+    """Use up an iterator after an error, as other ranks may be waiting in its later gathers."""
     try:
         yield
     except Exception:

@@ -1,4 +1,4 @@
-"""From the name that a checkpoint or a trainer gives a tensor, to ours."""
+"""Maps the name that a checkpoint or a trainer gives a tensor to the engine's name for it."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -27,10 +27,11 @@ def unwrapped_name(name: str) -> str:
 
 
 class WeightNames:
-    """Like transformers, it takes a backbone's names with or without the backbone's own."""
+    """One model's tensor names. As in transformers, the backbone's prefix may be left out."""
 
     def __init__(self, layout: Layout) -> None:
         self.aliases = layout.aliases
+        self.tied_to = layout.aliases | {name: alias for alias, name in layout.aliases.items()}
         self.backbone = f"{layout.backbone}."
         self.parts = [part for parameter in layout.parameters for part in parameter.parts]
         self.parts_of: dict[str, tuple[str, ...]] = {part: (part,) for part in self.parts}

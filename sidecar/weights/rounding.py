@@ -6,9 +6,9 @@ error of zero. The noise depends only on an element's place in the model: the sa
 same bits, whether they come fused or in parts, and in whichever process they are rounded.
 """
 
-import math
 import re
 import zlib
+from typing import NamedTuple
 
 import torch
 
@@ -22,43 +22,34 @@ _OUTSIDE_AUTOCAST = re.compile(
 )
 
 
-class Rounding:
-    """`trainer_dtype` is the engine's argument: what the trainer computes in, if the user said."""
+class Rounding(NamedTuple):
+    """Rounds one model's tensors to the engine's dtype, as its kind of trainer requires."""
 
-    def __init__(self, layout: Layout, dtype: torch.dtype, trainer_dtype: str | None) -> None:
-        self.dtype, self.trainer_dtype = dtype, trainer_dtype
-        self._tied = {*layout.aliases.values()}  # a tied embedding is rounded as the head is
-        self._first_indices: dict[str, int] = {}  # of the tensors that are held in 16 bits
-        index = 0
-        for parameter in layout.parameters:
-            if dtype in SIXTEEN_BITS and not parameter.is_fp32:
-                self._first_indices[parameter.name] = index
-                for part, shape in parameter.parts.items():
-                    self._first_indices[part] = index
-                    index += math.prod(shape)
-        for alias, name in layout.aliases.items():
-            if name in self._first_indices:
-                self._first_indices[alias] = self._first_indices[name]
+    layout: Layout
+    dtype: torch.dtype
+    trainer_dtype: str | None  # the engine's argument: what the trainer computes in
 
     def unbiased(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """For the values that the trainer's forward pass computes with."""
-        index = self._first_indices.get(name)
-        return tensor if index is None else _dithered(tensor, index, self.dtype)
+        """Round values that the trainer's forward pass computes with."""
+        offset = self.layout.offsets.get(name)
+        return tensor if offset is None else _dithered(tensor, offset, self.dtype)
 
     def of_bare(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """For a tensor that came without its module. Writing it rounds what is left to nearest."""
+        """Round a tensor that came without its module. The write rounds the rest to nearest."""
         is_computed_with = tensor.itemsize == 2 or self.trainer_dtype == "float32"
-        if self.trainer_dtype == "autocast" and name not in self._tied:
+        # A tied embedding is rounded as the head is.
+        if self.trainer_dtype == "autocast" and name not in self.layout.aliases.values():
             is_computed_with |= bool(_OUTSIDE_AUTOCAST.search(name))
         return self.unbiased(name, tensor) if is_computed_with else tensor
 
-    def is_in_doubt(self, name: str, tensor: torch.Tensor) -> bool:
+    def is_ambiguous(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether a bare tensor may be what the trainer computes with, or only its master copy."""
-        return not self.trainer_dtype and tensor.itemsize > 2 and name in self._first_indices
+        is_narrowed = self.dtype in SIXTEEN_BITS and tensor.itemsize > 2
+        return is_narrowed and not self.trainer_dtype and name in self.layout.offsets
 
 
 def unbiased_factor(name: str, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """For a LoRA factor, which has no place in the model's layout. `name` stands for one."""
+    """Round a LoRA factor. It has no offset in the layout, so a hash of `name` stands in."""
     return _dithered(factor, zlib.crc32(name.encode()), dtype).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The engine's copy of the weights, and what is known about each tensor."""
+"""The engine's copy of the weights, which updates overwrite in place."""
 
 import math
 import re
@@ -18,9 +18,9 @@ _NORM = re.compile(r"(norm\w*|ln_\w+)\.weight$", re.IGNORECASE)
 
 
 class WeightStore:
-    """Views of one slab, by fused name, by checkpoint name and by tied name.
+    """Holds all weights as views of one slab, and knows which of them have valid data.
 
-    A part is a tensor as a checkpoint has it. Validity is tracked by part.
+    A part is a tensor as a checkpoint has it. `tensors` has parts, fused weights and tied names.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class WeightStore:
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         parts = self.names.parts_of[name]
-        self.versions.record(name, parts)
+        self.versions.open()
         self.invalid.update(parts)
         self.num_writes += 1
         self._store(name, tensor)
@@ -112,8 +112,8 @@ class WeightStore:
         self.invalid.clear()
 
     def mark_as_initial(self) -> None:
-        """Loading the checkpoint is not an update."""
-        self.versions = VersionTracker(self.names.parts, self.names.aliases)
+        """Count versions from here, since loading the checkpoint is not an update."""
+        self.versions = VersionTracker(self.names)
 
     def _forms(self, parameter: Parameter) -> list[tuple[tuple[int, ...], torch.dtype]]:
         scheme = self._scheme

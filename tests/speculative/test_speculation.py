@@ -316,7 +316,7 @@ def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words
         (NGRAM | {"is_embedding": True}, "generates"),
         ({"speculative_algorithm": "EAGLE"}, "needs speculative_draft_model_path"),
         (eagle(few_words[2]), "vocab_size is 4"),
-        (eagle(str(tiny.path)), "is no EAGLE head: unknown tensor"),
+        (eagle(str(tiny.path)), "is no EAGLE head: .*unknown tensor"),
         (eagle(folder, tp_size=2), "tp_size=1"),
         (eagle(folder, **TREE, enable_deterministic_inference=True), "deterministic"),
         (eagle(folder, speculative_num_steps=9, speculative_eagle_topk=9), "at most 64"),

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests.tiny import EOS, GREEDY, assert_idle, random_prompt
 from tests.weights.senders import flattened
 
 PROMPT = random_prompt(70)
-EMBEDDING, NORM = "model.embed_tokens.weight", "model.norm.weight"
+EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 
 
 def generate(engine, **options):
@@ -264,6 +266,31 @@ def test_a_second_sync_before_any_forward_pass_stands_on_its_own(start_on_cpu, t
     with pytest.raises(sidecar.WeightUpdateError, match="config ties"):
         engine.update_weights_from_tensor({"lm_head.weight": second.model.lm_head.weight})
     first.assert_served_by(engine)
+
+
+@pytest.mark.in_process
+def test_random_syncs_of_a_tied_model_are_served_exactly_or_refused(start_on_cpu, tinies):
+    tiny, rng = tinies("qwen3-tied"), random.Random(0)
+    engine, models = start_on_cpu(tiny), [tiny.trained(seed).model for seed in range(3)]
+    for _ in range(100):
+        model, tied = rng.choice(models), rng.sample([EMBEDDING, HEAD], rng.choice([1, 2]))
+        tensors = model.state_dict()
+        items = [(name, each) for name, each in tensors.items() if name not in (EMBEDDING, HEAD)]
+        differs = len(tied) == 2 and rng.random() < 0.4
+        for name, change in zip(tied, [0, differs], strict=False):
+            items.insert(rng.choice([0, 1, 9, 99]), (name, tensors[name] + change))
+        # After a whole sync, a first call with a tied tensor alone could be the end of that one.
+        ends = sorted({*rng.sample([2, 3, 10, len(items) - 1], rng.randrange(4)), len(items)})
+        calls = [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        refused = pytest.raises(sidecar.WeightUpdateError, match="config ties")
+        with refused if differs else nullcontext():
+            for call in calls:
+                engine.update_weights_from_tensor(rng.choice([list, iter])(call))
+        if differs:
+            engine.update_weights_from_model(model)
+        assert engine.verify_weights(model) == []
+        if rng.random() < 0.3:
+            engine.generate(None, {"max_new_tokens": 1}, [1])
 
 
 def test_numbered_versions_never_repeat_a_label(cpu_engine, tiny):

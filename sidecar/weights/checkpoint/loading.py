@@ -1,4 +1,4 @@
-"""A checkpoint's way into the store."""
+"""Loads a checkpoint into the weight store when an engine starts."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,9 @@ from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 def load_checkpoint(checkpoint: Checkpoint, rounding: Rounding, weights: WeightStore) -> None:
     """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
-    update = WeightWriter(
-        weights, terms=UpdateOptions(rounding if rounding.trainer_dtype else None)
-    )
+    options = UpdateOptions(rounding if rounding.trainer_dtype else None)
     try:
-        update.apply(read_checkpoint(checkpoint, rounding))
+        WeightWriter(weights, None, options).apply(read_checkpoint(checkpoint, rounding))
     except WeightUpdateError as problem:
         raise ConfigError(f"{checkpoint.path!r} does not fit its config: {problem}") from None
     if weights.invalid:
@@ -29,7 +27,7 @@ def load_checkpoint(checkpoint: Checkpoint, rounding: Rounding, weights: WeightS
 def read_checkpoint(
     checkpoint: Checkpoint, rounding: Rounding
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Rounded to nearest, a merge would lose most of a small adapter."""
+    """Merged weights are rounded without bias, as nearest would lose most of a small adapter."""
     merged = checkpoint.merged_names
     for name, tensor in checkpoint.tensors():
         yield name, rounding.unbiased(name, tensor) if name in merged else tensor

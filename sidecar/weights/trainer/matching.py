@@ -30,7 +30,7 @@ class ModelMatcher:
         self.names = WeightNames(self.layout)
         self.rounding = Rounding(self.layout, dtype, trainer_dtype)
         # A module's tensors are the values that it computes with, as an fp32 trainer's are.
-        self.for_modules = Rounding(self.layout, dtype, "float32")
+        self.for_modules = self.rounding._replace(trainer_dtype="float32")
         self._adaptable = adaptable_names(spec)
         self._last_guess = PrecisionGuess()
         self._known: WeakSet[torch.nn.Module] = WeakSet()
