@@ -1,6 +1,5 @@
 """Reads prompts from JSON lines."""
 
-import codecs
 import functools
 import json
 from collections.abc import Callable
@@ -12,14 +11,14 @@ from sidecar.errors import ConfigError
 
 def read_prompts(path: str, vocab_size: int, load_tokenizer: Callable[[], Any]) -> list[list[int]]:
     try:
-        content = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
+        content = Path(path).expanduser().read_text("utf-8-sig", "surrogateescape")
     except OSError as problem:
         raise ConfigError(f"cannot read --prompts: {problem}") from None
     tokenizer, prompts = functools.cache(load_tokenizer), []
-    for number, line in enumerate(content.splitlines(), 1):
+    for number, line in enumerate(content.split("\n"), 1):
         try:
             if line.strip():
-                prompts.append(_token_ids(json.loads(line.decode()), vocab_size, tokenizer))
+                prompts.append(_token_ids(json.loads(line), vocab_size, tokenizer))
         except (ValueError, RecursionError) as problem:
             reason = f"not JSON: {problem.msg}" if hasattr(problem, "msg") else problem
             raise ConfigError(f"{path}, line {number}: {reason}") from None

@@ -1,1 +1,1 @@
-"""From the images and videos of a call to images, on the caller's thread."""
+"""Decodes and preprocesses a call's images and videos, on the caller's thread."""

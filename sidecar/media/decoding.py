@@ -23,7 +23,7 @@ _URL = re.compile(r"\s{0,8}(file(?=:)|[a-z][a-z0-9+.-]{1,15}(?=://))", re.IGNORE
 
 
 def open_image(given: Any, allows_paths: bool) -> "Image":
-    """In RGB. A file is turned as its EXIF says; a PIL image is not, as processors leave it too."""
+    """Open it in RGB. A file is turned as its EXIF says; a PIL image is not, as in processors."""
     require_extra("vision", "PIL")
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -53,7 +53,7 @@ def open_image(given: Any, allows_paths: bool) -> "Image":
 
 
 def as_text(given: Any) -> str:
-    """What `open_image` opens to the same pixels on another machine."""
+    """Encode an image as text that `open_image` opens to the same pixels on another machine."""
     if isinstance(given, str) and not os.path.isfile(given):
         return given
     if isinstance(given, str | bytes | bytearray | os.PathLike):

@@ -1,4 +1,4 @@
-"""Makes one image of decoded pixels, with the model's own processors."""
+"""Turns decoded pixels into a vision tower's inputs."""
 
 import hashlib
 import importlib
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Processors:
+    """The model's image and video processors. One that fails to load raises only when needed."""
+
     def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
         self._spec = spec
         self._loaded: dict[str, Any] = {}
@@ -59,7 +61,7 @@ class Processors:
         return self._image("video", **inputs)
 
     def least_image_tokens(self, image: "Image") -> int:
-        """Known before it is processed. Only Qwen's images grow with their size."""
+        """A lower bound, known before processing. Only Qwen's images grow with their size."""
         if not self._spec.is_qwen:
             return 1
         processor = self._loaded["image"]
@@ -108,11 +110,10 @@ def processor_template(path: str, revision: str | None) -> str | None:
     from transformers import ProcessorMixin
 
     try:
-        template = ProcessorMixin.get_processor_dict(path, revision=revision)[0].get(
-            "chat_template"
-        )
+        fields, _ = ProcessorMixin.get_processor_dict(path, revision=revision)
     except (OSError, ValueError, KeyError) as problem:
         raise ConfigError(f"cannot read the processor's chat template: {problem}") from None
+    template = fields.get("chat_template")
     return template.get("default") if isinstance(template, dict) else template
 
 

@@ -20,7 +20,7 @@ MAX_VIDEO_PIXELS = 2**30
 
 
 class ImageReader:
-    """Any thread may call it: what a call remembers is the call's own."""
+    """Attaches images and videos to prompts. It keeps no state, so any thread may call it."""
 
     def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
         self._spec = spec
@@ -52,6 +52,8 @@ class ImageReader:
 
 
 class _Call:
+    """Attaches one call's images, and processes each distinct one only once."""
+
     def __init__(
         self, spec: VisionSpec, processors: Processors, allows_paths: bool, max_tokens: int
     ) -> None:

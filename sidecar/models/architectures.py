@@ -1,4 +1,4 @@
-"""How each family that our own decoder runs differs from Llama."""
+"""The architectures that our own decoder runs, each as its differences from Llama."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from sidecar.models.layout import NUMBERED_EXPERTS, Renames
 
 @dataclass(frozen=True)
 class Experts:
+    """The shape and the routing of a mixture of experts."""
+
     count: int
     choices: int
     width: int
@@ -22,6 +24,8 @@ class Experts:
 
 @dataclass(frozen=True)
 class Traits:
+    """How one architecture differs from Llama, whose values are the defaults."""
+
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

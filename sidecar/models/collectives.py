@@ -1,4 +1,4 @@
-"""Where the ranks of a split decoder put their results together."""
+"""The steps of a tensor-parallel decoder in which the ranks combine their results."""
 
 import torch
 from torch.nn import functional

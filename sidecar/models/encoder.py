@@ -12,17 +12,8 @@ from sidecar.models.meta_model import assign_weights, build_on_meta
 from sidecar.models.pooling import pool
 from sidecar.models.task import Task
 
-# Each family, and whether it counts positions from after its padding id.
-ENCODER_FAMILIES = {
-    "bert": False,
-    "deberta-v2": False,
-    "distilbert": False,
-    "electra": False,
-    "modernbert": False,
-    "mpnet": True,
-    "roberta": True,
-    "xlm-roberta": True,
-}
+_LIKE_ROBERTA = ("mpnet", "roberta", "xlm-roberta")  # they count positions from after the pad id
+ENCODER_FAMILIES = ("bert", "deberta-v2", "distilbert", "electra", "modernbert", *_LIKE_ROBERTA)
 _PRETRAINING_HEADS = (
     "pooler.", "cls.", "lm_head.", "vocab_", "lm_predictions.", "mask_predictions.",
     "discriminator_predictions.", "generator_", "head.", "decoder.",
@@ -31,6 +22,8 @@ _PRETRAINING_HEADS = (
 
 @dataclass(frozen=True)
 class EncoderSpec:
+    """An encoder's config and task, and the sizes that follow from them."""
+
     hf_config: Any
     task: Task
 
@@ -41,22 +34,21 @@ class EncoderSpec:
     @property
     def max_positions(self) -> int:
         config = self.hf_config
-        skipped = config.pad_token_id + 1 if ENCODER_FAMILIES[config.model_type] else 0
+        skipped = config.pad_token_id + 1 if config.model_type in _LIKE_ROBERTA else 0
         return config.max_position_embeddings - skipped
 
     @property
     def activation_width(self) -> int:
-        """Doubled for padding. Some families build the matrix of attention scores."""
+        """Values alive for a token, doubled for padding. Some families build all scores."""
         config = self.hf_config
         scores = config.num_attention_heads * min(self.max_positions, 1024)
         return 2 * (16 * config.hidden_size + 2 * scores)
 
     @cached_property
     def layout(self) -> Layout:
-        meta_model = self.meta_model()
-        shapes = {name: tuple(each.shape) for name, each in meta_model.named_parameters()}
-        parameters = [plain(name, *shape) for name, shape in shapes.items()]
-        return Layout(parameters, {}, meta_model.base_model_prefix, _PRETRAINING_HEADS)
+        model = self.meta_model()
+        parameters = [plain(name, *each.shape) for name, each in model.named_parameters()]
+        return Layout(parameters, {}, model.base_model_prefix, _PRETRAINING_HEADS)
 
     def meta_model(self) -> Any:
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING

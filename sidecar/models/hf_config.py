@@ -1,4 +1,4 @@
-"""Reads a checkpoint's config, and refuses by name what would not be computed as it says."""
+"""Reads config.json into a model's spec, and refuses what the engine would compute otherwise."""
 
 import copy
 import re
@@ -97,9 +97,8 @@ def parse_config(config_json: dict[str, Any]) -> Any:
     text = config.get_text_config()
     # transformers checks the types of the fields that a config's class declares.
     others = {key: value for key, value in vars(text).items() if not hasattr(type(text), key)}
-    check_types(
-        others | {"auto_map": config_json.get("auto_map")}, _UndeclaredFields, "config.json"
-    )
+    others["auto_map"] = config_json.get("auto_map")
+    check_types(others, _UndeclaredFields, "config.json")
     check_rope_types(text)
     _check_rope_is_as_stated(config_json, config)
     if isinstance(text_json := config_json.get("text_config"), dict):

@@ -1,4 +1,4 @@
-"""Checks the types of what a checkpoint's files state. Unchecked, "false" would count as true."""
+"""Checks the types in a checkpoint's JSON files. Unchecked, "false" would count as true."""
 
 from typing import Any, TypeVar
 

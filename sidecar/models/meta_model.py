@@ -1,4 +1,4 @@
-"""transformers' own modules, computing with the engine's weights."""
+"""Builds transformers' modules on the "meta" device, and gives them the engine's weights."""
 
 import copy
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 
 
 def build_on_meta(classes: Any, config: Any) -> Any:
-    """Made on "meta" and without `from_config`, so no RNG and no ZeRO-3 hook takes part."""
+    """Build it without `from_config`, so that no RNG and no ZeRO-3 hook takes part."""
     with torch.device("meta"):
         return classes[type(config)](copy.deepcopy(config)).eval()
 

@@ -1,4 +1,4 @@
-"""From the hidden states of a sequence to one vector."""
+"""Pools a sequence's hidden states into one vector, for embeddings and classifiers."""
 
 import torch
 from torch.nn import functional

@@ -1,4 +1,4 @@
-"""The tables of rotary angles."""
+"""Checks a config's rotary embedding (RoPE), and computes its tables of angles."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What sentence-transformers saves beside a model. Each setting takes effect, or is refused."""
+"""Reads what sentence-transformers saves beside a model. A setting takes effect or is refused."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
@@ -34,45 +34,45 @@ _USES = {
 }
 
 
-class _Module(msgspec.Struct):
+class _ModuleEntry(msgspec.Struct):
     type: str
     path: str
 
 
-class _General(msgspec.Struct):
+class _ModelConfig(msgspec.Struct):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-class _Modality(msgspec.Struct, forbid_unknown_fields=True):
+class _ModalityConfig(msgspec.Struct, forbid_unknown_fields=True):
     method: Literal["forward"]
     method_output_name: Any
     format: Literal["flat", "structured"] | None = None
 
 
-class _Body(msgspec.Struct):
+class _TransformerConfig(msgspec.Struct):
     max_seq_length: _Length | None = None
     do_lower_case: bool | None = False
     transformer_task: str | None = None
-    modality_config: dict[str, _Modality] = {}
+    modality_config: dict[str, _ModalityConfig] = {}
     module_output_name: str | None = None
     unpad_inputs: bool | None = None  # changes only the speed
 
 
-class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
+class _PoolingConfig(msgspec.Struct, forbid_unknown_fields=True):
     pooling_mode: _Mode | Annotated[list[_Mode], msgspec.Meta(min_length=1)] | None = None
     include_prompt: bool = True  # there is never a prompt
     embedding_dimension: int | None = None
     word_embedding_dimension: int | None = None
 
 
-class _Normalize(msgspec.Struct, forbid_unknown_fields=True):
+class _NormalizeConfig(msgspec.Struct, forbid_unknown_fields=True):
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
 
 
-class _TokenizerLimit(msgspec.Struct):
+class _TokenizerConfig(msgspec.Struct):
     model_max_length: _Length | None = None
     max_len: _Length | None = None  # its old name
 
@@ -81,9 +81,9 @@ def sentence_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     """The fields of a `Task` that the checkpoint declares. It has none without modules.json."""
     if (listed := read_json("modules.json", list)) is None:
         return {}
-    modules = check_types(listed, list[_Module], "modules.json")
+    modules = check_types(listed, list[_ModuleEntry], "modules.json")
     _check_stack(kind, modules)
-    general = _read(read_json, "config_sentence_transformers.json", _General)
+    general = _read(read_json, "config_sentence_transformers.json", _ModelConfig)
     if general.prompts.get(name := general.default_prompt_name or ""):
         raise ConfigError(
             f"the checkpoint puts the prompt {name!r} before each text, which the engine does not; "
@@ -92,13 +92,13 @@ def sentence_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     settings = _body_settings(kind, read_json)
     if kind == "embed":
         if len(modules) > 2 and modules[2].path:
-            _read(read_json, f"{modules[2].path}/config.json", _Normalize)
+            _read(read_json, f"{modules[2].path}/config.json", _NormalizeConfig)
         settings["pooling"] = _pooling_modes(read_json, f"{modules[1].path}/config.json")
         settings |= {"normalizes": len(modules) > 2, "max_width": general.truncate_dim}
     return settings
 
 
-def _check_stack(kind: str, modules: list[_Module]) -> None:
+def _check_stack(kind: str, modules: list[_ModuleEntry]) -> None:
     """A class from elsewhere is the checkpoint's own code, whatever its name."""
     kinds = [
         each.type.rpartition(".")[2]
@@ -118,9 +118,9 @@ def _body_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
     files = (f"sentence_{family}_config.json" for family in _BODY_FILES)
     file = next(filter(read_json, files), "sentence_bert_config.json")
     fields = read_json(file) or {}
-    body = check_types(fields, _Body, file)
+    body = check_types(fields, _TransformerConfig, file)
     task, output, feature = _USES[kind]
-    refused = {key: each for key, each in fields.items() if key not in _Body.__struct_fields__}
+    refused = {key: each for key, each in fields.items() if key not in body.__struct_fields__}
     refused["transformer_task"] = body.transformer_task != task and body.transformer_task
     refused["module_output_name"] = body.module_output_name != feature and body.module_output_name
     message = body.modality_config.get("message")
@@ -131,7 +131,7 @@ def _body_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
         if value:
             raise ConfigError(f"{file} has {key}={value!r:.200}, which the engine does not follow")
     if not (longest := body.max_seq_length):
-        limit = _read(read_json, "tokenizer_config.json", _TokenizerLimit)
+        limit = _read(read_json, "tokenizer_config.json", _TokenizerConfig)
         longest = limit.model_max_length or limit.max_len
     return {
         "lowercases": bool(body.do_lower_case),
@@ -149,7 +149,7 @@ def _pooling_modes(read_json: ReadJson, file: str) -> tuple[str, ...]:
         for flag, mode in _POOLING_FLAGS.items()
         if check_types(fields.get(flag, False), bool, f"{flag} in {file}")
     ]
-    modes = check_types(rest, _Pooling, file).pooling_mode or flagged or "mean"
+    modes = check_types(rest, _PoolingConfig, file).pooling_mode or flagged or "mean"
     return (modes,) if isinstance(modes, str) else tuple(modes)
 
 

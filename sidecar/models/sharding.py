@@ -1,4 +1,4 @@
-"""Which piece of each tensor a rank holds. Loading, updates and adapters all cut by this."""
+"""Tensor parallelism: which shard of each weight a rank holds, at load, update and for LoRA."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,17 +30,15 @@ def vocabulary_span(vocab_size: int, rank: int, size: int) -> tuple[int, int]:
     return min(rank * length, vocab_size - length), length
 
 
-def _check_heads(spec: ModelSpec, size: int) -> None:
-    if spec.num_heads % size or (spec.num_kv_heads % size and size % spec.num_kv_heads):
-        raise ConfigError(
-            f"tp_size={size} must divide the model's {spec.num_heads} query heads, and divide its "
-            f"{spec.num_kv_heads} KV heads or be a multiple of them"
-        )
-
-
 class Sharding:
+    """One rank's shards. `whole` is the model's layout, and `own` has this rank's shapes."""
+
     def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
-        _check_heads(spec, size)
+        if spec.num_heads % size or (spec.num_kv_heads % size and size % spec.num_kv_heads):
+            raise ConfigError(
+                f"tp_size={size} must divide the model's {spec.num_heads} query heads, and divide "
+                f"its {spec.num_kv_heads} KV heads or be a multiple of them"
+            )
         self._spec, self._rank, self.size = spec, rank, size
         self.whole, self.specs = spec.layout, dict[str, ShardSpec]()
         own = [self._split(parameter) for parameter in self.whole.parameters]
@@ -66,7 +64,7 @@ class Sharding:
             spans.append((offset + start, length))
             offset += shape[axis]
         assert axis is not None
-        if parameter.num_experts:  # each is cut as the first is
+        if parameter.num_experts:  # each is sharded as the first is
             spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
         self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)

@@ -28,6 +28,8 @@ _TOKEN_TYPES = {"image": 1, "video": 2}
 
 @dataclass(frozen=True)
 class VisionSpec:
+    """A vision tower's config: its parameters, and the tokens and positions an image takes."""
+
     hf_config: Any  # the composite one
 
     def __post_init__(self) -> None:

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Between text and token ids: the tokenizer, stop strings, grammars and tool calls."""

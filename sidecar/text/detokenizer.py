@@ -47,7 +47,7 @@ class Detokenizer:
         self._context_text = self._decode(self._context)
 
     def _settle_garbage(self, whole: str) -> None:
-        """Invalid bytes never become a character, and decoding them again each step is slow."""
+        """Give up on invalid bytes: they never become a character, and are slow to decode again."""
         count = len(self._unsettled) - _CONTEXT_TOKENS
         older = self._decode(self._context + self._unsettled[:count])
         if whole.startswith(older):

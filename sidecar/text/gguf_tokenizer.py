@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file holds."""
+"""Loads the tokenizer that a GGUF file holds."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""JSON schemas, regular expressions and EBNF as masks of the next token, through llguidance."""
+"""Guided decoding: turns JSON schemas, regexes and EBNF into token masks, with llguidance."""
 
 import functools
 import threading
@@ -20,14 +20,14 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 
 
 class GrammarMatcher:
-    """One sample's place in its grammar."""
+    """Tracks one sample's place in its grammar."""
 
     def __init__(self, start: Any, executor: Any, vocab_size: int) -> None:
         self._start, self.executor, self.vocab_size = start, executor, vocab_size
 
     @functools.cached_property
     def state(self) -> Any:
-        """A copy can take megabytes, so a sample that waits has none."""
+        """Copied on first use: that can take megabytes, which a waiting sample does not need."""
         return self._start.deep_copy()
 
     @property
@@ -39,7 +39,7 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Compiles each grammar once, while the caller waits and the core does not."""
+    """Compiles each grammar once, on the caller's thread, so that the core never waits for it."""
 
     def __init__(
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]

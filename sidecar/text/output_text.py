@@ -1,4 +1,4 @@
-"""A sample's text as its replies show it: without its stop, and without skipped tokens."""
+"""A sample's text as its replies show it: without its stop string, and without skipped tokens."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from sidecar.text.tokenizer import Tokenizer
 
 
 class OutputText:
-    """Trimming a stop changes the text only, never the token ids."""
+    """Decodes one sample for its replies. Trimming a stop changes the text, never the ids."""
 
     def __init__(self, engine_request: EngineRequest, tokenizer: Tokenizer) -> None:
         params = engine_request.params
@@ -23,35 +23,35 @@ class OutputText:
         if self._stops and skips:
             decode = tokenizer.decoder_for_stops(self._stops, skips, spaces)
             is_hidden = tokenizer.spelled_by(self._stops)
-        self._start = partial(_Spelling, decode, engine_request.prompt_ids, is_hidden)
-        self._stream: tuple[_Spelling, PartialStop] | None = None
+        self._start = partial(_FullText, decode, engine_request.prompt_ids, is_hidden)
+        self._stream: tuple[_FullText, PartialStop] | None = None
 
     def grow(self, new_tokens: list[int]) -> str:
-        """All of a stream's text that is sure to stay."""
+        """Add a stream's new tokens, and return all of its text that is sure to stay."""
         self._stream = self._stream or (self._start(), PartialStop(self._stops))
-        spelling, partial_stop = self._stream
-        spelling.extend(new_tokens)
-        return spelling.shown(partial_stop.start_in(spelling.settled))
+        full, partial_stop = self._stream
+        full.extend(new_tokens)
+        return full.shown(partial_stop.start_in(full.settled))
 
     def finish(self, tokens: list[int], reason: FinishReason) -> tuple[str, FinishReason]:
-        """A stop token may complete a longer stop string, which is then the one that matched."""
+        """Return the final text. A stop token may complete a stop string, which then matched."""
         matched = reason.get("matched") if self._trims else None
-        spelling = self._start()
-        spelling.extend(tokens if matched is None else tokens[:-1])
-        before = spelling.whole
+        full = self._start()
+        full.extend(tokens if matched is None else tokens[:-1])
+        before = full.whole
         if matched is None or not self._stops:
-            return spelling.shown(len(before)), reason
+            return full.shown(len(before)), reason
         whole = self._start()
         whole.extend(tokens)
         found = first_new_stop(whole.whole, len(before.rstrip(UNFINISHED)), self._stops)
         if isinstance(matched, int) and not (found and found[1] < len(before)):
-            return spelling.shown(len(before)), reason
+            return full.shown(len(before)), reason
         stop, start = found or (matched, len(whole.whole))
         return whole.shown(start), reason | {"matched": stop}
 
 
-class _Spelling:
-    """The text that stop strings are sought in. It has special tokens that replies hide."""
+class _FullText:
+    """Decoded text to seek stop strings in, with the special tokens that replies hide."""
 
     def __init__(
         self, decode: Decode, prompt: Sequence[int], is_hidden: Callable[[int], bool] | None
@@ -76,6 +76,6 @@ class _Spelling:
                 self._hidden.append((start, len(self.whole)))
 
     def shown(self, length: int) -> str:
-        """Of its first `length` characters."""
+        """Its first `length` characters, without the hidden tokens."""
         text, edges = self.whole[:length], [0, *(at for span in self._hidden for at in span), None]
         return "".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

@@ -1,4 +1,4 @@
-"""The keys from which samples draw their random numbers."""
+"""Derives each sample's random key from the seed, its prompt and its place in the group."""
 
 import hashlib
 from collections import Counter
@@ -20,7 +20,7 @@ def noise_source(seed: int, *contents: Any) -> bytes:
 
 
 def seeds_of_copies(seed: int, prompts: Iterable[Hashable]) -> Iterator[int]:
-    """From one seed for a whole batch. A prompt keeps it, and each later copy gets another."""
+    """Spread one seed over a batch: a prompt keeps it, and each later copy gets another."""
     seen: Counter[Hashable] = Counter()
     for prompt in prompts:
         yield noise_key(noise_source(seed), seen[prompt]) if seen[prompt] else seed

@@ -7,7 +7,7 @@ from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer
 
 
 class StopChecker:
-    """Called with each token, it returns the stop string that the token completes, if any."""
+    """Called with each new token, it returns the stop string that the token completes, if any."""
 
     def __init__(self, decode: Decode, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._detokenizer = Detokenizer(decode, prompt)
@@ -33,7 +33,7 @@ def first_new_stop(text: str, num_seen: int, stops: tuple[str, ...]) -> tuple[st
 
 
 class PartialStop:
-    """Finds the ending of a growing text that may yet become a stop string, and be trimmed."""
+    """Finds the ending that a stream must hold back, as it may yet become a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._longest = sorted(stops), max(map(len, stops), default=0)

@@ -1,4 +1,4 @@
-"""Refuses prompts with tokens that got there by mistake, which the model would read like any."""
+"""Refuses prompts with tokens that are there by mistake, which the model would silently read."""
 
 import threading
 import zlib

@@ -1,12 +1,10 @@
-"""The engine's own tokenizer."""
+"""The engine's own instance of the model's tokenizer, which any thread may call."""
 
-import codecs
 import copy
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,7 +57,7 @@ class Tokenizer:
 
     @cached_property
     def for_callers(self) -> Any:
-        """A copy, because padding a batch changes a tokenizer while the core decodes with it."""
+        """A copy for others to use, as padding a batch changes a tokenizer while we decode."""
         with self._lock:
             return copy.deepcopy(self._tokenizer)
 
@@ -141,30 +139,8 @@ def load_from_files(files: dict[str, bytes]) -> Any:
 def _load(path: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    if os.path.isfile(path) and _starts_with(Path(path), b"GGUF"):
+    if os.path.isfile(path):
         return load_gguf_tokenizer(Path(path))
-    with _without_byte_order_marks(path) as source:
-        return AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=trust_remote_code
-        )
-
-
-@contextmanager
-def _without_byte_order_marks(path: str) -> Iterator[str]:
-    """Some editors add a mark that transformers cannot read, so it gets a folder without any."""
-    marked = [file for file in Path(path).glob("*.json") if _starts_with(file, codecs.BOM_UTF8)]
-    if not marked:
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        for file in Path(path).iterdir():
-            if file in marked:
-                Path(folder, file.name).write_bytes(file.read_bytes()[len(codecs.BOM_UTF8) :])
-            else:
-                Path(folder, file.name).symlink_to(file.resolve())
-        yield folder
-
-
-def _starts_with(file: Path, start: bytes) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(len(start)) == start
+    return AutoTokenizer.from_pretrained(
+        path, revision=revision, trust_remote_code=trust_remote_code
+    )

@@ -10,6 +10,8 @@ import msgspec
 
 
 class ToolFormat(NamedTuple):
+    """The markers with which one family of models writes its tool calls."""
+
     opener: str
     closer: str = ""
     may_be_bare: bool = False  # whether calls that start the text need no opener
@@ -45,8 +47,8 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object, as the model wrote it
 
 
-class _Written(msgspec.Struct, forbid_unknown_fields=True):
-    """Another key might hold the arguments, which would then be lost."""
+class _CallJson(msgspec.Struct, forbid_unknown_fields=True):
+    """A call's JSON. An unknown key is refused, since it might hold the arguments."""
 
     name: str
     arguments: msgspec.Raw = msgspec.Raw()
@@ -64,9 +66,9 @@ class _Unfinished(Exception):
 
 
 class ToolCallParser:
-    """A call comes out whole, once it is known to be one. All other text is content, apart from
-    the whitespace before a call and after the last. So is a call that the model only thinks about.
+    """Splits a stream of text into content and tool calls, each call whole once it is certain.
 
+    Whitespace before a call and after the last is dropped. A call within reasoning is content.
     `begun` is what the prompt already has of the answer, which may have opened its reasoning.
     """
 
@@ -186,7 +188,7 @@ def _end_of_json(text: str, start: int) -> int:
 
 def _decode(text: str) -> list[ToolCall]:
     try:
-        written = msgspec.json.decode(text if text[0] == "[" else f"[{text}]", type=list[_Written])
+        written = msgspec.json.decode(text if text[0] == "[" else f"[{text}]", type=list[_CallJson])
     except (ValueError, RecursionError):
         raise _NoCall from None
     if any(each.arguments and each.parameters for each in written):

@@ -1,1 +1,1 @@
-"""One path for a stream of named tensors, whether from a checkpoint or a trainer."""
+"""The engine's weights. From whatever source, they go through `writer.py` into `store.py`."""

@@ -1,4 +1,4 @@
-"""A copy of the weights on the host, kept while they are released."""
+"""A copy of the weights on the host, which restores them after a release."""
 
 import torch
 

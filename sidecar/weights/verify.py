@@ -1,4 +1,4 @@
-"""Compares a trainer's tensors with what the engine holds."""
+"""`verify_weights`: compares a trainer's tensors with what the engine holds."""
 
 from collections.abc import Iterable, Mapping
 
@@ -25,16 +25,11 @@ def differing(
         if is_factor(given):
             factors[given] = tensor
             continue
-        names[given] = name = store.names.resolve(given)
-        is_held[given] = bool(name and store.holds(name, rounding.of_bare(name, tensor)))
+        names[given] = name = store.names.resolve(given) or ""
+        is_held[given] = bool(name) and store.holds(name, rounding.of_bare(name, tensor))
     if adapter is not None:
         pairs = paired(factors)
         for given, name in names.items():
-            is_held[given] &= _are_equal(pairs.get(name or ""), adapter.get(name or ""))
+            sent, served = (each.get(name, ())[:2] for each in (pairs, adapter))
+            is_held[given] &= len(sent) == len(served) and all(map(torch.equal, sent, served))
     return [given for given in names if not is_held[given]]
-
-
-def _are_equal(first: LoraPair | None, second: LoraPair | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return torch.equal(first.down, second.down) and torch.equal(first.up, second.up)

@@ -1,7 +1,6 @@
 """Batches: a file of requests, which a background task answers line by line."""
 
 import asyncio
-import codecs
 import contextvars
 import fcntl
 import time
@@ -278,7 +277,7 @@ def _error(reply: dict[str, Any], number: int | None) -> dict[str, Any]:
 
 
 def _is_blank(line: bytes) -> bool:
-    return not line.removeprefix(codecs.BOM_UTF8).strip()
+    return not line.decode("utf-8-sig", "replace").strip()
 
 
 def _count_requests(source: BinaryIO) -> int:

@@ -17,10 +17,10 @@ _NO_CONNECTION = ("OfflineModeIsEnabled", "ConnectError", "ConnectTimeout")
 
 
 class Folder:
-    """On the Hub, only a 404 means that a file is absent, be it a cached one.
+    """A model's or an adapter's files. On the Hub, only a 404, cached or not, means it is absent.
 
-    If the first file that is missed is missed for want of a connection, the cache stands in for the
-    repository from then on. So a model is never a download, less the files that an outage hid.
+    If the first missing file is missing for want of a connection, only the cache is used from then
+    on. So an outage in mid-download never passes for a model that lacks some files.
     """
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:

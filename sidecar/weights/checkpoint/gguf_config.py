@@ -1,4 +1,4 @@
-"""A GGUF file's metadata as a config. What transformers' table leaves out is added or refused."""
+"""Turns GGUF metadata into a config. What transformers' table leaves out is added or refused."""
 
 from collections.abc import Collection
 from typing import Any

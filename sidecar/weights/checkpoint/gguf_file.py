@@ -21,7 +21,7 @@ from sidecar.weights.names import WeightNames
 _DAMAGED = "it is cut short or damaged"
 
 
-class _Stored(NamedTuple):
+class _TensorInfo(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -53,7 +53,7 @@ class GgufFile:
             _ = self._table
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """In float32, one at a time."""
+        """Yield them in float32, one at a time."""
         from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor
 
         # Llama's files have the rows of each query and key head in another order.
@@ -64,12 +64,14 @@ class GgufFile:
                 yield self._names[name], torch.from_numpy(values)
 
     @cached_property
-    def _table(self) -> dict[str, _Stored]:
+    def _table(self) -> dict[str, _TensorInfo]:
         """Without the reader, which maps the file and has several arrays for each token."""
         import gguf
 
         return {
-            each.name: _Stored(each.data_offset, each.data.shape, each.data.dtype, each.tensor_type)
+            each.name: _TensorInfo(
+                each.data_offset, each.data.shape, each.data.dtype, each.tensor_type
+            )
             for each in gguf.GGUFReader(self.file).tensors
         }
 

@@ -13,7 +13,7 @@ from sidecar.weights.names import WeightNames
 
 
 class LoraMerge:
-    """An adapter that has been checked against the model. Its tensors go by our names."""
+    """Checks the adapter against the model, and adds it to the stream of a checkpoint's tensors."""
 
     def __init__(self, folder: Folder, spec: Spec) -> None:
         self._path, layout = folder.path, spec.layout

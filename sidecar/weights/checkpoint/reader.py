@@ -21,11 +21,11 @@ from sidecar.weights.checkpoint.lora_merge import LoraMerge
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
 
 
-class _Ends(msgspec.Struct):
+class _EosField(msgspec.Struct):
     eos_token_id: int | list[int | None] | None = None
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -58,18 +58,18 @@ class Checkpoint:
         self.base = self.folder if self._adapter_config is None else self._base_of_adapter()
 
     def config(self) -> dict[str, Any]:
-        """With the overrides."""
+        """A copy of config.json, with the overrides applied."""
         return copy.deepcopy(self._config)
 
     def eos_ids(self, vocab_size: int) -> frozenset[int]:
-        """Those of the config, with its overrides, and of the generation config."""
+        """The EOS ids of the config, with its overrides, and of the generation config."""
         ids: set[int | None] = set()
         for file, fields in [
             ("config.json", self._config),
             ("config.json", self._config.get("text_config") or {}),
             ("generation_config.json", self.base.read_json("generation_config.json") or {}),
         ]:
-            listed = check_types(fields, _Ends, file, strict=False).eos_token_id
+            listed = check_types(fields, _EosField, file, strict=False).eos_token_id
             ids.update(listed if isinstance(listed, list) else [listed])
         stated = {each for each in ids if each is not None}
         if outside := {each for each in stated if not 0 <= each < vocab_size}:
@@ -97,7 +97,7 @@ class Checkpoint:
             yield from self._merge.apply(stored) if self._merge else stored
 
     def weight_files(self) -> list[Path]:
-        """Download them if need be, with the adapter."""
+        """Return the files' paths, after downloading them and the adapter if need be."""
         if self._gguf:
             self._gguf.check_whole()
             return [self._gguf.file]
@@ -144,7 +144,7 @@ class Checkpoint:
         return base
 
     def _shards(self, index: str) -> list[Path]:
-        places = check_types(self.base.read_json(index), _Index, index).weight_map
+        places = check_types(self.base.read_json(index), _ShardIndex, index).weight_map
         shards = {each: self.base.find(each) for each in sorted({*places.values()})}
         if missing := [each for each, file in shards.items() if file is None]:
             raise ConfigError(f"{self.base.path!r} lacks the shard {missing[0]}")

@@ -1,4 +1,4 @@
-"""The loaded LoRA adapters. Each has a slot in buffers that never move, and a copy on the host."""
+"""The device memory of the loaded LoRA adapters."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -22,6 +22,8 @@ MAX_RANK = 256
 
 
 class LoraLimits(NamedTuple):
+    """How many adapters a bank has room for, and of which kind."""
+
     num_slots: int
     max_rank: int
     targets: Collection[str]  # such as "q_proj"; all if empty
@@ -29,13 +31,15 @@ class LoraLimits(NamedTuple):
     casts_factors: bool = False  # as a trainer in mixed precision does; PEFT keeps them in fp32
 
 
-class _Loaded(NamedTuple):
+class _LoadedAdapter(NamedTuple):
     slot: int
     source: str
     fused: FusedLora
 
 
 class AdapterBank:
+    """Gives each adapter a slot in buffers that never move, and keeps a copy on the host."""
+
     def __init__(
         self,
         layout: Layout,
@@ -46,7 +50,7 @@ class AdapterBank:
     ) -> None:
         self.limits, self._dtype, self._region = limits, dtype, region
         self._rank = max(1 << (limits.max_rank - 1).bit_length(), 16)  # as the kernels take it
-        self._loaded: dict[str, _Loaded] = {}
+        self._loaded: dict[str, _LoadedAdapter] = {}
         self._targets = _targets(layout, limits.targets)
         self._sharding = sharding
         own = _targets(sharding.own, limits.targets) if sharding else self._targets
@@ -118,20 +122,20 @@ class AdapterBank:
         free = min({*range(self.limits.num_slots)} - taken)
         slot = self._loaded[name].slot if name in self._loaded else free
         self._loaded.pop(name, None)  # if the upload breaks off, the slot is nobody's
-        own = {module: self._own_pieces(module, *pair) for module, pair in fused.items()}
-        self._upload(loaded := _Loaded(slot, source, own))
+        own = {module: self._own_shards(module, *pair) for module, pair in fused.items()}
+        self._upload(loaded := _LoadedAdapter(slot, source, own))
         self._loaded[name] = loaded
 
     def drop(self, name: str) -> None:
         del self._loaded[name]
 
     def restore(self) -> None:
-        """After a resume."""
+        """Upload all adapters again, after a resume."""
         for each in self._loaded.values():
             self._upload(each)
 
     def pack(self, fused: FusedLora) -> list[bytes]:
-        """For the other ranks."""
+        """Encode an adapter as bytes, for the other ranks."""
         return [
             each.view(torch.uint8).numpy().tobytes() for pair in fused.values() for each in pair
         ]
@@ -144,17 +148,17 @@ class AdapterBank:
             fused[parameter.name.removesuffix(".weight")] = down, up
         return fused
 
-    def _own_pieces(
+    def _own_shards(
         self, module: str, down: torch.Tensor, up: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The factor that has the weight's split axis is cut as the weight is."""
+        """This rank's shards: the factor that has the weight's split axis is sharded as it is."""
         if not self._sharding:
             return down, up
         if self._sharding.specs[name := f"{module}.weight"].axis == INPUTS:
             return self._sharding.shard(name, down).clone(), up
         return down, self._sharding.shard(name, up).clone()
 
-    def _upload(self, adapter: _Loaded) -> None:
+    def _upload(self, adapter: _LoadedAdapter) -> None:
         if self._region.is_resident:
             for name, (down, up) in adapter.fused.items():
                 self.factors[name].down[adapter.slot] = down
@@ -204,7 +208,7 @@ def widened(limits: LoraLimits | None, pairs: Mapping[str, LoraPair]) -> LoraLim
 
 
 def _sum_dtype(pairs: Mapping[str, LoraPair]) -> str:
-    """A trainer's factors come in the dtype in which it adds their term."""
+    """The dtype in which a trainer adds its adapter's term, which is that of the factors."""
     return str(next(iter(pairs.values())).down.dtype).removeprefix("torch.")
 
 
@@ -220,7 +224,7 @@ def _names(parameters: list[Parameter]) -> set[str]:
 
 
 def _targets(layout: Layout, wanted: Collection[str]) -> list[Parameter]:
-    """A fused matrix takes adapters on all of its parts if one is named."""
+    """The weights to reserve factors for. A fused one has them for all parts if one is named."""
     dense = [each for each in layout.parameters if each.is_projection and not each.num_experts]
     kinds = [{name.split(".")[-2] for name in (each.name, *each.parts)} for each in dense]
     if unknown := {*wanted} - {"all"}.union(*kinds):

@@ -21,9 +21,12 @@ _UNSUPPORTED = re.compile(
     r"|layer_replication|alora_invocation_tokens|trainable_token_indices"
 )
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # ways to initialise
+_ByModule = dict[str, str]  # our name for each module's weight
 
 
 class LoraPair(NamedTuple):
+    """One layer's LoRA factors: PEFT's `lora_A` and `lora_B`."""
+
     down: torch.Tensor  # [rank, input]
     up: torch.Tensor  # [output, rank]
     scale: float
@@ -66,7 +69,7 @@ def check_adapter_config(config: Any, is_merged: bool = False) -> LoraConfig:
 
 
 def read_adapter(config: LoraConfig, tensors: Any, names: WeightNames) -> dict[str, LoraPair]:
-    """By the name of the weight that each pair adapts. Like PEFT, it skips what is no target."""
+    """Return the factors by the weight that they adapt. Like PEFT, skip what is no target."""
     halves = _factors_by_module(tensors)
     weights = {module: _weight_of(module, names) for module in halves}
     if len({*weights.values()}) < len(weights):
@@ -106,9 +109,7 @@ def _weight_of(module: str, names: WeightNames) -> str:
     return name
 
 
-def _expected_modules(
-    config: LoraConfig, weights: dict[str, str], names: WeightNames
-) -> dict[str, str]:
+def _expected_modules(config: LoraConfig, weights: _ByModule, names: WeightNames) -> _ByModule:
     """The layers that a list of targets may ask for, spelled as the adapter's own, and our names.
 
     A regular expression asks for none, as it may also fit layers that only we fuse or split.

@@ -29,7 +29,7 @@ def is_factor(name: str) -> bool:
 
 
 def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
-    """By the name of the weight, and on the host."""
+    """Join the factors that an update carried into pairs on the host, by their weight's name."""
     pairs = {}
     for name in dict.fromkeys(each.rpartition(".")[0] for each in factors):
         both = [factors.get(name + end) for end in (_DOWN, _UP)]

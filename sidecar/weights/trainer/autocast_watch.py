@@ -1,4 +1,4 @@
-"""Sees a `torch.autocast` in a hand-written loop, which leaves no trace on the model."""
+"""Detects a `torch.autocast` in a hand-written training loop, which the model does not show."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ class AutocastWatch:
 
     @classmethod
     def on(cls, root: Any, models: Sequence[Any], parameters: Sequence[Any]) -> "AutocastWatch":
-        """The modules keep the watch, so all engines and clients share what it has seen."""
+        """Find or attach the model's watch. All engines and clients share what it has seen."""
         modules = [root, *models]
         hooks = [hook for module in modules for hook in module._forward_pre_hooks.values()]
         if not (watch := next((each for each in hooks if isinstance(each, cls)), None)):
@@ -46,7 +46,7 @@ class AutocastWatch:
         return watch
 
     def dtype(self, is_told: bool) -> torch.dtype | None:
-        """Autocast's, if any of the latest passes ran under it."""
+        """The dtype of autocast, if any of the latest passes ran under it."""
         if self._has_new_pass:
             self.has_seen_a_pass, self._dtype = True, self._new_dtype
             self._has_new_pass, self._new_dtype = False, None

@@ -27,7 +27,7 @@ class _Settings(NamedTuple):
 
 @dataclass
 class PrecisionGuess:
-    """An engine's note of the weights that it last took as fp32 without having seen a pass."""
+    """Identifies the weights that an engine last assumed were used in fp32, with no pass seen."""
 
     checksum: float | None = None
 
@@ -51,7 +51,7 @@ class TrainerCasts:
         rounding: Rounding,
         last_guess: PrecisionGuess,
     ) -> None:
-        """For the policy's `parameters`. `models` are the policy and its backbone."""
+        """Find the casts of the policy's `parameters`. `models` are the policy and its backbone."""
         if rounding.dtype in SIXTEEN_BITS and not rounding.trainer_dtype:
             self._last_guess = last_guess
         wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
@@ -95,17 +95,17 @@ class TrainerCasts:
         return self._dtypes.get(id(parameter), parameter.dtype)
 
     def settle(self, parameters: Sequence[torch.Tensor]) -> None:
-        """These are served in 16 bits whatever the answer."""
+        """Stop guessing about `parameters`, which are served in 16 bits whatever the answer."""
         self._undecided.difference_update(map(id, parameters))
 
     def note_update(self) -> None:
-        """After the engine has taken what was read."""
+        """Remember the guess, if any, once the engine has taken what was read."""
         self._last_guess.checksum = self._checksum
         if self._watch:
             self._watch.has_guessed = self._checksum is not None
 
     def _guess(self, tensor: torch.Tensor) -> None:
-        """No pass will ever check a guess about a mere copy of the trainer's model."""
+        """Assume fp32. Refuse a second guess about new weights: no pass ever checks a mere copy."""
         if any(torch.equal(tensor, tensor.to(each)) for each in SIXTEEN_BITS):
             return
         self._checksum = tensor.nansum(dtype=torch.float64).item()

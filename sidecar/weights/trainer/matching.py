@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -23,7 +23,7 @@ _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 
 
 class ModelMatcher:
-    """Fits a trainer's module to one engine's model: its names, its config and its dtype."""
+    """Checks that a trainer's module is the engine's model, and maps its tensors to our names."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, trainer_dtype: str | None) -> None:
         self._spec, self.layout = spec, spec.layout
@@ -36,7 +36,7 @@ class ModelMatcher:
         self._known: WeakSet[torch.nn.Module] = WeakSet()
 
     def check_fit(self, model: torch.nn.Module) -> None:
-        """Ahead of a step, once for each model. Its update checks again."""
+        """Refuse a wrong model early, once for each. Its update checks again."""
         if not (isinstance(model, torch.nn.Module) and model in self._known):
             self.match(ModuleTensors(model))
             self._known.add(model)
@@ -69,14 +69,18 @@ class ModelMatcher:
 def matched_for_update(
     model: torch.nn.Module, bucket_bytes: int, match: Callable[[ModuleTensors], None]
 ) -> Iterator[ModuleTensors]:
-    """If `match` or the scope fails, the other ranks still get the gathers that they wait for."""
+    """Give the model's tensors. After an error, other ranks still get the gathers they wait for."""
     with unchanged_on_error():
         module = ModuleTensors(model, bucket_bytes)
     module.casts.is_for_an_update = True
-    with module.keeping_peers_going():
+    try:
         with unchanged_on_error():
             match(module)
         yield module
+    except Exception:
+        with suppress(Exception):
+            module.finish_passes()
+        raise
     module.casts.note_update()
 
 

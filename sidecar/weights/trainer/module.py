@@ -1,8 +1,8 @@
-"""The tensors that a trainer's module computes with, under names without its wrappers."""
+"""Reads the tensors that a trainer's module computes with, under names without its wrappers."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ PASSES_PER_UPDATE = 2  # one to check and one to write
 
 
 class ModuleTensors:
-    """Gathers depend on the module alone, so a rank without an engine can join them."""
+    """A module's tensors. Its gathers depend on it alone, so a rank with no engine can join."""
 
     def __init__(self, module: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES) -> None:
         if not isinstance(module, torch.nn.Module):
@@ -58,7 +58,7 @@ class ModuleTensors:
         self.casts.find(self._root, models, parameters, rounding, last_guess)
 
     def keep_adapters_apart(self, adaptable: Collection[str]) -> None:
-        """On those of the `adaptable` weights whose layers compute in 16 bits."""
+        """Send LoRA factors unmerged, for the `adaptable` weights that compute in 16 bits."""
         embedding = self.sources[next(iter(self.wanted))].parameters[0]
         for path, name in self.wanted.items():
             source = self.sources[path]
@@ -96,15 +96,6 @@ class ModuleTensors:
         """Join what is left of an update's gathers."""
         while self._num_passes < count and shards.is_sharded(self.sources):
             deque(self.read(), maxlen=0)
-
-    @contextmanager
-    def keeping_peers_going(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            with suppress(Exception):
-                self.finish_passes()
-            raise
 
     def _visit(self, module: Any, path: str) -> None:
         dequantize = None
@@ -151,7 +142,7 @@ class ModuleTensors:
 def resume_weights(
     engine: Any, model: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES
 ) -> None:
-    """Ahead of an update from `model`. If it fails, the other ranks still get their gathers."""
+    """Resume ahead of an update. If that fails, the other ranks still get their gathers."""
     try:
         engine.resume_memory_occupation([WEIGHTS])
     except Exception:

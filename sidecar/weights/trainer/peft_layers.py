@@ -1,4 +1,4 @@
-"""The tensors that a PEFT layer computes with, without touching the layer."""
+"""Computes a PEFT layer's weights with its adapters merged in, without changing the layer."""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def is_peft_layer(module: torch.nn.Module) -> bool:
 
 
 def check_peft_method(module: torch.nn.Module) -> None:
-    """Some methods act through hooks or on the input, where no layer shows them."""
+    """Refuse other methods by their config: some act through hooks, which no layer shows."""
     configs = vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
     for config in configs.values():
         if config.peft_type != "LORA":
@@ -161,7 +161,7 @@ def _merged_weight(layer: Any, adapters: list[str], base: _Compute, read: _Read)
 def _weight_and_factors(
     layer: Any, adapters: list[str], base: _Compute, read: _Read
 ) -> tuple[torch.Tensor, LoraPair]:
-    """Several adapters make one of a higher rank."""
+    """The base weight and its unmerged factors. Several adapters make one of a higher rank."""
     weight, ups, downs = base(), [], []
     for adapter in adapters:
         ups.append(read(layer.lora_B[adapter].weight).float() * layer.scaling[adapter])

@@ -1,4 +1,4 @@
-"""The weight that a bitsandbytes layer computes with. Other quantized modules are refused."""
+"""Dequantizes a trainer's bitsandbytes layers. Other quantized modules are refused."""
 
 import copy
 import sys

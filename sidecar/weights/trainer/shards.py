@@ -1,4 +1,4 @@
-"""Whole tensors from parameters that FSDP2 or ZeRO-3 may have sharded."""
+"""Gathers whole tensors from parameters that FSDP2 or ZeRO-3 may have sharded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ BUCKET_BYTES = 512 * 2**20
 
 
 class TensorSource(NamedTuple):
-    """One of a model's tensors. `compute` works while `parameters` are gathered."""
+    """How to get one of a model's tensors: call `compute` while `parameters` are gathered."""
 
     parameters: Sequence[Any]
     compute: Callable[[], torch.Tensor]
@@ -23,7 +23,7 @@ class TensorSource(NamedTuple):
 
 
 def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
-    """For an FSDP2 shard, this is a collective."""
+    """The full tensor. For an FSDP2 shard, this is a collective."""
     tensor: Any = parameter.detach()
     tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     require_data(name, tensor)

@@ -1,4 +1,4 @@
-"""Tensors that stay in another process's GPU memory, described as plain data."""
+"""Shares GPU tensors between processes by CUDA IPC handles, which travel as plain data."""
 
 import ctypes
 import math
@@ -45,7 +45,7 @@ def gpu_uuid(device: torch.device | int) -> str:
 
 
 def share_all(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, CudaHandle]]:
-    """The tensors' memory stays allocated until the receiver has let go of it."""
+    """Make handles. The memory stays allocated until the receiver has let go of it."""
     handles = []
     for name, tensor in pairs:
         try:
@@ -71,7 +71,7 @@ def _share(tensor: torch.Tensor) -> CudaHandle:
 
 
 def open_all(handles: Sequence[tuple[str, CudaHandle]], device: torch.device) -> list[torch.Tensor]:
-    """If one cannot be opened, the sender still gets all of them back."""
+    """Open handles as tensors. If one cannot be opened, the sender gets all of them back."""
     tensors: list[torch.Tensor] = []
     try:
         for name, handle in handles:
@@ -84,7 +84,7 @@ def open_all(handles: Sequence[tuple[str, CudaHandle]], device: torch.device) ->
 
 
 def give_back(handles: Sequence[CudaHandle]) -> None:
-    """For handles that will never be opened."""
+    """Release handles that will never be opened, so that their sender can free the memory."""
     for handle in filter(_has_valid_counter, handles):
         with suppress(RuntimeError):  # without CUDA
             torch.UntypedStorage._release_ipc_counter_cuda(

@@ -18,13 +18,8 @@ from sidecar.weights.transfer.payload import MAX_TENSORS, Payload
 MAX_BYTES = 32 * 2**20
 MAX_OPCODES = 2**22  # over a payload and those nested in it
 
-_REBUILD, _SIZE, _ENTRY, _LOCAL, _CLASS = (
-    "a tensor",
-    "a size",
-    "metadata",
-    "a shard list",
-    "a class",
-)
+_REBUILD, _SIZE, _CLASS = "a tensor", "a size", "a class"
+_ENTRY, _LOCAL = "metadata", "a shard list"
 _RUNNER = "sglang.srt.model_executor.model_runner"
 _MEANINGS = {
     "torch.multiprocessing.reductions.rebuild_cuda_tensor": _REBUILD,
@@ -51,7 +46,7 @@ _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
 @dataclass(eq=False)
-class _Named:
+class _GlobalName:
     meaning: str
 
 
@@ -67,7 +62,7 @@ def read_serialized(text: str, is_bucket: bool) -> Payload:
     try:
         if len(text) > MAX_BYTES * 4 // 3 + 4:
             raise ValueError(f"it is longer than {MAX_BYTES} bytes")
-        reader = _Reader()
+        reader = _OpcodeReader()
         content = reader.read(base64.b64decode(text, validate=True))
         return msgspec.convert(_bucket(content) if is_bucket else _pairs(content, reader), Payload)
     except (ValueError, TypeError, LookupError, OverflowError, msgspec.ValidationError) as problem:
@@ -82,7 +77,7 @@ def _bucket(content: Any) -> dict[str, Any]:
     return {"handles": [("flattened_tensor", flat)], "bucket": entries}
 
 
-def _pairs(content: Any, reader: "_Reader") -> dict[str, Any]:
+def _pairs(content: Any, reader: "_OpcodeReader") -> dict[str, Any]:
     items = list(content.items()) if isinstance(content, dict) else content
     if not isinstance(items, list) or len(items) > MAX_TENSORS:
         raise ValueError(f"expected a list or a dict of at most {MAX_TENSORS} named tensors")
@@ -106,7 +101,7 @@ def _fields(value: Any, meaning: str) -> dict[str, Any]:
     return value.fields
 
 
-class _Reader:
+class _OpcodeReader:
     def __init__(self) -> None:
         self._opcodes_left, self._bytes_left = MAX_OPCODES, 2 * MAX_BYTES
 
@@ -152,7 +147,7 @@ class _Reader:
                 stack.append(_look_up(".".join(_of_type(part, str)[:200] for part in parts)))
             case "REDUCE" | "NEWOBJ":
                 named, arguments = self._take(2)
-                stack.append(_describe(_of_type(named, _Named), _of_type(arguments, tuple)))
+                stack.append(_describe(_of_type(named, _GlobalName), _of_type(arguments, tuple)))
             case "BUILD":
                 (state,) = self._take(1)
                 _of_type(stack[-1], _Record).fields = _of_type(state, dict)
@@ -166,17 +161,17 @@ class _Reader:
         return [self._stacks[-1].pop() for _ in range(count)][::-1]
 
 
-def _look_up(name: str) -> _Named | str:
+def _look_up(name: str) -> _GlobalName | str:
     if name in _DTYPES:
         return name
     if name not in _MEANINGS:
         raise ValueError(
             f"it names {name!r}, and only CUDA handles are read; send CPU tensors as safetensors"
         )
-    return _Named(_MEANINGS[name])
+    return _GlobalName(_MEANINGS[name])
 
 
-def _describe(named: _Named, arguments: tuple[Any, ...]) -> Any:
+def _describe(named: _GlobalName, arguments: tuple[Any, ...]) -> Any:
     if named.meaning == _SIZE and len(arguments) == 1:
         return arguments[0]
     if named.meaning == _REBUILD and len(arguments) == len(_REBUILD_ARGUMENTS):
