@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import sidecar
-from sidecar.scheduler.drafts import Draft
+from sidecar.speculative.drafts import Draft
 from sidecar.speculative.ngrams import NgramDrafter
 
 PROMPT_TOKENS, SHORT, LONG, BANNED = 512, 16, 80, 0

@@ -62,7 +62,7 @@ class Backend:
 
         try:
             self.adapters.load_at_start(config)
-            self._has_graphs = self.core.call(lambda core: core.executor.has_graphs)
+            self._has_graphs = self.core.call(lambda core: core.executor.runner.has_graphs)
             if resolved.max_graph_rows and not self._has_graphs:
                 warn(
                     "the model's layers make the host wait for the GPU, so it runs without CUDA "

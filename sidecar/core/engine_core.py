@@ -20,6 +20,7 @@ from sidecar.runner.step import Step
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
 from sidecar.scheduler.unfinished import Unfinished
+from sidecar.speculative.eagle import EagleDrafter
 from sidecar.speculative.speculator import Speculator
 from sidecar.weights.checkpoint.loading import load_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
@@ -33,7 +34,10 @@ class EngineCore:
         self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
         load = partial(load_checkpoint, checkpoint, resolved.rounding)
         is_dummy = config.load_format == "dummy"
-        self.executor = Executor(config, resolved, WeightStore.fill_randomly if is_dummy else load)
+        make_eagle = EagleDrafter if config.speculative_algorithm == "EAGLE" else None
+        self.executor = Executor(
+            config, resolved, WeightStore.fill_randomly if is_dummy else load, make_eagle
+        )
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
         self._speculator = Speculator(resolved, self.executor) if resolved.speculation else None
@@ -89,7 +93,7 @@ class EngineCore:
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
         if self.executor.is_runner_lost:  # the trainer's adapter needs other graphs
-            self._settle()
+            self._collect()
             self.scheduler.retract()
             self.scheduler.flush_cache()
             self.executor.release({KV_CACHE, CUDA_GRAPH})
@@ -99,8 +103,8 @@ class EngineCore:
             self.scheduler.flush_cache()
         speculator = self._speculator
         if speculator and speculator.plan(self.scheduler.num_decoding):
-            self._settle()
-        batch = self.scheduler.schedule(is_settled=not self._in_flight)
+            self._collect()
+        batch = self.scheduler.schedule(can_preempt=not self._in_flight)
         launched = None
         if batch:
             self.executor.require_ready()
@@ -109,10 +113,10 @@ class EngineCore:
             self.profiler.before_step()
             with self._ranks.in_step():
                 if speculator:
-                    launched = speculator.launch(batch, self.scheduler, self._settle)
+                    launched = speculator.launch(batch, self.scheduler, self._collect)
                 else:
-                    launched = self.executor.runner.launch(batch, self._settle)
-        self._settle()
+                    launched = self.executor.runner.launch(batch, self._collect)
+        self._collect()
         self._in_flight = launched
         if speculator:
             speculator.measure(batch, self.scheduler)
@@ -121,7 +125,7 @@ class EngineCore:
     def probe(self) -> bool:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
         self._ranks.require_alive()
-        self._settle()
+        self._collect()
         is_changing = self.weights.versions.is_open or self.weights.invalid
         if self._requests or self._is_held or self.executor.memory.released or is_changing:
             return False
@@ -171,7 +175,7 @@ class EngineCore:
             self.fail(problem)
 
     def pause(self, mode: str) -> None:
-        self._settle()
+        self._collect()
         self._is_paused = True
         if mode == "abort":
             self._end(self._requests, _aborted("aborted by pause_generation"))
@@ -192,7 +196,7 @@ class EngineCore:
         self._eos_ids = ids
 
     def flush_cache(self) -> tuple[bool, str]:
-        self._settle()
+        self._collect()
         if self._requests and not self._is_held:
             count = len(self._requests)
             return False, f"the cache was not flushed: {count} requests are unfinished"
@@ -200,7 +204,7 @@ class EngineCore:
         return True, "the cache was flushed"
 
     def release(self, tags: set[str]) -> None:
-        self._settle()
+        self._collect()
         if self._requests and not self._is_paused:
             raise EngineStateError(
                 f"cannot release memory while {len(self._requests)} requests are unfinished; "
@@ -223,7 +227,7 @@ class EngineCore:
                 self._end(too_long, self._outgrown)
 
     def state(self) -> dict[str, Any]:
-        self._settle()
+        self._collect()
         pool, running = self.scheduler.pool, len(self.scheduler.running)
         return {
             "weight_version": self.weights.version,
@@ -273,6 +277,7 @@ class EngineCore:
                     self._config.disable_radix_cache or resolved.needs_whole_prompts
                 ),
                 splits_prompts=not resolved.needs_whole_prompts,
+                mixes_chunks=self._config.enable_mixed_chunk,
             ),
             self.executor.collect_routes if resolved.records_routes else None,
         )
@@ -289,7 +294,7 @@ class EngineCore:
         return {"type": "abort", "message": self._too_long(request.prompt_len)}
 
     def _end(self, chosen: Iterable[Request], reason: Callable[[Request], FinishReason]) -> int:
-        self._settle()
+        self._collect()
         reasons = {each: reason(each) for each in chosen if not each.finish_reason}
         with self._failing_all_on_error():
             self.scheduler.abort(reasons)
@@ -298,7 +303,7 @@ class EngineCore:
                 self._report(request)
         return len(reasons)
 
-    def _settle(self) -> None:
+    def _collect(self) -> None:
         """Wait for the step in flight, and give its results to their requests."""
         step, self._in_flight = self._in_flight, None
         if step is None:

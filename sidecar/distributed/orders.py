@@ -14,7 +14,7 @@ class Order(msgspec.Struct, tag=True, array_like=True):
 
 
 class Step(Order):
-    packed_batch: Any  # see `runner/relay.py`
+    packed_batch: Any  # see `runner/batch_codec.py`
 
 
 class ComputeLogits(Order):

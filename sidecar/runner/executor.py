@@ -1,6 +1,7 @@
 """All that the engine has on its device, and how it gives that back and takes it again."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,36 +12,54 @@ from sidecar.errors import EngineStateError
 from sidecar.kv_cache.budget import initial_pages
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.device import empty_cache, free_bytes
+from sidecar.memory.region import Region
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
-from sidecar.runner.loaded import Loaded, load_decoder
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.loaded_model import LoadedModel, load_decoder
+from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.reference_decoder import ReferenceDecoder
 from sidecar.runner.resolved_config import ResolvedConfig
-from sidecar.runner.runner import Runner
+from sidecar.runner.runner import BaseRunner, Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
-from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
-from sidecar.speculative.eagle import EagleDrafter
 from sidecar.weights.backup import HostBackup
+from sidecar.weights.draft_head import DraftWeights
 from sidecar.weights.lora.bank import AdapterBank, LoraLimits
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
 
 
+class DraftHead(Protocol):
+    """A small model that drafts tokens. Its memory is released and resumed with the target's."""
+
+    weights: DraftWeights
+
+    def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None: ...
+
+    def forget(self) -> None: ...
+
+
 class Executor:
-    """Make it on the thread that will run it: it gives that thread a CUDA stream of its own."""
+    """Owns one rank's weights, KV cache and runner, and releases and resumes their memory.
+
+    Make it on the thread that will run it: it gives that thread a CUDA stream of its own.
+    """
 
     def __init__(
-        self, config: EngineConfig, resolved: ResolvedConfig, load: Callable[[WeightStore], None]
+        self,
+        config: EngineConfig,
+        resolved: ResolvedConfig,
+        load: Callable[[WeightStore], None],
+        make_eagle: Callable[[ResolvedConfig, Region], DraftHead] | None = None,
     ) -> None:
         self.resolved, self._ranks = resolved, resolved.ranks
         self.num_pages, self.is_runner_lost = 0, False
         self._stream = None
         self._backup: HostBackup | None = None
-        self.eagle: EagleDrafter | None = None
+        self.eagle: DraftHead | None = None
+        self._make_eagle = make_eagle
         self.adapters: AdapterBank | None = None
-        self._loaded: Encoder | Loaded
+        self._loaded: LoadedModel | None = None  # an encoder has none
         self._writes_followed: int | None = None
         if resolved.device.type == "cuda":
             self._stream = torch.cuda.Stream(resolved.device)
@@ -55,10 +74,6 @@ class Executor:
             if self.eagle:
                 self.eagle.weights.backup.close()
             raise
-
-    @property
-    def has_graphs(self) -> bool:
-        return isinstance(self.runner, Runner) and self.runner.has_graphs
 
     def require_resident(self) -> None:
         self._ranks.require_alive()
@@ -85,7 +100,7 @@ class Executor:
 
     def follow_weights(self) -> bool:
         """Before a step. Return whether the KV that requests still hold has lost its meaning."""
-        if isinstance(self._loaded, Encoder) or self._writes_followed == self.weights.num_writes:
+        if not self._loaded or self._writes_followed == self.weights.num_writes:
             return False
         self.require_ready()
         is_rescaled = self.refresh()
@@ -93,7 +108,7 @@ class Executor:
         return is_rescaled
 
     def refresh(self) -> bool:
-        assert isinstance(self._loaded, Loaded)
+        assert self._loaded
         with self._ranks.in_step():
             self._ranks.tell(orders.Refresh())
             is_rescaled = self._loaded.refresh()
@@ -112,17 +127,13 @@ class Executor:
             banks.append(AdapterBank(layout, limits, resolved.dtype, region, resolved.sharding))
 
         self._ranks.together(allocate)
-        assert isinstance(self._loaded, Loaded)
+        assert self._loaded
         self.adapters, self.is_runner_lost = banks[0], True
         self._loaded = self._loaded._replace(adapters=self.adapters)
 
-    def follow(self, batch: Batch) -> None:
-        assert not isinstance(self.runner, EncoderScorer)
-        self.runner.follow(batch)
-
     def collect_routes(self, request: Request, pages: np.ndarray) -> None:
-        if isinstance(self.runner, Runner) and self.runner.decoder.routes:
-            self.runner.decoder.routes.collect(request, pages)
+        assert self._decoder.routes
+        self._decoder.routes.collect(request, pages)
 
     def release(self, tags: set[str]) -> None:
         with self._ranks.in_step():
@@ -190,19 +201,19 @@ class Executor:
         for tag in (KV_CACHE, CUDA_GRAPH):
             if tag in tags:
                 self.memory.regions[tag].resume()
-        if KV_CACHE in tags and isinstance(self.runner, Runner):
-            self.runner.sampler.reset()
+        if KV_CACHE in tags:
+            self.runner.reset()
 
     def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
         self._synchronize()
-        if isinstance(self.runner, Runner) and not (keeps_graphs and self.memory.keeps_addresses):
+        if not (keeps_graphs and self.memory.keeps_addresses):
             self.runner.drop_graphs()
-        if isinstance(self._loaded, Loaded) and self._loaded.features:
+        if self._loaded and self._loaded.features:
             self._loaded.features.forget()
         self.memory.release(tags)
 
     def _capture_graphs(self) -> None:
-        if isinstance(self.runner, Runner) and not self.memory.released:
+        if not self.memory.released:
             with self._ranks.in_step():
                 self.runner.capture_graphs()
 
@@ -220,14 +231,15 @@ class Executor:
                 layout, resolved.lora, resolved.dtype, region, resolved.sharding
             )
         load(self.weights)
-        if resolved.speculation and resolved.speculation.head:
-            self.eagle = EagleDrafter(resolved, region)
+        if self._make_eagle:
+            self.eagle = self._make_eagle(resolved, region)
         self._ranks.tell(orders.FinishLoading())
-        self._loaded = (
-            Encoder(spec, self.weights.tensors)
-            if isinstance(spec, EncoderSpec)
-            else load_decoder(resolved, spec, self.weights, self.adapters)
-        )
+        if isinstance(spec, EncoderSpec):
+            self.runner: BaseRunner = EncoderScorer(
+                Encoder(spec, self.weights.tensors), resolved.device
+            )
+        else:
+            self._loaded = load_decoder(resolved, spec, self.weights, self.adapters)
         empty_cache(resolved.device)
         num_pages = initial_pages(
             config,
@@ -248,13 +260,10 @@ class Executor:
     def _make_runner(self, num_pages: int) -> None:
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
         resolved, loaded = self.resolved, self._loaded
-        self.runner: Runner | DecoderScorer | EncoderScorer
-        if isinstance(loaded, Encoder):
-            self.runner = EncoderScorer(loaded, resolved.device)
-        else:
+        if loaded:
             is_one_by_one = resolved.is_deterministic and resolved.backend == "torch_native"
             kind = ReferenceDecoder if is_one_by_one else PagedDecoder
-            decoder = kind(resolved, loaded, num_pages, *regions)
+            decoder = self._decoder = kind(resolved, loaded, num_pages, *regions)
             if self.eagle:
                 self.eagle.attach(decoder, num_pages, *regions)
             self.runner = (

@@ -11,7 +11,7 @@ from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import Batch
 
@@ -23,7 +23,7 @@ class ReferenceDecoder(PagedDecoder):
         rows = np.arange(len(batch.kv_lens)).repeat(batch.query_lens)
         arrays = {**super().token_inputs(batch, size), "rows": rows}
         if "adapter_tiles" in arrays:
-            arrays["adapter_tiles"] = np.stack([batch.facts["adapter_slots"][rows], 0 * rows], 1)
+            arrays["adapter_tiles"] = np.stack([batch.extras["adapter_slots"][rows], 0 * rows], 1)
         return arrays
 
     def tokens(self, plan: Plan, inputs: Inputs) -> ForwardBatch:

@@ -10,9 +10,9 @@ from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import DecoderShape, ModelSpec
+from sidecar.runner.draft_config import resolve_draft_config
 from sidecar.runner.precision import resolve_precision
 from sidecar.runner.resolved_config import ResolvedConfig
-from sidecar.runner.speculation import resolve_speculation
 from sidecar.weights.lora.bank import LoraLimits
 
 _ROWS_FOR_DRAFTS = 128
@@ -46,7 +46,7 @@ def resolve(
             f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
         )
     num_req_slots = config.max_running_requests or (512 if is_cuda else 64)
-    speculation = resolve_speculation(config, spec, backend)
+    speculation = resolve_draft_config(config, spec, backend)
     if speculation and speculation.head:
         _check_backend(backend, speculation.head, dtype, is_cuda)
     max_rows = max(num_req_slots, _ROWS_FOR_DRAFTS if speculation else 0)

@@ -15,10 +15,10 @@ from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.models.task import LAST_TOKEN
+from sidecar.runner.draft_config import DraftConfig
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.precision import Precision
 from sidecar.runner.sampler import state_bytes_per_req_slot
-from sidecar.runner.speculation import Speculation
 from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.rounding import Rounding
 
@@ -41,7 +41,7 @@ class ResolvedConfig:
     lora: LoraLimits | None
     records_routes: bool
     is_deterministic: bool
-    speculation: Speculation | None
+    speculation: DraftConfig | None
     sharding: Sharding | None
     ranks: Ranks = field(default_factory=Ranks)
 

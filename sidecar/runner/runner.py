@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,19 +14,40 @@ from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, ladders
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
-from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
-from sidecar.scheduler.drafts import Draft, describe_ancestry, with_drafts
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
-from sidecar.speculative.verifier import VerifyingStep, draw_at_once, draw_by_depth
 
 
-class Runner:
+class BaseRunner:
+    """Turns a batch into a step in flight. Only a runner that samples has graphs or state."""
+
+    has_graphs = False
+
+    def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
+        """`collect_previous` delivers the step before, for rows that need its tokens."""
+        raise NotImplementedError
+
+    def follow(self, batch: Batch) -> None:
+        """Run the forward pass alone, on another rank than the first."""
+        raise NotImplementedError
+
+    def capture_graphs(self) -> None: ...
+
+    def drop_graphs(self) -> None: ...
+
+    def reset(self) -> None:
+        """Call this when the KV cache's memory has come back, holding garbage."""
+
+
+class Runner(BaseRunner):
+    """Runs a decoder that generates, in a CUDA graph where one fits, and samples its tokens."""
+
     def __init__(
         self,
         resolved: ResolvedConfig,
@@ -40,8 +60,8 @@ class Runner:
         self.decoder, self._model = decoder, decoder.model
         drafts = resolved.speculation
         self.sampler = Sampler(req_slots, resolved.max_rows if drafts else 0, vocab_size, kv_region)
-        self._logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
-        self._samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
+        self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
+        self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
         self._graphs = None
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
@@ -57,10 +77,10 @@ class Runner:
             )
             page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
             self._graphs = Graphs(sizes, fixed + page_table, graph_region)
+        self.has_graphs = self._graphs is not None
 
-    @property
-    def has_graphs(self) -> bool:
-        return self._graphs is not None
+    def reset(self) -> None:
+        self.sampler.reset()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
@@ -77,69 +97,34 @@ class Runner:
             self._graphs.drop()
 
     @torch.inference_mode()
-    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
-        """`settle` delivers the step before. Guided rows wait for it behind their forward pass."""
+    def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         prompt_scores = []
         self.decoder.announce(batch)
-        if isinstance(batch, PrefillBatch):
+        if batch.is_decode_only:
+            inputs = self.launch_decode(batch)
+            req_slots, positions = inputs["req_slots"], inputs["positions"]
+        else:
             hidden, inputs = self._prefill(batch)
             exact_score = self._model.ops.score if self._resolved.is_deterministic else None
             prompt_scores = [*score_prompts(hidden, batch.scored_spans, self._head, exact_score)]
             req_slots, positions = inputs["req_slots"], inputs["last_positions"]
-        elif isinstance(batch, DecodeBatch):
-            inputs = self._launch_decode(batch)
-            req_slots, positions = inputs["req_slots"], inputs["positions"]
-        logits = self._logits[: len(batch.samplers)]
-        draws = self._draw(batch.samplers, logits, req_slots, positions, settle)
+        logits = self.logits[: len(batch.samplers)]
+        draws = self.draw(batch.samplers, logits, req_slots, positions, collect_previous)
         return SamplingStep(self._device, draws, prompt_scores)
 
-    @torch.inference_mode()
-    def verify(
-        self,
-        batch: DecodeBatch,
-        drafts: list[Draft],
-        keep: Callable[[list[list[int]]], None],
-    ) -> Step:
-        """A decode step with a draft for each row. No other step may be in flight.
-
-        It neither needs the request slots' last tokens nor leaves them right.
-        """
-        widened = with_drafts(batch, drafts, self.sampler.first_draft_req_slot)
-        pairs = [*zip(batch.samplers, drafts, strict=True)]
-        tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
-        self.sampler.req_slot_drafts(tokens)
-        self.decoder.announce(widened)
-        positions = self._launch_decode(widened)["positions"]
-
-        def draw(requests: list[Request], *rows: torch.Tensor) -> tuple[Draws, torch.Tensor]:
-            logits, req_slots, positions = rows
-            return self._draw(requests, logits, req_slots, positions, lambda: None), self._samples[
-                :, 0
-            ]
-
-        if any(each.tokens and request.params.has_penalties for request, each in pairs):
-            rounds = draw_by_depth(batch, drafts, self._logits, self.sampler.spare_req_slot, draw)
-        else:
-            rounds = draw_at_once(widened, drafts, self._logits, positions, draw)
-        return VerifyingStep(self._device, drafts, rounds, keep)
-
-    @torch.inference_mode()
-    def move_tokens(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self.decoder.move_slots(sources, targets)
-
-    def _draw(
+    def draw(
         self,
         requests: list[Request],
         logits: torch.Tensor,
         req_slots: torch.Tensor,
         positions: torch.Tensor,
-        settle: Callable[[], None],
+        collect_previous: Callable[[], None] = lambda: None,
     ) -> Draws:
-        """A token for each request. They also stay in `_samples` until the next draw."""
-        state, ops, samples = self.sampler.state, self._model.ops, self._samples[: len(requests)]
+        """Sample a token for each request. They also stay in `samples` until the next draw."""
+        state, ops, samples = self.sampler.state, self._model.ops, self.samples[: len(requests)]
         guidance: AbstractContextManager[None] = nullcontext()
         if any(request.is_guided for request in requests):
-            settle()
+            collect_previous()
             mask_by_grammars(requests, state)
             guidance = processed(requests, logits, samples)
         top_p_sets = find_top_p_sets(ops, requests, logits, req_slots, positions, state)
@@ -154,21 +139,20 @@ class Runner:
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
-        """On another rank than the first, which alone samples."""
-        if isinstance(batch, PrefillBatch):
+        if batch.is_decode_only:
+            self.launch_decode(batch)
+        else:
             self._hidden_states(batch, {})
-        elif isinstance(batch, DecodeBatch):
-            self._launch_decode(batch)
 
     @torch.inference_mode()
     def follow_head(self, num_rows: int) -> None:
-        self._head(self._logits.new_empty(num_rows, self._model.spec.hidden_size))
+        self._head(self.logits.new_empty(num_rows, self._model.spec.hidden_size))
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         self._resolved.ranks.tell(orders.ComputeLogits(len(hidden)))
         return self.decoder.logits(self._resolved.ranks.broadcast(hidden))
 
-    def _prefill(self, batch: PrefillBatch) -> tuple[torch.Tensor, Inputs]:
+    def _prefill(self, batch: Batch) -> tuple[torch.Tensor, Inputs]:
         rows, ranks = np.unique(batch.sampler_rows, return_inverse=True)
         arrays = {
             "last_of_rows": batch.query_lens.cumsum()[rows] - 1,
@@ -177,25 +161,26 @@ class Runner:
             "last_positions": batch.kv_lens[batch.sampler_rows] - 1,
         }
         hidden, inputs = self._hidden_states(batch, arrays)
+        if started := batch.samplers[batch.num_decode_rows :]:
+            self.sampler.start(started)
         if batch.samplers:
-            self.sampler.req_slot(batch.samplers)
-            logits = self._logits[: len(ranks)]
+            logits = self.logits[: len(ranks)]
             row_logits = self._head(hidden[inputs["last_of_rows"]])
             torch.index_select(row_logits, 0, inputs["ranks"], out=logits)
         return hidden, inputs
 
-    def _hidden_states(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
-        fits_a_graph = (
-            len(batch.kv_lens) <= MAX_PREFILL_ROWS and "has_embeddings" not in batch.facts
-        )
+    def _hidden_states(self, batch: Batch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
+        is_plain = not batch.num_decode_rows and "has_embeddings" not in batch.extras
+        fits_a_graph = is_plain and len(batch.kv_lens) <= MAX_PREFILL_ROWS
         size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
         if not (self._graphs and size and fits_a_graph):
-            return self.decoder.prefill(batch, extra)
+            return self.decoder.prefill(batch, extra, self.sampler.state.last_tokens)
         self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
         self.decoder.copy_pages(batch)
         return self._hidden, upload(extra, self._device) if extra else {}
 
-    def _launch_decode(self, batch: DecodeBatch) -> Inputs:
+    def launch_decode(self, batch: Batch) -> Inputs:
+        """Compute `logits` for a batch that has only decode rows."""
         kind = DECODE if batch.ancestry is None else TREES
         rows = self._graphs.size_for(kind, len(batch.req_slots)) if self._graphs else None
         arrays, plan = self._decode_inputs(batch, rows)
@@ -204,7 +189,7 @@ class Runner:
         self._decode(plan, inputs := upload(arrays, self._device))
         return inputs
 
-    def _decode_inputs(self, batch: DecodeBatch, graph_rows: int | None) -> tuple[Arrays, Plan]:
+    def _decode_inputs(self, batch: Batch, graph_rows: int | None) -> tuple[Arrays, Plan]:
         plan = self.decoder.attention.plan_decode(batch, graph_rows)
         rows = graph_rows or len(batch.req_slots)
         arrays = {
@@ -217,7 +202,7 @@ class Runner:
         token_ids = self.sampler.state.last_tokens.index_select(0, inputs["req_slots"])
         self._resolved.ranks.broadcast(token_ids)
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
-        self.decoder.logits(hidden, out=self._logits[: len(hidden)])
+        self.decoder.logits(hidden, out=self.logits[: len(hidden)])
 
     def _short_prefill(self, plan: Plan, inputs: Inputs) -> None:
         hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)
@@ -226,12 +211,12 @@ class Runner:
     def _padding_step(self, kind: str, size: int) -> tuple[Arrays, Callable[[Inputs], None]]:
         """A step that touches only the scratch page and the spare request slot."""
         one, req_slots = np.ones(1, np.int64), np.array([self.sampler.spare_req_slot])
-        table = np.array([[SCRATCH_PAGE]])
-        row: tuple[Any, Any, Any, Any, Any, Any] = (one, one, table, [], req_slots, [])
+        batch = Batch(one, one, np.array([[SCRATCH_PAGE]]), req_slots=req_slots)
         if kind != PREFILL:
-            ancestry = describe_ancestry(0 * one, [1]) if kind == TREES else None
-            arrays, plan = self._decode_inputs(DecodeBatch(*row, one, 0 * one, ancestry), size)
+            batch.group_sizes, batch.shared_lens = one, 0 * one
+            batch.ancestry = np.array([[0, 1, 0, 0]]) if kind == TREES else None  # it sees itself
+            arrays, plan = self._decode_inputs(batch, size)
             return arrays, partial(self._decode, plan)
-        batch = PrefillBatch(*row, 0 * one, one[:0], [], [], [])
+        batch.token_ids = 0 * one
         arrays, plan = self.decoder.prefill_inputs(batch, size)
         return arrays, partial(self._short_prefill, plan)

@@ -21,9 +21,7 @@ class Sampler:
         self, num_req_slots: int, num_draft_req_slots: int, vocab_size: int, region: Region
     ) -> None:
         self.spare_req_slot = num_req_slots  # for padding rows
-        self.first_draft_req_slot = (
-            num_req_slots + 1
-        )  # these hold a drafted token, and nothing else
+        self.first_draft_req_slot = num_req_slots + 1  # these hold only a drafted token
         self._device = region.device
         self._vocab_size = vocab_size
         rows = num_req_slots + 1
@@ -42,8 +40,8 @@ class Sampler:
         self.state.last_tokens.zero_()
         self.state.settings.zero_()
 
-    def req_slot_drafts(self, tokens: Iterable[int]) -> None:
-        """One for each row of a step."""
+    def set_draft_tokens(self, tokens: Iterable[int]) -> None:
+        """Make these the input tokens of the rows of a step that verifies drafts."""
         ids = torch.from_numpy(np.fromiter(tokens, np.int32))
         ids = ids.pin_memory() if self._device.type == "cuda" else ids
         self.state.last_tokens[self.first_draft_req_slot :][: len(ids)].copy_(
@@ -52,11 +50,11 @@ class Sampler:
 
     @torch.inference_mode()
     def restore_last_tokens(self, requests: Collection[Request]) -> None:
-        """No step may be in flight."""
+        """After steps that verified drafts, which leave them stale. No step may be in flight."""
         tokens = self._ints(request.tokens[-1] for request in requests).int()
         self.state.last_tokens[self._ints(request.req_slot for request in requests)] = tokens
 
-    def req_slot(self, requests: list[Request]) -> None:
+    def start(self, requests: list[Request]) -> None:
         """Start from each request's tokens so far, which after a preemption include its output."""
         settings = [_settings(request) for request in requests]
         req_slots = self._ints([request.req_slot for request in requests])

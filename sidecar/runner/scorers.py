@@ -8,20 +8,20 @@ import torch
 from sidecar.models.encoder import Encoder
 from sidecar.models.pooling import score
 from sidecar.models.spec import CLASSIFIER
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.paged_decoder import PagedDecoder
+from sidecar.runner.runner import BaseRunner
 from sidecar.runner.step import ScoringStep, Step
 from sidecar.runner.transfer import to_device, to_host
-from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 
 
-class DecoderScorer:
+class DecoderScorer(BaseRunner):
     def __init__(self, decoder: PagedDecoder) -> None:
         self._decoder = decoder
 
     @torch.inference_mode()
-    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
-        assert isinstance(batch, PrefillBatch)
+    def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         self._decoder.announce(batch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
@@ -31,18 +31,17 @@ class DecoderScorer:
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
-        assert isinstance(batch, PrefillBatch)
         self._decoder.prefill(batch, {})
 
 
-class EncoderScorer:
+class EncoderScorer(BaseRunner):
     """It keeps no KV, so the pages of its batches only count tokens."""
 
     def __init__(self, model: Encoder, device: torch.device) -> None:
         self._model, self._device = model, device
 
     @torch.inference_mode()
-    def launch(self, batch: Batch, settle: Callable[[], None]) -> Step:
+    def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         requests = sorted(batch.samplers, key=lambda request: -request.prompt_len)
         scores = torch.cat([self._score(run) for run in _runs_of_similar_length(requests)])
         return ScoringStep(self._device, requests, to_host(scores))

@@ -1,12 +1,14 @@
 """The description of one step, from the scheduler to the runner."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
 from sidecar.scheduler.request import Request
+
+_EMPTY = np.zeros(0, np.int64)
 
 
 class PromptSpan(NamedTuple):
@@ -17,52 +19,48 @@ class PromptSpan(NamedTuple):
     targets: list[int]
 
 
-@dataclass(slots=True)
-class Batch:
-    """Each row computes the last `query_lens` of its `kv_lens` tokens."""
+class Batch(msgspec.Struct):
+    """One step, in which each row computes the last `query_lens` of its `kv_lens` tokens.
+
+    Decode rows come first. Each has one token, which waits on the device in its request slot.
+    Prefill rows follow, and one may read pages that another writes in the same step.
+    """
 
     query_lens: np.ndarray
     kv_lens: np.ndarray
     page_table: np.ndarray  # [row, page]; entries past a row's length mean nothing
-    samplers: list[Request]  # each gets one token from this step
-    req_slots: np.ndarray  # the samplers'
-    owners: list[Request]  # whose tokens each row has
-    # What the forward pass needs to know of the owners, whom other ranks never see.
-    facts: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    owners: list[Request] = []  # whose tokens each row has
+    samplers: list[Request] = []  # each gets one token from this step
+    req_slots: np.ndarray = _EMPTY  # the samplers', which start with those of the decode rows
+    extras: dict[str, np.ndarray] = {}  # what the forward pass needs to know of the owners
 
-    def token_places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each computed token's position in its sequence, and its slot in the KV pool."""
-        rows = np.repeat(np.arange(len(self.kv_lens)), self.query_lens)
-        positions = np.arange(len(rows)) + (self.kv_lens - self.query_lens.cumsum())[rows]
-        return positions, self.slots_of(rows, positions)
+    # If there are prefill rows:
+    token_ids: np.ndarray = _EMPTY  # theirs, end to end
+    sampler_rows: np.ndarray = _EMPTY  # a group's members all draw from their one row
+    page_copies: np.ndarray = _EMPTY  # [source or target, copy]: members' own last pages
+    scored_spans: list[PromptSpan] = []
+    embedded_spans: list[tuple[int, np.ndarray]] = []  # a first token, and embeddings from there on
 
-    def slots_of(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
-
-
-@dataclass(slots=True)
-class PrefillBatch(Batch):
-    """A row may read pages that another row of the same batch writes."""
-
-    token_ids: np.ndarray
-    sampler_rows: np.ndarray  # a group's members all draw from their one row
-    page_copies: list[tuple[int, int]]  # (source, target): members' own copies of a last page
-    scored_spans: list[PromptSpan]
-    embedded_spans: list[tuple[int, np.ndarray]]  # a first token, and the embeddings from there on
-
-
-@dataclass(slots=True)
-class DecodeBatch(Batch):
-    """A row for each sampler and each drafted token. Its input is its slot's last token, which is
-    on the device.
-    """
-
-    group_sizes: np.ndarray  # runs of adjacent rows
-    shared_lens: np.ndarray  # leading tokens for which a run has the same pages
+    # If there are none:
+    group_sizes: np.ndarray = _EMPTY  # runs of adjacent rows
+    shared_lens: np.ndarray = _EMPTY  # leading tokens for which a run has the same pages
     # Where drafts branch: a first key, two words with a bit for each key from there on that the row
     # sees, and its position, which is then less than its place in the pages.
     ancestry: np.ndarray | None = None
 
+    @property
+    def is_decode_only(self) -> bool:
+        return not len(self.token_ids)
+
+    @property
+    def num_decode_rows(self) -> int:
+        return int(self.query_lens.sum()) - len(self.token_ids)
+
     def token_places(self) -> tuple[np.ndarray, np.ndarray]:
-        places, slots = Batch.token_places(self)
-        return places if self.ancestry is None else self.ancestry[:, 3], slots
+        """Each computed token's position in its sequence, and its slot in the KV pool."""
+        rows = np.repeat(np.arange(len(self.kv_lens)), self.query_lens)
+        places = np.arange(len(rows)) + (self.kv_lens - self.query_lens.cumsum())[rows]
+        return places if self.ancestry is None else self.ancestry[:, 3], self.slots_of(rows, places)
+
+    def slots_of(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE

@@ -12,7 +12,7 @@ import numpy as np
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import PagePool, pages_for
 from sidecar.protocol.generate import FinishReason
-from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch, PromptSpan
+from sidecar.scheduler.batch import Batch, PromptSpan
 from sidecar.scheduler.groups import find_groups
 from sidecar.scheduler.request import NO_REQ_SLOT, Request
 from sidecar.scheduler.waiting import WaitingQueue
@@ -30,6 +30,7 @@ class Limits:
     chunk_tokens: int
     shares_prefixes: bool
     splits_prompts: bool = True  # if not, a step may exceed `chunk_tokens` by one prompt
+    mixes_chunks: bool = False  # whether decode rows join the steps that prefill
 
 
 @dataclass
@@ -75,12 +76,17 @@ class Scheduler:
         for key, group in groups:
             self.waiting.push_back(key, group)
 
-    def schedule(self, *, is_settled: bool) -> Batch | None:
+    def schedule(self, *, can_preempt: bool) -> Batch | None:
         """The next step, or None if there is none until the tokens in flight have come back.
 
-        `is_settled` says that none are in flight. Only then can a request be preempted.
+        A request can be preempted only while none are in flight.
         """
-        return self._schedule_prefill() or self._schedule_decode(is_settled)
+        mixes = self.limits.mixes_chunks
+        decoding = self._schedule_decode(can_preempt) if mixes else self._decoding[:0]
+        if chunks := self._schedule_prefill(self.limits.chunk_tokens - len(decoding)):
+            return self._batch_with_prefill(decoding, chunks)
+        decoding = decoding if mixes else self._schedule_decode(can_preempt)
+        return self._decode_batch(decoding) if len(decoding) else None
 
     def reserve(self, request: Request, count: int) -> int:
         """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
@@ -134,9 +140,8 @@ class Scheduler:
         for request in self.running.values():
             request.is_cacheable = False
 
-    def _schedule_prefill(self) -> PrefillBatch | None:
+    def _schedule_prefill(self, budget: int) -> list[_Chunk]:
         chunks: list[_Chunk] = []
-        budget = self.limits.chunk_tokens
         while budget > 0 and (group := self._prefilling or self._admit()):
             leader = group[0]
             start = int(self._num_computed[leader.req_slot])
@@ -151,7 +156,7 @@ class Scheduler:
                 for member in group:
                     member.num_published = published
             self._prefilling = group if end < len(leader.tokens) else []
-        return self._prefill_batch(chunks) if chunks else None
+        return chunks
 
     def _admit(self) -> list[Request]:
         """Admit the first waiting group, or as much of it as will ever fit, and give it pages."""
@@ -235,9 +240,10 @@ class Scheduler:
         self._keep_decoding(self._decoding != req_slot)
 
     def _preempt_youngest(self) -> None:
-        youngest = next(reversed(self.running.values()))
-        youngest.num_retractions += 1
-        self._requeue([youngest])
+        group = self._prefilling or [next(reversed(self.running.values()))]
+        for request in group:
+            request.num_retractions += 1
+        self._requeue(group)
 
     def _requeue_partial_prefill(self) -> None:
         if self._prefilling:
@@ -249,11 +255,12 @@ class Scheduler:
         self.waiting.push_front(group)
         self._prefilling = []
 
-    def _prefill_batch(self, chunks: list[_Chunk]) -> PrefillBatch:
-        samplers: list[Request] = []
-        token_ids, sampler_rows, page_copies, spans, embedded = [], [], [], [], []
-        num_tokens = 0
-        for row, chunk in enumerate(chunks):
+    def _batch_with_prefill(self, decoding: np.ndarray, chunks: list[_Chunk]) -> Batch:
+        samplers = [self.running[req_slot] for req_slot in decoding.tolist()]
+        owners = samplers + [chunk.group[0] for chunk in chunks]
+        token_ids, page_copies, spans, embedded = [], [], [], []
+        num_tokens, sampler_rows = len(decoding), [*range(len(decoding))]
+        for row, chunk in enumerate(chunks, len(decoding)):
             leader, *followers = chunk.group
             token_ids.append(np.frombuffer(leader.tokens[chunk.start : chunk.end], np.int32))
             if (unscored := leader.first_unscored) is not None:
@@ -274,19 +281,19 @@ class Scheduler:
                     ]
 
         req_slots = np.array([request.req_slot for request in samplers], np.int64)
-        self._start_decoding(req_slots)
-        kv_lens = np.array([chunk.end for chunk in chunks])
-        leader_req_slots = [chunk.group[0].req_slot for chunk in chunks]
-        return PrefillBatch(
-            query_lens=kv_lens - [chunk.start for chunk in chunks],
+        self._start_decoding(req_slots[len(decoding) :])
+        row_req_slots = [owner.req_slot for owner in owners]
+        kv_lens = self._num_computed[row_req_slots]
+        return Batch(
+            query_lens=np.array([1] * len(decoding) + [each.end - each.start for each in chunks]),
             kv_lens=kv_lens,
-            page_table=self._table[leader_req_slots, : pages_for(kv_lens.max())],
+            page_table=self._table[row_req_slots, : pages_for(kv_lens.max())],
+            owners=owners,
             samplers=samplers,
             req_slots=req_slots,
-            owners=[chunk.group[0] for chunk in chunks],
             token_ids=np.concatenate(token_ids),
             sampler_rows=np.array(sampler_rows, np.int64),
-            page_copies=page_copies,
+            page_copies=np.array(page_copies, np.int64).reshape(-1, 2).T,
             scored_spans=spans,
             embedded_spans=embedded,
         )
@@ -303,7 +310,8 @@ class Scheduler:
         if not is_kept.all():
             self._decoding, self._decode_groups = self._decoding[is_kept], None
 
-    def _schedule_decode(self, is_settled: bool) -> DecodeBatch | None:
+    def _schedule_decode(self, can_preempt: bool) -> np.ndarray:
+        """Make room for one more token of each decoding request. Return their request slots."""
         self._keep_decoding((self._num_computed < self._max_computed)[self._decoding])
         while True:
             req_slots = self._decoding
@@ -312,27 +320,20 @@ class Scheduler:
             ]
             if len(growing) <= self.pool.num_available:
                 break
-            if not is_settled:
-                return None
+            if not can_preempt:
+                return req_slots[:0]
             self._preempt_youngest()
-        if not len(req_slots):
-            return None
-
         if len(growing):
             self._table[growing, self._num_pages[growing]] = self.pool.allocate(len(growing))
             self._num_pages[growing] += 1
         self._num_computed[req_slots] += 1
+        return req_slots
+
+    def _decode_batch(self, req_slots: np.ndarray) -> Batch:
         kv_lens = self._num_computed[req_slots]
         page_table = self._table[req_slots, : pages_for(kv_lens.max())]
         if self._decode_groups is None:
             self._decode_groups = find_groups(page_table, kv_lens)
         samplers = [self.running[req_slot] for req_slot in req_slots.tolist()]
-        return DecodeBatch(
-            np.ones_like(req_slots),
-            kv_lens,
-            page_table,
-            samplers,
-            req_slots,
-            samplers,
-            *self._decode_groups,
-        )
+        rows = np.ones_like(req_slots), kv_lens, page_table, samplers, samplers, req_slots
+        return Batch(*rows, group_sizes=self._decode_groups[0], shared_lens=self._decode_groups[1])

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from sidecar.scheduler.drafts import Draft
+from sidecar.speculative.drafts import Draft
 
 _TRIALS_REMEMBERED = 400
 _DOUBTS = 6  # imagined trials that failed, so that one lucky hit counts for little
@@ -35,7 +35,7 @@ class Acceptance:
         return self._counts.cumsum(1) / (self._trials + _DOUBTS)
 
 
-class Pace:
+class DraftLengthTuner:
     """`free_rows` is about how many rows take as long to compute as the weights take to read."""
 
     def __init__(self, max_nodes: int, max_rows: int, free_rows: int) -> None:

@@ -16,15 +16,15 @@ import torch
 
 from sidecar.memory.region import Region
 from sidecar.models.eagle import EagleHead
-from sidecar.runner.loaded import Loaded
+from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.logprobs import temperatures
-from sidecar.runner.paged import PagedDecoder
+from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.precision import Precision
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.transfer import to_device, upload
-from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
-from sidecar.scheduler.drafts import ROOT, Draft, describe_ancestry
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
+from sidecar.speculative.drafts import ROOT, Draft, describe_ancestry
 from sidecar.weights.draft_head import DraftWeights
 
 
@@ -41,11 +41,8 @@ class EagleDrafter:
 
     def __init__(self, resolved: ResolvedConfig, region: Region) -> None:
         assert resolved.speculation and resolved.speculation.head
-        self._settings, spec, self._device = (
-            resolved.speculation,
-            resolved.speculation.head,
-            resolved.device,
-        )
+        self._settings, spec = resolved.speculation, resolved.speculation.head
+        self._device = resolved.device
         self._resolved = replace(
             resolved, spec=spec, precision=Precision(None, resolved.dtype, None), lora=None,
             records_routes=False, is_deterministic=False, speculation=None,
@@ -60,7 +57,7 @@ class EagleDrafter:
         """To each new pool of KV."""
         assert target.states
         self._target, self._states = target, target.states
-        loaded = Loaded(self._resolved, self._head, None, None, None)
+        loaded = LoadedModel(self._resolved, self._head, None, None, None)
         self._paged = PagedDecoder(self._resolved, loaded, num_pages, *regions)
 
     def forget(self) -> None:
@@ -123,11 +120,7 @@ class EagleDrafter:
         """The states of the spans that end their sequences."""
         rows, starts, ends = np.array(spans).T
         tokens = np.concatenate([requests[row].tokens[a + 1 : b + 1] for row, a, b in spans])
-        batch = PrefillBatch(
-            ends - starts, ends, pages[rows], samplers=[], req_slots=rows[:0], owners=[],
-            token_ids=tokens, sampler_rows=rows[:0], page_copies=[], scored_spans=[],
-            embedded_spans=[],
-        )  # fmt: skip
+        batch = Batch(ends - starts, ends, pages[rows], token_ids=tokens)
         is_last = ends == [len(requests[row].tokens) - 1 for row in rows]
         arrays, plan = self._paged.prefill_inputs(batch, None)
         inputs = upload({"lasts": batch.query_lens.cumsum()[is_last] - 1, **arrays}, self._device)
@@ -150,11 +143,10 @@ class EagleDrafter:
         lineages = [lineage for each in frontiers for _, lineage in each]
         computed = np.array([len(request.tokens) - 1 for request in requests])
         firsts = computed.repeat(width)
-        batch = DecodeBatch(
-            np.ones_like(firsts), firsts + [bits.bit_length() for bits in lineages],
-            pages.repeat(width, 0), [], firsts[:0], [], np.full_like(computed, width),
-            computed, describe_ancestry(firsts, lineages) if width > 1 else None,
-        )  # fmt: skip
+        kv_lens = firsts + [bits.bit_length() for bits in lineages]
+        batch = Batch(np.ones_like(firsts), kv_lens, pages.repeat(width, 0))
+        batch.group_sizes, batch.shared_lens = np.full_like(computed, width), computed
+        batch.ancestry = describe_ancestry(firsts, lineages) if width > 1 else None
         plan = self._paged.attention.plan_decode(batch, None)
         inputs = upload(
             {**self._paged.token_inputs(batch, len(firsts)), **plan.arrays}, self._device

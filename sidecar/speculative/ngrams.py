@@ -5,8 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from sidecar.scheduler.drafts import Draft
 from sidecar.scheduler.request import Request
+from sidecar.speculative.drafts import Draft
 
 _SUFFIX_LENGTHS = (5, 2, 1)  # the longest that has been seen decides
 _LONGEST = _SUFFIX_LENGTHS[0]

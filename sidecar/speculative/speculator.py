@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from sidecar.runner.executor import Executor
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.runner import Runner
 from sidecar.runner.step import Step
-from sidecar.scheduler.batch import Batch, DecodeBatch
-from sidecar.scheduler.drafts import Draft
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler
-from sidecar.speculative.draft_length import Pace
+from sidecar.speculative.draft_length import DraftLengthTuner
+from sidecar.speculative.drafts import Draft
 from sidecar.speculative.ngrams import NgramDrafter
+from sidecar.speculative.verifier import verify
 
 _FREE_ROWS = {"cuda": 256, "cpu": 8}
 _STEPS_AT_ONE_PLACE, _GOLDEN = 256, 0.618  # trials move over the batch in even jumps
@@ -55,8 +56,9 @@ class Speculator:
         assert resolved.speculation
         self._settings, self._executor = resolved.speculation, executor
         self._max_rows = resolved.max_graph_rows or resolved.max_rows
-        self.drafter: Drafter = executor.eagle or NgramDrafter(self._settings.ngram_capacity)
-        self._pace = Pace(
+        eagle = cast(Drafter | None, executor.eagle)
+        self.drafter: Drafter = eagle or NgramDrafter(self._settings.ngram_capacity)
+        self._tuner = DraftLengthTuner(
             self._settings.max_nodes, self._max_rows, _FREE_ROWS[resolved.device.type]
         )
         self._size, self._num_steps, self._is_verifying = 0, 0, False
@@ -77,28 +79,29 @@ class Speculator:
         self._size = 0
         if 0 < rows < self._max_rows:
             is_adaptive = self._settings.is_adaptive
-            self._size = self._pace.choose(rows) if is_adaptive else self._settings.max_nodes
+            self._size = self._tuner.choose(rows) if is_adaptive else self._settings.max_nodes
         return bool(self._size) or self._is_verifying
 
-    def launch(self, batch: Batch, scheduler: Scheduler, settle: Callable[[], None]) -> Step:
+    def launch(
+        self, batch: Batch, scheduler: Scheduler, collect_previous: Callable[[], None]
+    ) -> Step:
         runner = self._executor.runner
         assert isinstance(runner, Runner)
         self._note_time(batch)
-        if self._size and isinstance(batch, DecodeBatch):
+        if self._size and batch.is_decode_only:
             drafts = self._draft(batch.samplers, scheduler)
             if any(each.tokens for each in drafts):
                 self._is_verifying, batch.page_table = True, scheduler.pages_of(batch.samplers)
-                return runner.verify(
-                    batch, drafts, partial(_keep, scheduler, runner, batch, drafts)
-                )
+                keep = partial(_keep, scheduler, runner, batch, drafts)
+                return verify(runner, batch, drafts, keep)
         if self._is_verifying:
             runner.sampler.restore_last_tokens(scheduler.running.values())
             self._is_verifying = False
-        return runner.launch(batch, settle)
+        return runner.launch(batch, collect_previous)
 
     def measure(self, batch: Batch | None, scheduler: Scheduler) -> None:
         """While `batch` is in flight, and all before it has been collected."""
-        if not (self._settings.is_adaptive and isinstance(batch, DecodeBatch)):
+        if not (self._settings.is_adaptive and batch and batch.is_decode_only):
             return
         if self._num_steps >= self._next_trial:  # more often at first, when little is known
             self._next_trial += min(self.drafter.trial_steps, 4 + self._num_steps // 16)
@@ -146,18 +149,18 @@ class Speculator:
         for request, start, draft in trials:
             path = draft.path(request.tokens[start:])
             if start + len(path) < len(request.tokens) or request.finish_reason:
-                self._pace.acceptance.record(draft, path)
+                self._tuner.acceptance.record(draft, path)
             else:
                 self._trials.append((request, start, draft))
         del self._trials[: -8 * self.drafter.trial_rows]  # those of requests that were dropped
 
     def _note_time(self, batch: Batch) -> None:
         last, now, self._last = self._last, perf_counter(), None
-        if not isinstance(batch, DecodeBatch):
+        if not batch.is_decode_only:
             return
         # A plain step is launched while the one before runs, and a drafting one after it has ended.
         if last and last.is_steady and (last.size or not self._size):
-            self._pace.record(last.rows, last.size, now - last.time)
+            self._tuner.record(last.rows, last.size, now - last.time)
         is_steady = bool(self._size or (last and not last.size))
         self._last = _Launch(len(batch.samplers), self._size, now, is_steady)
 
@@ -165,7 +168,7 @@ class Speculator:
 def _keep(
     scheduler: Scheduler,
     runner: Runner,
-    batch: DecodeBatch,
+    batch: Batch,
     drafts: list[Draft],
     paths: list[list[int]],
 ) -> None:
@@ -182,4 +185,4 @@ def _keep(
             request.draft_counts = request.draft_counts.plus(len(draft.tokens), len(path))
     if moves:
         rows, sources, targets = np.array(moves).T
-        runner.move_tokens(batch.slots_of(rows, sources), batch.slots_of(rows, targets))
+        runner.decoder.move_slots(batch.slots_of(rows, sources), batch.slots_of(rows, targets))

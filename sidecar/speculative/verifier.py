@@ -11,49 +11,57 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sidecar.runner.runner import Runner
 from sidecar.runner.step import Draws, Outcomes, Step
 from sidecar.runner.transfer import to_device, upload
-from sidecar.scheduler.batch import DecodeBatch
-from sidecar.scheduler.drafts import ROOT, Draft
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
+from sidecar.speculative.drafts import ROOT, Draft, with_drafts
 
 _NOWHERE, _NO_PARENT = -1, -2
 
-# From requests, their logits, request slots and positions. It also gives the tokens on the device.
-Draw = Callable[
-    [list[Request], torch.Tensor, torch.Tensor, torch.Tensor], tuple[Draws, torch.Tensor]
-]
 
+class NodeDraws(NamedTuple):
+    """The token that was sampled after each node of a step's drafts."""
 
-class Rounds(NamedTuple):
-    draws: list[Draws]
+    draws: list[Draws]  # one for each round of sampling
     rows: list[Sequence[int]]  # for each draft: the row that draws after each node, over all rounds
 
 
-def draw_at_once(
-    widened: DecodeBatch,
-    drafts: Sequence[Draft],
-    logits: torch.Tensor,
-    positions: torch.Tensor,
-    draw: Draw,
-) -> Rounds:
+@torch.inference_mode()
+def verify(
+    runner: Runner, batch: Batch, drafts: list[Draft], keep: Callable[[list[list[int]]], None]
+) -> Step:
+    """Launch a decode step with a draft for each row. No other step may be in flight.
+
+    It neither needs the request slots' last tokens nor leaves them right.
+    """
+    widened = with_drafts(batch, drafts, runner.sampler.first_draft_req_slot)
+    pairs = [*zip(batch.samplers, drafts, strict=True)]
+    tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
+    runner.sampler.set_draft_tokens(tokens)
+    runner.decoder.announce(widened)
+    positions = runner.launch_decode(widened)["positions"]
+    if any(each.tokens and request.params.has_penalties for request, each in pairs):
+        sampled = _draw_by_depth(runner, batch, drafts)
+    else:
+        sampled = _draw_at_once(runner, widened.owners, drafts, positions)
+    return VerifyingStep(positions.device, drafts, sampled, keep)
+
+
+def _draw_at_once(
+    runner: Runner, owners: list[Request], drafts: Sequence[Draft], positions: torch.Tensor
+) -> NodeDraws:
     """One round for all nodes. Without penalties, no draw depends on the draws before it."""
-    req_slots = to_device(
-        np.array([each.req_slot for each in widened.owners], np.int32), logits.device
-    )
-    draws, _ = draw(widened.owners, logits[: len(req_slots)], req_slots, positions)
+    req_slots = to_device(np.array([each.req_slot for each in owners], np.int32), positions.device)
+    draws = runner.draw(owners, runner.logits[: len(owners)], req_slots, positions)
     ends = np.cumsum([1 + len(each.tokens) for each in drafts]).tolist()
-    return Rounds([draws], [*map(range, [0, *ends], ends)])
+    return NodeDraws([draws], [*map(range, [0, *ends], ends)])
 
 
-def draw_by_depth(
-    batch: DecodeBatch,
-    drafts: Sequence[Draft],
-    logits: torch.Tensor,
-    spare_req_slot: int,
-    draw: Draw,
-) -> Rounds:
+def _draw_by_depth(runner: Runner, batch: Batch, drafts: Sequence[Draft]) -> NodeDraws:
     """A round for each depth, without waiting for the device. `batch` is that of the roots."""
+    logits, sampled = runner.logits, runner.samples[:, 0]
     sizes = np.array([1 + len(each.tokens) for each in drafts])
     node_depths = [[bits.bit_count() - 1 for bits in each.lineages()] for each in drafts]
     depths = np.array([*map(max, node_depths)])
@@ -71,8 +79,7 @@ def draw_by_depth(
     requests, roots, nodes = [batch.samplers[index] for index in order], rows, 0 * rows
     rounds, firsts = [], [0]
     for depth in range(depths.max() + 1):
-        draws, sampled = draw(requests, logits.index_select(0, rows), req_slots, positions)
-        rounds.append(draws)
+        rounds.append(runner.draw(requests, logits.index_select(0, rows), req_slots, positions))
         firsts.append(firsts[-1] + len(requests))
         if count := int((depths > depth).sum()):
             is_child = (parents[:count] == nodes[:count, None]) & (
@@ -80,24 +87,28 @@ def draw_by_depth(
             )
             is_found, child = is_child.max(1)
             # One that has left its draft draws on the spare slot, so its own state stays as it is.
-            req_slots = torch.where(is_found, req_slots[:count], spare_req_slot)
+            req_slots = torch.where(is_found, req_slots[:count], runner.sampler.spare_req_slot)
             nodes = torch.where(is_found, child, _NOWHERE)
             requests, rows = requests[:count], roots[:count] + child
             positions = positions[:count] + 1
     ranked = zip(order.argsort().tolist(), node_depths, strict=True)
-    return Rounds(rounds, [[firsts[depth] + rank for depth in each] for rank, each in ranked])
+    return NodeDraws(rounds, [[firsts[depth] + rank for depth in each] for rank, each in ranked])
 
 
 @dataclass
 class VerifyingStep(Step):
+    """A launched step with drafts. It delivers the tokens along each draft's accepted path."""
+
     drafts: Sequence[Draft]
-    rounds: Rounds
+    sampled: NodeDraws
     keep: Callable[[list[list[int]]], None]  # takes the nodes that each draft had accepted
 
     def _deliver(self, weight_version: str) -> Outcomes:
-        tokens = [int(token) for each in self.rounds.draws for token in each.samples[:, 0].tolist()]
+        tokens = [
+            int(token) for each in self.sampled.draws for token in each.samples[:, 0].tolist()
+        ]
         paths, is_kept = [], [False] * len(tokens)
-        for draft, rows in zip(self.drafts, self.rounds.rows, strict=True):
+        for draft, rows in zip(self.drafts, self.sampled.rows, strict=True):
             path = [ROOT]
             while (node := draft.child(path[-1], tokens[rows[path[-1]]])) is not None:
                 path.append(node)
@@ -105,6 +116,6 @@ class VerifyingStep(Step):
                 is_kept[rows[node]] = True
             paths.append(path[1:])
         self.keep(paths)
-        for draws in self.rounds.draws:
+        for draws in self.sampled.draws:
             yield from draws.deliver(weight_version, is_kept[: len(draws.requests)])
             del is_kept[: len(draws.requests)]

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from sidecar.kernels import attention, attention_plan
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
-from sidecar.scheduler.drafts import Draft, describe_ancestry
+from sidecar.speculative.drafts import Draft, describe_ancestry
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SHAPES = pytest.mark.parametrize(

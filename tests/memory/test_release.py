@@ -236,8 +236,8 @@ def test_every_call_in_every_state_works_or_names_the_state(cpu_engine, tiny, ta
 
 
 def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypatch):
-    monkeypatch.setattr("sidecar.runner.paged._SLAB_BYTES", 2_200_000)  # two layers
-    monkeypatch.setattr("sidecar.runner.paged._COPY_BYTES", 20_000)  # two pages of those
+    monkeypatch.setattr("sidecar.runner.paged_decoder._SLAB_BYTES", 2_200_000)  # two layers
+    monkeypatch.setattr("sidecar.runner.paged_decoder._COPY_BYTES", 20_000)  # two pages of those
     tiny = tinies("llama", num_hidden_layers=3)
     engine = start(tiny, enable_memory_saver=True)
     with engine.handover(tiny.model), core_of(engine).borrow() as core:

@@ -8,7 +8,6 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams
-from sidecar.scheduler.batch import PrefillBatch
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Limits, Scheduler
 
@@ -22,9 +21,11 @@ def next_token(prefix, key):
 
 
 class Simulation:
-    def __init__(self, num_pages=64, num_req_slots=16, chunk_tokens=64, shares_prefixes=True):
+    def __init__(
+        self, num_pages=64, num_req_slots=16, chunk_tokens=64, shares_prefixes=True, **limits
+    ):
         self.scheduler = Scheduler(
-            Limits(num_pages, num_req_slots, 160, chunk_tokens, shares_prefixes)
+            Limits(num_pages, num_req_slots, 160, chunk_tokens, shares_prefixes, **limits)
         )
         self.requests, self.batches = [], []
         self.slots, self.last_tokens = {}, {}
@@ -44,10 +45,10 @@ class Simulation:
         return [request for request in self.requests if not request.finish_reason]
 
     def step(self):
-        batch = self.scheduler.schedule(is_settled=self.in_flight is None)
+        batch = self.scheduler.schedule(can_preempt=self.in_flight is None)
         assert batch or self.in_flight or not self.unfinished, "the scheduler is stuck"
         launched = self.launch(batch) if batch else None
-        self.settle()
+        self.collect()
         self.in_flight = launched
 
     def run(self):
@@ -56,7 +57,7 @@ class Simulation:
             self.step()
             self.check_pages()
 
-    def settle(self):
+    def collect(self):
         (samples, scores), self.in_flight = self.in_flight or ([], []), None
         for requests, scored in scores:
             for request in requests:
@@ -67,8 +68,8 @@ class Simulation:
 
     def launch(self, batch):
         self.batches.append(batch)
-        is_prefill = isinstance(batch, PrefillBatch)
-        tokens = batch.token_ids if is_prefill else [self.last_tokens[s] for s in batch.req_slots]
+        decoding = batch.req_slots[: batch.num_decode_rows]
+        tokens = [*(self.last_tokens[each] for each in decoding), *batch.token_ids]
         positions, slots = batch.token_places()
         assert len(set(slots)) == len(slots) and SCRATCH_PAGE not in slots // PAGE_SIZE
         rows = [row for row, count in enumerate(batch.query_lens) for _ in range(count)]
@@ -84,9 +85,9 @@ class Simulation:
             assert all(self.read(batch, row, i) == sequence[: i + 1] for i in range(len(sequence)))
 
         scores = []
-        if is_prefill:
+        if not batch.is_decode_only:
             assert len(tokens) <= self.scheduler.limits.chunk_tokens
-            for source, target in batch.page_copies:
+            for source, target in batch.page_copies.T:
                 for offset in range(PAGE_SIZE):
                     copied = self.slots.get(source * PAGE_SIZE + offset)
                     self.slots[target * PAGE_SIZE + offset] = copied

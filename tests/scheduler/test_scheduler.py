@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
 from tests.scheduler.simulation import STOP, Simulation
 
 
@@ -18,6 +17,7 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
         num_req_slots=rng.choice([1, 3, 17]),
         chunk_tokens=rng.choice([5, 16, 40, 500]),
         shares_prefixes=rng.random() < 0.9,
+        mixes_chunks=seed % 2,
     )
     scheduler, known = simulation.scheduler, [tokens(90, 0), tokens(90, 1)]
     for _ in range(30):
@@ -38,7 +38,7 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
                 simulation.step()
                 simulation.check_pages()
         else:
-            simulation.settle()
+            simulation.collect()
             if action == "flush":
                 scheduler.flush_cache()
             else:
@@ -51,8 +51,7 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
 
 
 def prefilled_tokens(simulation):
-    prefills = [batch for batch in simulation.batches if isinstance(batch, PrefillBatch)]
-    return sum(len(batch.token_ids) for batch in prefills)
+    return sum(len(batch.token_ids) for batch in simulation.batches)
 
 
 def run_prompts(simulation, prompts, max_new_tokens=1):
@@ -71,7 +70,7 @@ def test_shuffled_samples_are_prefilled_once_and_decode_side_by_side():
     random.Random(0).shuffle(prompts)
     run_prompts(simulation, prompts, max_new_tokens=4)
     assert prefilled_tokens(simulation) == 32 + 3 * 73
-    batch = next(each for each in simulation.batches if isinstance(each, DecodeBatch))
+    batch = next(each for each in simulation.batches if each.is_decode_only)
     assert batch.group_sizes.tolist() == [4, 4, 4]
     assert batch.shared_lens.tolist() == [96, 96, 96]
 

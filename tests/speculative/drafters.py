@@ -2,7 +2,7 @@
 
 import random
 
-from sidecar.scheduler.drafts import ROOT, Draft
+from sidecar.speculative.drafts import ROOT, Draft
 from tests.internals import core_of
 
 ALWAYS = {"disable_adaptive_speculation": True}

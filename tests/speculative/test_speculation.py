@@ -11,7 +11,7 @@ import torch
 
 import sidecar
 from sidecar.core.engine_core import EngineCore
-from sidecar.speculative.draft_length import Pace
+from sidecar.speculative.draft_length import DraftLengthTuner
 from tests.eagle_head import Head
 from tests.internals import core_of
 from tests.speculative.drafters import NGRAM, TREE, eagle, total, with_oracle
@@ -178,7 +178,7 @@ def test_drafts_may_start_and_stop_at_any_step(start, tiny, monkeypatch):
         step(core)
 
     monkeypatch.setattr(EngineCore, "step", disturbed)
-    monkeypatch.setattr(Pace, "choose", lambda *_: rng.choice([0, 0, 1, 7]))
+    monkeypatch.setattr(DraftLengthTuner, "choose", lambda *_: rng.choice([0, 0, 1, 7]))
     replies = engine.generate(*call, return_logprob=True, rid="same")
     assert_same(replies, expected)
     assert_some_accepted_and_some_not(replies)
@@ -284,7 +284,7 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
     """The clock is made up: a step takes a second, and perhaps one more for each row."""
     engine = start_on_cpu(tiny, speculative_algorithm="NGRAM")
     runner, now = core_of(engine).call(lambda core: core.executor.runner), [0.0]
-    launch = runner._launch_decode
+    launch = runner.launch_decode
 
     def timed(batch):
         now[0] += (
@@ -292,7 +292,7 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
         )
         return launch(batch)
 
-    monkeypatch.setattr(runner, "_launch_decode", timed)
+    monkeypatch.setattr(runner, "launch_decode", timed)
     monkeypatch.setattr("sidecar.speculative.speculator.perf_counter", lambda: now[0])
 
     def steps_with_drafts(params):

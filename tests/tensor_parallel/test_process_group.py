@@ -47,7 +47,7 @@ def check_parity(rank, tinies):
     for name in ("dense", "experts"):
         for tp_size in (2, 4):  # at 4, two ranks hold each KV head
             tiny = tinies[name]
-            with start(tiny, tp_size=tp_size) as engine:
+            with start(tiny, tp_size=tp_size, enable_mixed_chunk=tp_size == 2) as engine:
                 check_rollout(engine, tiny)
                 trained = tiny.trained()
                 assert engine.verify_weights(trained.model)

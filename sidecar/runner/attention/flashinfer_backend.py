@@ -13,7 +13,7 @@ from sidecar.memory.region import Region
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import pad, to_device
-from sidecar.scheduler.batch import Batch, DecodeBatch, PrefillBatch
+from sidecar.scheduler.batch import Batch
 
 _FLOAT_WORKSPACE_BYTES = 256 * 2**20
 _INT_WORKSPACE_BYTES = 2 * 2**20
@@ -39,7 +39,7 @@ class FlashInferAttention:
         self._wrappers: dict[object, dict[int | None, Any]] = {}
         self._plan_copied = torch.cuda.Event()
 
-    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
+    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
         def make() -> Any:
             return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._floats, "HND", backend="fa2"
@@ -48,7 +48,7 @@ class FlashInferAttention:
         pages = self._describe_pages(batch, len(batch.kv_lens))
         return self._plan("prefill", make, _starts(batch.query_lens), *pages, causal=True)
 
-    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
         def make() -> Any:
             rows = graph_rows or 0
             return flashinfer.BatchDecodeWithPagedKVCacheWrapper(

@@ -7,7 +7,7 @@ from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import Inputs
-from sidecar.scheduler.batch import Batch, DecodeBatch
+from sidecar.scheduler.batch import Batch
 
 _MAX_GATHERED_KEYS = 16_384  # for one run of rows, padding included; it bounds the memory used
 
@@ -35,7 +35,7 @@ class TorchAttention:
 
         return Plan({"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 
-    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
         arrays, attend = self.plan_prefill(batch)
         more = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
         return Plan({**more, **arrays}, attend)

@@ -12,7 +12,7 @@ from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.transfer import Inputs
-from sidecar.scheduler.batch import DecodeBatch, PrefillBatch
+from sidecar.scheduler.batch import Batch
 
 
 class TritonAttention:
@@ -24,10 +24,10 @@ class TritonAttention:
         tiling = attention_plan.prefill_tiling(*self._shape)
         self._prefill_tiling = tiling.within(self._gpu.shared_kib, *self._shape[1:])
 
-    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
+    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
         return _plan_prefill(batch, self._prefill_tiling, graph_tokens, attention.prefill_attention)
 
-    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
         rows, width = batch.page_table.shape
         tiling = self._decode_tiling(graph_rows or rows)
         items, part_starts = attention_plan.plan_decode(
@@ -58,10 +58,10 @@ class BatchInvariantAttention:
         self._gpu = gpu = chip.of(device)
         self._few_rows = gpu.multiprocessors // spec.num_kv_heads if gpu.is_hopper else 0
 
-    def plan_prefill(self, batch: PrefillBatch, graph_tokens: int | None) -> Plan:
+    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
         return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.fixed_attention)
 
-    def plan_decode(self, batch: DecodeBatch, graph_rows: int | None) -> Plan:
+    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
         rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
         tiling = self._tiling(rows)
         # Few rows get what they share from the L2 cache, sooner than from one more launch.
@@ -83,7 +83,7 @@ class BatchInvariantAttention:
 
 
 def _plan_prefill(
-    batch: PrefillBatch,
+    batch: Batch,
     tiling: Tiling,
     graph_tokens: int | None,
     kernel: Callable[..., torch.Tensor],

@@ -12,7 +12,7 @@ from sidecar.weights.checkpoint.reader import Checkpoint
 _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000
 
 
-class Speculation(NamedTuple):
+class DraftConfig(NamedTuple):
     max_nodes: int  # drafted tokens of one request in one step
     is_adaptive: bool
     ngram_capacity: int = 0
@@ -22,7 +22,7 @@ class Speculation(NamedTuple):
     branches: int = 1
 
 
-def resolve_speculation(config: EngineConfig, spec: Spec, backend: str) -> Speculation | None:
+def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> DraftConfig | None:
     if not config.speculative_algorithm:
         return None
     if isinstance(spec, EncoderSpec) or spec.task.kind != "generate":
@@ -34,7 +34,7 @@ def resolve_speculation(config: EngineConfig, spec: Spec, backend: str) -> Specu
     if config.speculative_algorithm == "NGRAM":
         capacity = config.speculative_ngram_capacity
         capacity = _NGRAM_CAPACITY if capacity is None else capacity
-        return Speculation((num_tokens or _NGRAM_TOKENS) - 1, is_adaptive, capacity)
+        return DraftConfig((num_tokens or _NGRAM_TOKENS) - 1, is_adaptive, capacity)
 
     checkpoint = Checkpoint(
         config.speculative_draft_model_path or "", config.speculative_draft_model_revision
@@ -58,6 +58,6 @@ def resolve_speculation(config: EngineConfig, spec: Spec, backend: str) -> Specu
         if is_missing:
             raise ConfigError(f"EAGLE needs {need}")
     is_random = config.speculative_draft_load_format == "dummy"
-    return Speculation(
+    return DraftConfig(
         max_nodes, is_adaptive, 0, head, None if is_random else checkpoint, depth, branches
     )

@@ -11,7 +11,7 @@ from sidecar.models.spec import ModelSpec
 from sidecar.scheduler.request import Request
 
 
-class Routes:
+class RoutedExperts:
     def __init__(self, spec: ModelSpec, num_pages: int, region: Region) -> None:
         assert spec.traits.experts
         shape = (num_pages + 1, PAGE_SIZE, spec.num_layers, spec.traits.experts.choices)

@@ -14,14 +14,14 @@ from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, Plan
+from sidecar.runner.batch_codec import pack_batch
+from sidecar.runner.hidden_states import HiddenStates
 from sidecar.runner.image_features import image_spans, rope_positions
-from sidecar.runner.loaded import Loaded
-from sidecar.runner.relay import pack_batch
+from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
-from sidecar.runner.routes import Routes
-from sidecar.runner.states import States
+from sidecar.runner.routed_experts import RoutedExperts
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
-from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.batch import Batch
 
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
 # that, and several smaller ones take what is ready.
@@ -33,7 +33,7 @@ class PagedDecoder:
     def __init__(
         self,
         resolved: ResolvedConfig,
-        loaded: Loaded,
+        loaded: LoadedModel,
         num_pages: int,
         kv_region: Region,
         graph_region: Region,
@@ -57,48 +57,58 @@ class PagedDecoder:
         self.attention = _make_backend(resolved, spec, graph_region)
         self.routes = None
         if resolved.records_routes and isinstance(spec, ModelSpec):
-            self.routes = Routes(spec, num_pages, kv_region)
+            self.routes = RoutedExperts(spec, num_pages, kv_region)
         self.states = None
         if resolved.speculation and resolved.speculation.head:
-            self.states = States(spec.hidden_size, resolved.dtype, num_pages, kv_region)
+            self.states = HiddenStates(spec.hidden_size, resolved.dtype, num_pages, kv_region)
         self._tables = [each.table for each in (self.routes, self.states) if each]  # [page, slot]
 
     def announce(self, batch: Batch) -> None:
         """Note what its owners bring beside their tokens, and have the other ranks run it too."""
         features = self._loaded.features
         if features and features.has_rope_positions:
-            batch.facts["rope_positions"] = rope_positions(batch, batch.token_places()[0])
+            batch.extras["rope_positions"] = rope_positions(batch, batch.token_places()[0])
         if bank := self._loaded.adapters:
             slots = np.array([each.adapter_slot for each in batch.owners])
             if bank.trainer_slot is not None:
                 slots[:] = bank.trainer_slot
-            batch.facts["adapter_slots"] = slots
-        if isinstance(batch, PrefillBatch) and (batch.embedded_spans or any(image_spans(batch))):
-            batch.facts["has_embeddings"] = np.ones(1)
+            batch.extras["adapter_slots"] = slots
+        if not batch.is_decode_only and (batch.embedded_spans or any(image_spans(batch))):
+            batch.extras["has_embeddings"] = np.ones(1)
         if self.states:
             self.states.overwrite(batch)
         if self._resolved.ranks.size > 1:
             self._resolved.ranks.tell(orders.Step(pack_batch(batch)))
 
-    def prefill(self, batch: PrefillBatch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
-        """The tokens' hidden states, and their positions and `extra` on the device."""
+    def prefill(
+        self, batch: Batch, extra: Arrays, last_tokens: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, Inputs]:
+        """Run a batch that has prefill rows. Its decode rows find their input in `last_tokens`.
+
+        Return the tokens' hidden states, and their positions and `extra` on the device.
+        """
         arrays, plan = self.prefill_inputs(batch, None)
         inputs = upload({**extra, **arrays}, self._device)
+        if last_tokens is not None and (count := batch.num_decode_rows):
+            sampled = last_tokens.index_select(0, inputs["token_ids"][:count])
+            inputs["token_ids"][:count] = self._resolved.ranks.broadcast(sampled)
         embedded = self.model.embed(inputs["token_ids"])
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         if self._loaded.features:
             self._loaded.features.fill_in(embedded, batch)
-        if "has_embeddings" in batch.facts:
+        if "has_embeddings" in batch.extras:
             self._resolved.ranks.broadcast(embedded)
         hidden = self.forward(embedded, plan, inputs)
         self.copy_pages(batch)
         return hidden, inputs
 
-    def prefill_inputs(self, batch: PrefillBatch, graph_tokens: int | None) -> tuple[Arrays, Plan]:
+    def prefill_inputs(self, batch: Batch, graph_tokens: int | None) -> tuple[Arrays, Plan]:
         plan = self.attention.plan_prefill(batch, graph_tokens)
-        size = graph_tokens or len(batch.token_ids)
-        arrays = {"token_ids": pad(batch.token_ids, size, 0), **self.token_inputs(batch, size)}
+        # A decode row's request slot stands in for its token.
+        token_ids = np.concatenate([batch.req_slots[: batch.num_decode_rows], batch.token_ids])
+        size = graph_tokens or len(token_ids)
+        arrays = {"token_ids": pad(token_ids, size, 0), **self.token_inputs(batch, size)}
         return {**arrays, **plan.arrays}, plan
 
     def token_inputs(self, batch: Batch, size: int) -> Arrays:
@@ -110,24 +120,25 @@ class PagedDecoder:
         }
         if self._loaded.features and self._loaded.features.has_rope_positions:
             turned = arrays["rope_positions"] = np.zeros((size, 3), np.int32)
-            turned[: len(positions)] = batch.facts.get("rope_positions", 0)
+            turned[: len(positions)] = batch.extras.get("rope_positions", 0)
         if bank := self._loaded.adapters:
-            row_slots = batch.facts.get("adapter_slots", np.zeros(0, np.int64))
+            row_slots = batch.extras.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
             arrays["adapter_tiles"] = plan_adapters(
                 token_slots, size, bank.limits.num_slots, self._resolved.is_deterministic
             )
         return arrays
 
-    def copy_pages(self, batch: PrefillBatch) -> None:
-        if batch.page_copies:
-            copies = to_device(np.array(batch.page_copies, np.int64).T.copy(), self._device)
+    def copy_pages(self, batch: Batch) -> None:
+        if batch.page_copies.size:
+            copies = to_device(batch.page_copies.copy(), self._device)
             for sources, targets in copies.split(self._pages_per_copy, dim=1):
                 for cells in self._cells:
                     cells.index_copy_(2, targets, cells.index_select(2, sources))
                 for table in self._tables:
                     table[targets] = table[sources]
 
+    @torch.inference_mode()
     def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
         places = np.stack([*np.divmod(sources, PAGE_SIZE), *np.divmod(targets, PAGE_SIZE)])
         old_page, old, new_page, new = to_device(places.astype(np.int64), self._device)

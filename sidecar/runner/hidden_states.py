@@ -6,18 +6,17 @@ import torch
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.region import Region
-from sidecar.scheduler.batch import Batch, PrefillBatch
+from sidecar.scheduler.batch import Batch
 
 
-class States:
+class HiddenStates:
     def __init__(self, width: int, dtype: torch.dtype, num_pages: int, region: Region) -> None:
         self.table = region.empty(num_pages + 1, PAGE_SIZE, width, dtype=dtype)
         self.num_followed = np.zeros(num_pages + 1, np.int64)  # each page's slots that the head has
 
     def overwrite(self, batch: Batch) -> None:
         np.minimum.at(self.num_followed, *np.divmod(batch.token_places()[1], PAGE_SIZE))
-        if isinstance(batch, PrefillBatch):
-            self.num_followed[[target for _, target in batch.page_copies]] = 0
+        self.num_followed[batch.page_copies[1:]] = 0
 
     def follow(self, pages: np.ndarray, num_tokens: int) -> int:
         """Count a sequence's first tokens as followed, and return how many already were."""

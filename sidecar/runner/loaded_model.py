@@ -16,7 +16,7 @@ from sidecar.weights.lora.bank import AdapterBank
 from sidecar.weights.store import WeightStore
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     resolved: ResolvedConfig
     model: Decoder | TransformersDecoder
     adapters: AdapterBank | None
@@ -41,7 +41,7 @@ def load_decoder(
     spec: ModelSpec | TransformersSpec,
     store: WeightStore,
     bank: AdapterBank | None,
-) -> Loaded:
+) -> LoadedModel:
     model: Decoder | TransformersDecoder
     features = kv_scales = None
     if isinstance(spec, TransformersSpec):
@@ -61,4 +61,4 @@ def load_decoder(
         # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
         kv_scales = torch.tensor([[each] * 4 for each in given], dtype=torch.float32)
         kv_scales = kv_scales.to(resolved.device)[:, :2]
-    return Loaded(resolved, model, bank, features, kv_scales)
+    return LoadedModel(resolved, model, bank, features, kv_scales)

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.sampling_params import SamplingParams
-from sidecar.scheduler.batch import DecodeBatch
-from sidecar.scheduler.drafts import Draft, with_drafts
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 from sidecar.speculative import ngrams
-from sidecar.speculative.draft_length import Pace
+from sidecar.speculative.draft_length import DraftLengthTuner
+from sidecar.speculative.drafts import Draft, with_drafts
 from sidecar.speculative.ngrams import NgramDrafter
 
 
@@ -75,7 +75,7 @@ def test_the_index_stops_growing_at_its_limit(monkeypatch):
 
 def settled_size(rate, rows, cost):
     """What it chooses in the end, where each drafted token is right at `rate`."""
-    rng, pace, sizes = random.Random(0), Pace(7, max_rows=512, free_rows=256), []
+    rng, pace, sizes = random.Random(0), DraftLengthTuner(7, max_rows=512, free_rows=256), []
     for _ in range(600):
         length = next((n for n in range(7) if rng.random() >= rate), 7)
         pace.acceptance.record(Draft.chain([0] * 7), [*range(1, length + 1)])
@@ -110,9 +110,8 @@ def test_a_requests_rows_share_its_keys_unless_siblings_share_more():
     table[1, :256] = table[0, :256]
     drafts, ones = [Draft.chain([1, 2, 3]), Draft()], np.ones(2, int)
     for shared, sizes, lengths in [(4096, [5], [4096]), (32, [4, 1], [4199, 4099])]:
-        batch = DecodeBatch(
-            ones, np.array([4200, 4100]), table, "ab", ones, "ab", np.array([2]), np.array([shared])
-        )
+        batch = Batch(ones, np.array([4200, 4100]), table, samplers="ab")
+        batch.group_sizes, batch.shared_lens = np.array([2]), np.array([shared])
         widened = with_drafts(batch, drafts, 10)
         assert (widened.group_sizes.tolist(), widened.shared_lens.tolist()) == (sizes, lengths)
         assert widened.kv_lens.tolist() == [4200, 4201, 4202, 4203, 4100]

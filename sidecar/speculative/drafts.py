@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sidecar.scheduler.batch import DecodeBatch
+from sidecar.scheduler.batch import Batch
 
 ROOT = 0  # the request's last token. Drafted tokens are the nodes from 1 on.
 
@@ -54,7 +54,7 @@ class Draft(NamedTuple):
         return nodes[1:]
 
 
-def with_drafts(batch: DecodeBatch, drafts: Sequence[Draft], first_req_slot: int) -> DecodeBatch:
+def with_drafts(batch: Batch, drafts: Sequence[Draft], first_req_slot: int) -> Batch:
     """`batch`, whose pages have room, with each draft's nodes in rows after their root.
 
     A row's input is its request slot's last token, so rows get the slots from `first_req_slot` on.
@@ -66,11 +66,17 @@ def with_drafts(batch: DecodeBatch, drafts: Sequence[Draft], first_req_slot: int
     if any(each.has_branches for each in drafts):
         lineages = [bits for each in drafts for bits in each.lineages()]
         ancestry = describe_ancestry(batch.kv_lens[roots] - 1, lineages)
-    return DecodeBatch(
-        np.ones_like(roots), batch.kv_lens[roots] + nodes, batch.page_table[roots], batch.samplers,
-        req_slots, [batch.samplers[root] for root in roots.tolist()], *_groups(batch, sizes),
-        ancestry,
-    )  # fmt: skip
+    group_sizes, shared_lens = _groups(batch, sizes)
+    return Batch(
+        np.ones_like(roots),
+        batch.kv_lens[roots] + nodes,
+        batch.page_table[roots],
+        owners=[batch.samplers[root] for root in roots.tolist()],
+        req_slots=req_slots,
+        group_sizes=group_sizes,
+        shared_lens=shared_lens,
+        ancestry=ancestry,
+    )
 
 
 def describe_ancestry(firsts: np.ndarray, lineages: Sequence[int]) -> np.ndarray:
@@ -80,7 +86,7 @@ def describe_ancestry(firsts: np.ndarray, lineages: Sequence[int]) -> np.ndarray
     return np.column_stack([firsts, words, positions])
 
 
-def _groups(batch: DecodeBatch, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _groups(batch: Batch, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Siblings share a prompt, and a request's rows all its KV. Choose what reads fewer keys."""
     group = np.arange(len(batch.group_sizes)).repeat(batch.group_sizes)
     shared, computed = batch.shared_lens[group], batch.kv_lens - 1

@@ -1,0 +1,104 @@
+"""Steps that hold decode rows beside prefill rows."""
+
+import re
+
+import pytest
+
+from sidecar.runner.runner import Runner
+from tests.tiny import GREEDY, assert_idle, random_prompt
+from tests.tiny_vision import FIRST, SECOND, make_tiny_vision
+from tests.weights.test_lora import adapted
+
+MIXED = {"enable_mixed_chunk": True, "chunked_prefill_size": 20}
+PROMPTS = [[1, 5, 7], [2, *random_prompt(30)], [3, *random_prompt(45, seed=1)]]
+
+
+@pytest.fixture
+def mixed(monkeypatch):
+    """The steps that had both kinds of row. A test that runs none fails."""
+    batches, launch = [], Runner.launch
+
+    def watched(runner, batch, *rest):
+        if batch.num_decode_rows and not batch.is_decode_only:
+            batches.append(batch)
+        return launch(runner, batch, *rest)
+
+    monkeypatch.setattr(Runner, "launch", watched)
+    yield batches
+    assert batches
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-moe", "gpt2"])
+def test_groups_scored_prompts_and_preemption(start, tinies, mixed, family):
+    tiny = tinies(family)
+    engine, params = start(tiny, **MIXED, max_total_tokens=256), {"n": 2, "max_new_tokens": 70}
+    replies = engine.generate(
+        None, params | {"ignore_eos": True}, PROMPTS, return_logprob=True, logprob_start_len=0
+    )
+    for reply in replies:
+        tiny.assert_logprobs(reply)
+        ids = reply["prompt_ids"]
+        expected = tiny.logits(ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
+        scored = [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
+        assert scored == pytest.approx(expected, abs=1e-4)
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+    assert max(batch.query_lens.sum() for batch in mixed) == 20
+    assert_idle(engine)
+
+
+def test_the_triton_kernels(start, tinies, mixed):
+    pytest.importorskip("triton")
+    tiny = tinies("llama", num_hidden_layers=1, num_key_value_heads=1)
+    engine, params = start(tiny, **MIXED, attention_backend="triton"), {"max_new_tokens": 3}
+    for reply in engine.generate(None, GREEDY | params, PROMPTS[:2], return_logprob=True):
+        tiny.assert_greedy(reply)
+
+
+@pytest.mark.gpu
+def test_flashinfer(start_on_cpu, tinies, mixed):
+    pytest.importorskip("flashinfer")
+    tiny = tinies("ministral", head_dim=64)
+    engine = start_on_cpu(
+        tiny, **MIXED, device="cuda", dtype="float16", attention_backend="flashinfer"
+    )
+    for reply in engine.generate(None, GREEDY, PROMPTS, return_logprob=True):
+        tiny.assert_logprobs(reply, tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    "drafts", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafts"]
+)
+def test_mixing_changes_no_bit_with_penalties_and_grammars(start, tiny, mixed, drafts):
+    kinds = [{"frequency_penalty": 1.5}, {"regex": "[a-f]{12}"}, {"repetition_penalty": 1.4}]
+    params = [{"max_new_tokens": 14, "sampling_seed": 3, "n": 2} | each for each in kinds]
+    always = {"disable_adaptive_speculation": True} if drafts else {}
+    plain, replies = (
+        start(tiny, enable_deterministic_inference=True, **arguments).generate(
+            None, params, PROMPTS, return_logprob=True
+        )
+        for arguments in ({}, MIXED | drafts | always)
+    )
+    for reply, expected in zip(replies, plain, strict=True):
+        key = "output_token_logprobs"
+        assert reply["meta_info"][key] == expected["meta_info"][key]
+        tiny.assert_logprobs(reply)
+    assert re.fullmatch("[a-f]{12}", replies[2]["text"])
+    assert any(each.matcher for batch in mixed for each in batch.owners[: batch.num_decode_rows])
+
+
+def test_adapters(start, tiny, tmp_path, mixed):
+    policy = adapted(tiny)
+    policy.model.save_pretrained(tmp_path)
+    engine, names = start(tiny, **MIXED, lora_paths=[f"a={tmp_path}"]), ["a", None, "a"]
+    replies = engine.generate(None, GREEDY, PROMPTS, return_logprob=True, lora_path=names)
+    for name, reply in zip(names, replies, strict=True):
+        (policy if name else tiny).assert_greedy(reply)
+
+
+def test_images(start, tmp_path, mixed):
+    seer, images = make_tiny_vision(tmp_path, "qwen2_5_vl"), [FIRST, SECOND]
+    engine = start(seer, **MIXED | {"chunked_prefill_size": 6})
+    prompts = [seer.prompt_with([each]) for each in images]
+    replies = engine.generate(None, GREEDY, prompts, image_data=images, return_logprob=True)
+    for image, reply in zip(images, replies, strict=True):
+        seer.seeing([image]).assert_greedy(reply)
