@@ -61,7 +61,7 @@ def roll_out(model: str) -> dict[str, list[list[dict]]]:
 
 
 def tokens_a_step(drafter: NgramDrafter, replies: list[dict], size: int) -> float:
-    """All samples step together, and each can draft only from what the others have by then."""
+    """Replay the samples in step, so that each drafts only from what the others have by then."""
     futures = {}
     for reply in replies:
         engine_request = EngineRequest("", array("i", reply["prompt_ids"]), SamplingParams(), 0)

@@ -28,6 +28,8 @@ PATIENCE_S = 60
 
 
 class Soak:
+    """The clients, the trainer and the memory watch of one run, and what they count."""
+
     def __init__(self, server: sidecar.Runtime, models: list[Any], seconds: float) -> None:
         self.server, self.models = server, models
         self.end = time.monotonic() + seconds
@@ -76,7 +78,7 @@ class Soak:
                 self.counts["disconnected"] += 1
 
     def update(self) -> None:
-        """Every other update comes in the middle of the running requests."""
+        """Send the next model. Every other update comes in the middle of the running requests."""
         self.counts["updates"] += 1
         version = self.counts["updates"]
         if version % 2:
@@ -100,7 +102,7 @@ class Soak:
             print(f"{self.counts['sent']:7} sent: server {ours:.0f} MiB, worker {workers:.0f} MiB")
 
     async def leave_a_pause(self, num_clients: int) -> None:
-        """Short samples soon end anyway. Under a pause, only their clients' leaving ends them."""
+        """Check that a disconnect aborts its sample. Under a pause, nothing else would end it."""
         await self.wait_for_unfinished(0)
         self.server.pause_generation("in_place")
         before = Counter(self.state()["totals"])
@@ -126,7 +128,7 @@ class Soak:
             await asyncio.sleep(0.1)
 
     def state(self) -> dict[str, Any]:
-        """From a new client, as the old one would tell the server which calls it has left."""
+        """Ask through a new client: the old one would tell the server which calls it has left."""
         return sidecar.Client(self.server.url).get_server_info()["internal_states"][0]
 
     async def run(self, num_clients: int) -> None:

@@ -6,7 +6,6 @@ once as unrelated sequences, and once as groups of 8 that share a prompt.
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 import sidecar
+from sidecar.bench.clock import timed
 
 NUM_SEQUENCES, PROMPT_TOKENS, PAD = 512, 256, 0
 
@@ -46,13 +46,9 @@ def with_engine(engine: sidecar.Engine, sequences: list[list[int]]) -> list[floa
     return engine.reward(input_ids=sequences)
 
 
-def timed(score: Callable[[], list[float]], repeats: int) -> tuple[float, list[float]]:
-    times = []
-    for _ in range(1 + repeats):  # the first one warms up
-        started = time.perf_counter()
-        rewards = score()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:]), rewards
+def median_time(score: Callable[[], list[float]], repeats: int) -> tuple[float, list[float]]:
+    rewards = score()  # it also warms up
+    return statistics.median(timed(score)[0] for _ in range(repeats)), rewards
 
 
 def main() -> None:
@@ -76,10 +72,10 @@ def main() -> None:
 
     for group_size in (1, 8):
         sequences = draw(group_size, config.vocab_size)
-        ours, rewards = timed(partial(with_engine, engine, sequences), args.repeats)
+        ours, rewards = median_time(partial(with_engine, engine, sequences), args.repeats)
         padded = partial(in_padded_batches, model, size=args.batch_size)
-        theirs, expected = timed(partial(padded, sequences), args.repeats)
-        by_length, _ = timed(partial(padded, sorted(sequences, key=len)), args.repeats)
+        theirs, expected = median_time(partial(padded, sequences), args.repeats)
+        by_length, _ = median_time(partial(padded, sorted(sequences, key=len)), args.repeats)
         print(
             f"groups of {group_size}, {sum(map(len, sequences))} tokens: sidecar {ours:.2f} s, "
             f"transformers {theirs:.2f} s ({theirs / ours:.1f}x), sorted by length "

@@ -24,6 +24,8 @@ PROMPTS, SAMPLES, PROMPT_TOKENS, COMPLETION_TOKENS, MICRO_BATCH = 16, 8, 128, 51
 
 
 class Clock(transformers.TrainerCallback):
+    """Adds up the seconds of each phase of each training step."""
+
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
 

@@ -22,13 +22,17 @@ CLIP, GAE_LAMBDA, EPOCHS = 0.2, 0.95, 2
 
 
 class Batch(NamedTuple):
+    """The rollouts of one step, as tensors."""
+
     ids: torch.Tensor  # prompts and outputs, padded on the right
-    places: torch.Tensor  # for each output token, the position that predicts it
+    positions: torch.Tensor  # for each output token, the position that predicts it
     old_logprobs: torch.Tensor
     rewards: torch.Tensor  # for each output token
 
 
 class ActorCritic(torch.nn.Module):
+    """The policy, with a value head on its last hidden state."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -38,8 +42,8 @@ class ActorCritic(torch.nn.Module):
     def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The logprob of each output token, and the value of the state before it."""
         hidden = self.policy.model(batch.ids[:, :-1], use_cache=False).last_hidden_state
-        hidden = hidden.take_along_dim(batch.places[..., None], dim=1)
-        tokens = batch.ids.gather(1, batch.places + 1)
+        hidden = hidden.take_along_dim(batch.positions[..., None], dim=1)
+        tokens = batch.ids.gather(1, batch.positions + 1)
         logprobs = self.policy.lm_head(hidden).float().log_softmax(2).gather(2, tokens[..., None])
         return logprobs[..., 0], self.value_head(hidden)[..., 0].float()
 
@@ -53,7 +57,7 @@ def judge_rollouts(rollouts: list[Any], judge: sidecar.Engine) -> tuple[list[str
 def make_batch(
     rollouts: list[Any], reference: sidecar.Engine, scores: torch.Tensor
 ) -> tuple[Batch, float]:
-    """Also return the mean KL divergence of an output from the reference policy."""
+    """Return the batch, and the mean KL divergence of an output from the reference policy."""
     sequences = [each["prompt_ids"] + each["output_ids"] for each in rollouts]
     starts = [len(each["prompt_ids"]) for each in rollouts]
     sampled = [[row[0] for row in each["meta_info"]["output_token_logprobs"]] for each in rollouts]
@@ -62,8 +66,8 @@ def make_batch(
     rewards = -KL_WEIGHT * kl
     rewards[:, -1] += SCORE_WEIGHT * scores
     ids = pad_sequence([torch.tensor(each) for each in sequences], batch_first=True)
-    places = torch.tensor(starts)[:, None] - 1 + torch.arange(kl.shape[1])
-    return Batch(ids, places, old_logprobs, rewards), kl.sum(1).mean().item()
+    positions = torch.tensor(starts)[:, None] - 1 + torch.arange(kl.shape[1])
+    return Batch(ids, positions, old_logprobs, rewards), kl.sum(1).mean().item()
 
 
 def estimate_advantages(rewards: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,8 @@ Rollout = dict[str, Any]
 
 @ray.remote
 class Sampler:
+    """The engine's actor: it serves the policy, and rewards its samples."""
+
     def __init__(self, model: str, seed: int) -> None:
         # Ray shows an actor only its own GPU. The server ends when this process does.
         self.engine = sidecar.Runtime(model, enable_memory_saver=True, random_seed=seed)
@@ -48,6 +50,8 @@ class Sampler:
 
 @ray.remote
 class Trainer:
+    """The trainer's actor: it takes the steps, and sends its weights to the engine beside it."""
+
     def __init__(self, model: str, engine_url: str, learning_rate: float) -> None:
         from transformers import AutoModelForCausalLM
 

@@ -1,1 +1,1 @@
-"""`sidecar bench`. It drives an engine through its public methods only."""
+"""`sidecar bench`: times an engine through its public methods, and checks what it sampled."""

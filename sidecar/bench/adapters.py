@@ -10,11 +10,11 @@ import torch
 from sidecar.bench.workloads import Request
 
 _Factors = tuple[torch.Tensor, torch.Tensor]
-_STRENGTH = 0.5  # beside a weight's own size; a weak adapter could be skipped unseen
+_STRENGTH = 0.5  # relative to the weight's size; a weak adapter could be skipped unseen
 
 
 class RandomAdapters:
-    """Each adapts every projection of the trainer's layers, except those of experts."""
+    """Random LoRA adapters on every projection of the trainer's layers, except the experts'."""
 
     def __init__(self, trainer: Any, count: int = 0, rank: int = 0) -> None:
         self._trainer, self._rank = trainer, rank
@@ -30,14 +30,14 @@ class RandomAdapters:
             config = {"r": self._rank, "lora_alpha": self._rank, "target_modules": [*layers]}
             engine.load_lora_adapter_from_tensors(name, tensors, config)
 
-    def deal(self, requests: list[Request]) -> list[Request]:
-        """Prompts take the adapters in turn. The samples of one prompt are one policy's."""
+    def assign(self, requests: list[Request]) -> list[Request]:
+        """Give the prompts an adapter each, in turn. The samples of one prompt share theirs."""
         names: list[str | None] = [*self._adapters] or [None]
         turns: dict[tuple[int, ...], int] = {}
-        dealt = (turns.setdefault(tuple(each.prompt), len(turns)) for each in requests)
+        indices = (turns.setdefault(tuple(each.prompt), len(turns)) for each in requests)
         return [
             request._replace(adapter=names[turn % len(names)])
-            for request, turn in zip(requests, dealt, strict=True)
+            for request, turn in zip(requests, indices, strict=True)
         ]
 
     @contextmanager

@@ -9,11 +9,11 @@ from sidecar.bench.adapters import RandomAdapters
 from sidecar.bench.workloads import Request
 from sidecar.errors import SidecarError
 
-_RESCORED = 8
+_NUM_RESCORED = 8
 _BLOCK_ROWS = 256
 _OPENING_TOKENS = 16
 # Any other parameter may reshape the distribution, and then only the logprobs are compared.
-_MODELLED = {
+_MODELLED_PARAMS = {
     "max_new_tokens", "ignore_eos", "stop_token_ids", "temperature", "top_k", "top_p", "min_p",
 }  # fmt: skip
 
@@ -50,10 +50,10 @@ def logprob_gap(
     replies: Sequence[Any],
     is_quantized: bool,
 ) -> float:
-    """The mean distance from the trainer's logprobs, if the tokens are samples of its model."""
+    """Return the mean distance from the trainer's logprobs. Raise unless they are its samples."""
     params, answers = requests[0].params, [tokens_of(reply) for reply in replies]
     longest = max(range(len(answers)), key=lambda index: len(answers[index]))
-    picked = sorted({longest, *range(0, len(answers), max(len(answers) // _RESCORED, 1))})
+    picked = sorted({longest, *range(0, len(answers), max(len(answers) // _NUM_RESCORED, 1))})
     temperature, top_p = params.get("temperature", 1), params.get("top_p", 1)
     top_k = params.get("top_k", -1) if temperature >= 1e-6 else 1
     scale = temperature if temperature >= 1e-6 else 1
@@ -70,7 +70,7 @@ def logprob_gap(
     # Random layers magnify rounding, so no distance tells few bits from other weights.
     is_related = is_quantized and torch.stack([chosen, claimed]).corrcoef()[0, 1] > 0.3
     require(is_near or is_related, f"its logprobs are {gap:.3g} nats from the trainer's")
-    if not params.keys() <= _MODELLED:
+    if not params.keys() <= _MODELLED_PARAMS:
         return gap
 
     # Rounding moves tokens across the cutoff by about the gap.

@@ -12,7 +12,7 @@ from sidecar.bench.workloads import WORKLOADS
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(required=True, dest="bench", metavar="BENCHMARK")
     parser.set_defaults(
-        url=None, profile=None, sampling=[], request_rate=None, prompts=None, loras=None
+        url=None, profile=None, sampling=[], request_rate=None, prompts=(), loras=None
     )
 
     def add(name: str, summary: str) -> Callable[..., Any]:
@@ -22,16 +22,14 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
         return one.add_argument
 
     count: dict[str, Any] = {"type": _at_least(1), "metavar": "N"}
-    rate = {
-        "type": _positive,
-        "metavar": "X",
-        "help": "Poisson arrivals a second; default: at once",
-    }
+    rate = {"type": _positive, "metavar": "X", "help": "arrivals a second; default: at once"}
+    file = {"metavar": "FILE", "help": "JSON lines with text or input_ids; default: random"}
 
     flag = add("rollout", "time the rollout of an RL step")
     flag("--workload", nargs="+", default=["grpo"], metavar="NAME[:FIELD=VALUE,...]",
          help=f"of {', '.join(WORKLOADS)}; default: grpo")  # fmt: skip
     flag("--request-rate", **rate)
+    flag("--prompts", default=(), **file)
     flag("--loras", help="random adapters, which the prompts take in turn", **count)
 
     flag = add("one-batch", "time the prefill and a decode step of one batch")
@@ -45,7 +43,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     flag("--request-rate", **rate)
     flag("--max-concurrency", help="default: no cap", **count)
     flag("--requests", help="default: 256, or all of --prompts", **count)
-    flag("--prompts", metavar="FILE", help="JSON lines with text or input_ids; default: random")
+    flag("--prompts", default=(), **file)
     flag("--prompt-tokens", help="of a random prompt; default: 512", **count)
     flag("--output-tokens", default=128, help="default: 128", **count)
 

@@ -1,4 +1,4 @@
-"""The model under test, as transformers has it."""
+"""Loads the model under test with transformers, to stand in for the trainer."""
 
 import json
 from pathlib import Path
@@ -13,17 +13,17 @@ from sidecar.models.overrides import with_overrides
 
 
 class ModelSource:
-    """`path` is a folder, a Hub name or a config file. `arguments` are the engine's."""
+    """A model's config, tokenizer and weights, from a folder, a Hub name or a config file."""
 
-    def __init__(self, path: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, path: str, engine_args: dict[str, Any]) -> None:
         local = Path(path).expanduser()
         path = str(local) if local.exists() else path
         self._folder = str(local.parent) if local.is_file() else path
-        self._revision = arguments.get("revision")
-        self.tokenizer_path = arguments.get("tokenizer_path") or self._folder
+        self._revision = engine_args.get("revision")
+        self.tokenizer_path = engine_args.get("tokenizer_path") or self._folder
         try:
             fields, _ = transformers.PreTrainedConfig.get_config_dict(path, revision=self._revision)
-            overrides = arguments.get("json_model_override_args") or {}
+            overrides = engine_args.get("json_model_override_args") or {}
             overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
             fields = with_overrides(fields, overrides)
             if (kind := fields.get("model_type")) not in DECODER_FAMILIES:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sidecar.bench.audit import check_endings, require, tokens_of
 from sidecar.bench.clock import timed
-from sidecar.bench.rig import Figures, Rig, beside_floor
+from sidecar.bench.harness import Figures, Harness, with_floor
 from sidecar.bench.workloads import fixed_length, random_prompts
 from sidecar.config import PAGE_SIZE
 from sidecar.errors import ConfigError
@@ -17,15 +17,15 @@ _REPEATS = 5
 _SIZES = (1, 8, 64, 512)
 
 
-def measure(rig: Rig, flags: Namespace, seed: int) -> Iterator[Figures]:
-    most = rig.engine.get_server_info().get("max_running_requests") or math.inf
+def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
+    most = harness.engine.get_server_info().get("max_running_requests") or math.inf
     for size in flags.batch_size or [each for each in _SIZES if each <= most]:
-        yield _measure_batch(rig, flags, seed, size)
+        yield _measure_batch(harness, flags, seed, size)
 
 
-def _measure_batch(rig: Rig, flags: Namespace, seed: int, size: int) -> Figures:
-    """A step is the difference between two runs, as streaming each one would slow it."""
-    info, num_prompt_tokens = rig.engine.get_server_info(), size * flags.prompt_tokens
+def _measure_batch(harness: Harness, flags: Namespace, seed: int, size: int) -> Figures:
+    """Time a step as the difference between a long and a short run. Streaming would slow it."""
+    info, num_prompt_tokens = harness.engine.get_server_info(), size * flags.prompt_tokens
     # Early rows decode while later ones prefill. The shorter run covers all such steps.
     chunk = max(info.get("chunked_prefill_size") or 0, 0) or num_prompt_tokens
     short = math.ceil(num_prompt_tokens / chunk) + 1
@@ -35,29 +35,29 @@ def _measure_batch(rig: Rig, flags: Namespace, seed: int, size: int) -> Figures:
         if needed > (info.get(key) or needed):
             raise ConfigError(f"a batch of {size} needs {key} of {needed}, and it is {info[key]}")
 
-    rng, vocab_size = np.random.default_rng(seed), rig.source.config.vocab_size
+    rng, vocab_size = np.random.default_rng(seed), harness.source.config.vocab_size
     prompts = random_prompts(rng, vocab_size, size, flags.prompt_tokens)
     runs = {n: fixed_length(prompts, n, dict(flags.sampling)) for n in (1, short, long)}
-    rig.warm_up(runs[long])
+    harness.warm_up(runs[long])
     best = dict.fromkeys(runs, math.inf)  # a garbage collection can only add time
     for _ in range(_REPEATS):
         for length, requests in runs.items():
-            rig.flush()
-            seconds, replies = timed(rig.generate, requests)
-            check_endings(requests, replies, rig.source.eos_ids)
+            harness.flush()
+            seconds, replies = timed(harness.generate, requests)
+            check_endings(requests, replies, harness.source.eos_ids)
             require(all(len(tokens_of(r)) == length for r in replies), "a row stopped early")
             best[length] = min(best[length], seconds)
 
     prefill_floor = step_floor = None
-    if rig.roofline:
-        prefill_floor, before, after = (rig.roofline.seconds(prompts, [n] * size) for n in runs)
+    if harness.roofline:
+        prefill_floor, before, after = (harness.roofline.seconds(prompts, [n] * size) for n in runs)
         step_floor = (after - before) / flags.steps
     return {
         "batch_size": size,
         "prompt_tokens": flags.prompt_tokens,
         "steps": flags.steps,
-        **beside_floor(best[1], prefill_floor, "prefill_"),
-        **beside_floor((best[long] - best[short]) / flags.steps, step_floor, "step_"),
-        "gap": rig.gap(runs[long], replies),
-        **rig.trace(flags.profile, lambda: rig.generate(runs[long])),
+        **with_floor(best[1], prefill_floor, "prefill_"),
+        **with_floor((best[long] - best[short]) / flags.steps, step_floor, "step_"),
+        "gap": harness.gap(runs[long], replies),
+        **harness.trace(flags.profile, lambda: harness.generate(runs[long])),
     }

@@ -1,4 +1,4 @@
-"""Reads prompts from JSON lines."""
+"""Reads the prompts of `--prompts`, a file of JSON lines."""
 
 import functools
 import json

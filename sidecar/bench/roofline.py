@@ -1,4 +1,4 @@
-"""The least time that a decoder needs, given a device's two ceilings."""
+"""The floor of a run: the least time that a device's bandwidth and compute allow."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,9 @@ PRECISIONS = ("quantization", "torchao_config", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
+    """How many weights, operations and bytes of KV a token costs in a model."""
+
     layer_weights: int  # in the matrices that every token takes, in all layers
     expert_weights: int  # in one expert
     routes: int  # the experts that a token takes, in all layers
@@ -28,8 +30,7 @@ class Shape:
     layer_flop: int  # for one weight and one token; 8-bit products count half
 
     @classmethod
-    def of(cls, config: Any, dtype: torch.dtype, arguments: Mapping[str, Any]) -> Self:
-        """`arguments` are the engine's."""
+    def of(cls, config: Any, dtype: torch.dtype, engine_args: Mapping[str, Any]) -> Self:
         layers, hidden = config.num_hidden_layers, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
@@ -37,7 +38,8 @@ class Shape:
         if experts := DECODER_FAMILIES[config.model_type](config).experts:
             sparse = sum(layer in experts.layers for layer in range(layers))
             rows += sparse * (experts.count + 3 * experts.shared_width)
-        given = parse_engine_config({"model_path": "-"} | {k: arguments.get(k) for k in PRECISIONS})
+        precisions = {key: engine_args.get(key) for key in PRECISIONS}
+        given = parse_engine_config({"model_path": "unread"} | precisions)
         scheme = weight_scheme(given)
         return cls(
             layer_weights=hidden * (rows + (layers - sparse) * 3 * config.intermediate_size),
@@ -58,7 +60,9 @@ class Shape:
 
 @dataclass(frozen=True)
 class Roofline:
-    shape: Shape
+    """Gives the floor of a workload, for one model on one device."""
+
+    shape: ModelShape
     bytes_per_s: float
     flop_per_s: float
 
@@ -68,7 +72,7 @@ class Roofline:
         lengths: Sequence[int],
         experts: np.ndarray | None = None,
     ) -> float:
-        """For answers of these lengths, all begun at once, at one token a step.
+        """The floor for answers of these lengths, all begun at once, at one token a step.
 
         A prefix that several prompts share is computed once, and read once a step. `experts` is
         how many each decode step reads. Without it, all tokens are taken to choose the same ones.
@@ -90,7 +94,7 @@ class Roofline:
         arrivals: np.ndarray,
         experts: np.ndarray | None = None,
     ) -> float:
-        """No sooner than if all came at once, nor than any request could end on its own."""
+        """The floor with arrival times: that of all at once, or of the last to end on its own."""
         each = zip(prompts, lengths, arrivals, strict=True)
         last = max(arrival + self.alone(len(prompt), length) for prompt, length, arrival in each)
         return max(self.seconds(prompts, lengths, experts), float(last))
@@ -135,7 +139,7 @@ def _new_tokens(prompts: list[list[int]]) -> np.ndarray:
 
 
 def measure_bytes_per_s(device: torch.device) -> float:
-    """A copy far larger than any cache. Each byte is read and written."""
+    """Time a copy far larger than any cache. Each byte is read and written."""
     source = torch.ones(2**28 if device.type == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device)

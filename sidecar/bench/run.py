@@ -2,22 +2,21 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from sidecar.bench import handover, one_batch, rollout, serving
+from sidecar.bench.harness import Figures, Harness
 from sidecar.bench.model import ModelSource
 from sidecar.bench.prompt_file import read_prompts
-from sidecar.bench.rig import Figures, Rig
 from sidecar.bench.start import connect, start
 from sidecar.bench.workloads import parse_workload
 from sidecar.errors import ConfigError
 from sidecar.version import __version__
 
-_BENCHMARKS: dict[str, Callable[..., Iterator[Figures]]] = {
+_BENCHMARKS = {
     "rollout": rollout.measure,
     "one-batch": one_batch.measure,
     "handover": handover.measure,
@@ -26,36 +25,35 @@ _BENCHMARKS: dict[str, Callable[..., Iterator[Figures]]] = {
 
 
 def run(flags: Namespace) -> None:
-    _refuse_what_cannot_work(flags)
+    _check_flags(flags)
     with ExitStack() as stack:
         out = stack.enter_context(_open(flags.out)) if flags.out else None
         remote = connect(flags, stack) if flags.url else None
         source = remote[0].source if remote else ModelSource(flags.model_path, dict(flags.set))
-        measure = _BENCHMARKS[flags.bench]
         if flags.prompts:
-            listed = read_prompts(flags.prompts, source.config.vocab_size, source.tokenizer)
-            measure = partial(measure, listed=listed)
-        rig, device, at_start = remote or start(flags, source, stack)
+            flags.prompts = read_prompts(flags.prompts, source.config.vocab_size, source.tokenizer)
+        harness, device, at_start = remote or start(flags, source, stack)
         setting = {
             "version": __version__, "engine": flags.engine, "device": device,
             "model": flags.model_path, "real_weights": None if remote else flags.real_weights,
             "set": dict(flags.set), "sampling": dict(flags.sampling),
-            "kv_tokens": rig.engine.get_server_info().get("max_total_num_tokens"),
+            "kv_tokens": harness.engine.get_server_info().get("max_total_num_tokens"),
         }  # fmt: skip
-        print(_shown(setting))
-        report = partial(_report, out, setting | _settle_roofline(rig, flags))
+        print(_format(setting))
+        report = partial(_report, out, setting | _describe_roofline(harness, flags))
         if at_start:
             report("start", at_start)
         for seed in flags.seed:
-            for figures in measure(rig, flags, seed):
+            for figures in _BENCHMARKS[flags.bench](harness, flags, seed):
                 report(flags.bench, {"seed": seed} | figures)
 
 
-def _refuse_what_cannot_work(flags: Namespace) -> None:
+def _check_flags(flags: Namespace) -> None:
     if not (flags.model_path or flags.url):
         raise ConfigError("--model-path is needed")
     for name in getattr(flags, "workload", ()):
-        parse_workload(name)
+        if parse_workload(name).system_tokens and flags.prompts:
+            raise ConfigError("--prompts does not go with a workload that has system_tokens")
     given = {f"--{key.replace('_', '-')}" for key, value in vars(flags).items() if value}
     given |= {flags.bench, f"--engine {flags.engine}"}
     given |= {f"--set {key}" for key, _ in flags.set}
@@ -78,15 +76,15 @@ def _refuse_what_cannot_work(flags: Namespace) -> None:
                 raise ConfigError(f"{other} does not go with {one}")
 
 
-def _settle_roofline(rig: Rig, flags: Namespace) -> Figures:
+def _describe_roofline(harness: Harness, flags: Namespace) -> Figures:
     """Print the ceilings, or why there is no floor."""
-    if rig.source.has_sliding_window:
-        rig.roofline = None
+    if harness.source.has_sliding_window:
+        harness.roofline = None
         print("no floor: the roofline does not model sliding windows")
-    elif rig.roofline is None:
+    elif harness.roofline is None:
         print("no floor: a server's ceilings cannot be measured; give --tb-per-s and --tflop-per-s")
     else:
-        memory, compute = rig.roofline.bytes_per_s / 1e12, rig.roofline.flop_per_s / 1e12
+        memory, compute = harness.roofline.bytes_per_s / 1e12, harness.roofline.flop_per_s / 1e12
         origins = ["given" if each else "measured" for each in (flags.tb_per_s, flags.tflop_per_s)]
         print(f"roofline: {memory:.4g} TB/s ({origins[0]}), {compute:.4g} TFLOP/s ({origins[1]})")
         return {"tb_per_s": memory, "tflop_per_s": compute}
@@ -101,15 +99,15 @@ def _open(path: str) -> TextIO:
 
 
 def _report(out: TextIO | None, setting: Figures, bench: str, figures: Figures) -> None:
-    print(f"{bench}: {_shown(figures)}", flush=True)
+    print(f"{bench}: {_format(figures)}", flush=True)
     if out:
         print(json.dumps({"bench": bench} | setting | figures), file=out, flush=True)
 
 
-def _shown(figures: Figures) -> str:
+def _format(figures: Figures) -> str:
     def text(value: Any) -> str:
         if isinstance(value, dict):
-            return f"({_shown(value)})"
+            return f"({_format(value)})"
         if isinstance(value, float):
             return f"{value:.4g}" if value < 1000 else f"{value:.0f}"
         return str(value)

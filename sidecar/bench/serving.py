@@ -10,37 +10,36 @@ import numpy as np
 
 from sidecar.bench.audit import require
 from sidecar.bench.clock import timed
-from sidecar.bench.rig import Figures, Rig, beside_floor
+from sidecar.bench.harness import Figures, Harness, with_floor
 from sidecar.bench.workloads import Request, arrival_times, fixed_length, random_prompts
 
 Chunks = list[tuple[float, int]]  # seconds since the request was sent, and its tokens by then
 
 
-def measure(
-    rig: Rig, flags: Namespace, seed: int, listed: list[list[int]] | None = None
-) -> Iterator[Figures]:
-    if listed:
-        prompts = list(islice(cycle(listed), flags.requests or len(listed)))
+def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
+    if flags.prompts:
+        prompts = list(islice(cycle(flags.prompts), flags.requests or len(flags.prompts)))
     else:
-        rng, vocab_size = np.random.default_rng(seed), rig.source.config.vocab_size
+        rng, vocab_size = np.random.default_rng(seed), harness.source.config.vocab_size
         prompts = random_prompts(rng, vocab_size, flags.requests or 256, flags.prompt_tokens or 512)
     requests = fixed_length(prompts, flags.output_tokens, dict(flags.sampling))
     arrivals = arrival_times(len(requests), flags.request_rate, seed)
-    run = partial(rig.send_each, partial(_stream, rig, requests), arrivals, flags.max_concurrency)
-    rig.warm_up(requests)
+    stream = partial(_stream, harness, requests)
+    run = partial(harness.send_each, stream, arrivals, flags.max_concurrency)
+    harness.warm_up(requests)
     seconds, streams = timed(run)
 
     lengths = [chunks[-1][1] for chunks in streams]
     floor = first = between = whole = None
-    if rig.roofline:
-        floor = rig.roofline.staggered(prompts, lengths, arrivals)
-        alone = partial(rig.roofline.alone, float(np.median([*map(len, prompts)])))
+    if harness.roofline:
+        floor = harness.roofline.staggered(prompts, lengths, arrivals)
+        alone = partial(harness.roofline.alone, float(np.median([*map(len, prompts)])))
         first, between, whole = alone(1), alone(2) - alone(1), alone(int(np.median(lengths)))
     yield {
         "requests": len(requests),
         "request_rate": flags.request_rate,
         "max_concurrency": flags.max_concurrency,
-        **beside_floor(seconds, floor),
+        **with_floor(seconds, floor),
         "input_tokens": sum(map(len, prompts)),
         "output_tokens": sum(lengths),
         "requests_per_s": len(requests) / seconds,
@@ -48,21 +47,21 @@ def measure(
         "ttft_s": _summary([chunks[0][0] for chunks in streams], first),
         "itl_s": _summary([gap for chunks in streams for gap in token_gaps(chunks)], between),
         "latency_s": _summary([chunks[-1][0] for chunks in streams], whole),
-        **rig.trace(flags.profile, run),
+        **harness.trace(flags.profile, run),
     }
 
 
 def token_gaps(chunks: Chunks) -> Iterator[float]:
-    """The tokens of a chunk share the wait for it."""
+    """The inter-token latencies. The tokens of a chunk share the wait for it."""
     for (before, had), (now, has) in pairwise(chunks):
         yield from [(now - before) / (has - had)] * (has - had)
 
 
-async def _stream(rig: Rig, requests: list[Request], index: int) -> Chunks:
+async def _stream(harness: Harness, requests: list[Request], index: int) -> Chunks:
     prompt, params, _ = requests[index]
     chunks: Chunks = []
     sent, num_tokens, reason = perf_counter(), 0, None
-    replies = await rig.engine.async_generate(
+    replies = await harness.engine.async_generate(
         input_ids=prompt, sampling_params=params, stream=True, verbatim=True
     )
     async for reply in replies:

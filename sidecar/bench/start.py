@@ -12,8 +12,8 @@ import torch
 from sidecar.bench import roofline
 from sidecar.bench.adapters import RandomAdapters
 from sidecar.bench.clock import timed
+from sidecar.bench.harness import Figures, Harness, used_gib
 from sidecar.bench.model import ModelSource
-from sidecar.bench.rig import Figures, Rig, used_gib
 from sidecar.bench.transformers_engine import TransformersEngine
 from sidecar.client.client import Client
 from sidecar.engine import Engine
@@ -29,36 +29,34 @@ _SOURCE_ARGUMENTS = {"json_model_override_args", "revision", "tokenizer_path"}
 _TRANSFORMERS_ARGUMENTS = {*_SOURCE_ARGUMENTS, "device", "dtype", "max_total_tokens"}
 
 
-def connect(flags: Namespace, stack: ExitStack) -> tuple[Rig, str, Figures]:
-    """The rig, the name of its device, and the figures of its start."""
+def connect(flags: Namespace, stack: ExitStack) -> tuple[Harness, str, Figures]:
+    """Return the harness for `--url`, with its device's name and figures as `start` does."""
     client = stack.enter_context(Client(flags.url, api_key=os.environ.get("SIDECAR_API_KEY")))
     info = client.get_server_info()
     flags.model_path = flags.model_path or info["model_path"]
     source = ModelSource(
         flags.model_path, {k: info[k] for k in _SOURCE_ARGUMENTS - {"tokenizer_path"}}
     )
-    rig = Rig("sidecar", client, source, RandomAdapters(None))
+    harness = Harness("sidecar", client, source, RandomAdapters(None))
     if flags.tb_per_s and flags.tflop_per_s:
-        shape = roofline.Shape.of(source.config, getattr(torch, info["dtype"]), info)
-        rig.roofline = roofline.Roofline(shape, flags.tb_per_s * 1e12, flags.tflop_per_s * 1e12)
-    return rig, "server", {}
+        shape = roofline.ModelShape.of(source.config, getattr(torch, info["dtype"]), info)
+        harness.roofline = roofline.Roofline(shape, flags.tb_per_s * 1e12, flags.tflop_per_s * 1e12)
+    return harness, "server", {}
 
 
-def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig, str, Figures]:
+def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harness, str, Figures]:
+    """Return the harness, the name of its device, and the time and memory of its start."""
     given = dict(flags.set)
     if flags.loras:
-        given = {
-            "enable_lora": True,
-            "max_loras_per_batch": flags.loras,
-            "max_lora_rank": 16,
-        } | given
+        lora = {"enable_lora": True, "max_loras_per_batch": flags.loras, "max_lora_rank": 16}
+        given = lora | given
     engine_class = _engine_class(flags.engine, given)
     device, dtype = _placement(given)
     is_cuda = device.type == "cuda"
     if is_cuda:
         stack.enter_context(torch.cuda.device(device))
-    shape = roofline.Shape.of(source.config, dtype, given)
-    floors = roofline.Roofline(
+    shape = roofline.ModelShape.of(source.config, dtype, given)
+    limits = roofline.Roofline(
         shape,
         flags.tb_per_s * 1e12 if flags.tb_per_s else roofline.measure_bytes_per_s(device),
         flags.tflop_per_s * 1e12
@@ -90,18 +88,18 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Rig,
     name = torch.cuda.get_device_name(device) if is_cuda else "cpu"
     if engine_class is TransformersEngine:
         engine = TransformersEngine(trainer, source.eos_ids, arguments.get("max_total_tokens"))
-        return Rig(flags.engine, engine, source, adapters, trainer, floors), name, {}
+        return Harness(flags.engine, engine, source, adapters, trainer, limits), name, {}
     seconds, started = timed(lambda: engine_class(**arguments))
     stack.callback(started.shutdown)
-    rig = Rig(flags.engine, started, source, adapters, trainer, floors, gib_before_start)
-    figures = {"s": seconds, "held_gib": rig.held_gib()}
-    rig.update_weights()
+    harness = Harness(flags.engine, started, source, adapters, trainer, limits, gib_before_start)
+    figures = {"s": seconds, "held_gib": harness.held_gib()}
+    harness.update_weights()
     adapters.load_into(started)
-    return rig, name, figures
+    return harness, name, figures
 
 
 def _engine_class(name: str, given: dict[str, Any]) -> Any:
-    """It refuses bad arguments now, before the model takes its time to load."""
+    """Find the class of `--engine`, and refuse bad arguments before the model loads."""
     if name == "sidecar":
         parse_engine_config({"model_path": "unread"} | given)
         return Engine

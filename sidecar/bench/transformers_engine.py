@@ -1,4 +1,4 @@
-"""transformers' `generate`, behind as much of the engine's interface as the benchmarks call."""
+"""`--engine transformers`: its `generate`, behind the few methods that the benchmarks call."""
 
 from typing import Any
 
@@ -7,11 +7,12 @@ import transformers
 
 from sidecar.errors import ConfigError
 
-_PASSED_ON = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FORWARDED_PARAMS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_STOP_PARAMS = ("max_new_tokens", "ignore_eos", "stop_token_ids")
 
 
 class TransformersEngine:
-    """It pads requests into batches that fit the KV size, and runs each to its longest answer."""
+    """A baseline that pads requests into batches, and runs each batch to its longest answer."""
 
     def __init__(self, model: Any, eos_ids: set[int], max_total_tokens: int | None) -> None:
         self._model, self._eos_ids, self._max_tokens = model, eos_ids, max_total_tokens
@@ -26,12 +27,7 @@ class TransformersEngine:
     ) -> list[Any]:
         """Requests may differ in their prompt and `max_new_tokens` only."""
         params, caps = sampling_params[0], [each["max_new_tokens"] for each in sampling_params]
-        if unknown := params.keys() - {
-            *_PASSED_ON,
-            "max_new_tokens",
-            "ignore_eos",
-            "stop_token_ids",
-        }:
+        if unknown := params.keys() - {*_FORWARDED_PARAMS, *_STOP_PARAMS}:
             raise ConfigError(f"--engine transformers has no sampling parameter {min(unknown)}")
         row_tokens = max(map(len, input_ids)) + max(caps)
         rows = max(self._max_tokens // row_tokens, 1) if self._max_tokens else len(caps)
@@ -65,7 +61,7 @@ class TransformersEngine:
             lengths.copy_(torch.where(has_stopped, lengths.clamp(max=len(logprobs)), lengths))
             return lengths <= len(logprobs)
 
-        options = {key: float(params[key]) for key in _PASSED_ON if key in params}
+        options = {key: float(params[key]) for key in _FORWARDED_PARAMS if key in params}
         options["top_k"] = max(params.get("top_k", 0), 0)
         if is_greedy:
             options = {key: options[key] for key in options.keys() & {"repetition_penalty"}}

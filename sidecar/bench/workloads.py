@@ -1,6 +1,8 @@
 """The requests that a benchmark sends."""
 
 import math
+from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -13,6 +15,8 @@ _LENGTH_SIGMA = 0.7
 
 
 class Request(NamedTuple):
+    """One sample to ask for."""
+
     prompt: list[int]
     params: dict[str, Any]
     adapter: str | None = None
@@ -22,26 +26,31 @@ class Request(NamedTuple):
 
 
 class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The shape of an RL step's rollout. `docs/bench.md` explains each field."""
+
     prompts: _Positive
     samples: _Positive
     prompt_tokens: _Positive
     median_tokens: _Positive
     max_tokens: _Positive
+    min_tokens: _Positive = 8
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     system_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
 
-    def draw(self, vocab_size: int, seed: int) -> list[Request]:
+    def draw(self, vocab_size: int, seed: int, listed: Sequence[list[int]] = ()) -> list[Request]:
         """A request for each sample, as RL frameworks send them."""
         rng = np.random.default_rng(seed)
-        prompts = random_prompts(rng, vocab_size, self.prompts, self.prompt_tokens)
+        prompts = [*islice(cycle(listed), self.prompts)]
+        prompts = prompts or random_prompts(rng, vocab_size, self.prompts, self.prompt_tokens)
         owners = np.repeat(range(self.prompts), self.samples)
         params: dict[str, Any] = {"temperature": 1.0, "top_p": self.top_p}
         if not self.system_tokens:
             sigma = _LENGTH_SIGMA if self.median_tokens < self.max_tokens else 0
             lengths = self.median_tokens * rng.lognormal(0, sigma, len(owners))
+            lengths = lengths.clip(self.min_tokens, self.max_tokens)
             return [
                 Request(prompts[owner], params | {"max_new_tokens": int(n), "ignore_eos": True})
-                for owner, n in zip(owners, lengths.clip(8, self.max_tokens), strict=True)
+                for owner, n in zip(owners, lengths, strict=True)
             ]
         (system,) = random_prompts(rng, vocab_size, 1, self.system_tokens)
         shortest = min(16, self.prompt_tokens - 1)
@@ -64,7 +73,7 @@ WORKLOADS = {
 
 
 def parse_workload(text: str) -> Workload:
-    """A name, and perhaps fields to replace: `grpo:prompts=8,samples=4`."""
+    """Read a workload's name, and perhaps fields to replace: `grpo:prompts=8,samples=4`."""
     name, _, changes = text.partition(":")
     if name not in WORKLOADS:
         raise ConfigError(f"unknown workload {name!r}{suggest(name, WORKLOADS)}")
@@ -79,7 +88,7 @@ def parse_workload(text: str) -> Workload:
 def random_prompts(
     rng: np.random.Generator, vocab_size: int, count: int, length: int
 ) -> list[list[int]]:
-    """Special tokens lie at the ends of a large vocabulary, so those are left out."""
+    """Random token ids, without the ends of a large vocabulary, where special tokens lie."""
     low, high = (1000, 100_000) if vocab_size >= 100_000 else (0, vocab_size)
     return rng.integers(low, high, (count, length)).tolist()
 

@@ -1,1 +1,1 @@
-"""The `sidecar` command, and its check of the environment."""
+"""The `sidecar` command line."""

@@ -1,4 +1,4 @@
-"""`sidecar check-env`: what is installed, and what of it is known not to work."""
+"""`sidecar check-env`: reports the installed packages and GPUs, and known conflicts among them."""
 
 import importlib.metadata
 import importlib.util

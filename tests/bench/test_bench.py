@@ -11,7 +11,7 @@ import torch
 
 import sidecar
 from sidecar.bench.prompt_file import read_prompts
-from sidecar.bench.roofline import Roofline, Shape
+from sidecar.bench.roofline import ModelShape, Roofline
 from sidecar.bench.serving import token_gaps
 from sidecar.bench.workloads import WORKLOADS, arrival_times
 from sidecar.cli.main import main
@@ -51,8 +51,8 @@ def test_the_roofline_is_that_worked_by_hand():
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
         intermediate_size=8, vocab_size=10, model_type="mistral",
     )  # fmt: skip
-    shape = Shape.of(config, torch.bfloat16, {})
-    assert shape == Shape(
+    shape = ModelShape.of(config, torch.bfloat16, {})
+    assert shape == ModelShape(
         16 + 8 + 8 + 16 + 3 * 32, 0, 0, 40, 16, 8, 2, layer_itemsize=2, layer_flop=2
     )
     roofline = Roofline(shape, bytes_per_s=100, flop_per_s=200)
@@ -75,7 +75,9 @@ def test_the_floor_of_experts_in_8_bits_is_that_worked_by_hand():
         intermediate_size=8, vocab_size=10, model_type="mixtral", num_local_experts=5,
         num_experts_per_tok=2,
     )  # fmt: skip
-    shape = Shape.of(config, torch.bfloat16, {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"})
+    shape = ModelShape.of(
+        config, torch.bfloat16, {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"}
+    )
     always, expert, work = 48 + 20, 96, ([[1], [2]], [3, 2], np.array([3, 2]))
     reads = 3 * (always + 80) + expert * (2 + 3 + 2) + 4 * (4 + 3)
     assert Roofline(shape, 1, np.inf).seconds(*work) == reads
@@ -255,6 +257,22 @@ def test_serving_reads_an_untidy_file_and_keeps_to_its_cap(bench, tmp_path, monk
     assert 0 < row["ttft_s"]["p50"] <= row["ttft_s"]["p99"] < row["latency_s"]["p99"]
 
 
+def test_a_rollout_takes_its_prompts_from_a_file(bench, tmp_path, monkeypatch):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"input_ids": [1, 2]}\n{"input_ids": [3]}')
+    generate, sent = sidecar.Engine.generate, []
+
+    def watched(engine, input_ids, **rest):
+        sent.append(input_ids)
+        return generate(engine, input_ids=input_ids, **rest)
+
+    monkeypatch.setattr(sidecar.Engine, "generate", watched)
+    workload = "grpo:prompts=3,samples=2,median_tokens=1,min_tokens=12,max_tokens=24"
+    (row,) = bench("rollout", "--workload", workload, "--prompts", prompts)
+    assert sent[-1] == [[1, 2], [1, 2], [3], [3], [1, 2], [1, 2]]
+    assert row["output_tokens"] == 6 * 12
+
+
 @pytest.mark.parametrize(
     "line",
     [b"{", b"[1]", b"\xff", b'{"text": ""}', b'{"text": "\\ud800"}', b'{"input_ids": []}',
@@ -309,6 +327,7 @@ def test_sglang_is_driven_through_its_engine(bench, monkeypatch):
         (f"rollout --engine transformers --workload {GRPO} --sampling stop=a", "parameter stop"),
         ("rollout --url unused", "--set does not go with --url"),
         ("rollout --sampling n=2", "--sampling n does not go with rollout"),
+        ("rollout --workload ragged --prompts unused", "workload that has system_tokens"),
         ("rollout --workload grp", "did you mean 'grpo'"),
         ("rollout --workload grpo:prompts=0", "prompts"),
         ("rollout --set dtyp=half", "did you mean 'dtype'"),

@@ -1,4 +1,4 @@
-"""A started engine, with all that a benchmark needs around it."""
+"""What every benchmark needs around its engine: warm-up, sending, checking and profiling."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
@@ -15,15 +15,17 @@ from sidecar.bench.roofline import PRECISIONS, Roofline
 from sidecar.bench.workloads import Request
 from sidecar.errors import ConfigError
 
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # one line of results
 
 _WARM_UP_TOKENS = 16
 _PROFILED_STEPS = 256
 
 
 @dataclass
-class Rig:
-    name: str
+class Harness:
+    """An engine under test, with the trainer and the roofline that it is compared with."""
+
+    name: str  # the value of --engine
     engine: Any
     source: ModelSource
     adapters: RandomAdapters
@@ -87,17 +89,17 @@ class Rig:
         require(getattr(result, "success", True), "the engine is busy, and kept its cache")
 
     def update_weights(self) -> None:
-        needs_brackets = self.name == "sglang" and hasattr(self.engine, "begin_weight_update")
-        if needs_brackets:
+        needs_begin_and_end = self.name == "sglang" and hasattr(self.engine, "begin_weight_update")
+        if needs_begin_and_end:
             self.engine.begin_weight_update()
         tensors = [(name, each.data) for name, each in self.trainer.named_parameters()]
         result = self.engine.update_weights_from_tensor(tensors)
         require(result[0], f"the weight update failed: {result[1]}")
-        if needs_brackets:
+        if needs_begin_and_end:
             self.engine.end_weight_update()
 
     def trace(self, folder: str | None, action: Callable[[], Any]) -> Figures:
-        """The profiler slows a run, so it gets one of its own."""
+        """Profile one more run of `action`. The profiler would slow the timed one."""
         if folder is None:
             return {}
         self.flush()
@@ -119,6 +121,6 @@ def used_gib() -> float:
     return (total - free) / 2**30
 
 
-def beside_floor(seconds: float, floor: float | None, prefix: str = "") -> Figures:
+def with_floor(seconds: float, floor: float | None, prefix: str = "") -> Figures:
     ratio = seconds / floor if floor else None
     return {f"{prefix}s": seconds, f"{prefix}floor_s": floor, f"{prefix}x_floor": ratio}
