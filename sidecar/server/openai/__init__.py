@@ -1,1 +1,1 @@
-"""OpenAI's routes. `docs/openai.md` describes them."""
+"""The OpenAI-compatible API under `/v1`. `docs/openai.md` describes it."""

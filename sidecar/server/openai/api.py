@@ -1,4 +1,4 @@
-"""What OpenAI's routes keep between requests."""
+"""Builds the state that the OpenAI routes share."""
 
 import os
 import time
@@ -19,6 +19,8 @@ from sidecar.server.service import Service
 
 
 class Api:
+    """The OpenAI API of one server: its endpoints, model list, files and batches."""
+
     def __init__(self, service: Service) -> None:
         tokenizer, options = service.files.tokenizer, service.options
         config, own = service.config, None

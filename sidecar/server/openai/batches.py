@@ -36,6 +36,8 @@ _Metadata = dict[
 
 
 class Endpoint(NamedTuple):
+    """A route that a batch's lines can call: the type of its body, and its handler."""
+
     kind: type[msgspec.Struct]
     answer: Callable[[Any], Awaitable[Any]]
 
@@ -56,6 +58,8 @@ class Counts(msgspec.Struct):
 
 
 class Batch(BatchBody, kw_only=True):
+    """OpenAI's batch object, as clients get it and as it is stored."""
+
     id: str
     request_counts: Counts
     created_at: int
@@ -81,7 +85,7 @@ class Batch(BatchBody, kw_only=True):
         self.become("failed")
 
     def result_file(self, kind: str) -> tuple[str, str, str]:
-        """Its name, purpose and id, which a later server can tell too."""
+        """The name, purpose and id of a result file. A restarted server derives the same."""
         return f"{self.id}_{kind}.jsonl", "batch_output", f"file-{self.id[len(_PREFIX) :]}-{kind}"
 
 
@@ -93,6 +97,8 @@ class _Line(msgspec.Struct):
 
 
 class _Run(NamedTuple):
+    """The open files and seen ids of a batch that is running."""
+
     batch: Batch
     source: BinaryIO
     outputs: File
@@ -102,14 +108,14 @@ class _Run(NamedTuple):
 
 
 class Batches:
-    """Runs batches and keeps their records. None goes on after a restart: weights may differ."""
+    """Runs batches and keeps their records. A restart fails them, as the weights may differ."""
 
     def __init__(
         self, files: FileStore, endpoints: Mapping[str, Endpoint], is_down: Callable[[], bool]
     ) -> None:
         self._files, self._endpoints, self._is_down = files, endpoints, is_down
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._req_slots = asyncio.Semaphore(MAX_RUNNING_LINES)
+        self._line_slots = asyncio.Semaphore(MAX_RUNNING_LINES)
         self._records = Records(files.folder, _PREFIX, Batch)
         self.kept: dict[str, Batch] = self._records.load()
         for name in [name for name, each in self.kept.items() if each.status == "in_progress"]:
@@ -172,13 +178,13 @@ class Batches:
         async with asyncio.timeout(_WINDOW_S), asyncio.TaskGroup() as lines:
             for number, data in enumerate(run.source, 1):
                 if not _is_blank(data):
-                    await self._req_slots.acquire()
+                    await self._line_slots.acquire()
                     task = lines.create_task(self._answer_line(run, number, data))
-                    task.add_done_callback(lambda _: self._req_slots.release())
+                    task.add_done_callback(lambda _: self._line_slots.release())
                 await asyncio.sleep(0)  # other clients get their turn
 
     def _finish(self, run: _Run) -> None:
-        """However a batch ends, it keeps the lines that it has answered."""
+        """Set a batch's last status. However it ended, it keeps the lines that it answered."""
         batch, task = run.batch, self._tasks.pop(run.batch.id)
         if task.cancelled() and batch.cancelling_at:
             batch.become("cancelled")
@@ -195,7 +201,7 @@ class Batches:
             self._store(batch, run.outputs, run.errors)
 
     def _recover(self, batch: Batch) -> None:
-        """Its server was killed."""
+        """Fail a batch whose server was killed, and publish the lines that it answered."""
         counts = batch.request_counts
         outputs, counts.completed = self._files.recover(*batch.result_file("output"))
         errors, counts.failed = self._files.recover(*batch.result_file("error"))
@@ -203,7 +209,7 @@ class Batches:
         self._store(batch, outputs, errors)
 
     def _store(self, batch: Batch, outputs: File, errors: File) -> None:
-        """If the disk is full, the batch's old record stays, and a later server recovers it."""
+        """Publish an ended batch. On a full disk its old record stays, for `_recover`."""
         batch.output_file_id, batch.error_file_id = (
             each.id if each.bytes else None for each in (outputs, errors)
         )
@@ -217,7 +223,7 @@ class Batches:
 
     @contextmanager
     def _lock(self, batch: Batch) -> Iterator[None]:
-        """Held while a batch runs. The system lets go of it if the server is killed."""
+        """Mark a batch as running, for other servers. A killed server's lock is freed."""
         path = self._files.folder / f"{batch.id}.lock"
         with ExitStack() as held:
             with writing(path.parent):

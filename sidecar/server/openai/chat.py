@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: renders the messages, generates, and parses tool calls."""
 
 import asyncio
 from array import array
@@ -88,7 +88,7 @@ async def chat(
 
 
 def _tokenize(service: Service, text: str, num_images: int) -> array:
-    """A processor, unlike a tokenizer, adds special tokens unless its template starts with BOS."""
+    """Tokenize a rendered chat. A vision model's processor adds a BOS if the text has none."""
     files, reader = service.files, service.frontend.reader
     bos = files.tokenizer and files.tokenizer.for_callers.bos_token
     if files.vision and not (bos and text.startswith(bos)):
@@ -101,7 +101,7 @@ def _tokenize(service: Service, text: str, num_images: int) -> array:
 
 
 def _begun(body: ChatBody, prompt: str) -> str:
-    """What the prompt has of the answer. Some templates open the reasoning themselves."""
+    """The start of the answer that the prompt holds: a continued message, or a `<think>`."""
     if body.continue_final_message:
         return "".join(each.text for each in body.messages[-1].parts if isinstance(each, TextPart))
     return next((each for each in REASONING if prompt.rstrip().endswith(each)), "")
@@ -117,7 +117,7 @@ def _max_tokens(body: ChatBody) -> int | None:
 def _format_to_parse(
     template: ChatTemplate, body: ChatBody, functions: dict[str, Function], params: dict[str, Any]
 ) -> ToolFormat | None:
-    """For a model that may choose to call. It sets `params` to keep the format's markers."""
+    """The format in which the model may call tools. It changes `params` to keep its markers."""
     if not functions:
         return None
     if (form := template.tool_format()) is None:
@@ -155,7 +155,7 @@ def _render(template: ChatTemplate, body: ChatBody, num_functions: int) -> str:
 
 
 class _Answer:
-    """One sample."""
+    """Turns the replies of one sample into a chat choice, with its tool calls and logprobs."""
 
     def __init__(self, body: ChatBody, spellings: Spellings, parser: ToolCallParser | None) -> None:
         self._body, self._spellings, self._parser = body, spellings, parser

@@ -17,12 +17,16 @@ Shape = Callable[[Reply], dict[str, Any]]  # from what is new of one sample to i
 
 
 class Kind(NamedTuple):
+    """What an endpoint calls its ids, its whole responses and its stream's chunks."""
+
     id_prefix: str
     whole: str
     chunk: str
 
 
 class Scored(NamedTuple):
+    """A token, with its logprob and the likeliest alternatives."""
+
     token: int
     logprob: float | None  # a prompt's first token has none
     top: list[tuple[int, float]]
@@ -38,6 +42,8 @@ def scored_tokens(reply: Reply, side: str) -> list[Scored]:
 
 
 class Choices:
+    """Runs one completion or chat request, and builds its response with a choice a sample."""
+
     def __init__(
         self, service: Service, body: SamplingBody, kind: Kind, new_shape: Callable[[int], Shape]
     ) -> None:
@@ -52,7 +58,7 @@ class Choices:
     async def answer(
         self, given: GenerateArguments, opening: dict[str, Any] | None = None
     ) -> dict[str, Any] | EventStream:
-        """In a stream, each choice starts with a chunk of `opening`."""
+        """Return the response, or a stream in which each choice starts with `opening`."""
         body = self._body
         rid = self._id if body.rid is None else body.rid
         given = replace(given, rid=rid, stream=body.stream, lora_path=self._adapter)

@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""`/v1/completions`: continues texts or token ids."""
 
 from typing import Any, ClassVar
 
@@ -47,7 +47,7 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
 
 
 class _Completion:
-    """One sample. `prompt` is None if it came as token ids."""
+    """Turns the replies of one sample into a choice. `prompt` is None if it came as token ids."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class _Completion:
         return [min(each, len(echo)) for each in echoed] + self._offsets.extend(reply["output_ids"])
 
     def _top(self, scored: Scored) -> dict[str, float] | None:
-        """With the token itself, as OpenAI has it."""
+        """The top logprobs at one position. As at OpenAI, they include the token's own."""
         if scored.logprob is None:
             return None
         top: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""`/v1/embeddings`."""
+"""`/v1/embeddings`: the engine's `encode`, in OpenAI's format."""
 
 import asyncio
 import base64

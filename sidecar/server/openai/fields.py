@@ -19,7 +19,7 @@ _SAME_IN_THE_ENGINE = (
 
 
 class Part(msgspec.Struct, forbid_unknown_fields=True):
-    """An object within a request."""
+    """The base of objects nested in a request, which refuse unknown keys."""
 
 
 class StreamOptions(Part):
@@ -48,7 +48,7 @@ class ResponseFormat(Part):
 
 
 class SamplingBody(msgspec.Struct, kw_only=True):
-    """The engine checks the ranges of those that it has itself."""
+    """The fields of both completion and chat requests. The engine checks its own for range."""
 
     model: str | None = None
     lora_path: str | list[str | None] | None = None
@@ -93,9 +93,9 @@ class SamplingBody(msgspec.Struct, kw_only=True):
     def sampling_params(
         self, max_tokens: int | None, **schemas: dict[str, Any] | None
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        """The engine's parameters, and the fields behind those that it names otherwise.
+        """Return the engine's sampling parameters, and our field for each that it renames.
 
-        `schemas` are those that further fields ask for.
+        `schemas` are JSON schemas that other fields, such as `tools`, put on the output.
         """
         params = {name: getattr(self, name) for name in _SAME_IN_THE_ENGINE}
         params.update(
@@ -113,7 +113,7 @@ class SamplingBody(msgspec.Struct, kw_only=True):
 
 
 def texts_or_ids(field: str, given: Any) -> tuple[Any, Any]:
-    """One of the two is None."""
+    """Sort a prompt field into `(texts, None)` or `(None, ids)`."""
     kinds = {*map(type, given)} if isinstance(given, list) else set()
     if isinstance(given, str) or kinds == {str}:
         return given, None

@@ -20,7 +20,7 @@ _DEFAULT_STORAGE = "~/.local/state/sidecar"
 
 
 def storage_folder(options: ServerOptions) -> Path:
-    """By default there is one for each key, so that no server shows what another's key guarded."""
+    """Where files are kept. By default each API key has a folder, so no other key reads them."""
     key = options.api_key
     name = hashlib.blake2b(key.encode(), digest_size=8).hexdigest() if key else "no-key"
     name += "-open" * (options.trusted_network and not key)  # nor what only this machine could read
@@ -38,7 +38,7 @@ class File(msgspec.Struct):
 
 
 class FileStore:
-    """A file counts towards the limits from `begin`, and clients see it from `publish`."""
+    """Keeps files on disk. One counts towards the limits from `begin`, and shows on `publish`."""
 
     def __init__(
         self, folder: Path, max_files: int = MAX_FILES, max_bytes: int = MAX_TOTAL_BYTES
@@ -72,12 +72,12 @@ class FileStore:
         self._num_bytes += len(data)
 
     def publish(self, file: File) -> None:
-        """If this raises, clients still see the file until the server stops."""
+        """Show a file to clients. If saving fails, they still see it until the server stops."""
         self.published[file.id] = file
         self._records.save(file)
 
     def recover(self, filename: str, purpose: str, file_id: str) -> tuple[File, int]:
-        """A file that a killed server had begun, cut to its whole lines, and their number."""
+        """Cut a killed server's file to its whole lines. Return it, and their number."""
         if file_id in self.published:
             self._num_bytes -= self.published.pop(file_id).bytes
         else:
@@ -96,7 +96,7 @@ class FileStore:
         return find(self.published, "file", file_id)
 
     def open(self, file_id: str) -> BinaryIO:
-        """The result stays readable if the file is deleted."""
+        """Open a file's content, which stays readable if the file is deleted."""
         file = self.get(file_id)
         try:
             return (self.folder / file.id).open("rb")

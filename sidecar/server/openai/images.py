@@ -1,4 +1,4 @@
-"""The images of a conversation."""
+"""Takes the images out of a chat's messages, and checks that the prompt marks each."""
 
 import re
 from array import array
@@ -27,7 +27,7 @@ def image_urls(messages: list[Message], vision: VisionSpec | None) -> list[str]:
 
 
 def check_placeholders(ids: array, num_images: int, vision: VisionSpec) -> None:
-    """The engine would also take a run of them, which here could only be a user's text."""
+    """Require one placeholder an image. The engine allows more, but here a user typed those."""
     if (count := ids.count(vision.placeholder_ids["image"])) != num_images:
         raise refusal(
             "messages",

@@ -1,4 +1,4 @@
-"""Ids that sort by age, and pages of the things that have them."""
+"""Makes ids that sort by age, and finds and paginates files and batches by them."""
 
 import secrets
 import time
@@ -21,7 +21,7 @@ def find(items: Mapping[str, _Item], noun: str, wanted: str) -> _Item:
 
 
 def page(items: Iterable[Any], after: str | None, limit: int, order: str) -> dict[str, Any]:
-    """`after` may be an id that is gone, as when a client deletes what it lists."""
+    """One page of a list. `after` may be gone, as when a client deletes what it lists."""
     is_rising = order == "asc"
     rest = [
         item for item in items if not after or (item.id > after if is_rising else item.id < after)

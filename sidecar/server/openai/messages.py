@@ -36,6 +36,8 @@ class CalledFunction(Part):
 
 
 class EarlierCall(Part):
+    """A tool call in the history of a chat."""
+
     function: CalledFunction
     id: str | None = None
     type: Literal["function"] = "function"
@@ -105,7 +107,7 @@ def _content(parts: list[TextPart | ImagePart], needs_parts: bool) -> str | list
 
 
 def _present(**values: Any) -> dict[str, Any]:
-    """Templates ask whether a key is there, and not whether it is None."""
+    """Drop the values that are None, since templates only ask whether a key is there."""
     return {key: value for key, value in values.items() if value is not None}
 
 

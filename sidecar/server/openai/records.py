@@ -20,13 +20,13 @@ class _Stored(msgspec.Struct):
 
 
 class Records:
-    """A file `ID.json` for each struct of one kind. Several servers may share the folder."""
+    """Stores structs of one kind, each as `ID.json`. Several servers may share the folder."""
 
     def __init__(self, folder: Path, prefix: str, kind: type) -> None:
         self._folder, self._prefix, self._kind = folder, prefix, kind
 
     def load(self, only: str | None = None) -> dict[str, Any]:
-        """By id, oldest first. What cannot be read is left as it is."""
+        """Read the records by id, oldest first. An unreadable one is skipped with a warning."""
         found = {}
         for path in sorted(self._folder.glob(f"{only or self._prefix}*.json")):
             try:
@@ -42,7 +42,7 @@ class Records:
         return found
 
     def save(self, record: Any) -> None:
-        """Whole or not at all."""
+        """Write a record atomically."""
         draft = self._folder / f"{record.id}.{os.getpid()}.tmp"
         with writing(self._folder):
             draft.write_bytes(msgspec.json.encode(_Stored(VERSION, record)))
@@ -54,7 +54,7 @@ class Records:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """The folder is made only now, as most servers never get a file."""
+    """Make the folder, which most servers never need, and turn disk errors into a 503."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         yield

@@ -1,4 +1,4 @@
-"""The paths of OpenAI's API."""
+"""The FastAPI routes under `/v1`."""
 
 from collections.abc import Iterator
 from typing import Annotated, BinaryIO, Literal

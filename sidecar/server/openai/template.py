@@ -17,7 +17,7 @@ _PROBE = "A plain text."
 
 
 class ChatTemplate:
-    """Its first use copies the tokenizer, and rendering is slow too, so use it on a thread."""
+    """Renders messages as a prompt. That is slow, so call it off the event loop."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates, such as LLaVA's, pass over a content that is a string."""
+        """Whether the template ignores a content that is a plain string, as LLaVA's does."""
 
         def shows(content: Any) -> bool:
             try:
@@ -83,7 +83,7 @@ class ChatTemplate:
         return self._optional_tokenizer.for_callers
 
     def _source(self, tools: list[Any] | None) -> str:
-        """A tokenizer may have a template of its own for tools."""
+        """The template's Jinja text. A tokenizer may have a separate one for tools."""
         tokenizer = self._tokenizer
         try:
             return self._given or tokenizer.get_chat_template(None, tools)
@@ -92,7 +92,7 @@ class ChatTemplate:
             raise refusal("messages", problem) from None
 
     def _check_variables(self, source: str, variables: dict[str, Any]) -> None:
-        """transformers takes them as keywords, beside its own, of which one is the template."""
+        """Refuse variables that go unread, or would set `apply_chat_template`'s arguments."""
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters if variables else ()
         for name, value in variables.items():
             if name in ("messages", *own) and name != "documents":
@@ -116,7 +116,7 @@ class ChatTemplate:
         return source
 
     def _compile(self, source: str) -> None:
-        """transformers compiles only to render, and a sound template may refuse this message."""
+        """Raise on bad syntax, by rendering a message that a sound template may refuse."""
         try:
             self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": "Hello"}], chat_template=source, tokenize=False

@@ -1,4 +1,4 @@
-"""Single tokens, as the entries of logprobs show them."""
+"""The text, bytes and offsets of single tokens, for the entries of logprobs."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ _BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _INVISIBLE} | 
 
 
 class Spellings:
+    """Looks up each token's bytes, also when they are only part of a character."""
+
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._known: dict[int, bytes] = {}

@@ -35,7 +35,7 @@ ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
 
 def callable_functions(tools: Any, choice: ToolChoice) -> dict[str, Function]:
-    """Those that `choice` lets the model call, by name."""
+    """Check `tools`, and return the functions that `choice` lets the model call, by name."""
     try:
         listed = [] if tools is None else msgspec.convert(tools, list[Tool])
     except msgspec.ValidationError as problem:
