@@ -17,7 +17,7 @@ URL = "http://127.0.0.1:1"  # never called
     [
         ("httpx", "client", lambda: sidecar.Client(URL)),
         ("aiohttp", "client", lambda: sidecar.Router([URL])),
-        ("zmq", "server", lambda: sidecar.Runtime("model")),
+        ("uvicorn", "server", lambda: sidecar.Runtime("model")),
         ("openai", "hosted", lambda: lang.OpenAI("model", base_url=URL)),
         ("anthropic", "hosted", lambda: lang.Anthropic("model", base_url=URL)),
         ("torch_memory_saver", "gpu", _start_saver),

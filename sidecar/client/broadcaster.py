@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from typing import Any, Self
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from sidecar.client.client import Client
 from sidecar.distributed.addresses import host_to_bind
-from sidecar.distributed.sockets import listen
+from sidecar.distributed.process_group import host_store
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.memory.device import current_gpu
@@ -45,17 +46,14 @@ class Broadcaster:
         self._device = torch.device(f"cuda:{current_gpu()}" if backend == "nccl" else "cpu")
         info = engine.get_server_info()
         num_ranks = info["dp_size"] * info["tp_size"]
-        with listen((host_to_bind(address), port)) as listener:
-            fields: dict[str, Any] = {
-                "master_address": address, "master_port": listener.getsockname()[1],
-                "rank_offset": 1, "world_size": 1 + num_ranks, "group_name": group_name,
-                "backend": backend, "timeout": timeout,
-            }  # fmt: skip
-            options = parse_options(fields, GroupOptions, "argument", WeightUpdateError)
-            store = dist.TCPStore(
-                address, options.master_port, is_master=True, timeout=options.patience,
-                wait_for_workers=False, master_listen_fd=listener.detach(),
-            )  # fmt: skip
+        fields: dict[str, Any] = {
+            "master_address": address, "master_port": port or 1, "rank_offset": 1,
+            "world_size": 1 + num_ranks, "group_name": group_name, "backend": backend,
+            "timeout": timeout,
+        }  # fmt: skip
+        options = parse_options(fields, GroupOptions, "argument", WeightUpdateError)
+        store = host_store(host_to_bind(address), port, timedelta(seconds=options.timeout))
+        fields["master_port"] = store.port  # with 0, the system has only now chosen it
         announce_sender(store)
         joining = _in_background(lambda: join_peers(store, 0, options))
         engine.init_weights_update_group(**fields)

@@ -12,8 +12,12 @@ from contextlib import suppress
 import psutil
 
 
+def ip_of(host: str) -> str:
+    return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+
+
 def address_toward(host: str) -> str:
-    """That of the interface which leads to `host`. Nothing is sent."""
+    """This machine's address on the interface that leads to `host`. Nothing is sent."""
     family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
@@ -30,7 +34,7 @@ def outward_address(hosts: Iterable[str]) -> str | None:
 
 
 def host_to_bind(host: str) -> str:
-    """For listening to those who call this machine `host`.
+    """The address to listen at, for peers that know this machine as `host`.
 
     If that is a name which means loopback only here, they may come by any interface.
     """

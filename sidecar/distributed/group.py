@@ -1,4 +1,4 @@
-"""The ranks as the model and the runner see them. Rank 0 decides, and the others follow."""
+"""The tensor-parallel ranks as the model and the runner use them: collectives and orders."""
 
 import os
 import threading
@@ -11,11 +11,9 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from sidecar.distributed.gloo import join_gloo
 from sidecar.distributed.links import SHUT_DOWN, Links
-from sidecar.distributed.nccl import CUMEM, cumem_setting, join_nccl, keep_graphs_unregistered
 from sidecar.distributed.orders import Order
-from sidecar.distributed.sockets import listen
+from sidecar.distributed.process_group import CUMEM, cumem_setting, host_store, new_group
 from sidecar.errors import EngineStateError
 
 _ANSWERS = "answers"  # a lane
@@ -25,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 class Ranks:
-    """An engine that is not split. There is nobody to tell, and nothing to add."""
+    """The interface, and its form for an engine on one device, where each method does nothing."""
 
     rank, size, is_group = 0, 1, False
 
@@ -33,10 +31,11 @@ class Ranks:
         """From rank 0, have the others carry out `order`. On them, it does nothing."""
 
     def together(self, action: Callable[[], _Result]) -> list[_Result]:
-        """Each rank's result. If any raises, all do, and they stay in step."""
+        """Each rank's result of `action`. If any raises, all do, and they stay in step."""
         return [action()]
 
     def in_step(self) -> AbstractContextManager[None]:
+        """The scope of work that all ranks do together. A fault or a stall in it ends them."""
         return nullcontext()
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +60,7 @@ class Ranks:
 
 
 class Group(Ranks):
-    """Its collectives are not registered with torch.distributed, so no trainer meets them."""
+    """A split engine's ranks: messages go over `links`, and tensors over NCCL or gloo."""
 
     is_group = True
 
@@ -131,22 +130,19 @@ class Group(Ranks):
     def _join(self) -> Any:
         links, timeout = self._links, timedelta(seconds=self._links.timeout)
         if self.rank == 0:
-            listener = listen((links.host, 0))
-            host, port = listener.getsockname()[:2]
-            store = dist.TCPStore(
-                host, port, is_master=True, timeout=timeout, wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )  # fmt: skip
-            links.send(_ANSWERS, [host, port, cumem_setting()])
+            store = host_store(links.host, 0, timeout)
+            links.send(_ANSWERS, [host := links.host, store.port, cumem_setting()])
         else:
             host, port, cumem = links.receive(_ANSWERS)
             if cumem != cumem_setting():  # as in a process that was started on another machine
                 os.environ[CUMEM] = cumem
             store = dist.TCPStore(host, port, timeout=timeout)
-        if not self._is_nccl:
-            return join_gloo(store, self.rank, self.size, timeout, host)
-        keep_graphs_unregistered()
-        return join_nccl(store, self.rank, self.size, timeout)
+        if self._is_nccl:
+            # Or NCCL ties a graph's buffers to physical pages, which a resume replaces. It stays
+            # set, since NCCL reads it late.
+            os.environ["NCCL_GRAPH_REGISTER"] = "0"
+        backend = "nccl" if self._is_nccl else "gloo"
+        return new_group(backend, store, self.rank, self.size, timeout, host)
 
     def _end(self) -> None:
         """It ends the collectives in which our stream waits, or with gloo, other ranks."""

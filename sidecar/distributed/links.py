@@ -1,72 +1,58 @@
-"""Messages between rank 0 and each other rank. If one rank fails, all learn why, and stop."""
+"""Ordered messages between rank 0 and the other ranks. If one fails, all learn why, and stop."""
 
 import os
-import socket
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
 
-from sidecar.distributed.sockets import Wire
+from sidecar.distributed.transport import HEARTBEAT, RankSocket
 from sidecar.errors import RankLost, StepFault
 
 SHUT_DOWN = "the engine was shut down"
 
-_PULSE, _FAILURE = "pulse", "failure"
+_FAILURE = "failure"  # a lane
 _TICK_S = 0.25
 _LAST_WORDS_S = 1
 
 
 class Links:
-    """Each lane keeps its order. Rank 0's peers are the others, and each other's is rank 0."""
+    """One rank's messaging. Rank 0's peers are the others, and each other's is rank 0.
+
+    A message travels in a lane, which is a named queue, so that threads do not take each other's.
+    """
 
     def __init__(
         self,
-        rank: int,
-        size: int,
-        wires: list[Wire],
+        socket: RankSocket,
         timeout: float,
         how_it_ended: Callable[[int], str | None] = lambda rank: None,
     ) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
-        # The last rank is the farthest. A near one may have come over loopback.
-        self.host = wires[-1].socket.getsockname()[0] if wires else "127.0.0.1"
+        self.rank, self.size, self.timeout = socket.rank, socket.size, timeout
+        self.host = socket.host  # rank 0's address, as all ranks can reach it
         self.failure: str | None = None
-        self.handlers: dict[str, Callable[[Any], None]] = {}  # they take a lane's messages at once
-        self._wires = dict(zip([0] if rank else range(1, size), wires, strict=True))
-        self._how_it_ended, self._pid = how_it_ended, os.getpid()
+        # Each takes a lane's messages on the receiving thread, so it must not wait.
+        self.handlers: dict[str, Callable[[Any], None]] = {}
+        self._socket, self._how_it_ended, self._pid = socket, how_it_ended, os.getpid()
         self._inboxes: dict[tuple[str, int], SimpleQueue] = defaultdict(SimpleQueue)
         self._deadlines: dict[object, float] = {}
         self._listeners: list[Callable[[], Any]] = []
-        self.has_failed = threading.Event()
-        self._lock, self._sending = threading.RLock(), threading.RLock()
-        for peer, wire in self._wires.items():
-            wire.socket.settimeout(timeout)
-            threading.Thread(
-                target=self._read, args=[peer], name="sidecar-rank", daemon=True
-            ).start()
-        threading.Thread(target=self._watch, name="sidecar-ranks", daemon=True).start()
+        self.has_failed, self._lock = threading.Event(), threading.RLock()
+        threading.Thread(target=self._run, name="sidecar-ranks", daemon=True).start()
 
     def send(self, lane: str, value: Any, to: int | None = None) -> None:
         """To all peers, or to one."""
-        data = msgspec.msgpack.encode([lane, value])
-        with self._sending:
-            self.require_alive()
-            for peer in self._wires if to is None else [to]:
-                # The reader meets the same fault, and may first hear its cause.
-                with suppress(ConnectionError):
-                    try:
-                        self._wires[peer].send_bytes(data)
-                    except TimeoutError:
-                        self.fail(f"rank {peer} took no message for {self.timeout:g} s")
+        self.require_alive()
+        peers = self._socket.peers if to is None else [to]
+        self._socket.send(msgspec.msgpack.encode([lane, value]), peers)
 
     def receive(self, lane: str, peer: int = 0, is_due: bool = True) -> Any:
-        """What is not due may take as long as the peer lives."""
+        """The lane's next message. One that is not due may take as long as the peer lives."""
         with self._lock:
             inbox = self._inboxes[lane, peer]
             if self.failure:
@@ -88,10 +74,10 @@ class Links:
         if self.rank:
             self.send(lane, value)
             return []
-        return [value, *(self.receive(lane, peer) for peer in self._wires)]
+        return [value, *(self.receive(lane, peer) for peer in self._socket.peers)]
 
     def exchange(self, lane: str, value: Any, is_due: bool = True) -> list[Any]:
-        """All get each rank's value. `is_due` is whether rank 0's is."""
+        """All get each rank's value. Without `is_due`, rank 0 may take as long as it lives."""
         values = self.collect(lane, value)
         if self.rank:
             return self.receive(lane, is_due=is_due)
@@ -129,28 +115,18 @@ class Links:
                 listener()
 
     def fail(self, cause: str) -> None:
+        """End the links for all ranks. The first cause stands."""
         if os.getpid() != self._pid:
             return  # a forked child must not end what its parent is using
-        # A message that has reached some peers should reach all.
-        is_quiet = self._sending.acquire(timeout=_LAST_WORDS_S)
-        try:
-            with self._lock:
-                if self.failure:
-                    return
-                self.failure = cause.encode(errors="replace").decode()
-                for wire in self._wires.values():
-                    with suppress(OSError):
-                        if is_quiet:
-                            wire.socket.settimeout(_LAST_WORDS_S)
-                            wire.send_bytes(msgspec.msgpack.encode([_FAILURE, self.failure]))
-                    with suppress(OSError):
-                        wire.socket.shutdown(socket.SHUT_RDWR)
-                for inbox in self._inboxes.values():
-                    inbox.put(None)
-                listeners = self._listeners[:]
-        finally:
-            if is_quiet:
-                self._sending.release()
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = cause.encode(errors="replace").decode()
+            self._socket.send(msgspec.msgpack.encode([_FAILURE, self.failure]), self._socket.peers)
+            self._socket.close()
+            for inbox in self._inboxes.values():
+                inbox.put(None)
+            listeners = self._listeners[:]
         self.has_failed.set()
         for listener in listeners:
             listener()
@@ -160,28 +136,38 @@ class Links:
             return StepFault(SHUT_DOWN)
         return RankLost(f"{self.failure}; start the engine again")
 
-    def _read(self, peer: int) -> None:
+    def _run(self) -> None:
+        last_heard = dict.fromkeys(self._socket.peers, last_tick := time.monotonic())
         try:
-            while True:
-                lane, value = msgspec.msgpack.decode(self._wires[peer].recv_bytes())
-                if lane == _FAILURE:
-                    return self.fail(value)
-                if lane in self.handlers:
-                    self.handlers[lane](value)
-                elif lane != _PULSE:
-                    with self._lock:
-                        self._inboxes[lane, peer].put([value])
-        except TimeoutError:
-            self.fail(f"rank {peer} was silent for {self.timeout:g} s (dist_timeout)")
+            while not self.failure:
+                received, now = self._socket.receive(_TICK_S), time.monotonic()
+                for peer, data in received:
+                    last_heard[peer] = now
+                    if data != HEARTBEAT and not self.failure:
+                        self._deliver(peer, data)
+                if now - last_tick >= _TICK_S:
+                    last_tick = now
+                    self._tick(now, last_heard)
         except Exception as problem:
-            if not self.failure:
-                self.fail(f"rank {peer} was lost: {self._how_it_ended(peer) or problem}")
-        finally:
-            self._wires[peer].close()
+            self.fail(f"rank {self.rank} failed: {type(problem).__name__}: {problem}")
 
-    def _watch(self) -> None:
-        while not self.has_failed.wait(_TICK_S):
-            if min(self._deadlines.copy().values(), default=float("inf")) < time.monotonic():
-                self.fail(f"rank {self.rank} waited {self.timeout:g} s (dist_timeout) in a step")
-            with suppress(StepFault):
-                self.send(_PULSE, None)
+    def _deliver(self, peer: int, data: bytes | None) -> None:
+        if data is None:
+            how = self._how_it_ended(peer) or "its connection closed"
+            return self.fail(f"rank {peer} was lost: {how}")
+        lane, value = msgspec.msgpack.decode(data)
+        if lane == _FAILURE:
+            self.fail(value)
+        elif lane in self.handlers:
+            self.handlers[lane](value)
+        else:
+            with self._lock:
+                self._inboxes[lane, peer].put([value])
+
+    def _tick(self, now: float, last_heard: dict[int, float]) -> None:
+        self._socket.send(HEARTBEAT, self._socket.peers)
+        if min(self._deadlines.copy().values(), default=now) < now:
+            self.fail(f"rank {self.rank} waited {self.timeout:g} s (dist_timeout) in a step")
+        for peer, heard in last_heard.items():
+            if now - heard > self.timeout:
+                self.fail(f"rank {peer} was silent for {self.timeout:g} s (dist_timeout)")

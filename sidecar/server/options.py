@@ -41,7 +41,7 @@ def check_api_key(key: Any) -> None:
 
 
 def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerOptions]:
-    require_extra("server", "fastapi", "prometheus_client", "python_multipart", "uvicorn", "zmq")
+    require_extra("server", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
     known = (*EngineConfig.__struct_fields__, *ServerOptions.__struct_fields__)
     for name in arguments:
         if name not in known:

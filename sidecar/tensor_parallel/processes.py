@@ -4,7 +4,7 @@ import os
 import secrets
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -12,7 +12,7 @@ from sidecar.config import EngineConfig
 from sidecar.distributed.addresses import host_to_bind
 from sidecar.distributed.children import describe_end, start_module
 from sidecar.distributed.links import Links
-from sidecar.distributed.sockets import Address, accept_ranks, listen
+from sidecar.distributed.transport import LeaderSocket, Rendezvous
 from sidecar.errors import ConfigError, EngineStateError
 from sidecar.runner.resolve import choose_device
 
@@ -23,9 +23,9 @@ _LAST_WORDS_S = 1
 
 
 class RankProcesses:
-    """This machine's ranks, apart from rank 0."""
+    """Starts and ends the processes of this machine's ranks, apart from rank 0."""
 
-    def __init__(self, config: EngineConfig, address: Address, key: str) -> None:
+    def __init__(self, config: EngineConfig, rendezvous: Rendezvous) -> None:
         count, device = config.tp_size // config.nnodes, choose_device(config)
         if device.type == "cuda" and device.index + count > torch.cuda.device_count():
             raise ConfigError(
@@ -33,15 +33,15 @@ class RankProcesses:
                 f"torch finds {torch.cuda.device_count()}"
             )
         shared = {
-            "address": address, "key": key, "size": config.tp_size, "parent": os.getpid(),
+            "rendezvous": rendezvous, "size": config.tp_size, "parent": os.getpid(),
             "timeout": config.dist_timeout, "threads": max(torch.get_num_threads() // count, 1),
         }  # fmt: skip
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        for place in range(config.node_rank == 0, count):
-            rank = config.node_rank * count + place
-            own = f"cuda:{device.index + place}" if device.type == "cuda" else "cpu"
-            orders = shared | {"rank": rank, "device": own}
-            self._children[rank] = start_module("sidecar.tensor_parallel.rank_main", orders)
+        for local_rank in range(config.node_rank == 0, count):
+            rank = config.node_rank * count + local_rank
+            own = f"cuda:{device.index + local_rank}" if device.type == "cuda" else "cpu"
+            arguments = shared | {"rank": rank, "device": own}
+            self._children[rank] = start_module("sidecar.tensor_parallel.rank_main", arguments)
 
     def how_it_ended(self, rank: int) -> str | None:
         with suppress(KeyError, subprocess.TimeoutExpired):
@@ -69,34 +69,35 @@ class RankProcesses:
 
 
 def start_ranks(config: EngineConfig) -> tuple[Links, RankProcesses]:
-    """On the first machine. It waits for the ranks of all."""
-    is_spread = config.nnodes > 1
-    key = _shared_key() if is_spread else secrets.token_hex()
-    host, port = config.init_address if is_spread else ("127.0.0.1", 0)
-    with listen((host_to_bind(host), port)) as listener:
-        processes = RankProcesses(config, (host, listener.getsockname()[1]), key)
-        try:
-            size, timeout = config.tp_size, config.dist_timeout
-            wires = accept_ranks(listener, key, size, timeout, processes.require_none_failed)
-        except BaseException:
-            processes.end()
-            raise
-    return Links(0, size, wires, timeout, processes.how_it_ended), processes
+    """On the first machine, start its ranks, and wait until those of all machines have joined."""
+    if config.nnodes > 1:
+        rendezvous = _across_machines(config)
+    else:
+        rendezvous = Rendezvous("127.0.0.1", 0, secrets.token_hex(), is_encrypted=False)
+    own = rendezvous._replace(host=host_to_bind(rendezvous.host))
+    with ExitStack() as on_error:
+        socket = LeaderSocket(config.tp_size, own)
+        on_error.callback(socket.close)
+        processes = RankProcesses(config, rendezvous._replace(port=socket.rendezvous.port))
+        on_error.callback(processes.end)
+        socket.accept(config.dist_timeout, processes.require_none_failed)
+        on_error.pop_all()
+    return Links(socket, config.dist_timeout, processes.how_it_ended), processes
 
 
 def serve_as_other_node(config: EngineConfig) -> None:
-    """It returns when the first machine's engine is shut down."""
-    processes = RankProcesses(config, config.init_address, _shared_key())
+    """Run this machine's ranks until the first machine's engine is shut down."""
+    processes = RankProcesses(config, _across_machines(config))
     try:
         processes.wait()
     finally:
         processes.end()
 
 
-def _shared_key() -> str:
+def _across_machines(config: EngineConfig) -> Rendezvous:
     if len(key := os.environ.get(_KEY_VARIABLE, "")) < _MIN_KEY_LENGTH:
         raise ConfigError(
             f"with nnodes, set {_KEY_VARIABLE} on every machine to one secret of at least "
             f"{_MIN_KEY_LENGTH} characters"
         )
-    return key
+    return Rendezvous(*config.init_address, key, is_encrypted=True)

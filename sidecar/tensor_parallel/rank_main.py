@@ -1,4 +1,4 @@
-"""One rank's process. Python warns if it runs a module that `sidecar` has imported already."""
+"""The entry point of a rank's process. Import it nowhere, or Python warns when it runs it."""
 
 import json
 import os
@@ -9,30 +9,31 @@ import torch
 
 from sidecar.distributed.children import exit_with
 from sidecar.distributed.links import SHUT_DOWN, Links
-from sidecar.distributed.sockets import connect
+from sidecar.distributed.transport import FollowerSocket, Rendezvous
 from sidecar.errors import SidecarError
 from sidecar.tensor_parallel.follower import Follower
 
 
 def main() -> None:
-    orders = json.load(sys.stdin)
-    exit_with(orders["parent"])
-    torch.set_num_threads(orders["threads"])
-    place = (orders["rank"], orders["size"])
+    arguments = json.load(sys.stdin)
+    exit_with(arguments["parent"])
+    torch.set_num_threads(arguments["threads"])
+    rank, size, timeout = arguments["rank"], arguments["size"], arguments["timeout"]
 
     def leave(cause: str | None) -> None:
         if cause != SHUT_DOWN:
-            print(f"sidecar's rank {place[0]} ends: {cause}", file=sys.stderr, flush=True)
+            print(f"sidecar's rank {rank} ends: {cause}", file=sys.stderr, flush=True)
         os._exit(cause != SHUT_DOWN)  # its main thread may be stuck in a collective
 
     try:
-        wire = connect(tuple(orders["address"]), orders["key"], *place, orders["timeout"])
+        socket = FollowerSocket(rank, size, Rendezvous(*arguments["rendezvous"]), timeout)
     except SidecarError as problem:
         return leave(str(problem))
-    links = Links(*place, [wire], orders["timeout"])
+    links = Links(socket, timeout)
     links.when_failed(lambda: leave(links.failure))
     with suppress(Exception):
-        Follower(links, orders["device"]).serve()
+        Follower(links, arguments["device"]).serve()
+    links.has_failed.wait()  # so that the cause has been sent
     leave(links.failure)
 
 

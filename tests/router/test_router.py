@@ -18,6 +18,7 @@ import torch
 
 import sidecar
 from sidecar.distributed.links import Links
+from sidecar.distributed.transport import LeaderSocket, Rendezvous
 from sidecar.protocol.parsing import parse_engine_config
 from sidecar.router.batch import Row
 from sidecar.router.launch import places
@@ -338,7 +339,7 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
 
 def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch):
     router, servers = route(tiny)
-    links = Links(0, 1, [], timeout=30)
+    links = Links(LeaderSocket(1, Rendezvous("127.0.0.1", 0, "a key", False)), timeout=30)
     links.fail("rank 1 was lost" + ", of a cause so long that the reply cuts it short" * 100)
     monkeypatch.setattr(servers[0].service.frontend, "generate", lambda *_: links.require_alive())
     assert_serves(router, tiny)

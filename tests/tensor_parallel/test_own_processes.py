@@ -1,18 +1,14 @@
 """Ranks that the engine starts itself, and the table that they are cut by."""
 
 import os
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 import sidecar
-from sidecar.distributed.links import Links
-from sidecar.distributed.sockets import Wire, accept_ranks, connect, listen
 from sidecar.models.sharding import Sharding
 from sidecar.protocol.parsing import parse_engine_config
 from sidecar.weights.checkpoint.model_files import ModelFiles
@@ -79,36 +75,6 @@ def test_two_nodes_serve_one_model_and_end_together(start_on_cpu, tiny, monkeypa
             node.kill()
 
 
-def test_only_a_rank_with_the_key_gets_in():
-    with listen(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
-        address = listener.getsockname()
-
-        def knock():
-            with socket.create_connection(address) as stranger:
-                stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            with pytest.raises(sidecar.ConfigError, match="the same SIDECAR_DIST_KEY"):
-                connect(address, "another key", 1, 2, 30)
-            return connect(address, KEY, 1, 2, 30)
-
-        knocked = pool.submit(knock)
-        with pytest.warns(UserWarning, match="turned away"):
-            (wire,) = accept_ranks(listener, KEY, 2, 30, lambda: None)
-        knocked.result().send_bytes(b"from the rank")
-        assert wire.recv_bytes() == b"from the rank"
-        with pytest.raises(sidecar.EngineStateError, match=r"ranks \[1, 2\] did not join"):
-            accept_ranks(listener, KEY, 3, 0.1, lambda: None)
-
-
-def test_rank_0_offers_the_address_by_which_the_other_machines_reach_it():
-    with listen(("127.0.0.1", 0)) as near, listen(("127.0.0.2", 0)) as far:
-        ranks = [socket.create_connection(each.getsockname()) for each in (near, far)]
-        links = Links(0, 3, [Wire(each.accept()[0]) for each in (near, far)], timeout=30)
-    links.fail("the test is over")
-    for each in ranks:
-        each.close()
-    assert links.host == "127.0.0.2"
-
-
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize("family", ["llama-biased", "qwen2-moe", "mixtral", "phi3", "gemma3"])
 def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies, family, size):
@@ -123,7 +89,7 @@ def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies
         rows = whole.flatten(0, 1) if parameter.num_experts else whole
         parts = rows.split([shape[0] for shape in parameter.parts.values()])
         for sharding, piece in zip(shardings, pieces, strict=True):
-            by_parts = torch.cat([*map(sharding.cut, parameter.parts, parts)])
+            by_parts = torch.cat([*map(sharding.shard, parameter.parts, parts)])
             assert torch.equal(piece.flatten(), by_parts.flatten())
 
 

@@ -1,4 +1,4 @@
-"""From the caller's process group to links of our own. The group is not used after that."""
+"""Links the ranks of the caller's process group, which serves only to exchange an address."""
 
 import os
 import secrets
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from sidecar.config import EngineConfig
 from sidecar.distributed.addresses import machine_id, outward_address
 from sidecar.distributed.links import Links
-from sidecar.distributed.sockets import accept_ranks, connect, listen
+from sidecar.distributed.transport import FollowerSocket, LeaderSocket, Rendezvous
 from sidecar.errors import ConfigError
 
 _NOTE_BYTES = 512
@@ -43,25 +43,24 @@ def join(group: Any, config: EngineConfig, device: torch.device) -> Links:
     far = [each for each in range(first, first + size) if machines[each] != machines[first]]
     master, name = os.environ.get("MASTER_ADDR", ""), socket.gethostname()
     hosts = _gather(group, device, far and (outward_address([master, name]) or name))
-    with ExitStack() as stack:
-        note = None
-        leads = [master, *(hosts[each] for each in far), name]
+    with ExitStack() as on_error:
+        own, leads = None, [master, *(hosts[each] for each in far), name]
         if rank == 0 and (host := outward_address(leads) if far else "127.0.0.1"):
-            listener = stack.enter_context(listen((host, 0)))
-            note = [*listener.getsockname()[:2], secrets.token_hex()]
-        if not (note := _gather(group, device, note)[first]):
+            own = LeaderSocket(size, Rendezvous(host, 0, secrets.token_hex(), bool(far)))
+            on_error.callback(own.close)
+        if not (rendezvous := _gather(group, device, own and own.rendezvous)[first]):
             raise ConfigError(
                 f"rank {first} knows no address of its own that other machines can reach; set "
                 "MASTER_ADDR to the first machine's IP address"
             )
-        host, port, key = note
-        if rank:
-            return Links(rank, size, [connect((host, port), key, rank, size, timeout)], timeout)
-        return Links(0, size, accept_ranks(listener, key, size, timeout, lambda: None), timeout)
+        if own:
+            own.accept(timeout)
+        on_error.pop_all()
+    return Links(own or FollowerSocket(rank, size, Rendezvous(*rendezvous), timeout), timeout)
 
 
 def _gather(group: Any, device: torch.device, value: Any) -> list[Any]:
-    """As JSON, since torch's gathering of objects would unpickle them."""
+    """Each rank's value. As JSON, since torch's gathering of objects would unpickle them."""
     data = bytearray(msgspec.json.encode(value).ljust(_NOTE_BYTES))
     own = torch.frombuffer(data, dtype=torch.uint8)
     if "cpu" not in dist.get_backend_config(group):

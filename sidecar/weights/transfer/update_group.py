@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from sidecar.distributed.addresses import machine_id
-from sidecar.distributed.gloo import join_gloo
-from sidecar.distributed.nccl import CUMEM, cumem_setting, join_nccl
+from sidecar.distributed.process_group import CUMEM, cumem_setting, new_group
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.transfer.bucket import parse_dtype, reinterpret
 
@@ -22,6 +21,8 @@ _GUARD_BYTES = 8
 
 
 class GroupOptions(msgspec.Struct, frozen=True):
+    """The arguments of `init_weights_update_group`."""
+
     master_address: Annotated[str, msgspec.Meta(min_length=1)]
     master_port: Annotated[int, msgspec.Meta(ge=1, le=65_535)]
     rank_offset: Annotated[int, msgspec.Meta(ge=1)]  # rank 0 sends
@@ -34,12 +35,10 @@ class GroupOptions(msgspec.Struct, frozen=True):
         if self.rank_offset >= self.world_size:
             raise ValueError("rank_offset must be less than world_size")
 
-    @property
-    def patience(self) -> timedelta:
-        return timedelta(seconds=self.timeout)
-
 
 class Announced(NamedTuple):
+    """A tensor that the sender says it will broadcast."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -61,7 +60,7 @@ def parse_announcement(names: Any, dtypes: Any, shapes: Any) -> list[Announced]:
 
 
 class PeerGroup:
-    """It is not registered with torch.distributed, so the trainer's own groups never meet it."""
+    """One rank's receiving end of a trainer's update group."""
 
     def __init__(self, options: GroupOptions, device: torch.device) -> None:
         self._options = options
@@ -84,7 +83,7 @@ class PeerGroup:
         return self._backend is None
 
     def receive(self, num_bytes: int) -> torch.Tensor | None:
-        """None if the message was longer. All bits set is NaN, so a shorter one fails a check.
+        """The next broadcast, or None if it was longer. What a shorter one leaves reads as NaN.
 
         Only gloo can tell either: NCCL's messages have no length.
         """
@@ -121,12 +120,11 @@ class PeerGroup:
 
     def _join(self) -> Any:
         options = self._options
-        store = dist.TCPStore(
-            options.master_address,
-            options.master_port,
-            options.world_size,
-            timeout=options.patience,
+        address, timeout = (
+            (options.master_address, options.master_port),
+            timedelta(seconds=options.timeout),
         )
+        store = dist.TCPStore(*address, options.world_size, timeout=timeout)
         if options.backend == "nccl":
             require_same_cumem(store)
         return join_peers(store, options.rank_offset, options)
@@ -147,12 +145,13 @@ class PeerGroup:
 
 
 def join_peers(store: dist.Store, rank: int, options: GroupOptions) -> Any:
-    name, is_gloo = options.group_name, options.backend == "gloo"
+    """Join as `rank`, under the keys that a sender with SGLang's helper uses."""
+    name, backend = options.group_name, options.backend
     # The trainer's prefix, and then the two that torch adds when it makes the trainer's group.
-    for prefix in (name, f"{name}/", "cpu/" if is_gloo else "cuda/"):
+    for prefix in (name, f"{name}/", "cpu/" if backend == "gloo" else "cuda/"):
         store = dist.PrefixStore(prefix, store)
-    place = (store, rank, options.world_size, options.patience)
-    return join_gloo(*place, options.master_address) if is_gloo else join_nccl(*place)
+    size, host = options.world_size, options.master_address
+    return new_group(backend, store, rank, size, timedelta(seconds=options.timeout), host)
 
 
 def announce_sender(store: dist.Store) -> None:
@@ -160,7 +159,7 @@ def announce_sender(store: dist.Store) -> None:
 
 
 def require_same_cumem(store: dist.Store) -> None:
-    """Only our own sender tells its setting."""
+    """Refuse a sender whose NCCL would hang with ours. Only a `Broadcaster` announces it."""
     theirs = "1" if cumem_setting() == "0" else "0"
     if store.check([_cumem_key(theirs)]):
         raise WeightUpdateError(
