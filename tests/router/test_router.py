@@ -605,9 +605,9 @@ def test_replicas_get_their_gpus(monkeypatch):
         placed(device="cuda:1")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
-def test_split_replicas_lose_no_request_to_a_kill_and_leave_no_process(tinies, family, capfd):
-    tiny, before = tinies(family), set(psutil.Process().children(recursive=True))
+def test_split_replicas_lose_no_request_to_a_kill_and_leave_no_process(tinies, capfd):
+    """Its six processes are slow to start, so one model has both a dense layer and experts."""
+    tiny, before = tinies("qwen2-moe"), set(psutil.Process().children(recursive=True))
     sizes = {"dp_size": 2, "tp_size": 2}
     with sidecar.Engine(tiny.path, **sizes, **SMALL) as engine, ThreadPoolExecutor() as pool:
         started = set(psutil.Process().children(recursive=True)) - before

@@ -6,13 +6,14 @@ import httpx
 
 from tests.tiny import state_of
 
+_TLS = httpx.create_ssl_context(trust_env=False)  # or each call would load the certificates again
 BINARY = {"Content-Type": "application/octet-stream"}
 
 
 def call(server, path, body=None, **options):
     method = "GET" if body is None and "content" not in options else "POST"
     return httpx.request(
-        method, server.url + path, json=body, trust_env=False, timeout=60, **options
+        method, server.url + path, json=body, trust_env=False, verify=_TLS, timeout=60, **options
     )
 
 
