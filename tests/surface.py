@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 import msgspec
@@ -40,39 +41,38 @@ def callables(package):
 
 
 def parameters(function):
+    """Without annotations, and with the keys of a `**options: Unpack[...]` in its place."""
     if inspect.isclass(function) and issubclass(function, Exception):
         return []
     own = function.__init__ if function is sidecar.Engine else function
-    return [
-        each.replace(
-            annotation=each.empty,
-            default=_Named(each.default)
-            if callable(each.default) and each.default is not each.empty
-            else each.default,
-        )
-        for each in inspect.signature(own).parameters.values()
-        if each.name != "self"
-    ]
-
-
-class _Named:
-    def __init__(self, function):
-        self._name = function.__name__
-
-    def __repr__(self):
-        return self._name
+    found = []
+    for each in inspect.signature(own).parameters.values():
+        if typing.get_origin(each.annotation) is typing.Unpack:
+            (options,) = typing.get_args(each.annotation)
+            found += map(_keyword, options.__annotations__)
+        elif each.name != "self":
+            is_function = inspect.isfunction(each.default)
+            default = _Named(each.default.__name__) if is_function else each.default
+            found.append(each.replace(annotation=each.empty, default=default))
+    return found
 
 
 def every_parameter(function):
-    """As `parameters`, with the names that a `**` takes in its place."""
+    """As `parameters`, and with the engine's arguments in the place of `**arguments`."""
     named = [each for each in parameters(function) if each.kind != each.VAR_KEYWORD]
     taken = {each.name for each in named}
     more = [each.name for each in arguments()] if function in _TAKE_ARGUMENTS else []
     return named + [_keyword(name) for name in more if name not in taken]
 
 
+class _Named(str):
+    """A default that shows as its name, without quotes."""
+
+    __repr__ = str.__str__
+
+
 def _keyword(name):
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=_Named("..."))
 
 
 def commands(parser=None):
