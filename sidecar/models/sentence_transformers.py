@@ -1,5 +1,6 @@
 """Reads what sentence-transformers saves beside a model. A setting takes effect or is refused."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -100,12 +101,7 @@ def sentence_settings(kind: str, read_json: ReadJson) -> dict[str, Any]:
 
 def _check_stack(kind: str, modules: list[_ModuleEntry]) -> None:
     """A class from elsewhere is the checkpoint's own code, whatever its name."""
-    kinds = [
-        each.type.rpartition(".")[2]
-        if each.type.startswith("sentence_transformers.")
-        else each.type
-        for each in modules
-    ]
+    kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each.type) for each in modules]
     if kinds not in _STACKS[kind]:
         raise ConfigError(
             f"modules.json lists {', '.join(kinds)}; the engine runs {', '.join(_STACKS[kind][-1])}"

@@ -55,7 +55,8 @@ class Sharding:
     def _split(self, parameter: Parameter) -> Parameter:
         own, spans, offset = {}, [], 0
         for part, shape in parameter.parts.items():
-            axis = _AXES.get(part.split(".")[-2]) if self._is_decoders(part) else None
+            is_decoders = part == HEAD or part.startswith(f"{self._spec.root}.")
+            axis = _AXES.get(part.split(".")[-2]) if is_decoders else None
             if axis is None or axis >= len(shape):
                 return parameter
             start, length = self._span(part, shape[axis])
@@ -68,9 +69,6 @@ class Sharding:
             spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
         self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)
-
-    def _is_decoders(self, part: str) -> bool:
-        return part == HEAD or part.startswith(f"{self._spec.root}.")
 
     def _span(self, part: str, length: int) -> tuple[int, int]:
         if part in (HEAD, self._spec.embedding):

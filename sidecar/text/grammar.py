@@ -45,7 +45,8 @@ class GrammarCompiler:
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_on_large_stack)
+        compile_ = functools.partial(call_on_large_stack, _STACK_BYTES, self._compile)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(compile_)
         self._lock = threading.Lock()
 
     def matcher(self, kind: str, text: str) -> GrammarMatcher:
@@ -65,9 +66,6 @@ class GrammarCompiler:
         if self._tokenizer is None or not self._eos_ids:
             raise ValueError("the engine needs a tokenizer and an EOS token for that")
         return from_tokenizer(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
-
-    def _compile_on_large_stack(self, kind: str, text: str) -> Any:
-        return call_on_large_stack(lambda: self._compile(kind, text), _STACK_BYTES)
 
     def _compile(self, kind: Any, text: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark

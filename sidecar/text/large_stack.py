@@ -7,19 +7,18 @@ import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any
 
-_Result = TypeVar("_Result")
 _ATTRIBUTE_WORDS = 16  # more than any platform's pthread_attr_t takes
 
 
-def call_on_large_stack(function: Callable[[], _Result], stack_bytes: int) -> _Result:
-    outcome: Future[_Result] = Future()
+def call_on_large_stack(stack_bytes: int, function: Callable[..., Any], *args: Any) -> Any:
+    outcome: Future[Any] = Future()
 
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
     def run(_: int) -> None:
         try:
-            outcome.set_result(function())
+            outcome.set_result(function(*args))
         except BaseException as problem:
             outcome.set_exception(problem)
 

@@ -62,7 +62,7 @@ class StrayTokens:
         ends = {
             end
             for end, token in enumerate(output, len(prompt) + 1)
-            if self._trailing_pad(row, end) is not None
+            if self._is_padding_before(row, end)
             or (token in self._placeholders and not engine_request.images)
         }
         if len(prompt) == 1 and self._bad_start(row):
@@ -77,9 +77,7 @@ class StrayTokens:
 
     def _problem(self, engine_request: EngineRequest, inherited: int) -> str | None:
         row = engine_request.prompt
-        if 0 < inherited < len(row) and _is_run(
-            row, inherited, self._shortest_runs.get(row[inherited])
-        ):
+        if 0 < inherited < len(row) and self._is_padding_at(row, inherited):
             return f"a turn is padded with {row[inherited]} at its start; take the padding off"
         if (problem := self._bad_start(row)) and not any(
             self._was_sampled(row[:end]) for end in range(2, _START_TOKENS + 1)
@@ -87,9 +85,8 @@ class StrayTokens:
             return problem
         # What follows a token does not change its logprob.
         is_harmless = engine_request.logprobs and engine_request.params.max_new_tokens == 0
-        pad = None if is_harmless else self._trailing_pad(row, len(row))
-        if pad is not None and not self._was_sampled(row):
-            return f"a sequence is padded with {pad} at its end; take the padding off"
+        if self._is_padding_before(row, len(row)) and not (is_harmless or self._was_sampled(row)):
+            return f"a sequence is padded with {row[-1]} at its end; take the padding off"
         if self._placeholders and not engine_request.images:
             places = np.flatnonzero(np.isin(row, [*self._placeholders]))
             if len(places) and not self._was_sampled(row[: places[-1] + 1]):
@@ -98,32 +95,28 @@ class StrayTokens:
 
     def _bad_start(self, row: array) -> str | None:
         first = row[0]
-        if first in self._shortest_runs and _is_run(row, 0, self._shortest_runs[first]):
+        if self._is_padding_at(row, 0):
             also = ", or has two BOS tokens" if first in self._bos_ids else ""
             return f"a sequence is padded with {first} at its start{also}; take the padding off"
         if first in self._bos_ids and len(row) > 2 and row[1] == row[2] in self._shortest_runs:
             return f"a text is padded with {row[1]} at its start; take the padding off"
-        if first in self._bos_ids and _is_run(row, 0, 2):
+        if first in self._bos_ids and row[:2].count(first) == 2:
             return (
                 "a sequence starts with two BOS tokens, as when a tokenizer adds its own to a chat "
                 "template's; pass input_ids, made with add_special_tokens=False"
             )
         return None
 
-    def _trailing_pad(self, row: array, end: int) -> int | None:
-        length = self._shortest_runs.get(row[end - 1])
-        return row[end - 1] if length and _is_run(row, end - length, length) else None
+    def _is_padding_at(self, row: array, start: int) -> bool:
+        length = self._shortest_runs.get(row[start], 0)
+        return length > 0 and row[start : start + length].count(row[start]) == length
+
+    def _is_padding_before(self, row: array, end: int) -> bool:
+        length = self._shortest_runs.get(row[end - 1], 0)
+        return 0 < length <= end and row[end - length : end].count(row[end - 1]) == length
 
     def _was_sampled(self, prefix: array) -> bool:
         return (len(prefix), zlib.crc32(prefix)) in self._sampled
-
-
-def _is_run(row: array, start: int, length: int | None) -> bool:
-    return (
-        length is not None
-        and start >= 0
-        and row[start : start + length].count(row[start]) == length
-    )
 
 
 def _ids(given: Any) -> set[int]:

@@ -271,8 +271,7 @@ def test_files_that_cannot_be_read(start_on_cpu, tiny, file, monkeypatch):
         with pytest.raises(sidecar.ConfigError, match="no GGUF file"):
             start_on_cpu(path, load_format=load_format)
     whole = write(file, tiny.model).read_bytes()
-    cut = [(whole[:length], "cut short") for length in (10, 2000, 6000)]
-    cut.append((whole[:-1], f"it has {len(whole) - 1} of {len(whole)} bytes"))
+    cut = [(whole[:length], "cut short") for length in (10, 2000, 6000, -1)]
     for content, cause in [(b"", "neither a GGUF"), (b"<html>", "neither a GGUF"), *cut]:
         file.write_bytes(content)
         with pytest.raises(sidecar.ConfigError, match=cause):

@@ -303,7 +303,7 @@ def test_a_wrapper_does_not_vouch_for_compiled_code_within(serve, model, autocas
     class Wrapper(torch.nn.Module):
         def forward(self, ids, **options):
             with autocast():
-                return self.weight_manager(ids, **options)
+                return self.policy(ids, **options)
 
     engine, wrapper = serve(), Wrapper()
     wrapper.policy = model

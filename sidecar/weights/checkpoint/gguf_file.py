@@ -21,7 +21,7 @@ from sidecar.weights.names import WeightNames
 _DAMAGED = "it is cut short or damaged"
 
 
-class _TensorInfo(NamedTuple):
+class _Span(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,7 +40,6 @@ class GgufFile:
 
             metadata, stored_names = read_gguf_metadata(str(file), ("tokenizer.ggml.tokens",))
             self.config = config_from(metadata, stored_names)
-            _check_length(file)
             if ROPE_FACTORS in stored_names:
                 factors = torch.from_numpy(self._dequantized(ROPE_FACTORS))
                 self.config = with_rope_factors(self.config, factors)
@@ -64,14 +63,12 @@ class GgufFile:
                 yield self._names[name], torch.from_numpy(values)
 
     @cached_property
-    def _table(self) -> dict[str, _TensorInfo]:
+    def _table(self) -> dict[str, _Span]:
         """Without the reader, which maps the file and has several arrays for each token."""
         import gguf
 
         return {
-            each.name: _TensorInfo(
-                each.data_offset, each.data.shape, each.data.dtype, each.tensor_type
-            )
+            each.name: _Span(each.data_offset, each.data.shape, each.data.dtype, each.tensor_type)
             for each in gguf.GGUFReader(self.file).tensors
         }
 
@@ -92,19 +89,6 @@ class GgufFile:
             raise ConfigError(f"cannot load {self.file}: {problem}") from problem
         except (ValueError, TypeError, LookupError, ArithmeticError, struct.error) as problem:
             raise ConfigError(f"cannot load {self.file}: {_DAMAGED} ({problem})") from problem
-
-
-def _check_length(file: Path) -> None:
-    """gguf's reader finds this too, but takes seconds over a real vocabulary."""
-    from transformers.integrations.gguf import GgufHeader
-
-    try:
-        header = GgufHeader.from_file(str(file))
-    except ValueError:  # a type of tensor that only gguf knows
-        return
-    end = max((header.data_start + each.offset + each.nbytes for each in header.tensors), default=0)
-    if (size := file.stat().st_size) < end:
-        raise ConfigError(f"it is cut short: it has {size} of {end} bytes")
 
 
 def _hugging_face_names(config: dict[str, Any]) -> dict[str, str]:

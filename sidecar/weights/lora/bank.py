@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 
 from sidecar.errors import ConfigError, RequestError, WeightUpdateError, suggest
@@ -16,7 +17,8 @@ from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.rounding import unbiased_factor
 
-FusedLora = dict[str, tuple[torch.Tensor, torch.Tensor]]  # one slot's `Factors.down` and `.up`
+_DownUp = tuple[torch.Tensor, torch.Tensor]
+FusedLora = dict[str, _DownUp]  # by module, as one slot of its `Factors` holds them
 TRAINER_ADAPTER = ""  # the name of the one that came with the trainer's model; all requests use it
 MAX_RANK = 256
 
@@ -135,22 +137,14 @@ class AdapterBank:
             self._upload(each)
 
     def pack(self, fused: FusedLora) -> list[bytes]:
-        """Encode an adapter as bytes, for the other ranks."""
-        return [
-            each.view(torch.uint8).numpy().tobytes() for pair in fused.values() for each in pair
-        ]
+        """Encode an adapter for the other ranks."""
+        return [safetensors.torch.save({"down": down, "up": up}) for down, up in fused.values()]
 
     def unpack(self, packed: list[bytes]) -> FusedLora:
-        flat = (torch.frombuffer(bytearray(each), dtype=self._dtype) for each in packed)
-        fused = {}
-        for parameter in self._targets:
-            down, up = (next(flat).view(shape) for shape in self._shapes(parameter))
-            fused[parameter.name.removesuffix(".weight")] = down, up
-        return fused
+        modules = zip(self.factors, map(safetensors.torch.load, packed), strict=True)
+        return {module: (each["down"], each["up"]) for module, each in modules}
 
-    def _own_shards(
-        self, module: str, down: torch.Tensor, up: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _own_shards(self, module: str, down: torch.Tensor, up: torch.Tensor) -> _DownUp:
         """This rank's shards: the factor that has the weight's split axis is sharded as it is."""
         if not self._sharding:
             return down, up
@@ -168,9 +162,7 @@ class AdapterBank:
         outputs, inputs = parameter.shape
         return (len(parameter.parts) * self._rank, inputs), (outputs, self._rank)
 
-    def _checked(
-        self, name: str, pair: LoraPair | None, shape: tuple[int, ...]
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _checked(self, name: str, pair: LoraPair | None, shape: tuple[int, ...]) -> _DownUp | None:
         if pair is None:
             return None
         rank = len(pair.down)

@@ -40,20 +40,13 @@ class TrainerCasts:
         self._undecided: set[int] = set()  # trained weights that an unseen autocast would cast
         self._watch: AutocastWatch | None = None
         self._checksum: float | None = None  # of the first of those that is off the grid
-        self._last_guess = PrecisionGuess()
+        self.last_guess = PrecisionGuess()  # an engine that rounds by the guess puts its own here
         self.is_for_an_update = False
 
     def find(
-        self,
-        root: torch.nn.Module,
-        models: Sequence[Any],
-        parameters: Sequence[torch.Tensor],
-        rounding: Rounding,
-        last_guess: PrecisionGuess,
+        self, root: Any, models: Sequence[Any], parameters: Sequence[Any], rounding: Rounding
     ) -> None:
         """Find the casts of the policy's `parameters`. `models` are the policy and its backbone."""
-        if rounding.dtype in SIXTEEN_BITS and not rounding.trainer_dtype:
-            self._last_guess = last_guess
         wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
         if not wide:
             return
@@ -100,7 +93,7 @@ class TrainerCasts:
 
     def note_update(self) -> None:
         """Remember the guess, if any, once the engine has taken what was read."""
-        self._last_guess.checksum = self._checksum
+        self.last_guess.checksum = self._checksum
         if self._watch:
             self._watch.has_guessed = self._checksum is not None
 
@@ -109,7 +102,7 @@ class TrainerCasts:
         if any(torch.equal(tensor, tensor.to(each)) for each in SIXTEEN_BITS):
             return
         self._checksum = tensor.nansum(dtype=torch.float64).item()
-        if self.is_for_an_update and self._last_guess.checksum not in (None, self._checksum):
+        if self.is_for_an_update and self.last_guess.checksum not in (None, self._checksum):
             raise WeightUpdateError(
                 "these fp32 weights keep changing in a model that runs no pass with gradients, "
                 f"such as a copy of the trainer's, {NAME_IT}"

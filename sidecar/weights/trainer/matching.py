@@ -13,7 +13,7 @@ from sidecar.models.hf_config import Spec, check_same_computation
 from sidecar.weights.lora.bank import adaptable_names
 from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.names import WeightNames
-from sidecar.weights.rounding import Rounding
+from sidecar.weights.rounding import SIXTEEN_BITS, Rounding
 from sidecar.weights.trainer.casts import PrecisionGuess
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.trainer.same_model import as_computed, check_buffers, check_soft_cap
@@ -58,7 +58,9 @@ class ModelMatcher:
                 check_buffers(model, prefix)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from None
-        module.choose(prefix, wanted, self.rounding, self._last_guess)
+        if self.rounding.dtype in SIXTEEN_BITS and not self.rounding.trainer_dtype:
+            module.casts.last_guess = self._last_guess
+        module.choose(prefix, wanted, self.rounding)
         module.keep_adapters_apart(self._adaptable)
 
     def terms(self, module: ModuleTensors, version: Any) -> UpdateOptions:

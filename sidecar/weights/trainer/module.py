@@ -16,7 +16,7 @@ from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer import peft_layers as adapters
 from sidecar.weights.trainer import quantized, shards
 from sidecar.weights.trainer.autocast_watch import is_model
-from sidecar.weights.trainer.casts import PrecisionGuess, TrainerCasts
+from sidecar.weights.trainer.casts import TrainerCasts
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
 
@@ -45,9 +45,7 @@ class ModuleTensors:
         shards.reshard(module)
         self._visit(module, "")
 
-    def choose(
-        self, prefix: str, wanted: Mapping[str, str], rounding: Rounding, last_guess: PrecisionGuess
-    ) -> None:
+    def choose(self, prefix: str, wanted: Mapping[str, str], rounding: Rounding) -> None:
         """Say where the policy is, and which tensors to read."""
         self.wanted = wanted
         self.adapted = {path for path in self.adapted if path.startswith(prefix)}
@@ -55,7 +53,7 @@ class ModuleTensors:
             m for path, m in self.configured.items() if path.startswith(prefix) and is_model(m)
         ]
         parameters = [each for path in wanted for each in self.sources[path].parameters]
-        self.casts.find(self._root, models, parameters, rounding, last_guess)
+        self.casts.find(self._root, models, parameters, rounding)
 
     def keep_adapters_apart(self, adaptable: Collection[str]) -> None:
         """Send LoRA factors unmerged, for the `adaptable` weights that compute in 16 bits."""
@@ -117,9 +115,8 @@ class ModuleTensors:
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 self.buffers.add(path + name)
-                self.sources[path + name] = shards.TensorSource(
-                    [buffer], partial(shards.whole, path + name, buffer)
-                )
+                compute = partial(shards.whole, path + name, buffer)
+                self.sources[path + name] = shards.TensorSource([buffer], compute)
         for name, child in module._modules.items():  # named_children() skips shared ones
             if child is not None:
                 self._visit(child, f"{path}{name}." if unwrapped_name(name) else path)
