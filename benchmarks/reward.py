@@ -63,7 +63,7 @@ def main() -> None:
     with torch.device("cuda"):
         classifier = transformers.AutoModelForSequenceClassification
         model = classifier.from_config(config, dtype=torch.bfloat16).eval()
-    as_classifier = {"architectures": [type(model).__name__], "num_labels": 1}
+    as_classifier = {"architectures": [type(model).__name__], "num_labels": 1, "pad_token_id": PAD}
     engine = sidecar.Engine(
         args.model, load_format="dummy", dtype="bfloat16", skip_tokenizer_init=True,
         json_model_override_args=as_classifier,
