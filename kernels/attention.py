@@ -23,15 +23,19 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def _cells(pages, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr):
+def _cells(
+    pages, map_ptr, keys, kv_head, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr
+):
     """A column of where each key starts."""
+    if map_ptr is not None:
+        pages = tl.load(map_ptr + pages)
     return (((pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM)[:, None]
 
 
 @triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, carry_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr, map_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -61,13 +65,15 @@ def _attend_tile(
         low_bits = tl.load(ancestry_ptr + 1, live[:, None], 0)
         high_bits = tl.load(ancestry_ptr + 2, live[:, None], 0)
     if WINDOW:
-        oldest = tl.min(positions) - WINDOW + 1
+        oldest = tl.min(tl.where(live, positions, 2**30)) - WINDOW + 1
         if parts_ptr is None:  # blocks then start at the same keys whatever else the tile holds
-            oldest = oldest // BLOCK_N * BLOCK_N
-        start = tl.maximum(start, oldest)
+            start = tl.maximum(start, oldest // BLOCK_N * BLOCK_N)
+        else:
+            start = tl.maximum(start, oldest)
     if OVERLAPS and parts_ptr is not None:
         early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
-        firsts = _cells(tl.load(pages_ptr + early // PAGE), early, kv_head, KV_HEADS, CELLS, PAGE)
+        early_pages = tl.load(pages_ptr + early // PAGE)
+        firsts = _cells(early_pages, map_ptr, early, kv_head, KV_HEADS, CELLS, PAGE)
         lines = firsts + tl.arange(0, (BLOCK_C + 63) // 64)[None, :] * 64 % CELLS
         prefetch(k_ptr + lines)
         prefetch(v_ptr + lines)
@@ -95,8 +101,10 @@ def _attend_tile(
     for block_start in range(start, end, BLOCK_N):
         keys = block_start + tl.arange(0, BLOCK_N)
         written = keys < end  # slots past the end may hold NaN, so they are never loaded
+        if WINDOW and map_ptr is not None:  # and so may freed ones
+            written &= keys >= oldest
         pages = tl.load(pages_ptr + keys // PAGE, written, 0)
-        cells = _cells(pages, keys, kv_head, KV_HEADS, CELLS, PAGE) + within
+        cells = _cells(pages, map_ptr, keys, kv_head, KV_HEADS, CELLS, PAGE) + within
         wanted = written[:, None] & (within < CELLS)
         k = tl.load(k_ptr + cells, wanted, 0)
         v = tl.load(v_ptr + cells, wanted, 0)
@@ -146,7 +154,7 @@ def _attend_tile(
 @triton.jit
 def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, carry_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr, map_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -162,14 +170,14 @@ def _attend(
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
-                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, SCALE, SOFTCAP, WINDOW,
-                FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
+                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, SCALE, SOFTCAP,
+                WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
-            lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS,
-            GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
+            lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, SCALE, SOFTCAP, WINDOW, FORMAT,
+            KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
         )  # fmt: skip
 
 
@@ -219,9 +227,10 @@ def _launch(
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
         items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
-        ancestry, carry, cache.scaling, cache.softcap or 0.0, cache.window or 0, cache.format,
-        kv_heads, tiling.group, dim, page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys,
-        _block_dim(cache), num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
+        ancestry, carry, cache.page_map, cache.scaling, cache.softcap or 0.0, cache.window or 0,
+        cache.format, kv_heads, tiling.group, dim, page_size, tiling.narrow_lanes,
+        tiling.wide_lanes, tiling.keys, _block_dim(cache), num_warps=tiling.warps,
+        num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
 
 

@@ -13,6 +13,8 @@ class LayerCache(NamedTuple):
     score_scale: float | None = None  # by default, one over the root of the head size
     softcap: float | None = None
     scales: torch.Tensor | None = None  # fp32; what 8-bit keys, and values, are multiplied by
+    # Where `kv` has each page, if not at its own number. Those outside the window are garbage.
+    page_map: torch.Tensor | None = None
 
     @property
     def format(self) -> str:
@@ -22,3 +24,9 @@ class LayerCache(NamedTuple):
     @property
     def scaling(self) -> float:
         return self.score_scale or self.kv.shape[-1] ** -0.5
+
+    def locate(self, indices: torch.Tensor, per_page: int) -> torch.Tensor:
+        """Indices that count `per_page` for each page, through the page map."""
+        if self.page_map is None:
+            return indices
+        return self.page_map[indices // per_page].long() * per_page + indices % per_page

@@ -40,7 +40,7 @@ def _rotate(values, cos, sin, norm, eps, OFFSET: tl.constexpr, DIM: tl.constexpr
 @triton.jit
 def _rope_and_store(
     qkv_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, positions_ptr, slots_ptr, rope_ptr, q_norm_ptr,
-    k_norm_ptr, eps,
+    k_norm_ptr, map_ptr, eps,
     OFFSET: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     TURNED: tl.constexpr, PAGE: tl.constexpr, PARTS: tl.constexpr, FORMAT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_HALF: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -53,6 +53,8 @@ def _rope_and_store(
     if TURNED < DIM // 2:  # the dimensions that rope leaves alone pair up too, at no angle
         halves = dims + tl.where(turns, 0, TURNED), dims + tl.where(turns, TURNED, DIM // 2)
     slot = tl.load(slots_ptr + token).to(tl.int64)
+    if map_ptr is not None:
+        slot = tl.load(map_ptr + slot // PAGE).to(tl.int64) * PAGE + slot % PAGE
     angles_ptr = rope_ptr + tl.load(positions_ptr + token) * 2 * TURNED + dims
     cos = tl.load(angles_ptr, turns, 1.0).to(tl.float32)
     sin = tl.load(angles_ptr + TURNED, turns, 0.0).to(tl.float32)
@@ -104,8 +106,8 @@ def rope_and_store(
     group = heads // kv_heads
     q = rope.new_empty(tokens, heads, dim)
     _rope_and_store[tokens, kv_heads](
-        qkv, q, kv[0], kv[1], cache.scales, positions, slots, rope, q_norm, k_norm, eps,
-        offset, kv_heads, group, dim, rope.shape[1] // 2, page_size, parts, cache.format,
+        qkv, q, kv[0], kv[1], cache.scales, positions, slots, rope, q_norm, k_norm, cache.page_map,
+        eps, offset, kv_heads, group, dim, rope.shape[1] // 2, page_size, parts, cache.format,
         triton.next_power_of_2(group), triton.next_power_of_2(dim // 2), num_warps=1,
         **overlapping(kv),
     )  # fmt: skip

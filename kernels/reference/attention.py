@@ -25,11 +25,6 @@ def locate_keys(
 ) -> Gather:
     _, _, kv_heads, page_size, _ = kv.shape
     keys = torch.arange(int(kv_lens.max()), device=kv.device)
-    # Short rows are padded with their own last key, since an unwritten slot may hold NaN.
-    written = keys.minimum(kv_lens[:, None] - 1)
-    pages = page_table.gather(1, written // page_size).long()[:, None]
-    heads = torch.arange(kv_heads, device=kv.device)[:, None]
-    cells = (pages * kv_heads + heads) * page_size + (written % page_size)[:, None]
     positions = kv_lens[:, None] + torch.arange(-query_len, 0, device=kv.device)
     visible = keys <= positions[:, None, :, None]
     if ancestry is not None:
@@ -37,16 +32,22 @@ def locate_keys(
         nodes = keys - first
         is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31) & 1).bool()
         visible &= ((nodes < 0) | is_ancestor)[:, None, None]
+    # An unwritten or freed slot may hold NaN, so the nearest key that the row sees stands in.
+    written = keys.minimum(kv_lens[:, None] - 1)
     if window:
         visible &= keys > positions[:, None, :, None] - window
-    return Gather(cells, visible)
+        written = written.maximum(positions[:, :1] - window + 1)
+    pages = page_table.gather(1, written // page_size).long()[:, None]
+    heads = torch.arange(kv_heads, device=kv.device)[:, None]
+    return Gather((pages * kv_heads + heads) * page_size + (written % page_size)[:, None], visible)
 
 
 def attend(q: torch.Tensor, cache: LayerCache, gather: Gather) -> torch.Tensor:
     """Attention for `q`, `[token, head, dim]`, whose tokens are grouped by row."""
     rows, kv_heads, _ = gather.cells.shape
     tokens, heads, dim = q.shape
-    k, v = (functional.embedding(gather.cells, half.view(-1, dim)) for half in cache.kv)
+    cells = cache.locate(gather.cells, kv_heads * cache.kv.shape[3])
+    k, v = (functional.embedding(cells, half.view(-1, dim)) for half in cache.kv)
     if cache.scales is not None:
         k, v = ((each.float() * cache.scales[i]).to(q.dtype) for i, each in enumerate([k, v]))
     if tokens == rows:  # a KV head's query heads act as its queries, so its keys are read once

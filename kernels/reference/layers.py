@@ -92,6 +92,7 @@ def rope_and_store(
 ) -> torch.Tensor:
     kv = cache.kv
     _, _, kv_heads, page_size, dim = kv.shape
+    slots = cache.locate(slots, page_size)
     heads = _summed(qkv).unflatten(1, (-1, dim))
     qk = heads[:, :-kv_heads].float()
     if q_norm is not None and k_norm is not None:

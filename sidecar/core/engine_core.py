@@ -236,7 +236,7 @@ class EngineCore:
             "is_update_open": self.weight_manager.is_update_open,
             "num_running_reqs": running,
             "num_waiting_reqs": len(self._requests) - running,
-            "max_total_num_tokens": self.scheduler.capacity,
+            "max_total_num_tokens": pool.num_pages * PAGE_SIZE,
             "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
             "num_cached_tokens": pool.num_cached * PAGE_SIZE,
             "lora_adapters": self.weight_manager.loaded_adapters(),
@@ -278,6 +278,7 @@ class EngineCore:
                 ),
                 splits_prompts=not resolved.needs_whole_prompts,
                 mixes_chunks=self._config.enable_mixed_chunk,
+                layout=resolved.cache_layout,
             ),
             self.executor.collect_routes if resolved.records_routes else None,
         )

@@ -1,4 +1,4 @@
-"""Who holds which page of KV, and the radix tree that finds pages by their tokens."""
+"""Allocates and frees pages of KV, and keeps the radix tree that finds them by their tokens."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -28,21 +28,27 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
         self.holders = np.zeros(num_pages + 1, np.int32)
-        self._free = list(range(num_pages, SCRATCH_PAGE, -1))
+        self._free_pages = list(range(num_pages, SCRATCH_PAGE, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._children: dict[_Edge, int] = {}
         self._edges: dict[int, _Edge] = {}
 
     @property
     def num_available(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return len(self._free_pages) + len(self._evictable)
 
     @property
     def num_cached(self) -> int:
         return len(self._edges)
 
+    @property
+    def longest_sequence(self) -> int:
+        """The most pages that one request can have."""
+        return self.num_pages
+
     def allocate(self, count: int) -> list[int]:
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        free = self._free_pages
+        pages = [free.pop() if free else self._evict() for _ in range(count)]
         self.holders[pages] = 1
         return pages
 
@@ -52,14 +58,12 @@ class PagePool:
             del self._evictable[page]
         self.holders[ids] += 1
 
-    def drop(self, pages: Sequence[int] | np.ndarray) -> None:
+    def free(self, pages: Sequence[int] | np.ndarray) -> None:
         ids = np.asarray(pages, np.int64)[::-1]
         self.holders[ids] -= 1
-        for page in ids[self.holders[ids] == 0].tolist():
-            if page in self._edges:
-                self._evictable[page] = None
-            else:
-                self._free.append(page)
+        unheld = ids[self.holders[ids] == 0].tolist()
+        self._evictable.update((page, None) for page in unheld if page in self._edges)
+        self._recycle([page for page in unheld if page not in self._edges])
 
     def match(self, key_of: KeyOf, max_tokens: int) -> list[int]:
         """The cached pages that spell the start of a sequence, up to `max_tokens` of it."""
@@ -70,6 +74,14 @@ class PagePool:
                 break
             path.append(parent := child)
         return path
+
+    def num_hits(self, cached: list[int]) -> int:
+        """How many pages of a match need not be computed."""
+        return len(cached)
+
+    def room_after(self, cached: list[int], num_pages: int) -> int:
+        """The pages that would be left beside a prompt of `num_pages`, which starts with these."""
+        return self.num_available - num_pages + int((self.holders[cached] > 0).sum())
 
     def publish(self, key_of: KeyOf, pages: list[int], num_published: int) -> int:
         """Add a holder's full `pages` to the tree, and return how many of them are in it now.
@@ -84,19 +96,19 @@ class PagePool:
         return len(pages)
 
     def retire(self, key_of: KeyOf, pages: list[int], num_published: int, num_full: int) -> None:
-        """Drop `pages`, and leave the first `num_full` cached, or the tree's copies of them."""
+        """Free `pages`, and leave the first `num_full` cached, or the tree's copies of them."""
         path = pages[:num_published]
         for index in range(num_published, num_full):
             if self.holders[pages[index]] > 1:
                 break  # left to its last holder: the others don't hold the ancestors it would get
             path.append(self._link((path[-1] if path else _ROOT, key_of(index)), pages[index]))
         self.hold(path[num_published:])
-        self.drop(pages[num_published:])
-        self.drop(path)
+        self.free(pages[num_published:])
+        self.free(path)
 
     def forget(self) -> None:
         """Empty the tree. Held pages stay with their holders, who must not publish them again."""
-        self._free += self._evictable
+        self._recycle([*self._evictable])
         self._evictable.clear()
         self._children.clear()
         self._edges.clear()
@@ -108,5 +120,9 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
-        del self._children[self._edges.pop(page)]
+        if page in self._edges:
+            del self._children[self._edges.pop(page)]
         return page
+
+    def _recycle(self, pages: list[int]) -> None:
+        self._free_pages += pages

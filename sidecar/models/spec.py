@@ -8,6 +8,7 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache
+from sidecar.kv_cache.layout import CacheSpec, Full, Window
 from sidecar.models.architectures import DECODER_FAMILIES, Traits
 from sidecar.models.layout import Layout, Parameter, Renames, linear, packed_experts, plain
 from sidecar.models.rope import check_rope, usable_positions
@@ -43,6 +44,12 @@ class DecoderShape:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer caches. The pool's storage, budget and prefix hits follow from this."""
+        heads = self.num_kv_heads, self.head_dim
+        return [Window(*heads, size) if size else Full(*heads) for size in self.windows]
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         return LayerCache(kv, self.windows[layer])

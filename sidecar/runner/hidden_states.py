@@ -16,7 +16,7 @@ class HiddenStates:
 
     def overwrite(self, batch: Batch) -> None:
         np.minimum.at(self.num_followed, *np.divmod(batch.token_places()[1], PAGE_SIZE))
-        self.num_followed[batch.page_copies[1:]] = 0
+        self.num_followed[batch.block_copies[1:]] = 0
 
     def follow(self, pages: np.ndarray, num_tokens: int) -> int:
         """Count a sequence's first tokens as followed, and return how many already were."""

@@ -1,6 +1,5 @@
 """A decoder with its pool of KV and its attention backend."""
 
-import math
 from functools import partial
 
 import numpy as np
@@ -10,6 +9,7 @@ from sidecar.config import PAGE_SIZE
 from sidecar.distributed import orders
 from sidecar.kernels.routing import plan_adapters
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
+from sidecar.kv_cache.storage import KVStorage
 from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
@@ -23,11 +23,6 @@ from sidecar.runner.routed_experts import RoutedExperts
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
 from sidecar.scheduler.batch import Batch
 
-# The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
-# that, and several smaller ones take what is ready.
-_SLAB_BYTES = 2**30
-_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go through
-
 
 class PagedDecoder:
     def __init__(
@@ -40,20 +35,15 @@ class PagedDecoder:
     ) -> None:
         self.model, spec, dtype = loaded.model, loaded.model.spec, resolved.precision.kv_dtype
         self._resolved, self._device, self._loaded = resolved, resolved.device, loaded
-        shape = (2, num_pages + 1, spec.num_kv_heads, PAGE_SIZE, spec.head_dim)
-        per_slab = max(_SLAB_BYTES // (math.prod(shape) * dtype.itemsize), 1)
-        self.slabs = [
-            kv_region.empty(min(per_slab, spec.num_layers - first), *shape, dtype=dtype)
-            for first in range(0, spec.num_layers, per_slab)
+        assert resolved.cache_layout
+        self.storage = storage = KVStorage(resolved.cache_layout, num_pages, dtype, kv_region)
+        self._caches = [
+            spec.cache(layer, kv)._replace(
+                scales=None if loaded.kv_scales is None else loaded.kv_scales[layer],
+                page_map=None if storage.page_maps is None else storage.page_maps[layer],
+            )
+            for layer, kv in enumerate(storage.layers)
         ]
-        # torch cannot index 8-bit floats.
-        self._cells = [
-            each.view(torch.int16) if each.itemsize == 1 else each for each in self.slabs
-        ]
-        layers = [kv for slab in self.slabs for kv in slab]
-        scales = [None] * len(layers) if loaded.kv_scales is None else loaded.kv_scales.unbind()
-        self._caches = [spec.cache(i, kv)._replace(scales=scales[i]) for i, kv in enumerate(layers)]
-        self._pages_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
         self.attention = _make_backend(resolved, spec, graph_region)
         self.routes = None
         if resolved.records_routes and isinstance(spec, ModelSpec):
@@ -79,6 +69,11 @@ class PagedDecoder:
             self.states.overwrite(batch)
         if self._resolved.ranks.size > 1:
             self._resolved.ranks.tell(orders.Step(pack_batch(batch)))
+        self.map_pages(batch)
+
+    def map_pages(self, batch: Batch) -> None:
+        if batch.page_moves.size:
+            self.storage.map_pages(to_device(batch.page_moves.astype(np.int32), self._device))
 
     def prefill(
         self, batch: Batch, extra: Arrays, last_tokens: torch.Tensor | None = None
@@ -130,20 +125,16 @@ class PagedDecoder:
         return arrays
 
     def copy_pages(self, batch: Batch) -> None:
-        if batch.page_copies.size:
-            copies = to_device(batch.page_copies.copy(), self._device)
-            for sources, targets in copies.split(self._pages_per_copy, dim=1):
-                for cells in self._cells:
-                    cells.index_copy_(2, targets, cells.index_select(2, sources))
-                for table in self._tables:
-                    table[targets] = table[sources]
+        if batch.block_copies.size:
+            self.storage.copy_blocks(copies := to_device(batch.block_copies.copy(), self._device))
+            for table in self._tables:
+                table[copies[1]] = table[copies[0]]
 
     @torch.inference_mode()
     def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
         places = np.stack([*np.divmod(sources, PAGE_SIZE), *np.divmod(targets, PAGE_SIZE)])
-        old_page, old, new_page, new = to_device(places.astype(np.int64), self._device)
-        for cells in self._cells:
-            cells[:, :, new_page, :, new] = cells[:, :, old_page, :, old]
+        old_page, old, new_page, new = moves = to_device(places.astype(np.int64), self._device)
+        self.storage.move_slots(moves)
         for table in self._tables:
             table[new_page, new] = table[old_page, old]
         if self.routes and self._device.type == "cuda":  # they are read on another stream

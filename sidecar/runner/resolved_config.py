@@ -9,7 +9,10 @@ from sidecar.config import PAGE_SIZE
 from sidecar.distributed.group import Ranks
 from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.kv_cache.budget import Footprint
+from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import pages_for
+from sidecar.kv_cache.storage import page_bytes
+from sidecar.models.eagle import EagleSpec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
@@ -58,6 +61,17 @@ class ResolvedConfig:
     def rounding(self) -> Rounding:
         return Rounding(self.spec.layout, self.dtype, self.trainer_dtype)
 
+    @cached_property
+    def cache_layout(self) -> CacheLayout | None:
+        """None for an encoder, which caches nothing."""
+        if isinstance(spec := self.own_spec, EncoderSpec):
+            return None
+        # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
+        has_head = self.speculation and self.speculation.head or isinstance(spec, EagleSpec)
+        keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
+        frees_windows = self.generates and not keeps_pages
+        return CacheLayout(spec.cache_specs, self.context_length if frees_windows else 0)
+
     def ops(self) -> Ops:
         runs_reference_ops = self.device.type == "cpu" and self.backend != "triton"
         return (torch_ops if runs_reference_ops else triton_ops)(self.is_deterministic)
@@ -91,23 +105,21 @@ class ResolvedConfig:
         spec, size = self.own_spec, self.dtype.itemsize
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
         activations = self.activation_bytes(max(num_tokens, self.max_rows))
-        if isinstance(spec, EncoderSpec):
+        if not self.cache_layout:
             return Footprint(page=1, per_req_slot_state=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
-        per_token = 2 * spec.num_kv_heads * spec.head_dim * self.precision.kv_dtype.itemsize
+        page = page_bytes(self.cache_layout, self.precision.kv_dtype)
         if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
-            per_token += 2 * spec.traits.experts.choices
+            page += PAGE_SIZE * spec.num_layers * 2 * spec.traits.experts.choices
         if isinstance(spec, ModelSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
-        per_token *= spec.num_layers
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
             activations += self.max_rows * num_logits * (size + 12 * bool(drafts.head))
             if head := drafts.head:
-                per_token += (
-                    2 * head.num_layers * head.num_kv_heads * head.head_dim + head.hidden_size
-                ) * size
+                page += page_bytes(CacheLayout(head.cache_specs, 0), self.dtype)
+                page += PAGE_SIZE * head.hidden_size * size
         return Footprint(
-            page=PAGE_SIZE * per_token,
+            page=page,
             per_req_slot_state=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
             + (self.max_rows + 1) * num_logits * size,
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),

@@ -81,6 +81,7 @@ class Runner(BaseRunner):
 
     def reset(self) -> None:
         self.sampler.reset()
+        self.decoder.storage.reset()
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
@@ -139,6 +140,7 @@ class Runner(BaseRunner):
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
+        self.decoder.map_pages(batch)
         if batch.is_decode_only:
             self.launch_decode(batch)
         else:

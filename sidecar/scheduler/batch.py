@@ -33,11 +33,12 @@ class Batch(msgspec.Struct):
     samplers: list[Request] = []  # each gets one token from this step
     req_slots: np.ndarray = _EMPTY  # the samplers', which start with those of the decode rows
     extras: dict[str, np.ndarray] = {}  # what the forward pass needs to know of the owners
+    page_moves: np.ndarray = _EMPTY  # for the layers' page maps, from `WindowPool.take_moves`
 
     # If there are prefill rows:
     token_ids: np.ndarray = _EMPTY  # theirs, end to end
     sampler_rows: np.ndarray = _EMPTY  # a group's members all draw from their one row
-    page_copies: np.ndarray = _EMPTY  # [source or target, copy]: members' own last pages
+    block_copies: np.ndarray = _EMPTY  # sources and targets, for members' own last pages
     scored_spans: list[PromptSpan] = []
     embedded_spans: list[tuple[int, np.ndarray]] = []  # a first token, and embeddings from there on
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import PagePool, pages_for
+from sidecar.kv_cache.window_pool import WindowPool
 from sidecar.protocol.generate import FinishReason
 from sidecar.scheduler.batch import Batch, PromptSpan
 from sidecar.scheduler.groups import find_groups
@@ -31,6 +33,7 @@ class Limits:
     shares_prefixes: bool
     splits_prompts: bool = True  # if not, a step may exceed `chunk_tokens` by one prompt
     mixes_chunks: bool = False  # whether decode rows join the steps that prefill
+    layout: CacheLayout | None = None  # None if nothing is cached, and pages only count tokens
 
 
 @dataclass
@@ -43,7 +46,6 @@ class _Chunk:
 class Scheduler:
     def __init__(self, limits: Limits, on_leave: OnLeave | None = None) -> None:
         self.limits, self._on_leave = limits, on_leave
-        self.pool = PagePool(limits.num_pages)
         self.waiting = WaitingQueue(forms_groups=limits.shares_prefixes)
         self.running: dict[int, Request] = {}  # by request slot, oldest first
         self._prefilling: list[Request] = []  # the group whose prompt is partly computed
@@ -56,11 +58,12 @@ class Scheduler:
 
         self._decoding = np.zeros(0, np.int64)  # request slots, in the order of the radix tree
         self._decode_groups: tuple[np.ndarray, np.ndarray] | None = None
+        self.resize(limits.num_pages)
 
     @property
     def capacity(self) -> int:
         """The most tokens of KV that one request can have."""
-        return self.limits.num_pages * PAGE_SIZE
+        return self.pool.longest_sequence * PAGE_SIZE
 
     @property
     def num_decoding(self) -> int:
@@ -70,7 +73,7 @@ class Scheduler:
         """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
         groups = list(self.waiting.group(requests).items())
         if self.limits.shares_prefixes:
-            groups.sort(key=lambda item: (-len(self._match(item[1][0])), item[1][0].tokens))
+            groups.sort(key=lambda item: (-self._match(item[1][0])[1], item[1][0].tokens))
         elif not self.limits.splits_prompts:  # an encoder pads to the longest
             groups.sort(key=lambda item: len(item[1][0].tokens))
         for key, group in groups:
@@ -81,12 +84,19 @@ class Scheduler:
 
         A request can be preempted only while none are in flight.
         """
+        if self._windows:
+            self._windows.slide(self._num_computed)
         mixes = self.limits.mixes_chunks
         decoding = self._schedule_decode(can_preempt) if mixes else self._decoding[:0]
         if chunks := self._schedule_prefill(self.limits.chunk_tokens - len(decoding)):
-            return self._batch_with_prefill(decoding, chunks)
-        decoding = decoding if mixes else self._schedule_decode(can_preempt)
-        return self._decode_batch(decoding) if len(decoding) else None
+            batch = self._batch_with_prefill(decoding, chunks)
+        elif len(decoding := decoding if mixes else self._schedule_decode(can_preempt)):
+            batch = self._decode_batch(decoding)
+        else:
+            return None
+        if self._windows:
+            batch.page_moves = self._windows.take_moves()
+        return batch
 
     def reserve(self, request: Request, count: int) -> int:
         """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
@@ -94,10 +104,15 @@ class Scheduler:
         computed, had = int(self._num_computed[req_slot]), int(self._num_pages[req_slot])
         most = min(self.limits.context_length, (had + self.pool.num_available) * PAGE_SIZE)
         count = min(count, most - computed)
-        if (wanted := pages_for(computed + count)) > had:
-            self._table[req_slot, had:wanted] = self.pool.allocate(wanted - had)
-            self._num_pages[req_slot] = wanted
+        for _ in range(pages_for(computed + count) - had):
+            self._add_a_page(np.array([req_slot]))
         return count
+
+    def add_reserved(self, batch: Batch) -> None:
+        """Bring a batch of decode rows up to date with the slots reserved since it was made."""
+        batch.page_table = self.pages_of(batch.samplers)
+        if self._windows:
+            batch.page_moves = np.concatenate([batch.page_moves, self._windows.take_moves()])
 
     def advance(self, request: Request, num_accepted: int) -> None:
         """Only accepted drafts count as computed, so no other is ever cached."""
@@ -131,7 +146,10 @@ class Scheduler:
     def resize(self, num_pages: int) -> None:
         """Go on with an empty pool of another size. No request may be running."""
         self.limits = replace(self.limits, num_pages=num_pages)
-        self.pool = PagePool(num_pages)
+        layout, self._windows = self.limits.layout, None
+        if layout and layout.window:
+            self._windows = WindowPool(num_pages, layout, self._table)
+        self.pool: PagePool = self._windows or PagePool(num_pages)
 
     def flush_cache(self) -> None:
         """Forget all cached KV. Running requests keep theirs, but it is never cached."""
@@ -147,6 +165,9 @@ class Scheduler:
             start = int(self._num_computed[leader.req_slot])
             end = len(leader.tokens)
             end = min(end, start + budget) if self.limits.splits_prompts else end
+            if self._windows and (end := self._hold_windows(self._windows, group, end)) <= start:
+                self._prefilling = group
+                break
             budget -= end - start
             chunks.append(_Chunk(group, start, end))
             self._num_computed[leader.req_slot] = end
@@ -157,6 +178,18 @@ class Scheduler:
                     member.num_published = published
             self._prefilling = group if end < len(leader.tokens) else []
         return chunks
+
+    def _hold_windows(self, windows: WindowPool, group: list[Request], end: int) -> int:
+        """Give a chunk window blocks up to `end`, or as far as they last. Return its end."""
+        leader, *followers = [request.req_slot for request in group]
+        num_tokens = len(group[0].tokens)
+        own_last_pages = len(followers) if num_tokens % PAGE_SIZE else 0
+        end = min(end, (windows.reach(leader) - own_last_pages) * PAGE_SIZE)
+        if end > self._num_computed[leader]:
+            windows.extend(np.array([leader]), pages_for(end))
+        if followers and end == num_tokens:
+            windows.start(followers, end)
+        return end
 
     def _admit(self) -> list[Request]:
         """Admit the first waiting group, or as much of it as will ever fit, and give it pages."""
@@ -170,9 +203,8 @@ class Scheduler:
 
         num_tokens = len(leader.tokens)
         num_full, has_tail = num_tokens // PAGE_SIZE, int(num_tokens % PAGE_SIZE > 0)
-        cached = self._match(leader)
-        room = self.pool.num_available - int((self.pool.holders[cached] == 0).sum())
-        room -= num_full - len(cached) + self._pages_to_grow()
+        cached, num_hits = self._match(leader)
+        room = self.pool.room_after(cached, num_full) - self._pages_to_grow()
         count = 0
         for request in candidates[: len(self._free_req_slots)]:
             request.max_len = self._max_len(request)
@@ -185,24 +217,28 @@ class Scheduler:
             return []
 
         self.pool.hold(cached)
+        if self._windows:  # before an allocation evicts them
+            self._table[self._free_req_slots[-1], : len(cached)] = cached
+            self._windows.start(self._free_req_slots[-1:], num_hits * PAGE_SIZE)
         shared = cached + self.pool.allocate(num_full - len(cached))
         group = self.waiting.pop(count)
         for request in group:
             if request is not leader:
                 self.pool.hold(shared)
-            self._assign_req_slot(request, shared + self.pool.allocate(has_tail), len(cached))
+            self._assign_req_slot(request, shared + self.pool.allocate(has_tail), num_hits)
             if not request.has_started:
                 request.has_started = True
-                request.cached_tokens = len(cached) * PAGE_SIZE if request is leader else num_tokens
+                request.cached_tokens = num_hits * PAGE_SIZE if request is leader else num_tokens
         return group
 
-    def _match(self, request: Request) -> list[int]:
-        """Cached pages, short of the positions whose logits are needed."""
+    def _match(self, request: Request) -> tuple[list[int], int]:
+        """Cached pages, short of the positions whose logits are needed, and how many are hits."""
         if request.embeds is not None:
-            return []
+            return [], 0
         unscored = request.first_unscored
         limit = len(request.tokens) - 1 if unscored is None else unscored
-        return self.pool.match(request.page_key, limit)
+        cached = self.pool.match(request.page_key, limit)
+        return cached, self.pool.num_hits(cached)
 
     def _max_len(self, request: Request) -> int:
         wanted = request.params.max_new_tokens
@@ -229,11 +265,13 @@ class Scheduler:
         pages = self._table[req_slot, : self._num_pages[req_slot]]
         if self._on_leave:
             self._on_leave(request, pages)
+        if self._windows:
+            self._windows.stop(req_slot, self._num_computed[req_slot])
         if request.is_cacheable:
             num_full = min(int(self._num_computed[req_slot]), len(request.tokens)) // PAGE_SIZE
             self.pool.retire(request.page_key, pages.tolist(), request.num_published, num_full)
         else:
-            self.pool.drop(pages)
+            self.pool.free(pages)
         del self.running[req_slot]
         self._free_req_slots.append(req_slot)
         self._num_pages[req_slot] = self._max_computed[req_slot] = 0
@@ -284,6 +322,9 @@ class Scheduler:
         self._start_decoding(req_slots[len(decoding) :])
         row_req_slots = [owner.req_slot for owner in owners]
         kv_lens = self._num_computed[row_req_slots]
+        copies = np.array(page_copies, np.int64).reshape(-1, 2).T
+        if self._windows:
+            copies = self._windows.blocks[copies].reshape(2, -1).astype(np.int64)
         return Batch(
             query_lens=np.array([1] * len(decoding) + [each.end - each.start for each in chunks]),
             kv_lens=kv_lens,
@@ -293,7 +334,7 @@ class Scheduler:
             req_slots=req_slots,
             token_ids=np.concatenate(token_ids),
             sampler_rows=np.array(sampler_rows, np.int64),
-            page_copies=np.array(page_copies, np.int64).reshape(-1, 2).T,
+            block_copies=copies,
             scored_spans=spans,
             embedded_spans=embedded,
         )
@@ -324,10 +365,15 @@ class Scheduler:
                 return req_slots[:0]
             self._preempt_youngest()
         if len(growing):
-            self._table[growing, self._num_pages[growing]] = self.pool.allocate(len(growing))
-            self._num_pages[growing] += 1
+            self._add_a_page(growing)
         self._num_computed[req_slots] += 1
         return req_slots
+
+    def _add_a_page(self, req_slots: np.ndarray) -> None:
+        self._table[req_slots, self._num_pages[req_slots]] = self.pool.allocate(len(req_slots))
+        self._num_pages[req_slots] += 1
+        if self._windows:
+            self._windows.extend(req_slots, self._num_pages[req_slots])
 
     def _decode_batch(self, req_slots: np.ndarray) -> Batch:
         kv_lens = self._num_computed[req_slots]

@@ -73,6 +73,7 @@ def with_drafts(batch: Batch, drafts: Sequence[Draft], first_req_slot: int) -> B
         batch.page_table[roots],
         owners=[batch.samplers[root] for root in roots.tolist()],
         req_slots=req_slots,
+        page_moves=batch.page_moves,
         group_sizes=group_sizes,
         shared_lens=shared_lens,
         ancestry=ancestry,

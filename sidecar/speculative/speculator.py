@@ -91,7 +91,8 @@ class Speculator:
         if self._size and batch.is_decode_only:
             drafts = self._draft(batch.samplers, scheduler)
             if any(each.tokens for each in drafts):
-                self._is_verifying, batch.page_table = True, scheduler.pages_of(batch.samplers)
+                self._is_verifying = True
+                scheduler.add_reserved(batch)
                 keep = partial(_keep, scheduler, runner, batch, drafts)
                 return verify(runner, batch, drafts, keep)
         if self._is_verifying:

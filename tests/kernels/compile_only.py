@@ -74,6 +74,7 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
     spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
     q, one = torch.zeros(1, 2 * group, dim, dtype=dtype), np.ones(1, int)
     scales = FLOATS if kv_dtype.itemsize == 1 else None
+    options["page_map"] = INTS if "window" in options else None
     cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), scales=scales, **options)
     batch = SimpleNamespace(
         query_lens=one, kv_lens=one, group_sizes=one, shared_lens=0 * one, page_table=one[None],
@@ -98,6 +99,7 @@ def the_rest(dtype):
     for kv_dtype, scales in ((dtype, None), (FP8, FLOATS)):
         cache = LayerCache(torch.zeros(2, 1, 2, 16, 128, dtype=kv_dtype), scales=scales)
         ops.rope_and_store(parts, cache, INTS, INTS, q[0], q, q, 1e-6)
+    ops.rope_and_store(parts, cache._replace(page_map=INTS), INTS, INTS, q[0])
     state = SamplingState(FLOATS, INTS.long(), INTS, FLOATS, INTS.byte(), INTS)
     ops.sample(logits, INTS, INTS, state, FLOATS)
     ops.nucleus(logits, INTS, INTS, state)

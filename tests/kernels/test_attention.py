@@ -134,6 +134,31 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     assert torch.equal(attention.fixed_attention(chunk, kv, *places, tiling)[10], out[3])
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_page_map_is_followed_and_no_freed_page_is_read(target, is_fixed):
+    """The rows share pages that only the first one's window still reaches."""
+    kv_lens, sizes, shared = map(np.array, ([150, 200, 260], [3], [144]))
+    whole, table = paged_cache(target, 1, 16, kv_lens, sizes, shared, window=20)
+    q, width, rng = target.randn(3, 2, 16), table.shape[1], np.random.default_rng(1)
+    page_map, kv = rng.permutation(table.numel()), torch.full_like(whole.kv, float("nan"))
+    for pages, length in zip(table.tolist(), kv_lens, strict=True):
+        seen = pages[(length - 20) // 16 :]
+        kv[:, page_map[seen]] = whole.kv[:, seen]
+    cache = whole._replace(kv=kv, page_map=target.ints(page_map))
+    places, plan = (table, target.ints(kv_lens - 1)), (kv_lens, sizes, shared, width)
+    if is_fixed:
+        tiling = attention_plan.fixed_tiling(2, 16, q.itemsize, 0, 4)
+        first, rest = map(target.ints, attention_plan.plan_fixed_decode(*plan, tiling, 4))
+        out = attention.fixed_attention(q, cache, *places, rest, tiling, first)
+        assert torch.equal(out, attention.fixed_attention(q, whole, *places, rest, tiling, first))
+    else:
+        tiling = attention_plan.decode_tiling(2, 16, q.itemsize, q.itemsize, 1, 2, 3)
+        items = map(target.ints, attention_plan.plan_decode(*plan, tiling, 3))
+        out = attention.decode_attention(q, cache, *places, *items, tiling)
+    for each in (whole, cache):
+        assert_equals_reference(target, out, q, each, table, np.ones(3, int), kv_lens)
+
+
 def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkeypatch):
     if target.device != "cpu":
         pytest.skip("only the interpreter shows its calls")

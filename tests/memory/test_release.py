@@ -236,12 +236,12 @@ def test_every_call_in_every_state_works_or_names_the_state(cpu_engine, tiny, ta
 
 
 def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypatch):
-    monkeypatch.setattr("sidecar.runner.paged_decoder._SLAB_BYTES", 2_200_000)  # two layers
-    monkeypatch.setattr("sidecar.runner.paged_decoder._COPY_BYTES", 20_000)  # two pages of those
+    monkeypatch.setattr("sidecar.kv_cache.storage._SLAB_BYTES", 2_200_000)  # two layers
+    monkeypatch.setattr("sidecar.kv_cache.storage._COPY_BYTES", 20_000)  # two pages of those
     tiny = tinies("llama", num_hidden_layers=3)
     engine = start(tiny, enable_memory_saver=True)
     with engine.handover(tiny.model), core_of(engine).borrow() as core:
-        assert [len(slab) for slab in core.executor.runner.decoder.slabs] == [2, 1]
+        assert [len(slab) for slab in core.executor.runner.decoder.storage.slabs] == [2, 1]
     params = {"n": 6, "max_new_tokens": 20}
     for reply in engine.generate(None, params, random_prompt(37), return_logprob=True):
         tiny.assert_logprobs(reply)

@@ -63,7 +63,7 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         tiny = tiny.trained(step)
         engine.resume_memory_occupation()
         with core_of(engine).borrow() as core:
-            for slab in core.executor.runner.decoder.slabs:
+            for slab in core.executor.runner.decoder.storage.slabs:
                 slab.fill_(torch.nan)
             torch.cuda.synchronize()
         engine.update_weights_from_tensor(tiny.model.named_parameters())

@@ -1,11 +1,16 @@
-"""A device made of tuples. Each KV slot records the whole prefix that was computed into it."""
+"""A device made of tuples. Each KV slot records the whole prefix that was computed into it.
+
+With windows, its layers share the slots and find them through page maps, as the real ones do.
+"""
 
 import zlib
 from array import array
 from collections import Counter
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.layout import Full
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
+from sidecar.kv_cache.window_pool import WindowPool
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
@@ -29,7 +34,9 @@ class Simulation:
         )
         self.requests, self.batches = [], []
         self.slots, self.last_tokens = {}, {}
-        self.in_flight = None
+        self.in_flight, self.page_maps = None, {}
+        self.layout = limits.get("layout")
+        self.layers = self.layout.layers if self.layout else [Full(1, 1)]
 
     def request(self, prompt, max_new_tokens=20, key=0, prompt_start=None, stops=()):
         params = SamplingParams(max_new_tokens=max_new_tokens, stop_token_ids=frozenset(stops))
@@ -70,27 +77,34 @@ class Simulation:
         self.batches.append(batch)
         decoding = batch.req_slots[: batch.num_decode_rows]
         tokens = [*(self.last_tokens[each] for each in decoding), *batch.token_ids]
+        self.page_maps |= {page: places for page, *places in batch.page_moves.tolist()}
         positions, slots = batch.token_places()
         assert len(set(slots)) == len(slots) and SCRATCH_PAGE not in slots // PAGE_SIZE
         rows = [row for row, count in enumerate(batch.query_lens) for _ in range(count)]
         prefixes = []
-        for row, token, position, slot in zip(rows, tokens, positions, slots, strict=True):
-            before = self.read(batch, row, position - 1) if position else ()
+        whole = next((i for i, each in enumerate(self.layers) if isinstance(each, Full)), 0)
+        for row, token, position in zip(rows, tokens, positions.tolist(), strict=True):
+            before = self.read(batch, row, position - 1, whole) if position else ()
             prefixes.append((*before, int(token)))
-            self.slots[slot] = prefixes[-1]
+            for layer in range(len(self.layers)):
+                self.slots[self.slot_of(batch, row, position, layer)] = layer, prefixes[-1]
         # Read only now, as attention does, so that a clash between rows shows.
-        sequences = [self.read(batch, row, end - 1) for row, end in enumerate(batch.kv_lens)]
-        for row, sequence in enumerate(sequences):
-            assert len(sequence) == batch.kv_lens[row]
-            assert all(self.read(batch, row, i) == sequence[: i + 1] for i in range(len(sequence)))
+        sequences = []
+        for row, end in enumerate(batch.kv_lens.tolist()):
+            sequences.append(sequence := self.read(batch, row, end - 1, whole))
+            assert len(sequence) == end
+            for layer, kind in enumerate(self.layers):
+                first = end - batch.query_lens[row] - getattr(kind, "size", end) + 1
+                seen = range(max(first, 0), end)
+                assert all(self.read(batch, row, i, layer) == sequence[: i + 1] for i in seen)
 
         scores = []
         if not batch.is_decode_only:
             assert len(tokens) <= self.scheduler.limits.chunk_tokens
-            for source, target in batch.page_copies.T:
-                for offset in range(PAGE_SIZE):
-                    copied = self.slots.get(source * PAGE_SIZE + offset)
-                    self.slots[target * PAGE_SIZE + offset] = copied
+            size = PAGE_SIZE * (self.layout.block_width if self.layout else 1)
+            for source, target in batch.block_copies.T.tolist():
+                for offset in range(size):
+                    self.slots[target * size + offset] = self.slots.get(source * size + offset)
             for span in batch.scored_spans:
                 before = prefixes[span.first_token :]
                 scores.append((span.requests, list(zip(before, span.targets, strict=False))))
@@ -105,9 +119,16 @@ class Simulation:
             samples.append((request, self.last_tokens[req_slot]))
         return samples, scores
 
-    def read(self, batch, row, position):
-        page = batch.page_table[row, position // PAGE_SIZE]
-        return self.slots[page * PAGE_SIZE + position % PAGE_SIZE]
+    def slot_of(self, batch, row, position, layer):
+        page = batch.page_table.item(row, position // PAGE_SIZE)
+        place = self.page_maps[page][layer] if self.layout else page
+        assert place != SCRATCH_PAGE
+        return place * PAGE_SIZE + position % PAGE_SIZE
+
+    def read(self, batch, row, position, layer):
+        writer, prefix = self.slots[self.slot_of(batch, row, position, layer)]
+        assert writer == layer
+        return prefix
 
     def check_groups(self, batch):
         assert batch.group_sizes.sum() == len(batch.req_slots)
@@ -124,12 +145,27 @@ class Simulation:
             for page in scheduler._table[req_slot, : scheduler._num_pages[req_slot]].tolist()
         )
         assert held == {page: count for page, count in enumerate(pool.holders) if count}
-        assert sorted([*held, *pool._free, *pool._evictable]) == [*range(1, pool.num_pages + 1)]
+        cached = [page for page in pool._evictable if page > 0]
+        assert sorted([*held, *pool._free_pages, *cached]) == [*range(1, len(pool.holders))]
+        if isinstance(pool, WindowPool):
+            self.check_blocks(pool, [*held, *cached])
         ages = {page: age for age, page in enumerate(pool._evictable)}
         for page, (parent, _) in pool._edges.items():
             assert page in held or page in ages
             if parent > 0 and parent not in held:
                 assert page in ages and ages[page] < ages[parent], "a parent would go first"
+
+    def check_blocks(self, pool, pages):
+        full = self.layout.full_blocks
+        used = [block for block in pool.blocks[pages].ravel().tolist() if block]
+        total = self.layout.num_blocks(pool.num_pages)
+        assert sorted([*used, *pool._free_blocks]) == [*range(1, total + 1)]
+        spans = zip(pool._table.tolist(), pool._firsts, pool._ends, strict=True)
+        held = Counter(page for row, first, end in spans for page in row[first:end])
+        assert held == {page: count for page, count in enumerate(pool._window_holders) if count}
+        cached = [-page for page in pool._evictable if page < 0]
+        assert sorted([*held, *cached]) == pool.blocks[:, full].nonzero()[0].tolist()
+        assert len(cached) == pool._num_evictable_windows
 
     def check_results(self):
         capacity = min(self.scheduler.limits.context_length, self.scheduler.capacity + 1)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from sidecar.kv_cache.layout import CacheLayout, Full, Window
 from tests.scheduler.simulation import STOP, Simulation
 
 
@@ -9,15 +10,25 @@ def tokens(length, seed):
     return random.Random(seed).choices((0, 1), k=length)
 
 
-@pytest.mark.parametrize("seed", range(150))
+def layout(*windows):
+    return CacheLayout([Window(1, 1, each) if each else Full(1, 1) for each in windows], 160)
+
+
+LAYOUTS = [
+    layout(20, 0), layout(33, 17, 0), layout(16, 16, 16), layout(2, 0, 0), layout(0, 0, *[18] * 4)
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(140))
 def test_no_page_leaks_or_is_shared_wrongly(seed):
     rng = random.Random(seed)
     simulation = Simulation(
-        num_pages=rng.choice([7, 12, 30]),
+        num_pages=rng.choice([7, 12, 30] if seed < 80 else [6, 7, 12, 30]),
         num_req_slots=rng.choice([1, 3, 17]),
         chunk_tokens=rng.choice([5, 16, 40, 500]),
         shares_prefixes=rng.random() < 0.9,
         mixes_chunks=seed % 2,
+        layout=None if seed < 80 else rng.choice(LAYOUTS),
     )
     scheduler, known = simulation.scheduler, [tokens(90, 0), tokens(90, 1)]
     for _ in range(30):
@@ -27,6 +38,8 @@ def test_no_page_leaks_or_is_shared_wrongly(seed):
             prompt = earlier[: rng.choice([1, 16, 32, 48, rng.randint(1, 90)])]
             prompt += tokens(rng.choice([0, 0, 3, 16, 20]), rng.randrange(3))
             start = rng.choice([None, None, 0, rng.randint(0, len(prompt))])
+            prompt = prompt[: scheduler.capacity]
+            start = start and min(start, len(prompt))
             scheduler.add(
                 simulation.request(
                     prompt, rng.choice([0, 1, 9, 70]), rng.randrange(3), start, [STOP]
@@ -98,3 +111,51 @@ def test_order_follows_the_cache_so_a_small_pool_computes_each_prefix_once():
     run_prompts(simulation, [[*max(prefixes), 0]])
     run_prompts(simulation, [prefix + [1] * own for own in (1, 2, 3) for prefix in prefixes])
     assert prefilled_tokens(simulation) == 3 * 64 + 1 + 3 * (1 + 2 + 3)
+
+
+GEMMA = layout(*[17] * 5, 0)
+
+
+def test_a_window_lets_a_sequence_outgrow_the_pool_whatever_the_chunk():
+    for chunk_tokens in (7, 500):
+        simulation = Simulation(num_pages=4, chunk_tokens=chunk_tokens, layout=GEMMA)
+        requests = run_prompts(simulation, [tokens(110, 0)] * 2, max_new_tokens=50)
+        assert [(len(each.tokens), each.num_retractions) for each in requests] == [(160, 0)] * 2
+        simulation.check_results()
+
+
+def test_short_samples_fit_as_well_with_windows_as_without():
+    rows = []
+    for each in (None, GEMMA):
+        simulation = Simulation(num_pages=24, layout=each)
+        run_prompts(simulation, [tokens(20, seed) for seed in range(16)], max_new_tokens=10)
+        rows.append(max(len(batch.samplers) for batch in simulation.batches))
+    assert rows == [12, 12]
+
+
+def test_with_windows_a_group_shares_its_prompt_and_later_turns_hit():
+    simulation = Simulation(num_pages=14, chunk_tokens=32, layout=GEMMA)
+    *_, last = run_prompts(simulation, [tokens(100, 0)] * 3, max_new_tokens=35)
+    assert prefilled_tokens(simulation) == 100
+    (turn,) = run_prompts(simulation, [[*last.tokens, 1]])
+    assert turn.cached_tokens == 128
+    simulation.check_results()
+
+
+def test_a_prefix_whose_windows_were_evicted_is_computed_once_more_and_then_hits():
+    simulation, long = Simulation(num_pages=6, chunk_tokens=16, layout=GEMMA), tokens(150, 0)
+    run_prompts(simulation, [long])
+    assert len(simulation.scheduler.pool.match(simulation.requests[0].page_key, 150)) == 9
+    forks = run_prompts(simulation, [[*long[:32], 5], [*long[:32], 6]])
+    assert [each.cached_tokens for each in forks] == [0, 32]
+    simulation.check_results()
+
+
+def test_a_window_that_an_abort_left_half_written_is_no_hit():
+    simulation, long = Simulation(num_pages=6, chunk_tokens=24, layout=GEMMA), tokens(150, 0)
+    run_prompts(simulation, [long])
+    simulation.scheduler.add([aborted := simulation.request([*long[:32], 5])])
+    simulation.step()
+    simulation.collect()
+    simulation.scheduler.abort({aborted: {"type": "abort"}})
+    assert run_prompts(simulation, [[*long[:32], 6]])[0].cached_tokens == 16

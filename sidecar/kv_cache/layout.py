@@ -1,0 +1,63 @@
+"""What each layer of a model caches, and how that is laid out in a pool's memory."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Full(NamedTuple):
+    """A layer that keeps the keys and values of every token."""
+
+    num_kv_heads: int
+    head_dim: int
+
+
+class Window(NamedTuple):
+    """A layer whose queries see only the last `size` tokens, their own included."""
+
+    num_kv_heads: int
+    head_dim: int
+    size: int
+
+
+CacheSpec = Full | Window
+
+
+class CacheLayout:
+    """Cuts a page into equal blocks: those of its full layers, and those of its window layers.
+
+    Any block serves either kind, so long and short sequences draw on one pool. Windows of
+    `max_window` or more are kept whole. If all are, `window` is 0 and a page is never cut.
+    A width counts the numbers in one token's keys.
+    """
+
+    def __init__(self, layers: Sequence[CacheSpec], max_window: int) -> None:
+        self.layers = layers
+        sizes = np.array([each.size if isinstance(each, Window) else 0 for each in layers])
+        slides = (sizes > 0) & (sizes < max_window)
+        slides[0] &= not slides.all()  # each page keeps a block, which bounds their number
+        self.window = int(sizes[slides].max(initial=0))
+        self._widths = np.array([each.num_kv_heads * each.head_dim for each in layers])
+
+        starts, ends = [], [0, 0]
+        for width, part in zip(self._widths.tolist(), slides.tolist(), strict=True):
+            starts.append(ends[part] + -ends[part] % width)
+            ends[part] = starts[-1] + width
+        full, sliding = (end + -end % math.lcm(*self._widths.tolist()) for end in ends)
+        self._starts = np.array(starts) + slides * full
+        self.block_width = math.gcd(full, sliding)
+        self.full_blocks, self.window_blocks = full // self.block_width, sliding // self.block_width
+
+    def num_blocks(self, num_pages: int) -> int:
+        return num_pages * (self.full_blocks + self.window_blocks)
+
+    def max_pages(self, num_pages: int) -> int:
+        """How many pages without their windows fit in the memory of `num_pages` whole ones."""
+        return self.num_blocks(num_pages) // self.full_blocks
+
+    def locate(self, blocks: np.ndarray) -> np.ndarray:
+        """From `[page, block]` to `[page, layer]`: where each layer's view of the pool has it."""
+        columns, offsets = np.divmod(self._starts, self.block_width)
+        return (blocks[:, columns] * np.int64(self.block_width) + offsets) // self._widths

@@ -1,0 +1,77 @@
+"""The tensors that hold a pool's keys and values."""
+
+import math
+from itertools import groupby
+
+import torch
+
+from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.layout import CacheLayout
+from sidecar.memory.region import Region
+
+# The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
+# that, and several smaller ones take what is ready.
+_SLAB_BYTES = 2**30
+_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go through
+
+
+def page_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:
+    """What each page adds to a `KVStorage`."""
+    page_maps = 4 * len(layout.layers) * (layout.max_pages(1) + 1) if layout.window else 0
+    return 2 * PAGE_SIZE * layout.num_blocks(1) * layout.block_width * dtype.itemsize + page_maps
+
+
+class KVStorage:
+    """Gives each layer a tensor `[2, page, kv_head, token, dim]`.
+
+    If windows are freed, all layers view the same blocks, and each finds a page through its map.
+    """
+
+    def __init__(
+        self, layout: CacheLayout, num_pages: int, dtype: torch.dtype, region: Region
+    ) -> None:
+        shapes = [(each.num_kv_heads, PAGE_SIZE, each.head_dim) for each in layout.layers]
+        self.slabs: list[torch.Tensor] = []
+        self.page_maps: torch.Tensor | None = None  # [layer, page]
+        if layout.window:
+            shape = (1, 2, layout.num_blocks(num_pages) + 1, PAGE_SIZE * layout.block_width)
+            self.slabs.append(region.empty(*shape, dtype=dtype))
+            self.layers = [self.slabs[0].view(2, -1, *each) for each in shapes]
+            length = layout.max_pages(num_pages) // 4 * 4 + 4  # so rows are aligned alike
+            self.page_maps = region.empty(len(shapes), length, dtype=torch.int32)
+        else:
+            for page, alike in groupby(shapes):
+                count, each = len([*alike]), (2, num_pages + 1, *page)
+                most = max(_SLAB_BYTES // (math.prod(each) * dtype.itemsize), 1)
+                for first in range(0, count, most):
+                    self.slabs.append(region.empty(min(most, count - first), *each, dtype=dtype))
+            self.layers = [kv for slab in self.slabs for kv in slab]
+        # torch cannot index 8-bit floats.
+        self._cells = [
+            each.view(torch.int16) if each.itemsize == 1 else each for each in self.slabs
+        ]
+        self._blocks_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
+        self.reset()
+
+    def reset(self) -> None:
+        """Fresh memory holds garbage, and padding rows must find the scratch page."""
+        if self.page_maps is not None:
+            self.page_maps.zero_()
+
+    def map_pages(self, moves: torch.Tensor) -> None:
+        """Take the rows of `WindowPool.take_moves`."""
+        assert self.page_maps is not None
+        self.page_maps[:, moves[:, 0]] = moves[:, 1:].T
+
+    def copy_blocks(self, copies: torch.Tensor) -> None:
+        """From the first row's to the second's. Where no page is cut, a block is a page."""
+        for sources, targets in copies.split(self._blocks_per_copy, dim=1):
+            for cells in self._cells:
+                cells.index_copy_(2, targets, cells.index_select(2, sources))
+
+    def move_slots(self, places: torch.Tensor) -> None:
+        """The rows are the old pages, the places in them, and then the new ones."""
+        assert self.page_maps is None
+        old_page, old, new_page, new = places
+        for cells in self._cells:
+            cells[:, :, new_page, :, new] = cells[:, :, old_page, :, old]
