@@ -55,7 +55,7 @@ def check_rollout(engine, tiny, **params):
 @pytest.mark.parametrize("family", [*FAMILIES, "xverse", "xverse-moe", *VISION_FAMILIES])
 def test_parity_cache_update_and_release(start, device, models, family):
     tiny = models(family)
-    engine = start(tiny, enable_memory_saver=True, max_total_tokens=400, **SMALL)
+    engine = start(tiny, enable_memory_saver=True, max_total_tokens=304, **SMALL)
     has_graphs = engine.get_server_info()["cuda_graph_max_bs"] > 0
     assert has_graphs == (device == "cuda" and family not in WITHOUT_GRAPHS)
     check_rollout(engine, tiny)

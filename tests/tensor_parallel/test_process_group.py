@@ -86,7 +86,7 @@ def check_sampling(rank, tinies):
         with pytest.raises(sidecar.EngineStateError, match="rank 3: flush_cache"):
             engine.flush_cache() if rank == 3 else engine.release_memory_occupation()
         with pytest.raises(sidecar.RequestError, match="whole KV pool holds"):
-            engine.generate(None, GREEDY, random_prompt(300))
+            engine.generate(None, GREEDY, random_prompt(500))
         assert_idle(engine)
 
 

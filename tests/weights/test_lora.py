@@ -55,7 +55,7 @@ def test_other_families_with_chunks_and_preemption(start, tinies, tmp_path, fami
     engine = start(
         tiny, lora_paths=[f"a={tmp_path}"], max_total_tokens=200, chunked_prefill_size=21
     )
-    params = GREEDY | {"max_new_tokens": 70}
+    params = GREEDY | {"max_new_tokens": 110}
     replies = engine.generate(
         None, params, [PROMPT] * 2, return_logprob=True, lora_path=["a", None]
     )
