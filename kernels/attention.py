@@ -252,7 +252,7 @@ def prefill_attention(
     return out
 
 
-def fixed_attention(
+def invariant_attention(
     q: torch.Tensor,
     cache: LayerCache,
     page_table: torch.Tensor,
@@ -263,7 +263,7 @@ def fixed_attention(
 ) -> torch.Tensor:
     """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
 
-    `shared_items`, from `plan_fixed_decode`, run first and hand their running sums on unrounded.
+    `shared_items` run first, and hand their running sums on unrounded.
     """
     out, rows = torch.empty_like(q), 1 if shared_items is None else len(q)
     # Prefill gets one too, so that both compile to the same arithmetic.

@@ -2,8 +2,8 @@
 
 An item is one program's job for each KV head: some adjacent query tokens against a range of
 keys. Its fields are the first token, the number of tokens (0 in padding), the first key, the end
-of the keys, where the page table's row starts, and which of those tokens' parts it computes. Fixed
-attention has no parts, and there the last field says that another item goes on from this one.
+of the keys, where the page table's row starts, and which of those tokens' parts it computes. Batch-
+invariant attention has no parts: there the last field says that another item goes on from this one.
 """
 
 from dataclasses import dataclass, replace
@@ -56,7 +56,9 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
-def fixed_tiling(group: int, dim: int, itemsize: int, few_rows: int, rows: int | None) -> Tiling:
+def invariant_tiling(
+    group: int, dim: int, itemsize: int, few_rows: int, rows: int | None
+) -> Tiling:
     """For prefill, which has no `rows`, and for decode. They differ in `stages` alone.
 
     Up to `few_rows`, each program has a multiprocessor to itself, and fetches far ahead.
@@ -145,7 +147,7 @@ def plan_decode(
     return items, parts.cumsum(dtype=np.int32)
 
 
-def plan_fixed_decode(
+def plan_invariant_decode(
     kv_lens: np.ndarray,
     group_sizes: np.ndarray,
     shared_lens: np.ndarray,

@@ -1,4 +1,4 @@
-"""One layer's keys and values, and how its queries attend to them."""
+"""What the attention and rope kernels take for one layer."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ _FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 class LayerCache(NamedTuple):
+    """One layer's keys and values, and how its queries attend to them."""
+
     kv: torch.Tensor  # [2, page, kv_head, token, dim]
     window: int | None = None  # how many tokens a query sees
     score_scale: float | None = None  # by default, one over the root of the head size

@@ -1,4 +1,4 @@
-"""What the choice of a kernel's tiles needs to know of a GPU."""
+"""Reads a GPU's properties, once."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import torch
 
 
 class Chip(NamedTuple):
+    """What the choice of a kernel's tiles needs to know of a GPU."""
+
     capability: int  # 90 for an H100
     multiprocessors: int
     shared_kib: int  # the most shared memory that one program may take

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from sidecar.config import PAGE_SIZE
-from sidecar.kernels.linear import fixed_linear
+from sidecar.kernels.linear import invariant_linear
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
-from sidecar.kernels.product import FIXED_TOKENS, group_of, inputs_for, multiply, plain_tiling
+from sidecar.kernels.product import INVARIANT_TOKENS, group_of, inputs_for, multiply, plain_tiling
 from sidecar.kernels.routing import Mixture
 
 _FIRST_REAL_SLOT = tl.constexpr(PAGE_SIZE)  # padding tokens write to page 0, and get no expert
@@ -102,7 +102,7 @@ def mix_experts(
     """
     num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.choices
     num_pairs = num_tokens * choices
-    per_tile = FIXED_TOKENS if batch_invariant else tile_tokens(num_pairs, num_experts)
+    per_tile = INVARIANT_TOKENS if batch_invariant else tile_tokens(num_pairs, num_experts)
     max_tiles = min(num_pairs, num_experts + num_pairs // per_tile)
     routes = (
         x.new_empty(num_pairs, dtype=torch.float32),  # each pair's weight
@@ -110,7 +110,7 @@ def mix_experts(
         x.new_empty(num_experts, num_tokens, dtype=torch.int32),
         x.new_empty(max_tiles, dtype=torch.int32),  # where each tile starts in the lists
     )
-    logits = fixed_linear(x, mixture.router) if batch_invariant else x @ mixture.router.T
+    logits = invariant_linear(x, mixture.router) if batch_invariant else x @ mixture.router.T
     _route[(num_tokens,)](
         logits, slots, record, 0 if record is None else record.stride(0), *routes,
         num_experts, choices, mixture.normalizes, triton.next_power_of_2(num_experts),

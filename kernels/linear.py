@@ -15,7 +15,7 @@ from sidecar.kernels.activation import activate
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
-    FIXED_TOKENS,
+    INVARIANT_TOKENS,
     Tiling,
     group_of,
     inputs_for,
@@ -29,11 +29,11 @@ _TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from 
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
 # Measured on an H100.
-FIXED_TILINGS = (
+INVARIANT_TILINGS = (
     Tiling(64, 16, 128, 8), Tiling(64, 32, 128, 8), Tiling(64, 64, 128, 6), Tiling(128, 64, 128, 4),
     Tiling(128, 128, 64, 4, warps=8), Tiling(128, 256, 64, 4, warps=8),
 )  # fmt: skip
-FIXED_GATED_TILINGS = (
+INVARIANT_GATED_TILINGS = (
     Tiling(64, 16, 128, 4), Tiling(64, 32, 128, 4), Tiling(64, 64, 128, 4), Tiling(64, 128, 64, 4),
     Tiling(128, 128, 64, 4, warps=8),
 )  # fmt: skip
@@ -82,7 +82,7 @@ def gate(
     return _multiply(x, matrix, activation, batch_invariant)[0]
 
 
-def fixed_linear(
+def invariant_linear(
     x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """A contiguous `out` is written in place, since no memory is set aside for a second one."""
@@ -107,14 +107,14 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
     return None
 
 
-def fixed_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
+def invariant_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
     """Each sum runs through all its inputs in order, in one program.
 
     Hopper does that in steps of 16 whatever the tile, so there the tile may follow the work.
     """
     cores = _hopper_multiprocessors(x)
     if matrix.scheme or not cores:
-        return plain_tiling(x, matrix, FIXED_TOKENS, is_gated)
+        return plain_tiling(x, matrix, INVARIANT_TOKENS, is_gated)
 
     def cost(tiling: Tiling) -> int:
         """The waves of programs, times the rows that each one loads."""
@@ -122,7 +122,7 @@ def fixed_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
         waves = triton.cdiv(bands * triton.cdiv(len(x), tiling.tokens), cores)
         return waves * ((tiling.band << is_gated) + tiling.tokens)
 
-    return min(FIXED_GATED_TILINGS if is_gated else FIXED_TILINGS, key=cost)
+    return min(INVARIANT_GATED_TILINGS if is_gated else INVARIANT_TILINGS, key=cost)
 
 
 def _are_few(x: torch.Tensor) -> bool:
@@ -148,7 +148,7 @@ def _multiply(
         return (activate(whole[None], activation, given.dtype) if is_gated else whole)[None]
     dtype = torch.float32 if tiling and not is_gated else given.dtype
     if batch_invariant:
-        tiling = fixed_tiling(x, matrix, is_gated)
+        tiling = invariant_tiling(x, matrix, is_gated)
     tiling = tiling or plain_tiling(x, matrix, len(x), is_gated)
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated
     if out is None:

@@ -6,7 +6,7 @@ import torch
 
 
 class Scheme(NamedTuple):
-    """Each row of a weight has a scale. With `group`, each run of so many 4-bit values has one."""
+    """A quantization: a scale for each row, or for each `group` of 4-bit values."""
 
     storage: torch.dtype
     quantizes_inputs: bool = False  # each token's, to the same dtype and with a scale of its own
@@ -21,6 +21,8 @@ class Scheme(NamedTuple):
 
 
 class Matrix(NamedTuple):
+    """A weight with its bias, and with its scales if it is quantized."""
+
     values: torch.Tensor  # [output, input], or [expert, output, input]
     bias: torch.Tensor | None = None
     scales: torch.Tensor | None = None  # fp32

@@ -14,6 +14,8 @@ from sidecar.kernels.reference import layers, sampling
 
 
 class Ops(NamedTuple):
+    """One set of kernels. Models call these, and never name Triton or the reference."""
+
     add_rms_norm: Callable[..., torch.Tensor]
     rope_and_store: Callable[..., torch.Tensor]
     project: Callable[..., torch.Tensor]
@@ -47,7 +49,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.experts import mix_experts
-    from sidecar.kernels.linear import fixed_linear, gate, project
+    from sidecar.kernels.linear import gate, invariant_linear, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rope import rope_and_store
@@ -58,7 +60,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         add_rms_norm,
         rope_and_store,
         partial(project, batch_invariant=batch_invariant),
-        fixed_linear if batch_invariant else layers.linear,
+        invariant_linear if batch_invariant else layers.linear,
         partial(gate, batch_invariant=batch_invariant),
         activate,
         partial(mix_experts, batch_invariant=batch_invariant),

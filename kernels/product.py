@@ -12,10 +12,12 @@ from sidecar.kernels.matrix import Matrix, largest
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 
 _PREFETCHED_LINES = tl.constexpr(4)  # of each row; fetching more gained nothing
-FIXED_TOKENS = 64  # in a tile, where a token's result must not depend on how many there are
+INVARIANT_TOKENS = 64  # in a tile, where a token's result must not depend on how many there are
 
 
 class Tiling(NamedTuple):
+    """A product's block sizes: each program takes `band` rows of the weight, and `tokens`."""
+
     band: int
     tokens: int
     depth: int  # inputs in each step of a program's loop

@@ -11,6 +11,8 @@ NO_ADAPTER = -1
 
 
 class Mixture(NamedTuple):
+    """The weights of one layer's experts, and how its router chooses among them."""
+
     router: torch.Tensor  # [expert, hidden]
     gate_up: Matrix
     down: Matrix

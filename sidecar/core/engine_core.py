@@ -1,4 +1,4 @@
-"""The owner of the scheduler and the device. One thread at a time may call it."""
+"""The engine's loop: schedule a step, launch it, and collect the one before."""
 
 from array import array
 from collections import Counter
@@ -18,8 +18,8 @@ from sidecar.runner.profiler import Profiler
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.step import Step
 from sidecar.scheduler.request import Request
-from sidecar.scheduler.scheduler import Limits, Scheduler
-from sidecar.scheduler.unfinished import Unfinished
+from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
+from sidecar.scheduler.unfinished import UnfinishedRequests
 from sidecar.speculative.eagle import EagleDrafter
 from sidecar.speculative.speculator import Speculator
 from sidecar.weights.checkpoint.loading import load_checkpoint
@@ -28,6 +28,8 @@ from sidecar.weights.store import WeightStore
 
 
 class EngineCore:
+    """Owns the requests, the scheduler and the device. One thread at a time may call it."""
+
     def __init__(
         self, config: EngineConfig, resolved: ResolvedConfig, checkpoint: Checkpoint
     ) -> None:
@@ -41,7 +43,7 @@ class EngineCore:
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
         self._speculator = Speculator(resolved, self.executor) if resolved.speculation else None
-        self._requests = Unfinished()
+        self._requests = UnfinishedRequests()
         self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
         self._is_paused = False
@@ -58,7 +60,7 @@ class EngineCore:
 
     @property
     def is_drained(self) -> bool:
-        """No queued request is under way, so the weights may change."""
+        """Whether no queued request is under way, so that the weights may change."""
         is_busy = self.scheduler.running or self.scheduler.waiting
         return not self._in_flight and (self._is_held or not is_busy)
 
@@ -98,7 +100,7 @@ class EngineCore:
             self.scheduler.flush_cache()
             self.executor.release({KV_CACHE, CUDA_GRAPH})
             self.resume({KV_CACHE})
-        if self.executor.follow_weights():
+        if self.executor.catch_up_with_weights():
             self.scheduler.retract()
             self.scheduler.flush_cache()
         speculator = self._speculator
@@ -159,11 +161,11 @@ class EngineCore:
             sink(error)
         if self._speculator:
             self._speculator.leave(self._requests)
-        self._requests, self._arrivals, self._in_flight = Unfinished(), {}, None
+        self._requests, self._arrivals, self._in_flight = UnfinishedRequests(), {}, None
         self.scheduler = self._new_scheduler()
 
     def take_back(self) -> None:
-        """After a loan, which Ctrl-C may have ended right after a write."""
+        """Tidy up after another thread borrowed the core, as Ctrl-C may have cut its update."""
         if self.weights.versions.is_open:
             self._forget_old_weights()
             self._end_users_of_lost_adapters()
@@ -183,13 +185,13 @@ class EngineCore:
             self.scheduler.retract()
 
     def go_on(self) -> None:
-        """If the waiting requests could not run, stay paused, so that they are not lost."""
+        """End a pause, unless the waiting requests could not run and would be lost."""
         if self._requests:
             self._require_runnable()
         self._is_paused = False
 
     def add_eos_ids(self, ids: frozenset[int]) -> None:
-        """They count beside those that the engine started with, for waiting requests too."""
+        """Stop at these ids too, also in the requests that are already here."""
         changed = [each for each in self._requests if each.add_eos_ids(ids)]
         if changed:
             self.scheduler.retract()  # the sampler has a copy of each running request's stops
@@ -220,7 +222,7 @@ class EngineCore:
         try:
             return self.executor.resume(tags)
         finally:
-            if self.executor.num_pages != self.scheduler.limits.num_pages:
+            if self.executor.num_pages != self.scheduler.config.num_pages:
                 self.scheduler.resize(self.executor.num_pages)
                 most = self.scheduler.capacity
                 too_long = [each for each in self._requests if len(each.tokens) > most]
@@ -268,7 +270,7 @@ class EngineCore:
     def _new_scheduler(self) -> Scheduler:
         resolved = self._resolved
         return Scheduler(
-            Limits(
+            SchedulerConfig(
                 num_pages=self.executor.num_pages,
                 num_req_slots=resolved.num_req_slots,
                 context_length=resolved.context_length,

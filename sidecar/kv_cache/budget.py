@@ -1,4 +1,4 @@
-"""How many pages of KV to take."""
+"""Decides how many pages the KV pool gets, from the free memory and the engine's arguments."""
 
 from dataclasses import dataclass
 
@@ -14,22 +14,20 @@ _DEFAULT_CPU_BYTES = 2 * 2**30
 
 @dataclass(frozen=True)
 class Footprint:
-    """The engine's needs, in bytes."""
+    """The bytes that one page takes, and those that the engine needs beside its pages."""
 
     page: int
-    per_req_slot_state: int  # for all request slots together
+    sampling_state: int  # of all request slots, and a step's logits
     activations: int  # at the peak of a step
 
     def pages_that_fit(self, free: int) -> int:
-        return (
-            free - self.per_req_slot_state - self.activations
-        ) // self.page - 1  # one is scratch
+        return (free - self.sampling_state - self.activations) // self.page - 1  # one is scratch
 
     def require_pages(self, num_pages: int, free: int) -> int:
         if num_pages < 1:
             raise EngineStateError(
                 f"not enough memory for kv_cache: {gib(free)} may be used, and a step needs "
-                f"{gib(self.per_req_slot_state + self.activations)} beside it. Free memory, raise "
+                f"{gib(self.sampling_state + self.activations)} beside it. Free memory, raise "
                 "mem_fraction_static, or lower max_running_requests or chunked_prefill_size."
             )
         return num_pages
@@ -50,7 +48,7 @@ def initial_pages(
     pages = footprint.pages_that_fit(free)
     if config.mem_fraction_static is not None:
         free = int(config.mem_fraction_static * (free + weight_bytes)) - weight_bytes
-        pages = min(pages, (free - footprint.per_req_slot_state) // footprint.page)
+        pages = min(pages, (free - footprint.sampling_state) // footprint.page)
     elif config.max_total_tokens is None:
         trainer_pages = _TRAINER_BYTES_PER_PARAMETER * num_parameters // footprint.page
         pages = int((pages - min(trainer_pages, pages // 2)) * _DEFAULT_GPU_SHARE)

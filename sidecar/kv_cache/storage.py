@@ -59,7 +59,7 @@ class KVStorage:
             self.page_maps.zero_()
 
     def map_pages(self, moves: torch.Tensor) -> None:
-        """Take the rows of `WindowPool.take_moves`."""
+        """Take the rows of `SlidingWindowPool.take_moves`."""
         assert self.page_maps is not None
         self.page_maps[:, moves[:, 0]] = moves[:, 1:].T
 

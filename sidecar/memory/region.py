@@ -1,4 +1,4 @@
-"""The memory under one tag, in torch's ordinary storage."""
+"""Memory that can be released and resumed, in torch's ordinary storage."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ from sidecar.memory.device import require_free
 
 
 class Region:
-    """Tensors stay usable across a release and a resume, but their contents and addresses don't."""
+    """The tensors of one tag. They survive a release, but their contents and addresses don't."""
 
     keeps_addresses = False
 

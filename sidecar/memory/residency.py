@@ -1,4 +1,4 @@
-"""Which tags are resident."""
+"""The tags by which memory is released and resumed."""
 
 from collections.abc import Collection, Iterable
 
@@ -23,6 +23,8 @@ def parse_tags(tags: Iterable[str] | None) -> set[str]:
 
 
 class Residency:
+    """Holds the region of each tag, and knows which are released."""
+
     def __init__(self, device: torch.device, uses_saver: bool) -> None:
         self.device = device
         self._kind = SaverRegion if uses_saver and device.type == "cuda" else Region

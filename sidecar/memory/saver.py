@@ -22,6 +22,8 @@ _MARGIN_BYTES = 128 * 2**20  # for the allocator's rounding and the driver's pag
 
 
 class SaverRegion(Region):
+    """A region whose addresses survive a release, so that CUDA graphs do too."""
+
     keeps_addresses = True
 
     def __init__(self, tag: str, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""The forward pass of the families in `traits`."""
+"""Our own forward pass, for the Llama-like families in `architectures.py`."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from sidecar.models.spec import HEAD, ModelSpec
 
 
 class Decoder:
-    """Computes with `weights` and never rebinds them, so an update in place is all it takes."""
+    """A decoder over our kernels. It never rebinds `weights`, so they can be updated in place."""
 
     can_be_captured = True
 
@@ -42,11 +42,11 @@ class Decoder:
         x = collectives.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
-    def forward(self, x: torch.Tensor, tokens: ForwardBatch) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states."""
-        root, ropes, positions = self.spec.root, self._ropes, tokens.positions
-        if self._rope_axes is not None and tokens.rope_positions is not None:
-            own_angles = ropes[0].gather(0, tokens.rope_positions.long()[:, self._rope_axes])
+        root, ropes, positions = self.spec.root, self._ropes, batch.positions
+        if self._rope_axes is not None and batch.rope_positions is not None:
+            own_angles = ropes[0].gather(0, batch.rope_positions.long()[:, self._rope_axes])
             ropes, positions = [own_angles] * len(ropes), torch.arange(len(x), device=x.device)
         # An fp32 residual costs little, and keeps our rounding out of the gap to the trainer.
         residual = torch.zeros_like(x, dtype=torch.float32)
@@ -59,20 +59,20 @@ class Decoder:
                 return residual.add_(x.sum(0)).to(self._embed_tokens.dtype, copy=True)
             return self.ops.add_rms_norm(x, residual, weight, *self._norming, first)
 
-        for index, (cache, rope) in enumerate(zip(tokens.caches, ropes, strict=True)):
+        for index, (cache, rope) in enumerate(zip(batch.caches, ropes, strict=True)):
             layer, attention = f"{root}.layers.{index}", f"{root}.layers.{index}.self_attn"
             x = add_and_norm(x, f"{layer}.input_layernorm", output_norm)
-            x = self._project(x, f"{attention}.qkv_proj", tokens)
+            x = self._project(x, f"{attention}.qkv_proj", batch)
             norms = [self.weights.get(f"{attention}.{each}_norm.weight") for each in "qk"]
             q = self.ops.rope_and_store(
-                x, cache, positions, tokens.slots, rope, *norms, *self._norming
+                x, cache, positions, batch.slots, rope, *norms, *self._norming
             )
-            x = self._project(tokens.attend(q, cache).flatten(1), f"{attention}.o_proj", tokens)
+            x = self._project(batch.attend(q, cache).flatten(1), f"{attention}.o_proj", batch)
             norm, output_norm = f"{layer}.post_attention_layernorm", None
             if self.spec.traits.norms_outputs:
                 norm, output_norm = f"{layer}.pre_feedforward_layernorm", norm
             x = add_and_norm(self._summed(x), norm, output_norm)
-            x = self._summed(self._feed_forward(x, f"{layer}.mlp", index, tokens))
+            x = self._summed(self._feed_forward(x, f"{layer}.mlp", index, batch))
             output_norm = output_norm and f"{layer}.post_feedforward_layernorm"
         return add_and_norm(x, f"{root}.norm", output_norm)
 
@@ -88,36 +88,36 @@ class Decoder:
     def _summed(self, parts: torch.Tensor) -> torch.Tensor:
         return collectives.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
 
-    def _project(self, x: torch.Tensor, name: str, tokens: ForwardBatch) -> torch.Tensor:
+    def _project(self, x: torch.Tensor, name: str, batch: ForwardBatch) -> torch.Tensor:
         parts = self.ops.project(x, self._matrices[name])
-        if name in tokens.adapters:
-            self.ops.add_adapters(parts, x, tokens.adapters[name], tokens.adapter_tiles)
+        if name in batch.adapters:
+            self.ops.add_adapters(parts, x, batch.adapters[name], batch.adapter_tiles)
         return parts
 
-    def _mlp(self, x: torch.Tensor, block: str, tokens: ForwardBatch) -> torch.Tensor:
+    def _mlp(self, x: torch.Tensor, block: str, batch: ForwardBatch) -> torch.Tensor:
         name, activation = f"{block}.gate_up_proj", self.spec.activation
-        if name in tokens.adapters:
-            inner = self.ops.activate(self._project(x, name, tokens), activation, x.dtype)
+        if name in batch.adapters:
+            inner = self.ops.activate(self._project(x, name, batch), activation, x.dtype)
         else:
             inner = self.ops.gate(x, self._matrices[name], activation)
-        return self._project(inner, f"{block}.down_proj", tokens)
+        return self._project(inner, f"{block}.down_proj", batch)
 
     def _feed_forward(
-        self, x: torch.Tensor, block: str, layer: int, tokens: ForwardBatch
+        self, x: torch.Tensor, block: str, layer: int, batch: ForwardBatch
     ) -> torch.Tensor:
         experts = self.spec.traits.experts
         if not (experts and self.spec.is_sparse(layer)):
-            return self._mlp(x, block, tokens)
+            return self._mlp(x, block, batch)
         mixture = Mixture(
             self.weights[f"{block}.{experts.router}.weight"],
             self._matrices[f"{block}.experts.gate_up_proj"],
             self._matrices[f"{block}.experts.down_proj"],
             experts.choices, experts.normalizes, self.spec.activation,
         )  # fmt: skip
-        record = None if tokens.routes is None else tokens.routes[:, layer]
-        parts = self.ops.mix_experts(x, mixture, tokens.slots, record)
+        record = None if batch.routes is None else batch.routes[:, layer]
+        parts = self.ops.mix_experts(x, mixture, batch.slots, record)
         if experts.shared_width:
-            shared = self._mlp(x, f"{block}.{experts.shared}", tokens).sum(0)
+            shared = self._mlp(x, f"{block}.{experts.shared}", batch).sum(0)
             if experts.gates_shared:
                 weight = self.weights[f"{block}.shared_expert_gate.weight"]
                 shared *= self.ops.linear(x, weight).sigmoid_()

@@ -22,6 +22,8 @@ FUSION_BIAS = "model.fc.bias"  # some heads have none
 
 @dataclass(frozen=True)
 class EagleSpec(ModelSpec):
+    """The shape and the parameters of a draft head."""
+
     @property
     def embedding(self) -> str:
         return "model.fc.weight"
@@ -34,6 +36,8 @@ class EagleSpec(ModelSpec):
 
 
 class EagleHead(Decoder):
+    """A decoder whose input is a projection of embeddings and the target's hidden states."""
+
     def embed(self, pairs: torch.Tensor) -> torch.Tensor:
         """Each row is a token's embedding, and then the hidden state that it was drawn from."""
         return self.ops.project(pairs, self._matrices["model.fc"]).sum(0).to(pairs.dtype)

@@ -1,4 +1,4 @@
-"""What a decoder's forward pass takes beside its input."""
+"""What the runner hands to a decoder's forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from sidecar.kernels.routing import Factors
 
 
 class ForwardBatch(NamedTuple):
+    """A step's tensors on the device, with the layers' caches and the attention to run."""
+
     positions: torch.Tensor
     slots: torch.Tensor  # where each token's key and value go
     caches: Sequence[LayerCache]

@@ -13,7 +13,7 @@ from sidecar.models.rope import check_rope_types
 from sidecar.models.sentence_transformers import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import read_task
-from sidecar.models.transformers_spec import TransformersSpec, borrowed_spec
+from sidecar.models.transformers_spec import TransformersSpec, transformers_spec
 
 Spec = ModelSpec | TransformersSpec | EncoderSpec
 
@@ -69,7 +69,7 @@ def read_spec(
         return decoder_spec(config, task)
     if is_ours:
         raise ConfigError(f"transformers has no {config.model_type} model; leave model_impl out")
-    return borrowed_spec(config, task)
+    return transformers_spec(config, task)
 
 
 def parse_config(config_json: dict[str, Any]) -> Any:

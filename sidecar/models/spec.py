@@ -29,7 +29,7 @@ _GEMMA3_RENAMES = (
 
 @dataclass(frozen=True)
 class DecoderShape:
-    """What the KV pool and the attention backends need."""
+    """The sizes of any decoder, which the KV pool and the attention backends need."""
 
     hf_config: Any
     task: Task
@@ -57,6 +57,8 @@ class DecoderShape:
 
 @dataclass(frozen=True)
 class ModelSpec(DecoderShape):
+    """A decoder that runs on our own layers: its traits, and the parameters that it has."""
+
     traits: Traits
     activation: str
     vision: VisionSpec | None

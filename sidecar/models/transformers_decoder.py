@@ -24,11 +24,12 @@ _UNDERSTOOD = {
     "dropout", "scaling", "softcap", "sliding_window", "position_ids", "use_cache", "is_causal",
     "output_attentions", "output_router_logits", "output_hidden_states", "return_dict",
 }  # fmt: skip
+_WAITING_OPS = {"item", "is_nonzero", "lift_fresh", "one_hot", "histc", "_grouped_mm"}
 _PROBE_TOKENS, _PROBE_WINDOW = 12, 5
 
 
 class TransformersDecoder:
-    """It checks at start that it computes what transformers' own attention does."""
+    """Stands in for `Decoder`, and checks at start that it computes what transformers does."""
 
     def __init__(
         self, spec: TransformersSpec, weights: Mapping[str, torch.Tensor], ops: Ops
@@ -50,8 +51,8 @@ class TransformersDecoder:
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         return self._module.get_input_embeddings()(token_ids)
 
-    def forward(self, x: torch.Tensor, tokens: ForwardBatch) -> torch.Tensor:
-        return self._forward(x, tokens, self.ops)
+    def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        return self._forward(x, batch, self.ops)
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The model's own forward pass, whose backbone only hands on what it is given."""
@@ -68,11 +69,11 @@ class TransformersDecoder:
         self._module, backbone = module, getattr(module.base_model, "decoder", module.base_model)
         self._run_backbone, backbone.forward = backbone.forward, _Handed.on
 
-    def _forward(self, x: torch.Tensor, tokens: ForwardBatch, ops: Ops) -> torch.Tensor:
-        caches = iter(tokens.caches)
-        restore = _attention.set(lambda *a, **k: self._attend(ops, tokens, caches, *a, **k))
+    def _forward(self, x: torch.Tensor, batch: ForwardBatch, ops: Ops) -> torch.Tensor:
+        caches = iter(batch.caches)
+        restore = _attention.set(lambda *a, **k: self._attend(ops, batch, caches, *a, **k))
         try:
-            positions = tokens.positions.long()[None]
+            positions = batch.positions.long()[None]
             out = self._run_backbone(inputs_embeds=x[None], position_ids=positions, use_cache=False)
         finally:
             _attention.reset(restore)
@@ -83,7 +84,7 @@ class TransformersDecoder:
     def _attend(
         self,
         ops: Ops,
-        tokens: ForwardBatch,
+        batch: ForwardBatch,
         caches: Iterator[LayerCache],
         *qkv: torch.Tensor,
         **options: Any,
@@ -102,9 +103,9 @@ class TransformersDecoder:
         joined = torch.cat([q, k, functional.pad(v, (0, spec.head_dim - v.shape[2]))], dim=1)
         cache = cache._replace(score_scale=options.get("scaling"), softcap=options.get("softcap"))
         q = ops.rope_and_store(
-            joined.flatten(1)[None], cache, tokens.positions, tokens.slots, self._no_rope
+            joined.flatten(1)[None], cache, batch.positions, batch.slots, self._no_rope
         )
-        return tokens.attend(q, cache)[None, :, :, : v.shape[2]]
+        return batch.attend(q, cache)[None, :, :, : v.shape[2]]
 
     @torch.inference_mode()
     def _probe(self) -> bool:
@@ -133,8 +134,8 @@ class TransformersDecoder:
             return out
 
         with watch:
-            tokens = ForwardBatch(backwards, backwards, caches, attend)
-            actual = self._forward(self.embed(ids[backwards]), tokens, torch_ops())
+            batch = ForwardBatch(backwards, backwards, caches, attend)
+            actual = self._forward(self.embed(ids[backwards]), batch, torch_ops())
             actual = self.logits(actual) if generates else actual
         # The median, as rounding may send a token to another expert.
         errors = (actual.flip(0) - expected).float().norm(dim=1) / expected.float().norm(dim=1)
@@ -179,13 +180,6 @@ class _WatchForWaits(TorchDispatchMode):
         else:
             self.waits |= torch.Tag.dynamic_output_shape in op.tags
         self.waits |= torch.Tag.data_dependent_output in op.tags
-        self.waits |= name in (
-            "item",
-            "is_nonzero",
-            "lift_fresh",
-            "one_hot",
-            "histc",
-            "_grouped_mm",
-        )
+        self.waits |= name in _WAITING_OPS
         self.waits |= len({each.device for each in tensors if each.ndim}) > 1
         return out

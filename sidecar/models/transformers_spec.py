@@ -26,6 +26,8 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 @dataclass(frozen=True)
 class TransformersSpec(DecoderShape):
+    """A decoder's shape, with the parameters that transformers' own class for it has."""
+
     @property
     def activation_width(self) -> int:
         """A guess from the widest layer. The experts of a token count as one layer."""
@@ -73,7 +75,7 @@ class TransformersSpec(DecoderShape):
         )
 
 
-def borrowed_spec(config: Any, task: Task) -> TransformersSpec:
+def transformers_spec(config: Any, task: Task) -> TransformersSpec:
     if config.is_encoder_decoder or config.get_text_config() is not config:
         raise refusal(config, "it has an encoder beside its decoder")
     if others := {*(getattr(config, "layer_types", None) or ())} - _LAYER_TYPES:

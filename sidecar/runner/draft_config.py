@@ -1,4 +1,4 @@
-"""Settles the arguments of speculative decoding."""
+"""Checks the arguments of speculative decoding, and fills in their defaults."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000
 
 
 class DraftConfig(NamedTuple):
+    """How large drafts may be, and what makes them: n-grams, or an EAGLE `head`."""
+
     max_nodes: int  # drafted tokens of one request in one step
     is_adaptive: bool
     ngram_capacity: int = 0

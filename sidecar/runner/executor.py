@@ -1,4 +1,4 @@
-"""All that the engine has on its device, and how it gives that back and takes it again."""
+"""Everything that one rank of the engine keeps on its device."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -60,7 +60,7 @@ class Executor:
         self._make_eagle = make_eagle
         self.adapters: AdapterBank | None = None
         self._loaded: LoadedModel | None = None  # an encoder has none
-        self._writes_followed: int | None = None
+        self._num_writes_seen: int | None = None
         if resolved.device.type == "cuda":
             self._stream = torch.cuda.Stream(resolved.device)
             torch.cuda.set_device(resolved.device)
@@ -90,21 +90,21 @@ class Executor:
                 f"the weights are incomplete, after a release or a failed update. "
                 f"{self.weights.name_invalid()}. Send them with update_weights_from_tensor()."
             )
-        if left_out := (rounds := self.weights.versions).left_out():
+        if left_out := (versions := self.weights.versions).left_out():
             raise EngineStateError(
-                f"weight version {rounds.version} {rounds.describe(left_out)}. Send them too, or "
-                "send the others again with partial=True. If threads generate while an update "
+                f"weight version {versions.version} {versions.describe(left_out)}. Send them too, "
+                "or send the others again with partial=True. If threads generate while an update "
                 "takes several calls, put those between begin_weight_update() and "
                 "end_weight_update()."
             )
 
-    def follow_weights(self) -> bool:
-        """Before a step. Return whether the KV that requests still hold has lost its meaning."""
-        if not self._loaded or self._writes_followed == self.weights.num_writes:
+    def catch_up_with_weights(self) -> bool:
+        """Redo what depends on the weights, if they changed. Return whether all KV is now void."""
+        if not self._loaded or self._num_writes_seen == self.weights.num_writes:
             return False
         self.require_ready()
         is_rescaled = self.refresh()
-        self._writes_followed = self.weights.num_writes
+        self._num_writes_seen = self.weights.num_writes
         return is_rescaled
 
     def refresh(self) -> bool:
@@ -115,7 +115,7 @@ class Executor:
             return any(self._ranks.together(lambda: is_rescaled))
 
     def make_bank(self, limits: LoraLimits) -> None:
-        """In place of an empty one, or of none. The next resume of KV makes graphs that use it."""
+        """Allocate room for adapters, in place of an empty bank. The runner must be made anew."""
         resolved, region = self.resolved, self.memory.regions[WEIGHTS]
         if not region.is_resident:
             raise EngineStateError('resume "weights" first, as the adapters need new memory')
@@ -235,9 +235,8 @@ class Executor:
             self.eagle = self._make_eagle(resolved, region)
         self._ranks.tell(orders.FinishLoading())
         if isinstance(spec, EncoderSpec):
-            self.runner: BaseRunner = EncoderScorer(
-                Encoder(spec, self.weights.tensors), resolved.device
-            )
+            encoder = Encoder(spec, self.weights.tensors)
+            self.runner: BaseRunner = EncoderScorer(encoder, resolved.device)
         else:
             self._loaded = load_decoder(resolved, spec, self.weights, self.adapters)
         empty_cache(resolved.device)
@@ -274,7 +273,7 @@ class Executor:
         self.num_pages, self.is_runner_lost = num_pages, False
 
     def _pages_that_fit(self) -> int:
-        """The trainer may have grown. Weights that are still released keep their room."""
+        """The pool's size after a resume. Weights that are still released keep their room."""
         free = free_bytes(self.resolved.device)
         if WEIGHTS in self.memory.released:
             free -= self.memory.regions[WEIGHTS].num_bytes

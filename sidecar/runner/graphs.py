@@ -1,4 +1,4 @@
-"""CUDA graphs of the forward pass, for ladders of sizes: decode steps, and short prefills."""
+"""CUDA graphs of the forward pass, for decode steps and short prefills of several sizes."""
 
 import bisect
 from collections.abc import Callable
@@ -16,7 +16,7 @@ MAX_PREFILL_ROWS = 32
 _PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
 
 
-def ladders(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str, list[int]]:
+def capture_sizes(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str, list[int]]:
     rows = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
     rows += range(512, max_rows, 64)
     rows = [each for each in rows if each < max_rows] + [max_rows]
@@ -28,7 +28,10 @@ def ladders(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str
 
 
 class Graphs:
-    """All graphs read one input buffer, and share their activations. A size counts tokens."""
+    """Captures and replays a graph for each kind of step and number of tokens.
+
+    All read one input buffer, and share their activations.
+    """
 
     def __init__(self, sizes: dict[str, list[int]], input_size: int, region: Region) -> None:
         self.sizes = sizes

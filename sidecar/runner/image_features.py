@@ -11,7 +11,7 @@ from sidecar.scheduler.batch import Batch
 
 
 class ImageFeatures:
-    """An image is encoded once for a step, and once for all the chunks that it spans."""
+    """Runs the vision tower: once for each image, however many rows and chunks have it."""
 
     def __init__(self, tower: VisionTower) -> None:
         self._tower, self.has_rope_positions = tower, tower.spec.is_qwen

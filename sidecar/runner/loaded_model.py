@@ -1,4 +1,4 @@
-"""A decoder, with all that follows from its weights and outlives a KV pool."""
+"""Builds a decoder over the stored weights."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from sidecar.weights.store import WeightStore
 
 
 class LoadedModel(NamedTuple):
+    """A decoder with its adapters, vision tower and KV scales, which outlive a KV pool."""
+
     resolved: ResolvedConfig
     model: Decoder | TransformersDecoder
     adapters: AdapterBank | None

@@ -34,11 +34,15 @@ class _Block(NamedTuple):
 
 
 class OutputAlternatives(NamedTuple):
+    """The top and named logprobs of the rows that asked for the same ones."""
+
     rows: list[int]  # of the step
     block: _Block
 
 
 class PromptScores(NamedTuple):
+    """The logprobs of a run of prompt tokens, on their way to the host."""
+
     requests: list[Request]  # all get all the rows
     logprobs: torch.Tensor
     block: _Block | None

@@ -1,4 +1,4 @@
-"""A decoder with its pool of KV and its attention backend."""
+"""Runs a decoder's forward pass on a batch, over paged KV."""
 
 from functools import partial
 
@@ -25,6 +25,8 @@ from sidecar.scheduler.batch import Batch
 
 
 class PagedDecoder:
+    """Joins a model to its KV storage and attention backend, and makes its inputs from batches."""
+
     def __init__(
         self,
         resolved: ResolvedConfig,
@@ -53,8 +55,8 @@ class PagedDecoder:
             self.states = HiddenStates(spec.hidden_size, resolved.dtype, num_pages, kv_region)
         self._tables = [each.table for each in (self.routes, self.states) if each]  # [page, slot]
 
-    def announce(self, batch: Batch) -> None:
-        """Note what its owners bring beside their tokens, and have the other ranks run it too."""
+    def prepare(self, batch: Batch) -> None:
+        """Add what the requests bring beside their tokens, and send it to the other ranks."""
         features = self._loaded.features
         if features and features.has_rope_positions:
             batch.extras["rope_positions"] = rope_positions(batch, batch.token_places()[0])
@@ -107,7 +109,7 @@ class PagedDecoder:
         return {**arrays, **plan.arrays}, plan
 
     def token_inputs(self, batch: Batch, size: int) -> Arrays:
-        """Padding writes to the scratch page."""
+        """The forward pass's arrays for `size` tokens. Padding writes to the scratch page."""
         positions, slots = batch.token_places()
         arrays = {
             "positions": pad(positions, size, 0),
@@ -141,7 +143,7 @@ class PagedDecoder:
             torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        hidden = self.model.forward(embedded, self.tokens(plan, inputs))
+        hidden = self.model.forward(embedded, self.forward_batch(plan, inputs))
         if self.states:
             self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
         return hidden
@@ -149,7 +151,7 @@ class PagedDecoder:
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)
 
-    def tokens(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
+    def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
         bank = self._loaded.adapters
         return ForwardBatch(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),

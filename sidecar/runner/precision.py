@@ -1,4 +1,4 @@
-"""How few bits the weights and the KV cache are kept in."""
+"""Checks the arguments that quantize the weights and the KV cache."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ _KV_DTYPES = {"fp8_e4m3": _FP8, "fp8_e5m2": torch.float8_e5m2}
 
 
 class Precision(NamedTuple):
+    """The formats in which the weights and the KV cache are stored."""
+
     scheme: Scheme | None  # of the layers' projections
     kv_dtype: torch.dtype
     kv_scales: tuple[float, ...] | None  # for each layer, if they are not to be measured

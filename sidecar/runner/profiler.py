@@ -21,6 +21,8 @@ class ProfileOptions(msgspec.Struct, kw_only=True):
 
 
 class Profiler:
+    """Counts steps, and writes a trace of those that `start_profile` asked for."""
+
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
         self._options: ProfileOptions | None = None  # set until the trace is written

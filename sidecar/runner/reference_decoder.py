@@ -1,6 +1,4 @@
-"""The deterministic mode without our kernels. torch's results depend on the shapes that it is
-given, so each token goes through the model alone.
-"""
+"""The deterministic mode without our kernels."""
 
 from functools import partial
 
@@ -19,6 +17,8 @@ _OF_EACH_TOKEN = ("positions", "slots", "rope_positions", "adapter_tiles")
 
 
 class ReferenceDecoder(PagedDecoder):
+    """Sends each token through the model alone, as torch's results depend on the shapes it gets."""
+
     def token_inputs(self, batch: Batch, size: int) -> Arrays:
         rows = np.arange(len(batch.kv_lens)).repeat(batch.query_lens)
         arrays = {**super().token_inputs(batch, size), "rows": rows}
@@ -26,8 +26,8 @@ class ReferenceDecoder(PagedDecoder):
             arrays["adapter_tiles"] = np.stack([batch.extras["adapter_slots"][rows], 0 * rows], 1)
         return arrays
 
-    def tokens(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
-        return super().tokens(plan, inputs)._replace(attend=partial(_attend_alone, inputs))
+    def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
+        return super().forward_batch(plan, inputs)._replace(attend=partial(_attend_alone, inputs))
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         hidden = []

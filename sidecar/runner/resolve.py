@@ -1,4 +1,4 @@
-"""Settles what the caller's arguments left open, for this model and this machine."""
+"""Checks the engine's arguments against the model and the machine, and fills in defaults."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""What is settled for one engine, and how much memory follows from it."""
+"""An engine's arguments once resolved, and the memory that they imply."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,6 +30,8 @@ _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loade
 
 @dataclass(frozen=True)
 class ResolvedConfig:
+    """What `resolve` decided for one rank: its model, device, dtypes, backend and limits."""
+
     spec: Spec
     device: torch.device
     dtype: torch.dtype
@@ -50,7 +52,7 @@ class ResolvedConfig:
 
     @property
     def own_spec(self) -> Spec:
-        """With the heads that this rank has."""
+        """The model's spec, with head counts divided over the tensor-parallel ranks."""
         spec, size = self.spec, self.sharding.size if self.sharding else 1
         if not isinstance(spec, ModelSpec):
             return spec
@@ -67,7 +69,7 @@ class ResolvedConfig:
         if isinstance(spec := self.own_spec, EncoderSpec):
             return None
         # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
-        has_head = self.speculation and self.speculation.head or isinstance(spec, EagleSpec)
+        has_head = isinstance(spec, EagleSpec) or (self.speculation and self.speculation.head)
         keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
         frees_windows = self.generates and not keeps_pages
         return CacheLayout(spec.cache_specs, self.context_length if frees_windows else 0)
@@ -82,12 +84,12 @@ class ResolvedConfig:
 
     @property
     def needs_whole_prompts(self) -> bool:
-        """Then no prompt is split, and no prefix is shared."""
+        """Whether pooling reads every position, which rules out chunks and prefix sharing."""
         return isinstance(self.spec, EncoderSpec) or self.spec.task.pooling != LAST_TOKEN
 
     @property
     def useful_pages(self) -> int:
-        """More would never be used. Scoring holds only the step that runs and the one after."""
+        """The most pages that could be in use at once. Scoring holds two steps' worth."""
         context_pages = pages_for(self.context_length)
         if self.generates:
             return self.num_req_slots * context_pages
@@ -106,7 +108,7 @@ class ResolvedConfig:
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
         activations = self.activation_bytes(max(num_tokens, self.max_rows))
         if not self.cache_layout:
-            return Footprint(page=1, per_req_slot_state=0, activations=activations)
+            return Footprint(page=1, sampling_state=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
         page = page_bytes(self.cache_layout, self.precision.kv_dtype)
         if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
@@ -120,7 +122,7 @@ class ResolvedConfig:
                 page += PAGE_SIZE * head.hidden_size * size
         return Footprint(
             page=page,
-            per_req_slot_state=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
+            sampling_state=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
             + (self.max_rows + 1) * num_logits * size,
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )

@@ -1,4 +1,4 @@
-"""The experts that each token was routed to. They are kept by slot, so a cache hit has them too."""
+"""Records the experts that each token was routed to, for `return_routed_experts`."""
 
 from contextlib import nullcontext
 
@@ -12,6 +12,8 @@ from sidecar.scheduler.request import Request
 
 
 class RoutedExperts:
+    """Keeps the experts by KV slot, so that a cache hit has them too."""
+
     def __init__(self, spec: ModelSpec, num_pages: int, region: Region) -> None:
         assert spec.traits.experts
         shape = (num_pages + 1, PAGE_SIZE, spec.num_layers, spec.traits.experts.choices)

@@ -11,7 +11,7 @@ from sidecar.distributed import orders
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, ladders
+from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, capture_sizes
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged_decoder import PagedDecoder
@@ -65,11 +65,9 @@ class Runner(BaseRunner):
         self._graphs = None
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
-            sizes = ladders(rows, prefill_tokens, has_trees=bool(drafts and drafts.branches > 1))
-            longest = max(sizes[PREFILL], default=1)
-            self._hidden = graph_region.empty(
-                longest, self._model.spec.hidden_size, dtype=resolved.dtype
-            )
+            sizes = capture_sizes(rows, prefill_tokens, bool(drafts and drafts.branches > 1))
+            longest, hidden_size = max(sizes[PREFILL], default=1), self._model.spec.hidden_size
+            self._hidden = graph_region.empty(longest, hidden_size, dtype=resolved.dtype)
             fixed = max(
                 packed_size(self._padding_step(kind, each[-1])[0])
                 for kind, each in sizes.items()
@@ -100,7 +98,7 @@ class Runner(BaseRunner):
     @torch.inference_mode()
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         prompt_scores = []
-        self.decoder.announce(batch)
+        self.decoder.prepare(batch)
         if batch.is_decode_only:
             inputs = self.launch_decode(batch)
             req_slots, positions = inputs["req_slots"], inputs["positions"]

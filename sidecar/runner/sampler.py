@@ -1,4 +1,4 @@
-"""Puts each request's sampling state on the device, where the kernel keeps it current."""
+"""The requests' sampling settings and penalties, on the device."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -17,6 +17,8 @@ def state_bytes_per_req_slot(vocab_size: int) -> int:
 
 
 class Sampler:
+    """Fills in a request's state when it starts to decode. The kernel then keeps it current."""
+
     def __init__(
         self, num_req_slots: int, num_draft_req_slots: int, vocab_size: int, region: Region
     ) -> None:

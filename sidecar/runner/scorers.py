@@ -17,12 +17,14 @@ from sidecar.scheduler.request import Request
 
 
 class DecoderScorer(BaseRunner):
+    """Pools a decoder's hidden states, for a reward or an embedding."""
+
     def __init__(self, decoder: PagedDecoder) -> None:
         self._decoder = decoder
 
     @torch.inference_mode()
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
-        self._decoder.announce(batch)
+        self._decoder.prepare(batch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
         model, places = self._decoder.model, (inputs["positions"], inputs["lengths"])
@@ -35,7 +37,7 @@ class DecoderScorer(BaseRunner):
 
 
 class EncoderScorer(BaseRunner):
-    """It keeps no KV, so the pages of its batches only count tokens."""
+    """Runs an encoder on padded prompts. It keeps no KV, so its pages only count tokens."""
 
     def __init__(self, model: Encoder, device: torch.device) -> None:
         self._model, self._device = model, device

@@ -18,7 +18,7 @@ Outcomes = Iterator[tuple[Request, FinishReason | None]]
 
 @dataclass
 class Step:
-    """Its tensors are on their way to the host. Make it last, on the stream that copies them."""
+    """A batch in flight. Make it last, on the stream that copies its results to the host."""
 
     device: torch.device
 
@@ -38,6 +38,8 @@ class Step:
 
 @dataclass
 class ScoringStep(Step):
+    """A step that ends each of its requests with a vector of scores."""
+
     requests: list[Request]
     rows: torch.Tensor  # for each request, a classifier's logits or an embedding
 
@@ -49,6 +51,8 @@ class ScoringStep(Step):
 
 
 class Draws(NamedTuple):
+    """The tokens of one call of the sampler, with the logprobs that were asked for."""
+
     requests: list[Request]  # each row's
     samples: torch.Tensor  # for each row, a token and its logprob
     alternatives: list[OutputAlternatives]
@@ -80,6 +84,8 @@ class Draws(NamedTuple):
 
 @dataclass
 class SamplingStep(Step):
+    """A step that gives its requests one token each, and their prompts' logprobs."""
+
     draws: Draws
     prompt_scores: list[PromptScores]
 

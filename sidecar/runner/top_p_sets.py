@@ -1,4 +1,4 @@
-"""The tokens that each draw chose among, and its logprob among them alone."""
+"""For trainers that replay top-p: the tokens each draw chose among, and its logprob there."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ MAX_IDS_PER_SAMPLE = 2**24
 
 
 class TopPSets(NamedTuple):
-    """On their way to the host."""
+    """A bit for each token that a row could have drawn, on its way to the host."""
 
     rows: list[int]  # of the step
     words: torch.Tensor

@@ -33,7 +33,7 @@ class Batch(msgspec.Struct):
     samplers: list[Request] = []  # each gets one token from this step
     req_slots: np.ndarray = _EMPTY  # the samplers', which start with those of the decode rows
     extras: dict[str, np.ndarray] = {}  # what the forward pass needs to know of the owners
-    page_moves: np.ndarray = _EMPTY  # for the layers' page maps, from `WindowPool.take_moves`
+    page_moves: np.ndarray = _EMPTY  # from `SlidingWindowPool.take_moves`
 
     # If there are prefill rows:
     token_ids: np.ndarray = _EMPTY  # theirs, end to end

@@ -1,4 +1,4 @@
-"""One sample, from its submission to its last token."""
+"""The engine's record of one sample: its tokens so far, and when it stops."""
 
 from array import array
 from collections.abc import Callable, Hashable
@@ -22,6 +22,8 @@ NO_REQ_SLOT = NO_SLOT = -1
 
 
 class Request:
+    """One sample or one sequence to score, from its submission to its last report."""
+
     def __init__(
         self,
         engine_request: EngineRequest,

@@ -1,4 +1,4 @@
-"""Admission, chunked prefill, decode and preemption.
+"""Continuous batching: admission, chunked prefill, decode and preemption.
 
 Counters advance when a step is scheduled, not when it ends. Steps run in order, so a later step may
 rely on what an earlier one will have written, and the host can stay a step ahead of the device.
@@ -12,7 +12,7 @@ import numpy as np
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import PagePool, pages_for
-from sidecar.kv_cache.window_pool import WindowPool
+from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
 from sidecar.protocol.generate import FinishReason
 from sidecar.scheduler.batch import Batch, PromptSpan
 from sidecar.scheduler.groups import find_groups
@@ -25,7 +25,9 @@ OnLeave = Callable[[Request, np.ndarray], None]  # a request is about to give up
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
+    """The limits and policies that a scheduler works under."""
+
     num_pages: int
     num_req_slots: int
     context_length: int
@@ -44,21 +46,23 @@ class _Chunk:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, on_leave: OnLeave | None = None) -> None:
-        self.limits, self._on_leave = limits, on_leave
-        self.waiting = WaitingQueue(forms_groups=limits.shares_prefixes)
+    """Chooses the requests of each step, and gives them request slots and pages of KV."""
+
+    def __init__(self, config: SchedulerConfig, on_leave: OnLeave | None = None) -> None:
+        self.config, self._on_leave = config, on_leave
+        self.waiting = WaitingQueue(forms_groups=config.shares_prefixes)
         self.running: dict[int, Request] = {}  # by request slot, oldest first
         self._prefilling: list[Request] = []  # the group whose prompt is partly computed
 
-        self._free_req_slots = list(range(limits.num_req_slots))[::-1]
-        self._table = np.zeros((limits.num_req_slots, pages_for(limits.context_length)), np.int32)
-        self._num_pages = np.zeros(limits.num_req_slots, np.int64)
-        self._num_computed = np.zeros(limits.num_req_slots, np.int64)
-        self._max_computed = np.zeros(limits.num_req_slots, np.int64)  # the last token needs no KV
+        self._free_req_slots = list(range(config.num_req_slots))[::-1]
+        self._table = np.zeros((config.num_req_slots, pages_for(config.context_length)), np.int32)
+        self._num_pages = np.zeros(config.num_req_slots, np.int64)
+        self._num_computed = np.zeros(config.num_req_slots, np.int64)
+        self._max_computed = np.zeros(config.num_req_slots, np.int64)  # the last token needs no KV
 
         self._decoding = np.zeros(0, np.int64)  # request slots, in the order of the radix tree
         self._decode_groups: tuple[np.ndarray, np.ndarray] | None = None
-        self.resize(limits.num_pages)
+        self.resize(config.num_pages)
 
     @property
     def capacity(self) -> int:
@@ -72,9 +76,9 @@ class Scheduler:
     def add(self, requests: Iterable[Request]) -> None:
         """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
         groups = list(self.waiting.group(requests).items())
-        if self.limits.shares_prefixes:
+        if self.config.shares_prefixes:
             groups.sort(key=lambda item: (-self._match(item[1][0])[1], item[1][0].tokens))
-        elif not self.limits.splits_prompts:  # an encoder pads to the longest
+        elif not self.config.splits_prompts:  # an encoder pads to the longest
             groups.sort(key=lambda item: len(item[1][0].tokens))
         for key, group in groups:
             self.waiting.push_back(key, group)
@@ -86,9 +90,9 @@ class Scheduler:
         """
         if self._windows:
             self._windows.slide(self._num_computed)
-        mixes = self.limits.mixes_chunks
+        mixes = self.config.mixes_chunks
         decoding = self._schedule_decode(can_preempt) if mixes else self._decoding[:0]
-        if chunks := self._schedule_prefill(self.limits.chunk_tokens - len(decoding)):
+        if chunks := self._schedule_prefill(self.config.chunk_tokens - len(decoding)):
             batch = self._batch_with_prefill(decoding, chunks)
         elif len(decoding := decoding if mixes else self._schedule_decode(can_preempt)):
             batch = self._decode_batch(decoding)
@@ -102,7 +106,7 @@ class Scheduler:
         """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
         req_slot = request.req_slot
         computed, had = int(self._num_computed[req_slot]), int(self._num_pages[req_slot])
-        most = min(self.limits.context_length, (had + self.pool.num_available) * PAGE_SIZE)
+        most = min(self.config.context_length, (had + self.pool.num_available) * PAGE_SIZE)
         count = min(count, most - computed)
         for _ in range(pages_for(computed + count) - had):
             self._add_a_page(np.array([req_slot]))
@@ -145,10 +149,10 @@ class Scheduler:
 
     def resize(self, num_pages: int) -> None:
         """Go on with an empty pool of another size. No request may be running."""
-        self.limits = replace(self.limits, num_pages=num_pages)
-        layout, self._windows = self.limits.layout, None
+        self.config = replace(self.config, num_pages=num_pages)
+        layout, self._windows = self.config.layout, None
         if layout and layout.window:
-            self._windows = WindowPool(num_pages, layout, self._table)
+            self._windows = SlidingWindowPool(num_pages, layout, self._table)
         self.pool: PagePool = self._windows or PagePool(num_pages)
 
     def flush_cache(self) -> None:
@@ -164,7 +168,7 @@ class Scheduler:
             leader = group[0]
             start = int(self._num_computed[leader.req_slot])
             end = len(leader.tokens)
-            end = min(end, start + budget) if self.limits.splits_prompts else end
+            end = min(end, start + budget) if self.config.splits_prompts else end
             if self._windows and (end := self._hold_windows(self._windows, group, end)) <= start:
                 self._prefilling = group
                 break
@@ -179,23 +183,23 @@ class Scheduler:
             self._prefilling = group if end < len(leader.tokens) else []
         return chunks
 
-    def _hold_windows(self, windows: WindowPool, group: list[Request], end: int) -> int:
+    def _hold_windows(self, windows: SlidingWindowPool, group: list[Request], end: int) -> int:
         """Give a chunk window blocks up to `end`, or as far as they last. Return its end."""
-        leader, *followers = [request.req_slot for request in group]
+        leader, *siblings = [request.req_slot for request in group]
         num_tokens = len(group[0].tokens)
-        own_last_pages = len(followers) if num_tokens % PAGE_SIZE else 0
+        own_last_pages = len(siblings) if num_tokens % PAGE_SIZE else 0
         end = min(end, (windows.reach(leader) - own_last_pages) * PAGE_SIZE)
         if end > self._num_computed[leader]:
             windows.extend(np.array([leader]), pages_for(end))
-        if followers and end == num_tokens:
-            windows.start(followers, end)
+        if siblings and end == num_tokens:
+            windows.start(siblings, end)
         return end
 
     def _admit(self) -> list[Request]:
         """Admit the first waiting group, or as much of it as will ever fit, and give it pages."""
         if not self.waiting or not self._free_req_slots:
             return []
-        least_req_slots = self.limits.num_req_slots // 8
+        least_req_slots = self.config.num_req_slots // 8
         candidates = self.waiting.head(max(len(self._free_req_slots), least_req_slots))
         leader = candidates[0]
         if len(self._free_req_slots) < min(len(candidates), least_req_slots):
@@ -242,18 +246,18 @@ class Scheduler:
 
     def _max_len(self, request: Request) -> int:
         wanted = request.params.max_new_tokens
-        room = min(self.limits.context_length, self.capacity + 1)
+        room = min(self.config.context_length, self.capacity + 1)
         return room if wanted is None else min(room, request.prompt_len + wanted)
 
     def _pages_to_grow(self) -> int:
-        """What admission leaves for the running requests. An empty request slot counts 0."""
+        """What admission leaves for the running requests. A free request slot counts 0."""
         remaining = -(-self._max_computed // PAGE_SIZE) - self._num_pages
         return int(remaining.clip(0, _LOOKAHEAD_PAGES).sum())
 
     def _assign_req_slot(self, request: Request, pages: list[int], num_cached_pages: int) -> None:
         request.req_slot = req_slot = self._free_req_slots.pop()
         request.num_published = num_cached_pages
-        request.is_cacheable = self.limits.shares_prefixes and request.embeds is None
+        request.is_cacheable = self.config.shares_prefixes and request.embeds is None
         self.running[req_slot] = request
         self._table[req_slot, : len(pages)] = pages
         self._num_pages[req_slot] = len(pages)
@@ -299,7 +303,7 @@ class Scheduler:
         token_ids, page_copies, spans, embedded = [], [], [], []
         num_tokens, sampler_rows = len(decoding), [*range(len(decoding))]
         for row, chunk in enumerate(chunks, len(decoding)):
-            leader, *followers = chunk.group
+            leader, members = chunk.group[0], [each.req_slot for each in chunk.group]
             token_ids.append(np.frombuffer(leader.tokens[chunk.start : chunk.end], np.int32))
             if (unscored := leader.first_unscored) is not None:
                 first = max(unscored, chunk.start)
@@ -311,12 +315,10 @@ class Scheduler:
             if chunk.end == len(leader.tokens):
                 samplers += chunk.group
                 sampler_rows += [row] * len(chunk.group)
-                self._num_computed[[member.req_slot for member in followers]] = chunk.end
+                self._num_computed[members] = chunk.end
                 if chunk.end % PAGE_SIZE:
-                    tails = self._table[:, chunk.end // PAGE_SIZE]
-                    page_copies += [
-                        (tails[leader.req_slot], tails[each.req_slot]) for each in followers
-                    ]
+                    source, *targets = self._table[members, chunk.end // PAGE_SIZE].tolist()
+                    page_copies += [(source, target) for target in targets]
 
         req_slots = np.array([request.req_slot for request in samplers], np.int64)
         self._start_decoding(req_slots[len(decoding) :])
@@ -356,9 +358,8 @@ class Scheduler:
         self._keep_decoding((self._num_computed < self._max_computed)[self._decoding])
         while True:
             req_slots = self._decoding
-            growing = req_slots[
-                self._num_computed[req_slots] == self._num_pages[req_slots] * PAGE_SIZE
-            ]
+            is_full = self._num_computed[req_slots] == self._num_pages[req_slots] * PAGE_SIZE
+            growing = req_slots[is_full]
             if len(growing) <= self.pool.num_available:
                 break
             if not can_preempt:

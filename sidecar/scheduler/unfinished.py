@@ -6,7 +6,7 @@ from sidecar.protocol.generate import Sink
 from sidecar.scheduler.request import Request
 
 
-class Unfinished:
+class UnfinishedRequests:
     """Finds requests by their call's sink, and by any rid that stands for them."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The queue of requests that hold no KV, as groups with the same tokens."""
+"""The queue of requests that wait for pages of KV."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
@@ -15,7 +15,7 @@ class _Group:
 
 
 class WaitingQueue:
-    """A request that arrives while its copy waits joins that group, and is prefilled with it."""
+    """Queues requests in groups with the same tokens, so that each group is prefilled once."""
 
     def __init__(self, forms_groups: bool) -> None:
         self._forms_groups = forms_groups

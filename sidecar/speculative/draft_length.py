@@ -18,7 +18,7 @@ _GUESSED_OVERHEAD = 0.1  # of a step, since the host can no longer work ahead of
 
 
 class Acceptance:
-    """For each rank of node: how often a draft has one, and how often that is sampled."""
+    """Tracks how often a draft has a first, second, ... node, and how often that is accepted."""
 
     def __init__(self, max_nodes: int) -> None:
         self._counts, self._trials = np.zeros((2, max_nodes)), 0.0
@@ -36,7 +36,10 @@ class Acceptance:
 
 
 class DraftLengthTuner:
-    """`free_rows` is about how many rows take as long to compute as the weights take to read."""
+    """Chooses the size of each step's drafts, from their acceptance and the steps' times.
+
+    `free_rows` is about how many rows take as long to compute as the weights take to read.
+    """
 
     def __init__(self, max_nodes: int, max_rows: int, free_rows: int) -> None:
         self.acceptance = Acceptance(max_nodes)

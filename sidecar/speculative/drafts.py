@@ -15,7 +15,7 @@ ROOT = 0  # the request's last token. Drafted tokens are the nodes from 1 on.
 
 
 class Draft(NamedTuple):
-    """The likeliest node is first, and each comes after its parent."""
+    """A tree of guessed tokens. The likeliest is first, and each comes after its parent."""
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()

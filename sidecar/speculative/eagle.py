@@ -37,6 +37,8 @@ class _Node(NamedTuple):
 
 
 class EagleDrafter:
+    """Runs the head level by level, and keeps the likeliest nodes as each request's draft."""
+
     trial_steps, trial_rows = 128, 8
 
     def __init__(self, resolved: ResolvedConfig, region: Region) -> None:
@@ -62,7 +64,7 @@ class EagleDrafter:
 
     def forget(self) -> None:
         """The head has changed, and so would its KV."""
-        self._states.num_followed[:] = 0
+        self._states.num_consumed[:] = 0
 
     def join(self, request: Request) -> None:
         """All that it knows of a request is in the request's pages."""
@@ -105,7 +107,7 @@ class EagleDrafter:
         lasts, spans, room = [], [], self._resolved.chunk_tokens
         for row, request in enumerate(requests):
             end = len(request.tokens) - 1
-            start = min(self._states.follow(pages[row], end), end - 1)
+            start = min(self._states.consume(pages[row], end), end - 1)
             while start < end:
                 spans.append((row, start, stop := min(end, start + room)))
                 start, room = stop, room - (stop - start)

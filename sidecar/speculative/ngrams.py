@@ -70,7 +70,7 @@ class _Group:
 
 
 class NgramDrafter:
-    """It keeps `capacity` tokens of finished outputs, and forgets the oldest prompts first."""
+    """Indexes each prompt's samples, and `capacity` tokens of the latest finished outputs."""
 
     trial_steps, trial_rows = 4, 4
 

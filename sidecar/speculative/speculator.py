@@ -1,4 +1,4 @@
-"""Speculative decoding: when to draft, and the way of a draft through the scheduler and runner."""
+"""Decides when to draft, and takes each draft through the scheduler and the runner."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -24,6 +24,8 @@ _STEPS_AT_ONE_PLACE, _GOLDEN = 256, 0.618  # trials move over the batch in even 
 
 
 class Drafter(Protocol):
+    """Guesses the next tokens of running requests."""
+
     trial_steps: int  # so often it drafts for `trial_rows` requests, only to be measured
     trial_rows: int
 
@@ -48,8 +50,9 @@ class _Launch(NamedTuple):
 
 
 class Speculator:
-    """Drafts never change what is sampled. So one is judged by the tokens that come after it,
-    without being verified, and measuring costs no step any time.
+    """Launches the core's steps, with drafts where they pay.
+
+    Drafts never change what is sampled, so one can be judged, unverified, by the later tokens.
     """
 
     def __init__(self, resolved: ResolvedConfig, executor: Executor) -> None:

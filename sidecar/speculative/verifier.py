@@ -1,4 +1,4 @@
-"""Samples along the drafts of a step whose logits are on their way.
+"""Verifies drafts: one forward pass over all their nodes, and then sampling along them.
 
 Each token is drawn as it would be without a draft, with the same noise and the same penalties. If a
 node holds that token, its logits give the next one. So a draft decides only how far a step gets.
@@ -40,7 +40,7 @@ def verify(
     pairs = [*zip(batch.samplers, drafts, strict=True)]
     tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
     runner.sampler.set_draft_tokens(tokens)
-    runner.decoder.announce(widened)
+    runner.decoder.prepare(widened)
     positions = runner.launch_decode(widened)["positions"]
     if any(each.tokens and request.params.has_penalties for request, each in pairs):
         sampled = _draw_by_depth(runner, batch, drafts)

@@ -80,7 +80,7 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
         query_lens=one, kv_lens=one, group_sizes=one, shared_lens=0 * one, page_table=one[None],
         ancestry=np.zeros((1, 4), int) if kind == "tree" else None,
     )  # fmt: skip
-    if kind == "fixed":
+    if kind == "invariant":
         backend = BatchInvariantAttention(spec, dtype, q.device)
         plans = [backend.plan_decode(batch, None), backend.plan_prefill(batch, None)]
     else:
@@ -114,7 +114,7 @@ def all_cases(card):
             yield from (partial(each, dtype, *shape) for each in (products, experts))
         for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
             yield partial(adapters, dtype, *shape)
-        kinds = ("prefill", "decode", "tree", "fixed")
+        kinds = ("prefill", "decode", "tree", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
         yield partial(the_rest, dtype)
@@ -124,7 +124,7 @@ def some_cases(card):
     """The launches that come nearest to a card's limit, and on Hopper each path of each kernel."""
     dtype = torch.bfloat16 if card.capability >= 80 else HALF
     yield partial(attention, dtype, dtype, 128, 4, "prefill")
-    yield partial(attention, dtype, dtype, 128, 4, "fixed")
+    yield partial(attention, dtype, dtype, 128, 4, "invariant")
     yield partial(products, dtype, "fp8" if card.capability >= 89 else "int4-weights", 200, False)
     yield partial(adapters, dtype, 256, 16)
     if card.shared_kib < 100:
@@ -139,7 +139,7 @@ def some_cases(card):
         yield partial(products, dtype, None, 4, True)
         yield partial(products, dtype, "int4-weights", 200, False)
         yield partial(experts, dtype, None, 4, False)
-        for kind in ("prefill", "fixed", "decode"):
+        for kind in ("prefill", "invariant", "decode"):
             yield partial(attention, dtype, dtype, 256, 2, kind, window=9, softcap=50.0)
         yield partial(attention, dtype, dtype, 128, 2, "decode")
         yield partial(attention, dtype, FP8, 128, 2, "prefill")

@@ -107,19 +107,21 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
 
 
 @SHAPES
-def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
+def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     target, sums_in_order, heads, kv_heads, dim, options
 ):
     kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
     q, width = target.randn(6, heads, dim), table.shape[1]
     few_rows = int(q.is_cuda and torch.cuda.get_device_capability()[0] == 9)
-    tiling_for = partial(attention_plan.fixed_tiling, heads // kv_heads, dim, q.itemsize, few_rows)
+    tiling_for = partial(
+        attention_plan.invariant_tiling, heads // kv_heads, dim, q.itemsize, few_rows
+    )
 
     def decode(shared, tiling):
-        plan = attention_plan.plan_fixed_decode(kv_lens, sizes, shared, width, tiling, 8)
+        plan = attention_plan.plan_invariant_decode(kv_lens, sizes, shared, width, tiling, 8)
         first, rest = map(target.ints, plan)
-        return attention.fixed_attention(
+        return attention.invariant_attention(
             q, kv, table, target.ints(kv_lens - 1), rest, tiling, first
         )
 
@@ -131,11 +133,11 @@ def test_fixed_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tiling_for(None)
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
-    assert torch.equal(attention.fixed_attention(chunk, kv, *places, tiling)[10], out[3])
+    assert torch.equal(attention.invariant_attention(chunk, kv, *places, tiling)[10], out[3])
 
 
-@pytest.mark.parametrize("is_fixed", [False, True])
-def test_a_page_map_is_followed_and_no_freed_page_is_read(target, is_fixed):
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_page_map_is_followed_and_no_freed_page_is_read(target, batch_invariant):
     """The rows share pages that only the first one's window still reaches."""
     kv_lens, sizes, shared = map(np.array, ([150, 200, 260], [3], [144]))
     whole, table = paged_cache(target, 1, 16, kv_lens, sizes, shared, window=20)
@@ -146,11 +148,13 @@ def test_a_page_map_is_followed_and_no_freed_page_is_read(target, is_fixed):
         kv[:, page_map[seen]] = whole.kv[:, seen]
     cache = whole._replace(kv=kv, page_map=target.ints(page_map))
     places, plan = (table, target.ints(kv_lens - 1)), (kv_lens, sizes, shared, width)
-    if is_fixed:
-        tiling = attention_plan.fixed_tiling(2, 16, q.itemsize, 0, 4)
-        first, rest = map(target.ints, attention_plan.plan_fixed_decode(*plan, tiling, 4))
-        out = attention.fixed_attention(q, cache, *places, rest, tiling, first)
-        assert torch.equal(out, attention.fixed_attention(q, whole, *places, rest, tiling, first))
+    if batch_invariant:
+        tiling = attention_plan.invariant_tiling(2, 16, q.itemsize, 0, 4)
+        first, rest = map(target.ints, attention_plan.plan_invariant_decode(*plan, tiling, 4))
+        out = attention.invariant_attention(q, cache, *places, rest, tiling, first)
+        assert torch.equal(
+            out, attention.invariant_attention(q, whole, *places, rest, tiling, first)
+        )
     else:
         tiling = attention_plan.decode_tiling(2, 16, q.itemsize, q.itemsize, 1, 2, 3)
         items = map(target.ints, attention_plan.plan_decode(*plan, tiling, 3))
@@ -166,8 +170,10 @@ def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkey
     monkeypatch.setattr(attention, "await_inputs", waits.append)
     kv, table = paged_cache(target, 2, 16, np.array([3]), np.array([1]), np.array([0]))
     padding = target.ints(np.zeros((2, attention_plan.ITEM_FIELDS)))
-    tiling = attention_plan.fixed_tiling(2, 16, 4, 0, 4)
-    attention.fixed_attention(target.randn(1, 4, 16), kv, table, target.ints([2]), padding, tiling)
+    tiling = attention_plan.invariant_tiling(2, 16, 4, 0, 4)
+    attention.invariant_attention(
+        target.randn(1, 4, 16), kv, table, target.ints([2]), padding, tiling
+    )
     assert waits
 
 

@@ -51,9 +51,9 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
     target.assert_close(linear.gate(x, matrix, "silu"), gates * gates.sigmoid() * ups)
 
 
-def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
+def test_invariant_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
     x, weight = target.randn(590, 96), target.randn(130, 96) / 96**0.5  # in two sweeps
-    expected, buffer = linear.fixed_linear(x, weight), x.new_zeros(591, 130)
+    expected, buffer = linear.invariant_linear(x, weight), x.new_zeros(591, 130)
     target.assert_close(expected, x.double() @ weight.double().T)
     written, launch = [], linear._product.run
 
@@ -62,7 +62,7 @@ def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
         return launch(*arguments, **options)
 
     monkeypatch.setattr(linear._product, "run", recording)
-    assert torch.equal(linear.fixed_linear(x, weight, buffer[:-1]), expected)
+    assert torch.equal(linear.invariant_linear(x, weight, buffer[:-1]), expected)
     assert torch.equal(buffer[:-1], expected) and not buffer[-1].any()
     assert written == [buffer.data_ptr()]
 
@@ -70,13 +70,13 @@ def test_fixed_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("activation", ["", "gelu"])
-def test_all_fixed_tilings_give_the_same_bits(monkeypatch, dtype, activation):
+def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation):
     x, weight = torch.randn(2, 1200, 1072, dtype=dtype, device="cuda")
     if not linear._hopper_multiprocessors(x):
         pytest.skip("other GPUs have one fixed tiling")
     matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
-    for tiling in linear.FIXED_GATED_TILINGS if activation else linear.FIXED_TILINGS:
-        monkeypatch.setattr(linear, "fixed_tiling", lambda *_, tiling=tiling: tiling)
+    for tiling in linear.INVARIANT_GATED_TILINGS if activation else linear.INVARIANT_TILINGS:
+        monkeypatch.setattr(linear, "invariant_tiling", lambda *_, tiling=tiling: tiling)
         outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
     exact = x.double() @ matrix.values.double().T + matrix.bias
     if activation:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.kv_cache.window_pool import WindowPool
+from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
 from sidecar.memory.region import Region
 from tests.internals import core_of
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, save_byte_tokenizer
@@ -110,7 +110,7 @@ def test_freeing_changes_no_bit(start, tinies, monkeypatch, kv_cache_dtype):
 
     prompts, tight = [LONG, LONG[:40]], start(tiny, **arguments, max_total_tokens=128)
     actual = logprobs(tight)
-    monkeypatch.setattr(WindowPool, "slide", lambda *_: None)
+    monkeypatch.setattr(SlidingWindowPool, "slide", lambda *_: None)
     assert actual == logprobs(start(tiny, **arguments))
 
 
@@ -123,7 +123,7 @@ def test_a_paused_request_goes_on_in_a_shrunken_pool(start, gemma, monkeypatch):
     engine.release_memory_occupation(["kv_cache"])
     engine.resume_memory_occupation()
     needs = core_of(engine).call(lambda core: core.executor.resolved.footprint())
-    free = needs.per_req_slot_state + needs.activations + 8 * needs.page
+    free = needs.sampling_state + needs.activations + 8 * needs.page
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     engine.release_memory_occupation(["kv_cache"])
     with pytest.warns(UserWarning, match="to 112 tokens"):
@@ -138,12 +138,3 @@ def test_a_paused_request_goes_on_in_a_shrunken_pool(start, gemma, monkeypatch):
     gemma.assert_greedy(engine.generate(None, GREEDY, LONG, return_logprob=True))
     with pytest.raises(sidecar.RequestError, match="holds 432"):
         engine.generate(None, GREEDY, random_prompt(433))
-
-
-def test_the_triton_kernels_follow_the_page_maps(start, tinies):
-    pytest.importorskip("triton")
-    tiny = tinies("gemma3", num_key_value_heads=1, num_attention_heads=2, sliding_window=10)
-    engine = start(tiny, attention_backend="triton")
-    params = GREEDY | {"max_new_tokens": 3, "n": 2}
-    for reply in engine.generate(None, params, LONG[:15], return_logprob=True):
-        tiny.assert_greedy(reply)

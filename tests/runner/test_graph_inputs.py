@@ -7,9 +7,9 @@ import dataclasses
 import pytest
 import torch
 
-from sidecar.runner import resolve as settling
 from sidecar.runner import runner
 from sidecar.runner.graphs import Graphs
+from sidecar.runner.resolve import resolve
 from sidecar.runner.transfer import pack, unpack
 from tests.eagle_head import Head
 from tests.internals import core_of
@@ -39,16 +39,31 @@ class StandIn(Graphs):
         return unpack(self._inputs, arrays)
 
 
+def use_stand_in(monkeypatch):
+    monkeypatch.setattr(runner, "Graphs", StandIn)
+    monkeypatch.setattr(
+        "sidecar.core.backend.resolve",
+        lambda *given: dataclasses.replace(resolve(*given), max_graph_rows=8),
+    )
+
+
+def test_replayed_steps_find_the_pages_of_window_layers(start_on_cpu, tinies, monkeypatch):
+    tiny = tinies("gemma3", num_key_value_heads=1, num_attention_heads=2, sliding_window=10)
+    use_stand_in(monkeypatch)
+    engine = start_on_cpu(tiny, attention_backend="triton")
+    params = GREEDY | {"max_new_tokens": 3, "n": 3}
+    for reply in engine.generate(None, params, random_prompt(15), return_logprob=True):
+        tiny.assert_greedy(reply)
+    graphs = core_of(engine).call(lambda core: core.executor.runner._graphs)
+    assert graphs.replayed == {"prefill", "decode"}
+
+
 @pytest.mark.parametrize("is_tree", [True, False], ids=["trees", "deterministic"])
 def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monkeypatch, is_tree):
     tiny = tinies("llama", num_hidden_layers=1, num_key_value_heads=1)
     call = (None, GREEDY | {"max_new_tokens": 6}, [random_prompt(14), [3]])
     expected = start_on_cpu(tiny).generate(*call, rid="same")
-    monkeypatch.setattr(runner, "Graphs", StandIn)
-    monkeypatch.setattr(
-        "sidecar.core.backend.resolve",
-        lambda *given: dataclasses.replace(settling.resolve(*given), max_graph_rows=8),
-    )
+    use_stand_in(monkeypatch)
     more = TREE if is_tree else {"enable_deterministic_inference": True}
     arguments = eagle(str(Head(tiny.model).save(tmp_path)), **more)
     engine = with_oracle(

@@ -10,11 +10,11 @@ from collections import Counter
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import Full
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
-from sidecar.kv_cache.window_pool import WindowPool
+from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
-from sidecar.scheduler.scheduler import Limits, Scheduler
+from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
 
 STOP = 2
 
@@ -30,7 +30,7 @@ class Simulation:
         self, num_pages=64, num_req_slots=16, chunk_tokens=64, shares_prefixes=True, **limits
     ):
         self.scheduler = Scheduler(
-            Limits(num_pages, num_req_slots, 160, chunk_tokens, shares_prefixes, **limits)
+            SchedulerConfig(num_pages, num_req_slots, 160, chunk_tokens, shares_prefixes, **limits)
         )
         self.requests, self.batches = [], []
         self.slots, self.last_tokens = {}, {}
@@ -100,7 +100,7 @@ class Simulation:
 
         scores = []
         if not batch.is_decode_only:
-            assert len(tokens) <= self.scheduler.limits.chunk_tokens
+            assert len(tokens) <= self.scheduler.config.chunk_tokens
             size = PAGE_SIZE * (self.layout.block_width if self.layout else 1)
             for source, target in batch.block_copies.T.tolist():
                 for offset in range(size):
@@ -147,7 +147,7 @@ class Simulation:
         assert held == {page: count for page, count in enumerate(pool.holders) if count}
         cached = [page for page in pool._evictable if page > 0]
         assert sorted([*held, *pool._free_pages, *cached]) == [*range(1, len(pool.holders))]
-        if isinstance(pool, WindowPool):
+        if isinstance(pool, SlidingWindowPool):
             self.check_blocks(pool, [*held, *cached])
         ages = {page: age for age, page in enumerate(pool._evictable)}
         for page, (parent, _) in pool._edges.items():
@@ -168,7 +168,7 @@ class Simulation:
         assert len(cached) == pool._num_evictable_windows
 
     def check_results(self):
-        capacity = min(self.scheduler.limits.context_length, self.scheduler.capacity + 1)
+        capacity = min(self.scheduler.config.context_length, self.scheduler.capacity + 1)
         for request in self.requests:
             tokens, start = tuple(request.tokens), request.logprob_options.prompt_start
             for end in range(request.prompt_len, len(tokens)):

@@ -200,9 +200,7 @@ def check_memory(rank, tinies):
         with pytest.raises(sidecar.EngineStateError, match="weights are released"):
             engine.update_weights_from_model(tiny.model)
         needs = backend_of(engine).resolved.footprint()
-        free = (
-            needs.per_req_slot_state + needs.activations + 11 * needs.page if rank == 2 else 2**30
-        )
+        free = needs.sampling_state + needs.activations + 11 * needs.page if rank == 2 else 2**30
         with (
             mock.patch("sidecar.runner.executor.free_bytes", lambda _: free + 2**19),
             mock.patch("sidecar.memory.device.free_bytes", lambda _: 2**30 * (rank != 3)),

@@ -20,7 +20,7 @@ _INT_WORKSPACE_BYTES = 2 * 2**20
 
 
 class FlashInferAttention:
-    """Prefill and decode both use its "fa2" kernels, so one module is compiled for the two."""
+    """Plans FlashInfer's wrappers. All use its "fa2" kernels, so one module is compiled."""
 
     def __init__(
         self, spec: ModelSpec, dtype: torch.dtype, region: Region, max_rows: int, max_pages: int

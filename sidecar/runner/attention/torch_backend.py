@@ -13,6 +13,8 @@ _MAX_GATHERED_KEYS = 16_384  # for one run of rows, padding included; it bounds 
 
 
 class TorchAttention:
+    """Gathers the keys of adjacent rows with equally many queries, and attends to them at once."""
+
     def plan_prefill(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
         runs = _runs(batch.query_lens, batch.kv_lens)
         token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
@@ -33,12 +35,11 @@ class TorchAttention:
             pairs = zip(q.split(token_counts), gathers[window], strict=True)
             return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
-        return Plan({"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
+        arrays = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
+        return Plan(arrays | {"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 
     def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
-        arrays, attend = self.plan_prefill(batch)
-        more = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
-        return Plan({**more, **arrays}, attend)
+        return self.plan_prefill(batch)
 
 
 def _runs(query_lens: np.ndarray, kv_lens: np.ndarray) -> list[tuple[slice, int]]:

@@ -1,4 +1,4 @@
-"""Our own kernels. Decode reads a shared prompt once for its whole group."""
+"""Attention by our own kernels. Decode reads a shared prompt once for its whole group."""
 
 from collections.abc import Callable
 
@@ -16,6 +16,8 @@ from sidecar.scheduler.batch import Batch
 
 
 class TritonAttention:
+    """The default on a GPU. Decode cuts long rows into parts, to fill all multiprocessors."""
+
     def __init__(
         self, spec: DecoderShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
     ) -> None:
@@ -51,7 +53,7 @@ class TritonAttention:
 
 
 class BatchInvariantAttention:
-    """Prefill and decode run one kernel, in which a query meets its keys in the same blocks."""
+    """The deterministic mode's: a query meets its keys in the same blocks in any kind of step."""
 
     def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
         self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
@@ -59,14 +61,14 @@ class BatchInvariantAttention:
         self._few_rows = gpu.multiprocessors // spec.num_kv_heads if gpu.is_hopper else 0
 
     def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
-        return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.fixed_attention)
+        return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.invariant_attention)
 
     def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
         rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
         tiling = self._tiling(rows)
         # Few rows get what they share from the L2 cache, sooner than from one more launch.
         shares = tiling.can_share and rows > max(2 * self._few_rows, 1)
-        shared_items, items = attention_plan.plan_fixed_decode(
+        shared_items, items = attention_plan.plan_invariant_decode(
             batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, tiling, rows
         )
         arrays = {"items": items} | ({"shared_items": shared_items} if shares else {})
@@ -75,10 +77,10 @@ class BatchInvariantAttention:
     def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         places = inputs["page_table"], inputs["positions"], inputs["items"]
         tiling, shared_items = self._tiling(len(q)), inputs.get("shared_items")
-        return attention.fixed_attention(q, cache, *places, tiling, shared_items)
+        return attention.invariant_attention(q, cache, *places, tiling, shared_items)
 
     def _tiling(self, rows: int | None) -> Tiling:
-        tiling = attention_plan.fixed_tiling(*self._shape, self._few_rows, rows)
+        tiling = attention_plan.invariant_tiling(*self._shape, self._few_rows, rows)
         return tiling.within(self._gpu.shared_kib, *self._shape[1:])
 
 

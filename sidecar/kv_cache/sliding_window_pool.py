@@ -9,7 +9,7 @@ from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import PagePool, pages_for
 
 
-class WindowPool(PagePool):
+class SlidingWindowPool(PagePool):
     """A pool whose pages are made of blocks. A page's window blocks have holders of their own.
 
     Each request holds those of one span of its row in `table`. Those that nobody holds stay
