@@ -7,8 +7,8 @@ from sidecar.errors import EngineStateError
 ATTEMPTS = 3
 
 
-class WholeSamples:
-    """An engine whose `generate` repeats a call in which a sample was aborted.
+class AbortRetrier:
+    """Wraps an engine, so that `generate` repeats a call in which a sample was aborted.
 
     The whole call is repeated: drawing only the aborted samples again would favour short ones.
     """

@@ -1,4 +1,4 @@
-"""Weights and memory between a DeepSpeed engine and ours."""
+"""Hands weights and GPU memory back and forth between a DeepSpeed engine and ours."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from sidecar.client.client import Client
 from sidecar.config import seed_of_rank
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
-from sidecar.integrations.splitting import split_arguments
+from sidecar.integrations.tensor_parallel import tp_arguments
 from sidecar.weights.trainer.module import ModuleTensors, resume_weights
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 
@@ -23,8 +23,8 @@ from sidecar.weights.trainer.shards import BUCKET_BYTES
 def make_engine(
     model_path: str | os.PathLike[str], *, tp_size: int = 1, **arguments: Any
 ) -> Engine:
-    """On every rank. Each run of `tp_size` ranks shares one, and each passes its own prompts."""
-    split, seed = split_arguments(tp_size), arguments.get("random_seed")
+    """Call it on every rank. Each `tp_size` ranks share an engine, and pass their own prompts."""
+    split, seed = tp_arguments(tp_size), arguments.get("random_seed")
     if not split and dist.is_initialized() and isinstance(seed, int):
         arguments["random_seed"] = seed_of_rank(seed, dist.get_rank())
     return Engine(model_path, tp_size=tp_size, **split | arguments)
@@ -49,7 +49,7 @@ def sync_weights(
 
 
 def is_synced(engine: Engine | Client, deepspeed_engine: Any) -> bool:
-    """The version alone could be the engine's own count of updates, which may equal the step."""
+    """Whether `engine` has this step's weights. Its version alone could match by chance."""
     step = deepspeed_engine.global_steps
     was_sent = vars(deepspeed_engine).get("_sidecar_synced_step") == step
     return was_sent and engine.get_server_info()["weight_version"] == str(step)

@@ -11,18 +11,20 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, RequestError
 from sidecar.frontend.replies import output_logprobs
-from sidecar.integrations.aborts import WholeSamples
+from sidecar.integrations.aborts import AbortRetrier
+from sidecar.integrations.deepspeed.barrier import all_ranks_arrive
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
-from sidecar.integrations.deepspeed.rendezvous import do_all_ranks_come
 
 
 @dataclass
 class RolloutBatchWithLogprobs(RolloutBatch):
+    """DeepSpeed's batch, with the logprobs that the tokens were sampled at."""
+
     logprobs: torch.Tensor  # for the columns of the responses; 0 under padding
 
 
 class SidecarRollout(RolloutEngine):
-    """`pad_token_id` defaults to the tokenizer's pad token, or else its EOS."""
+    """Generates for a DeepSpeed trainer. By default it pads with the pad token, or else the EOS."""
 
     name = "sidecar"
 
@@ -54,8 +56,8 @@ class SidecarRollout(RolloutEngine):
             "n": count,
         }
         unpadded = [ids[mask] for ids, mask in zip(prompts.cpu(), is_token.cpu(), strict=True)]
-        self._catch_up()
-        replies = WholeSamples(self.engine).generate(None, params, unpadded, return_logprob=True)
+        self._sync_if_stale()
+        replies = AbortRetrier(self.engine).generate(None, params, unpadded, return_logprob=True)
 
         def padded(rows: list[list[Any]], filler: int, dtype: torch.dtype) -> torch.Tensor:
             tensors = [torch.tensor(row, dtype=dtype) for row in rows]
@@ -80,11 +82,11 @@ class SidecarRollout(RolloutEngine):
     def shutdown(self) -> None:
         self.engine.shutdown()
 
-    def _catch_up(self) -> None:
+    def _sync_if_stale(self) -> None:
         step = self._trainer.global_steps
         if is_synced(self.engine, self._trainer):
             return
-        if self._trainer.zero_optimization_stage() == 3 and not do_all_ranks_come(f"sync/{step}"):
+        if self._trainer.zero_optimization_stage() == 3 and not all_ranks_arrive(f"sync/{step}"):
             raise EngineStateError(
                 f"the engine lacks the weights of step {step}, and under ZeRO-3 all ranks must "
                 "gather them; as not all have called generate, call sync_weights on all before it"

@@ -1,4 +1,4 @@
-"""Where each of TRL's trainers calls its generation. Most of these places are private to TRL."""
+"""Hooks an engine into TRL's trainers, by replacing their generation methods, mostly private."""
 
 import inspect
 from collections.abc import Callable
@@ -14,21 +14,20 @@ from sidecar.engine import Engine
 from sidecar.errors import ConfigError
 from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.trl import settings
-from sidecar.integrations.trl.bos import with_one_bos
-from sidecar.integrations.trl.candidates import candidate_sets
 from sidecar.integrations.trl.images import images_in, model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
-from sidecar.integrations.trl.rollouts import Rollouts
+from sidecar.integrations.trl.rollouts import RolloutManager
+from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.lang import Program
 
 _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
 _VERIFY_EVERY = 10
 
 # For each trainer, the parameters of its `_generate`, and the attributes that are read or set.
-_AS_GRPO = ["generation_kwargs", "use_vllm", "_generate_single_turn", "_tokenize_prompts"]
+_GRPO_ATTRIBUTES = ["generation_kwargs", "use_vllm", "_generate_single_turn", "_tokenize_prompts"]
 _HOOKS = {
-    "GRPOTrainer": (["prompts"], _AS_GRPO),
-    "RLOOTrainer": (["prompts"], _AS_GRPO),
+    "GRPOTrainer": (["prompts"], _GRPO_ATTRIBUTES),
+    "RLOOTrainer": (["prompts"], _GRPO_ATTRIBUTES),
     "OnlineDPOTrainer": (["model", "prompts", "images"], ["generation_kwargs"]),
 }
 
@@ -50,8 +49,10 @@ def use_sidecar(
     if kind == "OnlineDPOTrainer":
         trainer._generate = partial(_generate_pairs, trainer, rollouts)
     else:
-        _stand_in_for_vllm(trainer, rollouts)
-        trainer._tokenize_prompts = partial(_tokenize_once, trainer._tokenize_prompts, trainer)
+        _replace_vllm(trainer, rollouts)
+        trainer._tokenize_prompts = partial(
+            _tokenize_with_one_bos, trainer._tokenize_prompts, trainer
+        )
         trainer._generate = partial(_generate_awake, trainer._generate, trainer, rollouts)
     return rollouts.engine
 
@@ -65,7 +66,7 @@ def make_rollout_func(
     """
     if not isinstance(program, Program | None):
         raise ConfigError("program must be a function that is decorated with @lang.function")
-    attached: dict[Any, Rollouts] = {}
+    attached: dict[Any, RolloutManager] = {}
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         if trainer not in attached:
@@ -74,12 +75,11 @@ def make_rollout_func(
             attached[trainer] = _attach(trainer, engine, verify_every, {})
             if trainer.args.vllm_importance_sampling_correction:
                 _check_hooks(trainer)
-                _stand_in_for_vllm(trainer, attached[trainer])
-        if program:
-            with attached[trainer].awake():
-                return attached[trainer].run(program, prompts)
-        prompt_ids, images = _tokenize_as_grpo(trainer, prompts)
+                _replace_vllm(trainer, attached[trainer])
         with attached[trainer].awake():
+            if program:
+                return attached[trainer].run(program, prompts)
+            prompt_ids, images = _tokenize_as_grpo(trainer, prompts)
             replies = attached[trainer].generate(prompt_ids, images)
         return {
             "prompt_ids": prompt_ids,
@@ -92,21 +92,21 @@ def make_rollout_func(
 
 def _attach(
     trainer: Any, engine: Engine | Client | None, verify_every: int, engine_args: dict[str, Any]
-) -> Rollouts:
-    if any(isinstance(each, Rollouts) for each in trainer.callback_handler.callbacks):
+) -> RolloutManager:
+    if any(isinstance(each, RolloutManager) for each in trainer.callback_handler.callbacks):
         raise ConfigError("this trainer generates with sidecar already")
     if not (isinstance(verify_every, int) and verify_every >= 0):
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
-    params |= settings.for_correction(trainer, params)
+    params |= settings.importance_sampling_params(trainer, params)
     if engine is None:
         engine = engine_for(trainer, arguments)
     elif arguments:
         raise ConfigError(f"the engine exists already, so {arguments} would have no effect")
     seed = engine.get_server_info()["random_seed"] if "random_seed" in arguments else None
     seed = trainer.args.seed if seed is None else seed
-    return Rollouts(trainer, engine, params, seed, verify_every)
+    return RolloutManager(trainer, engine, params, seed, verify_every)
 
 
 def _check_hooks(trainer: Any) -> str:
@@ -120,13 +120,13 @@ def _check_hooks(trainer: Any) -> str:
     parameters, attributes = _HOOKS[kinds[0]]
     for name in ["_generate", *attributes]:
         if not hasattr(trainer, name):
-            raise _moved(f"{kinds[0]} has no {name}")
+            raise _hooks_moved(f"{kinds[0]} has no {name}")
     if list(inspect.signature(type(trainer)._generate).parameters)[1:] != parameters:
-        raise _moved(f"{kinds[0]}._generate does not take {parameters}")
+        raise _hooks_moved(f"{kinds[0]}._generate does not take {parameters}")
     return kinds[0]
 
 
-def _moved(detail: str) -> ConfigError:
+def _hooks_moved(detail: str) -> ConfigError:
     import trl
 
     return ConfigError(
@@ -135,13 +135,13 @@ def _moved(detail: str) -> ConfigError:
     )
 
 
-def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
+def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
     """TRL corrects for the gap between engine and trainer only if it believes that vLLM runs."""
 
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
         replies = rollouts.generate(prompts, images)
         logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
-        sets = [*map(candidate_sets, replies)]
+        sets = [*map(sampling_mask_of, replies)]
         outputs = [reply["output_ids"] for reply in replies]
         return prompts, outputs, logprobs, None, None if None in sets else sets
 
@@ -157,19 +157,27 @@ def _stand_in_for_vllm(trainer: Any, rollouts: Rollouts) -> None:
     trainer.use_vllm, trainer._last_loaded_step = True, -1
 
 
-def _tokenize_once(tokenize: Any, trainer: Any, prompts: list[Any]) -> tuple[Any, ...]:
-    """The trainer trains on these ids too."""
+def _tokenize_with_one_bos(tokenize: Any, trainer: Any, prompts: list[Any]) -> tuple[Any, ...]:
+    """Wraps the trainer's tokenizing, so that it trains on the ids that the engine gets."""
     ids, *rest = tokenize(prompts)
     is_text = isinstance(prompts[0], str)
-    return with_one_bos(trainer.processing_class, ids) if is_text else ids, *rest
+    return _with_one_bos(trainer.processing_class, ids) if is_text else ids, *rest
 
 
-def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: list[Any]) -> Any:
-    """It spans all tool-calling turns, whose number differs from rank to rank."""
+def _with_one_bos(processor: Any, rows: list[list[int]]) -> list[list[int]]:
+    """A text that starts with a BOS, as a chat template leaves it, gets no second one."""
+    bos = getattr(processor, "tokenizer", processor).bos_token_id
+    return [row[1:] if row[:2] == [bos, bos] else row for row in rows]
+
+
+def _generate_awake(
+    generate: Any, trainer: Any, rollouts: RolloutManager, prompts: list[Any]
+) -> Any:
+    """Keep the engine awake for all tool-calling turns, whose number differs between ranks."""
     with rollouts.awake():
         result = generate(prompts)
         if not (rollouts.gap_sample or getattr(trainer, "rollout_func", None)):
-            raise _moved("the trainer generated without calling vllm_generation")
+            raise _hooks_moved("the trainer generated without calling vllm_generation")
     if getattr(trainer.args, "vllm_importance_sampling_correction", False) and result[4] is None:
         raise ConfigError(
             "the rollout_func gave no logprobs; set vllm_importance_sampling_correction=False"
@@ -178,22 +186,24 @@ def _generate_awake(generate: Any, trainer: Any, rollouts: Rollouts, prompts: li
 
 
 def _generate_pairs(
-    trainer: Any, rollouts: Rollouts, model: Any, prompts: list[Any], images: Any = None
+    trainer: Any, rollouts: RolloutManager, model: Any, prompts: list[Any], images: Any = None
 ) -> tuple[Any, ...]:
     """The first sample of every prompt, and then the second, as `OnlineDPOTrainer` pads them."""
     from trl import maybe_apply_chat_template
 
     processor = trainer.processing_class
     texts = [maybe_apply_chat_template({"prompt": each}, processor)["prompt"] for each in prompts]
-    seen = {"images": [[each] for each in images]} if images else {}
+    image_inputs = {"images": [[each] for each in images]} if images else {}
     batch = processor(
         text=texts, return_tensors="pt", padding=True, padding_side="left",
-        add_special_tokens=False, **seen,
+        add_special_tokens=False, **image_inputs,
     )  # fmt: skip
     ids, mask = batch["input_ids"].repeat(2, 1), batch["attention_mask"].repeat(2, 1)
     prompt_ids = [row[kept.bool()].tolist() for row, kept in zip(ids, mask, strict=True)]
     with rollouts.awake():
-        replies = rollouts.generate(prompt_ids, 2 * seen["images"] if seen else None)
+        replies = rollouts.generate(
+            prompt_ids, 2 * image_inputs["images"] if image_inputs else None
+        )
     outputs = [torch.tensor(reply["output_ids"]) for reply in replies]
     filler = getattr(processor, "tokenizer", processor).pad_token_id
     completions = pad_sequence(outputs, True, filler)
@@ -202,7 +212,7 @@ def _generate_pairs(
     tensors = (
         each.to(trainer.accelerator.device) for each in (ids, mask, completions, completion_mask)
     )
-    return *tensors, twice if seen else None
+    return *tensors, twice if image_inputs else None
 
 
 def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]], Any]:
@@ -213,7 +223,7 @@ def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]]
 
     processor = trainer.processing_class
     if isinstance(prompts[0], str):
-        return with_one_bos(processor, processor(text=prompts)["input_ids"]), None
+        return _with_one_bos(processor, processor(text=prompts)["input_ids"]), None
     if isinstance(processor, ProcessorMixin):
         prompts = [*map(prepare_multimodal_messages, prompts)]
     ids = processor.apply_chat_template(

@@ -20,7 +20,7 @@ def model_inputs(trainer: Any, processed: Any) -> dict[str, torch.Tensor]:
 
 
 def inputs_for_sequence(trainer: Any, ids: torch.Tensor, images: Any) -> dict[str, torch.Tensor]:
-    """`ids` are one row, whose placeholders are expanded."""
+    """The model's image inputs for one row of `ids`, whose placeholders are expanded."""
     if not images:
         return {}
     processor = trainer.processing_class

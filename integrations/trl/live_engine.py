@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from sidecar.engine import Engine
-from sidecar.integrations.splitting import split_arguments
+from sidecar.integrations.tensor_parallel import tp_arguments
 from sidecar.weights.trainer.same_model import as_computed
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
-    """Its weights are not yet the trainer's."""
+    """Start an engine of the trainer's architecture, with random weights until the first sync."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = copy.deepcopy(as_computed(model.config))
@@ -25,7 +25,7 @@ def engine_for(trainer: Any, arguments: dict[str, Any]) -> Engine:
         "dtype": _compute_dtype(trainer, model),
         "enable_memory_saver": True,
         "load_format": "dummy",
-        **split_arguments(arguments.get("tp_size")),
+        **tp_arguments(arguments.get("tp_size")),
     }
     with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
         config.save_pretrained(folder)

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from sidecar.errors import ConfigError, RequestError
-from sidecar.integrations.aborts import WholeSamples
+from sidecar.integrations.aborts import AbortRetrier
 from sidecar.lang import EngineBackend, State, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
-_TRLS_OWN = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
+_TRL_COLUMNS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
 
 
-class TrainersBackend(EngineBackend):
-    """It refuses what the trainer's forward pass would not repeat."""
+class TrainerBackend(EngineBackend):
+    """Runs programs with a trainer's template, and refuses what the trainer could not rescore."""
 
     def __init__(self, engine: Any, trainer: Any) -> None:
         if engine.get_server_info()["gather_prompts"]:
@@ -24,7 +24,7 @@ class TrainersBackend(EngineBackend):
         tokenizer = getattr(processor, "tokenizer", processor)
         template = trainer.chat_template or processor.chat_template
         super().__init__(
-            cast(Any, WholeSamples(engine)),
+            cast(Any, AbortRetrier(engine)),
             chat_template=template.get("default") if isinstance(template, Mapping) else template,
             chat_template_kwargs=tokenizer.special_tokens_map | trainer.chat_template_kwargs,
         )
@@ -59,7 +59,7 @@ class TrainersBackend(EngineBackend):
 
 
 def as_rollout(states: list[State]) -> dict[str, list[Any]]:
-    """A completion runs from the first sampled token to the last. The mask leaves out the rest."""
+    """A `rollout_func`'s result. A completion runs from the first sampled token to the last."""
     rows = []
     for state in states:
         ids, mask, logprobs, _ = state.trajectory()
@@ -69,10 +69,10 @@ def as_rollout(states: list[State]) -> dict[str, list[Any]]:
             )
         span = slice(mask.index(1), len(mask) - mask[::-1].index(1))
         extras = {} if state.ret_value is None else state.ret_value
-        if not isinstance(extras, Mapping) or extras.keys() & {*_TRLS_OWN}:
+        if not isinstance(extras, Mapping) or extras.keys() & {*_TRL_COLUMNS}:
             raise RequestError(
-                f"a program returns None, or a dict for the reward functions without {_TRLS_OWN}"
+                f"a program returns None, or a dict for the reward functions without {_TRL_COLUMNS}"
             )
         columns = (ids[: span.start], ids[span], logprobs[span], mask[span])
-        rows.append({**dict(zip(_TRLS_OWN, columns, strict=True)), **extras})
+        rows.append({**dict(zip(_TRL_COLUMNS, columns, strict=True)), **extras})
     return {key: [row.get(key) for row in rows] for key in {key: 0 for row in rows for key in row}}

@@ -45,6 +45,6 @@ def make_reward_func(
 
 
 def _template_kwargs(extras: dict[str, Any]) -> dict[str, Any]:
-    """The trainers that give these to a reward model also hand a function a method of their own."""
+    """The trainer's `chat_template_kwargs`, found through a bound method that it passes us."""
     trainer = getattr(extras.get("log_metric"), "__self__", None)
     return getattr(trainer, "chat_template_kwargs", {})

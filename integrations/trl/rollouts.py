@@ -13,10 +13,10 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.frontend.replies import output_logprobs
-from sidecar.integrations.aborts import WholeSamples
-from sidecar.integrations.trl.candidates import candidate_sets
-from sidecar.integrations.trl.gap import Sample, logprob_gap
-from sidecar.integrations.trl.programs import TrainersBackend, as_rollout
+from sidecar.integrations.aborts import AbortRetrier
+from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
+from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
+from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
@@ -24,10 +24,10 @@ from sidecar.lang.state import derive_seed
 _Metrics = dict[str, list[float]]
 
 
-class Rollouts(TrainerCallback):
-    """The engine's weights are the trainer's current ones, or they are released.
+class RolloutManager(TrainerCallback):
+    """Wakes, syncs and releases the engine around a trainer's rollouts, and logs their metrics.
 
-    They go at every event after which the trainer's may differ, so no step counter is trusted.
+    The weights are released at every event that may change the trainer's, so they are never stale.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Rollouts(TrainerCallback):
         verify_every: int,
     ) -> None:
         self.engine = engine
-        self._sampler, self._params = WholeSamples(engine), params
+        self._sampler, self._params = AbortRetrier(engine), params
         self.gap_sample: Sample | None = None  # None until the current rollout has sampled
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
@@ -57,11 +57,11 @@ class Rollouts(TrainerCallback):
         self._shared = SharedEngine(engine, trainer.accelerator)
         self._shared.release()
         trainer.add_callback(self)
-        self._trainers_log, trainer.log = trainer.log, self._log
+        self._trainer_log, trainer.log = trainer.log, self._log
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """All ranks enter and leave together. In between, the trainer is not called."""
+        """In the scope, the engine has memory and current weights. All ranks enter it together."""
         is_new = not self._has_weights
         self.gap_sample = None
         try:
@@ -101,17 +101,19 @@ class Rollouts(TrainerCallback):
         self._metrics["tokens_per_second"].append(total("completion_tokens") / seconds)
         self._metrics["cache_hit_rate"].append(total("cached_tokens") / total("prompt_tokens"))
         # The first with images, if any: a sharded tower must run on all ranks or none.
-        for reply, seen in zip(replies, images or [None] * len(replies), strict=True):
-            if not self.gap_sample or (seen and not self.gap_sample.images):
+        for reply, own_images in zip(replies, images or [None] * len(replies), strict=True):
+            if not self.gap_sample or (own_images and not self.gap_sample.images):
                 ids = reply["prompt_ids"], reply["output_ids"]
-                self.gap_sample = Sample(*ids, output_logprobs(reply), seen, candidate_sets(reply))
+                self.gap_sample = Sample(
+                    *ids, output_logprobs(reply), own_images, sampling_mask_of(reply)
+                )
         return replies
 
     def run(self, program: Program, prompts: list[Any]) -> dict[str, list[Any]]:
         """One run for each prompt, as a `rollout_func` returns them."""
         started = time.perf_counter()
         states = program.run_batch(
-            [(each,) for each in prompts], backend=TrainersBackend(self.engine, self._trainer),
+            [(each,) for each in prompts], backend=TrainerBackend(self.engine, self._trainer),
             sampling_seed=self._next_seed(), **self._params,
         )  # fmt: skip
         rollout = as_rollout(states)
@@ -177,4 +179,4 @@ class Rollouts(TrainerCallback):
         prefix, metrics = "sidecar" if is_training else "eval_sidecar", self._unlogged[is_training]
         logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in metrics.items()}
         metrics.clear()
-        self._trainers_log(logs, *arguments, **options)
+        self._trainer_log(logs, *arguments, **options)

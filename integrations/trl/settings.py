@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError, suggest
-from sidecar.integrations.trl.candidates import ASKING, MAX_CANDIDATES
+from sidecar.integrations.trl.sampling_mask import MAX_MASK_TOKENS, RETURN_SAMPLING_MASK
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import parse_sampling_params
 
@@ -18,7 +18,13 @@ _SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty", "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty", "logit_bias": "logit_bias",
 }  # fmt: skip
-_ALWAYS_SO = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "n": 1, "typical_p": 1}
+_ONLY_VALUES = {
+    "do_sample": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "n": 1,
+    "typical_p": 1,
+}
 _WITHOUT_EFFECT_ON_SAMPLES = (
     "pad_token_id",
     "bos_token_id",
@@ -69,7 +75,7 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     for key, value in given.items():
         if key in _SAMPLING_KEYS:
             params[_SAMPLING_KEYS[key]] = value
-        elif key not in _WITHOUT_EFFECT_ON_SAMPLES and _ALWAYS_SO.get(key) != value:
+        elif key not in _WITHOUT_EFFECT_ON_SAMPLES and _ONLY_VALUES.get(key) != value:
             raise ConfigError(
                 f"generation_kwargs has {key}={value!r:.60}, which sidecar does not support"
                 f"{suggest(key, _SAMPLING_KEYS)}"
@@ -88,8 +94,8 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     return params
 
 
-def for_correction(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:
-    """What TRL's importance correction adds to `params`. It settles that only for its own vLLM."""
+def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:
+    """What TRL's importance correction adds to `params`. TRL checks this only for vLLM."""
     args = trainer.args
     if not getattr(args, "vllm_importance_sampling_correction", False):
         return {}
@@ -100,15 +106,15 @@ def for_correction(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:
     # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
     placeholder = getattr(trainer.processing_class, "image_token_id", None)
     bias = {k: v for k, v in params["logit_bias"].items() if k != placeholder}
-    has_sets = 0 < params["top_k"] <= MAX_CANDIDATES and not trainer.rollout_func
-    if has_sets:  # they leave out what is banned
+    has_mask = 0 < params["top_k"] <= MAX_MASK_TOKENS and not trainer.rollout_func
+    if has_mask:  # it leaves out what is banned
         bias = {token: value for token, value in bias.items() if value != -math.inf}
     given = params | {"logit_bias": bias}
     names = [name for name, off in _RESHAPING.items() if given.get(name, off) != off]
-    if names := [name for name in names if not (has_sets and name in _ONLY_TRUNCATING)]:
+    if names := [name for name in names if not (has_mask and name in _ONLY_TRUNCATING)]:
         warn(
             f"with {', '.join(names)}, samples do not follow their logprobs. As in TRL's own "
             "generation, the importance ratio does not correct for that. With use_sidecar and a "
-            f"top_k of at most {MAX_CANDIDATES}, it corrects for truncation and banned tokens"
+            f"top_k of at most {MAX_MASK_TOKENS}, it corrects for truncation and banned tokens"
         )
-    return ASKING if has_sets else {}
+    return RETURN_SAMPLING_MASK if has_mask else {}

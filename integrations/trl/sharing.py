@@ -8,7 +8,7 @@ from sidecar.weights.trainer.module import ModuleTensors, resume_weights
 
 
 class SharedEngine:
-    """All ranks call each method together. With an engine for each rank, it passes calls on."""
+    """Syncs and releases an engine once, however many ranks use it. All ranks call each method."""
 
     def __init__(self, engine: Engine | Client, accelerator: Any) -> None:
         self._engine, self._accelerator = engine, accelerator

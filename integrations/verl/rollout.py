@@ -18,7 +18,7 @@ _Pair = tuple[str, torch.Tensor]
 
 
 class SidecarRollout(BaseRollout):
-    """The first worker of each replica drives its server. The others only join the gathers."""
+    """Syncs and releases a replica's server from its first worker. The others join the gathers."""
 
     def __init__(
         self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
@@ -46,7 +46,7 @@ class SidecarRollout(BaseRollout):
         global_steps: int | None = None,
         **options: Any,
     ) -> None:
-        """Nothing generates until all have arrived, if need be in a later call after an error."""
+        """Send all weights. After an error, nothing generates until a later call completes."""
         pairs = ensure_async_iterator(weights)
         try:
             if wire_format != "named_tensors":

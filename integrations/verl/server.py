@@ -15,7 +15,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 
 class Server:
-    """verl calls its methods by name."""
+    """Turns verl's calls, which name these methods, into those of a `Runtime`."""
 
     def __init__(self, config: Any, keeps_weights: bool, adapter: str | None) -> None:
         self._config, self._adapter = config, adapter

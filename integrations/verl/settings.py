@@ -14,7 +14,7 @@ _WITH_MASTER_WEIGHTS = ("fsdp", "fsdp2", "veomni")  # they send fp32, whatever t
 
 
 def actor_name(replica_rank: int, role: str = "") -> str:
-    """By which a worker finds its replica's server."""
+    """The name by which a worker finds its replica's server."""
     return f"sidecar_server_{replica_rank}{role}"
 
 
@@ -25,7 +25,7 @@ def serves_adapter(model_config: Any) -> bool:
 
 
 def trainer_dtype(model_section: Any, rollout_dtype: str) -> str | None:
-    """That of the actor's forward pass. A replica gets only the section beside the actor's."""
+    """The dtype of the actor's forward pass, read from beside the config's `model` section."""
     if not isinstance(model_section, DictConfig):
         return None
     actor = OmegaConf.select(model_section, "..actor") if model_section._get_parent() else None
@@ -58,7 +58,7 @@ def check_supported(config: Any, model_config: Any) -> None:
 def server_arguments(
     config: Any, model_config: Any, replica_rank: int, is_synced: bool, **defaults: Any
 ) -> dict[str, Any]:
-    """`is_synced` says that a trainer sends all weights after each sleep."""
+    """A server's arguments. `is_synced` says that a trainer sends all weights after each sleep."""
     overrides = _as_dict(model_config.override_config)
     overrides = overrides.get("model_config", overrides)
     overrides.pop("attn_implementation", None)

@@ -1,4 +1,4 @@
-"""The trainer's end of an update group."""
+"""Sends a trainer's weights to an engine in another process, by broadcast."""
 
 import threading
 from collections.abc import Callable
@@ -90,7 +90,9 @@ class Broadcaster:
         except BaseException as problem:
             if wait([sending], _LAST_BYTES_S).not_done or sending.exception():
                 self.close()  # or the next call would receive what is left of this one
-                problem.add_note(f"The broadcaster is closed: {_why_unsent(sending)}")
+                cause = sending.done() and sending.exception()
+                cause = cause or "the engine did not take all tensors"
+                problem.add_note(f"The broadcaster is closed: {cause}")
             raise
         return status
 
@@ -109,10 +111,6 @@ class Broadcaster:
 
     def __exit__(self, *_: Any) -> None:
         self.close()
-
-
-def _why_unsent(sending: Future[Any]) -> str:
-    return str(sending.done() and sending.exception() or "the engine did not take all tensors")
 
 
 def _in_background(action: Callable[[], Any]) -> Future[Any]:

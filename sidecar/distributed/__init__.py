@@ -1,1 +1,1 @@
-"""What joins the ranks of a tensor-parallel engine."""
+"""How processes find and talk to each other: ZMQ messages, process groups and children."""

@@ -16,9 +16,11 @@ import psutil
 _POLL_S = 0.2
 
 
-def start_module(name: str, orders: Any, pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
-    """`orders` go through standard input, since a command line is there for all to read."""
-    encoded = json.dumps(orders).encode()
+def start_module(
+    name: str, arguments: Any, pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Run a module. `arguments` go through standard input, as all can read a command line."""
+    encoded = json.dumps(arguments).encode()
     child = subprocess.Popen(
         [sys.executable, "-m", name],
         stdin=subprocess.PIPE,
@@ -39,7 +41,7 @@ def describe_end(status: int) -> str:
 
 
 def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
-    """It polls, because the parent's own forked children would hold a pipe open."""
+    """End this process when `pid` ends. It polls: that one's forks would hold a pipe open."""
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):

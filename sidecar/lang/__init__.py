@@ -5,6 +5,7 @@ from sidecar.lang.choices import (
     token_length_normalized,
     unconditional_likelihood_normalized,
 )
+from sidecar.lang.engine_backend import EngineBackend, RuntimeEndpoint
 from sidecar.lang.expressions import (
     assistant,
     assistant_begin,
@@ -21,7 +22,6 @@ from sidecar.lang.expressions import (
     user_end,
 )
 from sidecar.lang.hosted import Anthropic, OpenAI
-from sidecar.lang.local import EngineBackend, RuntimeEndpoint
 from sidecar.lang.program import Program, function, set_default_backend
 from sidecar.lang.state import State
 from sidecar.lang.tokens import Trajectory

@@ -1,8 +1,9 @@
 """What a program adds to its state. An expression only describes; `State` carries it out."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from sidecar.errors import RequestError, suggest
@@ -22,12 +23,12 @@ _PATTERNS = {
 }
 
 
-class Begin(NamedTuple):
+class Begin(NamedTuple):  # of a turn
     role: str
     is_given: bool = False  # an assistant's turn in which nothing is generated
 
 
-class End(NamedTuple):
+class End(NamedTuple):  # of a turn
     role: str
 
 
@@ -51,7 +52,7 @@ Step = str | Begin | End | Image | Gen | Select
 
 @dataclass(frozen=True)
 class Expression:
-    """Join expressions and text with `+`."""
+    """A sequence of steps for a state to run. Join expressions and text with `+`."""
 
     steps: tuple[Step, ...]
 
@@ -133,7 +134,7 @@ def image(data: Any) -> Expression:
     return Expression((Image(data),))
 
 
-def turn(role: str, content: Expression | str | None) -> Expression:
+def turn(role: str, content: Expression | str | None = None) -> Expression:
     steps = () if content is None else steps_of(content)
     is_given = not any(isinstance(each, Gen | Select) for each in steps)
     return Expression((Begin(role, is_given), *steps, End(role)))
@@ -151,37 +152,11 @@ def chat(messages: Iterable[Mapping[str, Any]]) -> Expression:
     return Expression(tuple(steps))
 
 
-def system(content: Expression | str | None = None) -> Expression:
-    return turn("system", content)
+def _marker(step: Begin | End) -> Callable[[], Expression]:
+    return lambda: Expression((step,))
 
 
-def user(content: Expression | str | None = None) -> Expression:
-    return turn("user", content)
-
-
-def assistant(content: Expression | str | None = None) -> Expression:
-    return turn("assistant", content)
-
-
-def system_begin() -> Expression:
-    return Expression((Begin("system"),))
-
-
-def system_end() -> Expression:
-    return Expression((End("system"),))
-
-
-def user_begin() -> Expression:
-    return Expression((Begin("user"),))
-
-
-def user_end() -> Expression:
-    return Expression((End("user"),))
-
-
-def assistant_begin() -> Expression:
-    return Expression((Begin("assistant"),))
-
-
-def assistant_end() -> Expression:
-    return Expression((End("assistant"),))
+system, user, assistant = partial(turn, "system"), partial(turn, "user"), partial(turn, "assistant")
+system_begin, system_end = _marker(Begin("system")), _marker(End("system"))
+user_begin, user_end = _marker(Begin("user")), _marker(End("user"))
+assistant_begin, assistant_end = _marker(Begin("assistant")), _marker(End("assistant"))

@@ -22,6 +22,8 @@ _OUT_OF_TOKENS = ("length", "max_tokens", "model_context_window_exceeded")
 
 
 class _Hosted:
+    """What the backends for chat APIs share. Each supplies `_NAMES` and `_complete`."""
+
     _NAMES: Mapping[str, str]  # the parameters that it takes, and the API's names for them
 
     def new_transcript(self) -> Transcript:
@@ -68,7 +70,7 @@ class _Hosted:
 
 
 class OpenAI(_Hosted):
-    """`client_arguments` go to `openai.OpenAI`, or with `is_azure` to `openai.AzureOpenAI`."""
+    """A chat completions backend. `client_arguments` go to `openai.OpenAI` or `AzureOpenAI`."""
 
     _NAMES = {
         "max_new_tokens": "max_completion_tokens", "temperature": "temperature", "top_p": "top_p",
@@ -86,18 +88,16 @@ class OpenAI(_Hosted):
     def _complete(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
     ) -> Output:
-        *messages, begun = _conversation(transcript)
-        if begun.parts:
+        *messages, open_turn = _conversation(transcript)
+        if open_turn.parts:
             raise RequestError("with OpenAI, gen or select must be the first thing in its turn")
         if schema := params.get("response_format"):
             described = {"name": "output", "schema": json.loads(schema), "strict": True}
             params["response_format"] = {"type": "json_schema", "json_schema": described}
 
         def show(data: Any) -> dict[str, Any]:
-            return {
-                "type": "image_url",
-                "image_url": {"url": f"data:image/png;base64,{_png(data)}"},
-            }
+            url = f"data:image/png;base64,{_png(data)}"
+            return {"type": "image_url", "image_url": {"url": url}}
 
         answer = self._client.chat.completions.create(
             model=self._model, messages=[each.as_dict(show) for each in messages],
@@ -118,7 +118,7 @@ class OpenAI(_Hosted):
 
 
 class Anthropic(_Hosted):
-    """`client_arguments` go to `anthropic.Anthropic`."""
+    """A backend on Anthropic's Messages API. `client_arguments` go to `anthropic.Anthropic`."""
 
     _NAMES = {
         "max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p",
@@ -139,8 +139,8 @@ class Anthropic(_Hosted):
             source = {"type": "base64", "media_type": "image/png", "data": _png(data)}
             return {"type": "image", "source": source}
 
-        *earlier, begun = _conversation(transcript)
-        messages = [each.as_dict(show) for each in (*earlier, *[begun] * bool(begun.parts))]
+        *earlier, open_turn = _conversation(transcript)
+        messages = [each.as_dict(show) for each in (*earlier, *[open_turn] * bool(open_turn.parts))]
         if messages and messages[0]["role"] == "system":
             params["system"] = messages.pop(0)["content"]
         if schema := params.get("output_config"):
@@ -165,7 +165,7 @@ class Anthropic(_Hosted):
 
 
 def _output(text: str, ending: str | None, refusal: str | None) -> Output:
-    """What is no answer raises, or a program would take it for a verdict."""
+    """A refusal or a broken answer raises, or a program would take it for a verdict."""
     if refusal or ending in _REFUSALS:
         raise RequestError(f"the model refused ({ending}): {refusal or text!r:.500}")
     if ending in _FAILURES:

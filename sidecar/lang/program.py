@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from threading import Event
 from typing import Any
 
 from tqdm import tqdm
@@ -12,8 +12,8 @@ from tqdm import tqdm
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.lang.engine_backend import EngineBackend
 from sidecar.lang.expressions import LOGPROB_KEYS, SAMPLING_KEYS
-from sidecar.lang.local import EngineBackend
 from sidecar.lang.state import Run, State, derive_seed
 from sidecar.lang.transcript import Backend
 from sidecar.notices import warn
@@ -21,8 +21,7 @@ from sidecar.notices import warn
 MAX_THREADS = 2048
 _RUN_KEYS = (*SAMPLING_KEYS, *LOGPROB_KEYS, "sampling_seed")
 
-# A run reads this once, at its start, and never if it names a backend.
-_default_backend: list[Backend] = []
+_default_backend: list[Backend] = []  # SGLang's API; a run reads it once, at its start
 
 
 def set_default_backend(backend: Backend | Engine | Client | None) -> None:
@@ -35,6 +34,8 @@ def function(func: Callable[..., Any]) -> "Program":
 
 
 class Program:
+    """A function that builds a conversation in a `State`, to be run alone or in a batch."""
+
     def __init__(self, func: Callable[..., Any]) -> None:
         deferred = (
             inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction,
@@ -57,7 +58,7 @@ class Program:
         own = inspect.signature(self.func).parameters
         params = {key: kwargs.pop(key) for key in _RUN_KEYS if key in kwargs and key not in own}
         body = self._body(args, kwargs)
-        state = _new_state(_chosen(backend), params, stream, threading.Event())
+        state = _new_state(_chosen(backend), params, params.get("sampling_seed"), Event(), stream)
         if stream:
             state._stream(body)
         else:
@@ -95,16 +96,9 @@ class Program:
             self._body((), each) if isinstance(each, Mapping) else self._body(each, {})
             for each in batch_kwargs
         ]
-        chosen, cancelled, seed = _chosen(backend), threading.Event(), params.get("sampling_seed")
-        states = [
-            _new_state(
-                chosen,
-                params | {"sampling_seed": derive_seed(seed, "run", index)},
-                False,
-                cancelled,
-            )
-            for index in range(len(bodies))
-        ]
+        chosen, cancelled, seed = _chosen(backend), Event(), params.get("sampling_seed")
+        seeds = (derive_seed(seed, "run", index) for index in range(len(bodies)))
+        states = [_new_state(chosen, params, each, cancelled) for each in seeds]
         pool = ThreadPoolExecutor(num_threads, "sidecar-program")
         try:
             runs = [
@@ -132,17 +126,21 @@ class Program:
 
 
 def _new_state(
-    backend: Backend, given: dict[str, Any], is_streamed: bool, cancelled: threading.Event
+    backend: Backend,
+    given: dict[str, Any],
+    seed: int | None,
+    cancelled: Event,
+    stream: bool = False,
 ) -> State:
     params = {key: value for key, value in given.items() if value is not None}
-    seed = params.pop("sampling_seed", None)
-    return State(Run(backend, params, is_streamed, cancelled), backend.new_transcript(), seed)
+    params.pop("sampling_seed", None)
+    return State(Run(backend, params, stream, cancelled), backend.new_transcript(), seed)
 
 
 def _chosen(backend: Any) -> Backend:
-    for each in _default_backend[:] if backend is None else [backend]:
-        return _as_backend(each)
-    raise ConfigError("there is no backend; pass one, or call set_default_backend")
+    if backend is None and not (backend := next(iter(_default_backend), None)):
+        raise ConfigError("there is no backend; pass one, or call set_default_backend")
+    return _as_backend(backend)
 
 
 def _as_backend(given: Any) -> Backend:

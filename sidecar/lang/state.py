@@ -1,4 +1,4 @@
-"""What a program adds to, and its caller reads."""
+"""A program's state, which runs the steps added to it and keeps their results, and its forks."""
 
 import asyncio
 import copy
@@ -6,9 +6,9 @@ import hashlib
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, Self
 
 from sidecar.errors import EngineStateError, RequestError, suggest
@@ -37,7 +37,10 @@ def derive_seed(seed: int | None, *place: object) -> int | None:
 
 
 class State:
-    """A program's own state acts at once. A fork acts on a thread of its own, and reads wait."""
+    """The conversation and the variables of one run of a program.
+
+    A program's own state runs each step at once. A fork runs them on a thread, and its reads wait.
+    """
 
     def __init__(self, run: Run, transcript: Transcript, seed: int | None) -> None:
         self._run, self._transcript, self._seed = run, transcript, seed
@@ -59,7 +62,7 @@ class State:
 
     def __iadd__(self, added: Expression | str) -> Self:
         for step in steps_of(added):
-            self._submit(partial(self._carry_out, step))
+            self._submit(partial(self._run_step, step))
         return self
 
     def __getitem__(self, name: str) -> Any:
@@ -84,7 +87,7 @@ class State:
         return self._ret_value
 
     def get_meta_info(self, name: str) -> dict[str, Any] | None:
-        """That of the reply which made the variable."""
+        """The `meta_info` of the reply that made the variable."""
         self[name]
         return self._meta_infos.get(name)
 
@@ -108,19 +111,18 @@ class State:
 
     def error(self) -> BaseException | None:
         with self._changed:
-            self._changed.wait_for(self._is_settled)
+            self._changed.wait_for(self._is_idle)
             self._is_error_seen = self._error is not None
             return self._error
 
-    def system(self, content: Expression | str | None = None) -> Any:
-        """Add a turn, or without content, open one for a `with` block."""
-        return self._turn("system", content)
+    def _turn(self, role: str, content: Expression | str | None = None) -> Any:
+        """Add a turn, or without content, return a `with` block for one."""
+        if content is None:
+            return self._open_turn(role)
+        self.__iadd__(turn(role, content))
 
-    def user(self, content: Expression | str | None = None) -> Any:
-        return self._turn("user", content)
-
-    def assistant(self, content: Expression | str | None = None) -> Any:
-        return self._turn("assistant", content)
+    system, user = partialmethod(_turn, "system"), partialmethod(_turn, "user")
+    assistant = partialmethod(_turn, "assistant")
 
     @contextmanager
     def var_scope(self, name: str) -> Iterator[None]:
@@ -148,11 +150,11 @@ class State:
         def current() -> tuple[str, bool]:
             (name, sampled), transcript = self._sampling[0], self._transcript
             if var_name is None:
-                is_over = self._is_settled()
+                is_over = self._is_idle()
                 return transcript.text + (transcript.closing if is_over else sampled), is_over
             if var_name in self._variables:
                 return self._variables[var_name], True
-            return sampled if name == var_name else "", self._is_settled()
+            return sampled if name == var_name else "", self._is_idle()
 
         while not is_last:
             with self._changed:
@@ -196,22 +198,16 @@ class State:
                 each._error = each._error or (problem if each._pending else None)
         self._run.forks.clear()
 
-    def _turn(self, role: str, content: Any) -> AbstractContextManager[None] | None:
-        @contextmanager
-        def scope() -> Iterator[None]:
-            self.__iadd__(Expression((Begin(role),)))
-            yield
-            self.__iadd__(Expression((End(role),)))
-
-        if content is None:
-            return scope()
-        self.__iadd__(turn(role, content))
-        return None
+    @contextmanager
+    def _open_turn(self, role: str) -> Iterator[None]:
+        self.__iadd__(Expression((Begin(role),)))
+        yield
+        self.__iadd__(Expression((End(role),)))
 
     def _submit(self, action: Callable[[], None]) -> None:
         if not self._is_fork:
             action()
-            return self._announce()
+            return self._notify()
         with self._changed:
             if not self._pending:
                 threading.Thread(target=self._work, name="sidecar-fork", daemon=True).start()
@@ -231,22 +227,22 @@ class State:
                 action = self._pending[0] if self._pending else None
                 self._changed.notify_all()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def _is_settled(self) -> bool:
+    def _is_idle(self) -> bool:
         is_awaited = self._is_open and threading.current_thread() is not self._program_thread
         return not (self._pending or is_awaited)
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: is_enough() or self._is_settled())
+            self._changed.wait_for(lambda: is_enough() or self._is_idle())
             if self._error:
                 self._is_error_seen = True
                 raise self._error
 
-    def _carry_out(self, step: Step) -> None:
+    def _run_step(self, step: Step) -> None:
         run, transcript = self._run, self._transcript
         if not isinstance(step, Gen | Select):
             with self._changed:
@@ -287,10 +283,12 @@ class State:
 
     def _show(self, name: str | None, text: str) -> None:
         self._sampling[0] = name, text
-        self._announce()
+        self._notify()
 
 
 class Forks(Sequence[State]):
+    """The states that `fork` returns, which can be added to together and joined."""
+
     def __init__(self, parent: State, states: list[State]) -> None:
         self._parent, self._states = parent, states
         self._num_joined = [len(parent._transcript.pieces)] * len(states)  # of each fork's pieces

@@ -13,7 +13,7 @@ Roles = tuple[str, ...]
 
 
 class Template:
-    """For a backend that applies its own. It only makes a state's text readable."""
+    """The text between turns. This plain form only makes a hosted backend's state readable."""
 
     image = "<image>"
 
@@ -27,9 +27,11 @@ class Template:
 
 
 class TokenizerTemplate(Template):
+    """The text between turns, as a tokenizer's Jinja template writes it."""
+
     def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any]) -> None:
         self._tokenizer, self._source, self._variables = tokenizer, source, variables
-        self._render = functools.lru_cache(1024)(self._render_anew)
+        self._render = functools.lru_cache(1024)(self._render_uncached)
         is_llava = "<image>" in tokenizer.get_added_vocab()
         self.image = "<image>\n" if is_llava else "<|vision_start|><|image_pad|><|vision_end|>"
 
@@ -67,7 +69,7 @@ class TokenizerTemplate(Template):
             )
         return rest
 
-    def _render_anew(self, roles: Roles, is_prompt: bool) -> str:
+    def _render_uncached(self, roles: Roles, is_prompt: bool) -> str:
         """A vision model's template may read only content that is a list of parts."""
         if not (self._source or self._tokenizer.chat_template):
             raise RequestError(

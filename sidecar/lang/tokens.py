@@ -35,6 +35,8 @@ class Stop(NamedTuple):
 
 
 class Encoder:
+    """Tokenizes text that follows existing ids, and finds the tokens that spell a stop."""
+
     def __init__(self, tokenizer: Any) -> None:
         # A program's tool may truncate or pad, which changes a tokenizer for all threads.
         self._tokenizer = copy.deepcopy(tokenizer)
@@ -65,7 +67,7 @@ class Encoder:
     def split_at_stop(
         self, context: list[int], tokens: list[Token], matched: Any
     ) -> tuple[list[Token], Stop]:
-        """`matched` is the stop that ended the sample, if any."""
+        """A sample's tokens before `matched`, the stop that ended it, and those that spell it."""
         if isinstance(matched, int):  # decoded alone, it might lose its leading space
             anchor_ids = self.plain("\n") or self.plain("a")
             spelled = self.decode([*anchor_ids, matched])[len(self.decode(anchor_ids)) :]
@@ -85,9 +87,10 @@ class Encoder:
         return tokens, Stop()
 
 
-class ForwardBatch:
-    """A sampled stop stays if the program ends there or goes on with the same text, as a chat
-    template does with its end of turn. Otherwise it is cut, as it was from the text.
+class TokenBuffer:
+    """A state's ids so far, and the text after them that is not yet encoded.
+
+    A sampled stop stays if the program ends there or goes on with the same text. Else it is cut.
     """
 
     def __init__(self, encoder: Encoder) -> None:

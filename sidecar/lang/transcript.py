@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol, Self
 from sidecar.errors import RequestError
 from sidecar.lang.expressions import Begin, End, Image, Select
 from sidecar.lang.template import Template
-from sidecar.lang.tokens import ForwardBatch, Stop, Token, Trajectory
+from sidecar.lang.tokens import Stop, Token, TokenBuffer, Trajectory
 
 
-class Output(NamedTuple):
+class Output(NamedTuple):  # of a `gen` or a `select`
     text: str
     meta_info: dict[str, Any]
-    sample: tuple[list[int], list[Token], Stop] | None = None  # for `ForwardBatch.add_sample`
+    sample: tuple[list[int], list[Token], Stop] | None = None  # for `TokenBuffer.add_sample`
 
 
 Piece = str | Begin | End | Image | Output
@@ -40,7 +40,9 @@ class Message(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, template: Template, tokens: ForwardBatch | None) -> None:
+    """A conversation, kept as text, messages and tokens, which agree as pieces are added."""
+
+    def __init__(self, template: Template, tokens: TokenBuffer | None) -> None:
         self._template, self.tokens = template, tokens
         self.pieces: list[Piece] = []
         self.messages: list[Message] = []
@@ -53,11 +55,8 @@ class Transcript:
 
     def copy(self) -> Self:
         clone = copy.copy(self)
-        clone.pieces, clone.messages, clone.images = (
-            self.pieces[:],
-            self.messages[:],
-            self.images[:],
-        )
+        clone.pieces, clone.messages = self.pieces[:], self.messages[:]
+        clone.images = self.images[:]
         clone.tokens = self.tokens and self.tokens.copy()
         return clone
 
@@ -123,7 +122,7 @@ OnText = Callable[[str], None]  # takes all of a sample's text so far
 
 
 class Backend(Protocol):
-    """Many threads call it at once, each with a transcript of its own."""
+    """The model that a program runs on. Many threads call it, each with its own transcript."""
 
     def new_transcript(self) -> Transcript: ...
 

@@ -1,4 +1,4 @@
-"""A rank other than the first. It has a replica and no scheduler, and does as it is told."""
+"""A rank other than rank 0: it has a shard of the model, no scheduler, and follows orders."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +24,7 @@ from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup
 
 
 class Follower:
-    """Make it on the thread that will `serve`. Rank 0's arguments count, but for the device."""
+    """Builds an executor from rank 0's arguments. Make it on the thread that will `serve`."""
 
     def __init__(self, links: Links, device: str) -> None:
         self._links = links
@@ -43,7 +43,7 @@ class Follower:
             self._executor = Executor(config, self.resolved, self._load)
 
     def serve(self) -> None:
-        """Until the engine is shut down or fails. `links.failure` then says which."""
+        """Follow orders until the engine is shut down or fails. `links.failure` says which."""
         try:
             with suppress(Exception), self._links.in_step(is_timed=False):
                 while True:

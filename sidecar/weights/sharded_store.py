@@ -1,4 +1,4 @@
-"""One rank's pieces of the weights, behind the names and shapes of the whole model."""
+"""One rank's shards of the weights, behind the names and shapes of the whole model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from sidecar.weights.store import WeightStore
 
 
 class ShardedStore(WeightStore):
-    """What rank 0 does with a whole tensor, it has the others do too. Only its records count."""
+    """A store for a split model. Rank 0 broadcasts each whole tensor, and all keep their shard."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class ShardedStore(WeightStore):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """For a call in which each rank has the whole tensors already."""
+        """In the scope nothing is broadcast, since each rank has the whole tensors already."""
         self._is_alone = True
         try:
             yield
@@ -38,21 +38,21 @@ class ShardedStore(WeightStore):
             self._is_alone = False
 
     def blank(self, name: str) -> torch.Tensor:
-        """What the other ranks pass, to be filled from rank 0."""
+        """The tensor that a follower passes, for rank 0's broadcast to fill."""
         return torch.empty(self.shapes[name], dtype=self.dtype, device=self.device)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         if not self._is_alone:
             tensor = tensor.to(self.device, self.dtype).contiguous()
         with self._ranks.in_step():
-            super().write(name, self._own_piece(orders.WriteWeight(name), tensor))
+            super().write(name, self._own_shard(orders.WriteWeight(name), tensor))
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         if tensor.shape != self.shapes[name]:
             return False
         tensor = tensor.to(self.device, self.dtype).contiguous()
         with self._ranks.in_step():
-            is_held = super().holds(name, self._own_piece(orders.CompareWeight(name), tensor))
+            is_held = super().holds(name, self._own_shard(orders.CompareWeight(name), tensor))
         return is_held if self._is_alone else all(self._ranks.together(lambda: is_held))
 
     def first_rows(self, name: str, count: int) -> torch.Tensor:
@@ -83,11 +83,11 @@ class ShardedStore(WeightStore):
             super().wait_for_writes()
 
     def wait_for_followers(self) -> None:
-        """Before the ranks' callers use their pieces, which earlier orders may still be writing."""
+        """Wait until the followers have carried out the writes that were ordered so far."""
         self._ranks.tell(orders.FinishWrites())
         self._ranks.together(self.wait_for_writes)
 
-    def _own_piece(
+    def _own_shard(
         self, order: orders.WriteWeight | orders.CompareWeight, tensor: torch.Tensor
     ) -> torch.Tensor:
         if not self._is_alone:

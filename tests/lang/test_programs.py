@@ -73,7 +73,7 @@ def two_turns(s):
     return 7
 
 
-def test_a_trajectory_has_the_sampled_ids_and_the_trainers_logprobs(engine, chatty):
+def test_a_trajectory_has_the_sampled_ids_and_the_trainer_logprobs(engine, chatty):
     state, encode = run(engine, two_turns, temperature=0.7), engine.get_tokenizer().encode
     first, second = tokens_of(state, "a"), tokens_of(state, "b")
     assert_true(chatty, trajectory := state.trajectory(), 0.7)

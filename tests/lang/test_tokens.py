@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders
 
-from sidecar.lang.tokens import Encoder, ForwardBatch, Token
+from sidecar.lang.tokens import Encoder, Token, TokenBuffer
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def tokenizer():
     ],
 )
 def test_a_kept_stop_gives_the_ids_of_the_whole_text(tokenizer, prompt, word, stop, after):
-    tokens = ForwardBatch(encoder := Encoder(tokenizer))
+    tokens = TokenBuffer(encoder := Encoder(tokenizer))
     tokens.add_text(prompt, False)
     context, sample = tokens.context(), Token(tokenizer.convert_tokens_to_ids(word), -1.0, "v")
     tokens.add_sample(context, *encoder.split_at_stop(context, [sample], stop or sample.id))

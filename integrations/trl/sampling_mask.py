@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-MAX_CANDIDATES = 1024  # TRL pads every token's set to the largest, in int64 on the GPU
-ASKING = {"custom_params": {"return_top_p_token_ids": True}}
+MAX_MASK_TOKENS = 1024  # TRL pads every token's set to the largest, in int64 on the GPU
+RETURN_SAMPLING_MASK = {"custom_params": {"return_top_p_token_ids": True}}
 
 
-def candidate_sets(reply: dict[str, Any]) -> list[list[int]] | None:
-    """None unless the call asked for them. Then its logprobs are normalised over them."""
+def sampling_mask_of(reply: dict[str, Any]) -> list[list[int]] | None:
+    """Each draw's candidates, over which its logprob is normalised. None if not asked for."""
     if "top_p_token_ids" not in (meta_info := reply["meta_info"]):
         return None
     ids, offsets = (

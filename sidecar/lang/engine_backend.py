@@ -11,7 +11,7 @@ from sidecar.engine import Engine
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.lang.expressions import Select
 from sidecar.lang.template import TokenizerTemplate
-from sidecar.lang.tokens import Encoder, ForwardBatch, Token, Trajectory
+from sidecar.lang.tokens import Encoder, Token, TokenBuffer, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
 
@@ -36,7 +36,7 @@ class EngineBackend:
         self._context_length = info["context_length"]
 
     def new_transcript(self) -> Transcript:
-        return Transcript(self._template, ForwardBatch(self._encoder))
+        return Transcript(self._template, TokenBuffer(self._encoder))
 
     def generate(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
@@ -53,7 +53,7 @@ class EngineBackend:
             None, params, context, return_logprob=True, image_data=transcript.images or None,
             stream=bool(on_text), verbatim=True, **more,
         )  # fmt: skip
-        reply = self._follow(reply, on_text) if on_text else reply
+        reply = self._read_stream(reply, on_text) if on_text else reply
         meta_info = reply["meta_info"]
         if (ending := meta_info["finish_reason"])["type"] == "abort":
             raise EngineStateError(f"a sample of the program was ended: {ending['message']}")
@@ -140,7 +140,7 @@ class EngineBackend:
             expanded += [Token(token)] * (end - len(expanded))
         return expanded
 
-    def _follow(self, replies: Any, on_text: OnText) -> dict[str, Any]:
+    def _read_stream(self, replies: Any, on_text: OnText) -> dict[str, Any]:
         """The whole reply, at the end of its stream."""
         text, lists = "", dict[str, list[Any]]()
         for reply in replies:
@@ -160,7 +160,7 @@ class RuntimeEndpoint(EngineBackend):
 
 
 def _encoder_of(engine: Engine | Client) -> Encoder:
-    """It stays with the engine, since it is slow to make and each run may make a backend."""
+    """The engine's encoder, cached on it: it is slow to make, and each run may make a backend."""
     kept = vars(engine)
     if "_lang_encoder" not in kept:
         kept["_lang_encoder"] = Encoder(engine.get_tokenizer())

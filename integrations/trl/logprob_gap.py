@@ -13,11 +13,13 @@ _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 
 
 class Sample(NamedTuple):
+    """One sampled sequence, for the trainer to score again."""
+
     prompt_ids: list[int]
     output_ids: list[int]
     logprobs: list[float]  # the engine's
     images: list[Any] | None = None
-    candidates: list[list[int]] | None = None  # over which each logprob is normalised
+    sampling_mask: list[list[int]] | None = None  # over which each logprob is normalised
 
 
 @torch.no_grad()
@@ -33,18 +35,20 @@ def logprob_gap(trainer: Any, sample: Sample) -> float:
 
 
 def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) -> torch.Tensor:
-    """By the trainer's own way through the model: ZeRO-3 breaks if that way changes."""
+    """It calls the model as the trainer does: ZeRO-3 breaks if modules run in another order."""
     images = sample.images
     if score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
-        seen: dict[str, Any] = inputs_for_sequence(trainer, ids, images)
-        seen |= {"num_images": [len(images)]} if images else {}
-        if sample.candidates:
-            sets = pad_sequence([*map(torch.tensor, sample.candidates[:count])], True, -1)
-            seen["sampling_mask"] = sets[None].to(ids.device)
-        return score(trainer.model, ids, torch.ones_like(ids), count, **seen)[0][0].float()
-    seen = inputs_for_sequence(trainer, ids[:, :-1], images)
+        inputs: dict[str, Any] = inputs_for_sequence(trainer, ids, images)
+        inputs |= {"num_images": [len(images)]} if images else {}
+        if sample.sampling_mask:
+            sets = pad_sequence([*map(torch.tensor, sample.sampling_mask[:count])], True, -1)
+            inputs["sampling_mask"] = sets[None].to(ids.device)
+        return score(trainer.model, ids, torch.ones_like(ids), count, **inputs)[0][0].float()
+    inputs = inputs_for_sequence(trainer, ids[:, :-1], images)
     with trainer.accelerator.autocast():
-        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False, **seen).logits[0]
+        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False, **inputs).logits[
+            0
+        ]
     logprobs = (logits.float() / (trainer.args.temperature or 1)).log_softmax(1)
     return logprobs.gather(1, ids[0, -count:, None])[:, 0]
 
