@@ -91,8 +91,8 @@ class Broadcaster:
             if wait([sending], _LAST_BYTES_S).not_done or sending.exception():
                 self.close()  # or the next call would receive what is left of this one
                 cause = sending.done() and sending.exception()
-                cause = cause or "the engine did not take all tensors"
-                problem.add_note(f"The broadcaster is closed: {cause}")
+                why = cause or "the engine did not take all tensors"
+                problem.add_note(f"The broadcaster is closed: {why}")
             raise
         return status
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sidecar.distributed.links import SHUT_DOWN, Links
-from sidecar.distributed.orders import Order
+from sidecar.distributed.orders import ORDERS, Order
 from sidecar.distributed.process_group import CUMEM, cumem_setting, host_store, new_group
 from sidecar.errors import EngineStateError
 
@@ -77,7 +77,7 @@ class Group(Ranks):
 
     def tell(self, order: Order) -> None:
         if self.rank == 0:
-            self._links.send(order.lane, msgspec.msgpack.encode(order))
+            self._links.send(ORDERS, msgspec.msgpack.encode(order))
 
     def together(self, action: Callable[[], _Result]) -> list[_Result]:
         try:

@@ -122,11 +122,12 @@ class Links:
             if self.failure:
                 return
             self.failure = cause.encode(errors="replace").decode()
-            self._socket.send(msgspec.msgpack.encode([_FAILURE, self.failure]), self._socket.peers)
-            self._socket.close()
-            for inbox in self._inboxes.values():
-                inbox.put(None)
-            listeners = self._listeners[:]
+            listeners, inboxes = self._listeners[:], [*self._inboxes.values()]
+        # Outside our lock: a finalizer may call this while its thread holds the socket's.
+        self._socket.send(msgspec.msgpack.encode([_FAILURE, self.failure]), self._socket.peers)
+        self._socket.close()
+        for inbox in inboxes:
+            inbox.put(None)
         self.has_failed.set()
         for listener in listeners:
             listener()

@@ -2,15 +2,14 @@
 
 from functools import reduce
 from operator import or_
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
-ORDERS, UPDATE_GROUP_ORDERS = "orders", "update group orders"  # lanes
+ORDERS = "orders"  # their lane
 
 
-class Order(msgspec.Struct, tag=True, array_like=True):
-    lane: ClassVar[str] = ORDERS
+class Order(msgspec.Struct, tag=True, array_like=True): ...
 
 
 class Step(Order):
@@ -65,24 +64,17 @@ class DropAdapter(Order):
     name: str
 
 
-class UpdateGroupOrder(Order):
-    """Carried out on a thread of its own, since it waits for a trainer while steps go on."""
-
-    lane = UPDATE_GROUP_ORDERS
-
-
-class JoinUpdateGroup(UpdateGroupOrder):
+class JoinUpdateGroup(Order):
     options: Any  # a `GroupOptions`
 
 
-class ReceiveBroadcasts(UpdateGroupOrder):
+class ReceiveBroadcasts(Order):
     group_name: str
     sizes: list[int]
 
 
-class LeaveUpdateGroup(UpdateGroupOrder):
+class LeaveUpdateGroup(Order):
     group_name: str
 
 
-_KINDS = Order.__subclasses__() + UpdateGroupOrder.__subclasses__()
-decode = msgspec.msgpack.Decoder(reduce(or_, _KINDS)).decode
+decode = msgspec.msgpack.Decoder(reduce(or_, Order.__subclasses__())).decode

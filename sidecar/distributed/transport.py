@@ -52,14 +52,15 @@ class RankSocket:
         self._received: list[tuple[int, bytes | None]] = []
         self._lock, self._context = threading.RLock(), zmq.Context()
         self._context.linger = 0
-        self._poller, self._readers = select.poll(), {}
+        self._poller = select.poll()
+        self._readers: dict[int, tuple[zmq.Socket, Callable[[], object]]] = {}
         self._socket = self._context.socket(zmq.DEALER if rank else zmq.ROUTER)
         self._socket.hwm = 0
         bell, self._ringer = self._context.socket(zmq.PULL), self._context.socket(zmq.PUSH)
         bell.hwm = 0
         bell.bind("inproc://bell")
         self._ringer.connect("inproc://bell")
-        self._watch(bell, lambda: (bell.recv(), self._drain(self._socket, self._take)))
+        self._watch(bell, bell.recv)
         self._watch(self._socket, self._take)
         admitted = zmq.EVENT_HANDSHAKE_SUCCEEDED if rank else 0
         self._events = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | admitted)
@@ -111,7 +112,10 @@ class RankSocket:
         for descriptor, _ in self._poller.poll(timeout * 1000):
             with self._lock:
                 if not self._context.closed:
-                    self._drain(*self._readers[descriptor])
+                    socket, reader = self._readers[descriptor]
+                    self._drain(socket, reader)
+                    if socket is not self._socket:  # as when the bell has rung
+                        self._drain(self._socket, self._take)
 
     def _drain(self, socket: zmq.Socket, reader: Callable[[], object]) -> None:
         while socket.get(zmq.EVENTS) & _POLLIN:  # type: ignore[operator]
@@ -148,7 +152,8 @@ class LeaderSocket(RankSocket):
             raise ConfigError(
                 f"cannot listen on {rendezvous.host!r}, port {rendezvous.port}: {problem}"
             ) from None
-        self.rendezvous = rendezvous._replace(port=int(self._socket.last_endpoint.split(b":")[-1]))
+        port = self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        self.rendezvous = rendezvous._replace(port=int(port))
 
     def accept(self, timeout: float, check: Callable[[], None] = lambda: None) -> None:
         """Wait for all other ranks. `check` may raise to end the wait."""

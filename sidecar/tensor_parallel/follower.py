@@ -37,8 +37,7 @@ class Follower:
             )
             resolved = resolve(config, spec, max_lora_rank, links.rank)
             self.resolved = replace(resolved, ranks=Group(links, resolved.device))
-            update_groups = _UpdateGroups(links.rank, resolved.device)
-            links.handlers[orders.UPDATE_GROUP_ORDERS] = update_groups.take
+            self._update_groups = _UpdateGroups(links.rank, resolved.device)
             self._is_dummy = config.load_format == "dummy"
             self._executor = Executor(config, self.resolved, self._load)
 
@@ -95,6 +94,8 @@ class Follower:
             case orders.DropAdapter(name):
                 assert self._executor.adapters
                 self._executor.adapters.drop(name)
+            case orders.JoinUpdateGroup() | orders.ReceiveBroadcasts() | orders.LeaveUpdateGroup():
+                self._update_groups.submit(order)
             case _:
                 raise NotImplementedError(order)
 
@@ -110,10 +111,11 @@ class _UpdateGroups:
         self._groups: dict[str, PeerGroup] = {}
         self._thread = ThreadPoolExecutor(1, "sidecar-peers")
 
-    def take(self, message: bytes) -> None:
-        self._thread.submit(self._obey, orders.decode(message))
+    def submit(self, order: orders.Order) -> None:
+        """On a thread of its own, since it waits for a trainer while steps go on."""
+        self._thread.submit(self._obey, order)
 
-    def _obey(self, order: orders.UpdateGroupOrder) -> None:
+    def _obey(self, order: orders.Order) -> None:
         match order:
             case orders.JoinUpdateGroup(fields):
                 if self._device.type == "cuda":
