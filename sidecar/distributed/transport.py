@@ -23,7 +23,7 @@ HEARTBEAT = b""
 _POLL_S = 0.2
 _LINGER_MS = 1000
 _NEVER_MS = 2**29  # with ZMQ's own -1, a hang-up drops the messages that are still unread
-_POLLIN, _MORE = int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
+_POLLIN, _MORE, _NOBLOCK = map(int, (zmq.POLLIN, zmq.SNDMORE, zmq.NOBLOCK))  # enums are slow
 
 
 class Rendezvous(NamedTuple):
@@ -245,7 +245,8 @@ class FollowerSocket(RankSocket):
         self.send(msgspec.msgpack.encode([self.rank, self.host, self.size, __version__]), [0])
 
     def _send_to(self, peer: int, data: bytes) -> None:
-        self._socket.send(data)
+        with suppress(zmq.Again):  # a refused handshake leaves no queue, and is a hang-up too
+            self._socket.send(data, _NOBLOCK)
 
     def _take(self) -> None:
         self._received.append((0, self._socket.recv()))

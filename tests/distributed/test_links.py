@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -86,7 +87,8 @@ def test_only_a_rank_with_the_key_gets_in_or_is_heard(link, pool, rendezvous):
         with zmq.Context() as context, context.socket(zmq.DEALER) as keyless:
             hangups = keyless.get_monitor_socket(zmq.EVENT_DISCONNECTED)
             keyless.connect(f"tcp://127.0.0.1:{leader.rendezvous.port}")
-            keyless.send(b"no message of ours")
+            with suppress(zmq.Again):  # it may have been turned away already
+                keyless.send(b"no message of ours", zmq.NOBLOCK)
             assert hangups.poll(30_000) and not keyless.poll(0)
             keyless.disable_monitor()
             context.destroy(0)
