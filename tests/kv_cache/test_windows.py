@@ -66,6 +66,7 @@ def test_gemma_holds_32_windows_in_under_30_percent_of_their_whole_kv(start, tmp
     assert_idle(engine)
 
 
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize(
     ("family", "arguments"),
     [

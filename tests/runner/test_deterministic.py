@@ -84,20 +84,20 @@ def test_penalties_come_back_from_a_preemption_to_the_bit(start, tiny):
     """Logits in bf16 often tie, and then the last bit of a penalty decides."""
     engine, req_slots = start(tiny, **EXACT), {}
     sampler = core_of(engine).call(lambda core: core.executor.runner.sampler)
-    req_slot = sampler.req_slot
+    fill = sampler.start
 
     def recording(requests):
         req_slots.update({each: each.req_slot for each in requests})
-        req_slot(requests)
+        fill(requests)
 
-    sampler.req_slot = recording
+    sampler.start = recording
     params = {"frequency_penalty": 0.1, "presence_penalty": 0.3, "logit_bias": {7: 9.7, 8: 9.1}}
     engine.generate(None, PARAMS | params | {"max_new_tokens": 40}, [7])
 
     def before_and_after(_):
         ((request, request.req_slot),) = req_slots.items()
         before = sampler.state.offsets[request.req_slot].tolist()
-        req_slot([request])
+        fill([request])
         return before, sampler.state.offsets[request.req_slot].tolist()
 
     before, after = core_of(engine).call(before_and_after)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from sidecar.runner.runner import Runner
+from tests.runner.test_gpu import WIDE_HEADS
 from tests.tiny import GREEDY, assert_idle, random_prompt
 from tests.tiny_vision import FIRST, SECOND, make_tiny_vision
 from tests.weights.test_lora import adapted
@@ -28,6 +29,7 @@ def mixed(monkeypatch):
     assert batches
 
 
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-moe", "gpt2"])
 def test_groups_scored_prompts_and_preemption(start, tinies, mixed, family):
     tiny = tinies(family)
@@ -57,12 +59,12 @@ def test_the_triton_kernels(start, tinies, mixed):
 @pytest.mark.gpu
 def test_flashinfer(start_on_cpu, tinies, mixed):
     pytest.importorskip("flashinfer")
-    tiny = tinies("ministral", head_dim=64)
+    tiny = tinies("qwen2", **WIDE_HEADS)
     engine = start_on_cpu(
-        tiny, **MIXED, device="cuda", dtype="float16", attention_backend="flashinfer"
+        tiny, **MIXED, device="cuda", trainer_dtype="bfloat16", attention_backend="flashinfer"
     )
     for reply in engine.generate(None, GREEDY, PROMPTS, return_logprob=True):
-        tiny.assert_logprobs(reply, tolerance=0.05)
+        tiny.assert_logprobs(reply, tolerance=0.08)  # bf16 against fp32
 
 
 @pytest.mark.parametrize(
