@@ -1,14 +1,32 @@
-"""The errors that callers catch."""
+"""The errors that callers catch, and the form in which one crosses to another process."""
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import msgspec
 
 
 class SidecarError(Exception):
-    """The base of all of sidecar's errors."""
+    """The base of all of sidecar's errors. Code acts on its kind and fields, never on its text."""
 
-    field: str | None = None  # the argument at fault, where one is known by name
+    def __init__(
+        self,
+        reason: str,
+        field: str | None = None,
+        prompt: int | None = None,
+        aftermath: str | None = None,
+    ) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.field = field  # the argument at fault
+        self.prompt = prompt  # the place in its batch of the prompt at fault
+        self.aftermath = aftermath  # what has become of the weights
+
+    def __str__(self) -> str:
+        text = self.reason if self.prompt is None else f"prompt {self.prompt}: {self.reason}"
+        return f"{text}. {self.aftermath}" if self.aftermath else text
 
 
 class ConfigError(SidecarError, ValueError):
@@ -51,20 +69,49 @@ class NotFlushed(EngineStateError):
     """A server has kept its cache, as requests are unfinished."""
 
 
+class NotShared(WeightUpdateError):
+    """A tensor cannot travel through CUDA IPC."""
+
+
 # What sidecar itself acts on. To callers, each is just its base.
-SPECIAL_CASES = (RankLost, WeightsIncomplete, NotFlushed)
+SPECIAL_CASES = (RankLost, WeightsIncomplete, NotFlushed, NotShared)
+_KINDS = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)
 
 
-def describe_error(problem: BaseException) -> tuple[str, str]:
-    """Its kind and its message, which can be sent as UTF-8."""
-    return type(problem).__name__, str(problem).encode(errors="replace").decode()
+class ErrorInfo(msgspec.Struct):
+    """An error as data: the name of its class, and its fields."""
+
+    kind: str
+    reason: str
+    field: str | None = None
+    prompt: int | None = None
+    aftermath: str | None = None
+
+    @classmethod
+    def of(cls, problem: BaseException) -> "ErrorInfo":
+        if not isinstance(problem, SidecarError):
+            problem = InternalError(f"{type(problem).__name__}: {problem}")
+        reason, field = _as_utf8(problem.reason), problem.field and _as_utf8(problem.field)
+        return cls(type(problem).__name__, reason, field, problem.prompt, problem.aftermath)
+
+    def error(self) -> SidecarError:
+        kind = {each.__name__: each for each in _KINDS + SPECIAL_CASES}.get(self.kind)
+        return (kind or InternalError)(self.reason, self.field, self.prompt, self.aftermath)
 
 
-def error_named(kind: str, message: str) -> SidecarError:
-    """The error that another process has described."""
-    kinds = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)
-    by_name = {each.__name__: each for each in (*kinds, *SPECIAL_CASES)}
-    return by_name.get(kind, InternalError)(message)
+def _as_utf8(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+@contextmanager
+def blaming(field: str, prompt: int | None = None) -> Iterator[None]:
+    """A refusal in the scope is about this argument and prompt, unless it names its own."""
+    try:
+        yield
+    except RequestError as problem:
+        problem.field = problem.field or field
+        problem.prompt = prompt if problem.prompt is None else problem.prompt
+        raise
 
 
 def require_extra(extra: str, *modules: str) -> None:

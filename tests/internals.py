@@ -1,9 +1,13 @@
 """The one place where tests reach past an engine's public methods."""
 
+import sidecar
+
 
 def backend_of(engine):
     """Of an engine in this process, or of a test's server whose worker is a thread."""
-    return engine._backend
+    if isinstance(engine, sidecar.Client):
+        return engine.service.worker._process.worker.backend
+    return engine._channel.backend
 
 
 def core_of(engine):

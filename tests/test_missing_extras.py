@@ -15,7 +15,7 @@ URL = "http://127.0.0.1:1"  # never called
 @pytest.mark.parametrize(
     ("module", "extra", "use"),
     [
-        ("httpx", "client", lambda: sidecar.Client(URL)),
+        ("aiohttp", "client", lambda: sidecar.Client(URL)),
         ("aiohttp", "client", lambda: sidecar.Router([URL])),
         ("uvicorn", "server", lambda: sidecar.Runtime("model")),
         ("openai", "hosted", lambda: lang.OpenAI("model", base_url=URL)),

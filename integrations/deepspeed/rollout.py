@@ -10,10 +10,10 @@ from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutReques
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, RequestError
-from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.deepspeed.barrier import all_ranks_arrive
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
+from sidecar.protocol.replies import output_logprobs
 
 
 @dataclass

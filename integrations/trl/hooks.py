@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError
-from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.images import images_in, model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import RolloutManager
 from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.lang import Program
+from sidecar.protocol.replies import output_logprobs
 
 _SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
 _VERIFY_EVERY = 10

@@ -12,7 +12,6 @@ from transformers import TrainerCallback
 from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
-from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
@@ -20,6 +19,7 @@ from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
+from sidecar.protocol.replies import output_logprobs
 
 _Metrics = dict[str, list[float]]
 

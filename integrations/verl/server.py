@@ -8,9 +8,9 @@ import ray
 
 from sidecar.client.runtime import Runtime
 from sidecar.errors import RequestError
-from sidecar.frontend.replies import output_logprobs
 from sidecar.integrations.aborts import ATTEMPTS, still_aborted, why_aborted
 from sidecar.integrations.verl.settings import TAGS
+from sidecar.protocol.replies import output_logprobs
 from verl.workers.rollout.replica import TokenOutput
 
 

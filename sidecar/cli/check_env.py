@@ -23,7 +23,7 @@ RANGES = {
     },
     "gpu": {"triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},
     "flashinfer": {"flashinfer-python": ">=0.6.11,<0.8"},
-    "client": {"aiohttp": ">=3.11", "httpx": ">=0.28"},
+    "client": {"aiohttp": ">=3.11", "yarl": ">=1.17"},
     "server": {
         "fastapi": ">=0.133", "httptools": ">=0.6.3", "jinja2": ">=3.1",
         "prometheus-client": ">=0.20", "python-multipart": ">=0.0.18", "uvicorn": ">=0.35",

@@ -10,11 +10,10 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from sidecar.client.client import Client
 from sidecar.distributed.addresses import host_to_bind
 from sidecar.distributed.process_group import host_store
-from sidecar.engine import Engine
 from sidecar.errors import SidecarError, WeightUpdateError
+from sidecar.interface import EngineInterface
 from sidecar.memory.device import current_gpu
 from sidecar.protocol.parsing import parse_options
 from sidecar.weights.named_tensors import check_pair, copied_pairs, require_data, unchanged_on_error
@@ -32,7 +31,7 @@ class Broadcaster:
 
     def __init__(
         self,
-        engine: Engine | Client,
+        engine: EngineInterface,
         address: str = "127.0.0.1",
         port: int = 0,
         *,

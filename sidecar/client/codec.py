@@ -1,4 +1,4 @@
-"""Between the engine's arguments, results, errors and warnings, and their JSON."""
+"""Between calls, results, errors and warnings, and their JSON."""
 
 import json
 import os
@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 import torch
 
-from sidecar.errors import EngineStateError, InternalError, RequestError, Unavailable, error_named
-from sidecar.frontend.replies import restore_tuples
+from sidecar.errors import EngineStateError, ErrorInfo, InternalError, RequestError, Unavailable
 from sidecar.notices import warn
+from sidecar.protocol.call import Call
+from sidecar.protocol.control import AbortRequest, FlushCache
 
 _DATA, _WARNINGS, _END = b"data: ", b": warnings ", b"data: [DONE]"
 
@@ -32,7 +33,7 @@ class Events:
             elif line.startswith(_WARNINGS):
                 _repeat_warnings(line.removeprefix(_WARNINGS))
             elif line.startswith(_DATA):
-                if error := (event := decode(line.removeprefix(_DATA))).get("error"):
+                if error := (event := _decode(line.removeprefix(_DATA))).get("error"):
                     raise _error_from(error)
                 yield event
 
@@ -41,15 +42,30 @@ class Events:
             raise Unavailable("the server's stream broke off")
 
 
-def decode(data: bytes | bytearray) -> Any:
+def result_of(call: Call[Any], headers: Mapping[str, str], body: bytes) -> Any:
+    if isinstance(call, AbortRequest):
+        return int(headers["sidecar-aborted"])
+    return body.decode() if isinstance(call, FlushCache) else call.from_body(_decode(body))
+
+
+def _decode(data: bytes | bytearray) -> Any:
     try:
         content = msgspec.json.decode(data)
     except msgspec.DecodeError:
         raise EngineStateError(f"the server did not answer in JSON: {data[:200]!r}") from None
     for reply in content if isinstance(content, list) else [content]:
         if isinstance(reply, dict) and "output_ids" in reply:
-            restore_tuples(reply)
+            _restore_tuples(reply["meta_info"])
     return content
+
+
+def _restore_tuples(meta_info: dict[str, Any]) -> None:
+    """JSON has made lists of a reply's `(logprob, token, None)`."""
+    for key, rows in meta_info.items():
+        if key.endswith("_token_logprobs"):
+            rows[:] = map(tuple, rows)
+        elif key.endswith("_logprobs"):
+            rows[:] = [row and [*map(tuple, row)] for row in rows]
 
 
 def check(status: int, headers: Mapping[str, str], refusal: bytes) -> None:
@@ -64,7 +80,7 @@ def check(status: int, headers: Mapping[str, str], refusal: bytes) -> None:
 
 
 def _error_from(error: dict[str, Any]) -> Exception:
-    return error_named(error["case" if "case" in error else "type"], error["message"])
+    return msgspec.convert(error["details"], ErrorInfo).error()
 
 
 def _repeat_warnings(listed: str | bytearray) -> None:
@@ -72,14 +88,23 @@ def _repeat_warnings(listed: str | bytearray) -> None:
         warn(message)
 
 
-def encode(fields: Mapping[str, Any]) -> bytes:
+def as_body(call: Call[Any], **more: Any) -> bytes | None:
     """With Python's own writer, which keeps infinities and NaN for the engine to judge."""
-    given = (
-        f"{json.dumps(name)}:{as_json(name, value)}"
-        for name, value in fields.items()
-        if value is not None
-    )
-    return f"{{{','.join(given)}}}".encode()
+    fields = given_fields(call) | more
+    pairs = (f"{json.dumps(name)}:{as_json(name, value)}" for name, value in fields.items())
+    return None if call.METHOD == "GET" else f"{{{','.join(pairs)}}}".encode()
+
+
+def as_query(call: Call[Any]) -> dict[str, str]:
+    return {
+        name: value if isinstance(value, str) else as_json(name, value)
+        for name, value in given_fields(call).items()
+    }
+
+
+def given_fields(call: Call[Any]) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(call)
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def as_json(name: str, value: Any) -> str:

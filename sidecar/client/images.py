@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from sidecar.media.decoding import as_text
+from msgspec.structs import replace
 
-_NAMES = ("image_data", "video_data")
+from sidecar.media.decoding import as_text
+from sidecar.protocol.generate import Generate
+from sidecar.protocol.scoring import Logprobs
+
 _MAX_DEPTH = 3  # prompts, videos, frames
 
 
-def with_images_as_text(fields: dict[str, Any]) -> dict[str, Any]:
+def with_images_as_text(call: Any) -> Any:
+    if not isinstance(call, Generate | Logprobs):
+        return call
     # Each source is kept, or a later one, such as an array's frame, could take its id.
     texts: dict[int, tuple[Any, str]] = {}
 
@@ -22,4 +27,8 @@ def with_images_as_text(fields: dict[str, Any]) -> dict[str, Any]:
             texts[id(given)] = given, as_text(given)
         return texts[id(given)][1]
 
-    return fields | {name: convert(fields[name], name == "video_data", 0) for name in _NAMES}
+    return replace(
+        call,
+        image_data=convert(call.image_data, False, 0),
+        video_data=convert(call.video_data, True, 0),
+    )

@@ -1,19 +1,48 @@
-"""The thread whose event loop owns all of a router's state."""
+"""An event loop in a thread of its own, for callers that block or have another loop."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from contextlib import aclosing, suppress
 from queue import SimpleQueue
 from typing import Any
 
 from sidecar.errors import EngineStateError
 from sidecar.notices import collecting_warnings, warn
 
-SHUT_DOWN = "the router was shut down"
-
 Work = Coroutine[Any, Any, Any]
+
+_EVENTS_AHEAD = 64  # of a stream's reader
+_DONE = object()
+
+
+class _Loop:
+    """A running loop, and the tasks on it whose callers have left."""
+
+    def __init__(self) -> None:
+        self.pid, self.is_closed = os.getpid(), False
+        self.leaving: set[asyncio.Task[Any]] = set()
+        self._loop, self._lock = asyncio.new_event_loop(), threading.RLock()
+        threading.Thread(target=self._run, name="sidecar-http", daemon=True).start()
+
+    def post(self, action: Callable[[], Any]) -> bool:
+        """Whether the loop will run it."""
+        with self._lock:
+            if is_open := not self.is_closed:
+                self._loop.call_soon_threadsafe(action)
+            return is_open
+
+    def close(self) -> None:
+        if os.getpid() == self.pid:  # a forked child must not stop its parent's
+            with self._lock:
+                self.post(self._loop.stop)
+                self.is_closed = True
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left
+            runner.get_loop().run_forever()
 
 
 class Job:
@@ -22,40 +51,50 @@ class Job:
     They share no future, since Ctrl-C can leave its lock taken, which would stop the loop.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, work: Work) -> None:
-        self._loop, self.work = loop, work
+    def __init__(self, loop: _Loop, work: Work) -> None:
+        self.loop, self._work = loop, work
         self._task: asyncio.Task[Any] | None = None
         self._ended: SimpleQueue[asyncio.Task[Any]] = SimpleQueue()
         self._warnings: list[str] = []
         self._num_told = 0
 
-    def begin(self, when_done: Callable[[], None]) -> None:
-        """On the loop."""
+    def start(self, when_done: Callable[[], Any] = lambda: None) -> None:
+        """Call it within a `try` that cancels the job."""
 
         async def run() -> Any:
+            if self.loop.leaving:  # so that no call overtakes the end of one that was given up
+                await asyncio.wait(self.loop.leaving)
             with collecting_warnings(self._warnings):
-                return await self.work
+                return await self._work
 
         def end(task: asyncio.Task[Any]) -> None:
-            self.work.close()  # if it was cancelled before its start
+            self._work.close()  # if it was cancelled before its start
+            self.loop.leaving.discard(task)
             if not task.cancelled():
                 task.exception()  # its caller may have left
             self._ended.put(task)
-            with suppress(RuntimeError):  # the caller's loop was closed
-                when_done()
+            when_done()
 
-        self._task = self._loop.create_task(run())
-        self._task.add_done_callback(end)
+        def begin() -> None:
+            self._task = asyncio.create_task(run())
+            self._task.add_done_callback(end)
+
+        if not self.loop.post(begin):
+            self._work.close()
+            raise _shut_down()
 
     def cancel(self) -> None:
-        with suppress(RuntimeError):  # the loop was closed
-            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        def cancel() -> None:
+            if self._task and self._task.cancel():
+                self.loop.leaving.add(self._task)
+
+        self.loop.post(cancel)
 
     def result(self) -> Any:
         task = self._ended.get()
         self.tell_warnings()
         if task.cancelled():
-            raise EngineStateError(SHUT_DOWN)
+            raise _shut_down()
         return task.result()
 
     def tell_warnings(self) -> None:
@@ -66,53 +105,94 @@ class Job:
 
 
 class LoopThread:
-    """Runs coroutines for callers on other threads."""
+    """Runs coroutines for other threads. Whatever ends a wait, such as Ctrl-C, ends the work too.
 
-    def __init__(self) -> None:
-        self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
-        self._lock, self._is_closed = threading.RLock(), False
-        threading.Thread(target=self._run, name="sidecar-router", daemon=True).start()
+    A forked child gets a loop of its own, unless the work has state that lives on the loop.
+    """
+
+    def __init__(self, survives_forks: bool = True) -> None:
+        self._survives_forks = survives_forks
+        self._start()
 
     def run(self, work: Work) -> Any:
-        """Whatever ends the wait, such as Ctrl-C, ends the work too."""
         job = self.job(work)
         try:
-            self.start(job)
+            job.start()
             return job.result()
         finally:
             job.cancel()
 
     async def async_run(self, work: Work) -> Any:
-        job, loop, is_done = self.job(work), asyncio.get_running_loop(), asyncio.Event()
+        job, is_done = self.job(work), asyncio.Event()
         try:
-            self.start(job, lambda: loop.call_soon_threadsafe(is_done.set))
+            job.start(_from_any_thread(is_done.set))
             await is_done.wait()
             return job.result()
         finally:
             job.cancel()
 
-    def job(self, work: Work) -> Job:
-        if os.getpid() != self._pid:
-            work.close()
-            raise EngineStateError("a router does not work in a forked child; make one there")
-        return Job(self._loop, work)
+    def iterate(self, events: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
+        queue, room = SimpleQueue[Any](), asyncio.Semaphore(_EVENTS_AHEAD)
+        job = self.job(_pump(events, queue.put, room))
+        try:
+            job.start(lambda: queue.put(_DONE))
+            while (event := queue.get()) is not _DONE:
+                job.loop.post(room.release)
+                job.tell_warnings()
+                yield event
+            job.result()
+        finally:
+            job.cancel()
 
-    def start(self, job: Job, when_done: Callable[[], Any] = lambda: None) -> None:
-        """Call it within a `try` that cancels the job."""
-        with self._lock:
-            if self._is_closed:
-                job.work.close()
-                raise EngineStateError(SHUT_DOWN)
-            self._loop.call_soon_threadsafe(job.begin, when_done)
+    async def async_iterate(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        queue, room = asyncio.Queue[Any](), asyncio.Semaphore(_EVENTS_AHEAD)
+        job = self.job(_pump(events, put := _from_any_thread(queue.put_nowait), room))
+        try:
+            job.start(lambda: put(_DONE))
+            while (event := await queue.get()) is not _DONE:
+                job.loop.post(room.release)
+                job.tell_warnings()
+                yield event
+            job.result()
+        finally:
+            job.cancel()
+
+    def job(self, work: Work) -> Job:
+        if os.getpid() != self._loop.pid:
+            if not self._survives_forks:
+                work.close()
+                raise EngineStateError("a router does not work in a forked child; make one there")
+            self._start()
+        return Job(self._loop, work)
 
     def close(self) -> None:
         """Unfinished jobs fail."""
-        if os.getpid() == self._pid:
-            with self._lock, suppress(RuntimeError):
-                if not self._is_closed:
-                    self._is_closed = True
-                    self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.close()
 
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left
-            runner.get_loop().run_forever()
+    def _start(self) -> None:
+        self._loop = _Loop()
+        weakref.finalize(self, self._loop.close).atexit = False
+
+
+async def _pump(
+    events: AsyncGenerator[Any, None], put: Callable[[Any], None], room: asyncio.Semaphore
+) -> None:
+    async with aclosing(events):
+        async for event in events:
+            put(event)
+            await room.acquire()
+
+
+def _from_any_thread(action: Callable[..., None]) -> Callable[..., None]:
+    """`action`, run on the loop that is running now."""
+    loop = asyncio.get_running_loop()
+
+    def post(*arguments: Any) -> None:
+        with suppress(RuntimeError):  # the loop was closed
+            loop.call_soon_threadsafe(action, *arguments)
+
+    return post
+
+
+def _shut_down() -> EngineStateError:
+    return EngineStateError("the router was shut down")

@@ -1,6 +1,5 @@
 """A server in a child process, and its client."""
 
-import json
 import os
 import subprocess
 import weakref
@@ -10,9 +9,9 @@ import msgspec
 
 from sidecar.client.client import Client
 from sidecar.distributed.children import start_module
-from sidecar.errors import EngineStateError, error_named
+from sidecar.errors import EngineStateError
 from sidecar.memory.device import current_gpu
-from sidecar.notices import warn
+from sidecar.protocol.wire import Outcome
 from sidecar.server.options import parse_arguments
 
 _EXIT_S = 15  # beyond the drain
@@ -46,16 +45,16 @@ class Runtime(Client):
         reading, writing = os.pipe()
         with open(reading) as pipe:
             try:
-                settled = msgspec.to_builtins(config) | msgspec.to_builtins(options)
-                orders = {"arguments": settled, "reply_fd": writing}
+                resolved = msgspec.to_builtins(config) | msgspec.to_builtins(options)
+                orders = {"arguments": resolved, "reply_fd": writing}
                 server = start_module("sidecar.server.child", orders, [writing])
             finally:
                 os.close(writing)
             self.pid = server.pid
             patience = options.drain_timeout + _EXIT_S
-            self._stop = weakref.finalize(self._http, _stop, server, os.getpid(), patience)
+            self._stop = weakref.finalize(self._connection, _stop, server, os.getpid(), patience)
             try:
-                self._http.url = _url_from(pipe.readline(), server)
+                self._connection.url = _url_from(pipe.readline(), server)
             except BaseException:
                 self._stop()
                 raise
@@ -69,12 +68,7 @@ class Runtime(Client):
 def _url_from(line: str, server: subprocess.Popen[bytes]) -> str:
     if not line:
         raise EngineStateError(f"the server ended with status {server.wait()} before it was ready")
-    outcome = json.loads(line)
-    for message in outcome["warnings"]:
-        warn(message)
-    if "error" in outcome:
-        raise error_named(*outcome["error"])
-    return outcome["url"]
+    return msgspec.json.decode(line, type=Outcome).read()
 
 
 def _stop(server: subprocess.Popen[bytes], owner: int, patience: float) -> None:

@@ -1,4 +1,4 @@
-"""Hands each chunk of one upload to several replicas."""
+"""Hands each chunk of one upload to each server that it goes to."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -8,7 +8,7 @@ _CHUNKS_AHEAD = 8
 
 
 class Tee:
-    """It goes at the pace of the slowest reader, and passes over one that has left."""
+    """A pipe with several readers. It goes at the pace of the slowest one that has not left."""
 
     def __init__(self) -> None:
         self._queues: list[asyncio.Queue[bytes | None]] = []

@@ -1,25 +1,32 @@
 """Sends a trainer's tensors to a server: all of one call in one request, so all or none apply."""
 
 import functools
+import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_plus
 
-import msgspec
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 
 from sidecar.client.codec import as_json
-from sidecar.client.connection import Connection
+from sidecar.client.loop import LoopThread
+from sidecar.client.tee import Tee
+from sidecar.client.transport import Transport
 from sidecar.core.adapter_loader import check_adapter_name
-from sidecar.errors import ConfigError, RequestError, WeightUpdateError
+from sidecar.errors import ConfigError, NotShared, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes
 from sidecar.models.hf_config import Spec, read_spec
 from sidecar.notices import warn
+from sidecar.protocol import weights as calls
+from sidecar.protocol.call import Call
+from sidecar.protocol.control import GetServerInfo
+from sidecar.protocol.replicas import GetModelInfo
 from sidecar.weights.lora.reader import check_adapter_config
 from sidecar.weights.named_tensors import (
-    check_format,
     check_pair,
     copied_pairs,
     drain_on_error,
@@ -34,9 +41,7 @@ from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.transfer import cuda_ipc
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
 
-_TRANSPORTS = ("auto", "cuda_ipc", "safetensors")
-_UPDATE, _VERIFY = "/update_weights_from_tensor", "/verify_weights"
-_LOAD_ADAPTER = "/load_lora_adapter_from_tensors"
+_WAYS = ("auto", "cuda_ipc", "safetensors")
 _MAX_CONFIG_LENGTH = 50_000  # with the name, within the 64 KiB that a URL may have
 _FILE_BYTES = 128 * 2**20  # of tensors on the host at a time
 _CHUNK_BYTES = 2**20
@@ -45,67 +50,65 @@ _Pairs = Iterable[tuple[str, torch.Tensor]]
 
 
 class WeightSender:
-    def __init__(self, connection: Connection, transport: str) -> None:
-        if transport not in _TRANSPORTS:
-            raise ConfigError(f"weights_transport {transport!r:.40} is not one of {_TRANSPORTS}")
-        self._connection, self._transport = connection, transport
+    """Serves the calls that bring tensors or a module, as files or as CUDA IPC handles."""
 
-    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        check_format(load_format, "direct", FLATTENED)
-        if isinstance(given, torch.nn.Module):
-            return self.from_model(given, version, shards.BUCKET_BYTES)
-        with unchanged_on_error():
-            pairs = unflatten(given) if load_format == FLATTENED else pairs_of(given)
-        options: dict[str, Any] = {"partial": bool(is_partial), "weight_version": _label(version)}
-        if load_format == FLATTENED and not pairs:
-            options["load_format"] = load_format
-        with drain_on_error(pairs):
-            return self._send(_UPDATE, pairs, options)["message"]
+    def __init__(self, transport: Transport, loop: LoopThread, way: str) -> None:
+        if way not in _WAYS:
+            raise ConfigError(f"weights_transport {way!r:.40} is not one of {_WAYS}")
+        self._transport, self._loop, self._way = transport, loop, way
 
-    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
+    def call(self, call: Call[Any]) -> Any:
+        match call:
+            case calls.UpdateWeightsFromTensor(given):
+                is_bucket = call.load_format == FLATTENED
+                with unchanged_on_error():
+                    pairs = unflatten(given) if is_bucket else pairs_of(given)
+                load_format = FLATTENED if is_bucket and not pairs else None
+                with drain_on_error(pairs):
+                    return self._send(replace(call, load_format=load_format), pairs)
+            case calls.UpdateWeightsFromModel():
+                return self._from_model(call)
+            case calls.LoadLoraAdapterFromTensors(given, config):
+                with drain_on_error(given):
+                    with unchanged_on_error():
+                        check_adapter_name(call.lora_name)
+                        check_adapter_config(config)
+                        call = replace(call, config_dict=_for_a_url(config))
+                        pairs = pairs_of(given)
+                    return self._send(call, pairs)
+            case calls.UpdateDraftWeights(given):
+                with unchanged_on_error():
+                    pairs = copied_pairs(given)
+                return self._send(call, pairs)
+            case calls.VerifyModel(model):
+                self._match(module := ModuleTensors(model))
+                with drain_on_error(pairs := module.read()):
+                    found = set(self._send(calls.VerifyWeights(), self._rounded(module, pairs)))
+                return [name for name in module.wanted.values() if name in found]  # in their order
+            case calls.CheckModel(model):
+                return self._matcher.check_fit(model)
+
+    def _from_model(self, call: calls.UpdateWeightsFromModel) -> str:
         with (
-            matched_for_update(model, bucket_bytes, self._match) as module,
+            matched_for_update(call.model, call.bucket_bytes, self._match) as module,
             drain_on_error(pairs := module.read()),
         ):
-            options: dict[str, Any] = {"weight_version": _label(version)}
-            if module.adapted:
-                options["merged_adapter"] = True
-            reply = self._send(_UPDATE, self._rounded(module, pairs), options)
+            update = calls.UpdateWeightsFromTensor(
+                has_adapter=bool(module.adapted), weight_version=call.weight_version
+            )
+            message = self._send(update, self._rounded(module, pairs))
         module.finish_passes()  # as many gathers as an engine makes, which other ranks expect
-        return reply["message"]
-
-    def adapter(self, name: Any, tensors: Any, config: Any, version: Any) -> dict[str, str]:
-        with drain_on_error(tensors):
-            with unchanged_on_error():
-                check_adapter_name(name)
-                check_adapter_config(config)
-                options = {"lora_name": name, "config_dict": _for_a_url(config)}
-                pairs = pairs_of(tensors)
-            reply = self._send(_LOAD_ADAPTER, pairs, options | {"weight_version": _label(version)})
-        return reply["loaded_adapters"]
-
-    def draft_head(self, given: Any) -> str:
-        with unchanged_on_error():
-            pairs = copied_pairs(given)
-        return self._send("/update_draft_weights", pairs, {})["message"]
-
-    def differences(self, model: torch.nn.Module) -> list[str]:
-        self._match(module := ModuleTensors(model))
-        with drain_on_error(pairs := module.read()):
-            found = set(self._send(_VERIFY, self._rounded(module, pairs), {}))
-        return [name for name in module.wanted.values() if name in found]  # in the model's order
-
-    def check_fit(self, model: torch.nn.Module) -> None:
-        self._matcher.check_fit(model)
+        return message
 
     @functools.cached_property
     def _server_args(self) -> dict[str, Any]:
-        return self._connection.get("/get_server_args")
+        return self._loop.run(self._transport.call(GetServerInfo()))
 
     @functools.cached_property
     def _matcher(self) -> ModelMatcher:
         """A module is rounded here, where it is known how it computes."""
-        spec, args = read_model(self._connection.get("/get_model_info"))[0], self._server_args
+        spec, _ = read_model(self._loop.run(self._transport.call(GetModelInfo())))
+        args = self._server_args
         return ModelMatcher(spec, getattr(torch, args["dtype"]), args["trainer_dtype"])
 
     def _match(self, module: ModuleTensors) -> None:
@@ -121,12 +124,12 @@ class WeightSender:
             copies = self._matcher.layout.numel * rounding.dtype.itemsize
             is_wanted = copies < free_bytes(parameters[0].device) // 2
         with unchanged_on_error():
-            return list(rounded) if is_wanted or self._transport == "cuda_ipc" else rounded
+            return list(rounded) if is_wanted or self._way == "cuda_ipc" else rounded
 
     def _are_near(self, tensors: Iterable[torch.Tensor]) -> bool:
         devices = {tensor.device for tensor in tensors}
         return (
-            self._transport == "auto"
+            self._way == "auto"
             and bool(devices)
             and all(
                 each.type == "cuda" and cuda_ipc.gpu_uuid(each) == self._server_args["gpu_uuid"]
@@ -134,30 +137,47 @@ class WeightSender:
             )
         )
 
-    def _send(self, path: str, pairs: Any, options: dict[str, Any]) -> Any:
+    def _send(self, call: Any, pairs: Any) -> Any:
+        call = replace(call, named_tensors=None)
         if isinstance(pairs, Collection):
             pairs = list(_checked(pairs))
-            if self._transport == "cuda_ipc":
-                return self._share(path, pairs, options)
+            if self._way == "cuda_ipc":
+                return self._share(call, pairs)
             if self._are_near(tensor for _, tensor in pairs):
                 try:
-                    return self._share(path, pairs, options)
-                except WeightUpdateError as problem:
-                    if cuda_ipc.NOT_SHARED not in str(problem):
-                        raise
+                    return self._share(call, pairs)
+                except NotShared as problem:
                     warn(f"sending weights as safetensors from now on, which is slower: {problem}")
-                    self._transport = "safetensors"
-        elif self._transport == "cuda_ipc":
+                    self._way = "safetensors"
+        elif self._way == "cuda_ipc":
             raise WeightUpdateError("an iterator may reuse its buffer, so CUDA IPC needs a list")
-        return self._upload(path, _checked(pairs), options)
+        return self._upload(call, _checked(pairs))
 
-    def _upload(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
-        return self._connection.upload(path, as_files(pairs), options)
+    def _upload(self, call: Call[Any], pairs: _Pairs) -> Any:
+        """`pairs` is read once and on this thread, as it may run the trainer's collectives."""
+        tee, names = Tee(), list[str]()
+        job = self._loop.job(self._transport.upload(call, tee, names))
+        try:
+            job.start(tee.give_up)
+            for chunk in itertools.chain(_as_files(pairs, names), [None]):
+                if not self._loop.run(tee.put(chunk)):
+                    break
+            return job.result()
+        finally:
+            job.cancel()
 
-    def _share(self, path: str, pairs: _Pairs, options: dict[str, Any]) -> Any:
-        with unchanged_on_error():
-            handles = cuda_ipc.share_all(pairs)
-        return self._connection.post(path, cuda_ipc_tensors=msgspec.to_builtins(handles), **options)
+    def _share(self, call: Call[Any], pairs: _Pairs) -> Any:
+        """A handle counts one receiver, so each server gets its own."""
+        unsent: list[Any] = []
+        try:
+            for _ in range(self._transport.num_servers):
+                with unchanged_on_error():
+                    unsent.append(cuda_ipc.share_all(pairs))
+            return self._loop.run(self._transport.share(call, unsent, [name for name, _ in pairs]))
+        finally:
+            with suppress(IndexError):  # the loop may still be taking them, after Ctrl-C
+                while True:
+                    cuda_ipc.give_back([handle for _, handle in unsent.pop()])
 
 
 def read_model(info: dict[str, Any]) -> tuple[Spec, WeightNames]:
@@ -165,10 +185,6 @@ def read_model(info: dict[str, Any]) -> tuple[Spec, WeightNames]:
     files, embeds, impl = info["config_files"], info["task"] == "embed", info["model_impl"]
     spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
     return spec, WeightNames(spec.layout)
-
-
-def _label(version: Any) -> str | None:
-    return None if version is None else str(version)
 
 
 def _for_a_url(config: Any) -> dict[str, Any]:
@@ -194,7 +210,7 @@ def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, tensor.detach()
 
 
-def as_files(pairs: _Pairs) -> Iterator[bytes]:
+def _as_files(pairs: _Pairs, names: list[str]) -> Iterator[bytes]:
     """Each tensor is copied before the next is taken, as an iterator may reuse its buffer."""
     held: dict[str, torch.Tensor] = {}
     num_bytes = 0
@@ -204,6 +220,7 @@ def as_files(pairs: _Pairs) -> Iterator[bytes]:
             held, num_bytes = {}, 0
         held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         num_bytes += tensor.nbytes
+        names.append(name)
     yield from _file(held)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from sidecar.config import EngineConfig
 from sidecar.core.core_thread import CoreThread
 from sidecar.errors import ConfigError, WeightUpdateError
+from sidecar.protocol.weights import AdapterCall, LoadLoraAdapter, LoadLoraAdapterFromTensors
 from sidecar.weights.checkpoint.folder import Folder
 from sidecar.weights.lora.reader import (
     adapter_config,
@@ -20,12 +21,23 @@ _DEFAULT_RANK = 16
 
 
 class AdapterLoader:
-    """Each method returns the loaded adapters, and where each came from."""
+    """Serves the calls that load and unload adapters."""
 
     def __init__(self, core: CoreThread) -> None:
         self._core = core
 
-    def from_disk(self, name: Any, path: Any, version: Any) -> dict[str, str]:
+    def call(self, call: AdapterCall) -> dict[str, str]:
+        name, version = call.lora_name, call.weight_version
+        match call:
+            case LoadLoraAdapter(path):
+                self._from_disk(name, path, version)
+            case LoadLoraAdapterFromTensors(tensors, config):
+                self._from_tensors(name, tensors, config, version)
+            case _:
+                self._unload(name, version)
+        return self._core.call(lambda core: core.weight_manager.loaded_adapters())
+
+    def _from_disk(self, name: Any, path: Any, version: Any) -> None:
         with unchanged_on_error():
             check_adapter_name(name)
             if not (isinstance(path, str | os.PathLike) and path):
@@ -33,11 +45,11 @@ class AdapterLoader:
                     f"lora_path must be a folder or a name on the Hub, not {path!r:.60}"
                 )
             config, tensors = adapter_files(Folder(path))
-        return self.from_tensors(name, tensors, config, version, os.fspath(path))
+        self._from_tensors(name, tensors, config, version, os.fspath(path))
 
-    def from_tensors(
+    def _from_tensors(
         self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
-    ) -> dict[str, str]:
+    ) -> None:
         with unchanged_on_error(), drain_on_error(tensors):
             check_adapter_name(name)
             bank, names = self._core.call(
@@ -52,22 +64,17 @@ class AdapterLoader:
                     with unchanged_on_error():
                         core.weight_manager.put_adapter(name, source, fused, label)
                     break
-        return self.loaded()
 
-    def loaded(self) -> dict[str, str]:
-        return self._core.call(lambda core: core.weight_manager.loaded_adapters())
-
-    def unload(self, name: Any, version: Any = None) -> dict[str, str]:
+    def _unload(self, name: Any, version: Any) -> None:
         with self._core.borrow() as core:
             core.weight_manager.drop_adapter(name)
             if version is not None:
                 core.weights.versions.label(str(version))
-            return core.weight_manager.loaded_adapters()
 
     def load_at_start(self, config: EngineConfig) -> None:
         for name, path in config.adapter_paths.items():
             try:
-                self.from_disk(name, path, None)
+                self._from_disk(name, path, None)
             except WeightUpdateError as problem:
                 raise ConfigError(f"cannot load the adapter {name!r}: {problem}") from None
 

@@ -11,7 +11,8 @@ from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core.weight_manager import WeightManager
 from sidecar.errors import EngineStateError, RequestError, StepFault
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
-from sidecar.protocol.generate import EngineOutput, EngineRequest, FinishReason, Sink
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import EngineOutput, FinishReason, Sink
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.runner.executor import Executor
 from sidecar.runner.profiler import Profiler
@@ -75,9 +76,9 @@ class EngineCore:
             self._require_runnable()
         for each in requests:
             if each.rid in self._requests:
-                raise RequestError(f"rid {each.rid!r} is in use by a running request")
+                raise RequestError(f"rid {each.rid!r} is in use by a running request", "rid")
             if each.prompt_len > self.scheduler.capacity:
-                raise RequestError(self._too_long(each.prompt_len))
+                raise RequestError(self._too_long(each.prompt_len), "prompt")
             if each.adapter:
                 each.adapter_slot = self.weight_manager.adapters(RequestError).slot_of(each.adapter)
         for each in requests:

@@ -66,7 +66,9 @@ class WeightManager:
 
     def adapters(self, error: type[SidecarError] = WeightUpdateError) -> AdapterBank:
         if self._executor.adapters is None or not self._executor.resolved.lora:
-            raise error("the engine serves no LoRA adapters; start it with enable_lora=True")
+            raise error(
+                "the engine serves no LoRA adapters; start it with enable_lora=True", "lora_path"
+            )
         return self._executor.adapters
 
     def loaded_adapters(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 
 from sidecar.config import EngineConfig
@@ -16,7 +17,10 @@ from sidecar.distributed import orders
 from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes, gib
 from sidecar.models.hf_config import check_same_computation, read_spec
+from sidecar.protocol import weights as calls
+from sidecar.protocol.call import Call
 from sidecar.protocol.parsing import parse_options
+from sidecar.protocol.replicas import Relabel
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.weights.checkpoint.loading import read_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
@@ -29,7 +33,6 @@ from sidecar.weights.named_tensors import (
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
-from sidecar.weights.trainer.shards import BUCKET_BYTES
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
 from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup, parse_announcement
 from sidecar.weights.verify import differing
@@ -37,7 +40,7 @@ from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 
 class WeightUpdater:
-    """Each `from_…` method returns its message."""
+    """Serves the calls that write or read weights, on the caller's thread and stream."""
 
     def __init__(
         self, core: CoreThread, config: EngineConfig, resolved: ResolvedConfig, log: logging.Logger
@@ -48,34 +51,60 @@ class WeightUpdater:
         self._rounding = self._matcher.rounding
         self._groups: dict[str, PeerGroup] = {}
 
-    def from_tensors(
-        self,
-        given: Any,
-        load_format: Any,
-        is_partial: bool,
-        version: Any,
-        has_adapter: bool = False,
-    ) -> str:
-        check_format(load_format, "direct", FLATTENED)
-        if isinstance(given, torch.nn.Module):
-            return self.from_model(given, version, BUCKET_BYTES)
-        if load_format == FLATTENED:
+    def call(self, call: Call[Any]) -> Any:
+        match call:
+            case calls.UpdateWeightsFromTensor():
+                return self._from_tensors(call)
+            case calls.UpdateWeightsFromModel(model, bucket_bytes, version):
+                with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
+                    terms = self._matcher.terms(module, version)
+                    return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
+            case calls.UpdateWeightsFromDistributed():
+                return self._from_group(call)
+            case calls.UpdateDraftWeights(named_tensors):
+                return self._update_draft_head(named_tensors)
+            case calls.BeginWeightUpdate(selector):
+                if selector != "all":
+                    raise RequestError(f"selector must be 'all', not {selector!r}")
+                with self._core.borrow() as core:
+                    core.weight_manager.begin_update()
+                return "the weight update is open"
+            case calls.EndWeightUpdate(is_partial):
+                version = self._core.call(lambda core: core.weight_manager.end_update(is_partial))
+                return f"weight version {version} is complete"
+            case calls.InitWeightsUpdateGroup():
+                return self._join_group(call)
+            case calls.DestroyWeightsUpdateGroup(name):
+                return self._leave_group(name)
+            case calls.CheckModel(model):
+                return self._matcher.check_fit(model)
+            case calls.VerifyModel(model):
+                self._matcher.match(module := ModuleTensors(model))
+                return self._differing(module.read(), self._matcher.for_modules)
+            case calls.VerifyWeights(named_tensors):
+                return self._differing(named_tensors, self._rounding)
+            case calls.GetWeightsByName(name, count):
+                return self._first_rows(name, count)
+            case Relabel():
+                return self._label(call.version)
+        raise TypeError(f"a weight updater does not serve {call.path()}")
+
+    def _from_tensors(self, call: calls.UpdateWeightsFromTensor) -> str:
+        given, version = call.named_tensors, call.weight_version
+        check_format(call.load_format, "direct", FLATTENED)
+        if call.load_format == FLATTENED:
             with unchanged_on_error():
                 given = unflatten(given)
             if not given:
                 if version is not None:
-                    self._core.call(lambda core: core.weights.versions.label(str(version)))
+                    self._label(version)
                 return "the bucket is empty"
         with drain_on_error(given):
-            terms = UpdateOptions(self._rounding, is_partial, version, has_adapter)
+            terms = UpdateOptions(self._rounding, call.partial, version, call.has_adapter)
             return self._apply(partial(WeightWriter.apply, named_tensors=given), terms)
 
-    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
-            terms = self._matcher.terms(module, version)
-            return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
-
-    def from_disk(self, path: Any, load_format: Any, version: Any) -> str:
+    def from_disk(self, call: calls.UpdateWeightsFromDisk) -> str:
+        path, load_format, version = call.model_path, call.load_format, call.weight_version
         check_format(load_format, "auto", "gguf")
         with unchanged_on_error():
             ours, impl = self._resolved.spec, self._config.model_impl
@@ -101,13 +130,13 @@ class WeightUpdater:
             partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids
         )
 
-    def from_peer(
-        self, announcement: Any, group_name: str, load_format: Any, is_partial: bool, version: Any
-    ) -> str:
+    def _from_group(self, call: calls.UpdateWeightsFromDistributed) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""
+        load_format, group_name = call.load_format, call.group_name
         check_format(load_format, FLATTENED)
         with unchanged_on_error():
-            group, announced = self._group(group_name), parse_announcement(*announcement)
+            group = self._group(group_name)
+            announced = parse_announcement(call.names, call.dtypes, call.shapes)
             num_bytes = sum(each.num_bytes for each in announced)
             if num_bytes > self._layout.most_update_bytes:
                 raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
@@ -123,9 +152,11 @@ class WeightUpdater:
                     tensors = list(tensors)
                 elif is_split:  # and so could a write's
                     tensors = [(name, tensor.cpu()) for name, tensor in tensors]
-        return self.from_tensors(tensors, None, is_partial, version)
+        return self._from_tensors(
+            calls.UpdateWeightsFromTensor(tensors, call.partial, weight_version=call.weight_version)
+        )
 
-    def draft_head(self, given: Any) -> str:
+    def _update_draft_head(self, given: Any) -> str:
         """It waits for no request, since drafts never change what is sampled."""
         with unchanged_on_error():
             pairs = copied_pairs(given)
@@ -138,7 +169,8 @@ class WeightUpdater:
             eagle.forget()
             return eagle.weights.update(pairs)
 
-    def join_group(self, arguments: dict[str, Any]) -> str:
+    def _join_group(self, call: calls.InitWeightsUpdateGroup) -> str:
+        arguments = msgspec.structs.asdict(call)
         options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
         self._core.call(EngineCore.state)  # refuses after a shutdown
         name = options.group_name
@@ -150,7 +182,7 @@ class WeightUpdater:
         self._groups[name] = PeerGroup(options, self._resolved.device)
         return f"joined the group {name!r}"
 
-    def leave_group(self, name: str) -> str:
+    def _leave_group(self, name: str) -> str:
         """A group that a timeout has closed may still be left."""
         if name not in self._groups:
             raise _no_such_group(name)
@@ -161,26 +193,22 @@ class WeightUpdater:
 
     def leave_all_groups(self) -> None:
         for name in list(self._groups):
-            self.leave_group(name)
+            self._leave_group(name)
 
-    def check_fit(self, model: torch.nn.Module) -> None:
-        self._matcher.check_fit(model)
+    def _label(self, version: Any) -> None:
+        self._core.call(lambda core: core.weights.versions.label(str(version)))
 
-    def differences(self, model: torch.nn.Module) -> list[str]:
-        self._matcher.match(module := ModuleTensors(model))
-        return self.differing(module.read(), self._matcher.for_modules)
-
-    def differing(
-        self, named_tensors: Iterable[tuple[str, torch.Tensor]], rounding: Rounding | None = None
+    def _differing(
+        self, named_tensors: Iterable[tuple[str, torch.Tensor]], rounding: Rounding
     ) -> list[str]:
         with self._core.borrow(waits_for_requests=False) as core:
             weights, adapter = (
                 core.weight_manager.resident_weights(),
                 core.weight_manager.trainer_adapter.pairs,
             )
-            return differing(weights, named_tensors, rounding or self._rounding, adapter)
+            return differing(weights, named_tensors, rounding, adapter)
 
-    def first_rows(self, given: Any, count: Any) -> list[Any] | None:
+    def _first_rows(self, given: Any, count: Any) -> list[Any] | None:
         if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
             raise RequestError("name must be a string, and truncate_size an integer of at least 0")
         if (name := self._names.resolve(given)) is None:

@@ -13,6 +13,8 @@ from sidecar.models.spec import ModelSpec
 
 
 class Attachments:
+    """Reads the arguments of a call that go with its prompts."""
+
     def __init__(
         self, config: EngineConfig, spec: Spec, context_length: int, allows_paths: bool
     ) -> None:
@@ -33,14 +35,18 @@ class Attachments:
             limit = self._context_length - room
             return self._images.attach(prompts, images, videos, is_batch, self._allows_paths, limit)
         if has_images(images) or has_images(videos):
-            raise RequestError(f"the engine takes no image_data or video_data for {self._family}")
+            raise RequestError(
+                f"the engine takes no image_data or video_data for {self._family}", "image_data"
+            )
         return [(prompt, None) for prompt in prompts]
 
     def adapters(self, given: Any, count: int) -> list[str | None]:
         """Whether each is loaded, only the core knows."""
         names = per_prompt("lora_path", given, count)
         if not all(name is None or (isinstance(name, str) and name) for name in names):
-            raise RequestError("lora_path must be the name of a loaded adapter, or None")
+            raise RequestError(
+                "lora_path must be the name of a loaded adapter, or None", "lora_path"
+            )
         check_name_lengths("lora_path", names)
         return names
 

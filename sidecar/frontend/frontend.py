@@ -1,31 +1,36 @@
-"""The half of an engine that has the tokenizer. It makes calls for a core to serve."""
+"""The half of an engine that has the tokenizer."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from sidecar.config import EngineConfig
-from sidecar.errors import RequestError, suggest
+from sidecar.errors import EngineStateError
 from sidecar.frontend.attachments import Attachments
-from sidecar.frontend.input_processor import GenerateArguments, InputProcessor, check_named_tokens
+from sidecar.frontend.input_processor import InputProcessor, check_named_tokens
 from sidecar.frontend.pause_tracker import PauseTracker
 from sidecar.frontend.pending_call import PendingCall
 from sidecar.frontend.prompts import MAX_SAMPLES_PER_CALL, PromptReader
-from sidecar.frontend.replies import Reply, ReplyBuilder
-from sidecar.frontend.scoring import Job, Scoring, require_task
+from sidecar.frontend.reply_builder import ReplyBuilder
+from sidecar.frontend.scoring import Scoring, require_task
 from sidecar.frontend.sessions import Branch, Sessions
-from sidecar.protocol.generate import EngineOutput, EngineRequest, Link
+from sidecar.protocol.channel import CoreLink
+from sidecar.protocol.generate import EngineRequest, Generate, SequenceCall
+from sidecar.protocol.outputs import EngineOutput
+from sidecar.protocol.replies import Reply
+from sidecar.protocol.scoring import ScoringCall
 from sidecar.text.stray_tokens import StrayTokens
+from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint.model_files import ModelFiles
 
 
 class Frontend:
+    """Turns a call that generates or scores into checked requests for a core, and replies."""
+
     def __init__(
         self,
         config: EngineConfig,
         files: ModelFiles,
-        link: Link,
+        link: CoreLink,
         context_length: int,
         max_samples: int = MAX_SAMPLES_PER_CALL,
         allows_paths: bool = False,
@@ -39,61 +44,55 @@ class Frontend:
         placeholders = [*files.vision.placeholder_ids.values()] if files.vision else []
         self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
         attachments = Attachments(config, files.spec, context_length, allows_paths)
-        self.holds, self.sessions = PauseTracker(), Sessions()
-        self.scoring = Scoring(files.spec, self.reader, attachments)
+        self.pauses, self.sessions = PauseTracker(), Sessions()
+        self._scoring = Scoring(files.spec, self.reader, attachments)
         self._input_processor = InputProcessor(
             self.reader, attachments, self.sessions, files.eos_ids, config.random_seed or 0
         )
 
-    def generate(self, given: GenerateArguments, is_incremental: bool | None = None) -> PendingCall:
-        require_task(self._files.spec.task, "generate", "generate")
-        engine_requests, is_batch, branches = self._input_processor.accept(given)
-        if not given.verbatim:
-            self._strays.check(
-                engine_requests, {rid: len(each.history) for rid, each in branches.items()}
-            )
-        is_incremental = self._is_incremental if is_incremental is None else is_incremental
-        new_shaper = partial(self._new_shaper, is_incremental, branches)
-        return PendingCall(self._link, self.holds, engine_requests, new_shaper, is_batch=is_batch)
+    def prepare(self, call: SequenceCall, is_incremental: bool = False) -> PendingCall:
+        """Check and tokenize. Nothing reaches the core until the result is waited for."""
+        if isinstance(call, Generate):
+            return self._generate(call, is_incremental or self._is_incremental)
+        return self._score(call)
 
-    def score(self, job: Job, verbatim: bool = False) -> PendingCall:
-        listed = job.engine_requests
-        self.reader.check_call_size(len(listed), sum(len(each.prompt) for each in listed))
-        num_labels = sum(len(each.logprobs.token_ids) for each in listed if each.logprobs)
+    def require_tokenizer(self) -> Tokenizer:
+        if self._files.tokenizer is None:
+            raise EngineStateError("the engine has no tokenizer (skip_tokenizer_init)")
+        return self._files.tokenizer
+
+    def _generate(self, call: Generate, is_incremental: bool) -> PendingCall:
+        require_task(self._files.spec.task, "generate", "generate")
+        requests, is_batch, branches = self._input_processor.process(call)
+        if not call.verbatim:
+            self._strays.check(requests, {rid: len(each.history) for rid, each in branches.items()})
+        new_shaper = partial(self._new_shaper, is_incremental, branches)
+        return PendingCall(self._link, self.pauses, requests, new_shaper, is_batch=is_batch)
+
+    def _score(self, call: ScoringCall) -> PendingCall:
+        job = self._scoring.plan(call)
+        requests = job.requests
+        self.reader.check_call_size(len(requests), sum(len(each.prompt) for each in requests))
+        num_labels = sum(len(each.logprobs.token_ids) for each in requests if each.logprobs)
         check_named_tokens("label_token_ids", num_labels)
-        if not verbatim:
-            self._strays.check(listed, {})
+        if not call.verbatim:
+            self._strays.check(requests, {})
         return PendingCall(
-            self._link, self.holds, job.engine_requests, lambda _: lambda report: {"last": report},
+            self._link, self.pauses, requests, lambda _: lambda output: {"last": output},
             is_batch=True, finish=lambda replies: job.finish([each["last"] for each in replies]),
         )  # fmt: skip
 
     def _new_shaper(
-        self, is_incremental: bool, branches: dict[str, Branch], engine_request: EngineRequest
+        self, is_incremental: bool, branches: dict[str, Branch], request: EngineRequest
     ) -> Callable[[EngineOutput], Reply]:
-        builder = ReplyBuilder(engine_request, self._files.tokenizer, is_incremental)
+        builder = ReplyBuilder(request, self._files.tokenizer, is_incremental)
 
-        def add_and_record(progress: EngineOutput) -> Reply:
-            reply = builder.add(progress)
-            if progress.finish_reason:
-                self._strays.remember(engine_request, builder.tokens)
-                if branch := branches.get(engine_request.rid):
-                    self.sessions.record(
-                        branch, engine_request.rid, engine_request.prompt, builder.tokens
-                    )
+        def add_and_record(output: EngineOutput) -> Reply:
+            reply = builder.add(output)
+            if output.finish_reason:
+                self._strays.remember(request, builder.tokens)
+                if branch := branches.get(request.rid):
+                    self.sessions.record(branch, request.rid, request.prompt, builder.tokens)
             return reply
 
         return add_and_record
-
-
-def _refuse_unsupported(arguments: Mapping[str, Any]) -> None:
-    for name in arguments:
-        known = [field.name for field in dataclasses.fields(GenerateArguments)[:-1]]
-        raise RequestError(f"unsupported argument {name!r}{suggest(name, known)}")
-
-
-def generate_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """From the arguments of an engine's `generate`, by name."""
-    fields = {name: value for name, value in arguments.items() if name != "self"}
-    _refuse_unsupported(fields.pop("unsupported"))
-    return fields

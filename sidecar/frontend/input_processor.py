@@ -6,7 +6,6 @@ import uuid
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from sidecar.frontend.prompts import (
 )
 from sidecar.frontend.sessions import Branch, Sessions
 from sidecar.media.reader import Attached
-from sidecar.protocol.generate import EngineRequest, LogprobOptions
+from sidecar.protocol.generate import EngineRequest, Generate, LogprobOptions
 from sidecar.protocol.images import PromptImages
 from sidecar.protocol.sampling_params import (
     SamplingParams,
@@ -37,33 +36,10 @@ MAX_TOP_LOGPROBS = 4096
 MAX_NAMED_TOKENS_PER_CALL = 2**24
 
 
-@dataclass(frozen=True)
-class GenerateArguments:
-    """As the caller gave them. All but `stream` and `verbatim` may be a list, for each prompt."""
-
-    prompt: Any = None
-    sampling_params: Any = None
-    input_ids: Any = None
-    return_logprob: Any = False
-    logprob_start_len: Any = None
-    top_logprobs_num: Any = None
-    token_ids_logprob: Any = None
-    rid: Any = None
-    stream: bool = False
-    input_embeds: Any = None
-    custom_logit_processor: Any = None
-    session_params: Any = None
-    lora_path: Any = None
-    image_data: Any = None
-    video_data: Any = None
-    return_routed_experts: Any = False
-    routed_experts_start_len: Any = None
-    verbatim: Any = False
-    prompt_name: str = "prompt"  # for messages
-
-
 class Accepted(NamedTuple):
-    engine_requests: list[EngineRequest]  # one for each sample
+    """A call of `generate` that has passed all checks."""
+
+    requests: list[EngineRequest]  # one for each sample
     is_batch: bool  # whether the caller expects a list of replies
     branches: dict[str, Branch]  # for the rids that are turns of a session
 
@@ -75,6 +51,8 @@ class _Prompts(NamedTuple):
 
 
 class InputProcessor:
+    """Makes an `EngineRequest` of each sample that a call of `generate` asks for."""
+
     def __init__(
         self,
         reader: PromptReader,
@@ -90,7 +68,7 @@ class InputProcessor:
         self._num_samples = 0
         self._lock = threading.Lock()
 
-    def accept(self, given: GenerateArguments) -> Accepted:
+    def process(self, given: Generate) -> Accepted:
         name, entries, is_batch = _prompt_entries(given)
         count = len(entries)
         self._reader.check_call_size(count)
@@ -136,10 +114,10 @@ class InputProcessor:
             params = unseeded[id(all_params[index])]
             for sample, (rid, *parents) in enumerate(all_rids[index]):
                 if source is None:
-                    key = noise_key(self._unseeded_source, serial + len(accepted.engine_requests))
+                    key = noise_key(self._unseeded_source, serial + len(accepted.requests))
                 else:
                     key = noise_key(source, sample)
-                accepted.engine_requests.append(
+                accepted.requests.append(
                     EngineRequest(
                         rid, prompt, params, key,
                         all_logprobs[index], bool(given.stream), tuple(parents),
@@ -153,7 +131,7 @@ class InputProcessor:
 
     def _attach(
         self,
-        given: GenerateArguments,
+        given: Generate,
         rows: list[array],
         is_batch: bool,
         all_params: list[SamplingParams],
@@ -203,11 +181,11 @@ class InputProcessor:
                     entry, self._reader.vocab_size, self._eos_ids
                 )
                 if parsed[id(entry)].stop and not self._reader.has_tokenizer:
-                    raise RequestError("stop strings need a tokenizer; pass stop_token_ids")
+                    raise RequestError("stop strings need a tokenizer; pass stop_token_ids", "stop")
         return [parsed[id(entry)] for entry in entries]
 
     def _all_logprob_options(
-        self, given: GenerateArguments, prompts: list[array], sizes: list[int]
+        self, given: Generate, prompts: list[array], sizes: list[int]
     ) -> list[LogprobOptions | None]:
         count = len(prompts)
         columns = zip(
@@ -251,18 +229,18 @@ def check_named_tokens(name: str, count: int) -> None:
         )
 
 
-def _prompt_entries(given: GenerateArguments) -> tuple[str, Any, bool]:
+def _prompt_entries(given: Generate) -> tuple[str, Any, bool]:
     """The argument that holds the prompts, an entry for each, and whether they came as a batch."""
     forms = {
-        given.prompt_name: given.prompt,
+        "prompt": given.prompt,
         "input_ids": given.input_ids,
         "input_embeds": given.input_embeds,
     }
     names = [name for name, value in forms.items() if value is not None]
     if len(names) != 1:
-        raise RequestError(f"pass either {given.prompt_name} or input_ids, or else input_embeds")
+        raise RequestError("pass either prompt or input_ids, or else input_embeds")
     value = forms[name := names[0]]
-    if name == given.prompt_name:
+    if name == "prompt":
         is_batch = is_list(value) and len(value) > 0
     else:
         is_batch = is_nested(value) and (name == "input_ids" or is_nested(value[0]))
@@ -290,7 +268,7 @@ def _sample_rids(
     """Each sample's rid, and those that it was made from, by appending numbers."""
     rids = per_prompt("rid", uuid.uuid4().hex if given is None else given, len(all_params))
     if not all(isinstance(rid, str) and rid for rid in rids):
-        raise RequestError("rid must be a non-empty string, or a list of them")
+        raise RequestError("rid must be a non-empty string, or a list of them", "rid")
     check_name_lengths("rid", rids)
     is_shared = is_batch and not is_list(given)
     lines = [[f"{rid}_{index}", rid] if is_shared else [rid] for index, rid in enumerate(rids)]
@@ -300,7 +278,7 @@ def _sample_rids(
     ]
     rid, uses = Counter(line[0] for samples in named for line in samples).most_common(1)[0]
     if uses > 1:
-        raise RequestError(f"rid {rid!r} is given to {uses} requests")
+        raise RequestError(f"rid {rid!r} is given to {uses} requests", "rid")
     return named
 
 

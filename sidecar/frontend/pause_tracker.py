@@ -3,50 +3,63 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from sidecar.errors import EngineStateError
 from sidecar.notices import warn
+from sidecar.protocol.call import Call
+from sidecar.protocol.control import ContinueGeneration, GetServerInfo, PauseGeneration
+from sidecar.protocol.weights import BeginWeightUpdate, EndWeightUpdate
 
-_STATE_KEYS = {"continue_generation": "is_paused", "end_weight_update": "is_update_open"}
+_Ask = Callable[[GetServerInfo], dict[str, Any]]
 
-_ReadInfo = Callable[[], dict[str, Any]]  # an engine's `get_server_info`
+
+class _Pause(NamedTuple):
+    ended_by: type[Call[Any]]
+    state_key: str
+
+
+_PAUSES: dict[type, _Pause] = {
+    PauseGeneration: _Pause(ContinueGeneration, "is_paused"),
+    BeginWeightUpdate: _Pause(EndWeightUpdate, "is_update_open"),
+}
 
 
 class PauseTracker:
-    """Tracks which threads paused generation or opened an update, by the method that ends that.
+    """Tracks which thread paused generation, so that it gets an error and does not wait on itself.
 
-    Only the engine knows if a hold stands: Ctrl-C may cut a call off, or another client may end it.
+    Only the engine knows if a pause stands: Ctrl-C may cut a call off, or another client end it.
     """
 
     def __init__(self) -> None:
-        self._taken: dict[tuple[str, threading.Thread], _ReadInfo] = {}
+        self._begun: dict[tuple[_Pause, threading.Thread], _Ask] = {}
 
     @contextmanager
-    def taking(self, name: str, read_info: _ReadInfo) -> Iterator[None]:
-        """Noted before the core hears of it, so that another thread's `drop` is never missed."""
-        key = (name, threading.current_thread())
-        was_held, self._taken[key] = key in self._taken, read_info
+    def tracking(self, call: Call[Any], ask: _Ask) -> Iterator[None]:
+        """Around any call. A pause is noted first, so that its end by another is never missed."""
+        key = (pause, threading.current_thread()) if (pause := _PAUSES.get(type(call))) else None
+        is_new = key not in self._begun
+        if key:
+            self._begun[key] = ask
         try:
             yield
         except Exception:
-            if not was_held:
-                self._taken.pop(key, None)
+            if key and is_new:
+                self._begun.pop(key, None)
             raise
-
-    def drop(self, name: str) -> None:
-        for key in list(self._taken):
-            if key[0] == name:
-                self._taken.pop(key, None)
+        for each in list(self._begun):
+            if isinstance(call, each[0].ended_by):
+                self._begun.pop(each, None)
 
     def before_waiting(self) -> None:
-        for (name, holder), read_info in list(self._taken.items()):
+        for (pause, holder), ask in list(self._begun.items()):
             if holder is not threading.current_thread():
                 continue
-            if not read_info()["internal_states"][0][_STATE_KEYS[name]]:
-                self._taken.pop((name, holder), None)
+            if not ask(GetServerInfo())["internal_states"][0][pause.state_key]:
+                self._begun.pop((pause, holder), None)
                 continue
-            problem = f"nothing generates until {name}(), and this thread held it back"
+            method = pause.ended_by.path().removeprefix("/")
+            problem = f"nothing generates until {method}(), and this thread held it back"
             # Libraries' threads are daemons, and won't call it.
             if all(each is holder or each.daemon for each in threading.enumerate()):
                 raise EngineStateError(problem)

@@ -13,8 +13,10 @@ from tqdm import tqdm
 
 from sidecar.errors import EngineStateError
 from sidecar.frontend.pause_tracker import PauseTracker
-from sidecar.frontend.replies import Reply
-from sidecar.protocol.generate import EngineOutput, EngineRequest, Link, Sink
+from sidecar.protocol.channel import CoreLink
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import EngineOutput, Sink
+from sidecar.protocol.replies import Reply
 
 _PROGRESS_BAR_DELAY_S = 2
 _PROGRESS_BAR_TICK_S = 0.5
@@ -23,32 +25,34 @@ _Report = EngineOutput | Exception
 
 
 class PendingCall:
-    """Whatever ends it early (an error, Ctrl-C, a cancelled task, a dropped stream) also ends the
+    """Submits a call's requests, and waits for their outputs: blocking, streamed or on asyncio.
+
+    Whatever ends it early (an error, Ctrl-C, a cancelled task, a dropped stream) also ends the
     requests that are left.
     """
 
     def __init__(
         self,
-        link: Link,
-        holds: PauseTracker,
-        engine_requests: list[EngineRequest],
-        new_shaper: Callable[[EngineRequest], Callable[[EngineOutput], Reply]],
+        link: CoreLink,
+        pauses: PauseTracker,
+        requests: list[EngineRequest],
+        new_shaper: Callable[[EngineRequest], Callable[[EngineOutput], Any]],
         *,
         is_batch: bool,
         finish: Callable[[Any], Any] = lambda replies: replies,
     ) -> None:
-        self._link, self._holds = link, holds
+        self._link, self._pauses = link, pauses
         self._finish = finish  # makes the result of `gather` from the replies
-        self._engine_requests = engine_requests
+        self._requests = requests
         self._is_batch = is_batch
         self._new_shaper = new_shaper  # a method of the front, so a stream keeps the engine alive
         self._unfinished = {
-            each.rid: (index, new_shaper(each)) for index, each in enumerate(engine_requests)
+            each.rid: (index, new_shaper(each)) for index, each in enumerate(requests)
         }
 
     @property
     def num_samples(self) -> int:
-        return len(self._engine_requests)
+        return len(self._requests)
 
     def stream(self) -> Iterator[Reply]:
         replies = self._replies(tick_s=None)
@@ -77,13 +81,13 @@ class PendingCall:
         """It yields None once the core has taken the requests, and after each idle tick."""
         reports: SimpleQueue[_Report] = SimpleQueue()
         with self._cancelling(reports.put) as sink:
-            core_thread = self._link.submit(self._engine_requests, sink).result()
+            core_thread = self._link.submit(self._requests, sink).result()
             yield None
             while self._unfinished:
                 if reports.empty():
                     if core_thread is threading.current_thread():
                         raise EngineStateError("a logit processor cannot wait for its own engine")
-                    self._holds.before_waiting()
+                    self._pauses.before_waiting()
                 try:
                     report = reports.get(timeout=tick_s)
                 except Empty:
@@ -100,7 +104,7 @@ class PendingCall:
                 loop.call_soon_threadsafe(reports.put_nowait, report)
 
         with self._cancelling(forward) as sink:
-            await asyncio.wrap_future(self._link.submit(self._engine_requests, sink))
+            await asyncio.wrap_future(self._link.submit(self._requests, sink))
             yield None
             skipped: dict[str, list[EngineOutput]] = defaultdict(list)
             while self._unfinished:
@@ -121,7 +125,7 @@ class PendingCall:
 
     def _with_progress_bar(self, replies: Iterable[Reply | None]) -> Iterator[Reply]:
         with tqdm(
-            desc="sidecar", total=len(self._engine_requests), leave=False, unit="sample",
+            desc="sidecar", total=len(self._requests), leave=False, unit="sample",
             delay=_PROGRESS_BAR_DELAY_S, miniters=0, smoothing=0,
         ) as bar:  # fmt: skip
             for reply in replies:

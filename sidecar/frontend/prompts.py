@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sidecar.errors import RequestError
+from sidecar.errors import RequestError, blaming
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import check_token_range
 from sidecar.text.length_check import overflow_end
@@ -21,6 +21,8 @@ _CHARACTERS_AT_ONCE = 2**19  # the tokenizer takes up to 200 bytes for each
 
 
 class PromptReader:
+    """Reads prompts in each form that a call may give them, within the limits on their size."""
+
     def __init__(
         self,
         tokenizer: Tokenizer | None,
@@ -124,7 +126,7 @@ class PromptReader:
     def check_call_size(self, num_samples: int, num_tokens: int = 0) -> None:
         if num_samples > self._max_samples:
             raise RequestError(
-                f"{num_samples} samples in one call; the limit is {self._max_samples}"
+                f"{num_samples} samples in one call; the limit is {self._max_samples}", "n"
             )
         if num_tokens > MAX_TOKENS_PER_CALL:
             raise RequestError(
@@ -158,7 +160,7 @@ class PromptReader:
             f"of {self.context_length}"
         )
         if not self._truncates:
-            raise RequestError(f"{problem}; shorten it, or set allow_auto_truncate")
+            raise RequestError(f"{problem}; shorten it, or set allow_auto_truncate", "prompt")
         warn(f"{problem}; it is cut to its first {room}")
 
     def _rows(self, name: str, rows: list[Any], is_batch: bool) -> list[array]:
@@ -166,10 +168,10 @@ class PromptReader:
         parsed: dict[int, array] = {}  # a group's members are often one list
         for index, row in enumerate(rows):
             if id(row) not in parsed:
-                label = f"{name}[{index}]" if is_batch else name
-                parsed[id(row)] = self.token_ids(label, row)
-                if not parsed[id(row)]:
-                    raise RequestError(f"{label} has no tokens")
+                with blaming(name, index if is_batch else None):
+                    parsed[id(row)] = self.token_ids(name, row)
+                    if not parsed[id(row)]:
+                        raise RequestError(f"{name} has no tokens")
         return [parsed[id(row)] for row in rows]
 
     def _encode(
@@ -195,13 +197,14 @@ class PromptReader:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * room and not self._truncates:
             raise RequestError(
                 f"a prompt has {len(text)} characters, far more than the context length of "
-                f"{room} tokens can hold"
+                f"{room} tokens can hold",
+                "prompt",
             )
         text = text[: MAX_CHARACTERS_PER_TOKEN * room]
         try:
             text.encode()
         except UnicodeEncodeError as problem:
-            raise RequestError(f"a prompt is not valid Unicode: {problem}") from None
+            raise RequestError(f"a prompt is not valid Unicode: {problem}", "prompt") from None
         end = overflow_end(
             text, room, lambda part: self._tokenizer.encode([part], None, False)[0].ids
         )
@@ -237,7 +240,7 @@ def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     if not is_list(value):
         return [value] * count
     if len(value) != count:
-        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts", name)
     return list(value)
 
 
@@ -245,7 +248,7 @@ def check_name_lengths(name: str, values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, str) and len(value) > MAX_NAME_LENGTH:
             raise RequestError(
-                f"{name} has {len(value)} characters; the limit is {MAX_NAME_LENGTH}"
+                f"{name} has {len(value)} characters; the limit is {MAX_NAME_LENGTH}", name
             )
 
 
@@ -253,7 +256,7 @@ def integer(name: str, value: Any, lowest: int, highest: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise RequestError(f"{name} must be an integer, not {value!r:.40}") from None
+        raise RequestError(f"{name} must be an integer, not {value!r:.40}", name) from None
     if not lowest <= number <= highest:
-        raise RequestError(f"{name} must be from {lowest} to {highest}, not {number}")
+        raise RequestError(f"{name} must be from {lowest} to {highest}, not {number}", name)
     return number

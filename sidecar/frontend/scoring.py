@@ -4,8 +4,9 @@ import math
 import uuid
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.frontend.attachments import Attachments
@@ -13,16 +14,13 @@ from sidecar.frontend.prompts import PromptReader, integer, is_list, is_nested, 
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec, pooling_pad
 from sidecar.models.task import Task
-from sidecar.protocol.generate import EngineOutput, EngineRequest, LogprobOptions
+from sidecar.protocol.generate import EngineRequest, LogprobOptions
+from sidecar.protocol.outputs import EngineOutput
 from sidecar.protocol.sampling_params import SamplingParams, parse_sampling_params
+from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score, ScoreResult, ScoringCall
 
 _KINDS = {"generate": "a language model", "classify": "a classifier", "embed": "an embedding model"}
 _PAIR_ROLES = ("query", "document")
-
-
-class ScoreResult(NamedTuple):
-    scores: list[list[float]]  # for each item, a number for each label
-    prompt_tokens: int
 
 
 class _Sequences(NamedTuple):
@@ -44,50 +42,67 @@ def require_task(task: Task, method: str, *kinds: str) -> None:
 
 
 class Job(NamedTuple):
-    engine_requests: list[EngineRequest]
+    """The requests of a scoring call, and how its result follows from their outputs."""
+
+    requests: list[EngineRequest]
     read: Callable[
         [list[EngineOutput]], Any
-    ]  # the call's result, from each submission's last report
+    ]  # the call's result, from each submission's last output
 
-    def finish(self, reports: list[EngineOutput]) -> Any:
-        for report in reports:
-            if report.finish_reason and report.finish_reason["type"] == "abort":
-                raise EngineStateError(f"scoring did not finish: {report.finish_reason['message']}")
-        if len(versions := {report.weight_version for report in reports}) > 1:
+    def finish(self, outputs: list[EngineOutput]) -> Any:
+        for output in outputs:
+            if output.finish_reason and output.finish_reason["type"] == "abort":
+                raise EngineStateError(f"scoring did not finish: {output.finish_reason['message']}")
+        if len(versions := {output.weight_version for output in outputs}) > 1:
             raise EngineStateError(
                 "an update came during a pause in the call, so its scores are from the weight "
                 f"versions {sorted(versions)}, and cannot be compared; make the call again"
             )
-        return self.read(reports)
+        return self.read(outputs)
 
 
 class Scoring:
+    """Checks a scoring call, and makes a `Job` of it."""
+
     def __init__(self, spec: Spec, reader: PromptReader, attachments: Attachments) -> None:
         self._task, self._reader, self._attachments = spec.task, reader, attachments
         self._is_encoder = isinstance(spec, EncoderSpec)
         self._pad = pooling_pad(spec, spec.hf_config)
 
-    def encode(self, **forms: Any) -> Job:
-        """`forms` are the caller's arguments, of which one holds the sequences."""
+    def plan(self, call: ScoringCall) -> Job:
+        match call:
+            case Encode():
+                return self._encode(call)
+            case Reward():
+                return self._reward(call)
+            case Score():
+                return self._score(call)
+        return self._logprobs(call)
+
+    def _encode(self, call: Encode) -> Job:
         require_task(self._task, "encode", "embed", "classify")
-        sequences = self._read(**forms)
+        sequences = self._read(prompt=call.prompt, input_ids=call.input_ids)
         return self._job(
-            sequences, lambda reports: sequences.shaped([*map(_encoded, sequences.rows, reports)])
+            sequences, lambda outputs: sequences.shaped([*map(_encoded, sequences.rows, outputs)])
         )
 
-    def reward(self, texts: Any, conversations: Any, input_ids: Any, label: Any) -> Job:
+    def _reward(self, call: Reward) -> Job:
         require_task(self._task, "reward", "classify")
-        index = self._label_index(label)
-        sequences = self._read(texts=texts, conversations=conversations, input_ids=input_ids)
+        index = self._label_index(call.label)
+        sequences = self._read(
+            texts=call.texts, conversations=call.conversations, input_ids=call.input_ids
+        )
         return self._job(
-            sequences, lambda reports: sequences.shaped([_scores(each)[index] for each in reports])
+            sequences, lambda outputs: sequences.shaped([_scores(each)[index] for each in outputs])
         )
 
-    def score(
-        self, query: Any, items: Any, label_ids: Any, apply_softmax: bool, item_first: bool
-    ) -> Job:
+    def _score(self, call: Score) -> Job:
+        label_ids = call.label_token_ids
         require_task(self._task, "score", "generate", "classify")
-        sequences, options = self._read(**self._joined(query, items, item_first)), None
+        sequences, options = (
+            self._read(**self._joined(call.query, call.items, call.item_first)),
+            None,
+        )
         if self._task.kind == "generate":
             labels = tuple(self._reader.token_ids("label_token_ids", label_ids))
             if not labels:
@@ -96,33 +111,25 @@ class Scoring:
         elif label_ids is not None:
             raise RequestError("a classifier has its own labels; leave label_token_ids out")
 
-        def scores(report: EngineOutput) -> list[float]:
-            row = [each for each, _ in report.alternatives[0].named] if options else _scores(report)
-            if apply_softmax:
+        def scores(output: EngineOutput) -> list[float]:
+            row = [each for each, _ in output.alternatives[0].named] if options else _scores(output)
+            if call.apply_softmax:
                 return _softmax(row)
             return [*map(math.exp, row)] if options else row
 
         num_tokens = sum(map(len, sequences.rows))
         return self._job(
-            sequences, lambda reports: ScoreResult([*map(scores, reports)], num_tokens), options
+            sequences, lambda outputs: ScoreResult([*map(scores, outputs)], num_tokens), options
         )
 
-    def logprobs(
-        self,
-        input_ids: Any,
-        start: Any,
-        temperature: Any,
-        lora_path: Any,
-        image_data: Any,
-        video_data: Any,
-    ) -> Job:
+    def _logprobs(self, call: Logprobs) -> Job:
         require_task(self._task, "logprobs", "generate")
-        sequences = _Sequences(*self._reader.rows("input_ids", input_ids))
+        sequences = _Sequences(*self._reader.rows("input_ids", call.input_ids))
         count, options = len(sequences.rows), []
         for row, first, scale in zip(
             sequences.rows,
-            per_prompt("start", start, count),
-            per_prompt("temperature", temperature, count),
+            per_prompt("start", call.start, count),
+            per_prompt("temperature", call.temperature, count),
             strict=True,
         ):
             if len(row) > self._reader.context_length:  # a cut would misalign the result
@@ -134,7 +141,7 @@ class Scoring:
             before = integer("start", first, 1, len(row)) - 1
             options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
         attached = self._attachments.attach(
-            sequences.rows, image_data, video_data, sequences.is_batch
+            sequences.rows, call.image_data, call.video_data, sequences.is_batch
         )
         if any(
             len(new) != len(old) for (new, _), old in zip(attached, sequences.rows, strict=True)
@@ -142,16 +149,14 @@ class Scoring:
             raise RequestError("input_ids must have their placeholders expanded, as prompt_ids do")
         job = self._job(
             sequences,
-            lambda reports: sequences.shaped([each.prompt_logprobs for each in reports]),
+            lambda outputs: sequences.shaped([each.prompt_logprobs for each in outputs]),
             options,
         )
         attachments = zip(
-            job.engine_requests, self._attachments.adapters(lora_path, count), attached, strict=True
+            job.requests, self._attachments.adapters(call.lora_path, count), attached, strict=True
         )
         return job._replace(
-            engine_requests=[
-                replace(each, adapter=name, images=own[1]) for each, name, own in attachments
-            ]
+            requests=[replace(each, adapter=name, images=own[1]) for each, name, own in attachments]
         )
 
     def _read(self, **forms: Any) -> _Sequences:
@@ -246,10 +251,10 @@ class Scoring:
     ) -> Job:
         wants_next_token = bool(options and options[0].token_ids)
         params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
-        call, engine_requests = uuid.uuid4().hex, []
+        call, requests = uuid.uuid4().hex, []
         for index, row in enumerate(sequences.rows):
             row = self._reader.fit(row, self._reader.context_length - wants_next_token)
-            engine_requests.append(
+            requests.append(
                 EngineRequest(
                     f"{call}_{index}",
                     _without_end(row, self._pad),
@@ -259,7 +264,7 @@ class Scoring:
                     segments=sequences.segments[index] if sequences.segments else None,
                 )
             )
-        return Job(engine_requests, read)
+        return Job(requests, read)
 
 
 def _without_end(row: array, pad: int | None) -> array:
@@ -270,18 +275,18 @@ def _without_end(row: array, pad: int | None) -> array:
     return row[:length] if length < len(row) else row
 
 
-def _scores(report: EngineOutput) -> list[float]:
-    return list(report.scores or ())
+def _scores(output: EngineOutput) -> list[float]:
+    return list(output.scores or ())
 
 
-def _encoded(row: array, report: EngineOutput) -> dict[str, Any]:
+def _encoded(row: array, output: EngineOutput) -> dict[str, Any]:
     meta_info = {
-        "id": report.rid,
+        "id": output.rid,
         "prompt_tokens": len(row),
-        "cached_tokens": report.cached_tokens,
-        "weight_version": report.weight_version,
+        "cached_tokens": output.cached_tokens,
+        "weight_version": output.weight_version,
     }
-    return {"embedding": _scores(report), "meta_info": meta_info}
+    return {"embedding": _scores(output), "meta_info": meta_info}
 
 
 def _is_conversation(value: Any) -> bool:

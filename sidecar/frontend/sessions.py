@@ -6,11 +6,11 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
-
-import msgspec
+from typing import Any
 
 from sidecar.errors import EngineStateError, RequestError, name_some
+from sidecar.protocol.control import OpenSession, SessionCall
+from sidecar.protocol.generate import SessionParams
 from sidecar.protocol.parsing import parse_options
 from sidecar.text.continuation import trailing_space
 
@@ -21,17 +21,9 @@ MAX_TOKENS_IN_ALL = 2**28  # which take 1 GiB
 MAX_ID_LENGTH = 256
 
 
-class SessionParams(msgspec.Struct, kw_only=True):
-    id: str
-    rid: str | None = None  # the turn to go on from
-    offset: Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)] = 0
-    replace: bool = False
-    drop_previous_output: bool = False
-
-
 @dataclass(eq=False)
 class _Turn:
-    """It holds only what it added, so that a session's memory grows as its tokens do."""
+    """A finished sample. It holds only what it added, so memory grows as the tokens do."""
 
     parent: "_Turn | None"
     num_inherited: int
@@ -78,7 +70,10 @@ class Sessions:
         self._num_turns = self._num_tokens = 0
         self._lock = threading.Lock()
 
-    def open(self, session_id: Any) -> str | None:
+    def call(self, call: SessionCall) -> Any:
+        return (self._open if isinstance(call, OpenSession) else self._close)(call.session_id)
+
+    def _open(self, session_id: Any) -> str | None:
         """None if the id is taken."""
         session_id = uuid.uuid4().hex if session_id is None else session_id
         if not (isinstance(session_id, str) and 0 < len(session_id) <= MAX_ID_LENGTH):
@@ -91,7 +86,7 @@ class Sessions:
             self._sessions[session_id] = _Session()
         return session_id
 
-    def close(self, session_id: Any) -> None:
+    def _close(self, session_id: Any) -> None:
         with self._lock:
             session = self._find(session_id)
             for rid in [*session.turns]:

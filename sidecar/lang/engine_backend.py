@@ -49,7 +49,7 @@ class EngineBackend:
         self._check_length(len(context) >= self._context_length)
         params.pop("return_logprob", None)
         more = {key: params.pop(key, None) for key in ("logprob_start_len", "top_logprobs_num")}
-        reply = self.engine.generate(
+        reply: Any = self.engine.generate(
             None, params, context, return_logprob=True, image_data=transcript.images or None,
             stream=bool(on_text), verbatim=True, **more,
         )  # fmt: skip
@@ -125,7 +125,7 @@ class EngineBackend:
         if not transcript.images:
             return tokens
         ids = [each.id for each in tokens]
-        reply = self.engine.generate(
+        reply: Any = self.engine.generate(
             None, {"max_new_tokens": 0}, ids, image_data=transcript.images, verbatim=True
         )
         runs = zip(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sidecar.errors import RequestError
+from sidecar.errors import RequestError, blaming
 from sidecar.media.decoding import open_image
 from sidecar.media.processing import Processors, digest_of
 from sidecar.models.vision import VisionSpec
@@ -40,14 +40,9 @@ class ImageReader:
         call = _Call(self._spec, self._processors, allows_paths, max_tokens)
         attached = []
         for index, prompt in enumerate(prompts):
-            try:
-                attached.append(
-                    call.attach(prompt, {"image": images[index], "video": videos[index]})
-                )
-            except RequestError as problem:
-                if not is_batch:
-                    raise
-                raise RequestError(f"prompt {index}: {problem}") from None
+            given = {"image": images[index], "video": videos[index]}
+            with blaming("image_data", index if is_batch else None):
+                attached.append(call.attach(prompt, given))
         return attached
 
 

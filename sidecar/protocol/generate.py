@@ -1,21 +1,77 @@
-"""What passes between the engine's facade and its core."""
+"""A call of `generate`, and the requests that the frontend makes of it for the scheduler."""
 
 from array import array
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 import numpy as np
 
+from sidecar.protocol.call import Call, fields_of, like
 from sidecar.protocol.images import PromptImages
 from sidecar.protocol.sampling_params import SamplingParams
+from sidecar.protocol.scoring import Ids, Images, ScoringCall, Texts, Videos
 
-FinishReason = dict[str, Any]  # as in a reply's `meta_info`
+_T = TypeVar("_T")
+PerPrompt: TypeAlias = Sequence[_T | None] | _T | None  # a value for each prompt, or one for all
+
+
+class SessionParams(msgspec.Struct, kw_only=True):
+    """Where a prompt joins its session."""
+
+    id: str
+    rid: str | None = None  # the turn to go on from
+    offset: Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31)] = 0
+    replace: bool = False
+    drop_previous_output: bool = False
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keyword arguments of `generate`, on every channel. `docs/engine.md` explains each."""
+
+    return_logprob: PerPrompt[bool]
+    logprob_start_len: PerPrompt[int]
+    top_logprobs_num: PerPrompt[int]
+    token_ids_logprob: Ids
+    rid: PerPrompt[str]
+    input_embeds: Annotated[Any, like(list[list[float | list[float]]])]
+    custom_logit_processor: Annotated[Any, like(str | list[str | None])]
+    session_params: Annotated[
+        PerPrompt[Mapping[str, Any]], like(SessionParams | list[SessionParams])
+    ]
+    lora_path: PerPrompt[str]
+    image_data: Images
+    video_data: Videos
+    return_routed_experts: PerPrompt[bool]
+    routed_experts_start_len: PerPrompt[int]
+    verbatim: bool
+
+
+_WithOptions: Any = fields_of(GenerateOptions, Call)
+
+
+class Generate(_WithOptions):
+    """The arguments as the caller gave them, with None for each option that was left out."""
+
+    ALIASES: ClassVar = {"text": "prompt"}
+    IDLE: ClassVar = {
+        "audio_data": None, "modalities": None, "priority": None, "return_hidden_states": False,
+        "return_text_in_logprobs": False, "return_entropy": False, "return_bytes": False,
+        "background": False, "no_logs": False, "log_metrics": True,
+    }  # fmt: skip
+
+    prompt: Texts = None
+    sampling_params: Annotated[Any, like(SamplingParams | list[SamplingParams])] = None
+    input_ids: Ids = None
+    stream: bool = False
+
+
+SequenceCall = Generate | ScoringCall  # the calls that become requests
 
 
 class LogprobOptions(NamedTuple):
+    """Which logprobs a request wants beside those of its sampled tokens."""
+
     prompt_start: int | None = None  # score the prompt's tokens after this position
     top_k: int = 0
     token_ids: tuple[int, ...] = ()
@@ -26,24 +82,7 @@ class LogprobOptions(NamedTuple):
         return bool(self.top_k or self.token_ids)
 
 
-class Alternatives(NamedTuple):
-    """Logprobs of other tokens at one position, as `(logprob, token)`."""
-
-    top: list[tuple[float, int]]
-    named: list[tuple[float, int]]
-
-
-class DraftCounts(NamedTuple):
-    steps: int = 0  # that verified a draft of this request
-    proposed: int = 0
-    accepted: int = 0
-
-    def plus(self, proposed: int, accepted: int) -> "DraftCounts":
-        return DraftCounts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
-
-
-@dataclass(frozen=True, slots=True)
-class EngineRequest:
+class EngineRequest(msgspec.Struct, frozen=True):
     """One sample to generate, or one sequence to score, already checked."""
 
     rid: str
@@ -63,47 +102,3 @@ class EngineRequest:
     @property
     def prompt_ids(self) -> array:
         return self.prompt if self.embeds is None else array("i")
-
-
-class EngineOutput(msgspec.Struct, array_like=True):
-    """What a request has produced since its last report."""
-
-    rid: str
-    tokens: list[int]
-    logprobs: list[float]
-    alternatives: list[Alternatives]
-    top_p_sets: list[bytes]  # of int32 ids, for each token
-    prompt_logprobs: list[float]
-    prompt_alternatives: list[Alternatives]
-    cached_tokens: int
-    num_retractions: int
-    version_starts: list[tuple[str, int]]  # each weight version, and its first output token
-    weight_version: str
-    finish_reason: FinishReason | None
-    scores: list[float] | None  # a classifier's logits, or an embedding
-    routes: bytes | None = None  # int32 [token, layer, choice], in the last report
-    draft_counts: DraftCounts | None = None
-
-    @staticmethod
-    def joined(parts: "list[EngineOutput]") -> "EngineOutput":
-        """One report in place of a request's consecutive ones."""
-        names = (
-            "tokens", "logprobs", "alternatives", "top_p_sets", "prompt_logprobs",
-            "prompt_alternatives",
-        )  # fmt: skip
-        lists = {name: [each for part in parts for each in getattr(part, name)] for name in names}
-        return msgspec.structs.replace(parts[-1], **lists)
-
-
-# Takes a call's reports, or the error that ends the call. It runs on the core's thread.
-Sink = Callable[[EngineOutput | Exception], None]
-
-
-class Link(Protocol):
-    """The way to a core, in this process or another."""
-
-    def submit(self, engine_requests: list[EngineRequest], sink: Sink) -> Future[Any]:
-        """Done once the core has taken them. In this process, its result is the core's thread."""
-        ...
-
-    def cancel(self, sink: Sink) -> None: ...

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -18,23 +18,14 @@ def parse_options(
     given: Mapping[str, Any], kind: type[_Struct], noun: str, error: type[SidecarError]
 ) -> _Struct:
     """Refuse unknown names and bad values by name. `None` asks for the default."""
-
-    def refusal(name: str, message: str) -> SidecarError:
-        problem = error(message)
-        problem.field = str(name)[:100]
-        return problem
-
-    fields = kind.__struct_fields__
-    for name in given:
-        if name not in fields:
-            raise refusal(name, f"unsupported {noun} {name!r}{suggest(name, fields)}")
+    check_names(given, kind, noun, error)
     values = {name: _plain(value) for name, value in given.items() if value is not None}
     try:
         return msgspec.convert(values, kind, str_keys=True)
     except msgspec.ValidationError as problem:
         found = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(\w+)(.*)`", str(problem), re.DOTALL)
         if missing := re.fullmatch(r"Object missing required field `(\w+)`", str(problem)):
-            raise refusal(missing[1], f"missing {noun} {missing[1]}") from None
+            raise error(f"missing {noun} {missing[1]}", missing[1]) from None
         if not found:
             raise error(f"bad {noun}: {problem}") from None
         reason, name, rest = found.groups()
@@ -42,7 +33,16 @@ def parse_options(
             reason = f"use one of {', '.join(map(repr, choices))}"
         elif rest:
             reason += f", at {name}{rest}"
-        raise refusal(name, f"bad {noun} {name}={given[name]!r:.80}: {reason}") from None
+        raise error(f"bad {noun} {name}={given[name]!r:.80}: {reason}", name) from None
+
+
+def check_names(
+    names: Iterable[str], kind: type[msgspec.Struct], noun: str, error: type[SidecarError]
+) -> None:
+    for name in names:
+        if name not in (fields := kind.__struct_fields__):
+            hint = suggest(name, [*fields, *getattr(kind, "ALIASES", ())])
+            raise error(f"unsupported {noun} {name!r}{hint}", str(name)[:100])
 
 
 def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:

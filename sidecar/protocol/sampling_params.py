@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sidecar.errors import RequestError, suggest
+from sidecar.errors import RequestError, blaming, suggest
 from sidecar.protocol.json_schema import schema_text
 from sidecar.protocol.parsing import parse_options
 
@@ -25,6 +25,8 @@ _StopString = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_STOP_LENG
 
 
 class SamplingParams(msgspec.Struct, kw_only=True):
+    """The `sampling_params` of one prompt, checked."""
+
     max_new_tokens: _Count | None = 128
     min_new_tokens: _Count = 0
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_SAMPLES)] = 1
@@ -79,28 +81,31 @@ def parse_sampling_params(
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     if values.get("json_schema") is not None:
-        values["json_schema"] = schema_text(values["json_schema"])
+        with blaming("json_schema"):
+            values["json_schema"] = schema_text(values["json_schema"])
     params = parse_options(values, SamplingParams, "sampling parameter", RequestError)
     params.custom_params = dict(values.get("custom_params") or {})  # its tensors stay tensors
     if values.get("max_new_tokens", 0) is None:
         params.max_new_tokens = None
 
     if params.top_k == 0:
-        raise RequestError("top_k must be at least 1, or -1 to keep all tokens")
+        raise RequestError("top_k must be at least 1, or -1 to keep all tokens", "top_k")
     if params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens:
         raise RequestError(
             f"min_new_tokens ({params.min_new_tokens}) exceeds "
-            f"max_new_tokens ({params.max_new_tokens})"
+            f"max_new_tokens ({params.max_new_tokens})",
+            "min_new_tokens",
         )
     if len(kinds := [kind for kind in GRAMMAR_KINDS if getattr(params, kind) is not None]) > 1:
-        raise RequestError(f"pass only one of {' and '.join(kinds)}")
+        raise RequestError(f"pass only one of {' and '.join(kinds)}", kinds[0])
     for name, ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
         if ids:
             check_token_range(name, min(ids), max(ids), vocab_size)
     for token, bias in params.logit_bias.items():
         if not (abs(bias) <= MAX_LOGIT_BIAS or bias == -math.inf):
             raise RequestError(
-                f"logit_bias[{token}] is {bias}; it must be within {MAX_LOGIT_BIAS:g} of 0, or -inf"
+                f"logit_bias[{token}] is {bias}; keep it within {MAX_LOGIT_BIAS:g} of 0, or -inf",
+                "logit_bias",
             )
 
     if params.temperature < _GREEDY_BELOW:
@@ -114,7 +119,7 @@ def parse_sampling_params(
         params.stop_token_ids |= eos_ids
     banned = {token for token, bias in params.logit_bias.items() if bias == -math.inf}
     if len(banned | params.stop_token_ids if params.min_new_tokens else banned) == vocab_size:
-        raise RequestError("logit_bias and min_new_tokens leave no token to sample")
+        raise RequestError("logit_bias and min_new_tokens leave no token to sample", "logit_bias")
     return params
 
 
@@ -133,5 +138,6 @@ def check_token_range(name: str, lowest: int, highest: int, vocab_size: int) -> 
     if lowest < 0 or highest >= vocab_size:
         raise RequestError(
             f"{name} has token id {lowest if lowest < 0 else highest}, "
-            f"outside the model's vocabulary of {vocab_size}"
+            f"outside the model's vocabulary of {vocab_size}",
+            name,
         )

@@ -1,42 +1,28 @@
-"""The messages between a server and its worker. All are msgpack; nothing is pickled."""
+"""The messages between a frontend and a core in another process. They are msgpack, not pickles."""
 
 from array import array
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
-from sidecar.errors import describe_error, error_named
-from sidecar.protocol.generate import EngineOutput, EngineRequest, LogprobOptions
-from sidecar.protocol.images import ProcessedImage, PromptImages
-from sidecar.protocol.sampling_params import SamplingParams
+from sidecar.errors import ErrorInfo
+from sidecar.notices import warn
+from sidecar.protocol.control import BackendControl
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import EngineOutput
+from sidecar.protocol.replicas import Relabel
+from sidecar.protocol.weights import WeightCall
 
-STARTED = 0  # the id of the outcome that tells how the worker's start went
+STARTED = 0  # the id of the outcome that tells how a worker's start went
 
-_Item = TypeVar("_Item")
+BackendCall = BackendControl | WeightCall | Relabel
+_FIELDS = msgspec.structs.fields(EngineRequest)
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
     id: int  # of the call
-
-
-class _Sample(msgspec.Struct, array_like=True):
-    """What samples may share is an index into a table of their message."""
-
-    rid: str
-    prompt: int
-    params: int
-    noise_key: int
-    logprobs: LogprobOptions | None
-    stream: bool
-    parent_rids: tuple[str, ...]
-    segments: bytes | None
-    embeds: int
-    processor: str | None
-    adapter: str | None
-    images: int
-    routes_start: int | None
 
 
 class _Array(msgspec.Struct, array_like=True):
@@ -44,99 +30,60 @@ class _Array(msgspec.Struct, array_like=True):
     shape: tuple[int, ...]
     data: bytearray
 
-    @classmethod
-    def of(cls, values: np.ndarray) -> Self:
-        return cls(values.dtype.str, values.shape, bytearray(values.tobytes()))
 
-    def read(self) -> np.ndarray:
-        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+class _Distinct:
+    """Numbers objects by their identity, so that one which requests share is sent once."""
 
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self._numbers: dict[int, int] = {}
 
-class _Image(msgspec.Struct, array_like=True):
-    kind: str
-    digest: bytes
-    num_tokens: int
-    inputs: dict[str, _Array]
-
-    @classmethod
-    def of(cls, image: ProcessedImage) -> Self:
-        inputs = {name: _Array.of(values) for name, values in image.inputs.items()}
-        return cls(image.kind, image.digest, image.num_tokens, inputs)
-
-    def read(self) -> ProcessedImage:
-        inputs = {name: each.read() for name, each in self.inputs.items()}
-        return ProcessedImage(self.kind, self.digest, self.num_tokens, inputs)
-
-
-class _Images(msgspec.Struct, array_like=True):
-    placed: list[tuple[int, int]]  # a first token, and an index into the message's images
-    rope_positions: _Array | None
-
-    @classmethod
-    def of(cls, given: PromptImages, index_of: Callable[[ProcessedImage], int]) -> Self:
-        placed = [(first, index_of(image)) for first, image in given.placed]
-        return cls(
-            placed, None if given.rope_positions is None else _Array.of(given.rope_positions)
-        )
-
-    def read(self, images: list[ProcessedImage]) -> PromptImages:
-        placed = tuple((first, images[index]) for first, index in self.placed)
-        return PromptImages(placed, self.rope_positions.read() if self.rope_positions else None)
+    def number(self, value: Any) -> int:
+        if (number := self._numbers.setdefault(id(value), len(self.objects))) == len(self.objects):
+            self.objects.append(value)
+        return number
 
 
 class Submit(_Message):
-    samples: list[_Sample]
-    prompts: list[bytes]
-    params: list[SamplingParams]
-    embeds: list[_Array | None]
-    image_sets: list[_Images | None]
-    images: list[_Image]
+    """Requests, as a column for each field of `EngineRequest`. What they share stays shared."""
+
+    columns: list[tuple[msgspec.Raw, list[int]]]  # the distinct values, and each request's
+    arrays: list[_Array]  # which the values refer to by number
 
     @classmethod
-    def pack(cls, call: int, engine_requests: list[EngineRequest]) -> Self:
-        prompts, prompt_at = _table(each.prompt for each in engine_requests)
-        params, params_at = _table(each.params for each in engine_requests)
-        embeds, embeds_at = _table(each.embeds for each in engine_requests)
-        sets, set_at = _table(each.images for each in engine_requests)
-        images, image_at = _table(one for each in sets if each for _, one in each.placed)
-        samples = [
-            _Sample(
-                each.rid, prompt_at(each.prompt), params_at(each.params), each.noise_key,
-                each.logprobs, each.stream, each.parent_rids,
-                each.segments.tobytes() if each.segments else None, embeds_at(each.embeds),
-                each.processor, each.adapter, set_at(each.images), each.routes_start,
-            )
-            for each in engine_requests
-        ]  # fmt: skip
-        return cls(
-            call,
-            samples,
-            [each.tobytes() for each in prompts],
-            params,
-            [None if each is None else _Array.of(each) for each in embeds],
-            [_Images.of(each, image_at) if each else None for each in sets],
-            [*map(_Image.of, images)],
-        )
+    def pack(cls, call: int, requests: list[EngineRequest]) -> Self:
+        arrays, columns = _Distinct(), []
+        encoder = msgspec.msgpack.Encoder(enc_hook=partial(_refer, arrays))
+        for column in zip(*map(msgspec.structs.astuple, requests), strict=True):
+            numbers = [*map((values := _Distinct()).number, column)]
+            columns.append((msgspec.Raw(encoder.encode(values.objects)), numbers))
+        listed = map(np.asarray, arrays.objects)
+        return cls(call, columns, [_Array(a.dtype.str, a.shape, bytearray(a.data)) for a in listed])
 
     def unpack(self) -> list[EngineRequest]:
-        prompts = [array("i", each) for each in self.prompts]
-        embeds = [each.read() if each else None for each in self.embeds]
-        images = [each.read() for each in self.images]
-        sets = [each.read(images) if each else None for each in self.image_sets]
-        return [
-            EngineRequest(
-                each.rid, prompts[each.prompt], self.params[each.params], each.noise_key,
-                each.logprobs, each.stream, each.parent_rids,
-                array("i", each.segments) if each.segments else None, embeds[each.embeds],
-                each.processor, each.adapter, sets[each.images], each.routes_start,
-            )
-            for each in self.samples
-        ]  # fmt: skip
+        def read(code: int, number: memoryview) -> Any:
+            dtype, shape, data = msgspec.structs.astuple(self.arrays[int.from_bytes(number)])
+            return np.frombuffer(data, dtype).reshape(shape) if code else array("i", data)
+
+        columns = []
+        for field, (data, numbers) in zip(_FIELDS, self.columns, strict=True):
+            kind: Any = list.__class_getitem__(field.type)
+            values = msgspec.msgpack.decode(data, type=kind, ext_hook=read)
+            columns.append([values[number] for number in numbers])
+        return [*map(EngineRequest, *columns)]
+
+
+def _refer(arrays: _Distinct, value: Any) -> msgspec.msgpack.Ext:
+    if not isinstance(value, array | np.ndarray):
+        raise TypeError(f"a {type(value).__name__} cannot be sent")
+    return msgspec.msgpack.Ext(int(isinstance(value, np.ndarray)), arrays.number(value).to_bytes(4))
 
 
 class Invoke(_Message):
-    method: str
-    arguments: list[Any]
+    """A call for the backend."""
+
+    call: BackendCall
+    tensors: Any = None  # the `Payload` that stands for the call's `named_tensors`
 
 
 class Cancel(_Message):
@@ -147,34 +94,36 @@ class Outcome(_Message):
     """The one answer to a `Submit` or an `Invoke`."""
 
     result: Any = None
-    error: tuple[str, str] | None = None  # its class's name, and its message
+    error: ErrorInfo | None = None
     warnings: list[str] = []
+
+    def read(self) -> Any:
+        """Warn, and raise or return, as if the call had been served here."""
+        for each in self.warnings:
+            warn(each)
+        if self.error:
+            raise self.error.error()
+        return self.result
 
 
 class Report(_Message):
-    """For the sink of a `Submit`."""
+    """For the sink of a `Submit`: a request's output, or the error that ends the call."""
 
-    progress: EngineOutput | None = None
-    error: tuple[str, str] | None = None
+    output: EngineOutput | None = None
+    error: ErrorInfo | None = None
 
     @classmethod
     def of(cls, id: int, report: EngineOutput | Exception) -> Self:
         if isinstance(report, EngineOutput):
             return cls(id, report)
-        return cls(id, error=describe_error(report))
+        return cls(id, error=ErrorInfo.of(report))
 
     def read(self) -> EngineOutput | Exception:
         if self.error:
-            return error_named(*self.error)
-        assert self.progress
-        return self.progress
+            return self.error.error()
+        assert self.output
+        return self.output
 
 
 ToWorker = Submit | Invoke | Cancel
 FromWorker = Outcome | Report
-
-
-def _table(items: Iterable[_Item]) -> tuple[list[_Item], Callable[[_Item], int]]:
-    distinct = {id(item): item for item in items}
-    places = {key: index for index, key in enumerate(distinct)}
-    return list(distinct.values()), lambda item: places[id(item)]

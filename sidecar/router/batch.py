@@ -1,6 +1,5 @@
 """Takes a call apart into its prompts, and puts the replicas' answers together again."""
 
-import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from sidecar.client.codec import given_fields
 from sidecar.errors import RequestError
 from sidecar.frontend.prompts import check_name_lengths, is_list, is_nested, per_prompt
+from sidecar.protocol.generate import Generate, SequenceCall
+from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score, ScoreResult
 from sidecar.text.seeds import seeds_of_copies
 
-GENERATE, SCORE = "/generate", "/v1/score"
-SEQUENCES = {  # the fields of each route that may hold its sequences
-    GENERATE: ("prompt", "input_ids", "input_embeds"),
-    SCORE: ("items",),
-    "/encode": ("text", "input_ids"),
-    "/reward": ("texts", "conversations", "input_ids"),
-    "/logprobs": ("input_ids",),
+_SEQUENCES: dict[type, tuple[str, ...]] = {  # the fields of each call that may hold its sequences
+    Generate: ("prompt", "input_ids", "input_embeds"),
+    Score: ("items",),
+    Encode: ("prompt", "input_ids"),
+    Reward: ("texts", "conversations", "input_ids"),
+    Logprobs: ("input_ids",),
 }
-_FOR_ALL = (
-    "stream", "verbatim", "query", "label_token_ids", "label", "apply_softmax", "item_first",
-)  # fmt: skip
-_POSITION = re.compile(r"^(prompt |(?:prompt|texts?|input_ids|items|conversations)\[)(\d+)(?=[]:])")
+_LISTS_FOR_ALL = ("query", "label_token_ids")
 
 
 @dataclass(eq=False)
@@ -73,7 +71,7 @@ class Row:
     def identity(self) -> str:
         """Equal for copies of a prompt."""
         session = self.fields.get("session_params")
-        names = (*SEQUENCES[GENERATE], "image_data", "video_data", "lora_path")
+        names = (*_SEQUENCES[Generate], "image_data", "video_data", "lora_path")
         given = [self.fields.get(name) for name in (*names, "custom_logit_processor")]
         return repr((given, session.get("rid") if isinstance(session, Mapping) else None))
 
@@ -86,13 +84,17 @@ class Row:
 
 
 class Batch:
-    """What is wrong with a call is left for a server to say, unless splitting would hide it."""
+    """A call as rows, from any of which a smaller call can be made.
 
-    def __init__(self, path: str, fields: Mapping[str, Any], next_seed: Callable[[], int]) -> None:
-        self.path = path
-        given = {name: _plain(value) for name, value in fields.items() if value is not None}
-        self._for_all = {name: given.pop(name) for name in _FOR_ALL if name in given}
-        forms = [name for name in SEQUENCES[path] if name in given]
+    What is wrong with a call is left for a server to say, unless splitting would hide it.
+    """
+
+    def __init__(self, call: SequenceCall, next_seed: Callable[[], int]) -> None:
+        self._kind: Any = type(call)
+        self.generates = isinstance(call, Generate)
+        given = {name: _plain(value) for name, value in given_fields(call).items()}
+        self._for_all = {name: given.pop(name) for name in _LISTS_FOR_ALL if name in given}
+        forms = [name for name in _SEQUENCES[self._kind] if name in given]
         self._is_batch = len(forms) == 1 and self._holds_several(forms[0], given[forms[0]])
         self.rid: str | None = None  # one that stands for all of a batch
         if self._is_batch:
@@ -102,42 +104,38 @@ class Batch:
                 for each in zip(*columns.values(), strict=True)
             ]
         else:
-            if path == GENERATE:
-                for name in given.keys() & {
-                    "sampling_params",
-                    "session_params",
-                    "lora_path",
-                    "rid",
-                }:
-                    (given[name],) = per_prompt(name, given[name], 1)
-            entries = [given]
+            for name in given.keys() & {"sampling_params", "session_params", "lora_path", "rid"}:
+                (given[name],) = per_prompt(name, given[name], 1)
+            entries = [dict(given)]
         self.rows = [Row(index, each, first_sample=index) for index, each in enumerate(entries)]
-        if path == GENERATE:
-            self._spread_seed(given.get("sampling_params"))
-            self._settle_samples(next_seed)
+        if self.generates:
+            self._spread_seed(given.pop("sampling_params", None))
+            self._seed_and_count(next_seed)
+        self._for_all |= {name: value for name, value in given.items() if not is_list(value)}
 
-    def fields(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def part(self, rows: Sequence[Row]) -> Any:
+        """The call that has only these rows."""
         if not self._is_batch:
-            return self._for_all | rows[0].fields
+            return self._kind(**self._for_all | rows[0].fields)
         columns = {name: [row.fields[name] for row in rows] for name in rows[0].fields}
-        return self._for_all | {
+        wanted = {
             name: column
             for name, column in columns.items()
-            if name in SEQUENCES[self.path] or any(each is not None for each in column)
+            if name in _SEQUENCES[self._kind] or any(each is not None for each in column)
         }
+        return self._kind(**wanted | self._for_all)
 
     def merged(self, answers: Sequence[tuple[Sequence[Row], Any]]) -> Any:
         if not self._is_batch:
             return answers[0][1]
         by_sample: dict[int, Any] = {}
         for rows, answer in answers:
-            results = answer["scores"] if self.path == SCORE else answer
+            results = answer.scores if self._kind is Score else answer
             by_sample.update(zip(samples_of(rows), results, strict=True))
         results = [by_sample[index] for index in range(len(by_sample))]
-        if self.path != SCORE:
+        if self._kind is not Score:
             return results
-        count = sum(answer["usage"]["prompt_tokens"] for _, answer in answers)
-        return {"scores": results, "usage": {"prompt_tokens": count}}
+        return ScoreResult(results, sum(answer.prompt_tokens for _, answer in answers))
 
     def _holds_several(self, name: str, value: Any) -> bool:
         if name == "input_embeds":
@@ -155,13 +153,13 @@ class Batch:
 
     def _columns(self, given: dict[str, Any], count: int) -> dict[str, list[Any]]:
         if (
-            self.path == GENERATE
+            self.generates
             and isinstance(rid := given.setdefault("rid", uuid.uuid4().hex), str)
             and rid
         ):
             check_name_lengths("rid", [rid])  # before it is copied for each prompt
             self.rid, given["rid"] = rid, [f"{rid}_{index}" for index in range(count)]
-        if not is_nested(named := given.get("token_ids_logprob")):
+        if self.generates and not is_nested(named := given.get("token_ids_logprob")):
             given["token_ids_logprob"] = [named] * count
         if (frames := given.get("video_data")) and isinstance(frames[0], str):
             given["video_data"] = [frames] * count  # one video, for all prompts
@@ -175,7 +173,7 @@ class Batch:
             for row, own in zip(self.rows, seeds, strict=True):
                 row.fields["sampling_params"] = {**params, "sampling_seed": own}
 
-    def _settle_samples(self, next_seed: Callable[[], int]) -> None:
+    def _seed_and_count(self, next_seed: Callable[[], int]) -> None:
         """With a seed of its own, a prompt's draws don't depend on the replica that it gets."""
         for row in self.rows:
             params = row.fields.get("sampling_params")
@@ -196,12 +194,6 @@ class Batch:
 
 def samples_of(rows: Sequence[Row]) -> list[int]:
     return [sample for row in rows for sample in row.samples]
-
-
-def renumbered(problem: RequestError, rows: Sequence[Row]) -> RequestError:
-    """A server counts the prompts of its own share."""
-    text = _POSITION.sub(lambda found: f"{found[1]}{rows[int(found[2])].index}", str(problem))
-    return RequestError(text)
 
 
 def _plain(value: Any) -> Any:

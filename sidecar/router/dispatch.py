@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
 from sidecar.errors import RequestError, Unavailable
-from sidecar.router.batch import GENERATE, Batch, Row, renumbered, samples_of
+from sidecar.protocol.control import AbortRequest
+from sidecar.router.batch import Batch, Row, samples_of
 from sidecar.router.fleet import Fleet
 from sidecar.router.placement import Placement
 from sidecar.router.replay import Replay
@@ -20,6 +21,8 @@ _ABORTS_AT_ONCE = 64
 
 @dataclass(eq=False)
 class _Call:
+    """A batch under way: where each row is, and what has come back."""
+
     batch: Batch
     emit: Callable[[Any], None] | None  # a stream's: None once all is taken, and then the replies
     untaken: set[Row]
@@ -30,6 +33,8 @@ class _Call:
 
 
 class Dispatcher:
+    """Serves the calls that generate or score, each row on one replica."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.sessions, self.placement = SessionHomes(fleet), Placement()
@@ -57,20 +62,32 @@ class Dispatcher:
                     del self._rids[rid]
         return None if emit else batch.merged(call.answers)
 
-    async def abort(self, fields: dict[str, Any]) -> int:
+    async def stream(self, batch: Batch) -> AsyncGenerator[Any, None]:
+        queue: asyncio.Queue[Any] = asyncio.Queue()
+        running = asyncio.create_task(self.run(batch, queue.put_nowait))
+        running.add_done_callback(queue.put_nowait)
+        try:
+            while (event := await queue.get()) is not running:
+                yield event
+            running.result()
+        finally:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+
+    async def abort(self, abort: AbortRequest) -> int:
         async def send(replica: Replica) -> int:
-            count = await replica.http.async_abort(**fields)
+            count = await replica.http.call(abort)
             # A server knows only the rids that were made from a batch's.
             rids = [
                 row.rid
-                for call in (self._batches.get(fields["rid"], ()) if fields["rid"] else ())
+                for call in (self._batches.get(abort.rid, ()) if abort.rid else ())
                 for row, place in call.places.items()
                 if place is replica
             ]
             for start in range(0, len(rids), _ABORTS_AT_ONCE):
                 some = rids[start : start + _ABORTS_AT_ONCE]
                 count += sum(
-                    await asyncio.gather(*(replica.http.async_abort(rid=rid) for rid in some))
+                    await asyncio.gather(*(replica.http.call(AbortRequest(rid)) for rid in some))
                 )
             return count
 
@@ -101,7 +118,7 @@ class Dispatcher:
             return self.sessions.home(row.session, row.adapter, failures)
         if not usable:
             raise self._fleet.none_left(failures, row.adapter)
-        tokens = row.tokens() if call.batch.path == GENERATE else None
+        tokens = row.tokens() if call.batch.generates else None
         loads = {each.index: each.load for each in usable}
         return self._fleet.replicas[
             self.placement.choose(tokens, row.salt(), row.num_samples, loads)
@@ -116,7 +133,9 @@ class Dispatcher:
             )
             return
         except RequestError as problem:
-            raise renumbered(problem, rows) from None
+            if problem.prompt is not None:  # a server counts the prompts of its own share
+                problem.prompt = rows[problem.prompt].index
+            raise
         except Unavailable as problem:
             cause = str(problem)
         finally:
@@ -127,7 +146,7 @@ class Dispatcher:
 
     async def _gather(self, call: _Call, replica: Replica, rows: list[Row]) -> None:
         server_id = replica.status.server_id
-        answer = await replica.http.async_post(call.batch.path, **call.batch.fields(rows))
+        answer = await replica.http.call(call.batch.part(rows))
         await self._confirm(replica, server_id, rows)
         call.answers.append((rows, answer))
 
@@ -135,9 +154,7 @@ class Dispatcher:
         assert call.emit
         server_id, samples, version = replica.status.server_id, samples_of(rows), None
         row_of = {sample: row for row in rows for sample in row.samples}
-        async with aclosing(
-            replica.http.async_events(GENERATE, **call.batch.fields(rows))
-        ) as events:
+        async with aclosing(replica.http.events(call.batch.part(rows))) as events:
             await anext(events)
             if call.untaken:
                 call.untaken.difference_update(rows)

@@ -8,12 +8,17 @@ from typing import Any
 from sidecar.client.connection import Connection
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, Unavailable
 from sidecar.notices import warn
-from sidecar.router.replica import WEIGHTS, Replica
+from sidecar.protocol import control
+from sidecar.protocol.replicas import WEIGHTS
+from sidecar.protocol.weights import BeginWeightUpdate, EndWeightUpdate
+from sidecar.router.replica import Replica
 
 Send = Callable[[Replica], Coroutine[Any, Any, Any]]
 
 
 class Fleet:
+    """A router's replicas. One gets work only while it answers and has the newest weights."""
+
     def __init__(self, connections: Sequence[Connection]) -> None:
         self.replicas = [Replica(index, each) for index, each in enumerate(connections)]
         self.newest: dict[str, int] = {WEIGHTS: 0}  # the highest stamps that were ever seen
@@ -68,10 +73,7 @@ class Fleet:
         for each in self.replicas:
             if (owed := each.owed_label) and not each.failure:
                 with suppress(SidecarError):
-                    sending = each.http.async_post(
-                        "/replica/relabel", stamp=owed[0], version=owed[1]
-                    )
-                    await each.watched(sending)
+                    await each.watched(each.http.call(owed))
                     each.owed_label = None if each.owed_label == owed else each.owed_label
 
     def problem(self, replica: Replica, adapter: str | None = None) -> str | None:
@@ -192,23 +194,23 @@ class Fleet:
 
 
 async def state(http: Connection) -> dict[str, Any]:
-    return (await http.async_get("/get_server_info"))["internal_states"][0]
+    return (await http.call(control.GetServerInfo()))["internal_states"][0]
 
 
 async def _imitate(http: Connection, wanted: dict[str, Any]) -> None:
     found = await state(http)
     if wanted["is_paused"] > found["is_paused"]:
-        await http.async_post("/pause_generation", mode="retract")
+        await http.call(control.PauseGeneration("retract"))
     if tags := set(found["released_tags"]) - set(wanted["released_tags"]):
-        await http.async_post("/resume_memory_occupation", tags=tags)
+        await http.call(control.ResumeMemoryOccupation(tags))
     if tags := set(wanted["released_tags"]) - set(found["released_tags"]):
-        await http.async_post("/release_memory_occupation", tags=tags)
+        await http.call(control.ReleaseMemoryOccupation(tags))
     if wanted["is_update_open"] > found["is_update_open"]:
-        await http.async_post("/begin_weight_update")
+        await http.call(BeginWeightUpdate())
     if wanted["is_update_open"] < found["is_update_open"]:
-        await http.async_post("/end_weight_update", partial=True)
+        await http.call(EndWeightUpdate(partial=True))
     if wanted["is_paused"] < found["is_paused"]:
-        await http.async_post("/continue_generation")
+        await http.call(control.ContinueGeneration())
 
 
 def _is_refusal(outcome: Any) -> bool:

@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from sidecar.errors import WeightUpdateError
+from sidecar.protocol.weights import DestroyWeightsUpdateGroup, InitWeightsUpdateGroup
 from sidecar.router.fleet import Fleet
 
 
-async def join_group(fleet: Fleet, fields: dict[str, Any]) -> Any:
+async def join_group(fleet: Fleet, call: InitWeightsUpdateGroup) -> Any:
     """The replicas take the ranks from `rank_offset` on, in the order of their URLs."""
-    path = "/init_weights_update_group"
     await fleet.refresh()
     for each in fleet.replicas:
         if each.failure:
             raise WeightUpdateError(f"the replica at {each.http.url} cannot join: {each.failure}")
-    first, world_size = fields["rank_offset"], fields["world_size"]
+    first, world_size = call.rank_offset, call.world_size
     sizes = [each.status.tp_size for each in fleet.replicas]
     if not (
         isinstance(first, int)
@@ -26,16 +28,12 @@ async def join_group(fleet: Fleet, fields: dict[str, Any]) -> Any:
         )
     outcomes = await fleet.on_each(
         fleet.replicas,
-        lambda each: each.http.async_post(
-            path, **fields | {"rank_offset": first + sum(sizes[: each.index])}
-        ),
+        lambda each: each.http.call(replace(call, rank_offset=first + sum(sizes[: each.index]))),
     )
     if failed := [each for each in outcomes.values() if isinstance(each, Exception)]:
         await fleet.on_each(
             (each for each in outcomes if outcomes[each] not in failed),
-            lambda each: each.http.async_post(
-                "/destroy_weights_update_group", group_name=fields["group_name"]
-            ),
+            lambda each: each.http.call(DestroyWeightsUpdateGroup(call.group_name)),
         )
         raise failed[0]
     return outcomes[fleet.replicas[0]]

@@ -17,7 +17,7 @@ from sidecar.router.router import Router
 
 
 class LaunchedRouter(Router):
-    """Its replicas end at `shutdown`, and with this process. They answer only to `api_key`."""
+    """A router over servers that end at `shutdown` or with this process, and need `api_key`."""
 
     def __init__(self, model_path: Any, **arguments: Any) -> None:
         for name in ("process_group", "dist_init_addr"):

@@ -16,7 +16,7 @@ class _Earlier:
 
 
 class Placement:
-    """It remembers a hash of each recent prompt.
+    """Routes by a hash of each recent prompt, so that related prompts share a replica's cache.
 
     Only whole prompts count, and each sample can have one next turn. So a prefix that many prompts
     share draws none of them to a replica, even if it was once a prompt itself.

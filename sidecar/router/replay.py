@@ -7,7 +7,7 @@ from sidecar.router.batch import Row
 
 
 class Replay:
-    """A sample has the same seed everywhere, so it should draw the same tokens again."""
+    """Drops what a restarted sample repeats. With its seed, it should draw the same tokens."""
 
     def __init__(self) -> None:
         self._last: dict[int, tuple[list[int], list[Any]]] = {}  # of the unfinished samples

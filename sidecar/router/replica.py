@@ -8,31 +8,22 @@ import msgspec
 
 from sidecar.client.connection import Connection
 from sidecar.errors import RankLost, SidecarError, Unavailable
+from sidecar.protocol.replicas import GetReplicaStatus, Relabel, ReplicaStatus
 
 SILENCE_S = 30  # after which a server counts as dead
 _HEARTBEAT_S = 5
 
-WEIGHTS = ""  # their key among the stamps; the others are adapters' names
-
-
-class Status(msgspec.Struct):
-    server_id: str
-    source: dict[str, Any]  # where its first weights came from
-    stamps: dict[str, int | None]  # 0 at its start; negative while it catches up
-    arriving_stamps: dict[str, int]  # of the updates that are under way
-    num_unfinished: int
-    tp_size: int
-    is_incremental: bool
-
 
 class Replica:
+    """Polls a server for its status, and fails the calls to it once it has fallen silent."""
+
     def __init__(self, index: int, http: Connection) -> None:
         self.index, self.http = index, http
-        self.status = Status("", {}, {}, {}, 0, 1, False)  # the last that it gave
+        self.status = ReplicaStatus("", {}, {}, {}, 0, 1, False)  # the last that it gave
         self.failure: str | None = "it has not answered yet"
         self.is_silent = False
         self.is_in_step = True  # paused and released as the others are
-        self.owed_label: tuple[int, str] | None = None  # a stamp of weights, and their version
+        self.owed_label: Relabel | None = None  # after it has missed a change of an adapter
         self.num_samples = 0  # that this router has there
         self._num_foreign = 0
         self._lost_ranks: dict[str, str] = {}  # the cause, by the id of the server
@@ -89,7 +80,7 @@ class Replica:
             self._next_poll, num_ours = None, self.num_samples
             try:
                 async with asyncio.timeout(SILENCE_S):
-                    status = msgspec.convert(await self.http.async_get("/replica/status"), Status)
+                    status = await self.http.call(GetReplicaStatus())
             except TimeoutError:
                 self.failure, self.is_silent = f"it was silent for {SILENCE_S} s", True
                 while self._calls:

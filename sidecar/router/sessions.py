@@ -6,11 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from sidecar.errors import EngineStateError, RequestError, Unavailable
+from sidecar.protocol.control import CloseSession, OpenSession
 from sidecar.router.fleet import Fleet
 from sidecar.router.replica import Replica
 
 
 class SessionHomes:
+    """Opens each session on one replica, and finds that one for its turns."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._homes: dict[str, tuple[Replica, str]] = {}  # and the id that its server had
@@ -27,7 +30,7 @@ class SessionHomes:
         self._homes[name], opened = (home, home.status.server_id), None
         self._counts[home] += 1
         try:
-            opened = await home.watched(home.http.async_post("/open_session", session_id=name))
+            opened = await home.watched(home.http.call(OpenSession(name)))
         finally:
             if opened is None:
                 self._forget(name)
@@ -39,7 +42,7 @@ class SessionHomes:
         await home.poll()
         if home.status.server_id == server_id and not home.failure:
             with suppress(Unavailable):
-                await home.watched(home.http.async_post("/close_session", session_id=name))
+                await home.watched(home.http.call(CloseSession(name)))
 
     def home(self, name: str, adapter: str | None, failures: dict[Replica, str]) -> Replica:
         home, server_id = self._find(name)

@@ -2,26 +2,33 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
+from sidecar.client.connection import Connection
+from sidecar.client.loop import Work
 from sidecar.client.weights import read_model
 from sidecar.errors import SidecarError
 from sidecar.notices import warn
+from sidecar.protocol.replicas import WEIGHTS, GetModelInfo, Relabel, Restamp
+from sidecar.protocol.weights import AdapterCall, UnloadLoraAdapter
 from sidecar.router.fleet import Fleet, state
-from sidecar.router.replica import WEIGHTS, Replica
+from sidecar.router.replica import Replica
 from sidecar.weights.names import WeightNames
 
 _RANDOM_BITS = 24  # so that two routers' updates at one time get different stamps
-UNLOAD = "/unload_lora_adapter"
 
-# Sends to a replica, with these fields and headers.
-SendUpdate = Callable[[Replica, dict[str, Any], dict[str, str]], Coroutine[Any, Any, Any]]
+# Sends to a replica, this call with these headers.
+SendUpdate = Callable[[Connection, Any, dict[str, str]], Work]
 
 
 class Updates:
+    """Sends one update at a time to all replicas, each under a new stamp and one version."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._lock = asyncio.Lock()
@@ -30,15 +37,13 @@ class Updates:
         self._number = 0
         self.last_version: str | None = None  # which later calls of an open update share
 
-    async def apply(
-        self, path: str, fields: dict[str, Any], send: SendUpdate, names: Collection[str] | None
-    ) -> Any:
+    async def apply(self, call: Any, send: SendUpdate, names: Collection[str] | None) -> Any:
         """`names` are those of the tensors, by the time they are sent. None stands for all."""
         fleet = self._fleet
         async with self._lock:
             await fleet.refresh()
-            key = str(fields["lora_name"])[:1024] if "lora_name" in fields else WEIGHTS
-            is_adapter = "lora_name" in fields
+            is_adapter, unloads = isinstance(call, AdapterCall), isinstance(call, UnloadLoraAdapter)
+            key = str(call.lora_name)[:1024] if is_adapter else WEIGHTS
             serial = (max(fleet.newest.values()) >> _RANDOM_BITS) + 1
             stamp = serial << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
             leaders, reachable = fleet.leaders(), fleet.reachable()
@@ -49,13 +54,13 @@ class Updates:
                     or each not in self._received
                 ):
                     self._received[each] = set()
-            is_new_adapter = is_adapter and path != UNLOAD and key not in fleet.newest
-            if not is_new_adapter or fields.get("weight_version") is not None:
-                fields = fields | {"weight_version": await self._version(fields, leaders)}
+            is_new_adapter = is_adapter and not unloads and key not in fleet.newest
+            if not is_new_adapter or call.weight_version is not None:
+                call = replace(call, weight_version=await self._version(call, leaders))
 
-            def stamped(replica: Replica) -> Coroutine[Any, Any, Any]:
+            def stamped(replica: Replica) -> Work:
                 header = f"{-stamp if replica in behind else stamp} {quote(key, errors='replace')}"
-                return send(replica, fields, {"Sidecar-Stamp": header.strip()})
+                return send(replica.http, call, {"Sidecar-Stamp": header.strip()})
 
             fleet.is_updating = True
             try:
@@ -69,20 +74,20 @@ class Updates:
                 fleet.is_updating = False
             if not done:
                 fleet.answers({each: outcomes[each] for each in leaders})
-            self._note_success(key, stamp, version := fields.get("weight_version"))
+            self._note_success(key, stamp, version := call.weight_version)
             for each in fleet.replicas if version is not None else ():
                 # One that missed a change of an adapter still serves the base model.
                 is_owed = is_adapter and each not in done
-                each.owed_label = (fleet.newest[WEIGHTS], str(version)) if is_owed else None
+                each.owed_label = Relabel(fleet.newest[WEIGHTS], str(version)) if is_owed else None
             await fleet.relabel()
             for each in reachable:
-                if each not in done and path != UNLOAD:
+                if each not in done and not unloads:
                     warn(f"the update failed on the replica at {each.http.url}: {outcomes[each]}")
             return outcomes[next((each for each in leaders if each in done), done[0])]
 
-    async def _version(self, fields: dict[str, Any], leaders: list[Replica]) -> Any:
+    async def _version(self, call: Any, leaders: list[Replica]) -> Any:
         """Left to themselves, replicas would count differently: an idle one's round never ends."""
-        if (given := fields.get("weight_version")) is not None:
+        if (given := call.weight_version) is not None:
             return given
         # Another router may have counted, and a call that ended an update may have been cut off.
         outcomes = await self._fleet.on_each(leaders, lambda each: state(each.http))
@@ -112,12 +117,10 @@ class Updates:
                 self._received[replica].update(names)
                 if self._names is None:
                     self._names = read_model(
-                        await replica.watched(replica.http.async_get("/get_model_info"))
+                        await replica.watched(replica.http.call(GetModelInfo()))
                     )[1]
                 resolved = map(self._names.resolve, self._received[replica])
                 if self._names.not_covered_by(filter(None, resolved)):
                     return
             del self._received[replica]
-            await replica.watched(
-                replica.http.async_post("/replica/restamp", old=-stamp, new=stamp)
-            )
+            await replica.watched(replica.http.call(Restamp(-stamp, stamp)))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sidecar.protocol.generate import Alternatives, LogprobOptions
+from sidecar.protocol.generate import LogprobOptions
+from sidecar.protocol.outputs import Alternatives
 from sidecar.runner.transfer import to_device, to_host
 from sidecar.scheduler.batch import PromptSpan
 from sidecar.scheduler.request import Request

@@ -3,21 +3,12 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import msgspec
 import torch
 
 from sidecar.errors import EngineStateError, RequestError
-
-
-class ProfileOptions(msgspec.Struct, kw_only=True):
-    output_dir: str = "."
-    start_step: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
-    num_steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 2**31
-    activities: Annotated[list[Literal["CPU", "GPU"]], msgspec.Meta(min_length=1)] | None = None
-    with_stack: bool = False
-    record_shapes: bool = False
+from sidecar.protocol.control import StartProfile
 
 
 class Profiler:
@@ -25,12 +16,12 @@ class Profiler:
 
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
-        self._options: ProfileOptions | None = None  # set until the trace is written
+        self._options: StartProfile | None = None  # set until the trace is written
         self._profile: Any = None
         self._num_steps = 0
         self._trace = ""
 
-    def start(self, options: ProfileOptions) -> None:
+    def start(self, options: StartProfile) -> None:
         if self._options:
             raise EngineStateError("a profile is running already; call stop_profile()")
         if options.activities == ["GPU"] and not self._is_cuda:
@@ -71,7 +62,7 @@ class Profiler:
                 profile.stop()
                 profile.export_chrome_trace(self._trace)
 
-    def _begin(self, options: ProfileOptions) -> None:
+    def _begin(self, options: StartProfile) -> None:
         kinds = {"CPU": torch.profiler.ProfilerActivity.CPU}
         kinds |= {"GPU": torch.profiler.ProfilerActivity.CUDA} if self._is_cuda else {}
         profile = torch.profiler.profile(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from sidecar.errors import RequestError
-from sidecar.protocol.generate import FinishReason
+from sidecar.protocol.outputs import FinishReason
 from sidecar.runner.logprobs import OutputAlternatives, PromptScores
 from sidecar.runner.top_p_sets import TopPSets, keep_top_p_set
 from sidecar.scheduler.request import Request

@@ -8,15 +8,8 @@ import msgspec
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.protocol.generate import (
-    Alternatives,
-    DraftCounts,
-    EngineOutput,
-    EngineRequest,
-    FinishReason,
-    LogprobOptions,
-    Sink,
-)
+from sidecar.protocol.generate import EngineRequest, LogprobOptions
+from sidecar.protocol.outputs import Alternatives, DraftCounts, EngineOutput, FinishReason, Sink
 
 NO_REQ_SLOT = NO_SLOT = -1
 

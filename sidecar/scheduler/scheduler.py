@@ -13,7 +13,7 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import PagePool, pages_for
 from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
-from sidecar.protocol.generate import FinishReason
+from sidecar.protocol.outputs import FinishReason
 from sidecar.scheduler.batch import Batch, PromptSpan
 from sidecar.scheduler.groups import find_groups
 from sidecar.scheduler.request import NO_REQ_SLOT, Request

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from sidecar.protocol.generate import Sink
+from sidecar.protocol.outputs import Sink
 from sidecar.scheduler.request import Request
 
 

@@ -4,21 +4,18 @@ import hmac
 import ipaddress
 import re
 import socket
+from typing import get_args
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sidecar.protocol.weights import TensorCall
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 
 _OPEN_PATHS = ("/health", "/health_generate")
-_TENSOR_PATHS = (
-    "/update_weights_from_tensor",
-    "/verify_weights",
-    "/update_draft_weights",
-    "/load_lora_adapter_from_tensors",
-)
+_TENSOR_PATHS = [each.path() for each in get_args(TensorCall)]
 
 
 def carries_tensors(path: str, headers: Headers) -> bool:

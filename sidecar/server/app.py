@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
-from sidecar.server.native import adapters, control, inference, routers, status, weights
+from sidecar.server.native import control, inference, routers, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
 from sidecar.server.openai.refusals import refusal
@@ -16,7 +16,7 @@ from sidecar.server.service import Service
 from sidecar.server.stamps import Stamping
 from sidecar.version import __version__
 
-ROUTERS = [each.router for each in (inference, control, weights, adapters, status, routers, openai)]
+ROUTERS = [each.router for each in (inference, control, weights, status, routers, openai)]
 
 
 def make_app(service: Service) -> FastAPI:

@@ -70,34 +70,18 @@ def _check_structure(data: bytes, what: str) -> None:
 
 
 def parse_body(value: Any, kind: type[_Body]) -> _Body:
-    """A struct's `IDLE` maps fields that it lacks to the values at which they ask for nothing."""
+    """By the struct's fields, and its `IDLE` and `ALIASES` as `Call` describes them."""
     if not isinstance(value, dict):
         raise RequestError(f"the body must be a JSON object, not {type(value).__name__}")
-    idle = getattr(kind, "IDLE", {})
+    idle, aliases = getattr(kind, "IDLE", {}), getattr(kind, "ALIASES", {})
     given = {
         name: each
         for name, each in value.items()
         if name not in idle or each not in (None, idle[name])
     }
+    for alias, name in aliases.items():
+        if (each := given.pop(alias, None)) is not None:
+            if given.get(name) is not None:
+                raise RequestError(f"pass either {alias} or {name}", alias)
+            given[name] = each
     return parse_options(given, kind, "field", RequestError)
-
-
-def like(annotation: Any) -> msgspec.Meta:
-    """Describes a field in the OpenAPI spec, and leaves the checking to the engine."""
-    return msgspec.Meta(extra_json_schema=schema_of(annotation))
-
-
-def schema_of(annotation: Any) -> dict[str, Any]:
-    """With each reference replaced by what it refers to."""
-    (schema,), parts = msgspec.json.schema_components([annotation], ref_template="{name}")
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, list):
-            return [*map(inline, node)]
-        if not isinstance(node, dict):
-            return node
-        if "$ref" in node:
-            return inline(parts[node["$ref"]])
-        return {key: inline(each) for key, each in node.items() if key != "discriminator"}
-
-    return inline(schema)

@@ -3,29 +3,32 @@
 import json
 import sys
 from contextlib import ExitStack
-from typing import Any
 
-from sidecar.errors import SidecarError, describe_error
+import msgspec
+
+from sidecar.errors import ErrorInfo, SidecarError
 from sidecar.notices import collecting_warnings
+from sidecar.protocol.wire import STARTED, Outcome
 from sidecar.server.options import parse_arguments
 from sidecar.server.run import serve
 
 
 def main() -> None:
     orders = json.load(sys.stdin)
-    warnings: list[str] = []
-    starting = ExitStack()
-    starting.enter_context(collecting_warnings(warnings))
+    outcome, starting = Outcome(STARTED), ExitStack()
+    starting.enter_context(collecting_warnings(outcome.warnings))
 
-    def tell(**outcome: Any) -> None:
+    def tell(url: str | None) -> None:
         starting.close()  # nobody would read later warnings, so they go to stderr
-        with open(orders["reply_fd"], "w") as pipe:
-            print(json.dumps(outcome | {"warnings": warnings}), file=pipe)
+        outcome.result = url
+        with open(orders["reply_fd"], "wb") as pipe:
+            pipe.write(msgspec.json.encode(outcome) + b"\n")
 
     try:
-        serve(*parse_arguments(orders["arguments"]), on_ready=lambda url: tell(url=url))
+        serve(*parse_arguments(orders["arguments"]), on_ready=tell)
     except SidecarError as problem:
-        tell(error=describe_error(problem))
+        outcome.error = ErrorInfo.of(problem)
+        tell(None)
         sys.exit(1)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import uvicorn
 
 from sidecar.errors import SidecarError
+from sidecar.protocol.control import AbortRequest, GetState
 from sidecar.server.app import make_app
 from sidecar.server.service import Service
 
@@ -49,7 +50,7 @@ class DrainingServer(uvicorn.Server):
         with suppress(SidecarError, TimeoutError):
             async with asyncio.timeout(self._service.options.drain_timeout):
                 while True:
-                    state = await self._service.worker.invoke("state")
+                    state = await self._service.worker.call(GetState())
                     if state["is_paused"] or state["is_update_open"]:
                         return
                     await asyncio.sleep(_POLL_S)
@@ -58,7 +59,7 @@ class DrainingServer(uvicorn.Server):
         worker = self._service.worker
         try:
             with suppress(SidecarError):
-                await asyncio.wait_for(worker.invoke("abort", None, True), _ABORT_S)
+                await asyncio.wait_for(worker.call(AbortRequest(abort_all=True)), _ABORT_S)
         except TimeoutError:
             worker.kill()  # so that its requests end with an error
 

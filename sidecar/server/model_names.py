@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from sidecar.config import EngineConfig
 from sidecar.core.adapter_loader import is_adapter_name
 from sidecar.errors import RequestError, name_some
+from sidecar.protocol.control import GetState
 from sidecar.server.openai.refusals import refusal
 from sidecar.server.worker.link import WorkerLink
 
@@ -51,7 +52,7 @@ class ModelNames:
         except RequestError:
             if (named := self._named_in(model)) is None:
                 raise
-            loaded = await self._worker.invoke("loaded_adapters")
+            loaded = (await self._worker.call(GetState()))["lora_adapters"]
             if named in loaded:
                 raise
             served = name_some([self._of_base[0], *loaded])

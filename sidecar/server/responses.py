@@ -11,7 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from sidecar.errors import SPECIAL_CASES, EngineStateError, InternalError, SidecarError, Unavailable
+from sidecar.errors import (
+    SPECIAL_CASES,
+    EngineStateError,
+    ErrorInfo,
+    InternalError,
+    RequestError,
+    SidecarError,
+    Unavailable,
+)
 
 _MAX_MESSAGE_LENGTH = 2000  # a message may quote its request
 _STATUSES = ((Unavailable, 503), (InternalError, 500), (EngineStateError, 409), (SidecarError, 400))
@@ -26,28 +34,26 @@ def json_response(
 def error_reply(problem: Exception) -> tuple[int, dict[str, Any]]:
     """A status, and a body that both OpenAI's clients and SGLang's can read."""
     if isinstance(problem, HTTPException):
-        status, kind, message = problem.status_code, "RequestError", str(problem.detail)
+        status, field = problem.status_code, getattr(problem, "field", None)
+        problem = RequestError(str(problem.detail), field)
     elif isinstance(problem, SidecarError):
         status = next(status for each, status in _STATUSES if isinstance(problem, each))
-        kind, message = type(problem).__name__, str(problem)
     else:
         logging.getLogger("sidecar").error("a request failed", exc_info=problem)
-        status, kind, message = 500, InternalError.__name__, f"the server failed: {problem!r}"
-    message = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
-    error = {
-        "message": message,
-        "type": kind,
-        "param": getattr(problem, "field", None),
-        "code": status,
-    }
+        status, problem = 500, InternalError(f"the server failed: {problem!r}")
+    info = ErrorInfo.of(problem)
+    info.reason = info.reason[:_MAX_MESSAGE_LENGTH]
+    message = str(info.error())
+    error = {"message": message, "type": info.kind, "param": info.field, "code": status}
     if isinstance(problem, SPECIAL_CASES):
-        error |= {"type": type(problem).__bases__[0].__name__, "case": kind}
+        error |= {"type": type(problem).__bases__[0].__name__, "case": info.kind}
+    error["details"] = msgspec.to_builtins(info)
     return status, {"error": error, "success": False, "message": message}
 
 
-def error_response(problem: Exception, status: int | None = None) -> Response:
-    usual_status, body = error_reply(problem)
-    return json_response(body, status or usual_status, getattr(problem, "headers", None))
+def error_response(problem: Exception) -> Response:
+    status, body = error_reply(problem)
+    return json_response(body, status, getattr(problem, "headers", None))
 
 
 class EventStream(StreamingResponse):

@@ -1,19 +1,26 @@
 """Routes that take a JSON body, which msgspec checks and describes."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
-from sidecar.errors import EngineStateError, InternalError, Unavailable
-from sidecar.server.bodies import parse_body, parse_json, parsed, schema_of
-from sidecar.server.responses import error_response, json_response
+from sidecar.errors import SidecarError
+from sidecar.protocol.call import schema_of
+from sidecar.protocol.control import FlushCache, StartProfile, StopProfile
+from sidecar.protocol.weights import AdapterCall, StatusCall, UpdateWeightsFromDisk
+from sidecar.server.bodies import parse_body, parse_json, parsed
+from sidecar.server.responses import error_reply, json_response
 from sidecar.server.service import Service
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 _Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Any]])
+# SGLang refuses these with 400 whatever the cause.
+_REFUSED_WITH_400 = (
+    StatusCall | AdapterCall | UpdateWeightsFromDisk | FlushCache | StartProfile | StopProfile
+)
 
 
 async def _service(request: Request) -> Service:
@@ -31,49 +38,58 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
 
 def takes(kind: type[msgspec.Struct], **other_media_types: Any) -> dict[str, Any]:
     """The OpenAPI description of a body."""
-    schema = schema_of(kind) | {"additionalProperties": False}
+    schema: Any = schema_of(kind) | {"additionalProperties": False}
+    fields, tag = schema["properties"], kind.__struct_config__.tag_field
+    fields |= {alias: fields[name] for alias, name in getattr(kind, "ALIASES", {}).items()}
+    for name in (tag, "named_tensors"):  # which never stand in a body
+        fields.pop(name, None)
+    schema["required"] = [name for name in schema["required"] if name != tag]
     return {
         "requestBody": {"content": {"application/json": {"schema": schema}} | other_media_types}
     }
 
 
-def post(
-    router: APIRouter, *paths: str, is_status: bool = False, also_get: bool = False
-) -> Callable[[_Handler], _Handler]:
-    """For a handler of `(service, body)` that returns a response, or what to send as JSON.
-
-    A route that `is_status` refuses with 400 whatever the cause, as SGLang's does.
-    """
+def post(router: APIRouter, *paths: str, also_get: bool = False) -> Callable[[_Handler], _Handler]:
+    """For a handler of `(service, body)`. A call's own path is the default."""
 
     def register(handler: _Handler) -> _Handler:
         kind = get_type_hints(handler)["body"]
-
-        async def endpoint(request: Request) -> Response:
-            body = await read_body(request, kind)
-            return await respond(handler(request.app.state.service, body), is_status)
-
-        described: dict[str, Any] = {
-            "name": handler.__name__,
-            "description": inspect.getdoc(handler),
-        }
-        for path in paths:
-            router.post(path, openapi_extra=takes(kind), **described)(endpoint)
-            if also_get:
-                router.get(path, **described)(endpoint)
+        add_route(router, kind, handler, paths, also_get, inspect.getdoc(handler))
         return handler
 
     return register
 
 
-async def respond(handling: Awaitable[Any], is_status: bool) -> Response:
+def add_route(
+    router: APIRouter,
+    kind: Any,
+    handler: Callable[[Service, Any], Awaitable[Any]] = Service.call,
+    paths: Sequence[str] = (),
+    also_get: bool = False,
+    description: str | None = None,
+) -> None:
+    """A route whose body is a `kind`. Without a handler, the service gets it as it is."""
+
+    async def endpoint(request: Request) -> Response:
+        body = await read_body(request, kind)
+        return await respond(kind, handler(request.app.state.service, body))
+
+    for path in paths or [kind.path()]:
+        named: dict[str, Any] = {"name": path.strip("/"), "description": description}
+        router.post(path, openapi_extra=takes(kind), **named)(endpoint)
+        if also_get:
+            router.get(path, **named)(endpoint)
+
+
+async def respond(kind: Any, handling: Awaitable[Any]) -> Response:
+    """`handling` gives the call's result, or a whole response."""
     try:
         result = await handling
-    except EngineStateError as problem:
-        if not is_status or isinstance(problem, InternalError | Unavailable):
+    except SidecarError as problem:
+        if not issubclass(kind, _REFUSED_WITH_400):
             raise
-        return error_response(problem, 400)
-    return result if isinstance(result, Response) else json_response(result)
-
-
-class Nothing(msgspec.Struct):
-    pass
+        status, body = error_reply(problem)
+        if issubclass(kind, AdapterCall):
+            body |= {"error_message": body["message"], "loaded_adapters": None}
+        return json_response(body, status if status >= 500 else 400)
+    return result if isinstance(result, Response) else json_response(kind.to_body(result))

@@ -86,7 +86,7 @@ class GrammarCompiler:
                 is_empty = state.get_error().startswith("NoExtension")
                 raise ValueError("nothing matches it" if is_empty else state.get_error())
         except ValueError as problem:
-            raise RequestError(f"cannot use this {kind}: {str(problem)[:500]}") from None
+            raise RequestError(f"cannot use this {kind}: {str(problem)[:500]}", kind) from None
         return state
 
 

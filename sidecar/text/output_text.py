@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from sidecar.protocol.generate import EngineRequest, FinishReason
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import FinishReason
 from sidecar.text.detokenizer import UNFINISHED, Decode, Detokenizer
 from sidecar.text.stop_strings import PartialStop, first_new_stop
 from sidecar.text.tokenizer import Tokenizer

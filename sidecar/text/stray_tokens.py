@@ -52,7 +52,9 @@ class StrayTokens:
         distinct = {(id(each.prompt), id(each.images)): each for each in engine_requests}
         for each in distinct.values():
             if each.embeds is None and (problem := self._problem(each, inherited.get(each.rid, 0))):
-                raise RequestError(f"{problem}. If these tokens are meant, pass verbatim=True")
+                raise RequestError(
+                    f"{problem}. If these tokens are meant, pass verbatim=True", "prompt"
+                )
 
     def remember(self, engine_request: EngineRequest, output: list[int]) -> None:
         prompt = engine_request.prompt_ids

@@ -72,7 +72,8 @@ def unchanged_on_error() -> Iterator[None]:
     try:
         yield
     except (ConfigError, WeightUpdateError) as problem:
-        raise WeightUpdateError(f"{problem}. {UNCHANGED}") from problem.__cause__
+        kind = type(problem) if isinstance(problem, WeightUpdateError) else WeightUpdateError
+        raise kind(problem.reason, aftermath=UNCHANGED) from problem.__cause__
 
 
 @contextmanager

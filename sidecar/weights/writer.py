@@ -101,7 +101,7 @@ class WeightWriter:
                 aftermath = f"The engine's weights are incomplete: {self._store.name_invalid()}."
             if isinstance(problem, WeightUpdateError):
                 kind = WeightsIncomplete if self.written else WeightUpdateError
-                raise kind(f"{problem}. {aftermath}") from problem.__cause__
+                raise kind(problem.reason, aftermath=aftermath) from problem.__cause__
             problem.add_note(aftermath)
             raise
         if not self.written:

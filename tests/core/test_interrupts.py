@@ -28,9 +28,7 @@ def interrupted(call, point):
 
     def profile(frame, event, _):
         nonlocal num_passed
-        # Within httpcore's own locks, it takes a second Ctrl-C to end the call.
-        is_exempt = frame.f_globals.get("__name__") == "httpcore._synchronization"
-        if event in ("call", "c_return") and not is_exempt:
+        if event in ("call", "c_return"):
             num_passed += 1
             if num_passed == point:
                 raise KeyboardInterrupt

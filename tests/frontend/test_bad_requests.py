@@ -9,7 +9,7 @@ from tests.tiny import GREEDY, VOCAB, assert_idle, random_prompt
 
 BAD_CALLS = [
     ({"prompt": ""}, "prompt has no tokens"),
-    ({"prompt": ["fine", ""]}, r"prompt\[1\] has no tokens"),
+    ({"prompt": ["fine", ""]}, r"prompt 1: prompt has no tokens"),
     ({"prompt": []}, "non-empty list"),
     ({"prompt": [1, 2]}, "go in input_ids"),
     ({"prompt": [{"role": "user", "content": "hi"}]}, "apply_chat_template"),
@@ -18,9 +18,12 @@ BAD_CALLS = [
     ({}, "either (prompt|text) or input_ids"),
     ({"prompt": "a", "input_ids": [1]}, "either prompt or input_ids"),
     ({"input_ids": []}, "input_ids has no tokens"),
-    ({"input_ids": [[1], []]}, r"input_ids\[1\] has no tokens"),
+    ({"input_ids": [[1], []]}, r"prompt 1: input_ids has no tokens"),
     ({"input_ids": [1, -1]}, "token id -1"),
-    ({"input_ids": [[1], [VOCAB]]}, rf"input_ids\[1\] has token id {VOCAB}.*vocabulary of {VOCAB}"),
+    (
+        {"input_ids": [[1], [VOCAB]]},
+        rf"prompt 1: input_ids has token id {VOCAB}.*vocabulary of {VOCAB}",
+    ),
     ({"input_ids": [2**40]}, "list of token ids"),
     ({"input_ids": [1.5]}, "list of token ids"),
     ({"input_ids": [1, None]}, "list of token ids"),

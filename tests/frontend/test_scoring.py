@@ -270,7 +270,7 @@ def test_bad_calls_name_their_cause(start_on_cpu, cpu_engine, tinies):
         (lambda: judge.reward("a", input_ids=[1]), "pass one of texts"),
         (lambda: judge.reward([]), "non-empty list"),
         (lambda: judge.reward([1, 2]), "Token ids go in input_ids"),
-        (lambda: judge.reward(["a", ""]), r"texts\[1\] has no tokens"),
+        (lambda: judge.reward(["a", ""]), r"prompt 1: texts has no tokens"),
         (lambda: judge.reward("a" * 21), "21 tokens"),
         (lambda: judge.reward(conversations=["a"]), "role and content"),
         (lambda: judge.reward(input_ids=[VOCAB]), "outside the model's vocabulary"),

@@ -27,6 +27,7 @@ from sidecar.router.replay import Replay
 from sidecar.weights.store import WeightStore
 from sidecar.weights.trainer.module import ModuleTensors
 from tests.eagle_head import Head
+from tests.internals import core_of
 from tests.speculative.drafters import eagle
 from tests.tiny import GREEDY, SMALL, Tiny, assert_idle, random_prompt, state_of, with_adapter
 
@@ -121,9 +122,7 @@ def test_a_draft_head_reaches_every_replica_and_changes_no_version(route, tiny, 
     head.fc.bias.data.fill_(7)
     router.update_draft_weights(head)
     for server in servers:
-        store = server.service.worker._process.worker.backend.core.call(
-            lambda core: core.replica.eagle.weights.store
-        )
+        store = core_of(server).call(lambda core: core.executor.eagle.weights.store)
         assert (store.tensors["model.fc.bias"] == 7).all()
     with pytest.raises(sidecar.WeightUpdateError, match="unknown tensor"):
         router.update_draft_weights(tiny.model)
@@ -244,7 +243,7 @@ def test_a_session_stays_on_its_replica_and_says_when_that_is_lost(route, tiny):
 
 def test_a_bad_request_is_named_and_ends_the_rest_of_its_call(route, tiny):
     router, servers = route(tiny)
-    with pytest.raises(sidecar.RequestError, match=r"input_ids\[3\]"):
+    with pytest.raises(sidecar.RequestError, match="prompt 3: input_ids"):
         router.generate(None, LONG, [*PROMPTS[:3], [10**6]])
     with pytest.raises(sidecar.RequestError, match="3 entries for 4 prompts"):
         router.generate(None, [GREEDY] * 3, PROMPTS)
@@ -328,7 +327,7 @@ def test_requests_leave_a_replica_that_falls_silent(route, tiny, monkeypatch):
     monkeypatch.setattr("sidecar.router.replica.SILENCE_S", 2)
     monkeypatch.setattr("sidecar.router.replica._HEARTBEAT_S", 0.1)
     thawed = threading.Event()
-    monkeypatch.setattr(servers[0].service.frontend, "generate", lambda *_: thawed.wait(30))
+    monkeypatch.setattr(servers[0].service.frontend, "prepare", lambda *_: thawed.wait(30))
     try:  # one sample is checked on the server's loop, so that stands still
         tiny.assert_greedy(router.generate(None, GREEDY, PROMPTS[0], return_logprob=True))
         assert serving(router) == [False, True]
@@ -341,7 +340,7 @@ def test_requests_leave_a_replica_that_has_lost_a_rank(route, tiny, monkeypatch)
     router, servers = route(tiny)
     links = Links(LeaderSocket(1, Rendezvous("127.0.0.1", 0, "a key", False)), timeout=30)
     links.fail("rank 1 was lost" + ", of a cause so long that the reply cuts it short" * 100)
-    monkeypatch.setattr(servers[0].service.frontend, "generate", lambda *_: links.require_alive())
+    monkeypatch.setattr(servers[0].service.frontend, "prepare", lambda *_: links.require_alive())
     assert_serves(router, tiny)
     assert "rank 1 was lost" in router.get_server_info()["replicas"][0]["problem"]
 
@@ -436,7 +435,9 @@ def test_ctrl_c_between_two_replicas_leaves_them_in_step(route, tiny, ctrl_c, mo
 
     interrupted = threading.Event()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(servers[1]._backend, "end_update", never_arrives)
+        patch.setattr(
+            core_of(servers[1]).call(lambda core: core.weight_manager), "end_update", never_arrives
+        )
         router.end_weight_update()
     interrupted.set()
     assert_serves(router, tiny, "1")

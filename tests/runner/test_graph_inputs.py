@@ -42,7 +42,7 @@ class StandIn(Graphs):
 def use_stand_in(monkeypatch):
     monkeypatch.setattr(runner, "Graphs", StandIn)
     monkeypatch.setattr(
-        "sidecar.core.backend.resolve",
+        "sidecar.tensor_parallel.leader.resolve",
         lambda *given: dataclasses.replace(resolve(*given), max_graph_rows=8),
     )
 

@@ -93,7 +93,7 @@ def test_a_req_slot_forgets_its_grammar(start, tiny):
 def test_a_grammar_is_compiled_once(cpu_engine):
     for _ in range(2):
         cpu_engine.generate("a", {"regex": "[ab]", "n": 3})
-    assert backend_of(cpu_engine)._grammars._compiled.cache_info().misses == 1
+    assert backend_of(cpu_engine).requests.grammars._compiled.cache_info().misses == 1
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(cpu_engine, monkeypatch):

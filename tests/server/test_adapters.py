@@ -79,7 +79,7 @@ def test_pefts_files_are_a_request(server, tiny, tmp_path):
         (send(content, config_dict="{"), "config_dict is not valid JSON"),
         (send(content, config_dict="[]"), "config_dict must be a dict"),
         (send(content, lora_name=""), "lora_name must be"),
-        (send(content, load_format="direct"), "takes no load_format"),
+        (send(content, load_format="direct"), "unsupported field 'load_format'"),
         (send(content, partial="true"), "unsupported field 'partial'"),
         (call(server, "/load_lora_adapter", {"lora_name": "b"}), "lora_path must be a folder"),
         (call(server, "/unload_lora_adapter", {"lora_name": "b"}), "no LoRA adapter is loaded"),

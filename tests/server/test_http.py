@@ -90,7 +90,7 @@ def test_bad_bodies_are_refused_by_name(server, tiny):
         (b'{"text": %b}' % (b"[" * 101 + b"]" * 101), "more than 100 levels"),
         (b"[" * 10**6, "more than 100 levels"),
         (b'{"txt": "a"}', "did you mean 'text'"),
-        (b'{"text": 5}', "text must be a string"),
+        (b'{"text": 5}', "prompt must be a string"),
         (b'{"text": "a", "stream": "no"}', "bad field stream"),
         (b'{"text": "a", "return_hidden_states": true}', "unsupported field 'return_hidden"),
         (b'{"text": "a", "sampling_params": {"top_p": NaN}}', "top_p"),
@@ -332,7 +332,9 @@ def test_a_checkpoints_files_end_to_end_are_one_update(server, tiny, tmp_path):
 
 
 def test_a_special_case_of_an_error_keeps_the_type_that_callers_know(server, monkeypatch):
-    monkeypatch.setattr(server._backend, "flush_cache", lambda: (False, "it is busy"))
+    monkeypatch.setattr(
+        "sidecar.core.engine_core.EngineCore.flush_cache", lambda _: (False, "it is busy")
+    )
     assert server.flush_cache() == (False, "it is busy")
     error = call(server, "/flush_cache").json()["error"]
     assert (error["type"], error["case"]) == ("EngineStateError", "NotFlushed")

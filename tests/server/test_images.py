@@ -14,6 +14,7 @@ import transformers
 import sidecar
 from sidecar.client.images import with_images_as_text
 from sidecar.media.decoding import open_image
+from sidecar.protocol.generate import Generate
 from tests.server.calls import call, refusal
 from tests.server.openai.calls import IDS, connect
 from tests.tiny import BOS, GREEDY
@@ -163,7 +164,7 @@ def test_an_async_batch_and_new_weights_for_the_tower(serve_on_threads, qwen):
 
 def test_each_frame_of_an_array_is_sent():
     clips = [np.stack([random_image(8, 8, 9 * k + i) for i in range(5)]) for k in range(2)]
-    sent = with_images_as_text({"image_data": None, "video_data": [clips, None]})
-    assert sent["image_data"] is sent["video_data"][1] is None
-    opened = [[open_image(each, False) for each in clip] for clip in sent["video_data"][0]]
+    sent = with_images_as_text(Generate(video_data=[clips, None]))
+    assert sent.image_data is sent.video_data[1] is None
+    opened = [[open_image(each, False) for each in clip] for clip in sent.video_data[0]]
     assert np.array_equal([*map(np.stack, opened)], clips)

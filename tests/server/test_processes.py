@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
+import msgspec
 import psutil
 import pytest
 
 import sidecar
 from sidecar.cli.main import main
 from sidecar.notices import warn
+from sidecar.protocol.wire import Outcome
 from sidecar.server import child
 from tests.server.calls import call, num_unfinished, refusal, wait_for
 from tests.tiny import GREEDY
@@ -145,7 +147,7 @@ def test_a_child_keeps_warnings_for_its_parent_only_until_it_is_ready(monkeypatc
     monkeypatch.setattr(child, "serve", serve)
     with open(reading) as pipe, pytest.warns(UserWarning, match="later"):
         child.main()
-        assert json.load(pipe)["warnings"] == ["at the start"]
+        assert msgspec.json.decode(pipe.read(), type=Outcome).warnings == ["at the start"]
 
 
 def test_the_command_refuses_by_name(capsys, monkeypatch):

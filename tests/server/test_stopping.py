@@ -8,6 +8,7 @@ import pytest
 import sidecar
 from sidecar.runner.runner import Runner
 from sidecar.server import draining
+from tests.internals import core_of
 from tests.server.calls import wait_for
 from tests.server.openai.calls import IDS, QUIET, connect, finished, records, start_batch
 from tests.tiny import GREEDY
@@ -22,7 +23,7 @@ def behind(server, count):
     params = GREEDY | {"max_new_tokens": 400}
     server.pause_generation()
     streams = [server.generate("a", params, **WORDY) for _ in range(count)]
-    with server._backend.core.borrow() as core:
+    with core_of(server).borrow() as core:
         core.queue_arrivals()
         for _ in range(300):
             core.step()

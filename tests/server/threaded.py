@@ -66,7 +66,6 @@ class ThreadedServer(sidecar.Client):
             with mock.patch("sidecar.server.worker.link.start_module", WorkerThread):
                 link = stack.enter_context(closing(WorkerLink(config, scratch)))
             self.service = Service(config, options, link, Path(scratch))
-            self._backend = link._process.worker.backend
             listener = stack.enter_context(bind(options))
             listener.listen(1024)
             self._server = server = DrainingServer(self.service)

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from sidecar.errors import EngineStateError, StepFault, Unavailable
+from sidecar.errors import StepFault, Unavailable
+from sidecar.protocol.control import GetServerInfo, GetState, Probe
 from sidecar.server.responses import json_response
 from sidecar.server.routing import TheService
 from sidecar.server.service import Service
@@ -26,7 +27,7 @@ async def health(service: TheService) -> Response:
 async def health_generate(service: TheService) -> Response:
     """Waits for the engine's loop. If the engine is idle and ready, it also generates a token."""
     try:
-        if await service.worker.invoke("probe"):
+        if await service.call(Probe()):
             service.worker.fault = None
     except StepFault as problem:
         service.worker.fault = str(problem)
@@ -65,19 +66,17 @@ async def model_info(service: TheService) -> Response:
 @router.get("/get_memory_pool_size")
 async def memory_pool_size(service: TheService) -> int:
     """The tokens that the KV pool holds."""
-    return (await service.worker.invoke("state"))["max_total_num_tokens"]
+    return (await service.call(GetState()))["max_total_num_tokens"]
 
 
 @router.get("/get_weight_version")
 async def weight_version(service: TheService) -> Response:
-    return json_response(
-        {"weight_version": (await service.worker.invoke("state"))["weight_version"]}
-    )
+    return json_response({"weight_version": (await service.call(GetState()))["weight_version"]})
 
 
 @router.get("/v1/loads")
 async def loads(service: TheService) -> Response:
-    state = await service.worker.invoke("state")
+    state = await service.call(GetState())
     counts = {key: value for key, value in state.items() if "num_" in key}
     return json_response({"loads": [{"dp_rank": 0, **counts}]})
 
@@ -85,15 +84,13 @@ async def loads(service: TheService) -> Response:
 @router.get("/get_tokenizer_files")
 async def tokenizer_files(service: TheService) -> Response:
     """Each file that transformers saves of the tokenizer, by name, in base64."""
-    if service.files.tokenizer is None:
-        raise EngineStateError("the engine has no tokenizer (skip_tokenizer_init)")
-    return json_response(await asyncio.to_thread(service.files.tokenizer.as_files))
+    return json_response(await asyncio.to_thread(service.frontend.require_tokenizer().as_files))
 
 
 @router.get("/metrics")
 async def metrics(service: TheService, request: Request) -> Response:
     """In Prometheus's text format."""
-    state = None if service.worker.death else await service.worker.invoke("state")
+    state = None if service.worker.death else await service.call(GetState())
     return request.app.state.metrics.render(state)
 
 
@@ -102,11 +99,11 @@ async def _info(service: Service) -> dict[str, Any]:
     del options["api_key"]
     return (
         options
-        | await service.worker.invoke("info")
+        | await service.call(GetServerInfo())
         | {
             "served_model_name": service.model_name,
             "server_id": service.id,
-            "gpu_uuid": service.settled["gpu_uuid"],
+            "gpu_uuid": service.resolved["gpu_uuid"],
             "worker_pid": service.worker.pid,
         }
     )

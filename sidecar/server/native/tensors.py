@@ -2,73 +2,87 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import msgspec
-from fastapi import Request
+from fastapi import APIRouter, Request, Response
 
-from sidecar.errors import WeightUpdateError
+from sidecar.errors import RequestError, WeightUpdateError
+from sidecar.protocol.call import schema_of
 from sidecar.server.access import carries_tensors
 from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.native.uploads import save_files
-from sidecar.server.routing import read_body, takes
+from sidecar.server.routing import TheService, respond, takes
 from sidecar.server.service import Service
 from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer.bucket import FLATTENED
 from sidecar.weights.transfer.payload import Handles, Payload
 from sidecar.weights.transfer.serialized import read_serialized
 
-Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
 
+class _Handles(msgspec.Struct):
+    """The fields of a JSON body that stand for its call's `named_tensors`."""
 
-class WithTensors(msgspec.Struct, kw_only=True):
     serialized_named_tensors: list[str] | None = None
     cuda_ipc_tensors: Handles | None = None
-    load_format: str | None = None
-    weight_version: Version = None
 
 
-_Body = TypeVar("_Body", bound=WithTensors)
+def add_tensor_route(
+    router: APIRouter, kind: Any, handler: Callable[[Service, Any, Payload], Awaitable[Any]]
+) -> None:
+    """A route for a `TensorCall`."""
 
+    async def handle(service: Service, request: Request) -> Any:
+        if not carries_tensors(request.url.path, request.headers):
+            call, payload = await asyncio.to_thread(_from_json, await request.body(), kind)
+            return await handler(service, call, payload)
+        query = request.query_params
+        call = _parse_call({name: _from_url(name, query[name], kind()) for name in query}, kind)
+        with tempfile.TemporaryDirectory(dir=service.scratch) as folder:
+            with unchanged_on_error():
+                files = await save_files(request.stream(), Path(folder))
+            return await handler(service, call, Payload(files=files))
 
-def takes_tensors(kind: type[WithTensors]) -> dict[str, Any]:
+    async def endpoint(service: TheService, request: Request) -> Response:
+        """Takes JSON, or safetensors files with the other fields in the URL."""
+        return await respond(kind, handle(service, request))
+
     binary = {"schema": {"type": "string", "format": "binary"}}
-    return takes(kind, **{"application/octet-stream": binary})
+    body = takes(kind, **{"application/octet-stream": binary})
+    fields = body["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    fields |= schema_of(_Handles)["properties"]
+    router.post(kind.path(), name=kind.path().strip("/"), openapi_extra=body)(endpoint)
 
 
-@asynccontextmanager
-async def received(
-    service: Service, request: Request, kind: type[_Body]
-) -> AsyncIterator[tuple[Payload, _Body]]:
-    if not carries_tensors(request.url.path, request.headers):
-        body = await read_body(request, kind)
-        with unchanged_on_error():
-            payload = await asyncio.to_thread(_handles, body)
-        yield payload, body
-        return
-    query = request.query_params
-    body = parse_body({name: _from_url(name, query[name]) for name in query}, kind)
-    with tempfile.TemporaryDirectory(dir=service.scratch) as folder:
-        with unchanged_on_error():
-            files = await save_files(request.stream(), Path(folder))
-        yield Payload(files=files), body
+def _from_json(data: bytes, kind: Any) -> tuple[Any, Payload]:
+    fields = parse_json(data or b"{}")
+    names = _Handles.__struct_fields__ if isinstance(fields, dict) else ()
+    handles = parse_body({name: fields.pop(name, None) for name in names}, _Handles)
+    call = _parse_call(fields, kind)
+    with unchanged_on_error():
+        return call, _payload(handles, is_bucket=fields.get("load_format") == FLATTENED)
 
 
-def _from_url(name: str, text: str) -> Any:
-    if name in ("partial", "pinned", "merged_adapter"):
+def _parse_call(fields: Any, kind: Any) -> Any:
+    if (call := parse_body(fields, kind)).named_tensors is not None:
+        raise RequestError("tensors come as safetensors or as CUDA IPC handles", "named_tensors")
+    return call
+
+
+def _from_url(name: str, text: str, defaults: Any) -> Any:
+    if isinstance(getattr(defaults, name, None), bool):
         return {"true": True, "false": False}.get(text.lower(), text)
     return parse_json(text.encode(), name) if name == "config_dict" else text
 
 
-def _handles(body: WithTensors) -> Payload:
+def _payload(body: _Handles, is_bucket: bool) -> Payload:
     match body.serialized_named_tensors, body.cuda_ipc_tensors:
         case None, list() as handles:
             return Payload(handles=handles)
         case [text, *_], None:  # one for each rank, and all have the whole tensors
-            return read_serialized(text, is_bucket=body.load_format == FLATTENED)
+            return read_serialized(text, is_bucket)
     raise WeightUpdateError(
         "pass either cuda_ipc_tensors, or serialized_named_tensors with an entry for each rank"
     )

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 
 from sidecar.media.processing import processor_template
+from sidecar.protocol.control import GetState
 from sidecar.server.openai.batches import Batches, Endpoint
 from sidecar.server.openai.chat import ChatBody, chat
 from sidecar.server.openai.completions import CompletionBody, complete
@@ -58,7 +59,7 @@ class Api:
         """The base model and each loaded adapter, by id."""
         service, base = self._service, self._service.model_name
         loaded = (
-            await service.worker.invoke("loaded_adapters") if service.config.serves_lora else {}
+            (await service.call(GetState()))["lora_adapters"] if service.config.serves_lora else {}
         )
         return {base: self._model} | {
             name: self._model | {"id": name, "root": source, "parent": base}

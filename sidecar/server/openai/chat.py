@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from sidecar.frontend.input_processor import GenerateArguments
-from sidecar.frontend.replies import Reply
 from sidecar.frontend.scoring import require_task
 from sidecar.notices import warn
-from sidecar.server.bodies import like
+from sidecar.protocol.call import like
+from sidecar.protocol.generate import Generate
+from sidecar.protocol.replies import Reply
 from sidecar.server.openai.choices import Choices, Kind, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, SamplingBody
 from sidecar.server.openai.images import check_placeholders, image_urls
@@ -29,8 +29,8 @@ from sidecar.server.service import Service
 from sidecar.text.tool_calls import LLAMA3, REASONING, ToolCallParser, ToolFormat
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
-_RENAMED = {"input_ids": "messages", "prompt": "messages", "top_logprobs_num": "top_logprobs"}
-_RENAMED |= dict.fromkeys(("image", "images"), "messages")
+_RENAMED = dict.fromkeys(("input_ids", "prompt", "image_data"), "messages")
+_RENAMED |= {"top_logprobs_num": "top_logprobs"}
 _FORCED = LLAMA3  # a schema gives bare JSON, which this format takes
 
 
@@ -76,12 +76,12 @@ async def chat(
         parser = form and ToolCallParser(form, functions, body.parallel_tool_calls, begun)
         return _Answer(body, spellings, parser).add
 
-    with naming_fields(body, renamed | _RENAMED):
+    with naming_fields(renamed | _RENAMED):
         ids, form, begun = await asyncio.to_thread(prepare)
         has_logprobs = body.logprobs or body.top_logprobs > 0
-        given = GenerateArguments(
-            None, params, ids, has_logprobs, None, body.top_logprobs, image_data=images or None,
-            verbatim=True,  # the ids are the template's
+        given = Generate(
+            None, params, ids, return_logprob=has_logprobs, top_logprobs_num=body.top_logprobs,
+            image_data=images or None, verbatim=True,  # the ids are the template's
         )  # fmt: skip
         opening = {"delta": {"role": "assistant", "content": None if form else ""}}
         return await Choices(service, body, _KIND, new_shape).answer(given, opening)

@@ -4,11 +4,12 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sidecar.frontend.input_processor import GenerateArguments
-from sidecar.frontend.replies import Reply
+from msgspec.structs import replace
+
+from sidecar.protocol.generate import Generate
+from sidecar.protocol.replies import Reply
 from sidecar.server.openai.fields import SamplingBody
 from sidecar.server.responses import EventStream
 from sidecar.server.service import Service
@@ -33,8 +34,9 @@ class Scored(NamedTuple):
 
 
 def scored_tokens(reply: Reply, side: str) -> list[Scored]:
-    rows = reply["meta_info"][f"{side}_token_logprobs"]
-    tops = reply["meta_info"].get(f"{side}_top_logprobs") or [None] * len(rows)
+    info: Any = reply["meta_info"]
+    rows = info[f"{side}_token_logprobs"]
+    tops = info.get(f"{side}_top_logprobs") or [None] * len(rows)
     return [
         Scored(token, logprob, [(each[1], each[0]) for each in top or ()])
         for (logprob, token, _), top in zip(rows, tops, strict=True)
@@ -56,7 +58,7 @@ class Choices:
         self._weight_version: str | None = None
 
     async def answer(
-        self, given: GenerateArguments, opening: dict[str, Any] | None = None
+        self, given: Generate, opening: dict[str, Any] | None = None
     ) -> dict[str, Any] | EventStream:
         """Return the response, or a stream in which each choice starts with `opening`."""
         body = self._body
@@ -65,7 +67,7 @@ class Choices:
         if body.stream:
             source = await self._service.stream(given, is_incremental=True)
             return EventStream(self._chunks(source, opening, given.return_logprob), source)
-        result = await self._service.generate(given)
+        result = await self._service.call(given)
         replies = enumerate(result if isinstance(result, list) else [result])
         choices = await self._shape(replies, given.return_logprob)
         return self._envelope(self._kind.whole, choices) | {"usage": self._usage()}

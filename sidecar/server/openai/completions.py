@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from sidecar.frontend.input_processor import GenerateArguments
-from sidecar.frontend.replies import Reply
+from sidecar.protocol.generate import Generate
+from sidecar.protocol.replies import Reply
 from sidecar.server.openai.choices import Choices, Kind, Scored, Shape, scored_tokens
 from sidecar.server.openai.fields import Count, Prompts, SamplingBody, texts_or_ids
 from sidecar.server.openai.refusals import naming_fields, refusal
@@ -33,8 +33,8 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
         raise refusal(field, "without a tokenizer, pass token ids and set return_token_ids")
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     params, renamed = body.sampling_params(max_tokens)
-    given = GenerateArguments(
-        texts, params, ids, has_logprobs, top_logprobs_num=body.logprobs,
+    given = Generate(
+        texts, params, ids, return_logprob=has_logprobs, top_logprobs_num=body.logprobs,
         logprob_start_len=0 if body.echo and has_logprobs else None, verbatim=body.verbatim,
     )  # fmt: skip
 
@@ -42,7 +42,7 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
         prompt = texts[index // body.n] if isinstance(texts, list) else texts
         return _Completion(body, tokenizer, spellings, prompt).add
 
-    with naming_fields(body, renamed | _RENAMED):
+    with naming_fields(renamed | _RENAMED):
         return await Choices(service, body, _KIND, new_shape).answer(given)
 
 

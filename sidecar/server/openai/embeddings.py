@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from sidecar.frontend.scoring import require_task
+from sidecar.protocol.scoring import Encode
 from sidecar.server.openai.fields import Prompts, texts_or_ids
 from sidecar.server.openai.refusals import naming_fields, refusal
 from sidecar.server.service import Service
@@ -31,10 +32,8 @@ async def embed(service: Service, body: EmbeddingBody) -> dict[str, Any]:
     if (body.dimensions or 0) > size:
         raise refusal("dimensions", f"the model's embeddings have only {size}")
     texts, ids = texts_or_ids("input", body.input)
-    with naming_fields(body, dict.fromkeys(("input_ids", "prompt", "samples"), "input")):
-        result = await service.score(
-            lambda scoring: scoring.encode(input=texts, input_ids=ids), body.verbatim
-        )
+    with naming_fields(dict.fromkeys(("input_ids", "prompt", "n"), "input")):
+        result = await service.call(Encode(texts, ids, body.verbatim))
     replies = result if isinstance(result, list) else [result]
 
     def entry(index: int, reply: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sidecar.protocol.call import like
 from sidecar.protocol.sampling_params import GRAMMAR_KINDS
-from sidecar.server.bodies import like
 from sidecar.server.openai.refusals import refusal
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -101,8 +101,8 @@ class SamplingBody(msgspec.Struct, kw_only=True):
         params.update(
             max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, sampling_seed=self.seed
         )
-        renamed = {"min_new_tokens": "min_tokens", "samples": "n"}
-        renamed["LoRA"] = "model" if self.lora_path is None else "lora_path"
+        renamed = {"min_new_tokens": "min_tokens", "n": "n"}
+        renamed["lora_path"] = "model" if self.lora_path is None else "lora_path"
         taken = [name for name in GRAMMAR_KINDS if params[name] is not None]
         for field, schema in ({"response_format": self.response_schema} | schemas).items():
             if schema is not None:

@@ -15,7 +15,7 @@ from sidecar.server.openai.embeddings import EmbeddingBody
 from sidecar.server.openai.listing import find, page
 from sidecar.server.openai.refusals import refusal
 from sidecar.server.responses import json_response
-from sidecar.server.routing import read_body, respond, takes
+from sidecar.server.routing import read_body, takes
 
 router = APIRouter(prefix="/v1")
 
@@ -128,7 +128,8 @@ async def cancel_batch(api: TheApi, batch_id: str) -> Response:
 
 async def _answer(api: Api, request: Request, path: str) -> Response:
     kind, answer = api.endpoints[path]
-    return await respond(answer(await read_body(request, kind)), is_status=False)
+    result = await answer(await read_body(request, kind))
+    return result if isinstance(result, Response) else json_response(result)
 
 
 def _upload_in(form: FormData) -> UploadFile:

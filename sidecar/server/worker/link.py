@@ -13,17 +13,31 @@ import msgspec
 
 from sidecar.config import EngineConfig
 from sidecar.distributed.children import describe_end, start_module
-from sidecar.errors import RequestError, StepFault, Unavailable, error_named
-from sidecar.notices import warn
-from sidecar.protocol.generate import EngineRequest, Sink
-from sidecar.protocol.wire import STARTED, Cancel, FromWorker, Invoke, Outcome, Report, Submit
+from sidecar.errors import ErrorInfo, RequestError, StepFault, Unavailable
+from sidecar.protocol.control import Shutdown
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import Sink
+from sidecar.protocol.wire import (
+    STARTED,
+    BackendCall,
+    Cancel,
+    FromWorker,
+    Invoke,
+    Outcome,
+    Report,
+    Submit,
+)
 from sidecar.server.worker.sockets import Channel
+from sidecar.weights.transfer.payload import Payload
 
 _CLOSE_S = 5
+_TOO_LARGE = "a field holds an integer of more than 64 bits"
 
 
 @dataclass
 class _OpenCall:
+    """A call whose requests have not all finished."""
+
     id: int
     sink: Sink
     num_unfinished: int
@@ -31,7 +45,7 @@ class _OpenCall:
 
 
 class WorkerLink:
-    """Starts the worker. If that dies, every waiting call and every later one fails at once."""
+    """Starts the worker, and sends it calls. If it dies, waiting and later calls fail at once."""
 
     def __init__(self, config: EngineConfig, folder: str) -> None:
         self.num_unfinished = 0  # samples
@@ -52,24 +66,27 @@ class WorkerLink:
             threading.Thread(target=watch, name="sidecar-link", daemon=True).start()
 
     def wait_until_ready(self) -> dict[str, Any]:
-        """The backend's settled arguments."""
-        return _result(self._started.result())
+        """The backend's resolved arguments."""
+        return self._started.result().read()
 
-    def submit(self, engine_requests: list[EngineRequest], sink: Sink) -> Future[None]:
+    def submit(self, requests: list[EngineRequest], sink: Sink) -> Future[None]:
         answer: Future[None] = Future()
         answer.set_running_or_notify_cancel()
 
         def pass_on(taken: Future[Outcome]) -> None:
             if error := taken.result().error:
-                answer.set_exception(error_named(*error))
+                answer.set_exception(error.error())
             else:
                 answer.set_result(None)
 
-        message = Submit.pack(next(self._ids), engine_requests)
+        try:
+            message = Submit.pack(next(self._ids), requests)
+        except OverflowError:
+            raise RequestError(_TOO_LARGE) from None
         with self._lock:
-            call = _OpenCall(message.id, sink, len(engine_requests), self._send(message))
+            call = _OpenCall(message.id, sink, len(requests), self._send(message))
             self._calls[call.id] = self._calls_by_sink[sink] = call
-            self.num_unfinished += len(engine_requests)
+            self.num_unfinished += len(requests)
         call.taken.add_done_callback(pass_on)
         return answer
 
@@ -83,13 +100,12 @@ class WorkerLink:
             if not is_taken:  # while its grammar compiles, the core has no requests to end
                 call.taken.add_done_callback(lambda _: self._channel.send(Cancel(call.id)))
 
-    async def invoke(self, method: str, *arguments: Any) -> Any:
-        """Call one of the backend's methods."""
-        message = Invoke(next(self._ids), method, list(arguments))
+    async def call(self, call: BackendCall, tensors: Payload | None = None) -> Any:
+        message = Invoke(next(self._ids), call, tensors)
         with self._lock:
             outcome = self._send(message)
         try:
-            return _result(await asyncio.wrap_future(outcome))
+            return (await asyncio.wrap_future(outcome)).read()
         except asyncio.CancelledError:
             self._channel.send(Cancel(message.id))
             raise
@@ -101,7 +117,7 @@ class WorkerLink:
         if self._has_other_ranks and self._started.done():  # or they would report it as lost
             with suppress(Unavailable, TimeoutError):
                 with self._lock:
-                    outcome = self._send(Invoke(next(self._ids), "close", []))
+                    outcome = self._send(Invoke(next(self._ids), Shutdown()))
                 outcome.result(_CLOSE_S)
         self._process.kill()
         self._process.wait()
@@ -113,7 +129,7 @@ class WorkerLink:
         try:
             self._channel.send(message)
         except OverflowError:
-            raise RequestError("a field holds an integer of more than 64 bits") from None
+            raise RequestError(_TOO_LARGE) from None
         outcome: Future[Outcome] = Future()
         self._outcomes[message.id] = outcome
         outcome.set_running_or_notify_cancel()
@@ -132,10 +148,10 @@ class WorkerLink:
 
     def _deliver(self, report: Report) -> None:
         content = report.read()
-        if report.progress or isinstance(content, StepFault):
-            self.fault = None if report.progress else str(content)
+        if report.output or isinstance(content, StepFault):
+            self.fault = None if report.output else str(content)
         if call := self._calls.get(report.id):
-            if report.progress and report.progress.finish_reason:
+            if report.output and report.output.finish_reason:
                 self._count_finished(call, 1)
             call.sink(content)
 
@@ -151,14 +167,6 @@ class WorkerLink:
             self.death = f"the engine's worker process ended {how}; start the server again"
             while self._outcomes:
                 call_id, outcome = self._outcomes.popitem()
-                outcome.set_result(Outcome(call_id, error=(Unavailable.__name__, self.death)))
+                outcome.set_result(Outcome(call_id, error=ErrorInfo.of(Unavailable(self.death))))
             for call in list(self._calls.values()):
                 call.sink(Unavailable(self.death))
-
-
-def _result(outcome: Outcome) -> Any:
-    for warning in outcome.warnings:
-        warn(warning)
-    if outcome.error:
-        raise error_named(*outcome.error)
-    return outcome.result

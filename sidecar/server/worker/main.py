@@ -9,12 +9,11 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import msgspec
 import torch
@@ -22,22 +21,32 @@ import torch
 from sidecar.config import EngineConfig
 from sidecar.core.backend import Backend
 from sidecar.distributed.children import exit_with
-from sidecar.errors import SidecarError, describe_error
+from sidecar.errors import ErrorInfo, SidecarError
 from sidecar.notices import collecting_warnings
-from sidecar.protocol.generate import EngineOutput
-from sidecar.protocol.wire import STARTED, Cancel, Invoke, Outcome, Report, Submit, ToWorker
+from sidecar.protocol.control import GetServerInfo
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import EngineOutput
+from sidecar.protocol.wire import (
+    STARTED,
+    BackendCall,
+    Cancel,
+    Invoke,
+    Outcome,
+    Report,
+    Submit,
+    ToWorker,
+)
 from sidecar.server.worker.sockets import Channel
+from sidecar.tensor_parallel.leader import start_backend
 from sidecar.weights.checkpoint.model_files import ModelFiles
 from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer import cuda_ipc
 from sidecar.weights.transfer.payload import Payload
 
-_OPEN_HANDLES = ("update", "update_draft", "differing", "adapter_from_payload")
-
 
 @dataclass(frozen=True)
 class _Sink:
-    """Two for the same call are equal, so the worker keeps no table of calls."""
+    """Sends a call's outputs. Two for one call are equal, so the worker needs no table of them."""
 
     channel: Channel
     call: int
@@ -47,6 +56,8 @@ class _Sink:
 
 
 class Worker:
+    """Hands a server's messages to a backend, and sends its answers back."""
+
     def __init__(self, backend: Backend, channel: Channel) -> None:
         self.backend, self._channel, self._device = backend, channel, backend.resolved.device
         self._compiler = ThreadPoolExecutor(1, "sidecar-grammars")
@@ -55,10 +66,12 @@ class Worker:
     def serve(self) -> None:
         for message in self._channel.messages(ToWorker):
             match message:
-                case Submit() if any(params.grammar for params in message.params):
-                    self._compiler.submit(self._submit, message)  # so that no other call waits
                 case Submit():
-                    self._submit(message)
+                    requests = message.unpack()
+                    if any(each.params.grammar for each in requests):  # so that no other call waits
+                        self._compiler.submit(self._submit, message.id, requests)
+                    else:
+                        self._submit(message.id, requests)
                 case Invoke():  # a thread each, as an update may wait for a pause that comes later
                     self._awaited[message.id] = Future()
                     arguments = (message, self._awaited[message.id])
@@ -68,17 +81,16 @@ class Worker:
                 case Cancel():
                     self.backend.cancel(_Sink(self._channel, message.id))
 
-    def _submit(self, message: Submit) -> None:
-        def answer(taken: Future[Any]) -> None:
-            problem = taken.exception()
-            self._channel.send(Outcome(message.id, error=_describe(problem) if problem else None))
+    def _submit(self, call: int, requests: list[EngineRequest]) -> None:
+        def answer(problem: BaseException | None) -> None:
+            self._channel.send(Outcome(call, error=_describe(problem) if problem else None))
 
         try:
-            taken = self.backend.submit(message.unpack(), _Sink(self._channel, message.id))
+            taken = self.backend.submit(requests, _Sink(self._channel, call))
         except Exception as problem:
-            self._channel.send(Outcome(message.id, error=_describe(problem)))
+            answer(problem)
         else:
-            taken.add_done_callback(answer)
+            taken.add_done_callback(lambda _: answer(taken.exception()))
 
     def _invoke(self, message: Invoke, left: Future[None]) -> None:
         self.backend.core.serve_until(left)
@@ -86,51 +98,29 @@ class Worker:
         with _recording(outcome):
             if is_cuda:
                 torch.cuda.set_device(self._device)
-            outcome.result = self._method(message.method)(*message.arguments)
-        if is_cuda and outcome.error and message.method in _OPEN_HANDLES:
+            outcome.result = self.backend.call(self._with_tensors(message))
+        if is_cuda and outcome.error and message.tensors:
             gc.collect()  # a traceback may hold the sender's memory
         self._awaited.pop(message.id, None)
         _answer(self._channel, outcome)
 
-    def _method(self, name: str) -> Callable[..., Any]:
-        updater, adapters = self.backend.updater, self.backend.adapters
-        special: dict[str, Callable[..., Any]] = {
-            "update": self._update,
-            "update_draft": lambda payload: updater.draft_head(self._open(payload)),
-            "differing": lambda payload: updater.differing(self._open(payload)),
-            "update_from_peer": updater.from_peer,
-            "join_group": updater.join_group,
-            "leave_group": updater.leave_group,
-            "first_rows": updater.first_rows,
-            "adapter_from_disk": adapters.from_disk,
-            "adapter_from_payload": self._load_adapter,
-            "unload_adapter": adapters.unload,
-            "loaded_adapters": adapters.loaded,
-        }
-        return special.get(name) or getattr(self.backend, name)
-
-    def _update(self, payload: Any, *options: Any) -> str:
+    def _with_tensors(self, message: Invoke) -> BackendCall:
+        if message.tensors is None:
+            return message.call
         with unchanged_on_error():
-            tensors = self._open(payload)
-        return self.backend.updater.from_tensors(tensors, *options)
-
-    def _load_adapter(self, name: Any, payload: Any, *options: Any) -> dict[str, str]:
-        with unchanged_on_error():
-            tensors = self._open(payload)
-        return self.backend.adapters.from_tensors(name, tensors, *options)
-
-    def _open(self, payload: Any) -> Any:
-        return msgspec.convert(payload, Payload).open(self._device)
+            tensors = msgspec.convert(message.tensors, Payload).open(self._device)
+        return msgspec.structs.replace(message.call, named_tensors=tensors)
 
 
 def start_worker(config: EngineConfig, channel: Channel) -> Worker | None:
-    """It tells the server its settled arguments, or why it cannot start."""
+    """It tells the server its resolved arguments, or why it cannot start."""
     outcome, worker = Outcome(STARTED), None
     with _recording(outcome):
-        backend = Backend(config, ModelFiles(config))
+        backend = start_backend(config, ModelFiles(config))
         device = backend.resolved.device
         uuid = cuda_ipc.gpu_uuid(device) if device.type == "cuda" else None
-        outcome.result, worker = backend.info() | {"gpu_uuid": uuid}, Worker(backend, channel)
+        outcome.result = backend.call(GetServerInfo()) | {"gpu_uuid": uuid}
+        worker = Worker(backend, channel)
     _answer(channel, outcome)
     return worker
 
@@ -152,11 +142,10 @@ def _recording(outcome: Outcome) -> Iterator[None]:
         outcome.error = _describe(problem)
 
 
-def _describe(problem: BaseException) -> tuple[str, str]:
-    if isinstance(problem, SidecarError):
-        return describe_error(problem)
-    logging.getLogger("sidecar").error("the worker could not serve a call", exc_info=problem)
-    return type(problem).__name__, "".join(traceback.format_exception_only(problem)).strip()
+def _describe(problem: BaseException) -> ErrorInfo:
+    if not isinstance(problem, SidecarError):
+        logging.getLogger("sidecar").error("the worker could not serve a call", exc_info=problem)
+    return ErrorInfo.of(problem)
 
 
 def main() -> None:

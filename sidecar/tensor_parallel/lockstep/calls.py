@@ -6,16 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import msgspec
+
+from sidecar.core.backend import Backend
 from sidecar.distributed.links import Links
-from sidecar.errors import EngineStateError, RequestError, describe_error, error_named
+from sidecar.errors import EngineStateError, ErrorInfo, RequestError
 from sidecar.notices import collecting_warnings, warn
+from sidecar.protocol.call import Call
+from sidecar.protocol.wire import Outcome
 
 LANE = "calls"
 
 
-class Calls:
-    def __init__(self, links: Links) -> None:
-        self.links = links
+class CollectiveCalls:
+    """Makes sure that the ranks are in the same call, and shares rank 0's answer to it."""
+
+    def __init__(self, links: Links, backend: Backend | None) -> None:
+        self.links, self.backend = links, backend  # which only rank 0 has
         self._lock, self._num_rendezvous = threading.Lock(), 0
 
     @contextmanager
@@ -35,55 +42,46 @@ class Calls:
             yield
 
     @contextmanager
-    def attending(self) -> Iterator[None]:
+    def checking(self) -> Iterator[None]:
         """A rank that refuses its arguments still meets the others, or its next call would."""
         before = self._num_rendezvous
         try:
             yield
         except Exception as problem:
             if self._num_rendezvous == before:
-                _, message = describe_error(problem)
-                with suppress(EngineStateError), self.rendezvous(f"refused, {message}"):
+                refusal = f"refused, {ErrorInfo.of(problem).error()}"
+                with suppress(EngineStateError), self.rendezvous(refusal):
                     pass
             raise
 
+    def relay(self, call: Call[Any]) -> Any:
+        """Rank 0's backend serves it for all, with that rank's arguments."""
+        with self.rendezvous(call.path().removeprefix("/")):
+            for each in () if self.backend else msgspec.structs.astuple(call):
+                if isinstance(each, Iterator):  # rank 0's copy may need ours for its collectives
+                    with suppress(Exception):  # rank 0's answer must still be taken
+                        deque(each, maxlen=0)
+            return self.on_first_rank(lambda: self.backend and self.backend.call(call))
+
     def on_first_rank(self, action: Callable[[], Any]) -> Any:
         """All get its result or its error, and its warnings."""
-        warnings: list[str] = []
         if self.links.rank:
-            result, error, warnings = self.links.receive(LANE, is_due=False)
-            problem = error and error_named(*error)
-        else:
-            result = problem = None
-            try:
-                with collecting_warnings(warnings):
-                    result = action()
-            except Exception as raised:
-                problem = raised
-            except BaseException:
-                self.links.fail("rank 0 was interrupted")
-                raise
-            self.links.send(LANE, [result, problem and describe_error(problem), warnings])
-        for each in warnings:
+            return msgspec.convert(self.links.receive(LANE, is_due=False), Outcome).read()
+        outcome = Outcome(0)
+        try:
+            with collecting_warnings(outcome.warnings):
+                outcome.result = action()
+        except Exception as problem:
+            outcome.error = ErrorInfo.of(problem)
+            self._share(outcome)
+            raise
+        except BaseException:
+            self.links.fail("rank 0 was interrupted")
+            raise
+        self._share(outcome)
+        return outcome.result
+
+    def _share(self, outcome: Outcome) -> None:
+        self.links.send(LANE, outcome)
+        for each in outcome.warnings:
             warn(each)
-        if problem:
-            raise problem
-        return result
-
-
-class Relay:
-    """Stands for an object that only rank 0 has. That rank's arguments count."""
-
-    def __init__(self, calls: Calls, target: Any) -> None:
-        self._calls, self._target = calls, target
-
-    def __getattr__(self, name: str) -> Any:
-        def call(*arguments: Any) -> Any:
-            with self._calls.rendezvous(name):
-                for each in arguments:  # rank 0's copy may need ours for its collectives
-                    if isinstance(each, Iterator) and self._target is None:
-                        with suppress(Exception):  # rank 0's answer must still be taken
-                            deque(each, maxlen=0)
-                return self._calls.on_first_rank(lambda: getattr(self._target, name)(*arguments))
-
-        return call

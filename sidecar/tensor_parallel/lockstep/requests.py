@@ -1,7 +1,8 @@
-"""The way from each rank's front to rank 0's core, and back."""
+"""The way from each rank's frontend to rank 0's core, and back."""
 
 import hashlib
 import itertools
+from array import array
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -9,21 +10,22 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
+import numpy as np
 
-from sidecar.core.backend import Backend
 from sidecar.errors import EngineStateError, RequestError, StepFault
-from sidecar.protocol.generate import EngineOutput, EngineRequest, Sink
+from sidecar.protocol.generate import EngineRequest
+from sidecar.protocol.outputs import EngineOutput, Sink
 from sidecar.protocol.wire import Report, Submit
-from sidecar.tensor_parallel.lockstep.calls import LANE, Calls
+from sidecar.tensor_parallel.lockstep.calls import LANE, CollectiveCalls
 
 _REPORTS, _CANCELS = "reports", "cancels"
 
 
-class Requests:
-    """Either all ranks have the same samples and get the same reports, or each has its own."""
+class CollectiveRequests:
+    """Submits requests from all ranks: the same ones, or with `gathers` each rank's own."""
 
-    def __init__(self, calls: Calls, backend: Backend | None, gathers: bool) -> None:
-        self._calls, self._links, self._backend = calls, calls.links, backend
+    def __init__(self, calls: CollectiveCalls, gathers: bool) -> None:
+        self._calls, self._links, self._backend = calls, calls.links, calls.backend
         self._gathers, self._ids = gathers, itertools.count()
         self._open: dict[int, _OwnCall] = {}
         self._by_sink: WeakValueDictionary[Sink, _OwnCall] = WeakValueDictionary()
@@ -31,16 +33,16 @@ class Requests:
         self._links.handlers |= {_REPORTS: self._take_packed, _CANCELS: self._cancel}
         self._links.when_failed(self._fail_all)
 
-    def submit(self, engine_requests: list[EngineRequest], sink: Sink) -> Future[None]:
-        with self._calls.attending():
-            packed = _pack(engine_requests) if self._gathers and self._links.rank else None
-            digest = "" if self._gathers else _digest(engine_requests)
+    def submit(self, requests: list[EngineRequest], sink: Sink) -> Future[None]:
+        with self._calls.checking():
+            packed = _pack(requests) if self._gathers and self._links.rank else None
+            digest = "" if self._gathers else _digest(requests)
         with self._calls.rendezvous("own requests" if self._gathers else "requests", digest):
             call = next(self._ids)
-            self._open[call] = self._by_sink[sink] = _OwnCall(call, sink, engine_requests)
+            self._open[call] = self._by_sink[sink] = _OwnCall(call, sink, requests)
             others = self._links.collect(LANE, packed)[1:] if self._gathers else []
             try:
-                self._calls.on_first_rank(lambda: self._start(call, engine_requests, others))
+                self._calls.on_first_rank(lambda: self._start(call, requests, others))
             except BaseException:
                 del self._open[call]
                 raise
@@ -104,15 +106,17 @@ class Requests:
 
 
 class _OwnCall:
-    def __init__(self, call: int, sink: Sink, engine_requests: list[EngineRequest]) -> None:
-        self.id, self.sink, self._rids = call, sink, [each.rid for each in engine_requests]
-        self._num_unfinished = len(engine_requests)
+    """This rank's share of a call, whose requests it knows by its own rids."""
+
+    def __init__(self, call: int, sink: Sink, requests: list[EngineRequest]) -> None:
+        self.id, self.sink, self._rids = call, sink, [each.rid for each in requests]
+        self._num_unfinished = len(requests)
 
     def take(self, report: Report) -> bool:
         """Whether it was the last."""
-        if progress := report.progress:
-            self.sink(msgspec.structs.replace(progress, rid=self._rids[report.id]))
-            self._num_unfinished -= bool(progress.finish_reason)
+        if output := report.output:
+            self.sink(msgspec.structs.replace(output, rid=self._rids[report.id]))
+            self._num_unfinished -= bool(output.finish_reason)
         else:
             self.sink(report.read())
         return not self._num_unfinished
@@ -125,7 +129,9 @@ class _Round:
     while ours still ran could deadlock with them.
     """
 
-    def __init__(self, requests: Requests, call: int, parts: list[list[EngineRequest]]) -> None:
+    def __init__(
+        self, requests: CollectiveRequests, call: int, parts: list[list[EngineRequest]]
+    ) -> None:
         self._requests, self._call = requests, call
         ranks: list[Any] = [*range(len(parts))] if len(parts) > 1 else [None]
         self._places = {
@@ -151,22 +157,25 @@ class _Round:
             self._requests.deliver(self._call, self._last)
 
 
-def _pack(engine_requests: list[EngineRequest]) -> bytes:
+def _pack(requests: list[EngineRequest]) -> bytes:
     try:
-        return msgspec.msgpack.encode(Submit.pack(0, engine_requests))
+        return msgspec.msgpack.encode(Submit.pack(0, requests))
     except (OverflowError, TypeError) as problem:
         raise RequestError(
             f"with gather_prompts, a request holds plain data, and names its processor: {problem}"
         ) from None
 
 
-def _digest(engine_requests: list[EngineRequest]) -> str:
+def _digest(requests: list[EngineRequest]) -> str:
     """Of what decides a reply, apart from rids and the noise, which are rank 0's."""
     digest = hashlib.blake2b(digest_size=8)
-    encoder = msgspec.json.Encoder(enc_hook=lambda each: type(each).__name__, order="sorted")
-    for each in engine_requests:
+    encoder = msgspec.json.Encoder(enc_hook=_comparable, order="sorted")
+    for each in requests:
+        alike = msgspec.structs.replace(each, rid="", parent_rids=(), noise_key=0, images=None)
         images = [one.digest for _, one in each.images.placed] if each.images else ()
-        options = (each.params, each.logprobs, each.stream, each.adapter, each.routes_start)
-        digest.update(encoder.encode([*options, images, len(each.prompt)]))
-        digest.update(each.prompt if each.embeds is None else each.embeds.tobytes())
+        digest.update(encoder.encode([alike, images]))
     return digest.hexdigest()
+
+
+def _comparable(value: Any) -> Any:
+    return value.tobytes() if isinstance(value, array | np.ndarray) else type(value).__name__

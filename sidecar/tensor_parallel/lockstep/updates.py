@@ -7,46 +7,63 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 
-from sidecar.core.backend import Backend
 from sidecar.errors import (
     EngineStateError,
+    ErrorInfo,
     WeightsIncomplete,
     WeightUpdateError,
-    describe_error,
-    error_named,
 )
-from sidecar.tensor_parallel.lockstep.calls import LANE, Calls, Relay
-from sidecar.weights.named_tensors import check_format, drain_on_error, pairs_of, unchanged_on_error
+from sidecar.protocol.call import Call
+from sidecar.protocol.weights import (
+    CheckModel,
+    UpdateWeightsFromModel,
+    UpdateWeightsFromTensor,
+    VerifyModel,
+)
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.tensor_parallel.lockstep.calls import LANE, CollectiveCalls
+from sidecar.weights.named_tensors import drain_on_error, pairs_of, unchanged_on_error
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import PASSES_PER_UPDATE, ModuleTensors
-from sidecar.weights.trainer.shards import BUCKET_BYTES
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
 from sidecar.weights.verify import differing
 from sidecar.weights.writer import Consensus, UpdateOptions, WeightWriter
 
 
-class RankUpdater(Relay):
-    """An `WeightUpdater`. What it does not define, rank 0's does for all."""
+class RankUpdater:
+    """Serves the calls for which every rank has the trainer's tensors."""
 
     def __init__(
-        self, calls: Calls, backend: Backend | None, store: ShardedStore, matcher: ModelMatcher
+        self, calls: CollectiveCalls, store: ShardedStore, resolved: ResolvedConfig
     ) -> None:
-        super().__init__(calls, backend and backend.updater)
-        self._backend, self._store, self._matcher = backend, store, matcher
+        self._calls, self._backend, self._store = calls, calls.backend, store
+        self._matcher = ModelMatcher(resolved.spec, resolved.dtype, resolved.trainer_dtype)
 
-    def from_tensors(self, given: Any, load_format: Any, is_partial: bool, version: Any) -> str:
-        with self._calls.attending():
-            check_format(load_format, "direct", FLATTENED)
-            if isinstance(given, torch.nn.Module):
-                return self.from_model(given, version, BUCKET_BYTES)
-            with unchanged_on_error():
-                items = unflatten(given) if load_format == FLATTENED else pairs_of(given)
-        if load_format == FLATTENED and not items:
-            return super().__getattr__("from_tensors")(given, load_format, is_partial, version)
-        terms = UpdateOptions(self._matcher.rounding, is_partial, version)
+    def call(self, call: Call[Any]) -> Any:
+        with self._calls.checking():
+            match call:
+                case UpdateWeightsFromTensor():
+                    return self._from_tensors(call)
+                case UpdateWeightsFromModel(model, bucket_bytes, version):
+                    with matched_for_update(model, bucket_bytes, self._match) as module:
+                        write = partial(WeightWriter.apply_whole, read=module.read)
+                        return self._apply(write, self._matcher.terms(module, version))
+                case VerifyModel(model):
+                    return self._differences(model)
+                case CheckModel(model):
+                    return self._match(ModuleTensors(model))
+
+    def _from_tensors(self, call: UpdateWeightsFromTensor) -> str:
+        given, is_bucket = call.named_tensors, call.load_format == FLATTENED
+        with unchanged_on_error():
+            items = unflatten(given) if is_bucket else pairs_of(given)
+        if is_bucket and not items:
+            return self._calls.relay(call)
+        terms = UpdateOptions(self._matcher.rounding, call.partial, call.weight_version)
         if not isinstance(items, Collection):
             with drain_on_error(stream := map(_gathered, items)):
                 write = partial(WeightWriter.apply, named_tensors=stream)
@@ -54,21 +71,8 @@ class RankUpdater(Relay):
         with _passes(items) as read:
             return self._apply(partial(WeightWriter.apply_whole, read=read), terms)
 
-    def from_model(self, model: torch.nn.Module, version: Any, bucket_bytes: int) -> str:
-        with (
-            self._calls.attending(),
-            matched_for_update(model, bucket_bytes, self._match) as module,
-        ):
-            terms = self._matcher.terms(module, version)
-            return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
-
-    def check_fit(self, model: torch.nn.Module) -> None:
-        with self._calls.attending():
-            self._match(ModuleTensors(model))
-
-    def differences(self, model: torch.nn.Module) -> list[str]:
-        with self._calls.attending():
-            self._match(module := ModuleTensors(model))
+    def _differences(self, model: torch.nn.Module) -> list[str]:
+        self._match(module := ModuleTensors(model))
         store, adapter = self._store, None
         with self._calls.rendezvous("verify_weights"), ExitStack() as stack:
             with _Votes(self._calls) as ballot:
@@ -116,17 +120,16 @@ class RankUpdater(Relay):
         """Each rank wrote at its own pace, so any tensor may be part old and part new."""
         self._calls.links.require_alive()
         self._store.invalidate()
-        cause = str(problem).partition(". The engine's weights")[0]  # that was this rank's view
         return WeightsIncomplete(
-            f"the update broke off: {cause}. The engine's weights are incomplete: "
-            f"{self._store.name_invalid()}."
+            f"the update broke off: {ErrorInfo.of(problem).reason}",
+            aftermath=f"The engine's weights are incomplete: {self._store.name_invalid()}.",
         )
 
 
 class _Votes(Consensus):
     """A rank that meets a fault casts it as its next vote, and then all raise."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: CollectiveCalls) -> None:
         self._links, self._is_over = calls.links, False
         self.has_passed_names = False  # from then on, any rank may have written
 
@@ -137,7 +140,9 @@ class _Votes(Consensus):
         votes = self._links.exchange(LANE, own, is_due)
         for rank, vote in enumerate(votes):
             if not isinstance(vote, str):
-                raise error_named(vote[0], f"on rank {rank}, {vote[1]}")
+                problem = msgspec.convert(vote, ErrorInfo).error()
+                problem.reason = f"on rank {rank}, {problem.reason}"
+                raise problem
         if len({*votes}) > 1:
             raise WeightUpdateError("the ranks sent other tensors, or in another order")
         self._is_over = False
@@ -149,7 +154,7 @@ class _Votes(Consensus):
             if not isinstance(problem, Exception):
                 return self._links.fail(f"rank {self._links.rank} was interrupted")
             with suppress(EngineStateError):
-                self._links.exchange(LANE, describe_error(problem), is_due=False)
+                self._links.exchange(LANE, ErrorInfo.of(problem), is_due=False)
 
 
 def _gathered(item: Any) -> Any:

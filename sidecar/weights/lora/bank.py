@@ -85,7 +85,8 @@ class AdapterBank:
     def slot_of(self, name: str) -> int:
         if name not in self._loaded:
             raise RequestError(
-                f"no LoRA adapter is loaded as {name!r:.80}{suggest(name, self._loaded)}"
+                f"no LoRA adapter is loaded as {name!r:.80}{suggest(name, self._loaded)}",
+                "lora_path",
             )
         return self._loaded[name].slot
 

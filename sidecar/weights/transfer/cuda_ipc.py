@@ -10,14 +10,14 @@ from typing import Annotated
 import msgspec
 import torch
 
-from sidecar.errors import WeightUpdateError
+from sidecar.errors import NotShared, WeightUpdateError
 from sidecar.weights.transfer.bucket import parse_dtype
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
 Sizes = Annotated[list[Count], msgspec.Meta(max_length=8)]
 _Token = Annotated[bytes, msgspec.Meta(max_length=2**16)] | None
 
-NOT_SHARED = "cannot be shared through CUDA IPC"
+_NOT_SHARED = "cannot be shared through CUDA IPC"
 _COUNTER_FILE = re.compile(rb"/torch_\d{1,20}_\d{1,20}_\d{1,20}")
 _COUNTERS_PER_FILE = 10_000
 _DRIVER_HANDLE_BYTES = 64
@@ -54,9 +54,7 @@ def share_all(pairs: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, Cuda
             handles.append((name, _share(tensor)))
         except RuntimeError as problem:
             give_back([handle for _, handle in handles])
-            raise WeightUpdateError(
-                f"{name} {NOT_SHARED}: {str(problem).splitlines()[0]}"
-            ) from None
+            raise NotShared(f"{name} {_NOT_SHARED}: {str(problem).splitlines()[0]}") from None
     return handles
 
 
@@ -119,8 +117,8 @@ def _open(name: str, handle: CudaHandle, device: torch.device) -> torch.Tensor:
         )  # fmt: skip
     except RuntimeError as problem:
         _forget_last_error(device)
-        raise WeightUpdateError(
-            f"{name} {NOT_SHARED}, for which its sender must be alive and on this host: "
+        raise NotShared(
+            f"{name} {_NOT_SHARED}, for which its sender must be alive and on this host: "
             f"{str(problem).splitlines()[0]}"
         ) from None
     tensor = torch.empty(0, dtype=dtype, device=storage.device)

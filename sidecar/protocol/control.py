@@ -1,0 +1,101 @@
+"""The calls that steer an engine or ask for its state. `interface.py` says what each does."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from sidecar.protocol.call import Call, like
+
+PauseMode = Literal["abort", "retract", "in_place"]
+_Tags = Annotated[Any, like(list[Literal["weights", "kv_cache", "cuda_graph"]])]
+
+
+class OpenSession(Call[str | None]):
+    session_id: str | None = None
+    capacity_of_str_len: int | None = None  # SGLang's clients send it, and it binds nothing there
+
+
+class CloseSession(Call[None]):
+    session_id: str
+
+
+class _Switch(Call[None]):
+    """A call whose route only acknowledges it."""
+
+    @classmethod
+    def to_body(cls, result: None) -> Any:
+        return {"message": f"{cls.path()} is done", "status": "ok"}
+
+
+class PauseGeneration(_Switch):
+    mode: Annotated[Any, like(PauseMode)] = "abort"
+
+
+class ContinueGeneration(_Switch):
+    pass
+
+
+class AbortRequest(Call[int]):
+    rid: str | None = None
+    abort_all: bool = False
+
+
+class FlushCache(Call[str]):
+    pass
+
+
+class ReleaseMemoryOccupation(Call[None]):
+    tags: _Tags = None
+
+
+class ResumeMemoryOccupation(Call[None]):
+    tags: _Tags = None
+
+
+class StartProfile(Call[None], kw_only=True):
+    IDLE: ClassVar = {"profile_by_stage": False}
+
+    output_dir: str = "."
+    start_step: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=2**31)] = 2**31
+    activities: Annotated[list[Literal["CPU", "GPU"]], msgspec.Meta(min_length=1)] | None = None
+    with_stack: bool = False
+    record_shapes: bool = False
+
+    @classmethod
+    def to_body(cls, result: None) -> Any:
+        return {"success": True, "message": "the profile has started"}
+
+
+class StopProfile(Call[str]):
+    @classmethod
+    def to_body(cls, result: str) -> Any:
+        return {"success": True, "message": "the trace is written", "trace": result}
+
+    @classmethod
+    def from_body(cls, body: Any) -> str:
+        return body["trace"]
+
+
+class GetServerInfo(Call[dict[str, Any]]):
+    METHOD: ClassVar = "GET"
+
+
+class GetState(Call[dict[str, Any]]):
+    """For the core's counters and flags: the `internal_states` of `GetServerInfo`."""
+
+
+class Probe(Call[bool]):
+    """For a health check. True means that a token was generated."""
+
+
+class Shutdown(Call[None]):
+    pass
+
+
+SessionCall = OpenSession | CloseSession
+BackendControl = (
+    PauseGeneration | ContinueGeneration | AbortRequest | FlushCache | ReleaseMemoryOccupation
+    | ResumeMemoryOccupation | StartProfile | StopProfile | GetServerInfo | GetState | Probe
+    | Shutdown
+)  # fmt: skip

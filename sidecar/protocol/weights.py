@@ -1,0 +1,167 @@
+"""The calls that change or read weights and adapters. `interface.py` says what each does."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
+
+import msgspec
+
+from sidecar.protocol.call import Call, Result, like
+
+GROUP_NAME = "weight_update_group"
+Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
+_Text = Annotated[Any, like(str)]
+
+
+class StatusCall(Call[str]):
+    """A call whose result is a message, which its route sends as `{success, message}`."""
+
+    @classmethod
+    def to_body(cls, result: str) -> Any:
+        return {"success": True, "message": result}
+
+    @classmethod
+    def from_body(cls, body: Any) -> str:
+        return body["message"]
+
+
+class WeightUpdate(StatusCall, kw_only=True):
+    """A call that writes the model's weights."""
+
+    IDLE: ClassVar = {"abort_all_requests": False}
+
+    load_format: str | None = None
+    flush_cache: bool = True  # SGLang's clients send it; old KV is never hit, whatever it says
+    weight_version: Version = None
+
+
+class UpdateWeightsFromTensor(WeightUpdate):
+    named_tensors: Any = None
+    partial: bool = False
+    has_adapter: bool = False  # so that no loaded adapter is applied on top of the tensors
+
+
+class UpdateWeightsFromDistributed(WeightUpdate):
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    group_name: str = GROUP_NAME
+    partial: bool = False
+
+
+class DiskStatus(TypedDict):
+    success: bool
+    message: str
+    num_paused_requests: int
+
+
+class UpdateWeightsFromDisk(Call[DiskStatus]):
+    IDLE: ClassVar = WeightUpdate.IDLE
+
+    model_path: _Text = None
+    load_format: str | None = None
+    flush_cache: bool = True
+    weight_version: Version = None
+
+
+class InitWeightsUpdateGroup(StatusCall):
+    master_address: str
+    master_port: int
+    rank_offset: int
+    world_size: int
+    group_name: str = GROUP_NAME
+    backend: Annotated[Any, like(Literal["nccl", "gloo"])] = "nccl"
+    timeout: float = 600
+
+
+class DestroyWeightsUpdateGroup(StatusCall):
+    group_name: str = GROUP_NAME
+
+
+class BeginWeightUpdate(StatusCall):
+    selector: str = "all"
+
+
+class EndWeightUpdate(StatusCall):
+    partial: bool = False
+
+
+class UpdateDraftWeights(StatusCall):
+    IDLE: ClassVar = {"load_format": None, "weight_version": None}
+
+    named_tensors: Any = None
+
+
+class VerifyWeights(Call[list[str]]):
+    """For the names of the tensors that differ from the engine's. Nothing is written."""
+
+    named_tensors: Any = None
+
+
+class GetWeightsByName(Call[list[Any] | None]):
+    name: str
+    truncate_size: int = 100
+
+
+class AdapterCall(Call[dict[str, str]], kw_only=True):
+    """A call whose result is the loaded adapters, and where each came from."""
+
+    IDLE: ClassVar[dict[str, Any]] = {"lora_id": None}
+
+    lora_name: _Text = None
+    weight_version: Version = None
+
+    @classmethod
+    def to_body(cls, result: dict[str, str]) -> Any:
+        return {"success": True, "error_message": None, "loaded_adapters": result}
+
+    @classmethod
+    def from_body(cls, body: Any) -> dict[str, str]:
+        return body["loaded_adapters"]
+
+
+class LoadLoraAdapter(AdapterCall):
+    lora_path: _Text = None
+    pinned: bool = False  # SGLang's clients send it; no adapter is ever evicted
+
+
+class LoadLoraAdapterFromTensors(AdapterCall):
+    IDLE: ClassVar = AdapterCall.IDLE | {
+        "added_tokens_config": {}, "expected_checksums": None, "load_format": None,
+    }  # fmt: skip
+
+    named_tensors: Any = None
+    config_dict: Annotated[Any, like(dict[str, Any])] = None
+    pinned: bool = False
+
+
+class UnloadLoraAdapter(AdapterCall):
+    pass
+
+
+class ModelCall(Call[Result]):
+    """A call with the trainer's module. That stays in its process, where it becomes tensors."""
+
+    model: Any
+
+
+class UpdateWeightsFromModel(ModelCall[str]):
+    bucket_bytes: int
+    weight_version: str | None
+
+
+class VerifyModel(ModelCall[list[str]]):
+    pass
+
+
+class CheckModel(ModelCall[None]):
+    """Refuse a module that an update would refuse, without reading its tensors."""
+
+
+# In HTTP and ZMQ, their `named_tensors` travel beside them, as files or as CUDA IPC handles.
+TensorCall = (
+    UpdateWeightsFromTensor | UpdateDraftWeights | VerifyWeights | LoadLoraAdapterFromTensors
+)
+WeightCall = (
+    TensorCall | UpdateWeightsFromDistributed | UpdateWeightsFromDisk | InitWeightsUpdateGroup
+    | DestroyWeightsUpdateGroup | BeginWeightUpdate | EndWeightUpdate | GetWeightsByName
+    | LoadLoraAdapter | UnloadLoraAdapter
+)  # fmt: skip

@@ -1,0 +1,37 @@
+"""Starts a backend, which with `tp_size` is rank 0 and leads the others."""
+
+from dataclasses import replace
+
+from sidecar.config import EngineConfig
+from sidecar.core.adapter_loader import max_lora_rank
+from sidecar.core.backend import Backend
+from sidecar.core.request_factory import RequestFactory
+from sidecar.distributed.group import Group
+from sidecar.distributed.links import Links
+from sidecar.distributed.orders import ORDERS
+from sidecar.errors import ConfigError
+from sidecar.runner.resolve import resolve
+from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.tensor_parallel.processes import start_ranks
+from sidecar.weights.checkpoint.model_files import ModelFiles
+
+
+def start_backend(config: EngineConfig, files: ModelFiles, links: Links | None = None) -> Backend:
+    """With `links`, the other ranks are there already."""
+    requests = RequestFactory(config, files)  # first, as it may refuse the arguments
+    return Backend(config, files, _lead(config, files, links), requests)
+
+
+def _lead(config: EngineConfig, files: ModelFiles, links: Links | None) -> ResolvedConfig:
+    """Resolve the arguments, and bring the other ranks so far that they can load."""
+    if config.gather_prompts and not links:
+        raise ConfigError("gather_prompts needs a process_group")
+    is_split, lora_rank = links or config.tp_size > 1, max_lora_rank(config)
+    resolved = resolve(config, files.spec, lora_rank, 0 if is_split else None)
+    if not is_split:
+        return resolved
+    links, processes = (links, None) if links else start_ranks(config)
+    if processes:
+        links.when_failed(processes.end)
+    links.send(ORDERS, [config, files.spec_sources, lora_rank])
+    return replace(resolved, ranks=Group(links, resolved.device))
