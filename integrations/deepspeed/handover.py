@@ -11,11 +11,11 @@ import torch.distributed as dist
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.runtime.zero.offload_states import offload_adam_states, reload_adam_states
-from sidecar.client.client import Client
 from sidecar.config import seed_of_rank
 from sidecar.engine import Engine
 from sidecar.errors import SidecarError
 from sidecar.integrations.tensor_parallel import tp_arguments
+from sidecar.interface import EngineInterface
 from sidecar.weights.trainer.module import ModuleTensors, resume_weights
 from sidecar.weights.trainer.shards import BUCKET_BYTES
 
@@ -31,7 +31,7 @@ def make_engine(
 
 
 def sync_weights(
-    engine: Engine | Client | None, deepspeed_engine: Any, *, bucket_bytes: int = BUCKET_BYTES
+    engine: EngineInterface | None, deepspeed_engine: Any, *, bucket_bytes: int = BUCKET_BYTES
 ) -> None:
     """Give `engine` the trainer's weights, with the number of its steps as their version.
 
@@ -48,7 +48,7 @@ def sync_weights(
     deepspeed_engine._sidecar_synced_step = deepspeed_engine.global_steps
 
 
-def is_synced(engine: Engine | Client, deepspeed_engine: Any) -> bool:
+def is_synced(engine: EngineInterface, deepspeed_engine: Any) -> bool:
     """Whether `engine` has this step's weights. Its version alone could match by chance."""
     step = deepspeed_engine.global_steps
     was_sent = vars(deepspeed_engine).get("_sidecar_synced_step") == step
@@ -57,7 +57,7 @@ def is_synced(engine: Engine | Client, deepspeed_engine: Any) -> bool:
 
 @contextmanager
 def generating(
-    engine: Engine | Client | None,
+    engine: EngineInterface | None,
     deepspeed_engine: Any,
     *,
     offload_optimizer: bool = True,

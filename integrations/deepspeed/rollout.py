@@ -7,12 +7,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutRequest, SamplingConfig
-from sidecar.client.client import Client
-from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, RequestError
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.deepspeed.barrier import all_ranks_arrive
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
+from sidecar.interface import EngineInterface
 from sidecar.protocol.replies import output_logprobs
 
 
@@ -29,7 +28,7 @@ class SidecarRollout(RolloutEngine):
     name = "sidecar"
 
     def __init__(
-        self, engine: Engine | Client, deepspeed_engine: Any, pad_token_id: int | None = None
+        self, engine: EngineInterface, deepspeed_engine: Any, pad_token_id: int | None = None
     ) -> None:
         self.engine, self._trainer = engine, deepspeed_engine
         if pad_token_id is None:

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from sidecar.client.client import Client
-from sidecar.engine import Engine
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.images import images_in, model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import RolloutManager
 from sidecar.integrations.trl.sampling_mask import sampling_mask_of
+from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.protocol.replies import output_logprobs
 
@@ -34,11 +33,11 @@ _HOOKS = {
 
 def use_sidecar(
     trainer: Any,
-    engine: Engine | Client | None = None,
+    engine: EngineInterface | None = None,
     *,
     verify_every: int = _VERIFY_EVERY,
     **engine_args: Any,
-) -> Engine | Client:
+) -> EngineInterface:
     """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
 
     Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
@@ -58,7 +57,7 @@ def use_sidecar(
 
 
 def make_rollout_func(
-    engine: Engine | Client, *, program: Program | None = None, verify_every: int = _VERIFY_EVERY
+    engine: EngineInterface, *, program: Program | None = None, verify_every: int = _VERIFY_EVERY
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory.
 
@@ -91,7 +90,7 @@ def make_rollout_func(
 
 
 def _attach(
-    trainer: Any, engine: Engine | Client | None, verify_every: int, engine_args: dict[str, Any]
+    trainer: Any, engine: EngineInterface | None, verify_every: int, engine_args: dict[str, Any]
 ) -> RolloutManager:
     if any(isinstance(each, RolloutManager) for each in trainer.callback_handler.callbacks):
         raise ConfigError("this trainer generates with sidecar already")

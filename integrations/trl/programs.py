@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from sidecar.errors import ConfigError, RequestError
 from sidecar.integrations.aborts import AbortRetrier
+from sidecar.interface import EngineInterface
 from sidecar.lang import EngineBackend, State, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
@@ -14,7 +15,7 @@ _TRL_COLUMNS = ("prompt_ids", "completion_ids", "logprobs", "env_mask")
 class TrainerBackend(EngineBackend):
     """Runs programs with a trainer's template, and refuses what the trainer could not rescore."""
 
-    def __init__(self, engine: Any, trainer: Any) -> None:
+    def __init__(self, engine: EngineInterface, trainer: Any) -> None:
         if engine.get_server_info()["gather_prompts"]:
             raise ConfigError(
                 "a program's turns differ from rank to rank, so it needs an engine on each"

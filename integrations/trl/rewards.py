@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from sidecar.client.client import Client
-from sidecar.engine import Engine
+from sidecar.interface import EngineInterface
 
 
 def make_reward_func(
-    engine: Engine | Client,
+    engine: EngineInterface,
     *,
     label: int | str | None = None,
     name: str = "reward_model",

@@ -9,14 +9,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from sidecar.client.client import Client
-from sidecar.engine import Engine
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
 from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.integrations.trl.sharing import SharedEngine
+from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
 from sidecar.protocol.replies import output_logprobs
@@ -33,7 +32,7 @@ class RolloutManager(TrainerCallback):
     def __init__(
         self,
         trainer: Any,
-        engine: Engine | Client,
+        engine: EngineInterface,
         params: dict[str, Any],
         seed: int,
         verify_every: int,

@@ -3,14 +3,14 @@
 from typing import Any
 
 from sidecar.client.client import Client
-from sidecar.engine import Engine
+from sidecar.interface import EngineInterface
 from sidecar.weights.trainer.module import ModuleTensors, resume_weights
 
 
 class SharedEngine:
     """Syncs and releases an engine once, however many ranks use it. All ranks call each method."""
 
-    def __init__(self, engine: Engine | Client, accelerator: Any) -> None:
+    def __init__(self, engine: EngineInterface, accelerator: Any) -> None:
         self._engine, self._accelerator = engine, accelerator
         self._is_driver, self._is_any_shared = True, False
         if isinstance(engine, Client):

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from sidecar.client.client import Client
-from sidecar.engine import Engine
 from sidecar.errors import EngineStateError, RequestError
+from sidecar.interface import EngineInterface
 from sidecar.lang.expressions import Select
 from sidecar.lang.template import TokenizerTemplate
 from sidecar.lang.tokens import Encoder, Token, TokenBuffer, Trajectory
@@ -23,7 +23,7 @@ class EngineBackend:
 
     def __init__(
         self,
-        engine: Engine | Client,
+        engine: EngineInterface,
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -159,7 +159,7 @@ class RuntimeEndpoint(EngineBackend):
         super().__init__(Client(base_url, api_key=api_key), **options)
 
 
-def _encoder_of(engine: Engine | Client) -> Encoder:
+def _encoder_of(engine: EngineInterface) -> Encoder:
     """The engine's encoder, cached on it: it is slow to make, and each run may make a backend."""
     kept = vars(engine)
     if "_lang_encoder" not in kept:

@@ -9,9 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sidecar.client.client import Client
-from sidecar.engine import Engine
 from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.interface import EngineInterface
 from sidecar.lang.engine_backend import EngineBackend
 from sidecar.lang.expressions import LOGPROB_KEYS, SAMPLING_KEYS
 from sidecar.lang.state import Run, State, derive_seed
@@ -24,7 +23,7 @@ _RUN_KEYS = (*SAMPLING_KEYS, *LOGPROB_KEYS, "sampling_seed")
 _default_backend: list[Backend] = []  # SGLang's API; a run reads it once, at its start
 
 
-def set_default_backend(backend: Backend | Engine | Client | None) -> None:
+def set_default_backend(backend: Backend | EngineInterface | None) -> None:
     _default_backend[:] = [] if backend is None else [_as_backend(backend)]
 
 
@@ -144,7 +143,7 @@ def _chosen(backend: Any) -> Backend:
 
 
 def _as_backend(given: Any) -> Backend:
-    if isinstance(given, Engine | Client):
+    if isinstance(given, EngineInterface):
         return EngineBackend(given)
     if not hasattr(given, "new_transcript"):
         raise ConfigError(
