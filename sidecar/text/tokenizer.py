@@ -24,8 +24,14 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, path: str, revision: str | None, trust_remote_code: bool) -> None:
+        from transformers import AutoTokenizer
+
         try:
-            self._tokenizer = _load(path, revision, trust_remote_code)
+            if os.path.isfile(path):
+                self._tokenizer = load_gguf_tokenizer(Path(path))
+            else:
+                options = {"revision": revision, "trust_remote_code": trust_remote_code}
+                self._tokenizer = AutoTokenizer.from_pretrained(path, **options)
             self._tokenizer.name_or_path = path
             # Given a config and no tokenizer files, transformers makes an empty tokenizer.
             if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
@@ -134,13 +140,3 @@ def load_from_files(files: dict[str, bytes]) -> Any:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _load(path: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    if os.path.isfile(path):
-        return load_gguf_tokenizer(Path(path))
-    return AutoTokenizer.from_pretrained(
-        path, revision=revision, trust_remote_code=trust_remote_code
-    )

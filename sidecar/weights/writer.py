@@ -94,8 +94,8 @@ class WeightWriter:
         except BaseException as problem:
             aftermath = UNCHANGED
             if self.written:
-                # A fault after the last tensor may be about any of them.
-                is_all = len(self.written) == len(self._store.names.parts)
+                # A fault after the last tensor, as a broken tie is, may be about any of them.
+                is_all = self._unequal or len(self.written) == len(self._store.names.parts)
                 self._store.invalidate(keep=frozenset(() if is_all else self.written))
                 self._store.versions.record(self._names)
                 aftermath = f"The engine's weights are incomplete: {self._store.name_invalid()}."

@@ -96,9 +96,8 @@ def _stated(metadata: dict[str, Any], family: str) -> dict[str, Any]:
 
 
 def _take_head_size(stated: dict[str, Any]) -> int:
-    size = (
-        stated.get(_HEAD_SIZES[0]) or stated["embedding_length"] // stated["attention.head_count"]
-    )
+    usual = stated["embedding_length"] // stated["attention.head_count"]
+    size = stated.get(_HEAD_SIZES[0]) or usual
     for key in _HEAD_SIZES:
         if (value := stated.pop(key, size)) != size:
             raise ConfigError(f"its {key} is {value}, and its heads have the size {size}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,6 @@ from sidecar.weights.checkpoint.gguf_config import ROPE_FACTORS, config_from, wi
 from sidecar.weights.names import WeightNames
 
 _DAMAGED = "it is cut short or damaged"
-
-
-class _Span(NamedTuple):
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    quantization: Any
 
 
 class GgufFile:
@@ -63,12 +56,12 @@ class GgufFile:
                 yield self._names[name], torch.from_numpy(values)
 
     @cached_property
-    def _table(self) -> dict[str, _Span]:
-        """Without the reader, which maps the file and has several arrays for each token."""
+    def _table(self) -> dict[str, tuple[Any, ...]]:
+        """Where each tensor lies. gguf's reader is dropped, as it has arrays for every token."""
         import gguf
 
         return {
-            each.name: _Span(each.data_offset, each.data.shape, each.data.dtype, each.tensor_type)
+            each.name: (each.data_offset, each.data.shape, each.data.dtype, each.tensor_type)
             for each in gguf.GGUFReader(self.file).tensors
         }
 

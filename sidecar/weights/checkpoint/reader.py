@@ -49,11 +49,11 @@ class Checkpoint:
         self.folder = Folder(path, revision)
         self.path, self.read_json = self.folder.path, self.folder.read_json
         self._overrides, self._model_impl = overrides or {}, model_impl
-        is_file = os.path.isfile(self.folder.local)
+        self.is_gguf = os.path.isfile(self.folder.local)
         is_named_so = self.path.endswith(".gguf") and not os.path.isdir(self.folder.local)
-        if not is_file and (is_named_so or load_format == "gguf"):
+        if not self.is_gguf and (is_named_so or load_format == "gguf"):
             raise ConfigError(f"there is no GGUF file at {self.path!r}; pass a local file's path")
-        self._gguf = GgufFile(self.folder.local) if is_file else None
+        self._gguf = GgufFile(self.folder.local) if self.is_gguf else None
         self._adapter_config = self.read_json(ADAPTER_CONFIG)
         self.base = self.folder if self._adapter_config is None else self._base_of_adapter()
 
@@ -78,10 +78,6 @@ class Checkpoint:
                 "samples"
             )
         return frozenset(stated - outside)
-
-    @property
-    def is_gguf(self) -> bool:
-        return self._gguf is not None
 
     @property
     def merged_names(self) -> frozenset[str]:

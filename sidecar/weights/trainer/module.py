@@ -11,6 +11,7 @@ import torch
 from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
 from sidecar.weights.lora.unmerged import named_factors
+from sidecar.weights.named_tensors import drain_on_error
 from sidecar.weights.names import unwrapped_name
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer import peft_layers as adapters
@@ -73,8 +74,7 @@ class ModuleTensors:
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The values that the forward pass computes with, by the engine's names."""
         self._num_passes += 1
-        paths = shards.gathered(self.sources, self._bucket_bytes)
-        try:
+        with drain_on_error(paths := shards.gathered(self.sources, self._bucket_bytes)):
             for path in paths:
                 source = self.sources[path]
                 if path in self._unmerged and source.compute_apart:
@@ -83,12 +83,9 @@ class ModuleTensors:
                     yield from named_factors(self.wanted[path], pair, self._unmerged[path])
                 elif path in self.wanted:
                     yield self.wanted[path], source.compute()
-                elif shards.gathers_to_compute(source):
-                    with suppress(WeightUpdateError):
+                elif any(hasattr(each, "full_tensor") for each in source.parameters):
+                    with suppress(WeightUpdateError):  # the other ranks of FSDP2 gather it too
                         source.compute()
-        except Exception:
-            deque(paths, maxlen=0)
-            raise
 
     def finish_passes(self, count: int = PASSES_PER_UPDATE) -> None:
         """Join what is left of an update's gathers."""

@@ -38,10 +38,6 @@ def is_shard(parameter: torch.Tensor) -> bool:
     return _is_zero3(parameter) or hasattr(parameter, "full_tensor")
 
 
-def gathers_to_compute(source: TensorSource) -> bool:
-    return any(hasattr(each, "full_tensor") for each in source.parameters)
-
-
 def reshard(root: Any) -> None:
     """After a forward pass FSDP2 may show gathered copies, which the optimizer does not step."""
     for module in root.modules():

@@ -24,6 +24,8 @@ class BucketEntry(msgspec.Struct):
 
 
 class Payload(msgspec.Struct):
+    """One update's tensors, as the server hands them to the worker."""
+
     files: list[str] = []
     handles: Handles = []
     # If set, the one handle is a flattened bucket, and this is its table of contents.
