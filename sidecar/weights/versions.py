@@ -18,6 +18,12 @@ class VersionTracker:
         self._names = names
         self._start_sync()
 
+    def _start_sync(self) -> None:
+        self.is_whole = False
+        self.awaited: set[str] = set()  # the other names of tied tensors that have come under one
+        self._written: set[str] = set()
+        self._need_rest: set[str] = set()  # the parts last sent without partial=True
+
     def open(self) -> None:
         """Call this before anything changes that samples are drawn from."""
         if not self.is_open:
@@ -63,12 +69,6 @@ class VersionTracker:
         self.is_open = self._is_labelled = False
         self._start_sync()
         self._need_rest = unfinished
-
-    def _start_sync(self) -> None:
-        self.is_whole = False
-        self.awaited: set[str] = set()  # the other names of tied tensors that have come under one
-        self._written: set[str] = set()
-        self._need_rest: set[str] = set()  # the parts last sent without partial=True
 
     def _raise_version(self) -> None:
         self._number += 1
