@@ -37,7 +37,7 @@ def seconds_a_step(engine: sidecar.Engine, rows: int, num_drafted: int) -> float
 
     distinct = np.random.default_rng(0).integers(1000, 40_000, (rows, PROMPT_TOKENS)).tolist()
     prompts = [distinct[row // 8] for row in range(rows)]
-    engine._backend.core.call(set_drafts)
+    engine._channel.backend.core.call(set_drafts)
     # The better of two, as the first run compiles and caches the prompts.
     short, long = (min(run(length), run(length)) for length in (SHORT, LONG))
     return (long - short) / (LONG - SHORT)

@@ -85,6 +85,7 @@ FAMILIES = {
 }  # fmt: skip
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+WIDE_HEADS = {"head_dim": 128, "initializer_range": 0.08}
 WIDE_LAYERS = {
     "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128,
     "initializer_range": 0.015,

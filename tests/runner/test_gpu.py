@@ -9,11 +9,18 @@ import torch
 
 from sidecar.runner.graphs import Graphs
 from tests.internals import core_of
-from tests.tiny import GREEDY, WIDE_LAYERS, Tiny, assert_idle, random_prompt, with_adapter
+from tests.tiny import (
+    GREEDY,
+    WIDE_HEADS,
+    WIDE_LAYERS,
+    Tiny,
+    assert_idle,
+    random_prompt,
+    with_adapter,
+)
 
 pytestmark = pytest.mark.gpu
 
-WIDE_HEADS = {"head_dim": 128, "initializer_range": 0.08}
 SYSTEM = random_prompt(37)
 PROMPTS = [SYSTEM + random_prompt(length, seed=length) for length in (1, 11, 60, 200)] + [[5]]
 

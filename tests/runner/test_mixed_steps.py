@@ -5,10 +5,9 @@ import re
 import pytest
 
 from sidecar.runner.runner import Runner
-from tests.runner.test_gpu import WIDE_HEADS
-from tests.tiny import GREEDY, assert_idle, random_prompt
+from tests.tiny import GREEDY, WIDE_HEADS, assert_idle, random_prompt
 from tests.tiny_vision import FIRST, SECOND, make_tiny_vision
-from tests.weights.test_lora import adapted
+from tests.weights.adapters import adapted
 
 MIXED = {"enable_mixed_chunk": True, "chunked_prefill_size": 20}
 PROMPTS = [[1, 5, 7], [2, *random_prompt(30)], [3, *random_prompt(45, seed=1)]]
