@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 import torch
 
@@ -226,9 +226,8 @@ class EngineInterface:
         timeout: float = 600,
     ) -> tuple[bool, str]:
         """Join the trainer's group as rank `rank_offset`. `timeout` bounds each wait for it."""
-        call = weights.InitWeightsUpdateGroup(
-            master_address, master_port, rank_offset, world_size, group_name, backend, timeout
-        )
+        place = (master_address, master_port, rank_offset, world_size, group_name)
+        call = weights.InitWeightsUpdateGroup(*place, cast(Any, backend), timeout)
         return True, self._channel.call(call)
 
     def update_weights_from_distributed(

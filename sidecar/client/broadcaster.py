@@ -16,8 +16,9 @@ from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.interface import EngineInterface
 from sidecar.memory.device import current_gpu
 from sidecar.protocol.parsing import parse_options
+from sidecar.protocol.weights import InitWeightsUpdateGroup
 from sidecar.weights.named_tensors import check_pair, copied_pairs, require_data, unchanged_on_error
-from sidecar.weights.transfer.update_group import GroupOptions, announce_sender, join_peers
+from sidecar.weights.transfer.update_group import announce_sender, join_peers
 
 _LAST_BYTES_S = 2  # the engine may answer before our side of the last broadcast has returned
 
@@ -50,7 +51,7 @@ class Broadcaster:
             "world_size": 1 + num_ranks, "group_name": group_name, "backend": backend,
             "timeout": timeout,
         }  # fmt: skip
-        options = parse_options(fields, GroupOptions, "argument", WeightUpdateError)
+        options = parse_options(fields, InitWeightsUpdateGroup, "argument", WeightUpdateError)
         store = host_store(host_to_bind(address), port, timedelta(seconds=options.timeout))
         fields["master_port"] = store.port  # with 0, the system has only now chosen it
         announce_sender(store)

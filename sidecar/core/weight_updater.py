@@ -34,7 +34,7 @@ from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
-from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup, parse_announcement
+from sidecar.weights.transfer.update_group import PeerGroup, parse_announcement
 from sidecar.weights.verify import differing
 from sidecar.weights.writer import UpdateOptions, WeightWriter
 
@@ -170,14 +170,15 @@ class WeightUpdater:
             return eagle.weights.update(pairs)
 
     def _join_group(self, call: calls.InitWeightsUpdateGroup) -> str:
-        arguments = msgspec.structs.asdict(call)
-        options = parse_options(arguments, GroupOptions, "argument", WeightUpdateError)
+        options = parse_options(
+            msgspec.structs.asdict(call), type(call), "argument", WeightUpdateError
+        )
         self._core.call(EngineCore.state)  # refuses after a shutdown
         name = options.group_name
         if name in self._groups and not self._groups[name].is_closed:
             raise WeightUpdateError(f"the group {name!r} exists; destroy it first")
         if options.rank_offset + self._resolved.ranks.size > options.world_size:
-            raise WeightUpdateError("world_size must count each of the engine's tp_size ranks")
+            raise WeightUpdateError("rank_offset + tp_size - 1 must be less than world_size")
         self._resolved.ranks.tell(orders.JoinUpdateGroup(options))
         self._groups[name] = PeerGroup(options, self._resolved.device)
         return f"joined the group {name!r}"

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from sidecar.protocol.weights import InitWeightsUpdateGroup
+
 ORDERS = "orders"  # their lane
 
 
@@ -65,7 +67,7 @@ class DropAdapter(Order):
 
 
 class JoinUpdateGroup(Order):
-    options: Any  # a `GroupOptions`
+    options: InitWeightsUpdateGroup
 
 
 class ReceiveBroadcasts(Order):

@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_ori
 
 import msgspec
 
+from sidecar.errors import RequestError, SidecarError
+
 Result = TypeVar("Result")
 
 
@@ -19,6 +21,7 @@ class Call(msgspec.Struct, Generic[Result], tag=_snake_case):
     """
 
     METHOD: ClassVar[str] = "POST"
+    ERROR: ClassVar[type[SidecarError]] = RequestError  # for a body with a bad field
     ALIASES: ClassVar[dict[str, str]] = {}  # other names that a body may have for a field
     IDLE: ClassVar[dict[str, Any]] = {}  # fields that we lack, at values that ask for nothing
 

@@ -4,10 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 import msgspec
 
+from sidecar.errors import WeightUpdateError
 from sidecar.protocol.call import Call, Result, like
 
 GROUP_NAME = "weight_update_group"
 Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
 _Text = Annotated[Any, like(str)]
 
 
@@ -63,13 +65,15 @@ class UpdateWeightsFromDisk(Call[DiskStatus]):
 
 
 class InitWeightsUpdateGroup(StatusCall):
-    master_address: str
-    master_port: int
-    rank_offset: int
-    world_size: int
-    group_name: str = GROUP_NAME
-    backend: Annotated[Any, like(Literal["nccl", "gloo"])] = "nccl"
-    timeout: float = 600
+    ERROR: ClassVar = WeightUpdateError
+
+    master_address: _Name
+    master_port: Annotated[int, msgspec.Meta(ge=1, le=65_535)]
+    rank_offset: Annotated[int, msgspec.Meta(ge=1)]  # rank 0 sends
+    world_size: Annotated[int, msgspec.Meta(ge=2, le=2**20)]
+    group_name: _Name = GROUP_NAME
+    backend: Literal["nccl", "gloo"] = "nccl"
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=7 * 86_400)] = 600
 
 
 class DestroyWeightsUpdateGroup(StatusCall):

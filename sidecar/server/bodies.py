@@ -70,7 +70,7 @@ def _check_structure(data: bytes, what: str) -> None:
 
 
 def parse_body(value: Any, kind: type[_Body]) -> _Body:
-    """By the struct's fields, and its `IDLE` and `ALIASES` as `Call` describes them."""
+    """By the struct's fields, and its `IDLE`, `ALIASES` and `ERROR` as `Call` describes them."""
     if not isinstance(value, dict):
         raise RequestError(f"the body must be a JSON object, not {type(value).__name__}")
     idle, aliases = getattr(kind, "IDLE", {}), getattr(kind, "ALIASES", {})
@@ -84,4 +84,4 @@ def parse_body(value: Any, kind: type[_Body]) -> _Body:
             if given.get(name) is not None:
                 raise RequestError(f"pass either {alias} or {name}", alias)
             given[name] = each
-    return parse_options(given, kind, "field", RequestError)
+    return parse_options(given, kind, "field", getattr(kind, "ERROR", RequestError))

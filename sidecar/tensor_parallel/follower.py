@@ -20,7 +20,7 @@ from sidecar.runner.runner import Runner
 from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
-from sidecar.weights.transfer.update_group import GroupOptions, PeerGroup
+from sidecar.weights.transfer.update_group import PeerGroup
 
 
 class Follower:
@@ -117,10 +117,10 @@ class _UpdateGroups:
 
     def _obey(self, order: orders.Order) -> None:
         match order:
-            case orders.JoinUpdateGroup(fields):
+            case orders.JoinUpdateGroup(options):
                 if self._device.type == "cuda":
                     torch.cuda.set_device(self._device)
-                own = GroupOptions(**fields | {"rank_offset": fields["rank_offset"] + self._rank})
+                own = msgspec.structs.replace(options, rank_offset=options.rank_offset + self._rank)
                 self._groups[own.group_name] = PeerGroup(own, self._device)
             case orders.ReceiveBroadcasts(name, sizes):
                 with suppress(WeightUpdateError):

@@ -153,6 +153,19 @@ def check_updates(rank, tinies):
             engine.update_weights_from_model(torch.nn.Linear(1, 1) if rank % 2 else drifted)
 
 
+def check_tied_head(rank, tinies):
+    """It comes in a later call than its embedding, and differs only in the last rank's rows."""
+    model = tinies["gemma"].model
+    head = model.lm_head.weight.detach().clone()
+    head[-1] += 1
+    with start(tinies["gemma"]) as engine:
+        engine.update_weights_from_tensor(dict(model.named_parameters()))
+        with pytest.raises(sidecar.WeightUpdateError, match="config ties.*unchanged"):
+            engine.update_weights_from_tensor({"lm_head.weight": head})
+        engine.update_weights_from_tensor({"lm_head.weight": model.lm_head.weight})
+        tinies["gemma"].assert_greedy(engine.generate(None, GREEDY, [1, 2], return_logprob=True))
+
+
 class BreakingOff(list):
     """Its second pass, the one that is written, fails as a gather without memory would."""
 
@@ -292,7 +305,7 @@ def check_broadcast(rank, tinies):
 def check_all(rank, tinies):
     for check in (
         check_parity, check_sampling, check_own_prompts, check_updates, check_no_mixed_weights,
-        check_memory, check_features, check_drafts, check_broadcast, check_faults,
+        check_memory, check_features, check_drafts, check_broadcast, check_tied_head, check_faults,
     ):  # fmt: skip
         check(rank, tinies)
         dist.barrier()

@@ -105,6 +105,11 @@ class RankUpdater:
                     self._store.mark_as_initial()  # rounds are rank 0's to count
                     update = WeightWriter(self._store, ballot, terms)
                 ballot.agree(is_due=False)  # rank 0 may wait for requests
+                if self._store.names.tied_to:  # each rank compares its shard with an earlier call's
+                    versions = self._store.versions
+                    own = [*versions.awaited], versions.is_whole
+                    awaited, versions.is_whole = self._calls.links.exchange(LANE, own)[0]
+                    versions.awaited = {*awaited}
                 try:
                     with self._store.alone():
                         write(update)

@@ -3,37 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import torch
 import torch.distributed as dist
 
 from sidecar.distributed.addresses import machine_id
 from sidecar.distributed.process_group import CUMEM, cumem_setting, new_group
 from sidecar.errors import WeightUpdateError
+from sidecar.protocol.weights import InitWeightsUpdateGroup
 from sidecar.weights.transfer.bucket import parse_dtype, reinterpret
-
-Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86_400)]
 
 _WIDEST_MISTAKE = 4  # as of float64 sent for bfloat16
 _GUARD_BYTES = 8
-
-
-class GroupOptions(msgspec.Struct, frozen=True):
-    """The arguments of `init_weights_update_group`."""
-
-    master_address: Annotated[str, msgspec.Meta(min_length=1)]
-    master_port: Annotated[int, msgspec.Meta(ge=1, le=65_535)]
-    rank_offset: Annotated[int, msgspec.Meta(ge=1)]  # rank 0 sends
-    world_size: Annotated[int, msgspec.Meta(ge=2, le=2**20)]
-    group_name: Annotated[str, msgspec.Meta(min_length=1)]
-    backend: Literal["nccl", "gloo"]
-    timeout: Seconds
-
-    def __post_init__(self) -> None:
-        if self.rank_offset >= self.world_size:
-            raise ValueError("rank_offset must be less than world_size")
 
 
 class Announced(NamedTuple):
@@ -62,7 +44,7 @@ def parse_announcement(names: Any, dtypes: Any, shapes: Any) -> list[Announced]:
 class PeerGroup:
     """One rank's receiving end of a trainer's update group."""
 
-    def __init__(self, options: GroupOptions, device: torch.device) -> None:
+    def __init__(self, options: InitWeightsUpdateGroup, device: torch.device) -> None:
         self._options = options
         is_nccl = options.backend == "nccl"
         if is_nccl and device.type != "cuda":
@@ -144,7 +126,7 @@ class PeerGroup:
             ) from problem
 
 
-def join_peers(store: dist.Store, rank: int, options: GroupOptions) -> Any:
+def join_peers(store: dist.Store, rank: int, options: InitWeightsUpdateGroup) -> Any:
     """Join as `rank`, under the keys that a sender with SGLang's helper uses."""
     name, backend = options.group_name, options.backend
     # The trainer's prefix, and then the two that torch adds when it makes the trainer's group.
