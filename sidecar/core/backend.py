@@ -16,7 +16,7 @@ from sidecar.core.core_thread import CoreThread
 from sidecar.core.engine_core import EngineCore
 from sidecar.core.request_factory import RequestFactory
 from sidecar.core.weight_updater import WeightUpdater
-from sidecar.errors import EngineStateError, NotFlushed, RequestError
+from sidecar.errors import EngineStateError, RequestError
 from sidecar.memory.residency import parse_tags
 from sidecar.notices import engine_logger, warn
 from sidecar.protocol import control, weights
@@ -155,16 +155,14 @@ def _steer(call: Call[Any], core: EngineCore) -> Any:
                 raise RequestError(f"pause mode {mode!r} is not one of {modes}")
             return core.pause(mode)
         case control.ContinueGeneration():
-            return core.go_on()
+            return core.continue_generation()
         case control.AbortRequest(rid, abort_all):
             if not (abort_all or (isinstance(rid, str) and rid)):
                 raise RequestError("pass a rid as a string, or abort_all=True")
             return core.abort(None if abort_all else rid)
         case control.FlushCache():
-            is_flushed, message = core.flush_cache()
-            if not is_flushed:
-                raise NotFlushed(message)
-            return message
+            core.flush_cache()
+            return "the cache was flushed"
         case control.ReleaseMemoryOccupation(tags):
             return core.release(parse_tags(tags))
         case control.StartProfile():

@@ -9,7 +9,7 @@ from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core.weight_manager import WeightManager
-from sidecar.errors import EngineStateError, RequestError, StepFault
+from sidecar.errors import EngineStateError, NotFlushed, RequestError, StepFault
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import EngineOutput, FinishReason, Sink
@@ -185,7 +185,7 @@ class EngineCore:
         elif mode == "retract":
             self.scheduler.retract()
 
-    def go_on(self) -> None:
+    def continue_generation(self) -> None:
         """End a pause, unless the waiting requests could not run and would be lost."""
         if self._requests:
             self._require_runnable()
@@ -198,13 +198,11 @@ class EngineCore:
             self.scheduler.retract()  # the sampler has a copy of each running request's stops
         self._eos_ids = ids
 
-    def flush_cache(self) -> tuple[bool, str]:
+    def flush_cache(self) -> None:
         self._collect()
-        if self._requests and not self._is_held:
-            count = len(self._requests)
-            return False, f"the cache was not flushed: {count} requests are unfinished"
+        if (count := len(self._requests)) and not self._is_held:
+            raise NotFlushed(f"the cache was not flushed: {count} requests are unfinished")
         self.scheduler.flush_cache()
-        return True, "the cache was flushed"
 
     def release(self, tags: set[str]) -> None:
         self._collect()

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 import sidecar
+from sidecar.errors import NotFlushed
 from sidecar.runner.runner import Runner
 from sidecar.server import bodies
 from sidecar.server.options import ServerOptions
@@ -332,9 +333,10 @@ def test_a_checkpoints_files_end_to_end_are_one_update(server, tiny, tmp_path):
 
 
 def test_a_special_case_of_an_error_keeps_the_type_that_callers_know(server, monkeypatch):
-    monkeypatch.setattr(
-        "sidecar.core.engine_core.EngineCore.flush_cache", lambda _: (False, "it is busy")
-    )
+    def refuse(core):
+        raise NotFlushed("it is busy")
+
+    monkeypatch.setattr("sidecar.core.engine_core.EngineCore.flush_cache", refuse)
     assert server.flush_cache() == (False, "it is busy")
     error = call(server, "/flush_cache").json()["error"]
     assert (error["type"], error["case"]) == ("EngineStateError", "NotFlushed")

@@ -174,7 +174,7 @@ def test_drafts_may_start_and_stop_at_any_step(start, tiny, monkeypatch):
             if rng.random() < 0.2:
                 core.release({"kv_cache"})
                 core.resume({"kv_cache"})
-            core.go_on()
+            core.continue_generation()
         step(core)
 
     monkeypatch.setattr(EngineCore, "step", disturbed)
