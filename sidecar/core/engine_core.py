@@ -96,14 +96,11 @@ class EngineCore:
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
         if self.executor.is_runner_lost:  # the trainer's adapter needs other graphs
-            self._collect()
-            self.scheduler.retract()
-            self.scheduler.flush_cache()
+            self._drop_all_kv()
             self.executor.release({KV_CACHE, CUDA_GRAPH})
             self.resume({KV_CACHE})
         if self.executor.catch_up_with_weights():
-            self.scheduler.retract()
-            self.scheduler.flush_cache()
+            self._drop_all_kv()
         speculator = self._speculator
         if speculator and speculator.plan(self.scheduler.num_decoding):
             self._collect()
@@ -218,6 +215,8 @@ class EngineCore:
         self.executor.release(tags)
 
     def resume(self, tags: set[str]) -> str | None:
+        if self.executor.is_runner_lost:  # the new one has a new pool, whichever tags come back
+            self._drop_all_kv()
         try:
             return self.executor.resume(tags)
         finally:
@@ -248,6 +247,11 @@ class EngineCore:
         self.fail(EngineStateError("the engine was shut down"))
         self.profiler.close()
         self.executor.close()
+
+    def _drop_all_kv(self) -> None:
+        self._collect()
+        self.scheduler.retract()
+        self.scheduler.flush_cache()
 
     def _forget_old_weights(self) -> None:
         self.scheduler.flush_cache()

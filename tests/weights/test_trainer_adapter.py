@@ -81,14 +81,19 @@ def test_a_bad_adapter_changes_nothing(start, tiny):
         engine.generate(None, GREEDY, PROMPT, lora_path="policy")
 
 
-@pytest.mark.parametrize("mode", ["in_place", "retract"])
-def test_paused_requests_go_on_with_the_adapter(start, tiny, mode):
+@pytest.mark.parametrize(
+    ("mode", "released"), [("in_place", None), ("retract", None), ("in_place", "cuda_graph")]
+)
+def test_paused_requests_go_on_with_the_adapter(start, tiny, mode, released):
     engine, model = start(tiny, dtype="bfloat16"), adapted(tiny)
     params = {"max_new_tokens": 400, "ignore_eos": True}
     stream = engine.generate(None, params, PROMPT, return_logprob=True, stream=True)
     next(stream)
     engine.pause_generation(mode)
     engine.update_weights_from_model(model)
+    if released:  # the resume then makes the runner anew, and the KV pool with it
+        engine.release_memory_occupation([released])
+        engine.resume_memory_occupation()
     engine.continue_generation()
     *_, reply = stream
     later = slice(reply["meta_info"]["weight_versions"][1]["start"], None)
