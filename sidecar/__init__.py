@@ -15,6 +15,7 @@ from sidecar.errors import (
     SidecarError,
     WeightUpdateError,
 )
+from sidecar.protocol.replies import Reply
 from sidecar.router.router import Router
 from sidecar.version import __version__
 
@@ -24,6 +25,7 @@ __all__ = [
     "ConfigError",
     "Engine",
     "EngineStateError",
+    "Reply",
     "RequestError",
     "Router",
     "Runtime",

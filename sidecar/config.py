@@ -21,6 +21,8 @@ _SPECULATIVE_ARGUMENTS = {
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The arguments as they were given, checked. `ResolvedConfig` has what follows from them."""
+
     model_path: Annotated[str, msgspec.Meta(min_length=1)]
     tokenizer_path: str | None = None
     revision: str | None = None

@@ -42,6 +42,9 @@ def callables(package):
 
 def parameters(function):
     """Without annotations, and with the keys of a `**options: Unpack[...]` in its place."""
+    if typing.is_typeddict(function):
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return [inspect.Parameter(name, kind) for name in function.__annotations__]
     if inspect.isclass(function) and issubclass(function, Exception):
         return []
     own = function.__init__ if function is sidecar.Engine else function

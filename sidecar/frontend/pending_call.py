@@ -45,7 +45,7 @@ class PendingCall:
         self._finish = finish  # makes the result of `gather` from the replies
         self._requests = requests
         self._is_batch = is_batch
-        self._new_shaper = new_shaper  # a method of the front, so a stream keeps the engine alive
+        self._new_shaper = new_shaper  # the frontend's method, so a stream keeps the engine alive
         self._unfinished = {
             each.rid: (index, new_shaper(each)) for index, each in enumerate(requests)
         }

@@ -8,6 +8,8 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class ProcessedImage:
+    """An image or a video, as the vision tower takes it."""
+
     kind: str  # "image" or "video"
     digest: bytes  # of all that decides its features and its rope positions
     num_tokens: int  # placeholders that it fills, all adjacent
@@ -16,7 +18,7 @@ class ProcessedImage:
 
 @dataclass(frozen=True, eq=False)
 class PromptImages:
-    """Those of one prompt."""
+    """The images and videos of one prompt, and their places in it."""
 
     placed: tuple[tuple[int, ProcessedImage], ...]  # each one's first token, ascending
     rope_positions: np.ndarray | None  # int32 [3, prompt length], for families with M-RoPE

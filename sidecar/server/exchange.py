@@ -16,7 +16,7 @@ _MAX_WARNINGS, _MAX_WARNING_LENGTH = 4, 1000  # in a header
 
 
 class Exchanges:
-    """A client may name a request, and later say that it has left it.
+    """Middleware by which a client may name a request, and later say that it has left it.
 
     Otherwise its next request, such as a release, could overtake the disconnect.
     """
@@ -40,6 +40,8 @@ class Exchanges:
 
 
 class _Exchange:
+    """One request, which a disconnect or its client's word cancels."""
+
     def __init__(self, receive: Receive, send: Send) -> None:
         self._next_message, self._send_message = receive, send
         self._warnings: list[str] = []

@@ -28,6 +28,8 @@ _TOKEN_COUNTERS = {
 
 
 class Metrics(Collector):
+    """What `/metrics` shows."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._state: dict[str, Any] | None = None
@@ -58,6 +60,8 @@ class Metrics(Collector):
 
 
 class Timing:
+    """Middleware that records how long each request took."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 

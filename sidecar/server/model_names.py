@@ -10,7 +10,6 @@ from sidecar.config import EngineConfig
 from sidecar.core.adapter_loader import is_adapter_name
 from sidecar.errors import RequestError, name_some
 from sidecar.protocol.control import GetState
-from sidecar.server.openai.refusals import refusal
 from sidecar.server.worker.link import WorkerLink
 
 
@@ -37,12 +36,16 @@ class ModelNames:
         if named is None:
             return lora_path
         if lora_path not in (None, named):
-            raise refusal("model", f"it names the adapter {named!r:.80}, and lora_path another")
+            raise RequestError(
+                f"model names the adapter {named!r:.80}, and lora_path another", "model"
+            )
         return named
 
     def require_base(self, model: str | None) -> None:
         if (named := self.adapter(model)) is not None:
-            raise refusal("model", f"it names the adapter {named!r:.80}, and this route takes none")
+            raise RequestError(
+                f"model names {named!r:.80}, and this route takes no adapter", "model"
+            )
 
     @asynccontextmanager
     async def finding(self, model: str | None) -> AsyncIterator[None]:

@@ -13,6 +13,8 @@ _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What `sidecar serve` takes beside the engine's arguments."""
+
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65_535)] = 30_000
     api_key: str | None = None

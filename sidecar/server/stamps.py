@@ -16,9 +16,9 @@ from sidecar.server.service import Service
 
 
 class Stamping:
-    """The header `Sidecar-Stamp` holds a number, and then an adapter's name if it is for one.
+    """Middleware that notes each update's `Sidecar-Stamp`: a number, and maybe an adapter's name.
 
-    After a change without it, or one that broke off, the stamp is None.
+    After a change without that header, or one that broke off, the stamp is None.
     """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
@@ -53,7 +53,7 @@ class Stamping:
             status = message.get("status", status)
             if "body" in message and not _broke_off(status, message["body"]):
                 has_answered = True
-                settle()
+                end_arrival()
                 if status != 200:
                     self._stamps.update(before if stamp is None else {})
                 elif name and path.startswith("/unload"):
@@ -62,7 +62,7 @@ class Stamping:
                     self._stamps.update(dict.fromkeys(keys, stamp))
             await send(message)
 
-        def settle() -> None:
+        def end_arrival() -> None:
             for key in keys:
                 if self._arriving.get(key) == stamp:
                     self._arriving.pop(key, None)
@@ -71,7 +71,7 @@ class Stamping:
         try:
             await self._app(scope, receiving, sending)
         finally:
-            settle()
+            end_arrival()
             if has_arrived and not has_answered:
                 self._stamps.update(dict.fromkeys(before))
 

@@ -184,7 +184,7 @@ def test_an_adapter_that_is_not_there_never_becomes_the_base_model(server, serve
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("default")
     body = {"model": "a", "query": [1], "items": [[2]], "label_token_ids": [3]}
-    assert "this route takes none" in refusal(call(server, "/v1/score", body), 400)
+    assert "this route takes no adapter" in refusal(call(server, "/v1/score", body), 400)
     assert "no model" in refusal(call(server, "/v1/score", body | {"model": "b"}), 404)
 
     plain, body = serve_on_threads(tiny), {"prompt": "a", "max_tokens": 1}

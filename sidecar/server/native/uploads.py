@@ -19,6 +19,8 @@ class _Entry(msgspec.Struct):
 
 
 class _Body:
+    """A request's chunks, read by counts of bytes."""
+
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks, self._buffer = chunks, bytearray()
 
