@@ -89,8 +89,8 @@ class WeightStore:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def invalidate(self, keep: frozenset[str] = frozenset()) -> None:
-        self.invalid.update(part for part in self.names.parts if part not in keep)
+    def invalidate(self, parts: list[str] | None = None) -> None:
+        self.invalid.update(self.names.parts if parts is None else parts)
 
     def name_invalid(self) -> str:
         parts = self.names.parts

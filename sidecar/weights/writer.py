@@ -49,7 +49,7 @@ class WeightWriter:
         self._factors: dict[str, torch.Tensor] = {}
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
         self._unequal: str | None = None  # a tied name that differs from an earlier call's tensor
-        self._names: list[str] = []
+        self._names: list[str] = []  # of the tensors whose write has ended
         self.written: set[str] = set()
 
     def describe(self) -> str:
@@ -95,8 +95,8 @@ class WeightWriter:
             aftermath = UNCHANGED
             if self.written:
                 # A fault after the last tensor, as a broken tie is, may be about any of them.
-                is_all = self._unequal or len(self.written) == len(self._store.names.parts)
-                self._store.invalidate(keep=frozenset(() if is_all else self.written))
+                rest = self._store.names.not_covered_by(self._names)
+                self._store.invalidate(rest if rest and not self._unequal else None)
                 self._store.versions.record(self._names)
                 aftermath = f"The engine's weights are incomplete: {self._store.name_invalid()}."
             if isinstance(problem, WeightUpdateError):
@@ -111,9 +111,9 @@ class WeightWriter:
         if name is None:
             return
         self.written.update(parts := self._store.names.parts_of[name])
-        self._names.append(name)
-        self._before_write(parts, is_first=len(self._names) == 1)
+        self._before_write(parts, is_first=not self._names)
         self._store.write(name, self._rounded(name, tensor.detach()))
+        self._names.append(name)
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         return self._options.rounding.of_bare(name, tensor) if self._options.rounding else tensor
@@ -143,6 +143,7 @@ class WeightWriter:
             if (other := store.names.tied_to[name]) in self._given:
                 if not _are_equal(name, tensor, tied.get(other), store):
                     raise _untied(name, other)
+                self._unequal = None  # with both names, this call replaces the earlier tensor
             elif name in store.versions.awaited and not store.holds(name, tensor):
                 self._unequal = name
         return names

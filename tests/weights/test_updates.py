@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save
 
 import sidecar
+from tests.internals import core_of
 from tests.tiny import EOS, GREEDY, assert_idle, random_prompt
 from tests.weights.senders import flattened
 
@@ -208,6 +209,33 @@ def test_an_iterator_that_fails_at_its_end_leaves_nothing_to_generate_from(cpu_e
         cpu_engine.update_weights_from_tensor(items)
     with pytest.raises(sidecar.EngineStateError, match="incomplete"):
         generate(cpu_engine)
+
+
+@pytest.mark.in_process
+def test_a_tensor_whose_write_never_began_does_not_count_as_sent(cpu_engine, tiny, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    trained = tiny.trained()
+    first, *rest = tensors_of(trained).items()
+    manager = core_of(cpu_engine).call(lambda core: core.weight_manager)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(manager, "forget_kv", interrupt)
+        cpu_engine.update_weights_from_tensor([first, *rest])
+    cpu_engine.update_weights_from_tensor(rest)
+    with pytest.raises(sidecar.EngineStateError, match=f"1 of 21 .*{first[0]}"):
+        generate(cpu_engine)
+    cpu_engine.update_weights_from_tensor([first])
+    trained.assert_served_by(cpu_engine)
+
+
+@pytest.mark.parametrize("form", [list, iter])
+def test_a_call_with_both_tied_names_replaces_an_unfinished_sync(start_on_cpu, tinies, form):
+    tiny = tinies("qwen3-tied")
+    engine, trained = start_on_cpu(tiny), tiny.trained()
+    engine.update_weights_from_tensor({EMBEDDING: tensors_of(tiny)[EMBEDDING]})
+    engine.update_weights_from_tensor(form(sorted(trained.model.state_dict().items())))
+    trained.assert_served_by(engine)
 
 
 def test_an_iterator_is_drained_when_the_engine_is_released(cpu_engine, tiny):
