@@ -1,9 +1,11 @@
 """What an engine reads from its model's folder, apart from the weights."""
 
+import codecs
 import os
 from typing import Any
 
 from sidecar.config import EngineConfig
+from sidecar.errors import ConfigError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
 from sidecar.text.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ _PROCESSOR_FILES = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
+_ALSO_READ = ("config.json", "vocab.json", "vocab.txt", "merges.txt")
 
 
 class ModelFiles:
@@ -35,8 +38,8 @@ class ModelFiles:
             model_config, self._read_source, config.is_embedding, config.model_impl
         )
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
-        for name in _PROCESSOR_FILES if self.vision else ():
-            self.checkpoint.folder.find(name)
+        if self.vision:
+            _fetch_for_transformers(self.checkpoint.folder, _PROCESSOR_FILES)
         self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer(config)
         if self.tokenizer and self.spec.task.lowercases:
             self.tokenizer.lowercase_texts()
@@ -55,7 +58,18 @@ class ModelFiles:
         if config.tokenizer_path and config.tokenizer_path != config.model_path:
             folders = [Folder(config.tokenizer_path)]
         for folder in dict.fromkeys(folders):
-            if [name for name in _TOKENIZER_FILES if folder.find(name)]:
+            if _fetch_for_transformers(folder, _TOKENIZER_FILES):
                 break
         path = os.path.expanduser(folder.path)
         return Tokenizer(path, folder.revision, config.trust_remote_code)
+
+
+def _fetch_for_transformers(folder: Folder, names: tuple[str, ...]) -> bool:
+    """Return whether any is there. transformers fails on a BOM, or takes it for text."""
+    found = [file for name in names if (file := folder.find(name))]
+    beside = [found[0].with_name(name) for name in _ALSO_READ if found]
+    for file in filter(os.path.isfile, found + beside):
+        with file.open("rb") as stream:
+            if stream.read(3) == codecs.BOM_UTF8:
+                raise ConfigError(f"{file} starts with a byte order mark (BOM); save it without")
+    return bool(found)
