@@ -23,7 +23,6 @@ from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
 from sidecar.scheduler.unfinished import UnfinishedRequests
 from sidecar.speculative.eagle import EagleDrafter
 from sidecar.speculative.speculator import Speculator
-from sidecar.weights.checkpoint.loading import load_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
 
@@ -35,7 +34,7 @@ class EngineCore:
         self, config: EngineConfig, resolved: ResolvedConfig, checkpoint: Checkpoint
     ) -> None:
         self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
-        load = partial(load_checkpoint, checkpoint, resolved.rounding)
+        load = partial(checkpoint.load_into, resolved.rounding)
         is_dummy = config.load_format == "dummy"
         make_eagle = EagleDrafter if config.speculative_algorithm == "EAGLE" else None
         self.executor = Executor(

@@ -22,7 +22,6 @@ from sidecar.protocol.call import Call
 from sidecar.protocol.parsing import parse_options
 from sidecar.protocol.replicas import Relabel
 from sidecar.runner.resolved_config import ResolvedConfig
-from sidecar.weights.checkpoint.loading import read_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.named_tensors import (
     check_format,
@@ -110,7 +109,7 @@ class WeightUpdater:
             ours, impl = self._resolved.spec, self._config.model_impl
             checkpoint = Checkpoint(path, None, load_format, self._config.model_overrides, impl)
             is_embedding = ours.task.kind == "embed"
-            theirs = read_spec(checkpoint.config(), checkpoint.read_json, is_embedding, impl)
+            theirs = read_spec(checkpoint.config, checkpoint.read_json, is_embedding, impl)
             check_same_computation(ours, theirs.hf_config)
             if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
                 raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
@@ -119,13 +118,13 @@ class WeightUpdater:
 
         def read() -> Iterator[tuple[str, torch.Tensor]]:
             try:
-                yield from read_checkpoint(checkpoint, self._rounding)
+                yield from checkpoint.tensors(self._rounding)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
         # A GGUF file is no trainer's master copy: its fp32 values are the model.
         rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
-        terms = UpdateOptions(rounding, version=version, has_adapter=bool(checkpoint.merged_names))
+        terms = UpdateOptions(rounding, version=version, has_adapter=checkpoint.has_adapter)
         return self._apply(
             partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids
         )

@@ -15,18 +15,6 @@ def pool(
     return (functional.normalize(pooled) if task.normalizes else pooled)[:, : task.max_width]
 
 
-def score(
-    hidden: torch.Tensor,
-    positions: torch.Tensor,
-    lengths: torch.Tensor,
-    task: Task,
-    classifier: torch.Tensor | None,
-) -> torch.Tensor:
-    """A decoder's logits as a classifier, or its embedding, for each run of `lengths` tokens."""
-    pooled = pool(hidden, positions, lengths, task)
-    return pooled if classifier is None else pooled @ classifier.float().T
-
-
 def _pool(
     mode: str, hidden: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor
 ) -> torch.Tensor:

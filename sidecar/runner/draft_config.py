@@ -41,7 +41,7 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
     checkpoint = Checkpoint(
         config.speculative_draft_model_path or "", config.speculative_draft_model_revision
     )
-    head = eagle_spec(checkpoint.config(), spec)
+    head = eagle_spec(checkpoint.config, spec)
     depth, branches = config.speculative_num_steps or 3, config.speculative_eagle_topk or 1
     most = branches + (depth - 1) * branches**2
     max_nodes = min(num_tokens - 1 if num_tokens else max(depth, 2 * branches - 1), most)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sidecar.models.encoder import Encoder
-from sidecar.models.pooling import score
+from sidecar.models.pooling import pool
 from sidecar.models.spec import CLASSIFIER
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.runner import BaseRunner
@@ -27,8 +27,10 @@ class DecoderScorer(BaseRunner):
         self._decoder.prepare(batch)
         extra = {"lengths": batch.query_lens, "rows": batch.sampler_rows}
         hidden, inputs = self._decoder.prefill(batch, extra)
-        model, places = self._decoder.model, (inputs["positions"], inputs["lengths"])
-        scores = score(hidden, *places, model.spec.task, model.weights.get(CLASSIFIER))
+        model = self._decoder.model
+        scores = pool(hidden, inputs["positions"], inputs["lengths"], model.spec.task)
+        if (classifier := model.weights.get(CLASSIFIER)) is not None:
+            scores = scores @ classifier.float().T
         return ScoringStep(hidden.device, batch.samplers, to_host(scores[inputs["rows"]]))
 
     @torch.inference_mode()

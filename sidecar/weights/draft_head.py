@@ -8,7 +8,6 @@ from sidecar.errors import ConfigError
 from sidecar.memory.region import Region
 from sidecar.models.eagle import FUSION_BIAS, EagleSpec
 from sidecar.weights.backup import HostBackup
-from sidecar.weights.checkpoint.loading import load_checkpoint
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
@@ -25,7 +24,7 @@ class DraftWeights:
         if checkpoint:
             self.store.write(FUSION_BIAS, torch.zeros(self.store.shapes[FUSION_BIAS]))
             try:
-                load_checkpoint(checkpoint, Rounding(spec.layout, dtype, None), self.store)
+                checkpoint.load_into(Rounding(spec.layout, dtype, None), self.store)
             except ConfigError as problem:
                 raise ConfigError(f"the draft model is no EAGLE head: {problem}") from None
         else:

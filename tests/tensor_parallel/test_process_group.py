@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import sidecar
 from sidecar.runner.runner import Runner
-from sidecar.weights.checkpoint.reader import Checkpoint
+from sidecar.weights.checkpoint.folder import read_tensors
 from sidecar.weights.store import WeightStore
 from tests.integrations.sharded import from_all_ranks
 from tests.internals import backend_of
@@ -181,7 +181,7 @@ class BreakingOff(list):
 def check_no_mixed_weights(rank, tinies):
     tiny, trained = tinies["dense"], tinies["dense"].trained()
     tensors, store = trained.model.state_dict(), WeightStore._store
-    last = [name for name, _ in Checkpoint(tiny.path).tensors()][-1]
+    last = [name for name, _ in read_tensors(tiny.path / "model.safetensors")][-1]
     with start(tiny, tp_size=2) as engine:
         # It is the first rank of one engine, and the second of the other.
         given = BreakingOff(tensors.items()) if rank in (0, 3) else tensors

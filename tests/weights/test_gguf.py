@@ -261,7 +261,7 @@ def test_what_would_be_computed_wrongly_is_refused(start_on_cpu, tiny, file, opt
 def test_a_scaled_rope_reaches_the_config(tiny, file):
     scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 128}
     write(file, tiny.model, {f"llama.rope.scaling.{key}": value for key, value in scaling.items()})
-    assert Checkpoint(file).config()["rope_parameters"] == {
+    assert Checkpoint(file).config["rope_parameters"] == {
         "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128,
     }  # fmt: skip
 

@@ -8,7 +8,6 @@ import torch
 
 from sidecar.errors import ConfigError, name_some
 from sidecar.models.hf_config import parse_config
-from sidecar.weights.checkpoint.gguf_stops import stop_ids
 
 ROPE_FACTORS = "rope_freqs.weight"
 
@@ -30,6 +29,28 @@ _LLAMA3_ROPE = {
     "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }  # fmt: skip
+_END_TEXTS = {
+    "</s>", "<EOT>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|call|>",
+    "<|calls|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<|eom_id|>", "<|eot_id|>",
+    "<|flush|>", "<|im_end|>", "<|return|>", "<|tool_response>", "<｜end▁of▁sentence｜>", "[EOS]",
+    "[EOT]", "[e~[", "_<EOT>",
+}  # fmt: skip
+# Each key that names an end, and the texts that stand in for it in a file without that key.
+_END_KEYS = {
+    "eos": (), "eot": (), "eom": (),
+    "fim_pad": ("<PAD>", "<fim-pad>", "<fim_pad>", "<|fim_pad|>", "[PAD]"),
+    "fim_rep": ("<REPO>", "<fim-repo>", "<reponame>", "<|fim_repo|>", "<|repo_name|>"),
+    "fim_sep": ("<|file_sep|>",),
+}  # fmt: skip
+# In a vocabulary with all of the first tokens, the last one is ordinary.
+_NO_ENDS = (
+    ({"<|return|>", "<|call|>"}, "<|end|>"),
+    ({"<|return|>", "<|calls|>"}, "<|end|>"),
+    ({"<|flush|>", "<|call|>"}, "<|end|>"),
+    ({"<|flush|>", "<|calls|>"}, "<|end|>"),
+    ({"<|tool_response>"}, "</s>"),
+)
+_SENTENCEPIECE_EOS = 2
 
 
 def config_from(metadata: dict[str, Any], tensor_names: Collection[str]) -> dict[str, Any]:
@@ -60,7 +81,7 @@ def config_from(metadata: dict[str, Any], tensor_names: Collection[str]) -> dict
         "attention_bias": "blk.0.attn_q.bias" in tensor_names,
         "mlp_bias": "blk.0.ffn_up.bias" in tensor_names,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": stop_ids(metadata) or None,
+        "eos_token_id": _stop_ids(metadata) or None,
     }
 
 
@@ -115,3 +136,15 @@ def _take_scaling(stated: dict[str, Any]) -> dict[str, Any]:
         "factor": stated.pop("rope.scaling.factor"),
     }
     return rope | {"original_max_position_embeddings": trained_length} if kind == "yarn" else rope
+
+
+def _stop_ids(metadata: dict[str, Any]) -> list[int]:
+    """The tokens on which llama.cpp stops. A file has keys for few; it knows the rest by text."""
+    ids_by_text = {text: i for i, text in enumerate(metadata.get("tokenizer.ggml.tokens", ()))}
+    stated = {key: metadata.get(f"tokenizer.ggml.{key}_token_id") for key in _END_KEYS}
+    if stated["eos"] is None and metadata.get("tokenizer.ggml.model") == "llama":
+        stated["eos"] = _SENTENCEPIECE_EOS
+    texts = _END_TEXTS.union(*(_END_KEYS[key] for key in _END_KEYS if stated[key] is None))
+    ids = {*stated.values(), *map(ids_by_text.get, texts)}
+    ids -= {ids_by_text.get(text) for others, text in _NO_ENDS if others <= ids_by_text.keys()}
+    return sorted(each for each in ids if each is not None)

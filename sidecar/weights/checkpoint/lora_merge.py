@@ -10,6 +10,7 @@ from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.weights.checkpoint.folder import Folder
 from sidecar.weights.lora.reader import adapter_files, check_adapter_config, read_adapter
 from sidecar.weights.names import WeightNames
+from sidecar.weights.rounding import Rounding
 
 
 class LoraMerge:
@@ -23,24 +24,25 @@ class LoraMerge:
             config = check_adapter_config(fields, is_merged=True)
             ends = [f"{module}." for module in config.modules_to_save or ()]
             saved = {name: each for name, each in tensors if any(end in name for end in ends)}
-            self.pairs = read_adapter(config, [x for x in tensors if x[0] not in saved], names)
+            self._pairs = read_adapter(config, [x for x in tensors if x[0] not in saved], names)
         except WeightUpdateError as problem:
             raise self._refusal(str(problem)) from None
         self._saved = {names.resolve(name) or name: each for name, each in saved.items()}
         self._transposed = _transposed_weights(spec)
         tied = {*names.aliases, *names.aliases.values()}
-        if changed := tied.intersection([*self.pairs, *self._saved]):
+        if changed := tied.intersection([*self._pairs, *self._saved]):
             raise self._refusal(f"it changes {min(changed)}, which is tied to another tensor")
         shapes = layout.shapes
-        for name, (down, up, _) in self.pairs.items():
+        for name, (down, up, _) in self._pairs.items():
             shape = shapes[name][:: -1 if name in self._transposed else 1]
             if up.shape[1:] != (len(down),) or (len(up), down.shape[1]) != shape:
                 raise self._refusal(f"its factors do not fit {name}, of {list(shapes[name])}")
 
     def apply(
-        self, stored: Iterable[tuple[str, torch.Tensor]]
+        self, stored: Iterable[tuple[str, torch.Tensor]], rounding: Rounding
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        left = dict(self.pairs)
+        """Merged weights are rounded without bias, as nearest would lose most of the adapter."""
+        left = dict(self._pairs)
         for given, tensor in stored:
             name = self._names.resolve(given) or given
             if name in self._saved:
@@ -48,10 +50,9 @@ class LoraMerge:
             if pair := left.pop(name, None):
                 change = pair.up.float() @ pair.down.float() * pair.scale
                 change = change.T if name in self._transposed else change
-                # A wrong shape is left for the update to name.
-                yield name, change + tensor if change.shape == tensor.shape else tensor
-            else:
-                yield given, tensor
+                if change.shape == tensor.shape:  # a wrong one is left for the update to name
+                    tensor = rounding.unbiased(name, change + tensor)
+            yield given, tensor
         if left:
             raise self._refusal(f"the checkpoint has no {name_some(left)}")
         yield from self._saved.items()

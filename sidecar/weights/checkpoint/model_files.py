@@ -32,7 +32,7 @@ class ModelFiles:
             config.model_path, config.revision, config.load_format, config.model_overrides,
             config.model_impl,
         )  # fmt: skip
-        model_config = self.checkpoint.config()
+        model_config = self.checkpoint.config
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         self.spec = read_spec(
             model_config, self._read_source, config.is_embedding, config.model_impl

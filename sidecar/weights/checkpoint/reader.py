@@ -1,6 +1,5 @@
 """Reads a checkpoint from a folder, a GGUF file or the Hugging Face Hub."""
 
-import copy
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.json_types import check_types
 from sidecar.models.overrides import with_overrides
@@ -19,6 +18,9 @@ from sidecar.weights.checkpoint.folder import Folder, read_tensors
 from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.store import WeightStore
+from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 
 class _EosField(msgspec.Struct):
@@ -55,18 +57,23 @@ class Checkpoint:
             raise ConfigError(f"there is no GGUF file at {self.path!r}; pass a local file's path")
         self._gguf = GgufFile(self.folder.local) if self.is_gguf else None
         self._adapter_config = self.read_json(ADAPTER_CONFIG)
-        self.base = self.folder if self._adapter_config is None else self._base_of_adapter()
+        self.has_adapter = self._adapter_config is not None
+        self.base = self._base_of_adapter() if self.has_adapter else self.folder
 
+    @cached_property
     def config(self) -> dict[str, Any]:
-        """A copy of config.json, with the overrides applied."""
-        return copy.deepcopy(self._config)
+        """config.json, with the overrides applied."""
+        fields = self._gguf.config if self._gguf else self.base.read_json("config.json")
+        if fields is None:
+            raise self.base.lacks("config.json")
+        return with_overrides(fields, self._overrides)
 
     def eos_ids(self, vocab_size: int) -> frozenset[int]:
         """The EOS ids of the config, with its overrides, and of the generation config."""
         ids: set[int | None] = set()
         for file, fields in [
-            ("config.json", self._config),
-            ("config.json", self._config.get("text_config") or {}),
+            ("config.json", self.config),
+            ("config.json", self.config.get("text_config") or {}),
             ("generation_config.json", self.base.read_json("generation_config.json") or {}),
         ]:
             listed = check_types(fields, _EosField, file, strict=False).eos_token_id
@@ -79,18 +86,24 @@ class Checkpoint:
             )
         return frozenset(stated - outside)
 
-    @property
-    def merged_names(self) -> frozenset[str]:
-        """The names under which `tensors` gives a weight plus its adapter, in fp32."""
-        return frozenset(self._merge.pairs if self._merge else ())
-
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        files = self.weight_files()
+    def tensors(self, rounding: Rounding) -> Iterator[tuple[str, torch.Tensor]]:
+        """Read them one at a time. Only those that the adapter is merged into are rounded."""
         if self._gguf:
-            yield from self._gguf.tensors()
-        else:
-            stored = (pair for file in files for pair in read_tensors(file))
-            yield from self._merge.apply(stored) if self._merge else stored
+            return self._gguf.tensors()
+        stored = (pair for file in self.weight_files() for pair in read_tensors(file))
+        return self._merge.apply(stored, rounding) if self._merge else stored
+
+    def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
+        """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
+        options = UpdateOptions(rounding if rounding.trainer_dtype else None)
+        try:
+            WeightWriter(weights, None, options).apply(self.tensors(rounding))
+        except WeightUpdateError as problem:
+            raise ConfigError(f"{self.path!r} does not fit its config: {problem}") from None
+        if weights.invalid:
+            raise ConfigError(f"{self.path!r} lacks tensors. {weights.name_invalid()}")
+        weights.adapted = {*weights.names.parts} if self.has_adapter else set()
+        weights.mark_as_initial()
 
     def weight_files(self) -> list[Path]:
         """Return the files' paths, after downloading them and the adapter if need be."""
@@ -100,7 +113,7 @@ class Checkpoint:
         _ = self._merge
         names = ["model.safetensors", "pytorch_model.bin"]
         names = [each for name in names for each in (name, f"{name}.index.json")]
-        if chosen := self._config.get("transformers_weights"):
+        if chosen := self.config.get("transformers_weights"):
             names = [str(chosen)]
         for name in names:
             if file := self.base.find(name):
@@ -111,17 +124,10 @@ class Checkpoint:
         )
 
     @cached_property
-    def _config(self) -> dict[str, Any]:
-        fields = self._gguf.config if self._gguf else self.base.read_json("config.json")
-        if fields is None:
-            raise self.base.lacks("config.json")
-        return with_overrides(fields, self._overrides)
-
-    @cached_property
     def _merge(self) -> LoraMerge | None:
-        if self._adapter_config is None:
+        if not self.has_adapter:
             return None
-        spec = read_spec(self._config, self.read_json, False, self._model_impl)
+        spec = read_spec(self.config, self.read_json, False, self._model_impl)
         return LoraMerge(self.folder, spec)
 
     def _base_of_adapter(self) -> Folder:
