@@ -48,7 +48,7 @@ class WeightWriter:
         self._store, self._consensus, self._options = store, consensus or Consensus(), options
         self._factors: dict[str, torch.Tensor] = {}
         self._given: dict[str, str] = {}  # each part sent so far, and under which name
-        self._unequal: str | None = None  # a tied name that differs from an earlier call's tensor
+        self._unequal: set[str] = set()  # tied names that differ from an earlier call's tensor
         self._names: list[str] = []  # of the tensors whose write has ended
         self.written: set[str] = set()
 
@@ -143,15 +143,15 @@ class WeightWriter:
             if (other := store.names.tied_to[name]) in self._given:
                 if not _are_equal(name, tensor, tied.get(other), store):
                     raise _untied(name, other)
-                self._unequal = None  # with both names, this call replaces the earlier tensor
+                self._unequal.discard(other)  # with both names, it replaces the earlier tensor
             elif name in store.versions.awaited and not store.holds(name, tensor):
-                self._unequal = name
+                self._unequal.add(name)
         return names
 
     def _check_ties(self, names: Sequence[str]) -> None:
         """Within a sync, a tied tensor must be the same under both of its names."""
         if self._unequal and self._store.versions.continues_sync(names):
-            raise _untied(self._unequal, self._store.names.tied_to[self._unequal])
+            raise _untied(name := min(self._unequal), self._store.names.tied_to[name])
 
     def _check_item(self, item: Any) -> str | None:
         given, tensor = check_pair(item)
