@@ -7,7 +7,7 @@ from sidecar.config import EngineConfig
 from sidecar.core.core_thread import CoreThread
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.protocol.weights import AdapterCall, LoadLoraAdapter, LoadLoraAdapterFromTensors
-from sidecar.weights.checkpoint.folder import Folder
+from sidecar.weights.folder import Folder
 from sidecar.weights.lora.reader import (
     adapter_config,
     adapter_files,

@@ -62,6 +62,8 @@ class EncoderSpec:
 
 
 class Encoder:
+    """Runs an encoder on a padded batch, for logits or embeddings."""
+
     def __init__(self, spec: EncoderSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
         self._module = assign_weights(spec.meta_model(), weights)

@@ -20,6 +20,8 @@ _AXES = {
 
 
 class ShardSpec(NamedTuple):
+    """The slices of one tensor that a rank holds."""
+
     axis: int
     spans: list[tuple[int, int]]  # starts and lengths, which the rank holds end to end
 

@@ -196,6 +196,8 @@ class VisionSpec:
 
 
 class VisionTower:
+    """Turns a processed image or video into embeddings for the language model."""
+
     def __init__(self, spec: VisionSpec, weights: Mapping[str, torch.Tensor]) -> None:
         self.spec = spec
         self._module = assign_weights(spec.meta_model(), weights, "model.")

@@ -22,33 +22,33 @@ class Detokenizer:
         self._decode = decode
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         self._context_text = decode(self._context)
-        self._unsettled: list[int] = []
+        self._pending_ids: list[int] = []
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self._unsettled += tokens
-        whole = self._decode(self._context + self._unsettled)
+        self._pending_ids += tokens
+        whole = self._decode(self._context + self._pending_ids)
         if whole.startswith(self._context_text):
             self.pending = whole[len(self._context_text) :]
         elif self._context_text.endswith(UNFINISHED):  # the prompt ends within a character
             self.pending = whole[len(os.path.commonprefix([whole, self._context_text])) :]
         else:  # byte fallback lets a stray byte spoil the characters before it
-            self.pending = self._decode(self._unsettled)
+            self.pending = self._decode(self._pending_ids)
         if not self.pending:  # skipped tokens make no context
             return
         if not self.pending.endswith(UNFINISHED):
-            self._settle(len(self._unsettled), self.pending)
-        elif len(self._unsettled) > _MAX_PENDING_TOKENS:
-            self._settle_garbage(whole)
+            self._commit(len(self._pending_ids), self.pending)
+        elif len(self._pending_ids) > _MAX_PENDING_TOKENS:
+            self._commit_garbage(whole)
 
-    def _settle(self, count: int, text: str) -> None:
+    def _commit(self, count: int, text: str) -> None:
         self.text += text
         self.pending = self.pending[len(text) :]
-        self._context, self._unsettled = self._unsettled[:count], self._unsettled[count:]
+        self._context, self._pending_ids = self._pending_ids[:count], self._pending_ids[count:]
         self._context_text = self._decode(self._context)
 
-    def _settle_garbage(self, whole: str) -> None:
+    def _commit_garbage(self, whole: str) -> None:
         """Give up on invalid bytes: they never become a character, and are slow to decode again."""
-        count = len(self._unsettled) - _CONTEXT_TOKENS
-        older = self._decode(self._context + self._unsettled[:count])
+        count = len(self._pending_ids) - _CONTEXT_TOKENS
+        older = self._decode(self._context + self._pending_ids[:count])
         if whole.startswith(older):
-            self._settle(count, self.pending[: len(self.pending) - len(whole) + len(older)])
+            self._commit(count, self.pending[: len(self.pending) - len(whole) + len(older)])

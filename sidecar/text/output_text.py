@@ -32,7 +32,7 @@ class OutputText:
         self._stream = self._stream or (self._start(), PartialStop(self._stops))
         full, partial_stop = self._stream
         full.extend(new_tokens)
-        return full.shown(partial_stop.start_in(full.settled))
+        return full.shown(partial_stop.start_in(full.stable))
 
     def finish(self, tokens: list[int], reason: FinishReason) -> tuple[str, FinishReason]:
         """Return the final text. A stop token may complete a stop string, which then matched."""
@@ -61,7 +61,7 @@ class _FullText:
         self._hidden: list[tuple[int, int]] = []
 
     @property
-    def settled(self) -> str:
+    def stable(self) -> str:
         return self._source.text
 
     @property

@@ -18,11 +18,15 @@ Text = str | tuple[str, ...]  # a pair is for a cross-encoder
 
 
 class Encoded(NamedTuple):
+    """One text, or one pair of texts, as tokens."""
+
     ids: list[int]
     segments: list[int]  # the token types, if the model takes any
 
 
 class Tokenizer:
+    """Encodes and decodes with transformers' tokenizer, from a folder, the Hub or a GGUF file."""
+
     def __init__(self, path: str, revision: str | None, trust_remote_code: bool) -> None:
         from transformers import AutoTokenizer
 

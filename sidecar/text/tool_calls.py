@@ -43,6 +43,8 @@ def format_of_template(source: str) -> ToolFormat | None:
 
 
 class ToolCall(NamedTuple):
+    """A function that the model asks to call."""
+
     name: str
     arguments: str  # a JSON object, as the model wrote it
 
@@ -85,7 +87,7 @@ class ToolCallParser:
         self._reasoning_end = next(still_open, "")
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
-        """The content and the calls that `text` settles."""
+        """The content and the calls that `text` makes certain."""
         self._held += text
         content, calls = "", []
         while self._held:

@@ -6,6 +6,8 @@ from sidecar.memory.device import require_free
 
 
 class HostBackup:
+    """Saves a store's slab to host memory, which is pinned for a GPU, and copies it back."""
+
     def __init__(self, slab: torch.Tensor) -> None:
         require_free(torch.device("cpu"), slab.nbytes, "enable_weights_cpu_backup")
         self._slab = slab

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import sidecar
 from sidecar.runner.runner import Runner
-from sidecar.weights.checkpoint.folder import read_tensors
+from sidecar.weights.folder import read_tensors
 from sidecar.weights.store import WeightStore
 from tests.integrations.sharded import from_all_ranks
 from tests.internals import backend_of

@@ -22,6 +22,8 @@ _DAMAGED = "it is cut short or damaged"
 
 
 class GgufFile:
+    """A GGUF file's config, and its dequantized tensors under Hugging Face's names."""
+
     def __init__(self, file: Path) -> None:
         self.file = file
         with self._reading(), file.open("rb") as stream:

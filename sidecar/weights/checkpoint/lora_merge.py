@@ -7,7 +7,7 @@ import torch
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.hf_config import Spec
 from sidecar.models.transformers_spec import TransformersSpec
-from sidecar.weights.checkpoint.folder import Folder
+from sidecar.weights.folder import Folder
 from sidecar.weights.lora.reader import adapter_files, check_adapter_config, read_adapter
 from sidecar.weights.names import WeightNames
 from sidecar.weights.rounding import Rounding

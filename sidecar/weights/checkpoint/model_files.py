@@ -9,8 +9,8 @@ from sidecar.errors import ConfigError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
 from sidecar.text.tokenizer import Tokenizer
-from sidecar.weights.checkpoint.folder import Folder
 from sidecar.weights.checkpoint.reader import Checkpoint
+from sidecar.weights.folder import Folder
 
 # transformers does without these if the Hub fails, so we fetch them into its cache first.
 _TOKENIZER_FILES = (

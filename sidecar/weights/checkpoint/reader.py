@@ -14,9 +14,9 @@ from sidecar.models.hf_config import read_spec
 from sidecar.models.json_types import check_types
 from sidecar.models.overrides import with_overrides
 from sidecar.notices import warn
-from sidecar.weights.checkpoint.folder import Folder, read_tensors
 from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
+from sidecar.weights.folder import Folder, read_tensors
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from sidecar.errors import WeightUpdateError, name_some
-from sidecar.weights.checkpoint.folder import Folder, read_tensors
+from sidecar.weights.folder import Folder, read_tensors
 from sidecar.weights.lora.config import LoraConfig
 from sidecar.weights.named_tensors import check_pair, pairs_of, require_data
 from sidecar.weights.names import WeightNames, unwrapped_name

@@ -87,7 +87,7 @@ class TrainerCasts:
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         return self._dtypes.get(id(parameter), parameter.dtype)
 
-    def settle(self, parameters: Sequence[torch.Tensor]) -> None:
+    def skip_guess(self, parameters: Sequence[torch.Tensor]) -> None:
         """Stop guessing about `parameters`, which are served in 16 bits whatever the answer."""
         self._undecided.difference_update(map(id, parameters))
 

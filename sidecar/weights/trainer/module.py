@@ -69,7 +69,7 @@ class ModuleTensors:
                 like = [embedding, source.parameters[-1]] if ".o_proj." in name else [embedding]
             if narrow := [d for d in map(self.casts.dtype_of, like) if d.itemsize == 2]:
                 self._unmerged[path] = narrow[0]
-                self.casts.settle(source.parameters)
+                self.casts.skip_guess(source.parameters)
 
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The values that the forward pass computes with, by the engine's names."""

@@ -16,6 +16,8 @@ Handles = Annotated[list[tuple[Name, CudaHandle]], msgspec.Meta(max_length=MAX_T
 
 
 class BucketEntry(msgspec.Struct):
+    """Where one tensor lies in a flattened bucket."""
+
     name: Name
     shape: Sizes
     dtype: Annotated[str, msgspec.Meta(max_length=40)]
