@@ -5,6 +5,7 @@ one KV head, so keys are read once for all the heads, and all the samples, that 
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -210,19 +211,28 @@ def _merge_parts(
     tl.store(out_ptr + (token * HEADS + head) * DIM + dims, total / mass, dims < DIM)
 
 
+class Work(NamedTuple):
+    """One step's plan, as `attention_plan` made it, on the device."""
+
+    tiling: Tiling
+    page_table: torch.Tensor
+    positions: torch.Tensor
+    items: torch.Tensor
+    part_starts: torch.Tensor | None = None
+    # For each row, a key, and two words that say which keys from there on the row sees.
+    ancestry: torch.Tensor | None = None
+    shared_items: torch.Tensor | None = None
+
+
 def _launch(
     q: torch.Tensor,
     cache: LayerCache,
-    page_table: torch.Tensor,
-    positions: torch.Tensor,
-    items: torch.Tensor,
-    tiling: Tiling,
+    work: Work,
     out: torch.Tensor,
     lse: torch.Tensor | None = None,
-    part_starts: torch.Tensor | None = None,
-    ancestry: torch.Tensor | None = None,
     carry: torch.Tensor | None = None,
 ) -> None:
+    tiling, page_table, positions, items, part_starts, ancestry, _ = work
     _, _, kv_heads, page_size, dim = cache.kv.shape
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
@@ -238,68 +248,41 @@ def _block_dim(cache: LayerCache) -> int:
     return max(triton.next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
 
 
-def prefill_attention(
-    q: torch.Tensor,
-    cache: LayerCache,
-    page_table: torch.Tensor,
-    positions: torch.Tensor,
-    items: torch.Tensor,
-    tiling: Tiling,
-) -> torch.Tensor:
+def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
     out = torch.empty_like(q)
-    _launch(q, cache, page_table, positions, items, tiling, out)
+    _launch(q, cache, work, out)
     return out
 
 
-def invariant_attention(
-    q: torch.Tensor,
-    cache: LayerCache,
-    page_table: torch.Tensor,
-    positions: torch.Tensor,
-    items: torch.Tensor,
-    tiling: Tiling,
-    shared_items: torch.Tensor | None = None,
-) -> torch.Tensor:
+def invariant_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
     """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
 
     `shared_items` run first, and hand their running sums on unrounded.
     """
-    out, rows = torch.empty_like(q), 1 if shared_items is None else len(q)
+    out, rows = torch.empty_like(q), 1 if work.shared_items is None else len(q)
     # Prefill gets one too, so that both compile to the same arithmetic.
     carry = q.new_empty(
         rows, q.shape[1], _block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32
     )
-    if shared_items is not None:
-        _launch(q, cache, page_table, positions, shared_items, tiling, out, carry=carry)
-    _launch(q, cache, page_table, positions, items, tiling, out, carry=carry)
+    if work.shared_items is not None:
+        _launch(q, cache, work._replace(items=work.shared_items), out, carry=carry)
+    _launch(q, cache, work, out, carry=carry)
     return out
 
 
-def decode_attention(
-    q: torch.Tensor,
-    cache: LayerCache,
-    page_table: torch.Tensor,
-    positions: torch.Tensor,
-    items: torch.Tensor,
-    part_starts: torch.Tensor,
-    tiling: Tiling,
-    ancestry: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp.
-
-    A row of `ancestry` has a key, and two words that say which keys from there on the row sees.
-    """
+def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
+    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
     rows, heads, dim = q.shape
-    max_parts = tiling.max_parts(rows)
+    max_parts = work.tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
-    _launch(q, cache, page_table, positions, items, tiling, partial, lse, part_starts, ancestry)
+    _launch(q, cache, work, partial, lse)
     out = torch.empty_like(q)
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](
-        partial, lse, part_starts, out, heads, dim, block_parts, triton.next_power_of_2(dim),
+        partial, lse, work.part_starts, out, heads, dim, block_parts, triton.next_power_of_2(dim),
         num_warps=warps, **overlapping(q),
     )  # fmt: skip
     return out

@@ -37,13 +37,9 @@ class SamplingState(NamedTuple):
     settings: torch.Tensor  # [request slot, Settings] fp32
     keys: torch.Tensor  # [request slot] int64, the hash of the seed and the sample's number
     last_tokens: torch.Tensor  # [request slot] int32, the next decode step's input
-    offsets: (
-        torch.Tensor
-    )  # [request slot, vocab] fp32, logit bias less frequency and presence penalties
+    offsets: torch.Tensor  # [request slot, vocab] fp32, logit bias less the additive penalties
     marks: torch.Tensor  # [request slot, vocab] uint8
-    allowed: (
-        torch.Tensor
-    )  # [request slot, word] int32, the set of tokens that a grammar allows next
+    allowed: torch.Tensor  # [request slot, word] int32, the tokens that a grammar allows next
 
 
 def words_for(vocab_size: int) -> int:

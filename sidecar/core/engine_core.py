@@ -42,7 +42,7 @@ class EngineCore:
         )
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
-        self._speculator = Speculator(resolved, self.executor) if resolved.speculation else None
+        self._speculator = Speculator(self.executor) if resolved.speculation else None
         self._requests = UnfinishedRequests()
         self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None

@@ -15,7 +15,7 @@ class Order(msgspec.Struct, tag=True, array_like=True): ...
 
 
 class Step(Order):
-    packed_batch: Any  # see `runner/batch_codec.py`
+    packed_batch: Any  # from `Batch.pack`
 
 
 class ComputeLogits(Order):

@@ -15,7 +15,7 @@ from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.region import Region
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
-from sidecar.runner.loaded_model import LoadedModel, load_decoder
+from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.reference_decoder import ReferenceDecoder
 from sidecar.runner.resolved_config import ResolvedConfig
@@ -116,20 +116,14 @@ class Executor:
 
     def make_bank(self, limits: LoraLimits) -> None:
         """Allocate room for adapters, in place of an empty bank. The runner must be made anew."""
-        resolved, region = self.resolved, self.memory.regions[WEIGHTS]
-        if not region.is_resident:
+        if WEIGHTS in self.memory.released:
             raise EngineStateError('resume "weights" first, as the adapters need new memory')
         self._ranks.tell(orders.MakeBank(limits))
-        banks = []
-
-        def allocate() -> None:
-            layout = resolved.spec.layout
-            banks.append(AdapterBank(layout, limits, resolved.dtype, region, resolved.sharding))
-
-        self._ranks.together(allocate)
+        banks: list[AdapterBank] = []  # kept only if all ranks have one
+        self._ranks.together(lambda: banks.append(self._new_bank(limits)))
         assert self._loaded
-        self.adapters, self.is_runner_lost = banks[0], True
-        self._loaded = self._loaded._replace(adapters=self.adapters)
+        self.adapters = self._loaded.adapters = banks[0]
+        self.is_runner_lost = True
 
     def collect_routes(self, request: Request, pages: np.ndarray) -> None:
         assert self._decoder.routes
@@ -227,9 +221,7 @@ class Executor:
             else WeightStore(layout, resolved.dtype, region, scheme)
         )
         if resolved.lora:
-            self.adapters = AdapterBank(
-                layout, resolved.lora, resolved.dtype, region, resolved.sharding
-            )
+            self.adapters = self._new_bank(resolved.lora)
         load(self.weights)
         if self._make_eagle:
             self.eagle = self._make_eagle(resolved, region)
@@ -238,7 +230,7 @@ class Executor:
             encoder = Encoder(spec, self.weights.tensors)
             self.runner: BaseRunner = EncoderScorer(encoder, resolved.device)
         else:
-            self._loaded = load_decoder(resolved, spec, self.weights, self.adapters)
+            self._loaded = LoadedModel(resolved, self.weights, self.adapters)
         empty_cache(resolved.device)
         num_pages = initial_pages(
             config,
@@ -256,19 +248,21 @@ class Executor:
         if config.enable_weights_cpu_backup:
             self._backup = HostBackup(self.weights.slab)
 
+    def _new_bank(self, limits: LoraLimits) -> AdapterBank:
+        resolved, region = self.resolved, self.memory.regions[WEIGHTS]
+        return AdapterBank(resolved.spec.layout, limits, resolved.dtype, region, resolved.sharding)
+
     def _make_runner(self, num_pages: int) -> None:
         regions = self.memory.new_region(KV_CACHE), self.memory.new_region(CUDA_GRAPH)
         resolved, loaded = self.resolved, self._loaded
         if loaded:
             is_one_by_one = resolved.is_deterministic and resolved.backend == "torch_native"
             kind = ReferenceDecoder if is_one_by_one else PagedDecoder
-            decoder = self._decoder = kind(resolved, loaded, num_pages, *regions)
+            decoder = self._decoder = kind(loaded, num_pages, *regions)
             if self.eagle:
                 self.eagle.attach(decoder, num_pages, *regions)
             self.runner = (
-                Runner(resolved, decoder, *regions)
-                if resolved.generates
-                else DecoderScorer(decoder)
+                Runner(decoder, *regions) if resolved.generates else DecoderScorer(decoder)
             )
         self.num_pages, self.is_runner_lost = num_pages, False
 

@@ -1,10 +1,9 @@
 """Builds a decoder over the stored weights."""
 
-from typing import NamedTuple
-
 import torch
 
 from sidecar.models.decoder import Decoder
+from sidecar.models.eagle import EagleHead, EagleSpec
 from sidecar.models.spec import ModelSpec
 from sidecar.models.transformers_decoder import TransformersDecoder
 from sidecar.models.transformers_spec import TransformersSpec
@@ -16,14 +15,22 @@ from sidecar.weights.lora.bank import AdapterBank
 from sidecar.weights.store import WeightStore
 
 
-class LoadedModel(NamedTuple):
+class LoadedModel:
     """A decoder with its adapters, vision tower and KV scales, which outlive a KV pool."""
 
-    resolved: ResolvedConfig
-    model: Decoder | TransformersDecoder
-    adapters: AdapterBank | None
-    features: ImageFeatures | None
-    kv_scales: torch.Tensor | None  # [layer, 2]; graphs read it, so it is written in place
+    def __init__(
+        self, resolved: ResolvedConfig, store: WeightStore, adapters: AdapterBank | None = None
+    ) -> None:
+        self.resolved, self.adapters, self.model = resolved, adapters, _decoder(resolved, store)
+        spec, self.features = self.model.spec, None
+        if isinstance(spec, ModelSpec) and spec.vision:
+            self.features = ImageFeatures(VisionTower(spec.vision, store.tensors))
+        self.kv_scales = None  # [layer, 2]; graphs read it, so it is written in place
+        if resolved.precision.kv_dtype != resolved.dtype:
+            given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
+            # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
+            rows = torch.tensor([[each] * 4 for each in given], dtype=torch.float32)
+            self.kv_scales = rows.to(resolved.device)[:, :2]
 
     def refresh(self) -> bool:
         """After the weights have changed. Return whether the scales of KV have too."""
@@ -38,29 +45,10 @@ class LoadedModel(NamedTuple):
         return has_changed
 
 
-def load_decoder(
-    resolved: ResolvedConfig,
-    spec: ModelSpec | TransformersSpec,
-    store: WeightStore,
-    bank: AdapterBank | None,
-) -> LoadedModel:
-    model: Decoder | TransformersDecoder
-    features = kv_scales = None
+def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | TransformersDecoder:
+    spec, ops = resolved.own_spec, resolved.ops()
     if isinstance(spec, TransformersSpec):
-        model = TransformersDecoder(spec, store.tensors, resolved.ops())
-    else:
-        model = Decoder(
-            spec,
-            store.tensors,
-            store.matrices(),
-            resolved.ops(),
-            resolved.context_length,
-            resolved.ranks,
-        )
-        features = ImageFeatures(VisionTower(spec.vision, store.tensors)) if spec.vision else None
-    if resolved.precision.kv_dtype != resolved.dtype:
-        given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
-        # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
-        kv_scales = torch.tensor([[each] * 4 for each in given], dtype=torch.float32)
-        kv_scales = kv_scales.to(resolved.device)[:, :2]
-    return LoadedModel(resolved, model, bank, features, kv_scales)
+        return TransformersDecoder(spec, store.tensors, ops)
+    assert isinstance(spec, ModelSpec)
+    kind = EagleHead if isinstance(spec, EagleSpec) else Decoder
+    return kind(spec, store.tensors, store.matrices(), ops, resolved.context_length, resolved.ranks)

@@ -14,12 +14,10 @@ from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, Plan
-from sidecar.runner.batch_codec import pack_batch
-from sidecar.runner.hidden_states import HiddenStates
 from sidecar.runner.image_features import image_spans, rope_positions
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
-from sidecar.runner.routed_experts import RoutedExperts
+from sidecar.runner.slot_tables import HiddenStates, RoutedExperts
 from sidecar.runner.transfer import Arrays, Inputs, pad, to_device, upload
 from sidecar.scheduler.batch import Batch
 
@@ -28,15 +26,11 @@ class PagedDecoder:
     """Joins a model to its KV storage and attention backend, and makes its inputs from batches."""
 
     def __init__(
-        self,
-        resolved: ResolvedConfig,
-        loaded: LoadedModel,
-        num_pages: int,
-        kv_region: Region,
-        graph_region: Region,
+        self, loaded: LoadedModel, num_pages: int, kv_region: Region, graph_region: Region
     ) -> None:
+        self.resolved = resolved = loaded.resolved
         self.model, spec, dtype = loaded.model, loaded.model.spec, resolved.precision.kv_dtype
-        self._resolved, self._device, self._loaded = resolved, resolved.device, loaded
+        self._device, self._loaded = resolved.device, loaded
         assert resolved.cache_layout
         self.storage = storage = KVStorage(resolved.cache_layout, num_pages, dtype, kv_region)
         self._caches = [
@@ -46,7 +40,7 @@ class PagedDecoder:
             )
             for layer, kv in enumerate(storage.layers)
         ]
-        self.attention = _make_backend(resolved, spec, graph_region)
+        self._attention = _make_backend(resolved, spec, graph_region)
         self.routes = None
         if resolved.records_routes and isinstance(spec, ModelSpec):
             self.routes = RoutedExperts(spec, num_pages, kv_region)
@@ -69,8 +63,8 @@ class PagedDecoder:
             batch.extras["has_embeddings"] = np.ones(1)
         if self.states:
             self.states.overwrite(batch)
-        if self._resolved.ranks.size > 1:
-            self._resolved.ranks.tell(orders.Step(pack_batch(batch)))
+        if self.resolved.ranks.size > 1:
+            self.resolved.ranks.tell(orders.Step(batch.pack()))
         self.map_pages(batch)
 
     def map_pages(self, batch: Batch) -> None:
@@ -84,37 +78,34 @@ class PagedDecoder:
 
         Return the tokens' hidden states, and their positions and `extra` on the device.
         """
-        arrays, plan = self.prefill_inputs(batch, None)
-        inputs = upload({**extra, **arrays}, self._device)
+        plan = self.plan(batch)
+        inputs = upload({**extra, **plan.arrays}, self._device)
         if last_tokens is not None and (count := batch.num_decode_rows):
             sampled = last_tokens.index_select(0, inputs["token_ids"][:count])
-            inputs["token_ids"][:count] = self._resolved.ranks.broadcast(sampled)
+            inputs["token_ids"][:count] = self.resolved.ranks.broadcast(sampled)
         embedded = self.model.embed(inputs["token_ids"])
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         if self._loaded.features:
             self._loaded.features.fill_in(embedded, batch)
         if "has_embeddings" in batch.extras:
-            self._resolved.ranks.broadcast(embedded)
+            self.resolved.ranks.broadcast(embedded)
         hidden = self.forward(embedded, plan, inputs)
         self.copy_pages(batch)
         return hidden, inputs
 
-    def prefill_inputs(self, batch: Batch, graph_tokens: int | None) -> tuple[Arrays, Plan]:
-        plan = self.attention.plan_prefill(batch, graph_tokens)
-        # A decode row's request slot stands in for its token.
-        token_ids = np.concatenate([batch.req_slots[: batch.num_decode_rows], batch.token_ids])
-        size = graph_tokens or len(token_ids)
-        arrays = {"token_ids": pad(token_ids, size, 0), **self.token_inputs(batch, size)}
-        return {**arrays, **plan.arrays}, plan
-
-    def token_inputs(self, batch: Batch, size: int) -> Arrays:
-        """The forward pass's arrays for `size` tokens. Padding writes to the scratch page."""
+    def plan(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
+        """The forward pass's arrays and attention. A graph's padding writes to the scratch page."""
+        attention = self._attention.plan(batch, graph_tokens)
         positions, slots = batch.token_places()
+        size = graph_tokens or len(slots)
         arrays = {
             "positions": pad(positions, size, 0),
             "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
         }
+        if not batch.is_decode_only:  # a decode row's request slot stands in for its token
+            token_ids = np.concatenate([batch.req_slots[: batch.num_decode_rows], batch.token_ids])
+            arrays["token_ids"] = pad(token_ids, size, 0)
         if self._loaded.features and self._loaded.features.has_rope_positions:
             turned = arrays["rope_positions"] = np.zeros((size, 3), np.int32)
             turned[: len(positions)] = batch.extras.get("rope_positions", 0)
@@ -122,9 +113,9 @@ class PagedDecoder:
             row_slots = batch.extras.get("adapter_slots", np.zeros(0, np.int64))
             token_slots = row_slots.repeat(batch.query_lens[: len(row_slots)])
             arrays["adapter_tiles"] = plan_adapters(
-                token_slots, size, bank.limits.num_slots, self._resolved.is_deterministic
+                token_slots, size, bank.limits.num_slots, self.resolved.is_deterministic
             )
-        return arrays
+        return Plan({**arrays, **attention.arrays}, attention.attend)
 
     def copy_pages(self, batch: Batch) -> None:
         if batch.block_copies.size:
@@ -143,7 +134,13 @@ class PagedDecoder:
             torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        hidden = self.model.forward(embedded, self.forward_batch(plan, inputs))
+        bank = self._loaded.adapters
+        batch = ForwardBatch(
+            inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
+            inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
+            bank.factors if bank else {}, inputs.get("adapter_tiles"),
+        )  # fmt: skip
+        hidden = self.model.forward(embedded, batch)
         if self.states:
             self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
         return hidden
@@ -151,23 +148,14 @@ class PagedDecoder:
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)
 
-    def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
-        bank = self._loaded.adapters
-        return ForwardBatch(
-            inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
-            inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
-            bank.factors if bank else {}, inputs.get("adapter_tiles"),
-        )  # fmt: skip
-
 
 def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) -> AttentionBackend:
     """Imported only when chosen, since their packages are optional."""
     if resolved.backend == "triton":
         from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 
-        if resolved.is_deterministic:
-            return BatchInvariantAttention(spec, resolved.dtype, resolved.device)
-        return TritonAttention(spec, resolved.dtype, resolved.precision.kv_dtype, resolved.device)
+        kind = BatchInvariantAttention if resolved.is_deterministic else TritonAttention
+        return kind(spec, resolved.dtype, resolved.precision.kv_dtype, resolved.device)
     if resolved.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 

@@ -1,16 +1,13 @@
 """The deterministic mode without our kernels."""
 
-from functools import partial
-
 import numpy as np
 import torch
 
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
-from sidecar.models.forward_batch import ForwardBatch
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.paged_decoder import PagedDecoder
-from sidecar.runner.transfer import Arrays, Inputs
+from sidecar.runner.transfer import Inputs
 from sidecar.scheduler.batch import Batch
 
 _OF_EACH_TOKEN = ("positions", "slots", "rope_positions", "adapter_tiles")
@@ -19,15 +16,12 @@ _OF_EACH_TOKEN = ("positions", "slots", "rope_positions", "adapter_tiles")
 class ReferenceDecoder(PagedDecoder):
     """Sends each token through the model alone, as torch's results depend on the shapes it gets."""
 
-    def token_inputs(self, batch: Batch, size: int) -> Arrays:
+    def plan(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
         rows = np.arange(len(batch.kv_lens)).repeat(batch.query_lens)
-        arrays = {**super().token_inputs(batch, size), "rows": rows}
+        arrays = {**super().plan(batch).arrays, "rows": rows}
         if "adapter_tiles" in arrays:
             arrays["adapter_tiles"] = np.stack([batch.extras["adapter_slots"][rows], 0 * rows], 1)
-        return arrays
-
-    def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
-        return super().forward_batch(plan, inputs)._replace(attend=partial(_attend_alone, inputs))
+        return Plan(arrays, _attend_alone)
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         hidden = []

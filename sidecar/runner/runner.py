@@ -15,7 +15,6 @@ from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Grap
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged_decoder import PagedDecoder
-from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.step import Draws, SamplingStep, Step
 from sidecar.runner.top_p_sets import find_top_p_sets
@@ -48,16 +47,10 @@ class BaseRunner:
 class Runner(BaseRunner):
     """Runs a decoder that generates, in a CUDA graph where one fits, and samples its tokens."""
 
-    def __init__(
-        self,
-        resolved: ResolvedConfig,
-        decoder: PagedDecoder,
-        kv_region: Region,
-        graph_region: Region,
-    ) -> None:
+    def __init__(self, decoder: PagedDecoder, kv_region: Region, graph_region: Region) -> None:
+        self._resolved = resolved = decoder.resolved
+        self.decoder, self._model, self._device = decoder, decoder.model, resolved.device
         req_slots, vocab_size = resolved.num_req_slots, resolved.spec.vocab_size
-        self._resolved, self._device = resolved, resolved.device
-        self.decoder, self._model = decoder, decoder.model
         drafts = resolved.speculation
         self.sampler = Sampler(req_slots, resolved.max_rows if drafts else 0, vocab_size, kv_region)
         self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
@@ -175,7 +168,7 @@ class Runner(BaseRunner):
         size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
         if not (self._graphs and size and fits_a_graph):
             return self.decoder.prefill(batch, extra, self.sampler.state.last_tokens)
-        self._graphs.replay(PREFILL, size, self.decoder.prefill_inputs(batch, size)[0])
+        self._graphs.replay(PREFILL, size, self.decoder.plan(batch, size).arrays)
         self.decoder.copy_pages(batch)
         return self._hidden, upload(extra, self._device) if extra else {}
 
@@ -183,20 +176,16 @@ class Runner(BaseRunner):
         """Compute `logits` for a batch that has only decode rows."""
         kind = DECODE if batch.ancestry is None else TREES
         rows = self._graphs.size_for(kind, len(batch.req_slots)) if self._graphs else None
-        arrays, plan = self._decode_inputs(batch, rows)
+        plan = self._plan_decode(batch, rows)
         if self._graphs and rows:
-            return self._graphs.replay(kind, rows, arrays)
-        self._decode(plan, inputs := upload(arrays, self._device))
+            return self._graphs.replay(kind, rows, plan.arrays)
+        self._decode(plan, inputs := upload(plan.arrays, self._device))
         return inputs
 
-    def _decode_inputs(self, batch: Batch, graph_rows: int | None) -> tuple[Arrays, Plan]:
-        plan = self.decoder.attention.plan_decode(batch, graph_rows)
-        rows = graph_rows or len(batch.req_slots)
-        arrays = {
-            "req_slots": pad(batch.req_slots, rows, self.sampler.spare_req_slot),
-            **self.decoder.token_inputs(batch, rows),
-        }
-        return {**arrays, **plan.arrays}, plan
+    def _plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
+        arrays, attend = self.decoder.plan(batch, graph_rows)
+        req_slots = pad(batch.req_slots, len(arrays["slots"]), self.sampler.spare_req_slot)
+        return Plan({"req_slots": req_slots, **arrays}, attend)
 
     def _decode(self, plan: Plan, inputs: Inputs) -> None:
         token_ids = self.sampler.state.last_tokens.index_select(0, inputs["req_slots"])
@@ -215,8 +204,8 @@ class Runner(BaseRunner):
         if kind != PREFILL:
             batch.group_sizes, batch.shared_lens = one, 0 * one
             batch.ancestry = np.array([[0, 1, 0, 0]]) if kind == TREES else None  # it sees itself
-            arrays, plan = self._decode_inputs(batch, size)
-            return arrays, partial(self._decode, plan)
+            plan = self._plan_decode(batch, size)
+            return plan.arrays, partial(self._decode, plan)
         batch.token_ids = 0 * one
-        arrays, plan = self.decoder.prefill_inputs(batch, size)
-        return arrays, partial(self._short_prefill, plan)
+        plan = self.decoder.plan(batch, size)
+        return plan.arrays, partial(self._short_prefill, plan)

@@ -91,18 +91,14 @@ class SamplingStep(Step):
 
     def _deliver(self, weight_version: str) -> Outcomes:
         for scores in self.prompt_scores:
-            _deliver_prompt_scores(scores)
+            logprobs = scores.logprobs.tolist()
+            alternatives = scores.block.read() if scores.block else []
+            for request in scores.requests:
+                request.prompt_logprobs += logprobs
+                request.prompt_alternatives += alternatives
+                if not math.isfinite(sum(logprobs)):
+                    _fail_as_not_finite(request)
         return self.draws.deliver(weight_version)
-
-
-def _deliver_prompt_scores(scores: PromptScores) -> None:
-    logprobs = scores.logprobs.tolist()
-    alternatives = scores.block.read() if scores.block else []
-    for request in scores.requests:
-        request.prompt_logprobs += logprobs
-        request.prompt_alternatives += alternatives
-        if not math.isfinite(sum(logprobs)):
-            _fail_as_not_finite(request)
 
 
 def _fail_as_not_finite(request: Request) -> FinishReason:

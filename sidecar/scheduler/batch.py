@@ -1,6 +1,6 @@
 """The description of one step, from the scheduler to the runner."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,6 +9,7 @@ from sidecar.config import PAGE_SIZE
 from sidecar.scheduler.request import Request
 
 _EMPTY = np.zeros(0, np.int64)
+_Packed = dict[str, tuple[tuple[int, ...], bytes]]
 
 
 class PromptSpan(NamedTuple):
@@ -65,3 +66,24 @@ class Batch(msgspec.Struct):
 
     def slots_of(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         return self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+
+    def pack(self) -> tuple[_Packed, _Packed]:
+        """For the other ranks, which get its integers and none of its requests."""
+        fields = msgspec.structs.asdict(self).items()
+        arrays = {name: each for name, each in fields if isinstance(each, np.ndarray) and each.size}
+        return _pack(arrays), _pack(self.extras)
+
+    @classmethod
+    def unpack(cls, arrays: _Packed, extras: _Packed) -> "Batch":
+        return cls(**_unpack(arrays), extras=_unpack(extras))
+
+
+def _pack(arrays: dict[str, Any]) -> _Packed:
+    return {k: (np.shape(each), np.asarray(each, np.int32).tobytes()) for k, each in arrays.items()}
+
+
+def _unpack(packed: _Packed) -> dict[str, Any]:
+    return {
+        name: np.frombuffer(data, np.int32).reshape(shape).astype(np.int64)
+        for name, (shape, data) in packed.items()
+    }

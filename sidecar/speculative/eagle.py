@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from sidecar.memory.region import Region
-from sidecar.models.eagle import EagleHead
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.logprobs import temperatures
 from sidecar.runner.paged_decoder import PagedDecoder
@@ -50,17 +49,13 @@ class EagleDrafter:
             records_routes=False, is_deterministic=False, speculation=None,
         )  # fmt: skip
         self.weights = DraftWeights(spec, self._settings.checkpoint, resolved.dtype, region)
-        store, ops = self.weights.store, self._resolved.ops()
-        self._head = EagleHead(
-            spec, store.tensors, store.matrices(), ops, resolved.context_length, resolved.ranks
-        )
+        self._head = LoadedModel(self._resolved, self.weights.store)
 
     def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:
         """To each new pool of KV."""
         assert target.states
         self._target, self._states = target, target.states
-        loaded = LoadedModel(self._resolved, self._head, None, None, None)
-        self._paged = PagedDecoder(self._resolved, loaded, num_pages, *regions)
+        self._paged = PagedDecoder(self._head, num_pages, *regions)
 
     def forget(self) -> None:
         """The head has changed, and so would its KV."""
@@ -124,8 +119,8 @@ class EagleDrafter:
         tokens = np.concatenate([requests[row].tokens[a + 1 : b + 1] for row, a, b in spans])
         batch = Batch(ends - starts, ends, pages[rows], token_ids=tokens)
         is_last = ends == [len(requests[row].tokens) - 1 for row in rows]
-        arrays, plan = self._paged.prefill_inputs(batch, None)
-        inputs = upload({"lasts": batch.query_lens.cumsum()[is_last] - 1, **arrays}, self._device)
+        plan, lasts = self._paged.plan(batch), batch.query_lens.cumsum()[is_last] - 1
+        inputs = upload({"lasts": lasts, **plan.arrays}, self._device)
         states = self._states.table.flatten(0, 1)[inputs["slots"]]
         embedded = self._fuse(inputs["token_ids"], states)
         return self._paged.forward(embedded, plan, inputs)[inputs["lasts"]]
@@ -149,15 +144,13 @@ class EagleDrafter:
         batch = Batch(np.ones_like(firsts), kv_lens, pages.repeat(width, 0))
         batch.group_sizes, batch.shared_lens = np.full_like(computed, width), computed
         batch.ancestry = describe_ancestry(firsts, lineages) if width > 1 else None
-        plan = self._paged.attention.plan_decode(batch, None)
-        inputs = upload(
-            {**self._paged.token_inputs(batch, len(firsts)), **plan.arrays}, self._device
-        )
+        plan = self._paged.plan(batch)
+        inputs = upload(plan.arrays, self._device)
         tokens, sources = to_device(np.array([(n.token, n.source) for n in nodes]), self._device).T
         return self._paged.forward(self._fuse(tokens, states[sources]), plan, inputs)
 
     def _fuse(self, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        return self._head.embed(torch.cat([self._target.model.embed(tokens), states], dim=1))
+        return self._head.model.embed(torch.cat([self._target.model.embed(tokens), states], dim=1))
 
 
 def _frontier(tree: list[_Node], level: int, width: int) -> list[tuple[int, int]]:

@@ -1,14 +1,12 @@
 """Decides when to draft, and takes each draft through the scheduler and the runner."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from time import perf_counter
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from sidecar.runner.executor import Executor
-from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.runner import Runner
 from sidecar.runner.step import Step
 from sidecar.scheduler.batch import Batch
@@ -55,7 +53,8 @@ class Speculator:
     Drafts never change what is sampled, so one can be judged, unverified, by the later tokens.
     """
 
-    def __init__(self, resolved: ResolvedConfig, executor: Executor) -> None:
+    def __init__(self, executor: Executor) -> None:
+        resolved = executor.resolved
         assert resolved.speculation
         self._settings, self._executor = resolved.speculation, executor
         self._max_rows = resolved.max_graph_rows or resolved.max_rows
@@ -95,9 +94,7 @@ class Speculator:
             drafts = self._draft(batch.samplers, scheduler)
             if any(each.tokens for each in drafts):
                 self._is_verifying = True
-                scheduler.add_reserved(batch)
-                keep = partial(_keep, scheduler, runner, batch, drafts)
-                return verify(runner, batch, drafts, keep)
+                return verify(runner, scheduler, batch, drafts)
         if self._is_verifying:
             runner.sampler.restore_last_tokens(scheduler.running.values())
             self._is_verifying = False
@@ -167,26 +164,3 @@ class Speculator:
             self._tuner.record(last.rows, last.size, now - last.time)
         is_steady = bool(self._size or (last and not last.size))
         self._last = _Launch(len(batch.samplers), self._size, now, is_steady)
-
-
-def _keep(
-    scheduler: Scheduler,
-    runner: Runner,
-    batch: Batch,
-    drafts: list[Draft],
-    paths: list[list[int]],
-) -> None:
-    """Count the accepted nodes as computed, once their KV lies where a sequence has it."""
-    moves = []
-    for row, (request, draft, path) in enumerate(zip(batch.samplers, drafts, paths, strict=True)):
-        if path:
-            root = int(batch.kv_lens[row]) - 1
-            moves += [
-                (row, root + node, root + at) for at, node in enumerate(path, 1) if node != at
-            ]
-            scheduler.advance(request, len(path))
-        if draft.tokens:
-            request.draft_counts = request.draft_counts.plus(len(draft.tokens), len(path))
-    if moves:
-        rows, sources, targets = np.array(moves).T
-        runner.decoder.move_slots(batch.slots_of(rows, sources), batch.slots_of(rows, targets))

@@ -4,8 +4,9 @@ Each token is drawn as it would be without a draft, with the same noise and the 
 node holds that token, its logits give the next one. So a draft decides only how far a step gets.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from sidecar.runner.step import Draws, Outcomes, Step
 from sidecar.runner.transfer import to_device, upload
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
+from sidecar.scheduler.scheduler import Scheduler
 from sidecar.speculative.drafts import ROOT, Draft, with_drafts
 
 _NOWHERE, _NO_PARENT = -1, -2
@@ -29,13 +31,12 @@ class NodeDraws(NamedTuple):
 
 
 @torch.inference_mode()
-def verify(
-    runner: Runner, batch: Batch, drafts: list[Draft], keep: Callable[[list[list[int]]], None]
-) -> Step:
+def verify(runner: Runner, scheduler: Scheduler, batch: Batch, drafts: list[Draft]) -> Step:
     """Launch a decode step with a draft for each row. No other step may be in flight.
 
     It neither needs the request slots' last tokens nor leaves them right.
     """
+    scheduler.add_reserved(batch)
     widened = with_drafts(batch, drafts, runner.sampler.first_draft_req_slot)
     pairs = [*zip(batch.samplers, drafts, strict=True)]
     tokens = [token for request, each in pairs for token in (request.tokens[-1], *each.tokens)]
@@ -46,7 +47,7 @@ def verify(
         sampled = _draw_by_depth(runner, batch, drafts)
     else:
         sampled = _draw_at_once(runner, widened.owners, drafts, positions)
-    return VerifyingStep(positions.device, drafts, sampled, keep)
+    return VerifyingStep(positions.device, runner, scheduler, batch, drafts, sampled)
 
 
 def _draw_at_once(
@@ -99,23 +100,35 @@ def _draw_by_depth(runner: Runner, batch: Batch, drafts: Sequence[Draft]) -> Nod
 class VerifyingStep(Step):
     """A launched step with drafts. It delivers the tokens along each draft's accepted path."""
 
+    runner: Runner
+    scheduler: Scheduler
+    batch: Batch  # of the roots
     drafts: Sequence[Draft]
     sampled: NodeDraws
-    keep: Callable[[list[list[int]]], None]  # takes the nodes that each draft had accepted
 
     def _deliver(self, weight_version: str) -> Outcomes:
-        tokens = [
-            int(token) for each in self.sampled.draws for token in each.samples[:, 0].tolist()
-        ]
-        paths, is_kept = [], [False] * len(tokens)
-        for draft, rows in zip(self.drafts, self.sampled.rows, strict=True):
+        rounds, node_rows = self.sampled
+        tokens = [int(token) for each in rounds for token in each.samples[:, 0].tolist()]
+        moves, is_kept = [], [False] * len(tokens)
+        for row, (draft, rows) in enumerate(zip(self.drafts, node_rows, strict=True)):
             path = [ROOT]
             while (node := draft.child(path[-1], tokens[rows[path[-1]]])) is not None:
                 path.append(node)
-            for node in path:
+            for depth, node in enumerate(path):
                 is_kept[rows[node]] = True
-            paths.append(path[1:])
-        self.keep(paths)
-        for draws in self.sampled.draws:
+                if node != depth:  # its KV must lie where a sequence has it
+                    moves.append((row, node, depth))
+            request = self.batch.samplers[row]
+            if num_accepted := len(path) - 1:
+                self.scheduler.advance(request, num_accepted)
+            if draft.tokens:
+                request.draft_counts = request.draft_counts.plus(len(draft.tokens), num_accepted)
+        if moves:
+            self._move_kv(*np.array(moves).T)
+        for draws in rounds:
             yield from draws.deliver(weight_version, is_kept[: len(draws.requests)])
             del is_kept[: len(draws.requests)]
+
+    def _move_kv(self, rows: np.ndarray, nodes: np.ndarray, depths: np.ndarray) -> None:
+        roots, slots_of = self.batch.kv_lens[rows] - 1, partial(self.batch.slots_of, rows)
+        self.runner.decoder.move_slots(slots_of(roots + nodes), slots_of(roots + depths))

@@ -13,10 +13,10 @@ from sidecar.distributed.group import Group
 from sidecar.distributed.links import Links
 from sidecar.errors import EngineStateError, WeightUpdateError
 from sidecar.models.hf_config import read_spec
-from sidecar.runner.batch_codec import unpack_batch
 from sidecar.runner.executor import Executor
 from sidecar.runner.resolve import resolve
 from sidecar.runner.runner import Runner
+from sidecar.scheduler.batch import Batch
 from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
@@ -65,7 +65,7 @@ class Follower:
         match order:
             case orders.Step(packed_batch):
                 with self._links.in_step():
-                    self._executor.runner.follow(unpack_batch(*packed_batch))
+                    self._executor.runner.follow(Batch.unpack(*packed_batch))
             case orders.ComputeLogits(num_rows):
                 assert isinstance(self._executor.runner, Runner)
                 with self._links.in_step():

@@ -26,6 +26,7 @@ from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.routing import Factors, Mixture, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
+from sidecar.scheduler.batch import Batch
 from tests.kernels.matrices import SCHEMES
 
 CARDS = {
@@ -76,17 +77,12 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
     scales = FLOATS if kv_dtype.itemsize == 1 else None
     options["page_map"] = INTS if "window" in options else None
     cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), scales=scales, **options)
-    batch = SimpleNamespace(
-        query_lens=one, kv_lens=one, group_sizes=one, shared_lens=0 * one, page_table=one[None],
-        ancestry=np.zeros((1, 4), int) if kind == "tree" else None,
-    )  # fmt: skip
-    if kind == "invariant":
-        backend = BatchInvariantAttention(spec, dtype, q.device)
-        plans = [backend.plan_decode(batch, None), backend.plan_prefill(batch, None)]
-    else:
-        backend = TritonAttention(spec, dtype, kv_dtype, q.device)
-        plans = [(backend.plan_prefill if kind == "prefill" else backend.plan_decode)(batch, None)]
-    for plan in plans:
+    decode = Batch(one, one, one[None], group_sizes=one, shared_lens=0 * one)
+    decode.ancestry = np.zeros((1, 4), int) if kind == "tree" else None
+    prefill = Batch(one, one, one[None], token_ids=one)
+    backend = BatchInvariantAttention if kind == "invariant" else TritonAttention
+    for batch in {"invariant": [decode, prefill], "prefill": [prefill]}.get(kind, [decode]):
+        plan = backend(spec, dtype, kv_dtype, q.device).plan(batch, None)
         inputs = {name: torch.from_numpy(each).int() for name, each in plan.arrays.items()}
         plan.attend(inputs | {"positions": INTS}, q, cache)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from sidecar.kernels import attention, attention_plan
+from sidecar.kernels.attention import Work
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
 from sidecar.speculative.drafts import Draft, describe_ancestry
@@ -70,7 +71,7 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size())
     items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
     out = attention.prefill_attention(
-        q, kv, table, target.ints(positions), target.ints(items), tiling
+        q, kv, Work(tiling, table, target.ints(positions), target.ints(items))
     )
     assert_equals_reference(target, out, q, kv, table, query_lens, kv_lens)
 
@@ -82,7 +83,9 @@ def test_the_tiles_of_a_card_with_little_shared_memory(target):
     q = target.randn(2, 2, 256)
     tiling = attention_plan.decode_tiling(2, 256, 4, 4, 1, 2, 2).within(64, 256, 4)
     plan = attention_plan.plan_decode(kv_lens, sizes, shared, table.shape[1], tiling, 2)
-    out = attention.decode_attention(q, kv, table, *map(target.ints, (kv_lens - 1, *plan)), tiling)
+    out = attention.decode_attention(
+        q, kv, Work(tiling, table, *map(target.ints, (kv_lens - 1, *plan)))
+    )
     assert_equals_reference(target, out, q, kv, table, np.ones(2, int), kv_lens)
 
 
@@ -99,9 +102,8 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
         kv_lens, group_sizes, shared_lens, table.shape[1], tiling, padded_rows=20
     )
     out = attention.decode_attention(
-        q, kv, table, target.ints(kv_lens - 1), target.ints(items), target.ints(part_starts),
-        tiling,
-    )  # fmt: skip
+        q, kv, Work(tiling, table, *map(target.ints, (kv_lens - 1, items, part_starts)))
+    )
     assert_equals_reference(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
     assert not out[14:].any()
 
@@ -122,7 +124,7 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
         plan = attention_plan.plan_invariant_decode(kv_lens, sizes, shared, width, tiling, 8)
         first, rest = map(target.ints, plan)
         return attention.invariant_attention(
-            q, kv, table, target.ints(kv_lens - 1), rest, tiling, first
+            q, kv, Work(tiling, table, target.ints(kv_lens - 1), rest, shared_items=first)
         )
 
     out = decode(shared, tiling_for(4))
@@ -133,7 +135,7 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tiling_for(None)
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
-    assert torch.equal(attention.invariant_attention(chunk, kv, *places, tiling)[10], out[3])
+    assert torch.equal(attention.invariant_attention(chunk, kv, Work(tiling, *places))[10], out[3])
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -151,14 +153,13 @@ def test_a_page_map_is_followed_and_no_freed_page_is_read(target, batch_invarian
     if batch_invariant:
         tiling = attention_plan.invariant_tiling(2, 16, q.itemsize, 0, 4)
         first, rest = map(target.ints, attention_plan.plan_invariant_decode(*plan, tiling, 4))
-        out = attention.invariant_attention(q, cache, *places, rest, tiling, first)
-        assert torch.equal(
-            out, attention.invariant_attention(q, whole, *places, rest, tiling, first)
-        )
+        work = Work(tiling, *places, rest, shared_items=first)
+        out = attention.invariant_attention(q, cache, work)
+        assert torch.equal(out, attention.invariant_attention(q, whole, work))
     else:
         tiling = attention_plan.decode_tiling(2, 16, q.itemsize, q.itemsize, 1, 2, 3)
         items = map(target.ints, attention_plan.plan_decode(*plan, tiling, 3))
-        out = attention.decode_attention(q, cache, *places, *items, tiling)
+        out = attention.decode_attention(q, cache, Work(tiling, *places, *items))
     for each in (whole, cache):
         assert_equals_reference(target, out, q, each, table, np.ones(3, int), kv_lens)
 
@@ -172,7 +173,7 @@ def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkey
     padding = target.ints(np.zeros((2, attention_plan.ITEM_FIELDS)))
     tiling = attention_plan.invariant_tiling(2, 16, 4, 0, 4)
     attention.invariant_attention(
-        target.randn(1, 4, 16), kv, table, target.ints([2]), padding, tiling
+        target.randn(1, 4, 16), kv, Work(tiling, table, target.ints([2]), padding)
     )
     assert waits
 
@@ -237,10 +238,8 @@ def test_a_node_of_a_tree_sees_its_ancestors_alone(target, window):
     plan = attention_plan.plan_decode(
         kv_lens, np.array([count]), np.array([computed]), 0, tiling, count
     )
-    out = attention.decode_attention(
-        q, cache, table, *map(target.ints, (ancestry[:, 3].copy(), *plan)), tiling,
-        target.ints(ancestry),
-    )  # fmt: skip
+    work = Work(tiling, table, *map(target.ints, (ancestry[:, 3].copy(), *plan, ancestry)))
+    out = attention.decode_attention(q, cache, work)
     keys, values = cache.kv[:, table[0].long(), 0].flatten(1, 2).double()
     paths = [[*range(computed + 1)]]
     for node, parent in enumerate(draft.parents, 1):

@@ -1,6 +1,5 @@
 """FlashInfer's paged attention. Each row reads all of its own keys."""
 
-from collections.abc import Callable
 from typing import Any
 
 import flashinfer
@@ -36,34 +35,31 @@ class FlashInferAttention:
         self._page_starts = region.empty(max_rows + 1, dtype=torch.int32)
         self._pages = region.empty(max_rows * max_pages, dtype=torch.int32)
         self._last_page_lens = region.empty(max_rows, dtype=torch.int32)
-        self._wrappers: dict[object, dict[int | None, Any]] = {}
+        self._wrappers: dict[int | None, dict[int | None, Any]] = {}
         self._plan_copied = torch.cuda.Event()
 
-    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
-        def make() -> Any:
+    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
+        pages = self._describe_pages(batch, graph_tokens or len(batch.kv_lens))
+        if batch.is_decode_only:
+            return self._plan(graph_tokens or 0, *pages)
+        return self._plan(None, _starts(batch.query_lens), *pages, causal=True)
+
+    def _new_wrapper(self, rows: int | None) -> Any:
+        """`rows` is None for prefill, 0 for decode, and else the size of a decode graph."""
+        if rows is None:
             return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._floats, "HND", backend="fa2"
             )
-
-        pages = self._describe_pages(batch, len(batch.kv_lens))
-        return self._plan("prefill", make, _starts(batch.query_lens), *pages, causal=True)
-
-    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
-        def make() -> Any:
-            rows = graph_rows or 0
-            return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-                self._floats,
-                "HND",
-                use_cuda_graph=bool(graph_rows),
-                use_tensor_cores=True,
-                paged_kv_indptr_buffer=self._page_starts[: rows + 1],
-                paged_kv_indices_buffer=self._pages,
-                paged_kv_last_page_len_buffer=self._last_page_lens[:rows],
-                backend="fa2",
-            )
-
-        pages = self._describe_pages(batch, graph_rows or len(batch.kv_lens))
-        return self._plan(graph_rows, make, *pages)
+        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            self._floats,
+            "HND",
+            use_cuda_graph=bool(rows),
+            use_tensor_cores=True,
+            paged_kv_indptr_buffer=self._page_starts[: rows + 1],
+            paged_kv_indices_buffer=self._pages,
+            paged_kv_last_page_len_buffer=self._last_page_lens[:rows],
+            backend="fa2",
+        )
 
     def _describe_pages(self, batch: Batch, rows: int) -> tuple[torch.Tensor, ...]:
         kv_lens = pad(batch.kv_lens, rows, 1)
@@ -73,9 +69,9 @@ class FlashInferAttention:
         last_page_lens = torch.from_numpy((kv_lens - 1) % PAGE_SIZE + 1).pin_memory()
         return _starts(counts), to_device(pages, self._device), last_page_lens
 
-    def _plan(self, key: object, make: Callable[[], Any], *layout: Any, **options: Any) -> Plan:
+    def _plan(self, key: int | None, *layout: Any, **options: Any) -> Plan:
         if key not in self._wrappers:
-            self._wrappers[key] = {window: make() for window in self._ints}
+            self._wrappers[key] = {window: self._new_wrapper(key) for window in self._ints}
             for window, wrapper in self._wrappers[key].items():
                 wrapper.reset_workspace_buffer(self._floats, self._ints[window])
         wrappers = self._wrappers[key]

@@ -15,7 +15,7 @@ _MAX_GATHERED_KEYS = 16_384  # for one run of rows, padding included; it bounds 
 class TorchAttention:
     """Gathers the keys of adjacent rows with equally many queries, and attends to them at once."""
 
-    def plan_prefill(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
+    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
         runs = _runs(batch.query_lens, batch.kv_lens)
         token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
         gathers: dict[int | None, list[attention.Gather]] = {}
@@ -37,9 +37,6 @@ class TorchAttention:
 
         arrays = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
         return Plan(arrays | {"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
-
-    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
-        return self.plan_prefill(batch)
 
 
 def _runs(query_lens: np.ndarray, kv_lens: np.ndarray) -> list[tuple[slice, int]]:

@@ -5,14 +5,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from sidecar.kernels import attention, attention_plan, chip
+from sidecar.kernels import attention_plan, chip
+from sidecar.kernels.attention import Work, decode_attention, invariant_attention, prefill_attention
 from sidecar.kernels.attention_plan import Tiling
 from sidecar.kernels.cache import LayerCache
 from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
-from sidecar.runner.transfer import Inputs
+from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import Batch
+
+_Kernel = Callable[[torch.Tensor, LayerCache, Work], torch.Tensor]
 
 
 class TritonAttention:
@@ -23,48 +26,35 @@ class TritonAttention:
     ) -> None:
         self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
         self._kv, self._gpu = (kv_dtype.itemsize, spec.num_kv_heads), chip.of(device)
-        tiling = attention_plan.prefill_tiling(*self._shape)
-        self._prefill_tiling = tiling.within(self._gpu.shared_kib, *self._shape[1:])
+        self._few_rows = self._gpu.multiprocessors // spec.num_kv_heads * self._gpu.is_hopper
 
-    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
-        return _plan_prefill(batch, self._prefill_tiling, graph_tokens, attention.prefill_attention)
-
-    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
-        rows, width = batch.page_table.shape
-        tiling = self._decode_tiling(graph_rows or rows)
+    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
+        if not batch.is_decode_only:
+            tiling = self._fitted(attention_plan.prefill_tiling(*self._shape))
+            return _plan_prefill(prefill_attention, tiling, batch, graph_tokens)
+        rows, width = graph_tokens or len(batch.kv_lens), batch.page_table.shape[1]
+        tiling = self._fitted(
+            attention_plan.decode_tiling(*self._shape, *self._kv, self._gpu.multiprocessors, rows)
+        )
         items, part_starts = attention_plan.plan_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, tiling,
-            graph_rows or rows,
-        )  # fmt: skip
+            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, tiling, rows
+        )
         arrays = {"items": items, "part_starts": part_starts}
         if batch.ancestry is not None:
-            arrays["ancestry"] = np.pad(batch.ancestry, ((0, (graph_rows or rows) - rows), (0, 0)))
-        return Plan(arrays | {"page_table": batch.page_table}, self._decode)
+            arrays["ancestry"] = _pad_rows(batch.ancestry, rows)
+        return _plan(decode_attention, tiling, batch, arrays)
 
-    def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        places = inputs["page_table"], inputs["positions"], inputs["items"], inputs["part_starts"]
-        tiling, ancestry = self._decode_tiling(len(q)), inputs.get("ancestry")
-        return attention.decode_attention(q, cache, *places, tiling, ancestry)
-
-    def _decode_tiling(self, rows: int) -> Tiling:
-        gpu = self._gpu
-        tiling = attention_plan.decode_tiling(*self._shape, *self._kv, gpu.multiprocessors, rows)
-        return tiling.within(gpu.shared_kib, *self._shape[1:])
+    def _fitted(self, tiling: Tiling) -> Tiling:
+        return tiling.within(self._gpu.shared_kib, *self._shape[1:])
 
 
-class BatchInvariantAttention:
+class BatchInvariantAttention(TritonAttention):
     """The deterministic mode's: a query meets its keys in the same blocks in any kind of step."""
 
-    def __init__(self, spec: DecoderShape, dtype: torch.dtype, device: torch.device) -> None:
-        self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
-        self._gpu = gpu = chip.of(device)
-        self._few_rows = gpu.multiprocessors // spec.num_kv_heads if gpu.is_hopper else 0
-
-    def plan_prefill(self, batch: Batch, graph_tokens: int | None) -> Plan:
-        return _plan_prefill(batch, self._tiling(None), graph_tokens, attention.invariant_attention)
-
-    def plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
-        rows, width = graph_rows or len(batch.kv_lens), batch.page_table.shape[1]
+    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
+        if not batch.is_decode_only:
+            return _plan_prefill(invariant_attention, self._tiling(None), batch, graph_tokens)
+        rows, width = graph_tokens or len(batch.kv_lens), batch.page_table.shape[1]
         tiling = self._tiling(rows)
         # Few rows get what they share from the L2 cache, sooner than from one more launch.
         shares = tiling.can_share and rows > max(2 * self._few_rows, 1)
@@ -72,31 +62,29 @@ class BatchInvariantAttention:
             batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, tiling, rows
         )
         arrays = {"items": items} | ({"shared_items": shared_items} if shares else {})
-        return Plan(arrays | {"page_table": batch.page_table}, self._decode)
-
-    def _decode(self, inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        places = inputs["page_table"], inputs["positions"], inputs["items"]
-        tiling, shared_items = self._tiling(len(q)), inputs.get("shared_items")
-        return attention.invariant_attention(q, cache, *places, tiling, shared_items)
+        return _plan(invariant_attention, tiling, batch, arrays)
 
     def _tiling(self, rows: int | None) -> Tiling:
-        tiling = attention_plan.invariant_tiling(*self._shape, self._few_rows, rows)
-        return tiling.within(self._gpu.shared_kib, *self._shape[1:])
+        return self._fitted(attention_plan.invariant_tiling(*self._shape, self._few_rows, rows))
 
 
-def _plan_prefill(
-    batch: Batch,
-    tiling: Tiling,
-    graph_tokens: int | None,
-    kernel: Callable[..., torch.Tensor],
-) -> Plan:
+def _plan_prefill(kernel: _Kernel, tiling: Tiling, batch: Batch, graph_tokens: int | None) -> Plan:
     width = batch.page_table.shape[1]
     items = attention_plan.plan_prefill(batch.query_lens, batch.kv_lens, width, tiling)
     if graph_tokens:
-        num_items = graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS
-        items = np.pad(items, ((0, num_items - len(items)), (0, 0)))
+        items = _pad_rows(items, graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS)
+    return _plan(kernel, tiling, batch, {"items": items})
+
+
+def _plan(kernel: _Kernel, tiling: Tiling, batch: Batch, arrays: Arrays) -> Plan:
+    """`arrays` are named as the fields of `Work`."""
 
     def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        return kernel(q, cache, inputs["page_table"], inputs["positions"], inputs["items"], tiling)
+        own = {name: inputs[name] for name in arrays}
+        return kernel(q, cache, Work(tiling, inputs["page_table"], inputs["positions"], **own))
 
-    return Plan({"items": items, "page_table": batch.page_table}, attend)
+    return Plan({**arrays, "page_table": batch.page_table}, attend)
+
+
+def _pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    return np.pad(array, ((0, rows - len(array)), (0, 0)))

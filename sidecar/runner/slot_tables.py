@@ -1,4 +1,4 @@
-"""Records the experts that each token was routed to, for `return_routed_experts`."""
+"""What is kept for each token beside its KV: by KV slot, so that a cache hit has it too."""
 
 from contextlib import nullcontext
 
@@ -6,13 +6,15 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.region import Region
 from sidecar.models.spec import ModelSpec
+from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 
 
 class RoutedExperts:
-    """Keeps the experts by KV slot, so that a cache hit has them too."""
+    """The experts that each token was routed to, for `return_routed_experts`."""
 
     def __init__(self, spec: ModelSpec, num_pages: int, region: Region) -> None:
         assert spec.traits.experts
@@ -32,3 +34,24 @@ class RoutedExperts:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             rows = self.table.flatten(0, 1)[slots.to(self.table.device)].cpu()
         request.routes.append(rows.numpy() * self._is_sparse)
+
+
+class HiddenStates:
+    """Each token's last hidden state, and how many of each page's an EAGLE head has consumed."""
+
+    def __init__(self, width: int, dtype: torch.dtype, num_pages: int, region: Region) -> None:
+        self.table = region.empty(num_pages + 1, PAGE_SIZE, width, dtype=dtype)
+        self.num_consumed = np.zeros(num_pages + 1, np.int64)
+
+    def overwrite(self, batch: Batch) -> None:
+        np.minimum.at(self.num_consumed, *np.divmod(batch.token_places()[1], PAGE_SIZE))
+        self.num_consumed[batch.block_copies[1:]] = 0
+
+    def consume(self, pages: np.ndarray, num_tokens: int) -> int:
+        """Count a sequence's first tokens as consumed, and return how many already were."""
+        pages = pages[: pages_for(num_tokens)]
+        before = self.num_consumed[pages]
+        wanted = (num_tokens - PAGE_SIZE * np.arange(len(pages))).clip(max=PAGE_SIZE)
+        self.num_consumed[pages] = np.maximum(before, wanted)
+        lacking = np.flatnonzero(before < wanted)
+        return int(lacking[0] * PAGE_SIZE + before[lacking[0]]) if len(lacking) else num_tokens
