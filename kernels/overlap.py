@@ -15,11 +15,9 @@ from sidecar.kernels import chip
 
 def overlapping(tensor: torch.Tensor) -> dict[str, bool]:
     """The arguments of a launch on the tensor's device."""
-    return (
-        {"OVERLAPS": True, "launch_pdl": True}
-        if chip.of(tensor.device).capability >= 90
-        else {"OVERLAPS": False}
-    )
+    if chip.of(tensor.device).capability >= 90:
+        return {"OVERLAPS": True, "launch_pdl": True}
+    return {"OVERLAPS": False}
 
 
 @triton.jit

@@ -54,7 +54,7 @@ class Backend:
 
         try:
             self._adapters.load_at_start(config)
-            self._has_graphs = self.core.call(lambda core: core.executor.runner.has_graphs)
+            self._has_graphs = self.core.call(lambda core: bool(core.executor.runner.graphs))
             if resolved.max_graph_rows and not self._has_graphs:
                 warn(
                     "the model's layers make the host wait for the GPU, so it runs without CUDA "

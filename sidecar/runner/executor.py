@@ -200,8 +200,8 @@ class Executor:
 
     def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
         self._synchronize()
-        if not (keeps_graphs and self.memory.keeps_addresses):
-            self.runner.drop_graphs()
+        if self.runner.graphs and not (keeps_graphs and self.memory.keeps_addresses):
+            self.runner.graphs.drop()
         if self._loaded and self._loaded.features:
             self._loaded.features.forget()
         self.memory.release(tags)

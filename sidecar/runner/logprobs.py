@@ -16,7 +16,7 @@ from sidecar.scheduler.request import Request
 BLOCK_ROWS = 256  # so that no `tokens x vocabulary` matrix is built for a whole prompt
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Some rows' alternatives, on their way to the host."""
 
     top_logprobs: torch.Tensor
@@ -34,23 +34,17 @@ class _Block(NamedTuple):
         ]
 
 
-class OutputAlternatives(NamedTuple):
-    """The top and named logprobs of the rows that asked for the same ones."""
-
-    rows: list[int]  # of the step
-    block: _Block
-
-
 class PromptScores(NamedTuple):
     """The logprobs of a run of prompt tokens, on their way to the host."""
 
     requests: list[Request]  # all get all the rows
     logprobs: torch.Tensor
-    block: _Block | None
+    block: Block | None
 
 
-def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> Iterator[OutputAlternatives]:
-    rows_by_options = defaultdict(list)
+def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> dict[tuple[int, ...], Block]:
+    """The top and named logprobs, by the rows of the step that asked for the same ones."""
+    blocks, rows_by_options = {}, defaultdict(list)
     for row, request in enumerate(samplers):
         if request.logprob_options.wants_alternatives:
             rows_by_options[request.logprob_options._replace(prompt_start=None)].append(row)
@@ -60,7 +54,8 @@ def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> Iterator[Out
             requests = [samplers[row] for row in rows]
             scaled = logits[to_device(np.array(rows), logits.device)].float()
             scaled /= temperatures(requests, logits.device)
-            yield OutputAlternatives(rows, _alternatives(scaled.log_softmax(1), options))
+            blocks[tuple(rows)] = _alternatives(scaled.log_softmax(1), options)
+    return blocks
 
 
 def temperatures(requests: list[Request], device: torch.device) -> torch.Tensor:
@@ -95,7 +90,7 @@ def score_prompts(
             yield PromptScores(span.requests, to_host(scores), block)
 
 
-def _alternatives(logprobs: torch.Tensor, options: LogprobOptions) -> _Block:
+def _alternatives(logprobs: torch.Tensor, options: LogprobOptions) -> Block:
     top = logprobs.topk(options.top_k)
     named = logprobs[:, to_device(np.array(options.token_ids, np.int64), logprobs.device)]
-    return _Block(to_host(top.values), to_host(top.indices), to_host(named), options.token_ids)
+    return Block(to_host(top.values), to_host(top.indices), to_host(named), options.token_ids)

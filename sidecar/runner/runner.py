@@ -26,7 +26,7 @@ from sidecar.scheduler.request import Request
 class BaseRunner:
     """Turns a batch into a step in flight. Only a runner that samples has graphs or state."""
 
-    has_graphs = False
+    graphs: Graphs | None = None
 
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         """`collect_previous` delivers the step before, for rows that need its tokens."""
@@ -37,8 +37,6 @@ class BaseRunner:
         raise NotImplementedError
 
     def capture_graphs(self) -> None: ...
-
-    def drop_graphs(self) -> None: ...
 
     def reset(self) -> None:
         """Call this when the KV cache's memory has come back, holding garbage."""
@@ -55,20 +53,18 @@ class Runner(BaseRunner):
         self.sampler = Sampler(req_slots, resolved.max_rows if drafts else 0, vocab_size, kv_region)
         self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
         self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
-        self._graphs = None
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
             sizes = capture_sizes(rows, prefill_tokens, bool(drafts and drafts.branches > 1))
             longest, hidden_size = max(sizes[PREFILL], default=1), self._model.spec.hidden_size
             self._hidden = graph_region.empty(longest, hidden_size, dtype=resolved.dtype)
             fixed = max(
-                packed_size(self._padding_step(kind, each[-1])[0])
+                packed_size(self._padding_plan(kind, each[-1]).arrays)
                 for kind, each in sizes.items()
                 if each
             )
             page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
-            self._graphs = Graphs(sizes, fixed + page_table, graph_region)
-        self.has_graphs = self._graphs is not None
+            self.graphs = Graphs(sizes, fixed + page_table, graph_region)
 
     def reset(self) -> None:
         self.sampler.reset()
@@ -77,16 +73,15 @@ class Runner(BaseRunner):
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         """Capture unless they are there. The largest goes first, so the rest reuse its memory."""
-        if not self._graphs or self._graphs.are_captured:
+        if not self.graphs or self.graphs.are_captured:
             return
-        wanted = [(size, kind) for kind, sizes in self._graphs.sizes.items() for size in sizes]
+        wanted = [(size, kind) for kind, sizes in self.graphs.sizes.items() for size in sizes]
         for size, kind in sorted(wanted, reverse=True):
-            arrays, step = self._padding_step(kind, size)
-            self._graphs.capture(kind, size, arrays, step, self._resolved.activation_bytes(size))
-
-    def drop_graphs(self) -> None:
-        if self._graphs:
-            self._graphs.drop()
+            plan = self._padding_plan(kind, size)
+            step = partial(self._short_prefill if kind == PREFILL else self._decode, plan)
+            self.graphs.capture(
+                kind, size, plan.arrays, step, self._resolved.activation_bytes(size)
+            )
 
     @torch.inference_mode()
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
@@ -127,7 +122,7 @@ class Runner(BaseRunner):
                 scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
                 scores = ops.score(logits, scales[:, 0], tokens.long())
                 drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
-        return Draws(requests, to_host(samples), [*score_outputs(logits, requests)], top_p_sets)
+        return Draws(requests, to_host(samples), score_outputs(logits, requests), top_p_sets)
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
@@ -165,20 +160,20 @@ class Runner(BaseRunner):
     def _hidden_states(self, batch: Batch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
         is_plain = not batch.num_decode_rows and "has_embeddings" not in batch.extras
         fits_a_graph = is_plain and len(batch.kv_lens) <= MAX_PREFILL_ROWS
-        size = self._graphs.size_for(PREFILL, len(batch.token_ids)) if self._graphs else None
-        if not (self._graphs and size and fits_a_graph):
+        size = self.graphs.size_for(PREFILL, len(batch.token_ids)) if self.graphs else None
+        if not (self.graphs and size and fits_a_graph):
             return self.decoder.prefill(batch, extra, self.sampler.state.last_tokens)
-        self._graphs.replay(PREFILL, size, self.decoder.plan(batch, size).arrays)
+        self.graphs.replay(PREFILL, size, self.decoder.plan(batch, size).arrays)
         self.decoder.copy_pages(batch)
         return self._hidden, upload(extra, self._device) if extra else {}
 
     def launch_decode(self, batch: Batch) -> Inputs:
         """Compute `logits` for a batch that has only decode rows."""
         kind = DECODE if batch.ancestry is None else TREES
-        rows = self._graphs.size_for(kind, len(batch.req_slots)) if self._graphs else None
+        rows = self.graphs.size_for(kind, len(batch.req_slots)) if self.graphs else None
         plan = self._plan_decode(batch, rows)
-        if self._graphs and rows:
-            return self._graphs.replay(kind, rows, plan.arrays)
+        if self.graphs and rows:
+            return self.graphs.replay(kind, rows, plan.arrays)
         self._decode(plan, inputs := upload(plan.arrays, self._device))
         return inputs
 
@@ -197,15 +192,13 @@ class Runner(BaseRunner):
         hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)
         self._hidden[: len(hidden)] = hidden
 
-    def _padding_step(self, kind: str, size: int) -> tuple[Arrays, Callable[[Inputs], None]]:
+    def _padding_plan(self, kind: str, size: int) -> Plan:
         """A step that touches only the scratch page and the spare request slot."""
         one, req_slots = np.ones(1, np.int64), np.array([self.sampler.spare_req_slot])
         batch = Batch(one, one, np.array([[SCRATCH_PAGE]]), req_slots=req_slots)
-        if kind != PREFILL:
-            batch.group_sizes, batch.shared_lens = one, 0 * one
-            batch.ancestry = np.array([[0, 1, 0, 0]]) if kind == TREES else None  # it sees itself
-            plan = self._plan_decode(batch, size)
-            return plan.arrays, partial(self._decode, plan)
-        batch.token_ids = 0 * one
-        plan = self.decoder.plan(batch, size)
-        return plan.arrays, partial(self._short_prefill, plan)
+        if kind == PREFILL:
+            batch.token_ids = 0 * one
+            return self.decoder.plan(batch, size)
+        batch.group_sizes, batch.shared_lens = one, 0 * one
+        batch.ancestry = np.array([[0, 1, 0, 0]]) if kind == TREES else None  # it sees itself
+        return self._plan_decode(batch, size)

@@ -9,7 +9,7 @@ import torch
 
 from sidecar.errors import RequestError
 from sidecar.protocol.outputs import FinishReason
-from sidecar.runner.logprobs import OutputAlternatives, PromptScores
+from sidecar.runner.logprobs import Block, PromptScores
 from sidecar.runner.top_p_sets import TopPSets, keep_top_p_set
 from sidecar.scheduler.request import Request
 
@@ -55,7 +55,7 @@ class Draws(NamedTuple):
 
     requests: list[Request]  # each row's
     samples: torch.Tensor  # for each row, a token and its logprob
-    alternatives: list[OutputAlternatives]
+    alternatives: dict[tuple[int, ...], Block]  # by their rows
     top_p_sets: TopPSets | None
 
     def deliver(self, weight_version: str, is_kept: Sequence[bool] | None = None) -> Outcomes:
@@ -63,7 +63,7 @@ class Draws(NamedTuple):
         samples = self.samples.tolist()
         alternatives = {
             row: each
-            for rows, block in self.alternatives
+            for rows, block in self.alternatives.items()
             for row, each in zip(rows, block.read(), strict=True)
         }
         sets = self.top_p_sets.read(samples) if self.top_p_sets else {}

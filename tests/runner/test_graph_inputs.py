@@ -54,7 +54,7 @@ def test_replayed_steps_find_the_pages_of_window_layers(start_on_cpu, tinies, mo
     params = GREEDY | {"max_new_tokens": 3, "n": 3}
     for reply in engine.generate(None, params, random_prompt(15), return_logprob=True):
         tiny.assert_greedy(reply)
-    graphs = core_of(engine).call(lambda core: core.executor.runner._graphs)
+    graphs = core_of(engine).call(lambda core: core.executor.runner.graphs)
     assert graphs.replayed == {"prefill", "decode"}
 
 
@@ -72,6 +72,6 @@ def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monke
     replies = engine.generate(*call, rid="same", return_logprob=True)
     for reply in replies:
         tiny.assert_greedy(reply)
-    graphs = core_of(engine).call(lambda core: core.executor.runner._graphs)
+    graphs = core_of(engine).call(lambda core: core.executor.runner.graphs)
     assert graphs.replayed >= {"prefill", "trees" if is_tree else "decode"}
     assert total(replies, "spec_num_correct_drafts")
