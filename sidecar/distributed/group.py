@@ -68,12 +68,11 @@ class Group(Ranks):
         self.rank, self.size, self._links = links.rank, links.size, links
         self._is_nccl = device.type == "cuda"
         self._backend: Any = None
-        self._has_ended = threading.Event()
         with links.in_step():
             self._backend = self._join()
-        links.when_failed(
-            threading.Thread(target=self._end, name="sidecar-abort", daemon=True).start
-        )
+        # It starts now, since an exit handler may start no thread.
+        self._ender = threading.Thread(target=self._end, name="sidecar-abort", daemon=True)
+        self._ender.start()
 
     def tell(self, order: Order) -> None:
         if self.rank == 0:
@@ -117,15 +116,14 @@ class Group(Ranks):
     def close(self, cause: str = SHUT_DOWN) -> None:
         """Drop the graphs first: NCCL does not end while one holds its kernels."""
         self._links.fail(cause)
-        self._has_ended.wait(_ABORT_S)
+        self._ender.join(_ABORT_S)
 
     def _run(self, name: str, *tensors: Any, options: Any) -> None:
         self.require_alive()
         options.asyncOp = False  # so NCCL uses the current stream, and the host does not wait
-        if self._is_nccl:
-            getattr(self._backend, name)(*tensors, options)
-        else:
-            getattr(self._backend, name)(*tensors, options).wait()
+        work = getattr(self._backend, name)(*tensors, options)
+        if not self._is_nccl:
+            work.wait()
 
     def _join(self) -> Any:
         links, timeout = self._links, timedelta(seconds=self._links.timeout)
@@ -146,7 +144,8 @@ class Group(Ranks):
 
     def _end(self) -> None:
         """It ends the collectives in which our stream waits, or with gloo, other ranks."""
+        self._links.when_failed((has_failed := threading.Event()).set)  # after earlier listeners
+        has_failed.wait()
         if self._is_nccl:
             self._backend.abort()
         self._backend = None
-        self._has_ended.set()

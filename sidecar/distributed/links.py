@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from sidecar.distributed.transport import HEARTBEAT, RankSocket
-from sidecar.errors import RankLost, StepFault
+from sidecar.errors import EngineStateError, RankLost, StepFault
 
 SHUT_DOWN = "the engine was shut down"
 
@@ -47,12 +47,14 @@ class Links:
 
     def send(self, lane: str, value: Any, to: int | None = None) -> None:
         """To all peers, or to one."""
+        self._require_own_process()
         self.require_alive()
         peers = self._socket.peers if to is None else [to]
         self._socket.send(msgspec.msgpack.encode([lane, value]), peers)
 
     def receive(self, lane: str, peer: int = 0, is_due: bool = True) -> Any:
         """The lane's next message. One that is not due may take as long as the peer lives."""
+        self._require_own_process()
         with self._lock:
             inbox = self._inboxes[lane, peer]
             if self.failure:
@@ -123,14 +125,19 @@ class Links:
                 return
             self.failure = cause.encode(errors="replace").decode()
             listeners, inboxes = self._listeners[:], [*self._inboxes.values()]
-        # Outside our lock: a finalizer may call this while its thread holds the socket's.
-        self._socket.send(msgspec.msgpack.encode([_FAILURE, self.failure]), self._socket.peers)
-        self._socket.close()
+        self._hang_up()  # outside our lock, which the holder of the socket's may want
         for inbox in inboxes:
             inbox.put(None)
         self.has_failed.set()
         for listener in listeners:
             listener()
+
+    def _hang_up(self) -> None:
+        self._socket.hang_up(msgspec.msgpack.encode([_FAILURE, self.failure]))
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineStateError("this engine belongs to the parent of this forked process")
 
     def _error(self) -> StepFault:
         if self.failure == SHUT_DOWN:
@@ -151,6 +158,7 @@ class Links:
                     self._tick(now, last_heard)
         except Exception as problem:
             self.fail(f"rank {self.rank} failed: {type(problem).__name__}: {problem}")
+        self._hang_up()  # `fail` could not, if a finalizer on this thread was waiting for it
 
     def _deliver(self, peer: int, data: bytes | None) -> None:
         if data is None:

@@ -22,6 +22,7 @@ HEARTBEAT = b""
 
 _POLL_S = 0.2
 _LINGER_MS = 1000
+_STUCK_S = 2
 _NEVER_MS = 2**29  # with ZMQ's own -1, a hang-up drops the messages that are still unread
 _POLLIN, _MORE, _NOBLOCK = map(int, (zmq.POLLIN, zmq.SNDMORE, zmq.NOBLOCK))  # enums are slow
 
@@ -82,6 +83,15 @@ class RankSocket:
         with self._lock:
             received, self._received = self._received, []
         return received
+
+    def hang_up(self, last_words: bytes) -> None:
+        """Send to all and close. It gives up on a lock that stays taken, as by a finalizer."""
+        if self._lock.acquire(timeout=_STUCK_S):
+            try:
+                self.send(last_words, self.peers)
+                self.close()
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         """It waits briefly for what has been sent to leave."""

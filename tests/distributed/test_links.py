@@ -6,14 +6,16 @@ import random
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 import zmq
 
 import sidecar
+from sidecar.distributed.group import Group
 from sidecar.distributed.links import Links
 from sidecar.distributed.transport import FollowerSocket, LeaderSocket, Rendezvous
 from tests.ranks import free_port
@@ -183,3 +185,49 @@ def test_an_idle_rank_that_dies_or_freezes_is_named_to_all(pool, fault, cause):
     finally:
         rank.kill()
         rank.join()
+
+
+def test_a_forked_child_is_refused_at_once(link):
+    def use_all():
+        for links in ranks:
+            with pytest.raises(sidecar.EngineStateError, match="parent of this forked process"):
+                links.exchange("lane", "from the child")
+
+    ranks = link(LeaderSocket(2, LOCAL), timeout=5)
+    (child := multiprocessing.get_context("fork").Process(target=use_all)).start()
+    child.join()
+    ranks[1].send("lane", "from the parent")
+    assert child.exitcode == 0 and ranks[0].receive("lane", 1) == "from the parent"
+
+
+def test_links_end_while_a_finalizer_holds_up_the_receiving_thread(link):
+    """A collected engine waits for its core's thread, and a collection can start anywhere."""
+    has_ended = Future()
+
+    class Interrupted(LeaderSocket):
+        def _take(self):
+            if ranks and not has_ended.done():
+                (core := threading.Thread(target=ranks[0].fail, args=["collected"])).start()
+                core.join(10)
+                has_ended.set_result(not core.is_alive())
+            super()._take()
+
+    ranks = []
+    ranks += link(Interrupted(2, LOCAL))
+    assert has_ended.result(30)
+    assert ranks[1].has_failed.wait(20) and ranks[1].failure == "collected"
+
+
+def test_a_group_ends_where_no_thread_can_start(link, pool, monkeypatch):
+    """As in an exit handler, on Python 3.12."""
+    start, groups = threading.Thread.start, []
+
+    def start_unless_exiting(thread):
+        assert not groups, "can't create new thread at interpreter shutdown"
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_exiting)
+    groups += [*pool.map(Group, link(LeaderSocket(2, LOCAL)), [torch.device("cpu")] * 2)]
+    for each in groups:
+        each.close()
+        assert each._backend is None
