@@ -1,18 +1,22 @@
 """DeepSpeed's `RolloutEngine`, on an engine of ours."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 
 from deepspeed.runtime.rollout import RolloutBatch, RolloutEngine, RolloutRequest, SamplingConfig
 from sidecar.errors import ConfigError, EngineStateError, RequestError
 from sidecar.integrations.aborts import AbortRetrier
-from sidecar.integrations.deepspeed.barrier import all_ranks_arrive
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
 from sidecar.interface import EngineInterface
 from sidecar.protocol.replies import output_logprobs
+
+BARRIER_S = 300  # a rank may be saving a checkpoint; the others' collectives wait 600
 
 
 @dataclass
@@ -85,9 +89,23 @@ class SidecarRollout(RolloutEngine):
         step = self._trainer.global_steps
         if is_synced(self.engine, self._trainer):
             return
-        if self._trainer.zero_optimization_stage() == 3 and not all_ranks_arrive(f"sync/{step}"):
+        if self._trainer.zero_optimization_stage() == 3 and not _all_ranks_arrive(f"sync/{step}"):
             raise EngineStateError(
                 f"the engine lacks the weights of step {step}, and under ZeRO-3 all ranks must "
                 "gather them; as not all have called generate, call sync_weights on all before it"
             )
         self.sync_weights(step)
+
+
+def _all_ranks_arrive(place: str) -> bool:
+    """Whether all ranks reach `place` in time. All that do reach it get the same answer.
+
+    It waits on torch's store, so that a missing rank leaves no collective hung.
+    """
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    visit, arrival = divmod(store.add(f"sidecar/1/{place}", 1) - 1, size)
+    verdict = f"sidecar/1/{place}/{visit}"
+    if arrival < size - 1:
+        with suppress(RuntimeError):
+            store.wait([verdict], timedelta(seconds=BARRIER_S))
+    return store.compare_set(verdict, "", "all" if arrival == size - 1 else "some") == b"all"

@@ -13,8 +13,7 @@ from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings
 from sidecar.integrations.trl.images import images_in, model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
-from sidecar.integrations.trl.rollouts import RolloutManager
-from sidecar.integrations.trl.sampling_mask import sampling_mask_of
+from sidecar.integrations.trl.rollouts import RolloutManager, sampling_mask_of
 from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.protocol.replies import output_logprobs

@@ -46,10 +46,8 @@ def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) 
         return score(trainer.model, ids, torch.ones_like(ids), count, **inputs)[0][0].float()
     inputs = inputs_for_sequence(trainer, ids[:, :-1], images)
     with trainer.accelerator.autocast():
-        logits = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False, **inputs).logits[
-            0
-        ]
-    logprobs = (logits.float() / (trainer.args.temperature or 1)).log_softmax(1)
+        output = trainer.model(ids[:, :-1], logits_to_keep=count, use_cache=False, **inputs)
+    logprobs = (output.logits[0].float() / (trainer.args.temperature or 1)).log_softmax(1)
     return logprobs.gather(1, ids[0, -count:, None])[:, 0]
 
 

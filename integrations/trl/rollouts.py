@@ -1,5 +1,6 @@
 """The engine's part in a trainer's step: wake, take the weights, sample, and give memory back."""
 
+import base64
 import statistics
 import time
 from collections import defaultdict
@@ -7,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback
 
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
-from sidecar.integrations.trl.sampling_mask import sampling_mask_of
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.interface import EngineInterface
 from sidecar.lang import Program
@@ -179,3 +180,14 @@ class RolloutManager(TrainerCallback):
         logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in metrics.items()}
         metrics.clear()
         self._trainer_log(logs, *arguments, **options)
+
+
+def sampling_mask_of(reply: dict[str, Any]) -> list[list[int]] | None:
+    """Each draw's candidates, over which its logprob is normalised. None if not asked for."""
+    if "top_p_token_ids" not in (meta_info := reply["meta_info"]):
+        return None
+    ids, offsets = (
+        np.frombuffer(base64.b64decode(meta_info[key]), "<i4").tolist()
+        for key in ("top_p_token_ids", "top_p_token_offsets")
+    )
+    return [ids[start:end] for start, end in zip(offsets, offsets[1:], strict=False)]

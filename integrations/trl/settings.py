@@ -5,9 +5,8 @@ import math
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError, suggest
-from sidecar.integrations.trl.sampling_mask import MAX_MASK_TOKENS, RETURN_SAMPLING_MASK
 from sidecar.notices import warn
-from sidecar.protocol.sampling_params import parse_sampling_params
+from sidecar.protocol.sampling_params import TOP_P_SETS, parse_sampling_params
 
 # The keys of `generation_kwargs`, in transformers' spelling and in vLLM's.
 _SAMPLING_KEYS = {
@@ -39,6 +38,7 @@ _RESHAPING: dict[str, Any] = {
     "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0,
 }  # fmt: skip
 _ONLY_TRUNCATING = ("top_k", "top_p", "min_p", "min_new_tokens")
+_MAX_MASK_TOKENS = 1024  # TRL pads every token's set to the largest, in int64 on the GPU
 
 _ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "mem_fraction_static",
@@ -106,7 +106,7 @@ def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str
     # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
     placeholder = getattr(trainer.processing_class, "image_token_id", None)
     bias = {k: v for k, v in params["logit_bias"].items() if k != placeholder}
-    has_mask = 0 < params["top_k"] <= MAX_MASK_TOKENS and not trainer.rollout_func
+    has_mask = 0 < params["top_k"] <= _MAX_MASK_TOKENS and not trainer.rollout_func
     if has_mask:  # it leaves out what is banned
         bias = {token: value for token, value in bias.items() if value != -math.inf}
     given = params | {"logit_bias": bias}
@@ -115,6 +115,6 @@ def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str
         warn(
             f"with {', '.join(names)}, samples do not follow their logprobs. As in TRL's own "
             "generation, the importance ratio does not correct for that. With use_sidecar and a "
-            f"top_k of at most {MAX_MASK_TOKENS}, it corrects for truncation and banned tokens"
+            f"top_k of at most {_MAX_MASK_TOKENS}, it corrects for truncation and banned tokens"
         )
-    return RETURN_SAMPLING_MASK if has_mask else {}
+    return {"custom_params": {TOP_P_SETS: True}} if has_mask else {}

@@ -19,6 +19,7 @@ from sidecar.client.client import Client
 from sidecar.engine import Engine
 from sidecar.errors import ConfigError
 from sidecar.protocol.parsing import parse_engine_config
+from sidecar.runner.resolve import choose_device
 
 _GPU_KV_GIB = 32
 _GPU_ARGUMENTS = {
@@ -56,13 +57,9 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     if is_cuda:
         stack.enter_context(torch.cuda.device(device))
     shape = roofline.ModelShape.of(source.config, dtype, given)
-    limits = roofline.Roofline(
-        shape,
-        flags.tb_per_s * 1e12 if flags.tb_per_s else roofline.measure_bytes_per_s(device),
-        flags.tflop_per_s * 1e12
-        if flags.tflop_per_s
-        else roofline.measure_flop_per_s(device, dtype),
-    )
+    bytes_per_s = 1e12 * (flags.tb_per_s or 0) or roofline.measure_bytes_per_s(device)
+    flop_per_s = 1e12 * (flags.tflop_per_s or 0) or roofline.measure_flop_per_s(device, dtype)
+    limits = roofline.Roofline(shape, bytes_per_s, flop_per_s)
     seed = flags.seed[0]
     trainer = (
         source.real(device, dtype) if flags.real_weights else source.random(device, dtype, seed)
@@ -116,11 +113,7 @@ def _engine_class(name: str, given: dict[str, Any]) -> Any:
 def _placement(given: dict[str, Any]) -> tuple[torch.device, torch.dtype]:
     known = {key: given.get(key) for key in ("device", "base_gpu_id", "dtype")}
     config = parse_engine_config({"model_path": "unread"} | known)
-    device = torch.device(config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda":
-        device = torch.device("cuda", device.index or config.base_gpu_id or 0)
-        if device.index >= torch.cuda.device_count():
-            raise ConfigError(f"torch finds no GPU {device.index}; pass --set device=cpu")
+    device = choose_device(config)
     if config.dtype != "auto":
         return device, getattr(torch, config.dtype)
     return device, torch.bfloat16 if device.type == "cuda" else torch.float32

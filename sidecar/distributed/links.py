@@ -68,7 +68,7 @@ class Links:
             self.fail(f"rank {self.rank} was interrupted")  # the lane is now out of step
             raise
         if message is None:
-            raise self._error()
+            raise self.error()
         return message[0]
 
     def collect(self, lane: str, value: Any) -> list[Any]:
@@ -98,7 +98,7 @@ class Links:
             if isinstance(problem, RuntimeError):  # it may be the echo of another rank's end
                 self.has_failed.wait(_LAST_WORDS_S)
             if self.failure:
-                raise self._error() from problem
+                raise self.error() from problem
             self.fail(f"rank {self.rank} failed: {type(problem).__name__}: {problem}")
             raise
         finally:
@@ -108,7 +108,7 @@ class Links:
 
     def require_alive(self) -> None:
         if self.failure:
-            raise self._error()
+            raise self.error()
 
     def when_failed(self, listener: Callable[[], Any]) -> None:
         with self._lock:
@@ -132,17 +132,17 @@ class Links:
         for listener in listeners:
             listener()
 
+    def error(self) -> StepFault:
+        if self.failure == SHUT_DOWN:
+            return StepFault(SHUT_DOWN)
+        return RankLost(f"{self.failure}; start the engine again")
+
     def _hang_up(self) -> None:
         self._socket.hang_up(msgspec.msgpack.encode([_FAILURE, self.failure]))
 
     def _require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise EngineStateError("this engine belongs to the parent of this forked process")
-
-    def _error(self) -> StepFault:
-        if self.failure == SHUT_DOWN:
-            return StepFault(SHUT_DOWN)
-        return RankLost(f"{self.failure}; start the engine again")
 
     def _run(self) -> None:
         last_heard = dict.fromkeys(self._socket.peers, last_tick := time.monotonic())

@@ -57,7 +57,7 @@ class Program:
         own = inspect.signature(self.func).parameters
         params = {key: kwargs.pop(key) for key in _RUN_KEYS if key in kwargs and key not in own}
         body = self._body(args, kwargs)
-        state = _new_state(_chosen(backend), params, params.get("sampling_seed"), Event(), stream)
+        state = _new_state(_chosen(backend), params, Event(), stream)
         if stream:
             state._stream(body)
         else:
@@ -97,7 +97,7 @@ class Program:
         ]
         chosen, cancelled, seed = _chosen(backend), Event(), params.get("sampling_seed")
         seeds = (derive_seed(seed, "run", index) for index in range(len(bodies)))
-        states = [_new_state(chosen, params, each, cancelled) for each in seeds]
+        states = [_new_state(chosen, params | {"sampling_seed": each}, cancelled) for each in seeds]
         pool = ThreadPoolExecutor(num_threads, "sidecar-program")
         try:
             runs = [
@@ -124,15 +124,9 @@ class Program:
         return lambda state: self.func(state, *args, **kwargs)
 
 
-def _new_state(
-    backend: Backend,
-    given: dict[str, Any],
-    seed: int | None,
-    cancelled: Event,
-    stream: bool = False,
-) -> State:
+def _new_state(backend: Backend, given: dict, cancelled: Event, stream: bool = False) -> State:
     params = {key: value for key, value in given.items() if value is not None}
-    params.pop("sampling_seed", None)
+    seed = params.pop("sampling_seed", None)
     return State(Run(backend, params, stream, cancelled), backend.new_transcript(), seed)
 
 

@@ -10,7 +10,7 @@ from sidecar.server.metrics import Metrics, Timing
 from sidecar.server.native import control, inference, routers, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
-from sidecar.server.openai.refusals import refusal
+from sidecar.server.openai.fields import refusal
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 from sidecar.server.stamps import Stamping

@@ -11,7 +11,6 @@ from sidecar.distributed.links import Links
 from sidecar.distributed.orders import ORDERS
 from sidecar.errors import ConfigError
 from sidecar.runner.resolve import resolve
-from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.tensor_parallel.processes import start_ranks
 from sidecar.weights.checkpoint.model_files import ModelFiles
 
@@ -19,19 +18,12 @@ from sidecar.weights.checkpoint.model_files import ModelFiles
 def start_backend(config: EngineConfig, files: ModelFiles, links: Links | None = None) -> Backend:
     """With `links`, the other ranks are there already."""
     requests = RequestFactory(config, files)  # first, as it may refuse the arguments
-    return Backend(config, files, _lead(config, files, links), requests)
-
-
-def _lead(config: EngineConfig, files: ModelFiles, links: Links | None) -> ResolvedConfig:
-    """Resolve the arguments, and bring the other ranks so far that they can load."""
     if config.gather_prompts and not links:
         raise ConfigError("gather_prompts needs a process_group")
     is_split, lora_rank = links or config.tp_size > 1, max_lora_rank(config)
     resolved = resolve(config, files.spec, lora_rank, 0 if is_split else None)
-    if not is_split:
-        return resolved
-    links, processes = (links, None) if links else start_ranks(config)
-    if processes:
-        links.when_failed(processes.end)
-    links.send(ORDERS, [config, files.spec_sources, lora_rank])
-    return replace(resolved, ranks=Group(links, resolved.device))
+    if is_split:  # bring the other ranks so far that they can load
+        links = links or start_ranks(config)
+        links.send(ORDERS, [config, files.spec_sources, lora_rank])
+        resolved = replace(resolved, ranks=Group(links, resolved.device))
+    return Backend(config, files, resolved, requests)

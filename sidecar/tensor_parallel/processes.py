@@ -68,7 +68,7 @@ class RankProcesses:
             child.wait()
 
 
-def start_ranks(config: EngineConfig) -> tuple[Links, RankProcesses]:
+def start_ranks(config: EngineConfig) -> Links:
     """On the first machine, start its ranks, and wait until those of all machines have joined."""
     if config.nnodes > 1:
         rendezvous = _across_machines(config)
@@ -82,7 +82,9 @@ def start_ranks(config: EngineConfig) -> tuple[Links, RankProcesses]:
         on_error.callback(processes.end)
         socket.accept(config.dist_timeout, processes.require_none_failed)
         on_error.pop_all()
-    return Links(socket, config.dist_timeout, processes.how_it_ended), processes
+    links = Links(socket, config.dist_timeout, processes.how_it_ended)
+    links.when_failed(processes.end)
+    return links
 
 
 def serve_as_other_node(config: EngineConfig) -> None:

@@ -170,7 +170,7 @@ def check_rollouts(rank, tiny):
     sampling = SamplingConfig([2, 300][rank], 0.7, top_k=0, n_samples_per_prompt=4)
     step(trainer, rank)
     if rank == 0:
-        impatient = mock.patch("sidecar.integrations.deepspeed.barrier.TIMEOUT_S", 0.1)
+        impatient = mock.patch("sidecar.integrations.deepspeed.rollout.BARRIER_S", 0.1)
         with impatient, pytest.raises(sidecar.EngineStateError, match="sync_weights on all"):
             rollout.generate(request, sampling)
     rollout.sync_weights(1)

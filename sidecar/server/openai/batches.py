@@ -15,10 +15,9 @@ from starlette.exceptions import HTTPException
 from sidecar.errors import RequestError, Unavailable
 from sidecar.notices import collecting_warnings, warn
 from sidecar.server.bodies import parse_body, parse_json, parsed
+from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.files import File, FileStore
-from sidecar.server.openai.listing import find, new_id
-from sidecar.server.openai.records import Records, writing
-from sidecar.server.openai.refusals import refusal
+from sidecar.server.openai.records import Records, find, new_id, writing
 from sidecar.server.responses import error_reply
 
 MAX_LINES = 100_000

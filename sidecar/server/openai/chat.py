@@ -12,10 +12,8 @@ from sidecar.protocol.call import like
 from sidecar.protocol.generate import Generate
 from sidecar.protocol.replies import Reply
 from sidecar.server.openai.choices import Choices, Kind, Shape, scored_tokens
-from sidecar.server.openai.fields import Count, SamplingBody
-from sidecar.server.openai.images import check_placeholders, image_urls
-from sidecar.server.openai.messages import Message, TextPart, new_call_id
-from sidecar.server.openai.refusals import naming_fields, refusal
+from sidecar.server.openai.fields import Count, SamplingBody, naming_fields, refusal
+from sidecar.server.openai.messages import Message, TextPart, image_urls, new_call_id
 from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Spellings
 from sidecar.server.openai.tools import (
@@ -95,8 +93,14 @@ def _tokenize(service: Service, text: str, num_images: int) -> array:
         (ids,), _ = reader.texts("messages", text)
     else:
         (ids,) = reader.templated("messages", [text])
-    if files.vision and num_images:
-        check_placeholders(ids, num_images, files.vision)
+    # The engine allows more than one placeholder an image, but here a user typed those.
+    count = ids.count(files.vision.placeholder_ids["image"]) if files.vision and num_images else 0
+    if count != num_images:
+        raise refusal(
+            "messages",
+            f"they have {num_images} images, and their prompt has {count} placeholders; a text "
+            "spells one out, or the chat template leaves an image out",
+        )
     return ids
 
 

@@ -5,8 +5,14 @@ from typing import Any, ClassVar
 from sidecar.protocol.generate import Generate
 from sidecar.protocol.replies import Reply
 from sidecar.server.openai.choices import Choices, Kind, Scored, Shape, scored_tokens
-from sidecar.server.openai.fields import Count, Prompts, SamplingBody, texts_or_ids
-from sidecar.server.openai.refusals import naming_fields, refusal
+from sidecar.server.openai.fields import (
+    Count,
+    Prompts,
+    SamplingBody,
+    naming_fields,
+    refusal,
+    texts_or_ids,
+)
 from sidecar.server.openai.tokens import Offsets, Spellings
 from sidecar.server.service import Service
 from sidecar.text.tokenizer import Tokenizer

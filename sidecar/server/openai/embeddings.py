@@ -9,8 +9,7 @@ import numpy as np
 
 from sidecar.frontend.scoring import require_task
 from sidecar.protocol.scoring import Encode
-from sidecar.server.openai.fields import Prompts, texts_or_ids
-from sidecar.server.openai.refusals import naming_fields, refusal
+from sidecar.server.openai.fields import Prompts, naming_fields, refusal, texts_or_ids
 from sidecar.server.service import Service
 
 

@@ -1,21 +1,17 @@
-"""The fields that several of OpenAI's requests share."""
+"""The fields that several of OpenAI's requests share, and refusals that name a field."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sidecar.errors import RequestError
 from sidecar.protocol.call import like
-from sidecar.protocol.sampling_params import GRAMMAR_KINDS
-from sidecar.server.openai.refusals import refusal
+from sidecar.protocol.sampling_params import GRAMMAR_KINDS, SamplingParams
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Prompts = Annotated[Any, like(str | list[str | int | list[int]])]
-
-_SAME_IN_THE_ENGINE = (
-    "n", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty",
-    "repetition_penalty", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "no_stop_trim",
-    "skip_special_tokens", "spaces_between_special_tokens", "regex", "ebnf", "json_schema",
-)  # fmt: skip
 
 
 class Part(msgspec.Struct, forbid_unknown_fields=True):
@@ -97,7 +93,8 @@ class SamplingBody(msgspec.Struct, kw_only=True):
 
         `schemas` are JSON schemas that other fields, such as `tools`, put on the output.
         """
-        params = {name: getattr(self, name) for name in _SAME_IN_THE_ENGINE}
+        shared = (name for name in SamplingParams.__struct_fields__ if hasattr(self, name))
+        params = {name: getattr(self, name) for name in shared}
         params.update(
             max_new_tokens=max_tokens, min_new_tokens=self.min_tokens, sampling_seed=self.seed
         )
@@ -120,3 +117,18 @@ def texts_or_ids(field: str, given: Any) -> tuple[Any, Any]:
     if kinds == {int} or (kinds == {list} and all({*map(type, row)} == {int} for row in given)):
         return None, given
     raise refusal(field, "pass a string, a non-empty list of token ids, or a list of either")
+
+
+def refusal(field: str, reason: str) -> RequestError:
+    return RequestError(f"bad field {field}: {reason}", field)
+
+
+@contextmanager
+def naming_fields(renamed: Mapping[str, str]) -> Iterator[None]:
+    """`renamed` maps the engine's arguments to the fields that they were made from."""
+    try:
+        yield
+    except RequestError as problem:
+        if problem.field is None or problem.field not in renamed:
+            raise
+        raise refusal(renamed[problem.field], str(problem)) from None

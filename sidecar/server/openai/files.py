@@ -10,8 +10,7 @@ from typing import BinaryIO
 import msgspec
 from starlette.exceptions import HTTPException
 
-from sidecar.server.openai.listing import find, new_id
-from sidecar.server.openai.records import Records, writing
+from sidecar.server.openai.records import Records, find, new_id, writing
 from sidecar.server.options import ServerOptions
 
 MAX_FILES = 10_000

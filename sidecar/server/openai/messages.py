@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sidecar.errors import RequestError
+from sidecar.models.vision import VisionSpec
 from sidecar.server.bodies import parse_json
-from sidecar.server.openai.fields import Part
-from sidecar.server.openai.refusals import refusal
+from sidecar.server.openai.fields import Part, refusal
 
 _ID_LENGTH = 9  # Mistral's templates take no other
 
@@ -67,6 +67,24 @@ class Message(Part):
     @property
     def parts(self) -> list[TextPart | ImagePart]:
         return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
+
+
+def image_urls(messages: list[Message], vision: VisionSpec | None) -> list[str]:
+    urls = [
+        part.image_url.url
+        for message in messages
+        for part in message.parts
+        if isinstance(part, ImagePart)
+    ]
+    if urls and vision is None:
+        raise refusal("messages", "they have an image_url, and the model takes no images")
+    for url in urls:
+        if not re.match(r"data:[^,]{0,200};base64,", url):
+            raise refusal(
+                "messages",
+                f"the image_url {url!r:.80} is no data: URL in base64, and nothing is fetched",
+            )
+    return urls
 
 
 def new_call_id() -> str:

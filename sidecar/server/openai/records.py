@@ -1,17 +1,22 @@
-"""The descriptions of files and batches on disk, so that a restarted server knows them."""
+"""The ids of files and batches, and their descriptions on disk, for a restarted server."""
 
 import os
-from collections.abc import Iterator
+import secrets
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from starlette.exceptions import HTTPException
 
 from sidecar.errors import Unavailable
 from sidecar.notices import warn
 
 VERSION = 1
+
+_Item = TypeVar("_Item")
 
 
 class _Stored(msgspec.Struct):
@@ -50,6 +55,17 @@ class Records:
 
     def delete(self, record_id: str) -> None:
         (self._folder / f"{record_id}.json").unlink(missing_ok=True)
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"
+
+
+def find(items: Mapping[str, _Item], noun: str, wanted: str) -> _Item:
+    if wanted not in items:
+        raise HTTPException(404, f"there is no {noun} with the id {wanted!r:.80}")
+    return items[wanted]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The FastAPI routes under `/v1`."""
 
-from collections.abc import Iterator
-from typing import Annotated, BinaryIO, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, BinaryIO, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from starlette.datastructures import FormData, UploadFile
@@ -12,8 +12,8 @@ from sidecar.server.openai.batches import BatchBody
 from sidecar.server.openai.chat import ChatBody
 from sidecar.server.openai.completions import CompletionBody
 from sidecar.server.openai.embeddings import EmbeddingBody
-from sidecar.server.openai.listing import find, page
-from sidecar.server.openai.refusals import refusal
+from sidecar.server.openai.fields import refusal
+from sidecar.server.openai.records import find
 from sidecar.server.responses import json_response
 from sidecar.server.routing import read_body, takes
 
@@ -83,7 +83,7 @@ async def list_files(
     purpose: str | None = None,
 ) -> Response:
     files = [each for each in api.files.published.values() if purpose in (None, each.purpose)]
-    return json_response(page(files, after, limit, order))
+    return json_response(_page(files, after, limit, order))
 
 
 @router.get("/files/{file_id}")
@@ -113,7 +113,7 @@ async def create_batch(api: TheApi, request: Request) -> Response:
 async def list_batches(
     api: TheApi, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
-    return json_response(page(api.batches.kept.values(), after, limit, "desc"))
+    return json_response(_page(api.batches.kept.values(), after, limit, "desc"))
 
 
 @router.get("/batches/{batch_id}")
@@ -130,6 +130,22 @@ async def _answer(api: Api, request: Request, path: str) -> Response:
     kind, answer = api.endpoints[path]
     result = await answer(await read_body(request, kind))
     return result if isinstance(result, Response) else json_response(result)
+
+
+def _page(items: Iterable[Any], after: str | None, limit: int, order: str) -> dict[str, Any]:
+    """One page of a list. `after` may be gone, as when a client deletes what it lists."""
+    is_rising = order == "asc"
+    rest = [
+        item for item in items if not after or (item.id > after if is_rising else item.id < after)
+    ]
+    data = sorted(rest, key=lambda item: item.id, reverse=not is_rising)[:limit]
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0].id if data else None,
+        "last_id": data[-1].id if data else None,
+        "has_more": len(rest) > limit,
+    }
 
 
 def _upload_in(form: FormData) -> UploadFile:

@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import Environment, TemplateSyntaxError
 
 from sidecar.errors import ConfigError, suggest
+from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.messages import Message, for_template
-from sidecar.server.openai.refusals import refusal
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.text.tool_calls import FORMATS, MISTRAL, ToolFormat, format_of_template
 

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sidecar.text.detokenizer import UNFINISHED, Detokenizer
 from sidecar.text.tokenizer import Tokenizer
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level BPE spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
-_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _INVISIBLE} | {
-    chr(256 + index): byte for index, byte in enumerate(_INVISIBLE)
-}
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # in byte-level BPE
 
 
 class Spellings:
@@ -20,12 +18,7 @@ class Spellings:
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._known: dict[int, bytes] = {}
-
-    def bytes_of(self, token: int) -> bytes:
-        if token not in self._known:
-            self._known[token] = self._look_up(token)
-        return self._known[token]
+        self.bytes_of = cache(self._look_up)
 
     def label(self, token: int, as_id: bool) -> str:
         if as_id or self._tokenizer is None:

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from sidecar.server.openai.fields import Part
-from sidecar.server.openai.refusals import refusal
+from sidecar.server.openai.fields import Part, refusal
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 

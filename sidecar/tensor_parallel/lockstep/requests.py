@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from array import array
-from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -75,15 +74,14 @@ class CollectiveRequests:
                 self._backend.cancel(round_)
                 round_(EngineStateError(f"rank {rank} has left this call"))
 
-    def deliver(self, call: int, reports: Iterable[tuple[int | None, Report]]) -> None:
+    def deliver(self, call: int, reports: list[tuple[int | None, Report]]) -> None:
         """On rank 0. Each report is for one rank, or for all. Its id is a sample's place."""
-        listed = list(reports)
-        ranks = {rank for rank, _ in listed}
+        ranks = {rank for rank, _ in reports}
         with suppress(StepFault):
             if ranks != {0} and self._links.size > 1:
                 to = ranks.pop() if len(ranks) == 1 else None
-                self._links.send(_REPORTS, msgspec.msgpack.encode([call, listed]), to)
-        self._take(call, listed)
+                self._links.send(_REPORTS, msgspec.msgpack.encode([call, reports]), to)
+        self._take(call, reports)
 
     def forget(self, call: int) -> None:
         self._rounds.pop(call, None)
@@ -98,11 +96,8 @@ class CollectiveRequests:
                 self._open.pop(call, None)
 
     def _fail_all(self) -> None:
-        try:
-            self._links.require_alive()
-        except StepFault as problem:
-            for own in list(self._open.values()):
-                own.sink(problem)
+        for own in list(self._open.values()):
+            own.sink(self._links.error())
 
 
 class _OwnCall:

@@ -1,21 +1,16 @@
 """Updates in which each rank cuts its piece from its own tensors, so that none is sent."""
 
 import hashlib
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
 import torch
 
-from sidecar.errors import (
-    EngineStateError,
-    ErrorInfo,
-    WeightsIncomplete,
-    WeightUpdateError,
-)
+from sidecar.errors import EngineStateError, ErrorInfo, WeightsIncomplete, WeightUpdateError
 from sidecar.protocol.call import Call
 from sidecar.protocol.weights import (
     CheckModel,
@@ -68,8 +63,9 @@ class RankUpdater:
             with drain_on_error(stream := map(_gathered, items)):
                 write = partial(WeightWriter.apply, named_tensors=stream)
                 return self._apply(write, terms, is_stream=True)
-        with _passes(items) as read:
-            return self._apply(partial(WeightWriter.apply_whole, read=read), terms)
+        passes = [map(_gathered, items) for _ in range(PASSES_PER_UPDATE)]
+        with drain_on_error(chain(*passes)):  # ranks of other engines wait in both passes' gathers
+            return self._apply(partial(WeightWriter.apply_whole, read=iter(passes).__next__), terms)
 
     def _differences(self, model: torch.nn.Module) -> list[str]:
         self._match(module := ModuleTensors(model))
@@ -168,16 +164,3 @@ def _gathered(item: Any) -> Any:
             shard: Any = tensor.detach()
             return name, shard.full_tensor()
     return item
-
-
-@contextmanager
-def _passes(items: Collection[Any]) -> Iterator[Callable[[], Iterator[Any]]]:
-    """After a fault, ranks of other engines still get the gathers of both passes."""
-    passes = [map(_gathered, items) for _ in range(PASSES_PER_UPDATE)]
-    try:
-        yield iter(passes).__next__
-    except Exception:
-        with suppress(Exception):
-            for each in passes:
-                deque(each, maxlen=0)
-        raise
