@@ -25,10 +25,11 @@ class TrainerBackend(EngineBackend):
         tokenizer = getattr(processor, "tokenizer", processor)
         template = trainer.chat_template or processor.chat_template
         super().__init__(
-            cast(Any, AbortRetrier(engine)),
+            engine,
             chat_template=template.get("default") if isinstance(template, Mapping) else template,
             chat_template_kwargs=tokenizer.special_tokens_map | trainer.chat_template_kwargs,
         )
+        self.engine = cast(Any, AbortRetrier(engine))  # only now: the engine keeps the encoder
         self._temperature = trainer.args.temperature
 
     def generate(

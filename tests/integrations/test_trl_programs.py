@@ -1,11 +1,14 @@
 """A program as TRL's rollout_func."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import sidecar
 from sidecar import lang
 from sidecar.integrations.trl import make_rollout_func
+from sidecar.lang import engine_backend
 from tests.integrations.aborting import abort_next_calls
 from tests.integrations.watched import make_tokenizer, make_trainer
 from tests.tiny import EOS
@@ -102,3 +105,11 @@ def test_an_aborted_turn_is_sampled_again(trainer_for):
     trainer, ended = trainer_for(program), abort_next_calls(trainer_for.engine)
     assert trainer.rollout_func(["Hi"], trainer)["env_mask"] == [[1] * 5]
     assert ended == [1]
+
+
+def test_rollouts_share_one_copy_of_the_tokenizer(trainer_for):
+    trainer = trainer_for(lambda s, text: s.user(text + lang.gen(max_tokens=1, ignore_eos=True)))
+    with mock.patch.object(engine_backend, "Encoder", wraps=engine_backend.Encoder) as made:
+        for _ in range(2):
+            trainer.rollout_func(["Hi"], trainer)
+    assert made.call_count == 1
