@@ -18,7 +18,7 @@ from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.protocol.replies import output_logprobs
 
-_SUPPORTED_VERSIONS = "trl>=1.20,<1.21"
+_SUPPORTED_VERSIONS = "trl>=1.20,<1.22"
 _VERIFY_EVERY = 10
 
 # For each trainer, the parameters of its `_generate`, and the attributes that are read or set.
@@ -95,6 +95,11 @@ def _attach(
         raise ConfigError("this trainer generates with sidecar already")
     if not (isinstance(verify_every, int) and verify_every >= 0):
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
+    if getattr(trainer.accelerator.parallelism_config, "tp_size", 1) > 1:
+        raise ConfigError(
+            "parallelism_config splits the trainer's tensors, and such ranks need the same "
+            "samples, which their engines do not give; shard the trainer with FSDP2 or ZeRO"
+        )
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
     params |= settings.importance_sampling_params(trainer, params)
@@ -149,7 +154,8 @@ def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
     limits = SimpleNamespace(max_model_len=info["context_length"])
     trainer.vllm_generation = SimpleNamespace(
         generate=generate,
-        sync_weights=lambda: None,  # waking has done that
+        sync_weights=lambda: None,  # `RolloutManager.awake` does both
+        sleep=lambda: None,
         llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
     )
     trainer.use_vllm, trainer._last_loaded_step = True, -1

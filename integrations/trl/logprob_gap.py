@@ -1,5 +1,6 @@
 """How far the engine's logprobs of a sample are from the trainer's."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -38,8 +39,11 @@ def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) 
     """It calls the model as the trainer does: ZeRO-3 breaks if modules run in another order."""
     images = sample.images
     if score := getattr(trainer, "_get_per_token_logps_and_entropies", None):
-        inputs: dict[str, Any] = inputs_for_sequence(trainer, ids, images)
-        inputs |= {"num_images": [len(images)]} if images else {}
+        inputs: dict[str, Any] = {}
+        if images and "images" in inspect.signature(score).parameters:  # from TRL 1.21 on
+            inputs = {"images": [images]}
+        elif images:
+            inputs = {**inputs_for_sequence(trainer, ids, images), "num_images": [len(images)]}
         if sample.sampling_mask:
             sets = pad_sequence([*map(torch.tensor, sample.sampling_mask[:count])], True, -1)
             inputs["sampling_mask"] = sets[None].to(ids.device)

@@ -4,7 +4,8 @@ import copy
 import math
 from functools import partial
 
-import peft
+import peftimport types
+
 import pytest
 import torch
 import transformers
@@ -361,6 +362,14 @@ def test_what_cannot_be_honoured_is_refused(new_trainer, watch, settings, argume
     with pytest.raises(sidecar.ConfigError, match=cause):
         watch(trainer, **arguments)
     assert not trainer.use_vllm
+
+
+def test_a_trainer_with_tensor_parallelism_is_refused(new_trainer, watch, monkeypatch):
+    trainer = new_trainer()
+    split = types.SimpleNamespace(tp_size=2)
+    monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", split)
+    with pytest.raises(sidecar.ConfigError, match="need the same samples"):
+        watch(trainer)
 
 
 def test_a_head_in_fp32_and_a_second_call(new_trainer, watch, cpu_engine):

@@ -71,11 +71,10 @@ def make_trainer(
         "lr_scheduler_type": "constant",
     }  # fmt: skip
     if kind == "online-dpo":
-        from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
-
-        args = OnlineDPOConfig(**common | {"max_new_tokens": 6} | settings)
+        online_dpo = pytest.importorskip("trl.experimental.online_dpo", reason="gone in TRL 1.21")
+        args = online_dpo.OnlineDPOConfig(**common | {"max_new_tokens": 6} | settings)
         trainer_class, extras = (
-            OnlineDPOTrainer,
+            online_dpo.OnlineDPOTrainer,
             {"ref_model": copy.deepcopy(model), **dict(extras)},
         )
     else:
