@@ -379,7 +379,7 @@ class EngineInterface:
 
     def _generate_call(self, *arguments: Any, **options: Any) -> Generate:
         with self._channel.checking():
-            check_names(options, Generate, "argument", RequestError)
+            check_names(options, Generate.__struct_fields__, "argument", RequestError)
         return Generate(*arguments, **options)
 
 

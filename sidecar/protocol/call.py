@@ -24,6 +24,8 @@ class Call(msgspec.Struct, Generic[Result], tag=_snake_case):
     ERROR: ClassVar[type[SidecarError]] = RequestError  # for a body with a bad field
     ALIASES: ClassVar[dict[str, str]] = {}  # other names that a body may have for a field
     IDLE: ClassVar[dict[str, Any]] = {}  # fields that we lack, at values that ask for nothing
+    REPLY: ClassVar[dict[str, Any]] = {}  # the constant part of a reply that wraps its result
+    RESULT_KEY: ClassVar[str | None] = None  # under which such a reply has the result
 
     @classmethod
     def path(cls) -> str:
@@ -32,11 +34,11 @@ class Call(msgspec.Struct, Generic[Result], tag=_snake_case):
     @classmethod
     def to_body(cls, result: Result) -> Any:
         """The route's reply, as SGLang shapes it."""
-        return result
+        return cls.REPLY | {cls.RESULT_KEY: result} if cls.RESULT_KEY else cls.REPLY or result
 
     @classmethod
     def from_body(cls, body: Any) -> Result:
-        return body
+        return body[cls.RESULT_KEY] if cls.RESULT_KEY else body
 
 
 def fields_of(options: type, base: type) -> type:

@@ -19,20 +19,14 @@ class CloseSession(Call[None]):
     session_id: str
 
 
-class _Switch(Call[None]):
-    """A call whose route only acknowledges it."""
+class PauseGeneration(Call[None]):
+    REPLY: ClassVar = {"message": "generation is paused", "status": "ok"}
 
-    @classmethod
-    def to_body(cls, result: None) -> Any:
-        return {"message": f"{cls.path()} is done", "status": "ok"}
-
-
-class PauseGeneration(_Switch):
     mode: Annotated[Any, like(PauseMode)] = "abort"
 
 
-class ContinueGeneration(_Switch):
-    pass
+class ContinueGeneration(Call[None]):
+    REPLY: ClassVar = {"message": "generation goes on", "status": "ok"}
 
 
 class AbortRequest(Call[int]):
@@ -54,6 +48,7 @@ class ResumeMemoryOccupation(Call[None]):
 
 class StartProfile(Call[None], kw_only=True):
     IDLE: ClassVar = {"profile_by_stage": False}
+    REPLY: ClassVar = {"success": True, "message": "the profile has started"}
 
     output_dir: str = "."
     start_step: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
@@ -62,19 +57,10 @@ class StartProfile(Call[None], kw_only=True):
     with_stack: bool = False
     record_shapes: bool = False
 
-    @classmethod
-    def to_body(cls, result: None) -> Any:
-        return {"success": True, "message": "the profile has started"}
-
 
 class StopProfile(Call[str]):
-    @classmethod
-    def to_body(cls, result: str) -> Any:
-        return {"success": True, "message": "the trace is written", "trace": result}
-
-    @classmethod
-    def from_body(cls, body: Any) -> str:
-        return body["trace"]
+    REPLY: ClassVar = {"success": True, "message": "the trace is written"}
+    RESULT_KEY: ClassVar = "trace"
 
 
 class GetServerInfo(Call[dict[str, Any]]):

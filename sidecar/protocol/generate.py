@@ -14,6 +14,9 @@ from sidecar.protocol.scoring import Ids, Images, ScoringCall, Texts, Videos
 
 _T = TypeVar("_T")
 PerPrompt: TypeAlias = Sequence[_T | None] | _T | None  # a value for each prompt, or one for all
+# The frontend checks these on every channel, so that a refusal is the same on each.
+_Integers = Annotated[PerPrompt[int], like(int | list[int | None])]
+_Names = Annotated[PerPrompt[str], like(str | list[str | None])]
 
 
 class SessionParams(msgspec.Struct, kw_only=True):
@@ -30,20 +33,20 @@ class GenerateOptions(TypedDict, total=False):
     """The keyword arguments of `generate`, on every channel. `docs/engine.md` explains each."""
 
     return_logprob: PerPrompt[bool]
-    logprob_start_len: PerPrompt[int]
-    top_logprobs_num: PerPrompt[int]
+    logprob_start_len: _Integers
+    top_logprobs_num: _Integers
     token_ids_logprob: Ids
-    rid: PerPrompt[str]
+    rid: _Names
     input_embeds: Annotated[Any, like(list[list[float | list[float]]])]
     custom_logit_processor: Annotated[Any, like(str | list[str | None])]
     session_params: Annotated[
         PerPrompt[Mapping[str, Any]], like(SessionParams | list[SessionParams])
     ]
-    lora_path: PerPrompt[str]
+    lora_path: _Names
     image_data: Images
     video_data: Videos
     return_routed_experts: PerPrompt[bool]
-    routed_experts_start_len: PerPrompt[int]
+    routed_experts_start_len: _Integers
     verbatim: bool
 
 

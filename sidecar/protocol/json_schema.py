@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from sidecar.errors import RequestError
-from sidecar.protocol.parsing import nests_deeper
 
 MAX_SCHEMA_DEPTH = 64
 _EXACT = 2**53  # the compiler holds numbers as floats, which skip integers from here on
@@ -18,7 +17,7 @@ def schema_text(given: Any) -> str:
         schema = json.loads(
             given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(given)
         )
-        if not nests_deeper(schema, MAX_SCHEMA_DEPTH):
+        if _depth(schema) <= MAX_SCHEMA_DEPTH:
             return json.dumps(_enforceable(schema), allow_nan=False)
     except RecursionError:
         pass
@@ -27,6 +26,12 @@ def schema_text(given: Any) -> str:
     except (TypeError, ValueError, OverflowError) as problem:
         raise RequestError(f"json_schema is not JSON: {problem}") from None
     raise RequestError(f"json_schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+
+
+def _depth(node: Any) -> int:
+    if not isinstance(node, dict | list):
+        return 0
+    return 1 + max(map(_depth, node.values() if isinstance(node, dict) else node), default=0)
 
 
 def _enforceable(node: Any) -> Any:

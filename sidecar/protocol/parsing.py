@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -18,7 +18,7 @@ def parse_options(
     given: Mapping[str, Any], kind: type[_Struct], noun: str, error: type[SidecarError]
 ) -> _Struct:
     """Refuse unknown names and bad values by name. `None` asks for the default."""
-    check_names(given, kind, noun, error)
+    check_names(given, (*kind.__struct_fields__, *getattr(kind, "ALIASES", ())), noun, error)
     values = {name: _plain(value) for name, value in given.items() if value is not None}
     try:
         return msgspec.convert(values, kind, str_keys=True)
@@ -37,12 +37,11 @@ def parse_options(
 
 
 def check_names(
-    names: Iterable[str], kind: type[msgspec.Struct], noun: str, error: type[SidecarError]
+    names: Iterable[str], known: Collection[str], noun: str, error: type[SidecarError]
 ) -> None:
     for name in names:
-        if name not in (fields := kind.__struct_fields__):
-            hint = suggest(name, [*fields, *getattr(kind, "ALIASES", ())])
-            raise error(f"unsupported {noun} {name!r}{hint}", str(name)[:100])
+        if name not in known:
+            raise error(f"unsupported {noun} {name!r}{suggest(name, known)}", str(name)[:100])
 
 
 def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
@@ -54,20 +53,6 @@ def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     if given.get("random_seed") is None:
         given["random_seed"] = secrets.randbits(63)
     return parse_options(given, EngineConfig, "engine argument", ConfigError)
-
-
-def nests_deeper(value: Any, limit: int) -> bool:
-    """Whether lists and dicts lie more than `limit` deep. It does not recurse."""
-    level = [value]
-    for _ in range(limit):
-        inner = (each.values() if isinstance(each, dict) else each for each in _containers(level))
-        if not (level := [item for items in inner for item in items]):
-            return False
-    return bool(_containers(level))
-
-
-def _containers(values: list[Any]) -> list[Any]:
-    return [each for each in values if isinstance(each, dict | list)]
 
 
 def _choices(kind: type, name: str) -> list[str]:

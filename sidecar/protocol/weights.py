@@ -16,13 +16,8 @@ _Text = Annotated[Any, like(str)]
 class StatusCall(Call[str]):
     """A call whose result is a message, which its route sends as `{success, message}`."""
 
-    @classmethod
-    def to_body(cls, result: str) -> Any:
-        return {"success": True, "message": result}
-
-    @classmethod
-    def from_body(cls, body: Any) -> str:
-        return body["message"]
+    REPLY: ClassVar = {"success": True}
+    RESULT_KEY: ClassVar = "message"
 
 
 class WeightUpdate(StatusCall, kw_only=True):
@@ -109,17 +104,11 @@ class AdapterCall(Call[dict[str, str]], kw_only=True):
     """A call whose result is the loaded adapters, and where each came from."""
 
     IDLE: ClassVar[dict[str, Any]] = {"lora_id": None}
+    REPLY: ClassVar = {"success": True, "error_message": None}
+    RESULT_KEY: ClassVar = "loaded_adapters"
 
     lora_name: _Text = None
     weight_version: Version = None
-
-    @classmethod
-    def to_body(cls, result: dict[str, str]) -> Any:
-        return {"success": True, "error_message": None, "loaded_adapters": result}
-
-    @classmethod
-    def from_body(cls, body: Any) -> dict[str, str]:
-        return body["loaded_adapters"]
 
 
 class LoadLoraAdapter(AdapterCall):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sidecar.config import EngineConfig
-from sidecar.errors import ConfigError, require_extra, suggest
-from sidecar.protocol.parsing import parse_engine_config, parse_options
+from sidecar.errors import ConfigError, require_extra
+from sidecar.protocol.parsing import check_names, parse_engine_config, parse_options
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -44,13 +44,9 @@ def check_api_key(key: Any) -> None:
 
 def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerOptions]:
     require_extra("server", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
-    known = (*EngineConfig.__struct_fields__, *ServerOptions.__struct_fields__)
-    for name in arguments:
-        if name not in known:
-            raise ConfigError(f"unsupported argument {name!r}{suggest(name, known)}")
-    ours = {
-        key: value for key, value in arguments.items() if key in ServerOptions.__struct_fields__
-    }
+    own = ServerOptions.__struct_fields__
+    check_names(arguments, (*EngineConfig.__struct_fields__, *own), "argument", ConfigError)
+    ours = {key: value for key, value in arguments.items() if key in own}
     config = parse_engine_config({key: arguments[key] for key in arguments if key not in ours})
     if config.dp_size > 1:
         raise ConfigError(

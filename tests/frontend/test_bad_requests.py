@@ -43,6 +43,10 @@ BAD_CALLS = [
     ({"prompt": ["a", "b"], "rid": ["x", "x"]}, "'x' is given to 2"),
     ({"prompt": "a", "rid": 4}, "rid must be"),
     ({"prompt": "a", "return_logprobs": True}, "did you mean 'return_logprob'"),
+    ({"text": "a"}, "unsupported argument 'text'(?!; did you mean 'text')"),
+    ({"prompt": "a", "lora_path": 4}, "lora_path must be the name"),
+    ({"prompt": "a", "logprob_start_len": "0"}, "must be an integer"),
+    ({"prompt": "a", "routed_experts_start_len": 0.5}, "must be an integer"),
     ({"prompt": "a", "lora_path": "adapter"}, "enable_lora"),
     ({"prompt": "a", "audio_data": "x"}, "unsupported argument 'audio_data'"),
 ]
