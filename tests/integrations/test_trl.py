@@ -2,10 +2,10 @@
 
 import copy
 import math
+import types
 from functools import partial
 
-import peftimport types
-
+import peft
 import pytest
 import torch
 import transformers
