@@ -1,11 +1,9 @@
 """The half of an engine that has the tokenizer."""
 
-from collections.abc import Callable
 from functools import partial
 
 from sidecar.config import EngineConfig
 from sidecar.errors import EngineStateError
-from sidecar.frontend.attachments import Attachments
 from sidecar.frontend.input_processor import InputProcessor, check_named_tokens
 from sidecar.frontend.pause_tracker import PauseTracker
 from sidecar.frontend.pending_call import PendingCall
@@ -14,7 +12,7 @@ from sidecar.frontend.reply_builder import ReplyBuilder
 from sidecar.frontend.scoring import Scoring, require_task
 from sidecar.frontend.sessions import Branch, Sessions
 from sidecar.protocol.channel import CoreLink
-from sidecar.protocol.generate import EngineRequest, Generate, SequenceCall
+from sidecar.protocol.generate import Generate, SequenceCall
 from sidecar.protocol.outputs import EngineOutput
 from sidecar.protocol.replies import Reply
 from sidecar.protocol.scoring import ScoringCall
@@ -37,18 +35,13 @@ class Frontend:
     ) -> None:
         self._files, self._link = files, link
         self._is_incremental = config.incremental_streaming_output
+        self.reader = PromptReader(config, files, context_length, max_samples, allows_paths)
         text_config = files.spec.hf_config.get_text_config()
-        self.reader = PromptReader(
-            files.tokenizer, text_config, context_length, config.allow_auto_truncate, max_samples
-        )
         placeholders = [*files.vision.placeholder_ids.values()] if files.vision else []
         self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
-        attachments = Attachments(config, files.spec, context_length, allows_paths)
         self.pauses, self.sessions = PauseTracker(), Sessions()
-        self._scoring = Scoring(files.spec, self.reader, attachments)
-        self._input_processor = InputProcessor(
-            self.reader, attachments, self.sessions, files.eos_ids, config.random_seed or 0
-        )
+        self._scoring = Scoring(files.spec, self.reader)
+        self._input_processor = InputProcessor(config, files.eos_ids, self.reader, self.sessions)
 
     def prepare(self, call: SequenceCall, is_incremental: bool = False) -> PendingCall:
         """Check and tokenize. Nothing reaches the core until the result is waited for."""
@@ -66,8 +59,9 @@ class Frontend:
         requests, is_batch, branches = self._input_processor.process(call)
         if not call.verbatim:
             self._strays.check(requests, {rid: len(each.history) for rid, each in branches.items()})
-        new_shaper = partial(self._new_shaper, is_incremental, branches)
-        return PendingCall(self._link, self.pauses, requests, new_shaper, is_batch=is_batch)
+        builders = (ReplyBuilder(each, self._files.tokenizer, is_incremental) for each in requests)
+        shapers = [partial(self._reply, each, branches) for each in builders]
+        return PendingCall(self._link, self.pauses, requests, shapers, is_batch=is_batch)
 
     def _score(self, call: ScoringCall) -> PendingCall:
         job = self._scoring.plan(call)
@@ -78,21 +72,17 @@ class Frontend:
         if not call.verbatim:
             self._strays.check(requests, {})
         return PendingCall(
-            self._link, self.pauses, requests, lambda _: lambda output: {"last": output},
+            self._link, self.pauses, requests, [lambda output: {"last": output}] * len(requests),
             is_batch=True, finish=lambda replies: job.finish([each["last"] for each in replies]),
         )  # fmt: skip
 
-    def _new_shaper(
-        self, is_incremental: bool, branches: dict[str, Branch], request: EngineRequest
-    ) -> Callable[[EngineOutput], Reply]:
-        builder = ReplyBuilder(request, self._files.tokenizer, is_incremental)
-
-        def add_and_record(output: EngineOutput) -> Reply:
-            reply = builder.add(output)
-            if output.finish_reason:
-                self._strays.remember(request, builder.tokens)
-                if branch := branches.get(request.rid):
-                    self.sessions.record(branch, request.rid, request.prompt, builder.tokens)
-            return reply
-
-        return add_and_record
+    def _reply(
+        self, builder: ReplyBuilder, branches: dict[str, Branch], output: EngineOutput
+    ) -> Reply:
+        """As a method, it has an unfinished stream keep the engine alive."""
+        reply, request = builder.add(output), builder.request
+        if output.finish_reason:
+            self._strays.remember(request, builder.tokens)
+            if branch := branches.get(request.rid):
+                self.sessions.record(branch, request.rid, request.prompt, builder.tokens)
+        return reply

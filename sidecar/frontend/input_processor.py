@@ -5,26 +5,28 @@ import threading
 import uuid
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from sidecar.config import EngineConfig
 from sidecar.errors import RequestError
-from sidecar.frontend.attachments import Attachments, has_images
 from sidecar.frontend.prompts import (
     PromptReader,
+    adapter_names,
     check_name_lengths,
+    has_images,
     integer,
     is_list,
     is_nested,
+    map_distinct,
     per_prompt,
 )
 from sidecar.frontend.sessions import Branch, Sessions
 from sidecar.media.reader import Attached
 from sidecar.protocol.generate import EngineRequest, Generate, LogprobOptions
-from sidecar.protocol.images import PromptImages
 from sidecar.protocol.sampling_params import (
     SamplingParams,
     check_custom_params,
@@ -34,20 +36,10 @@ from sidecar.text.seeds import noise_key, noise_source, seeds_of_copies
 
 MAX_TOP_LOGPROBS = 4096
 MAX_NAMED_TOKENS_PER_CALL = 2**24
-
-
-class Accepted(NamedTuple):
-    """A call of `generate` that has passed all checks."""
-
-    requests: list[EngineRequest]  # one for each sample
-    is_batch: bool  # whether the caller expects a list of replies
-    branches: dict[str, Branch]  # for the rids that are turns of a session
-
-
-class _Prompts(NamedTuple):
-    rows: list[array]
-    embeds: Sequence[np.ndarray | None]
-    branches: Sequence[Branch | None]
+_PER_PROMPT = (
+    "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor",
+    "return_routed_experts", "routed_experts_start_len",
+)  # fmt: skip
 
 
 class InputProcessor:
@@ -55,148 +47,88 @@ class InputProcessor:
 
     def __init__(
         self,
-        reader: PromptReader,
-        attachments: Attachments,
-        sessions: Sessions,
+        config: EngineConfig,
         eos_ids: frozenset[int],
-        random_seed: int,
+        reader: PromptReader,
+        sessions: Sessions,
     ) -> None:
-        self._sessions, self._attachments = sessions, attachments
-        self._reader = reader
-        self._eos_ids = eos_ids
-        self._unseeded_source = b"engine %x" % random_seed
+        self._config, self._eos_ids = config, eos_ids
+        self._reader, self._sessions = reader, sessions
+        self._unseeded_source = b"engine %x" % (config.random_seed or 0)
         self._num_samples = 0
         self._lock = threading.Lock()
 
-    def process(self, given: Generate) -> Accepted:
-        name, entries, is_batch = _prompt_entries(given)
-        count = len(entries)
-        self._reader.check_call_size(count)
-        all_params = self._all_params(given.sampling_params, count)
-        total = sum(params.n for params in all_params)
-        self._reader.check_call_size(total)
-        all_rids = _sample_rids(given.rid, all_params, is_batch)
-        read = self._read(name, entries, is_batch, given.session_params, all_rids)
-        attached = self._attach(given, read.rows, is_batch, all_params)
-        prompts = [
-            self._reader.fit(prompt, self._reader.context_length - (params.max_new_tokens != 0))
-            for (prompt, _), params in zip(attached, all_params, strict=True)
-        ]
+    def process(self, given: Generate) -> tuple[list[EngineRequest], bool, dict[str, Branch]]:
+        """The requests, whether their replies make a list, and by rid those that join a session."""
+        reader, (name, entries, is_batch) = self._reader, _prompt_entries(given)
+        reader.check_call_size(len(entries))
+        all_params = self._all_params(given.sampling_params, len(entries))
         sizes = [params.n for params in all_params]
-        self._reader.check_call_size(total, sum(map(operator.mul, sizes, map(len, prompts))))
-        adapters = self._attachments.adapters(given.lora_path, count)
-        routes_starts = self._attachments.routes_starts(
-            given.return_routed_experts, given.routed_experts_start_len, prompts
-        )
-        all_logprobs = self._all_logprob_options(given, prompts, sizes)
-        processors = _processors(given.custom_logit_processor, all_params)
-        if name == "input_embeds" and any(
-            each and each.prompt_start is not None for each in all_logprobs
-        ):
-            raise RequestError(
-                "input_embeds have no token ids to score; leave logprob_start_len out"
-            )
-        sources = _noise_sources(
-            all_params,
-            is_list(given.sampling_params),
-            lambda index: _contents(prompts[index], read.embeds[index], attached[index][1]),
-            [*zip(adapters, map(_identity, processors), strict=True)],
-        )
-        # A seed may be too large to send. Prompts that share their parameters go on doing so.
-        distinct = {id(each): each for each in all_params}
-        unseeded = {key: replace(each, sampling_seed=None) for key, each in distinct.items()}
+        reader.check_call_size(sum(sizes))
+        all_rids = _sample_rids(given.rid, sizes, is_batch)
+        branches = self._branches(given.session_params, all_rids, entries)
+        if name == "input_embeds":
+            entries = map_distinct(reader.embeddings, entries)
+            rows = [array("i", [0]) * len(each) for each in entries]
+        else:
+            pasts = [each.past if each else None for each in branches]
+            rows = reader.continuations(name, entries, pasts, is_batch)
+        room = any(params.max_new_tokens != 0 for params in all_params)
+        attached = reader.attach(rows, given.image_data, given.video_data, is_batch, room)
+        calls = self._split(given, name, entries, sizes)
+        prompts = [*map(self._request, calls, all_params, attached)]
+        reader.check_call_size(sum(sizes), sum(len(x.prompt) * x.params.n for x in prompts))
+        sources = _noise_sources(prompts, is_list(given.sampling_params))
+        # A seed may be too large to send.
+        unseeded = map_distinct(lambda each: replace(each, sampling_seed=None), all_params)
 
         with self._lock:
-            serial, self._num_samples = self._num_samples, self._num_samples + total
-        accepted = Accepted([], is_batch or total > 1, {})
+            serial, self._num_samples = self._num_samples, self._num_samples + sum(sizes)
+        requests, joining = list[EngineRequest](), {}
         for index, (prompt, source) in enumerate(zip(prompts, sources, strict=True)):
-            embeds = None if (matrix := read.embeds[index]) is None else _cut(matrix, len(prompt))
-            params = unseeded[id(all_params[index])]
             for sample, (rid, *parents) in enumerate(all_rids[index]):
                 if source is None:
-                    key = noise_key(self._unseeded_source, serial + len(accepted.requests))
+                    key = noise_key(self._unseeded_source, serial + len(requests))
                 else:
                     key = noise_key(source, sample)
-                accepted.requests.append(
-                    EngineRequest(
-                        rid, prompt, params, key,
-                        all_logprobs[index], bool(given.stream), tuple(parents),
-                        embeds=embeds, processor=processors[index], adapter=adapters[index],
-                        images=attached[index][1], routes_start=routes_starts[index],
-                    )
-                )  # fmt: skip
-                if branch := read.branches[index]:
-                    accepted.branches[rid] = branch
-        return accepted
-
-    def _attach(
-        self,
-        given: Generate,
-        rows: list[array],
-        is_batch: bool,
-        all_params: list[SamplingParams],
-    ) -> list[Attached]:
-        images = (given.image_data, given.video_data)
-        for name in ("input_embeds", "session_params"):
-            if getattr(given, name) is not None and any(map(has_images, images)):
-                raise RequestError(f"image_data and video_data do not go with {name}")
-        room = any(params.max_new_tokens != 0 for params in all_params)
-        return self._attachments.attach(rows, *images, is_batch, room)
-
-    def _read(
-        self,
-        name: str,
-        entries: Any,
-        is_batch: bool,
-        sessions: Any,
-        all_rids: list[list[list[str]]],
-    ) -> _Prompts:
-        reader, nothing = self._reader, [None] * len(entries)
-        value = entries if is_batch else entries[0]
-        if name == "input_embeds":
-            if sessions is not None:
-                raise RequestError("session_params keep token ids, which input_embeds lack")
-            matrices = reader.embeddings(name, entries)
-            return _Prompts([array("i", [0]) * len(each) for each in matrices], matrices, nothing)
-        if sessions is None:
-            rows, _ = reader.rows(name, value) if name == "input_ids" else reader.texts(name, value)
-            return _Prompts(rows, nothing, nothing)
-        branches, num_tokens = list[Branch | None](), 0
-        names = [[line[0] for line in rids] for rids in all_rids]
-        given = per_prompt("session_params", sessions, len(entries))
-        for branch, rids in zip(self._sessions.branches(given, names, entries), names, strict=True):
-            branches.append(branch)
-            num_tokens += len(rids) * len(branch.history) if branch else 0
-            reader.check_call_size(len(entries), num_tokens)
-        pasts = [(each.history, each.gap) if each else (array("i"), "") for each in branches]
-        rows = reader.continuations(name, entries, name != "input_ids", pasts)
-        return _Prompts(rows, nothing, branches)
+                own = {"rid": rid, "parent_rids": tuple(parents), "noise_key": key}
+                requests.append(replace(prompt, params=unseeded[index], **own))
+                if branch := branches[index]:
+                    joining[rid] = branch
+        return requests, is_batch or len(requests) > 1, joining
 
     def _all_params(self, given: Any, count: int) -> list[SamplingParams]:
-        entries = per_prompt("sampling_params", given, count)
-        parsed: dict[int, SamplingParams] = {}
-        for entry in entries:
-            if id(entry) not in parsed:
-                parsed[id(entry)] = parse_sampling_params(
-                    entry, self._reader.vocab_size, self._eos_ids
-                )
-                if parsed[id(entry)].stop and not self._reader.has_tokenizer:
-                    raise RequestError("stop strings need a tokenizer; pass stop_token_ids", "stop")
-        return [parsed[id(entry)] for entry in entries]
-
-    def _all_logprob_options(
-        self, given: Generate, prompts: list[array], sizes: list[int]
-    ) -> list[LogprobOptions | None]:
-        count = len(prompts)
-        columns = zip(
-            prompts,
-            per_prompt("return_logprob", given.return_logprob, count),
-            per_prompt("logprob_start_len", given.logprob_start_len, count),
-            per_prompt("top_logprobs_num", given.top_logprobs_num, count),
-            self._named_tokens(given.token_ids_logprob, sizes),
-            strict=True,
+        all_params = map_distinct(
+            lambda each: parse_sampling_params(each, self._reader.vocab_size, self._eos_ids),
+            per_prompt("sampling_params", given, count),
         )
-        return [self._logprob_options(*column) for column in columns]
+        if self._config.skip_tokenizer_init and any(each.stop for each in all_params):
+            raise RequestError("stop strings need a tokenizer; pass stop_token_ids", "stop")
+        return all_params
+
+    def _branches(
+        self, given: Any, all_rids: list[list[list[str]]], parts: list[Any]
+    ) -> list[Branch | None]:
+        """Each holds a copy of its history, so the call's size is checked as they come."""
+        branches, num_tokens = list[Branch | None](), 0
+        names = [[line[0] for line in rids] for rids in all_rids]
+        given = per_prompt("session_params", given, len(parts))
+        for branch, rids in zip(self._sessions.branches(given, names, parts), names, strict=True):
+            branches.append(branch)
+            num_tokens += len(rids) * len(branch.history) if branch else 0
+            self._reader.check_call_size(len(parts), num_tokens)
+        return branches
+
+    def _split(
+        self, given: Generate, name: str, entries: list[Any], sizes: list[int]
+    ) -> list[Generate]:
+        """A call for each prompt, with that prompt's own value of each argument."""
+        count = len(entries)
+        columns = {key: per_prompt(key, getattr(given, key), count) for key in _PER_PROMPT}
+        columns[name] = entries
+        columns["lora_path"] = adapter_names(given.lora_path, count)
+        columns["token_ids_logprob"] = self._named_tokens(given.token_ids_logprob, sizes)
+        return [replace(given, **{key: columns[key][i] for key in columns}) for i in range(count)]
 
     def _named_tokens(self, given: Any, sizes: list[int]) -> list[tuple[int, ...]]:
         def read(ids: Any) -> tuple[int, ...]:
@@ -208,17 +140,44 @@ class InputProcessor:
         check_named_tokens(name, sum(map(operator.mul, sizes, map(len, named))))
         return named
 
-    def _logprob_options(
-        self, prompt: array, is_wanted: Any, start: Any, top_k: Any, named: tuple[int, ...]
-    ) -> LogprobOptions | None:
-        start = integer("logprob_start_len", -1 if start is None else start, -1, len(prompt))
-        most = min(self._reader.vocab_size, MAX_TOP_LOGPROBS)
-        options = LogprobOptions(
-            None if start < 0 else start,
-            integer("top_logprobs_num", 0 if top_k is None else top_k, 0, most),
-            named,
+    def _request(self, own: Generate, params: SamplingParams, attached: Attached) -> EngineRequest:
+        """What the samples of one prompt have in common: all but their rids and their noise."""
+        room = self._reader.context_length - (params.max_new_tokens != 0)
+        prompt = self._reader.fit(attached[0], room)
+        return EngineRequest(
+            rid="",
+            prompt=prompt,
+            params=params,
+            noise_key=0,
+            logprobs=self._logprob_options(own, prompt),
+            stream=bool(own.stream),
+            embeds=_cut(own.input_embeds, len(prompt)),
+            processor=_processor(own.custom_logit_processor, params),
+            adapter=own.lora_path,
+            images=attached[1],
+            routes_start=self._routes_start(own, prompt),
         )
-        return options if is_wanted or options != LogprobOptions() else None
+
+    def _logprob_options(self, own: Generate, prompt: array) -> LogprobOptions | None:
+        start, top_k = own.logprob_start_len, own.top_logprobs_num
+        start = integer("logprob_start_len", -1 if start is None else start, -1, len(prompt))
+        if start >= 0 and own.input_embeds is not None:
+            raise RequestError(
+                "input_embeds have no token ids to score; leave logprob_start_len out"
+            )
+        most = min(self._reader.vocab_size, MAX_TOP_LOGPROBS)
+        top_k = integer("top_logprobs_num", 0 if top_k is None else top_k, 0, most)
+        options = LogprobOptions(None if start < 0 else start, top_k, own.token_ids_logprob)
+        return options if own.return_logprob or options != LogprobOptions() else None
+
+    def _routes_start(self, own: Generate, prompt: array) -> int | None:
+        is_wanted, first = own.return_routed_experts, own.routed_experts_start_len
+        if is_wanted and not self._config.enable_return_routed_experts:
+            raise RequestError("return_routed_experts needs enable_return_routed_experts at start")
+        first = integer("routed_experts_start_len", 0 if first is None else first, 0, len(prompt))
+        if first and not is_wanted:
+            raise RequestError("routed_experts_start_len needs return_routed_experts")
+        return first if is_wanted else None
 
 
 def check_named_tokens(name: str, count: int) -> None:
@@ -231,15 +190,17 @@ def check_named_tokens(name: str, count: int) -> None:
 
 def _prompt_entries(given: Generate) -> tuple[str, Any, bool]:
     """The argument that holds the prompts, an entry for each, and whether they came as a batch."""
-    forms = {
-        "prompt": given.prompt,
-        "input_ids": given.input_ids,
-        "input_embeds": given.input_embeds,
-    }
-    names = [name for name, value in forms.items() if value is not None]
+    forms = ("prompt", "input_ids", "input_embeds")
+    names = [name for name in forms if getattr(given, name) is not None]
     if len(names) != 1:
         raise RequestError("pass either prompt or input_ids, or else input_embeds")
-    value = forms[name := names[0]]
+    if given.input_embeds is not None and given.session_params is not None:
+        raise RequestError("session_params keep token ids, which input_embeds lack")
+    if has_images(given.image_data) or has_images(given.video_data):
+        for name in ("input_embeds", "session_params"):
+            if getattr(given, name) is not None:
+                raise RequestError(f"image_data and video_data do not go with {name}")
+    value = getattr(given, name := names[0])
     if name == "prompt":
         is_batch = is_list(value) and len(value) > 0
     else:
@@ -247,34 +208,30 @@ def _prompt_entries(given: Generate) -> tuple[str, Any, bool]:
     return name, list(value) if is_batch else [value], is_batch
 
 
-def _cut(matrix: np.ndarray, num_rows: int) -> np.ndarray:
+def _cut(matrix: np.ndarray | None, num_rows: int) -> np.ndarray | None:
     """A whole matrix stays the same object, by which copies of a prompt find their group."""
-    return matrix if len(matrix) == num_rows else matrix[:num_rows]
+    return matrix if matrix is None or len(matrix) == num_rows else matrix[:num_rows]
 
 
-def _processors(given: Any, all_params: list[SamplingParams]) -> list[Any]:
-    processors = per_prompt("custom_logit_processor", given, len(all_params))
-    check_name_lengths("custom_logit_processor", processors)
-    for processor, params in zip(processors, all_params, strict=True):
-        if not (processor is None or isinstance(processor, str) or callable(processor)):
-            raise RequestError("custom_logit_processor must be a callable, or a registered name")
-        check_custom_params(params, processor is not None)
-    return processors
+def _processor(given: Any, params: SamplingParams) -> Any:
+    check_name_lengths("custom_logit_processor", [given])
+    if not (given is None or isinstance(given, str) or callable(given)):
+        raise RequestError("custom_logit_processor must be a callable, or a registered name")
+    check_custom_params(params, given is not None)
+    return given
 
 
-def _sample_rids(
-    given: Any, all_params: list[SamplingParams], is_batch: bool
-) -> list[list[list[str]]]:
+def _sample_rids(given: Any, sizes: list[int], is_batch: bool) -> list[list[list[str]]]:
     """Each sample's rid, and those that it was made from, by appending numbers."""
-    rids = per_prompt("rid", uuid.uuid4().hex if given is None else given, len(all_params))
+    rids = per_prompt("rid", uuid.uuid4().hex if given is None else given, len(sizes))
     if not all(isinstance(rid, str) and rid for rid in rids):
         raise RequestError("rid must be a non-empty string, or a list of them", "rid")
     check_name_lengths("rid", rids)
     is_shared = is_batch and not is_list(given)
     lines = [[f"{rid}_{index}", rid] if is_shared else [rid] for index, rid in enumerate(rids)]
     named = [
-        [line] if params.n == 1 else [[f"{line[0]}_{sample}", *line] for sample in range(params.n)]
-        for line, params in zip(lines, all_params, strict=True)
+        [line] if size == 1 else [[f"{line[0]}_{sample}", *line] for sample in range(size)]
+        for line, size in zip(lines, sizes, strict=True)
     ]
     rid, uses = Counter(line[0] for samples in named for line in samples).most_common(1)[0]
     if uses > 1:
@@ -282,37 +239,34 @@ def _sample_rids(
     return named
 
 
-def _contents(prompt: array, embeds: np.ndarray | None, images: PromptImages | None) -> bytes:
+def _contents(request: EngineRequest) -> bytes:
     """A digest of all that the model reads."""
-    digests = [each.digest for _, each in images.placed] if images else []
-    return noise_source(0, prompt if embeds is None else embeds, *digests)
+    digests = [each.digest for _, each in request.images.placed] if request.images else []
+    return noise_source(0, request.prompt if request.embeds is None else request.embeds, *digests)
 
 
-def _identity(processor: Any) -> Hashable:
-    return processor if isinstance(processor, str) else id(processor)
+def _variant(request: EngineRequest) -> Hashable:
+    """What else makes the samples of equal prompts differ."""
+    processor = request.processor
+    return request.adapter, processor if isinstance(processor, str) else id(processor)
 
 
-def _noise_sources(
-    all_params: list[SamplingParams],
-    is_each_given: bool,
-    contents: Callable[[int], bytes],
-    variants: list[tuple[str | None, Hashable]],
-) -> list[bytes | None]:
-    """For each prompt that has a seed. `variants` holds each one's adapter and processor."""
+def _noise_sources(prompts: list[EngineRequest], is_each_given: bool) -> list[bytes | None]:
+    """For each prompt that has a seed."""
     seeds = {
-        index: params.sampling_seed
-        for index, params in enumerate(all_params)
-        if params.sampling_seed is not None
+        index: each.params.sampling_seed
+        for index, each in enumerate(prompts)
+        if each.params.sampling_seed is not None
     }
-    digests = {index: contents(index) for index in seeds}
-    kinds = {index: (digests[index], variants[index]) for index in seeds}
+    digests = {index: _contents(prompts[index]) for index in seeds}
+    kinds = {index: (digests[index], _variant(prompts[index])) for index in seeds}
     if seeds and not is_each_given:
         seeds = dict(enumerate(seeds_of_copies(seeds[0], kinds.values())))
     firsts: dict[Hashable, int] = {}
     for index, seed in seeds.items():
-        first, params = firsts.setdefault((seed, kinds[index]), index), all_params[index]
+        first, params = firsts.setdefault((seed, kinds[index]), index), prompts[index].params
         draws = params.temperature and params.max_new_tokens != 0
-        if first != index and draws and _are_alike(params, all_params[first]):
+        if first != index and draws and _are_alike(params, prompts[first].params):
             raise RequestError(
                 f"prompts {first} and {index} are the same and have the same sampling_seed, so "
                 "they would draw the same samples; give each its own, use n, or pass one dict "
@@ -320,7 +274,7 @@ def _noise_sources(
             )
     return [
         noise_source(seeds[index], digests[index]) if index in seeds else None
-        for index in range(len(all_params))
+        for index in range(len(prompts))
     ]
 
 

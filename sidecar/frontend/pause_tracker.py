@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from sidecar.errors import EngineStateError
 from sidecar.notices import warn
@@ -13,16 +13,11 @@ from sidecar.protocol.weights import BeginWeightUpdate, EndWeightUpdate
 
 _Ask = Callable[[GetServerInfo], dict[str, Any]]
 
-
-class _Pause(NamedTuple):
-    ended_by: type[Call[Any]]
-    state_key: str
-
-
-_PAUSES: dict[type, _Pause] = {
-    PauseGeneration: _Pause(ContinueGeneration, "is_paused"),
-    BeginWeightUpdate: _Pause(EndWeightUpdate, "is_update_open"),
+_ENDS: dict[type, type[Call[Any]]] = {
+    PauseGeneration: ContinueGeneration,
+    BeginWeightUpdate: EndWeightUpdate,
 }
+_STATE_KEYS: dict[type, str] = {ContinueGeneration: "is_paused", EndWeightUpdate: "is_update_open"}
 
 
 class PauseTracker:
@@ -32,12 +27,12 @@ class PauseTracker:
     """
 
     def __init__(self) -> None:
-        self._begun: dict[tuple[_Pause, threading.Thread], _Ask] = {}
+        self._begun: dict[tuple[type[Call[Any]], threading.Thread], _Ask] = {}  # by what ends it
 
     @contextmanager
     def tracking(self, call: Call[Any], ask: _Ask) -> Iterator[None]:
         """Around any call. A pause is noted first, so that its end by another is never missed."""
-        key = (pause, threading.current_thread()) if (pause := _PAUSES.get(type(call))) else None
+        key = (end, threading.current_thread()) if (end := _ENDS.get(type(call))) else None
         is_new = key not in self._begun
         if key:
             self._begun[key] = ask
@@ -48,17 +43,17 @@ class PauseTracker:
                 self._begun.pop(key, None)
             raise
         for each in list(self._begun):
-            if isinstance(call, each[0].ended_by):
+            if isinstance(call, each[0]):
                 self._begun.pop(each, None)
 
     def before_waiting(self) -> None:
-        for (pause, holder), ask in list(self._begun.items()):
+        for (end, holder), ask in list(self._begun.items()):
             if holder is not threading.current_thread():
                 continue
-            if not ask(GetServerInfo())["internal_states"][0][pause.state_key]:
-                self._begun.pop((pause, holder), None)
+            if not ask(GetServerInfo())["internal_states"][0][_STATE_KEYS[end]]:
+                self._begun.pop((end, holder), None)
                 continue
-            method = pause.ended_by.path().removeprefix("/")
+            method = end.path().removeprefix("/")
             problem = f"nothing generates until {method}(), and this thread held it back"
             # Libraries' threads are daemons, and won't call it.
             if all(each is holder or each.daemon for each in threading.enumerate()):

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -36,23 +36,16 @@ class PendingCall:
         link: CoreLink,
         pauses: PauseTracker,
         requests: list[EngineRequest],
-        new_shaper: Callable[[EngineRequest], Callable[[EngineOutput], Any]],
+        shapers: Sequence[Callable[[EngineOutput], Any]],  # each makes one request's replies
         *,
         is_batch: bool,
         finish: Callable[[Any], Any] = lambda replies: replies,
     ) -> None:
         self._link, self._pauses = link, pauses
         self._finish = finish  # makes the result of `gather` from the replies
-        self._requests = requests
+        self._requests, self.num_samples = requests, len(requests)
         self._is_batch = is_batch
-        self._new_shaper = new_shaper  # the frontend's method, so a stream keeps the engine alive
-        self._unfinished = {
-            each.rid: (index, new_shaper(each)) for index, each in enumerate(requests)
-        }
-
-    @property
-    def num_samples(self) -> int:
-        return len(self._requests)
+        self._unfinished = {each.rid: (i, shapers[i]) for i, each in enumerate(requests)}
 
     def stream(self) -> Iterator[Reply]:
         replies = self._replies(tick_s=None)
@@ -125,7 +118,7 @@ class PendingCall:
 
     def _with_progress_bar(self, replies: Iterable[Reply | None]) -> Iterator[Reply]:
         with tqdm(
-            desc="sidecar", total=len(self._requests), leave=False, unit="sample",
+            desc="sidecar", total=self.num_samples, leave=False, unit="sample",
             delay=_PROGRESS_BAR_DELAY_S, miniters=0, smoothing=0,
         ) as bar:  # fmt: skip
             for reply in replies:

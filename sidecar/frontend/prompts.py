@@ -1,17 +1,22 @@
-"""Turns a caller's text, conversations or ids into checked token ids."""
+"""Turns a caller's text, conversations or ids into checked token ids, with their images."""
 
 import operator
+import os
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, blaming
+from sidecar.media.processing import Processors
+from sidecar.media.reader import Attached, ImageReader
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import check_token_range
 from sidecar.text.length_check import overflow_end
 from sidecar.text.tokenizer import Encoded, Text, Tokenizer
+from sidecar.weights.checkpoint.model_files import ModelFiles
 
 MAX_SAMPLES_PER_CALL = 2**20
 MAX_TOKENS_PER_CALL = 2**28  # each sample has a copy of its prompt
@@ -25,21 +30,22 @@ class PromptReader:
 
     def __init__(
         self,
-        tokenizer: Tokenizer | None,
-        hf_config: Any,
+        config: EngineConfig,
+        files: ModelFiles,
         context_length: int,
-        truncates: bool,
         max_samples: int,
+        allows_paths: bool,
     ) -> None:
-        self.vocab_size: int = hf_config.vocab_size
-        self._hidden_size: int = getattr(hf_config, "hidden_size", 0)
-        self._max_samples = max_samples
-        has_segments = getattr(hf_config, "type_vocab_size", 0) > 1
-        self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
+        self._files, self._truncates = files, config.allow_auto_truncate
+        self._max_samples, self._allows_paths = max_samples, allows_paths
         self.context_length = context_length
-        self.has_tokenizer = tokenizer is not None
-        self._optional_tokenizer = tokenizer
-        self._truncates = truncates
+        text_config, tokenizer = files.spec.hf_config.get_text_config(), files.tokenizer
+        self.vocab_size: int = text_config.vocab_size
+        self._hidden_size: int = getattr(text_config, "hidden_size", 0)
+        has_segments = getattr(text_config, "type_vocab_size", 0) > 1
+        self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
+        path = os.path.expanduser(config.model_path)
+        self._processors = Processors(files.vision, path, config.revision) if files.vision else None
 
     def rows(self, name: str, given: Any) -> tuple[list[array], bool]:
         """One sequence of ids or a batch of them, and whether it was a batch."""
@@ -61,39 +67,31 @@ class PromptReader:
             check_token_range(name, int(view.min()), int(view.max()), self.vocab_size)
         return ids
 
-    def texts(self, name: str, given: Any) -> tuple[list[array], bool]:
-        is_batch = not isinstance(given, str)
-        texts = given if is_batch else [given]
-        if not (is_list(texts) and len(texts) and all(isinstance(each, str) for each in texts)):
-            raise RequestError(
-                f"{name} must be a string or a non-empty list of strings. Token ids go in "
-                "input_ids, and a conversation through get_tokenizer().apply_chat_template()."
-            )
-        return self._rows(name, [each.ids for each in self._encode(texts)], is_batch), is_batch
+    def texts(self, name: str, texts: list[str], adds_special_tokens: bool) -> list[array]:
+        encoded = self._encode(texts, None, adds_special_tokens)
+        return self._rows(name, [each.ids for each in encoded], is_batch=True)
 
     def continuations(
-        self, name: str, given: Any, is_text: bool, pasts: Sequence[tuple[array, str]]
+        self, name: str, parts: list[Any], pasts: list[tuple[array, str] | None], is_batch: bool
     ) -> list[array]:
-        """Each history with its new part, which gets no BOS and may be empty.
+        """Each prompt's ids: its past, if it has one, and its new part, which then gets no BOS.
 
-        `pasts` holds each history, and the white space that its text ended with.
+        A past is a session's ids, and the white space that their text ended with.
         """
-        rows = []
-        for part, (history, gap) in zip(given, pasts, strict=True):
-            if is_text and not isinstance(part, str):
-                raise RequestError(f"{name} must be a string or a list of strings")
-            if not history:
-                rows.append(self._encode([part])[0].ids if is_text else part)
-                continue
-            if is_text:
-                part = self._tokenizer.encode_after(history, self._bounded(part), gap)
-            rows.append(history + self.token_ids(name, part))
-        return self._rows(name, rows, is_batch=len(rows) > 1)
-
-    def embeddings(self, name: str, matrices: list[Any]) -> list[np.ndarray]:
-        distinct = {id(each): each for each in matrices}
-        parsed = {key: self._matrix(name, each) for key, each in distinct.items()}
-        return [parsed[id(each)] for each in matrices]
+        if name == "prompt":
+            if not all(isinstance(each, str) for each in parts):
+                raise RequestError(
+                    "prompt must be a string or a non-empty list of strings. Token ids go in "
+                    "input_ids, and a conversation through get_tokenizer().apply_chat_template()."
+                )
+            pairs = [*zip(parts, pasts, strict=True)]
+            firsts = iter(self._encode([text for text, past in pairs if not past]))
+            parts = [self._after(*past, text) if past else next(firsts).ids for text, past in pairs]
+        rows = [
+            past[0] + self.token_ids(name, ids) if past else ids
+            for ids, past in zip(parts, pasts, strict=True)
+        ]
+        return self._rows(name, rows, is_batch)
 
     def whole_texts(self, name: str, texts: list[Text]) -> tuple[list[array], list[array]]:
         """Ids and token types. A cut text keeps the special tokens that a scoring head reads."""
@@ -111,11 +109,21 @@ class PromptReader:
             texts = [self._tokenizer.render(chat) for chat in chats]
         except Exception as problem:
             raise RequestError(f"cannot apply the chat template to {name}: {problem}") from problem
-        return self.templated(name, texts)
+        return self.texts(name, texts, adds_special_tokens=False)  # the template has them
 
-    def templated(self, name: str, texts: list[str]) -> list[array]:
-        encoded = self._encode(texts, adds_special_tokens=False)  # the template has them
-        return self._rows(name, [each.ids for each in encoded], is_batch=True)
+    def attach(
+        self, prompts: list[array], images: Any, videos: Any, is_batch: bool, room: int = 0
+    ) -> list[Attached]:
+        """Each prompt with its placeholders expanded, which must leave `room` for an answer."""
+        if self._processors:
+            reader = ImageReader(self._processors, self._allows_paths, self.context_length - room)
+            return reader.attach(prompts, images, videos, is_batch)
+        if has_images(images) or has_images(videos):
+            family = self._files.spec.hf_config.model_type
+            raise RequestError(
+                f"the engine takes no image_data or video_data for {family}", "image_data"
+            )
+        return [(prompt, None) for prompt in prompts]
 
     def fit(self, prompt: array, room: int) -> array:
         if len(prompt) <= room:
@@ -134,8 +142,10 @@ class PromptReader:
                 f"sample; the limit is {MAX_TOKENS_PER_CALL}"
             )
 
-    def _matrix(self, name: str, given: Any) -> np.ndarray:
-        expected = f"{name} must have a row of {self._hidden_size} finite numbers for each token"
+    def embeddings(self, given: Any) -> np.ndarray:
+        expected = (
+            f"input_embeds must have a row of {self._hidden_size} finite numbers for each token"
+        )
         try:
             values = given.detach().float().cpu().numpy() if hasattr(given, "detach") else given
             with np.errstate(over="ignore"):
@@ -150,9 +160,12 @@ class PromptReader:
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        if self._optional_tokenizer is None:
+        if self._files.tokenizer is None:
             raise RequestError("the engine has no tokenizer (skip_tokenizer_init); pass input_ids")
-        return self._optional_tokenizer
+        return self._files.tokenizer
+
+    def _after(self, history: array, gap: str, text: str) -> list[int]:
+        return self._tokenizer.encode_after(history, self._bounded(text), gap)
 
     def _announce_cut(self, length: int, room: int) -> None:
         problem = (
@@ -236,6 +249,13 @@ def is_nested(value: Any) -> bool:
     return is_list(value) and len(value) > 0 and (is_list(value[0]) or value[0] is None)
 
 
+def has_images(given: Any) -> bool:
+    """A batch may say None, or an empty list, for each prompt."""
+    if isinstance(given, list | tuple):
+        return any(each is not None and not (is_list(each) and not len(each)) for each in given)
+    return given is not None
+
+
 def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     if not is_list(value):
         return [value] * count
@@ -244,12 +264,28 @@ def per_prompt(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
+def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    """Entries that are one object share one result."""
+    distinct = {id(each): each for each in values}
+    results = {key: function(each) for key, each in distinct.items()}
+    return [results[id(each)] for each in values]
+
+
 def check_name_lengths(name: str, values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, str) and len(value) > MAX_NAME_LENGTH:
             raise RequestError(
                 f"{name} has {len(value)} characters; the limit is {MAX_NAME_LENGTH}", name
             )
+
+
+def adapter_names(given: Any, count: int) -> list[str | None]:
+    """Each prompt's `lora_path`. Whether it is loaded, only the core knows."""
+    names = per_prompt("lora_path", given, count)
+    if not all(name is None or (isinstance(name, str) and name) for name in names):
+        raise RequestError("lora_path must be the name of a loaded adapter, or None", "lora_path")
+    check_name_lengths("lora_path", names)
+    return names
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -21,7 +21,7 @@ class ReplyBuilder:
     def __init__(
         self, request: EngineRequest, tokenizer: Tokenizer | None, is_incremental: bool
     ) -> None:
-        self._request = request
+        self.request = request
         self._is_incremental = is_incremental
         self._started = time.perf_counter()
         self.tokens: list[int] = []
@@ -32,7 +32,7 @@ class ReplyBuilder:
         self._num_characters_sent = 0
 
     def add(self, output: EngineOutput) -> Reply:
-        prompt = self._request.prompt
+        prompt = self.request.prompt
         start = len(self.tokens) if self._is_incremental else 0
         self.tokens += output.tokens
         meta_info: dict[str, Any] = {
@@ -48,7 +48,7 @@ class ReplyBuilder:
             "weight_versions": _spans(output.version_starts, len(self.tokens)),
             **self._logprobs(output, start),
         }
-        if self._request.params.returns_top_p_sets:
+        if self.request.params.returns_top_p_sets:
             self._top_p_sets += output.top_p_sets
             meta_info |= _packed_sets(self._top_p_sets[start:])
         if counts := output.draft_counts:
@@ -64,7 +64,7 @@ class ReplyBuilder:
         if output.finish_reason:
             meta_info["e2e_latency"] = time.perf_counter() - self._started
         reply: Any = {
-            "prompt_ids": self._request.prompt_ids.tolist(),
+            "prompt_ids": self.request.prompt_ids.tolist(),
             "output_ids": self.tokens[start:],
             "meta_info": meta_info,
         }
@@ -79,12 +79,12 @@ class ReplyBuilder:
         return cast(Reply, {"text": text, **reply})
 
     def _logprobs(self, output: EngineOutput, start: int) -> dict[str, list[Any]]:
-        options = self._request.logprobs
+        options = self.request.logprobs
         if options is None:
             return {}
         if self._inputs is None:
             first = options.prompt_start
-            scored = [] if first is None else self._request.prompt[first:].tolist()
+            scored = [] if first is None else self.request.prompt[first:].tolist()
             self._inputs = self._rows(
                 "input",
                 scored[: len(output.prompt_logprobs) + 1],
@@ -107,7 +107,7 @@ class ReplyBuilder:
 
         pairs = zip(logprobs, tokens, strict=False)
         rows = {f"{side}_token_logprobs": [(logprob, token, None) for logprob, token in pairs]}
-        options = self._request.logprobs
+        options = self.request.logprobs
         if options and options.top_k:
             rows[f"{side}_top_logprobs"] = listed(lambda row: row.top)
         if options and options.token_ids:

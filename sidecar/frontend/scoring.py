@@ -6,11 +6,15 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from sidecar.errors import EngineStateError, RequestError
-from sidecar.frontend.attachments import Attachments
-from sidecar.frontend.prompts import PromptReader, integer, is_list, is_nested, per_prompt
+from sidecar.frontend.prompts import (
+    PromptReader,
+    adapter_names,
+    integer,
+    is_list,
+    is_nested,
+    per_prompt,
+)
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec, pooling_pad
 from sidecar.models.task import Task
@@ -24,12 +28,11 @@ _PAIR_ROLES = ("query", "document")
 
 
 class _Sequences(NamedTuple):
+    """What a call gives to read, as token ids."""
+
     rows: list[array]
     is_batch: bool
     segments: list[array] | None = None
-
-    def shaped(self, results: list[Any]) -> Any:
-        return results if self.is_batch else results[0]
 
 
 def require_task(task: Task, method: str, *kinds: str) -> None:
@@ -45,9 +48,7 @@ class Job(NamedTuple):
     """The requests of a scoring call, and how its result follows from their outputs."""
 
     requests: list[EngineRequest]
-    read: Callable[
-        [list[EngineOutput]], Any
-    ]  # the call's result, from each submission's last output
+    read: Callable[[list[EngineOutput]], Any]  # takes each request's last output
 
     def finish(self, outputs: list[EngineOutput]) -> Any:
         for output in outputs:
@@ -64,8 +65,8 @@ class Job(NamedTuple):
 class Scoring:
     """Checks a scoring call, and makes a `Job` of it."""
 
-    def __init__(self, spec: Spec, reader: PromptReader, attachments: Attachments) -> None:
-        self._task, self._reader, self._attachments = spec.task, reader, attachments
+    def __init__(self, spec: Spec, reader: PromptReader) -> None:
+        self._task, self._reader = spec.task, reader
         self._is_encoder = isinstance(spec, EncoderSpec)
         self._pad = pooling_pad(spec, spec.hf_config)
 
@@ -81,10 +82,7 @@ class Scoring:
 
     def _encode(self, call: Encode) -> Job:
         require_task(self._task, "encode", "embed", "classify")
-        sequences = self._read(prompt=call.prompt, input_ids=call.input_ids)
-        return self._job(
-            sequences, lambda outputs: sequences.shaped([*map(_encoded, sequences.rows, outputs)])
-        )
+        return self._job(self._read(prompt=call.prompt, input_ids=call.input_ids), _encoded)
 
     def _reward(self, call: Reward) -> Job:
         require_task(self._task, "reward", "classify")
@@ -92,17 +90,13 @@ class Scoring:
         sequences = self._read(
             texts=call.texts, conversations=call.conversations, input_ids=call.input_ids
         )
-        return self._job(
-            sequences, lambda outputs: sequences.shaped([_scores(each)[index] for each in outputs])
-        )
+        return self._job(sequences, lambda _, output: _scores(output)[index])
 
     def _score(self, call: Score) -> Job:
         label_ids = call.label_token_ids
         require_task(self._task, "score", "generate", "classify")
-        sequences, options = (
-            self._read(**self._joined(call.query, call.items, call.item_first)),
-            None,
-        )
+        sequences = self._read(**self._joined(call.query, call.items, call.item_first))
+        options = None
         if self._task.kind == "generate":
             labels = tuple(self._reader.token_ids("label_token_ids", label_ids))
             if not labels:
@@ -111,23 +105,21 @@ class Scoring:
         elif label_ids is not None:
             raise RequestError("a classifier has its own labels; leave label_token_ids out")
 
-        def scores(output: EngineOutput) -> list[float]:
+        def scores(_: array, output: EngineOutput) -> list[float]:
             row = [each for each, _ in output.alternatives[0].named] if options else _scores(output)
             if call.apply_softmax:
                 return _softmax(row)
             return [*map(math.exp, row)] if options else row
 
-        num_tokens = sum(map(len, sequences.rows))
-        return self._job(
-            sequences, lambda outputs: ScoreResult([*map(scores, outputs)], num_tokens), options
-        )
+        job, num_tokens = self._job(sequences, scores, options), sum(map(len, sequences.rows))
+        return Job(job.requests, lambda outputs: ScoreResult(job.read(outputs), num_tokens))
 
     def _logprobs(self, call: Logprobs) -> Job:
         require_task(self._task, "logprobs", "generate")
-        sequences = _Sequences(*self._reader.rows("input_ids", call.input_ids))
-        count, options = len(sequences.rows), []
+        rows, is_batch = self._reader.rows("input_ids", call.input_ids)
+        count, options = len(rows), []
         for row, first, scale in zip(
-            sequences.rows,
+            rows,
             per_prompt("start", call.start, count),
             per_prompt("temperature", call.temperature, count),
             strict=True,
@@ -140,23 +132,15 @@ class Scoring:
             params = parse_sampling_params({"temperature": scale}, 1, frozenset())
             before = integer("start", first, 1, len(row)) - 1
             options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
-        attached = self._attachments.attach(
-            sequences.rows, call.image_data, call.video_data, sequences.is_batch
-        )
-        if any(
-            len(new) != len(old) for (new, _), old in zip(attached, sequences.rows, strict=True)
-        ):
+        attached = self._reader.attach(rows, call.image_data, call.video_data, is_batch)
+        if any(len(new) != len(old) for (new, _), old in zip(attached, rows, strict=True)):
             raise RequestError("input_ids must have their placeholders expanded, as prompt_ids do")
-        job = self._job(
-            sequences,
-            lambda outputs: sequences.shaped([each.prompt_logprobs for each in outputs]),
+        return self._job(
+            _Sequences(rows, is_batch),
+            lambda _, output: output.prompt_logprobs,
             options,
-        )
-        attachments = zip(
-            job.requests, self._attachments.adapters(call.lora_path, count), attached, strict=True
-        )
-        return job._replace(
-            requests=[replace(each, adapter=name, images=own[1]) for each, name, own in attachments]
+            adapter=adapter_names(call.lora_path, count),
+            images=[images for _, images in attached],
         )
 
     def _read(self, **forms: Any) -> _Sequences:
@@ -246,25 +230,26 @@ class Scoring:
     def _job(
         self,
         sequences: _Sequences,
-        read: Callable[[list[EngineOutput]], Any],
+        read: Callable[[array, EngineOutput], Any],
         options: Sequence[LogprobOptions] | None = None,
+        **columns: Any,
     ) -> Job:
+        """`read` makes one sequence's result. `columns` hold other fields of the requests."""
         wants_next_token = bool(options and options[0].token_ids)
         params = SamplingParams(max_new_tokens=int(wants_next_token), temperature=0.0)
         call, requests = uuid.uuid4().hex, []
+        columns |= {"logprobs": options, "segments": sequences.segments}
         for index, row in enumerate(sequences.rows):
             row = self._reader.fit(row, self._reader.context_length - wants_next_token)
-            requests.append(
-                EngineRequest(
-                    f"{call}_{index}",
-                    _without_end(row, self._pad),
-                    params,
-                    noise_key=0,
-                    logprobs=options[index] if options else None,
-                    segments=sequences.segments[index] if sequences.segments else None,
-                )
-            )
-        return Job(requests, read)
+            prompt = _without_end(row, self._pad)
+            fields = {name: column[index] for name, column in columns.items() if column}
+            requests.append(EngineRequest(f"{call}_{index}", prompt, params, noise_key=0, **fields))
+
+        def read_all(outputs: list[EngineOutput]) -> Any:
+            results = [*map(read, sequences.rows, outputs)]
+            return results if sequences.is_batch else results[0]
+
+        return Job(requests, read_all)
 
 
 def _without_end(row: array, pad: int | None) -> array:

@@ -5,7 +5,7 @@ import uuid
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sidecar.errors import EngineStateError, RequestError, name_some
@@ -32,22 +32,15 @@ class _Turn:
     gap: str  # the white space that the prompt's text ended with
 
     def tokens(self) -> array:
-        tokens = array("i")
-        for turn in reversed(self.lineage()):
+        lineage, tokens = [self], array("i")
+        while parent := lineage[-1].parent:
+            lineage.append(parent)
+        for turn in reversed(lineage):
             tokens[turn.num_inherited :] = turn.added
         return tokens
 
-    def lineage(self) -> list["_Turn"]:
-        turns = [self]
-        while parent := turns[-1].parent:
-            turns.append(parent)
-        return turns
 
-
-@dataclass(eq=False)
-class _Session:
-    turns: dict[str, _Turn] = field(default_factory=dict)  # by rid
-    is_open: bool = True
+_Turns = dict[str, _Turn]  # by rid
 
 
 @dataclass(eq=False)
@@ -58,15 +51,20 @@ class Branch:
     gap: str  # the white space that the history's text ended with, which its ids may lack
     next_gap: str  # the same, with the new part of the prompt
     parent: _Turn | None
-    session: _Session
-    replaced: dict[str, _Turn]
+    session_id: str
+    turns: _Turns  # the session's own; one that is opened later under its id has others
+    replaced: _Turns
+
+    @property
+    def past(self) -> tuple[array, str] | None:
+        return (self.history, self.gap) if self.history else None
 
 
 class Sessions:
     """The open sessions. At a limit, what is new is refused, and nothing old is dropped."""
 
     def __init__(self) -> None:
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, _Turns] = {}
         self._num_turns = self._num_tokens = 0
         self._lock = threading.Lock()
 
@@ -83,15 +81,13 @@ class Sessions:
                 return None
             if len(self._sessions) >= MAX_SESSIONS:
                 raise self._full(f"{MAX_SESSIONS} sessions are open")
-            self._sessions[session_id] = _Session()
+            self._sessions[session_id] = {}
         return session_id
 
     def _close(self, session_id: Any) -> None:
         with self._lock:
-            session = self._find(session_id)
-            for rid in [*session.turns]:
-                self._drop(session, rid)
-            session.is_open = False
+            for rid in [*(turns := self._find(session_id))]:
+                self._drop(turns, rid)
             del self._sessions[session_id]
 
     def branches(
@@ -101,18 +97,18 @@ class Sessions:
 
         Nothing changes until a sample is recorded.
         """
-        num_new: Counter[_Session] = Counter()
+        num_new: Counter[str] = Counter()
         total = 0
         for given, rids, part in zip(all_given, all_rids, parts, strict=True):
             branch = None if given is None else self._branch(given, rids, part)
             if branch:
-                num_new[branch.session] += len(rids)
+                num_new[branch.session_id] += len(rids)
                 total += len(rids)
-                self._check_room(branch, num_new[branch.session], total)
+                self._check_room(branch, num_new[branch.session_id], total)
             yield branch
 
     def record(self, branch: Branch, rid: str, prompt: array, output_ids: list[int]) -> None:
-        inherited, session = len(branch.history), branch.session
+        inherited, turns = len(branch.history), branch.turns
         added = prompt[inherited:] + array("i", output_ids)
         turn = _Turn(
             branch.parent, min(inherited, len(prompt)), added, len(prompt), branch.next_gap
@@ -120,11 +116,11 @@ class Sessions:
         with self._lock:
             while branch.replaced:
                 name, old = branch.replaced.popitem()
-                if session.turns.get(name) is old:  # a new turn may have taken its name
-                    self._drop(session, name)
-            if session.is_open:
-                self._drop(session, rid)
-                session.turns[rid] = turn
+                if turns.get(name) is old:  # a new turn may have taken its name
+                    self._drop(turns, name)
+            if self._sessions.get(branch.session_id) is turns:
+                self._drop(turns, rid)
+                turns[rid] = turn
                 self._num_turns += 1
                 self._num_tokens += len(added)
 
@@ -133,7 +129,7 @@ class Sessions:
             raise RequestError(f"session_params must be a dict, not {type(given).__name__}")
         params = parse_options(given, SessionParams, "session parameter", RequestError)
         with self._lock:
-            turns = dict((session := self._find(params.id)).turns)
+            turns = dict(own := self._find(params.id))
         if params.rid is not None and params.rid not in turns:
             raise RequestError(f"the session has no finished turn with the rid {params.rid!r:.80}")
         parent = None if params.rid is None else turns[params.rid]
@@ -144,10 +140,10 @@ class Sessions:
         history = _history(parent, params)
         gap = parent.gap if parent and len(history) == parent.prompt_len else ""
         next_gap = trailing_space(part or gap) if isinstance(part, str) else ""
-        return Branch(history, gap, next_gap, parent, session, replaced)
+        return Branch(history, gap, next_gap, parent, params.id, own, replaced)
 
     def _check_room(self, branch: Branch, num_new_here: int, num_new: int) -> None:
-        if len(branch.session.turns) - len(branch.replaced) + num_new_here > MAX_TURNS:
+        if len(branch.turns) - len(branch.replaced) + num_new_here > MAX_TURNS:
             raise RequestError(f"a session holds at most {MAX_TURNS} turns; pass replace=True")
         num_freed = sum(len(each.added) for each in branch.replaced.values())
         with self._lock:
@@ -161,18 +157,18 @@ class Sessions:
             f"{problem}; close some first. From the oldest on, they are {name_some(self._sessions)}"
         )
 
-    def _drop(self, session: _Session, rid: str) -> None:
-        if turn := session.turns.pop(rid, None):
+    def _drop(self, turns: _Turns, rid: str) -> None:
+        if turn := turns.pop(rid, None):
             self._num_turns -= 1
             self._num_tokens -= len(turn.added)
 
-    def _find(self, session_id: Any) -> _Session:
+    def _find(self, session_id: Any) -> _Turns:
         if not (isinstance(session_id, str) and session_id in self._sessions):
             raise RequestError(f"there is no open session with the id {session_id!r:.80}")
         return self._sessions[session_id]
 
 
-def _descendants(turns: dict[str, _Turn], ancestor: _Turn | None) -> dict[str, _Turn]:
+def _descendants(turns: _Turns, ancestor: _Turn | None) -> _Turns:
     """A turn is recorded after its parent."""
     family, found = {ancestor}, {}
     for rid, turn in turns.items():

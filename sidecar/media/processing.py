@@ -18,7 +18,7 @@ class Processors:
     """The model's image and video processors. One that fails to load raises only when needed."""
 
     def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
-        self._spec = spec
+        self.spec = spec
         self._loaded: dict[str, Any] = {}
         self._problems: dict[str, str] = {}
         for kind in spec.placeholder_ids:
@@ -28,8 +28,8 @@ class Processors:
                 self._problems[kind] = str(problem).strip()
 
     def require(self, kind: str) -> None:
-        if kind not in self._spec.placeholder_ids:
-            raise RequestError(f"a {self._spec.hf_config.model_type} model takes no {kind}s")
+        if kind not in self.spec.placeholder_ids:
+            raise RequestError(f"a {self.spec.hf_config.model_type} model takes no {kind}s")
         if kind in self._problems:
             raise ConfigError(f"cannot load the model's {kind} processor: {self._problems[kind]}")
 
@@ -37,12 +37,12 @@ class Processors:
         from PIL import Image
 
         sample = [image]
-        if self._spec.is_onevision and not is_alone:
+        if self.spec.is_onevision and not is_alone:
             sample.append(Image.new("RGB", (16, 16)))  # in company, an image is not cut into tiles
         output = self._process("image", [sample])
-        if self._spec.is_qwen:
+        if self.spec.is_qwen:
             return self._image("image", pixels=output.pixel_values, grid=output.image_grid_thw)
-        sizes = {"sizes": output.image_sizes[:1]} if self._spec.is_onevision else {}
+        sizes = {"sizes": output.image_sizes[:1]} if self.spec.is_onevision else {}
         return self._image("image", pixels=output.pixel_values[:1], **sizes)
 
     def video(self, frames: np.ndarray) -> ProcessedImage:
@@ -54,7 +54,7 @@ class Processors:
             return_metadata=True,
         )
         inputs = {"pixels": output.pixel_values_videos}
-        if self._spec.is_qwen:
+        if self.spec.is_qwen:
             # Frames come without a rate, so this is the one that transformers assumes.
             seconds = self._frames_per_step / output.video_metadata[0].sampled_fps
             inputs |= {"grid": output.video_grid_thw, "seconds_per_grid": np.array([seconds], "f4")}
@@ -62,19 +62,19 @@ class Processors:
 
     def least_image_tokens(self, image: "Image") -> int:
         """A lower bound, known before processing. Only Qwen's images grow with their size."""
-        if not self._spec.is_qwen:
+        if not self.spec.is_qwen:
             return 1
         processor = self._loaded["image"]
         patches = processor.get_number_of_image_patches(image.height, image.width, {})
         return patches // processor.merge_size**2 if processor.do_resize else 1
 
     def least_video_tokens(self, first_frame: np.ndarray, num_frames: int) -> int:
-        step = self.video(first_frame[None]).num_tokens - self._spec.is_onevision  # its newline
+        step = self.video(first_frame[None]).num_tokens - self.spec.is_onevision  # its newline
         return step * -(-num_frames // self._frames_per_step)
 
     @property
     def _frames_per_step(self) -> int:
-        return self._loaded["video"].temporal_patch_size if self._spec.is_qwen else 1
+        return self._loaded["video"].temporal_patch_size if self.spec.is_qwen else 1
 
     def _load(self, kind: str, path: str, revision: str | None) -> Any:
         require_extra("vision", "PIL")
@@ -84,10 +84,10 @@ class Processors:
         source = importlib.import_module(f"transformers.models.auto.{kind}_processing_auto")
         auto = getattr(source, f"Auto{kind.title()}Processor")
         processor = auto.from_pretrained(path, revision=revision, trust_remote_code=False)
-        config = self._spec.hf_config
-        if self._spec.is_qwen and processor.merge_size != config.vision_config.spatial_merge_size:
+        config = self.spec.hf_config
+        if self.spec.is_qwen and processor.merge_size != config.vision_config.spatial_merge_size:
             raise ConfigError("its merge_size is not the model's spatial_merge_size")
-        if self._spec.is_onevision and kind == "image":
+        if self.spec.is_onevision and kind == "image":
             ours, theirs = config.image_grid_pinpoints, processor.image_grid_pinpoints
             if not np.array_equal(ours, theirs):
                 raise ConfigError("its image_grid_pinpoints are not the model's")
@@ -102,7 +102,7 @@ class Processors:
     def _image(self, kind: str, **tensors: Any) -> ProcessedImage:
         inputs = {name: np.ascontiguousarray(each) for name, each in tensors.items()}
         digest = digest_of(kind, *inputs.values())
-        return ProcessedImage(kind, digest, self._spec.count_tokens(kind, inputs), inputs)
+        return ProcessedImage(kind, digest, self.spec.count_tokens(kind, inputs), inputs)
 
 
 def processor_template(path: str, revision: str | None) -> str | None:

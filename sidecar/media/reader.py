@@ -9,7 +9,6 @@ import numpy as np
 from sidecar.errors import RequestError, blaming
 from sidecar.media.decoding import open_image
 from sidecar.media.processing import Processors, digest_of
-from sidecar.models.vision import VisionSpec
 from sidecar.protocol.images import ProcessedImage, PromptImages
 
 Attached = tuple[array, PromptImages | None]
@@ -20,45 +19,28 @@ MAX_VIDEO_PIXELS = 2**30
 
 
 class ImageReader:
-    """Attaches images and videos to prompts. It keeps no state, so any thread may call it."""
+    """Attaches the images and videos of one call, and processes each distinct one only once."""
 
-    def __init__(self, spec: VisionSpec, path: str, revision: str | None) -> None:
-        self._spec = spec
-        self._processors = Processors(spec, path, revision)
-
-    def attach(
-        self,
-        prompts: list[array],
-        image_data: Any,
-        video_data: Any,
-        is_batch: bool,
-        allows_paths: bool,
-        max_tokens: int,
-    ) -> list[Attached]:
-        images = _per_prompt("image", image_data, len(prompts), is_batch)
-        videos = _per_prompt("video", video_data, len(prompts), is_batch)
-        call = _Call(self._spec, self._processors, allows_paths, max_tokens)
-        attached = []
-        for index, prompt in enumerate(prompts):
-            given = {"image": images[index], "video": videos[index]}
-            with blaming("image_data", index if is_batch else None):
-                attached.append(call.attach(prompt, given))
-        return attached
-
-
-class _Call:
-    """Attaches one call's images, and processes each distinct one only once."""
-
-    def __init__(
-        self, spec: VisionSpec, processors: Processors, allows_paths: bool, max_tokens: int
-    ) -> None:
-        self._spec, self._processors = spec, processors
+    def __init__(self, processors: Processors, allows_paths: bool, max_tokens: int) -> None:
+        self._spec, self._processors = processors.spec, processors
         self._allows_paths, self._max_tokens = allows_paths, max_tokens
         self._by_source: dict[Hashable, ProcessedImage] = {}
         self._by_pixels: dict[bytes, ProcessedImage] = {}
         self._attached: dict[Hashable, Attached] = {}
 
-    def attach(self, prompt: array, given: dict[str, list[Any]]) -> Attached:
+    def attach(
+        self, prompts: list[array], image_data: Any, video_data: Any, is_batch: bool
+    ) -> list[Attached]:
+        images = _per_prompt("image", image_data, len(prompts), is_batch)
+        videos = _per_prompt("video", video_data, len(prompts), is_batch)
+        attached = []
+        for index, prompt in enumerate(prompts):
+            given = {"image": images[index], "video": videos[index]}
+            with blaming("image_data", index if is_batch else None):
+                attached.append(self._attach_to(prompt, given))
+        return attached
+
+    def _attach_to(self, prompt: array, given: dict[str, list[Any]]) -> Attached:
         ids = np.frombuffer(prompt, np.int32)
         tokens = self._spec.placeholder_ids
         slots = {kind: np.flatnonzero(ids == token) for kind, token in tokens.items()}

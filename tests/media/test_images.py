@@ -52,13 +52,18 @@ def models(tmp_path_factory):
     def get(family):
         tiny = make_tiny_vision(tmp_path_factory.mktemp(family), family)
         spec = VisionSpec(transformers.AutoConfig.from_pretrained(tiny.path))
-        return tiny, spec, ImageReader(spec, str(tiny.path), None)
+        return tiny, spec, Processors(spec, str(tiny.path), None)
 
     return get
 
 
-def attach(reader, ids, images=None, videos=None, max_tokens=512):
-    return reader.attach([array("i", ids)], images, videos, False, False, max_tokens)[0]
+def attach(processors, ids, images=None, videos=None, max_tokens=512):
+    prompts = [array("i", ids)]
+    return ImageReader(processors, False, max_tokens).attach(prompts, images, videos, False)[0]
+
+
+def attach_all(processors, prompts, images, videos=None, max_tokens=99):
+    return ImageReader(processors, False, max_tokens).attach(prompts, images, videos, True)
 
 
 def encoded(image, kind="PNG", **options):
@@ -75,12 +80,12 @@ def same(first, second):
 @pytest.mark.parametrize(("images", "videos"), SAMPLES)
 @torch.no_grad()
 def test_features_and_positions_give_the_full_forward_pass(models, family, images, videos):
-    tiny, spec, reader = models(family)
+    tiny, spec, processors = models(family)
     if videos and family == "llava":
         with pytest.raises(RequestError, match="takes no videos"):
-            attach(reader, tiny.prompt_with(images, videos), images, videos)
+            attach(processors, tiny.prompt_with(images, videos), images, videos)
         return
-    ids, attached = attach(reader, tiny.prompt_with(images, videos), images, videos)
+    ids, attached = attach(processors, tiny.prompt_with(images, videos), images, videos)
     tower = VisionTower(spec, dict(tiny.model.named_parameters()))
     rows = tiny.model.get_input_embeddings()(torch.tensor(ids))
     for start, image in attached.placed:
@@ -91,7 +96,7 @@ def test_features_and_positions_give_the_full_forward_pass(models, family, image
     assert (tiny.model.lm_head(hidden)[0] - expected).abs().max() < 1e-4
     assert (tiny.logits(ids) - expected)[-1].abs().max() > 1e-2
 
-    again, checked = attach(reader, ids, images, videos)
+    again, checked = attach(processors, ids, images, videos)
     assert again == ids
     assert [(at, each.digest) for at, each in checked.placed] == [
         (at, each.digest) for at, each in attached.placed
@@ -102,7 +107,7 @@ def test_features_and_positions_give_the_full_forward_pass(models, family, image
 @each_family
 @pytest.mark.parametrize(("images", "videos"), SAMPLES)
 def test_ids_and_pixels_are_the_full_processors(models, family, images, videos):
-    tiny, _, reader = models(family)
+    tiny, _, processors = models(family)
     images, videos = (images or [TALL], []) if family == "llava" else (images, videos)
     processor = transformers.AutoProcessor.from_pretrained(tiny.path)
     parts = [{"type": "video"}] * len(videos) + [{"type": "image"}] * len(images)
@@ -111,7 +116,7 @@ def test_ids_and_pixels_are_the_full_processors(models, family, images, videos):
     expected = processor(
         text=[text], images=[images] if images else None, videos=videos or None, return_tensors="pt"
     )
-    ids, attached = attach(reader, processor.tokenizer.encode(text), images, videos)
+    ids, attached = attach(processors, processor.tokenizer.encode(text), images, videos)
     assert list(ids) == expected.input_ids[0].tolist()
     for kind, name in [("image", "pixel_values"), ("video", "pixel_values_videos")]:
         if ours := [each.inputs["pixels"] for _, each in attached.placed if each.kind == kind]:
@@ -120,21 +125,21 @@ def test_ids_and_pixels_are_the_full_processors(models, family, images, videos):
 
 @each_family
 def test_adjacent_images(models, family):
-    _, spec, reader = models(family)
-    ids, attached = attach(reader, [IMAGE, IMAGE, 7], [WIDE, TALL])
+    _, spec, processors = models(family)
+    ids, attached = attach(processors, [IMAGE, IMAGE, 7], [WIDE, TALL])
     (_, first), (start, second) = attached.placed
     assert start == first.num_tokens
     assert list(ids) == [IMAGE] * (first.num_tokens + second.num_tokens) + [7]
-    assert [at for at, _ in attach(reader, ids, [WIDE, TALL])[1].placed] == [0, start]
+    assert [at for at, _ in attach(processors, ids, [WIDE, TALL])[1].placed] == [0, start]
     if spec.is_qwen:
-        alone = attach(reader, [IMAGE, 7], TALL)[1].rope_positions
+        alone = attach(processors, [IMAGE, 7], TALL)[1].rope_positions
         assert same(attached.rope_positions[:, start:], alone + 5)  # WIDE is five tokens wide
 
 
 @each_family
 def test_a_tower_computes_with_the_slab_itself(models, family, monkeypatch):
-    tiny, spec, reader = models(family)
-    image = attach(reader, [IMAGE], WIDE)[1].placed[0][1]
+    tiny, spec, processors = models(family)
+    image = attach(processors, [IMAGE], WIDE)[1].placed[0][1]
     trained = dict(tiny.trained().model.named_parameters())
     expected = VisionTower(spec, trained).encode(image)
     values = [trained[each.name].detach() for each in spec.parameters()]
@@ -192,22 +197,20 @@ def test_a_config_that_cannot_work(family, overrides, named):
 
 
 def test_equal_things_are_shared_within_a_call(models, monkeypatch):
-    reader, calls, process = models("qwen2_vl")[2], [], Processors.image
+    processors, calls, process = models("qwen2_vl")[2], [], Processors.image
     monkeypatch.setattr(Processors, "image", lambda *args: calls.append(1) or process(*args))
     prompts = [array("i", [first, IMAGE]) for first in (1, 1, 2, 1)] + [array("i", [1])]
     data = [WIDE, [encoded(WIDE)], as_text(WIDE), TALL, None]
-    first, reference, other_text, other_image, plain = reader.attach(
-        prompts, data, None, True, False, 99
-    )
+    first, reference, other_text, other_image, plain = attach_all(processors, prompts, data)
     assert len(calls) == 2
     assert first[0] is reference[0] and first[1] is reference[1]
     assert other_text[0][0] == 2 and other_text[1].placed[0][1] is first[1].placed[0][1]
     assert other_image[1].placed[0][1].digest != first[1].placed[0][1].digest
     assert plain == (prompts[4], None)
-    for_all = reader.attach(prompts[:3], WIDE, None, True, False, 99)
+    for_all = attach_all(processors, prompts[:3], WIDE)
     assert [each[0] for each in for_all] == [first[0], reference[0], other_text[0]]
     with pytest.raises(RequestError, match="2 entries for 5 prompts"):
-        reader.attach(prompts, data[:2], None, True, False, 99)
+        attach_all(processors, prompts, data[:2])
 
 
 def test_equal_patches_in_another_grid_have_another_digest(models):
@@ -234,12 +237,12 @@ def test_counts_that_do_not_fit(models, ids, images, message):
 
 
 def test_an_image_without_room_is_not_processed(models, monkeypatch):
-    reader = models("qwen2_vl")[2]
-    length = len(attach(reader, [1, IMAGE], LARGE)[0])
-    assert len(attach(reader, [1, IMAGE], LARGE, max_tokens=length)[0]) == length
+    processors = models("qwen2_vl")[2]
+    length = len(attach(processors, [1, IMAGE], LARGE)[0])
+    assert len(attach(processors, [1, IMAGE], LARGE, max_tokens=length)[0]) == length
     monkeypatch.setattr(Processors, "image", None)
     with pytest.raises(RequestError, match=f"at least {length} tokens"):
-        attach(reader, [1, IMAGE], LARGE, max_tokens=length - 1)
+        attach(processors, [1, IMAGE], LARGE, max_tokens=length - 1)
 
 
 def test_placeholders_without_images_stay(models):
@@ -249,11 +252,11 @@ def test_placeholders_without_images_stay(models):
 @needs_torchvision
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava_onevision"])
 def test_forms_and_limits_of_videos(models, family):
-    reader, prompts = models(family)[2], [array("i", [VIDEO])] * 4
+    processors, prompts = models(family)[2], [array("i", [VIDEO])] * 4
     forms = [CLIP, np.stack(CLIP), [np.stack(CLIP)], [[as_text(frame) for frame in CLIP]]]
-    first, *others = reader.attach(prompts, None, forms, True, False, 99)
+    first, *others = attach_all(processors, prompts, None, forms)
     assert all(each[1] is first[1] for each in others)
-    assert reader.attach(prompts, None, CLIP, True, False, len(first[0]))[3][0] == first[0]
+    assert attach_all(processors, prompts, None, CLIP, len(first[0]))[3][0] == first[0]
     for video, message in [
         ("clip.mp4", "video files are not read"),
         ([[]], "0 frames"),
@@ -264,7 +267,7 @@ def test_forms_and_limits_of_videos(models, family):
         ([WIDE] + [b"never opened"] * 999, "room for 512"),
     ]:
         with pytest.raises(RequestError, match=message):
-            attach(reader, [VIDEO], None, video)
+            attach(processors, [VIDEO], None, video)
 
 
 @pytest.mark.skipif(HAS_TORCHVISION, reason="needs torchvision to be missing")
@@ -289,11 +292,11 @@ def test_a_bad_processor_fails_only_images(models, tmp_path, family, change, mes
         file.write_text(json.dumps(json.loads(file.read_text()) | change))
     else:
         file.unlink()
-    reader = ImageReader(spec, str(file.parent), None)
+    processors = Processors(spec, str(file.parent), None)
     shutil.rmtree(file.parent)
-    assert attach(reader, [1, 2]) == (array("i", [1, 2]), None)
+    assert attach(processors, [1, 2]) == (array("i", [1, 2]), None)
     with pytest.raises(ConfigError, match=message):
-        attach(reader, [IMAGE], WIDE)
+        attach(processors, [IMAGE], WIDE)
 
 
 def test_forms_of_an_image(tmp_path):
@@ -329,13 +332,13 @@ def test_exif_turns_a_file_and_not_a_pil_image():
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "L", "1"])
 def test_other_modes_become_what_the_processor_makes_of_them(models, mode):
-    tiny, _, reader = models("qwen2_vl")
+    tiny, _, processors = models("qwen2_vl")
     image = WIDE.convert(mode)
     if "A" in mode:
         image.putalpha(random_image(*WIDE.size, 9).convert("L"))
     expected = tiny.seeing([image]).pixel_inputs["pixel_values"]
     for given in [image, encoded(image), as_text(image)]:
-        assert same(attach(reader, [IMAGE], given)[1].placed[0][1].inputs["pixels"], expected)
+        assert same(attach(processors, [IMAGE], given)[1].placed[0][1].inputs["pixels"], expected)
 
 
 def test_bad_images(monkeypatch):

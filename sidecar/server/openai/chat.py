@@ -89,10 +89,8 @@ def _tokenize(service: Service, text: str, num_images: int) -> array:
     """Tokenize a rendered chat. A vision model's processor adds a BOS if the text has none."""
     files, reader = service.files, service.frontend.reader
     bos = files.tokenizer and files.tokenizer.for_callers.bos_token
-    if files.vision and not (bos and text.startswith(bos)):
-        (ids,), _ = reader.texts("messages", text)
-    else:
-        (ids,) = reader.templated("messages", [text])
+    adds_bos = bool(files.vision) and not (bos and text.startswith(bos))
+    (ids,) = reader.texts("messages", [text], adds_bos)
     # The engine allows more than one placeholder an image, but here a user typed those.
     count = ids.count(files.vision.placeholder_ids["image"]) if files.vision and num_images else 0
     if count != num_images:
