@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from sidecar.client.images import with_images_as_text
+from sidecar.client.codec import with_images_as_text
 from sidecar.client.loop import LoopThread
 from sidecar.client.transport import Transport
 from sidecar.client.weights import WeightSender
@@ -19,13 +19,15 @@ from sidecar.text.tokenizer import load_from_files
 
 
 class HttpChannel:
-    """Carries calls over a transport. Blocking ones run on an event loop in a thread of ours."""
+    """Carries calls over a transport. Blocking ones run on an event loop in a thread of ours.
 
-    def __init__(
-        self, transport: Transport, weights_transport: str, survives_forks: bool = True
-    ) -> None:
-        self._transport, self._loop = transport, LoopThread(survives_forks)
-        self._weights = WeightSender(transport, self._loop, weights_transport)
+    A router's state lives on that loop, so its calls from other loops cross to that one too.
+    """
+
+    def __init__(self, transport: Transport, weights_transport: str, is_router: bool) -> None:
+        self._transport, self._is_router = transport, is_router
+        self.loop = LoopThread(survives_forks=not is_router)
+        self._weights = WeightSender(transport, self.loop, weights_transport)
         self._pauses = PauseTracker()
         self._tokenizer: Any = None
 
@@ -35,18 +37,21 @@ class HttpChannel:
         if isinstance(call, SequenceCall):
             self._pauses.before_waiting()
         with self._pauses.tracking(call, self.call):
-            return self._loop.run(self._transport.call(with_images_as_text(call)))
+            return self.loop.run(self._transport.call(with_images_as_text(call)))
 
     async def async_call(self, call: Call[Result]) -> Result:
-        return await self._transport.call(with_images_as_text(call))
+        work = self._transport.call(with_images_as_text(call))
+        return await (self.loop.async_run(work) if self._is_router else work)
 
     def stream(self, call: Generate) -> Iterator[Reply]:
-        events = self._loop.iterate(self._transport.events(with_images_as_text(call)))
+        events = self.loop.iterate(self._transport.events(with_images_as_text(call)))
         next(events)
         return events
 
     async def async_stream(self, call: Generate) -> AsyncIterator[Reply]:
         events = self._transport.events(with_images_as_text(call))
+        if self._is_router:
+            events = self.loop.async_iterate(events)
         await anext(events)
         return events
 
@@ -60,5 +65,7 @@ class HttpChannel:
         return self._tokenizer
 
     def close(self) -> None:
-        """Calls that are under way go on."""
+        """A router's unfinished calls fail, and a client's go on."""
         self._transport.close()
+        if self._is_router:
+            self.loop.close()

@@ -23,7 +23,7 @@ class Client(EngineInterface):
         from sidecar.client.connection import Connection
 
         self._connection = Connection(url, api_key, timeout)
-        super().__init__(HttpChannel(self._connection, weights_transport))
+        super().__init__(HttpChannel(self._connection, weights_transport, is_router=False))
 
     @property
     def url(self) -> str:

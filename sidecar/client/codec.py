@@ -2,44 +2,43 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
 import torch
 
 from sidecar.errors import EngineStateError, ErrorInfo, InternalError, RequestError, Unavailable
+from sidecar.media.decoding import as_text
 from sidecar.notices import warn
 from sidecar.protocol.call import Call
 from sidecar.protocol.control import AbortRequest, FlushCache
+from sidecar.protocol.generate import Generate
+from sidecar.protocol.scoring import Logprobs
 
 _DATA, _WARNINGS, _END = b"data: ", b": warnings ", b"data: [DONE]"
+_MAX_DEPTH = 3  # of images in a call: prompts, videos, frames
 
 
-class Events:
+async def read_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[Any]:
     """Server-sent events. A library's reader of lines would also split a text at U+2028."""
-
-    def __init__(self) -> None:
-        self._rest, self._has_ended = bytearray(), False
-
-    def feed(self, chunk: bytes) -> Iterator[Any]:
-        self._rest += chunk
+    rest, has_ended = bytearray(), False
+    async for chunk in chunks:
+        rest += chunk
         if b"\n" not in chunk:
-            return
-        *lines, self._rest = self._rest.split(b"\n")
+            continue
+        *lines, rest = rest.split(b"\n")
         for line in lines:
             if line == _END:
-                self._has_ended = True
+                has_ended = True
             elif line.startswith(_WARNINGS):
                 _repeat_warnings(line.removeprefix(_WARNINGS))
             elif line.startswith(_DATA):
                 if error := (event := _decode(line.removeprefix(_DATA))).get("error"):
                     raise _error_from(error)
                 yield event
-
-    def require_end(self) -> None:
-        if not self._has_ended:
-            raise Unavailable("the server's stream broke off")
+    if not has_ended:
+        raise Unavailable("the server's stream broke off")
 
 
 def result_of(call: Call[Any], headers: Mapping[str, str], body: bytes) -> Any:
@@ -86,6 +85,30 @@ def _error_from(error: dict[str, Any]) -> Exception:
 def _repeat_warnings(listed: str | bytearray) -> None:
     for message in json.loads(listed):
         warn(message)
+
+
+def with_images_as_text(call: Any) -> Any:
+    """A call's images and frames as base64, nested as the caller nested them."""
+    if not isinstance(call, Generate | Logprobs):
+        return call
+    # Each source is kept, or a later one, such as an array's frame, could take its id.
+    texts: dict[int, tuple[Any, str]] = {}
+
+    def convert(given: Any, is_video: bool, depth: int) -> Any:
+        if given is None:
+            return None
+        is_clip = is_video and getattr(given, "ndim", 0) == 4 and len(given) > 0
+        if depth < _MAX_DEPTH and (is_clip or isinstance(given, list | tuple)):
+            return [convert(each, is_video, depth + 1) for each in given]
+        if id(given) not in texts:
+            texts[id(given)] = given, as_text(given)
+        return texts[id(given)][1]
+
+    return msgspec.structs.replace(
+        call,
+        image_data=convert(call.image_data, False, 0),
+        video_data=convert(call.video_data, True, 0),
+    )
 
 
 def as_body(call: Call[Any], **more: Any) -> bytes | None:

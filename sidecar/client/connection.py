@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from sidecar.client.tee import Tee
 from sidecar.errors import ConfigError, EngineStateError, Unavailable
 from sidecar.protocol.call import Call
 from sidecar.protocol.generate import Generate
+from sidecar.protocol.weights import TensorCall
 from sidecar.server.options import check_api_key
 
 _CONNECT_S = 10
@@ -53,27 +54,25 @@ class Connection:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def call(self, call: Call[Any], headers: dict[str, str] | None = None) -> Work:
+        if isinstance(call, TensorCall):
+            return self._send_tensors(call, headers or {})
         return self._exchange(call, codec.as_body(call), headers)
 
     def events(self, call: Generate) -> AsyncGenerator[Any, None]:
         return self._events(call, codec.as_body(call))
 
-    async def upload(
-        self, call: Call[Any], tee: Tee, names: Collection[str] = (), headers: Any = None
-    ) -> Any:
-        headers = {"Content-Type": "application/octet-stream", **(headers or {})}
-        with tee.reading() as chunks:
-            return await self._exchange(call, chunks, headers, codec.as_query(call))
-
-    async def share(
-        self, call: Call[Any], handles: list[Any], names: Collection[str] = (), headers: Any = None
-    ) -> Any:
-        body = codec.as_body(call, cuda_ipc_tensors=msgspec.to_builtins(handles.pop()))
-        return await self._exchange(call, body, headers)
-
     def close(self) -> None:
         """Refuse later calls."""
         self.is_closed = True
+
+    async def _send_tensors(self, call: TensorCall, headers: dict[str, str]) -> Any:
+        tensors, call = call.named_tensors, msgspec.structs.replace(call, named_tensors=None)
+        if isinstance(tensors, Tee):
+            headers = headers | {"Content-Type": "application/octet-stream"}
+            with tensors.reading() as chunks:
+                return await self._exchange(call, chunks, headers, codec.as_query(call))
+        body = codec.as_body(call, cuda_ipc_tensors=msgspec.to_builtins(tensors.unsent.pop()))
+        return await self._exchange(call, body, headers)
 
     async def _exchange(self, call: Call[Any], *request: Any) -> Any:
         async with self._open(call, *request) as response:
@@ -82,11 +81,8 @@ class Connection:
     async def _events(self, call: Generate, body: bytes | None) -> AsyncGenerator[Any, None]:
         async with self._open(call, body) as response:
             yield None
-            events = codec.Events()
-            async for chunk in response.content.iter_any():
-                for event in events.feed(chunk):
-                    yield event
-            events.require_end()
+            async for event in codec.read_events(response.content.iter_any()):
+                yield event
 
     @asynccontextmanager
     async def _open(

@@ -110,7 +110,7 @@ class LoopThread:
     A forked child gets a loop of its own, unless the work has state that lives on the loop.
     """
 
-    def __init__(self, survives_forks: bool = True) -> None:
+    def __init__(self, survives_forks: bool) -> None:
         self._survives_forks = survives_forks
         self._start()
 

@@ -11,6 +11,7 @@ class Tee:
     """A pipe with several readers. It goes at the pace of the slowest one that has not left."""
 
     def __init__(self) -> None:
+        self.names: list[str] = []  # of the tensors that have been put in
         self._queues: list[asyncio.Queue[bytes | None]] = []
         self._has_begun = asyncio.Event()
 

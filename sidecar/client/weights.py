@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sidecar.client.codec import as_json
 from sidecar.client.loop import LoopThread
 from sidecar.client.tee import Tee
-from sidecar.client.transport import Transport
+from sidecar.client.transport import SharedTensors, Transport
 from sidecar.core.adapter_loader import check_adapter_name
 from sidecar.errors import ConfigError, NotShared, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes
@@ -34,7 +34,6 @@ from sidecar.weights.named_tensors import (
     require_data,
     unchanged_on_error,
 )
-from sidecar.weights.names import WeightNames
 from sidecar.weights.trainer import shards
 from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
@@ -107,7 +106,7 @@ class WeightSender:
     @functools.cached_property
     def _matcher(self) -> ModelMatcher:
         """A module is rounded here, where it is known how it computes."""
-        spec, _ = read_model(self._loop.run(self._transport.call(GetModelInfo())))
+        spec = read_model(self._loop.run(self._transport.call(GetModelInfo())))
         args = self._server_args
         return ModelMatcher(spec, getattr(torch, args["dtype"]), args["trainer_dtype"])
 
@@ -138,7 +137,6 @@ class WeightSender:
         )
 
     def _send(self, call: Any, pairs: Any) -> Any:
-        call = replace(call, named_tensors=None)
         if isinstance(pairs, Collection):
             pairs = list(_checked(pairs))
             if self._way == "cuda_ipc":
@@ -155,11 +153,11 @@ class WeightSender:
 
     def _upload(self, call: Call[Any], pairs: _Pairs) -> Any:
         """`pairs` is read once and on this thread, as it may run the trainer's collectives."""
-        tee, names = Tee(), list[str]()
-        job = self._loop.job(self._transport.upload(call, tee, names))
+        tee = Tee()
+        job = self._loop.job(self._transport.call(replace(call, named_tensors=tee)))
         try:
             job.start(tee.give_up)
-            for chunk in itertools.chain(_as_files(pairs, names), [None]):
+            for chunk in itertools.chain(_as_files(pairs, tee.names), [None]):
                 if not self._loop.run(tee.put(chunk)):
                     break
             return job.result()
@@ -168,23 +166,22 @@ class WeightSender:
 
     def _share(self, call: Call[Any], pairs: _Pairs) -> Any:
         """A handle counts one receiver, so each server gets its own."""
-        unsent: list[Any] = []
+        shared = SharedTensors([name for name, _ in pairs], [])
         try:
             for _ in range(self._transport.num_servers):
                 with unchanged_on_error():
-                    unsent.append(cuda_ipc.share_all(pairs))
-            return self._loop.run(self._transport.share(call, unsent, [name for name, _ in pairs]))
+                    shared.unsent.append(cuda_ipc.share_all(pairs))
+            return self._loop.run(self._transport.call(replace(call, named_tensors=shared)))
         finally:
             with suppress(IndexError):  # the loop may still be taking them, after Ctrl-C
                 while True:
-                    cuda_ipc.give_back([handle for _, handle in unsent.pop()])
+                    cuda_ipc.give_back([handle for _, handle in shared.unsent.pop()])
 
 
-def read_model(info: dict[str, Any]) -> tuple[Spec, WeightNames]:
+def read_model(info: dict[str, Any]) -> Spec:
     """From a server's `/get_model_info`."""
     files, embeds, impl = info["config_files"], info["task"] == "embed", info["model_impl"]
-    spec = read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
-    return spec, WeightNames(spec.layout)
+    return read_spec(files["config.json"], lambda name, *_: files.get(name), embeds, impl)
 
 
 def _for_a_url(config: Any) -> dict[str, Any]:

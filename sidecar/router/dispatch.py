@@ -38,7 +38,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.sessions, self.placement = SessionHomes(fleet), Placement()
-        self._batches: dict[str | None, set[_Call]] = defaultdict(set)  # by their rids
+        self._calls: set[_Call] = set()
         self._rids: dict[str, tuple[_Call, Row]] = {}
 
     async def run(self, batch: Batch, emit: Callable[[Any], None] | None = None) -> Any:
@@ -49,14 +49,12 @@ class Dispatcher:
             other, row = self._rids[rid]
             if row in other.places:
                 raise RequestError(f"rid {rid!r} is in use by a running request")
-        self._batches[batch.rid].add(call)
+        self._calls.add(call)
         self._rids |= rids
         try:
             await self._share_out(call, batch.rows, {})
         finally:
-            self._batches[batch.rid].remove(call)
-            if not self._batches[batch.rid]:
-                del self._batches[batch.rid]
+            self._calls.remove(call)
             for rid in rids:
                 if self._rids.get(rid) == rids[rid]:
                     del self._rids[rid]
@@ -76,19 +74,18 @@ class Dispatcher:
 
     async def abort(self, abort: AbortRequest) -> int:
         async def send(replica: Replica) -> int:
-            count = await replica.http.call(abort)
+            count = await replica.call(abort)
             # A server knows only the rids that were made from a batch's.
             rids = [
                 row.rid
-                for call in (self._batches.get(abort.rid, ()) if abort.rid else ())
+                for call in self._calls
+                if abort.rid and call.batch.rid == abort.rid
                 for row, place in call.places.items()
                 if place is replica
             ]
             for start in range(0, len(rids), _ABORTS_AT_ONCE):
                 some = rids[start : start + _ABORTS_AT_ONCE]
-                count += sum(
-                    await asyncio.gather(*(replica.http.call(AbortRequest(rid)) for rid in some))
-                )
+                count += sum(await asyncio.gather(*map(replica.call, map(AbortRequest, some))))
             return count
 
         return sum(await self._fleet.ask_all(send))

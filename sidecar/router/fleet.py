@@ -1,19 +1,28 @@
 """Which replicas may have work, and the calls that go to all of them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from sidecar.client.connection import Connection
-from sidecar.errors import ConfigError, EngineStateError, SidecarError, Unavailable
+from sidecar.client.loop import Work
+from sidecar.errors import (
+    ConfigError,
+    EngineStateError,
+    SidecarError,
+    Unavailable,
+    WeightUpdateError,
+)
 from sidecar.notices import warn
-from sidecar.protocol import control
+from sidecar.protocol import control, weights
+from sidecar.protocol.call import Call
 from sidecar.protocol.replicas import WEIGHTS
-from sidecar.protocol.weights import BeginWeightUpdate, EndWeightUpdate
 from sidecar.router.replica import Replica
 
-Send = Callable[[Replica], Coroutine[Any, Any, Any]]
+Send = Callable[[Replica], Work]
 
 
 class Fleet:
@@ -73,7 +82,7 @@ class Fleet:
         for each in self.replicas:
             if (owed := each.owed_label) and not each.failure:
                 with suppress(SidecarError):
-                    await each.watched(each.http.call(owed))
+                    await each.call(owed)
                     each.owed_label = None if each.owed_label == owed else each.owed_label
 
     def problem(self, replica: Replica, adapter: str | None = None) -> str | None:
@@ -120,7 +129,7 @@ class Fleet:
 
         async def outcome(replica: Replica) -> Any:
             try:
-                return await replica.watched(send(replica))
+                return await send(replica)
             except SidecarError as problem:
                 return problem
 
@@ -136,14 +145,14 @@ class Fleet:
             return found
         raise self.none_left({replica: str(each) for replica, each in outcomes.items()})
 
-    async def ask_one(self, send: Send) -> Any:
+    async def ask_one(self, call: Call[Any]) -> Any:
         """Of the replicas with the newest weights."""
         await self.refresh()
         failures: dict[Replica, str] = {}
         for each in self.replicas:
             if not self.problem(each):
                 try:
-                    return await each.watched(send(each))
+                    return await each.call(call)
                 except Unavailable as problem:
                     failures[each] = str(problem)
         raise self.none_left(failures)
@@ -180,6 +189,31 @@ class Fleet:
                 await self._bring_in_step()
             return self.answers(counted)[0]
 
+    async def join_group(self, call: weights.InitWeightsUpdateGroup) -> Any:
+        """The replicas take a trainer's ranks from `rank_offset` on, in the order of their URLs."""
+        await self.refresh()
+        if lost := next((each for each in self.replicas if each.failure), None):
+            raise WeightUpdateError(f"the replica at {lost.http.url} cannot join: {lost.failure}")
+        first, world_size = call.rank_offset, call.world_size
+        sizes = [each.status.tp_size for each in self.replicas]
+        are_integers = isinstance(first, int) and isinstance(world_size, int)
+        if not (are_integers and 1 <= first <= world_size - sum(sizes)):
+            raise WeightUpdateError(
+                f"the replicas take {sum(sizes)} ranks, so rank_offset must be from 1 to "
+                f"world_size - {sum(sizes)}"
+            )
+        outcomes = await self.on_each(
+            self.replicas,
+            lambda each: each.call(replace(call, rank_offset=first + sum(sizes[: each.index]))),
+        )
+        if failed := [each for each in outcomes.values() if isinstance(each, Exception)]:
+            await self.on_each(
+                (each for each in outcomes if outcomes[each] not in failed),
+                lambda each: each.call(weights.DestroyWeightsUpdateGroup(call.group_name)),
+            )
+            raise failed[0]
+        return outcomes[self.replicas[0]]
+
     async def _bring_in_step(self) -> None:
         reached = [each for each in self.replicas if not each.failure]
         model = next((each for each in reached if each.is_in_step), None)
@@ -187,30 +221,24 @@ class Fleet:
             if not each.is_in_step:
                 with suppress(SidecarError):
                     if model:
-                        await each.watched(
-                            _imitate(each.http, await model.watched(state(model.http)))
-                        )
+                        await _imitate(each, await model.state())
                     each.is_in_step, model = True, model or each
 
 
-async def state(http: Connection) -> dict[str, Any]:
-    return (await http.call(control.GetServerInfo()))["internal_states"][0]
-
-
-async def _imitate(http: Connection, wanted: dict[str, Any]) -> None:
-    found = await state(http)
+async def _imitate(replica: Replica, wanted: dict[str, Any]) -> None:
+    found = await replica.state()
     if wanted["is_paused"] > found["is_paused"]:
-        await http.call(control.PauseGeneration("retract"))
+        await replica.call(control.PauseGeneration("retract"))
     if tags := set(found["released_tags"]) - set(wanted["released_tags"]):
-        await http.call(control.ResumeMemoryOccupation(tags))
+        await replica.call(control.ResumeMemoryOccupation(tags))
     if tags := set(wanted["released_tags"]) - set(found["released_tags"]):
-        await http.call(control.ReleaseMemoryOccupation(tags))
+        await replica.call(control.ReleaseMemoryOccupation(tags))
     if wanted["is_update_open"] > found["is_update_open"]:
-        await http.call(BeginWeightUpdate())
+        await replica.call(weights.BeginWeightUpdate())
     if wanted["is_update_open"] < found["is_update_open"]:
-        await http.call(EndWeightUpdate(partial=True))
+        await replica.call(weights.EndWeightUpdate(partial=True))
     if wanted["is_paused"] < found["is_paused"]:
-        await http.call(control.ContinueGeneration())
+        await replica.call(control.ContinueGeneration())
 
 
 def _is_refusal(outcome: Any) -> bool:

@@ -8,6 +8,8 @@ import msgspec
 
 from sidecar.client.connection import Connection
 from sidecar.errors import RankLost, SidecarError, Unavailable
+from sidecar.protocol.call import Call
+from sidecar.protocol.control import GetServerInfo
 from sidecar.protocol.replicas import GetReplicaStatus, Relabel, ReplicaStatus
 
 SILENCE_S = 30  # after which a server counts as dead
@@ -50,6 +52,12 @@ class Replica:
         if self._next_poll is None:
             self._next_poll = asyncio.create_task(self._poll())
         return asyncio.shield(self._next_poll)
+
+    async def call(self, call: Call[Any], headers: dict[str, str] | None = None) -> Any:
+        return await self.watched(self.http.call(call, headers))
+
+    async def state(self) -> dict[str, Any]:
+        return (await self.call(GetServerInfo()))["internal_states"][0]
 
     async def watched(self, call: Coroutine[Any, Any, Any]) -> Any:
         """A machine that is lost closes no connections, so polls go on while `call` waits."""

@@ -2,18 +2,13 @@
 
 import operator
 import secrets
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from sidecar.client.channel import HttpChannel
 from sidecar.client.client import Client
-from sidecar.client.images import with_images_as_text
 from sidecar.errors import ConfigError, require_extra
 from sidecar.frontend.prompts import is_list
 from sidecar.interface import EngineInterface
-from sidecar.protocol.call import Call, Result
-from sidecar.protocol.generate import Generate
-from sidecar.protocol.replies import Reply
 
 
 class Router(Client):
@@ -44,7 +39,13 @@ class Router(Client):
             raise ConfigError(f"random_seed must be an integer, not {random_seed!r:.40}") from None
         self._connections = [Connection(url, api_key, timeout) for url in urls]
         switchboard = Switchboard(self._connections, seed)
-        EngineInterface.__init__(self, _RouterChannel(switchboard, weights_transport))
+        channel = HttpChannel(switchboard, weights_transport, is_router=True)
+        try:
+            channel.loop.run(switchboard.fleet.connect())
+        except BaseException:
+            channel.close()
+            raise
+        EngineInterface.__init__(self, channel)
 
     @property
     def urls(self) -> list[str]:
@@ -53,28 +54,3 @@ class Router(Client):
     @property
     def url(self) -> str:
         raise AttributeError("a router has no url of its own; urls lists those of its replicas")
-
-
-class _RouterChannel(HttpChannel):
-    """A router's state lives on one loop, so calls from other loops cross to that one too."""
-
-    def __init__(self, switchboard: Any, weights_transport: str) -> None:
-        super().__init__(switchboard, weights_transport, survives_forks=False)
-        try:
-            self._loop.run(switchboard.fleet.connect())
-        except BaseException:
-            self.close()
-            raise
-
-    async def async_call(self, call: Call[Result]) -> Result:
-        return await self._loop.async_run(self._transport.call(with_images_as_text(call)))
-
-    async def async_stream(self, call: Generate) -> AsyncIterator[Reply]:
-        events = self._loop.async_iterate(self._transport.events(with_images_as_text(call)))
-        await anext(events)
-        return events
-
-    def close(self) -> None:
-        """Unfinished calls fail."""
-        super().close()
-        self._loop.close()

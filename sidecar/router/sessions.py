@@ -30,7 +30,7 @@ class SessionHomes:
         self._homes[name], opened = (home, home.status.server_id), None
         self._counts[home] += 1
         try:
-            opened = await home.watched(home.http.call(OpenSession(name)))
+            opened = await home.call(OpenSession(name))
         finally:
             if opened is None:
                 self._forget(name)
@@ -42,7 +42,7 @@ class SessionHomes:
         await home.poll()
         if home.status.server_id == server_id and not home.failure:
             with suppress(Unavailable):
-                await home.watched(home.http.call(CloseSession(name)))
+                await home.call(CloseSession(name))
 
     def home(self, name: str, adapter: str | None, failures: dict[Replica, str]) -> Replica:
         home, server_id = self._find(name)

@@ -3,21 +3,19 @@
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from sidecar.client.connection import Connection
 from sidecar.client.loop import Work
-from sidecar.client.tee import Tee
 from sidecar.protocol import control, weights
 from sidecar.protocol.call import Call
 from sidecar.protocol.generate import Generate, SequenceCall
 from sidecar.router.batch import Batch
 from sidecar.router.dispatch import Dispatcher
 from sidecar.router.fleet import Fleet
-from sidecar.router.groups import join_group
 from sidecar.router.replica import Replica
-from sidecar.router.updates import SendUpdate, Updates
+from sidecar.router.updates import Updates
 
 _KEPT_IN_STEP = (
     control.PauseGeneration | control.ContinueGeneration | control.ReleaseMemoryOccupation
@@ -41,12 +39,6 @@ class Switchboard:
     def events(self, call: Generate) -> AsyncGenerator[Any, None]:
         return self._dispatcher.stream(Batch(call, self._next_seed))
 
-    def upload(self, call: Call[Any], tee: Tee, names: Collection[str]) -> Work:
-        return self._update(call, lambda to, own, stamp: to.upload(own, tee, names, stamp), names)
-
-    def share(self, call: Call[Any], handles: list[Any], names: Collection[str]) -> Work:
-        return self._update(call, lambda to, own, stamp: to.share(own, handles, (), stamp), names)
-
     def close(self) -> None:
         for each in self.fleet.replicas:
             each.http.close()
@@ -57,7 +49,7 @@ class Switchboard:
 
     async def _route(self, call: Call[Any]) -> Any:
         def send(replica: Replica) -> Work:
-            return replica.http.call(call)
+            return replica.call(call)
 
         if isinstance(call, _KEPT_IN_STEP):
             if isinstance(call, weights.BeginWeightUpdate):
@@ -77,31 +69,23 @@ class Switchboard:
                 traces = [each for each in outcomes.values() if isinstance(each, str)]
                 return (traces or self.fleet.answers(outcomes))[0]
             case weights.GetWeightsByName():
-                return await self.fleet.ask_one(send)
+                return await self.fleet.ask_one(call)
             case weights.InitWeightsUpdateGroup():
-                return await join_group(self.fleet, call)
-            case weights.UpdateWeightsFromDistributed(names):
-                return await self._update(call, Connection.call, names)
-            case weights.UpdateWeightsFromDisk() | weights.AdapterCall():
-                return await self._update(call, Connection.call, None)
+                return await self.fleet.join_group(call)
+            case weights.VerifyWeights():
+                return sum(await self.fleet.ask_all(send), [])
+            # An old draft head costs only time, so its updates are not among these.
+            case weights.WeightUpdate() | weights.UpdateWeightsFromDisk() | weights.AdapterCall():
+                answer = await self._updates.apply(call)
+                self._dispatcher.placement.forget()
+                return answer
         return (await self.fleet.ask_all(send))[0]
-
-    async def _update(self, call: Any, send: SendUpdate, names: Collection[str] | None) -> Any:
-        # An old draft head costs only time, so none is tracked.
-        if isinstance(call, weights.VerifyWeights | weights.UpdateDraftWeights):
-            found = await self.fleet.ask_all(lambda each: send(each.http, call, {}))
-            return sum(found, []) if isinstance(call, weights.VerifyWeights) else found[0]
-        answer = await self._updates.apply(call, send, names)
-        self._dispatcher.placement.forget()
-        return answer
 
     async def _info(self) -> dict[str, Any]:
         fleet = self.fleet
         await fleet.refresh()
-        leaders = fleet.leaders()
-        outcomes = await fleet.on_each(
-            leaders, lambda each: each.http.call(control.GetServerInfo())
-        )
+        info = control.GetServerInfo()
+        outcomes = await fleet.on_each(fleet.leaders(), lambda each: each.call(info))
         infos = fleet.answers(outcomes)
         state = _summed([each["internal_states"][0] for each in infos])
         return infos[0] | {

@@ -2,28 +2,22 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from sidecar.client.connection import Connection
 from sidecar.client.loop import Work
 from sidecar.client.weights import read_model
 from sidecar.errors import SidecarError
 from sidecar.notices import warn
 from sidecar.protocol.replicas import WEIGHTS, GetModelInfo, Relabel, Restamp
-from sidecar.protocol.weights import AdapterCall, UnloadLoraAdapter
-from sidecar.router.fleet import Fleet, state
+from sidecar.protocol.weights import AdapterCall, UnloadLoraAdapter, UpdateWeightsFromDisk
+from sidecar.router.fleet import Fleet
 from sidecar.router.replica import Replica
 from sidecar.weights.names import WeightNames
 
 _RANDOM_BITS = 24  # so that two routers' updates at one time get different stamps
-
-# Sends to a replica, this call with these headers.
-SendUpdate = Callable[[Connection, Any, dict[str, str]], Work]
 
 
 class Updates:
@@ -37,13 +31,12 @@ class Updates:
         self._number = 0
         self.last_version: str | None = None  # which later calls of an open update share
 
-    async def apply(self, call: Any, send: SendUpdate, names: Collection[str] | None) -> Any:
-        """`names` are those of the tensors, by the time they are sent. None stands for all."""
+    async def apply(self, call: Any) -> Any:
         fleet = self._fleet
         async with self._lock:
             await fleet.refresh()
             is_adapter, unloads = isinstance(call, AdapterCall), isinstance(call, UnloadLoraAdapter)
-            key = str(call.lora_name)[:1024] if is_adapter else WEIGHTS
+            key = str(call.lora_name) if is_adapter else WEIGHTS
             serial = (max(fleet.newest.values()) >> _RANDOM_BITS) + 1
             stamp = serial << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS)
             leaders, reachable = fleet.leaders(), fleet.reachable()
@@ -59,8 +52,8 @@ class Updates:
                 call = replace(call, weight_version=await self._version(call, leaders))
 
             def stamped(replica: Replica) -> Work:
-                header = f"{-stamp if replica in behind else stamp} {quote(key, errors='replace')}"
-                return send(replica.http, call, {"Sidecar-Stamp": header.strip()})
+                own = -stamp if replica in behind else stamp
+                return replica.call(call, {"Sidecar-Stamp": str(own)})
 
             fleet.is_updating = True
             try:
@@ -68,17 +61,21 @@ class Updates:
                 done = [each for each in reachable if not isinstance(outcomes[each], Exception)]
                 for each in behind:
                     if each in done:
-                        await self._promote_if_whole(each, names, stamp)
+                        await self._promote_if_whole(each, call, stamp)
                 await fleet.poll()
             finally:
                 fleet.is_updating = False
             if not done:
                 fleet.answers({each: outcomes[each] for each in leaders})
-            self._note_success(key, stamp, version := call.weight_version)
-            for each in fleet.replicas if version is not None else ():
+            # Also after an unload: other routers remember the name, so its stamps must only rise.
+            fleet.newest[key] = stamp
+            if call.weight_version is not None:
+                self.last_version = str(call.weight_version)
+                self._count(self.last_version)
                 # One that missed a change of an adapter still serves the base model.
-                is_owed = is_adapter and each not in done
-                each.owed_label = Relabel(fleet.newest[WEIGHTS], str(version)) if is_owed else None
+                label = Relabel(fleet.newest[WEIGHTS], self.last_version)
+                for each in fleet.replicas:
+                    each.owed_label = label if is_adapter and each not in done else None
             await fleet.relabel()
             for each in reachable:
                 if each not in done and not unloads:
@@ -90,7 +87,7 @@ class Updates:
         if (given := call.weight_version) is not None:
             return given
         # Another router may have counted, and a call that ended an update may have been cut off.
-        outcomes = await self._fleet.on_each(leaders, lambda each: state(each.http))
+        outcomes = await self._fleet.on_each(leaders, Replica.state)
         states = [each for each in outcomes.values() if isinstance(each, dict)]
         if self.last_version is not None and any(each["is_update_open"] for each in states):
             return self.last_version
@@ -102,25 +99,15 @@ class Updates:
         if version.isdecimal() and len(version) < 20:
             self._number = max(self._number, int(version))
 
-    def _note_success(self, key: str, stamp: int, version: Any) -> None:
-        # Also after an unload: other routers remember the name, so its stamps must only rise.
-        self._fleet.newest[key] = stamp
-        if version is not None:
-            self._count(str(version))
-            self.last_version = str(version)
-
-    async def _promote_if_whole(
-        self, replica: Replica, names: Collection[str] | None, stamp: int
-    ) -> None:
+    async def _promote_if_whole(self, replica: Replica, call: Any, stamp: int) -> None:
         with suppress(SidecarError):  # then it stays behind
-            if names is not None:
-                self._received[replica].update(names)
+            if not isinstance(call, UpdateWeightsFromDisk):
+                # A broadcast names its tensors itself.
+                self._received[replica].update(getattr(call, "named_tensors", call).names)
                 if self._names is None:
-                    self._names = read_model(
-                        await replica.watched(replica.http.call(GetModelInfo()))
-                    )[1]
+                    self._names = WeightNames(read_model(await replica.call(GetModelInfo())).layout)
                 resolved = map(self._names.resolve, self._received[replica])
                 if self._names.not_covered_by(filter(None, resolved)):
                     return
             del self._received[replica]
-            await replica.watched(replica.http.call(Restamp(-stamp, stamp)))
+            await replica.call(Restamp(-stamp, stamp))

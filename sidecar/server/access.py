@@ -33,8 +33,6 @@ class Access:
         self._own_names = {_bare_host(each) for each in names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         headers, limit = Headers(scope=scope), self._service.options.max_body_bytes
         name = "max_body_bytes"
         if carries_tensors(scope["path"], headers):

@@ -7,16 +7,15 @@ from starlette.exceptions import HTTPException
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
-from sidecar.server.native import control, inference, routers, status, weights
+from sidecar.server.native import calls, routers, status, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
 from sidecar.server.openai.fields import refusal
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
-from sidecar.server.stamps import Stamping
 from sidecar.version import __version__
 
-ROUTERS = [each.router for each in (inference, control, weights, status, routers, openai)]
+ROUTERS = [each.router for each in (calls, weights, status, routers, openai)]
 
 
 def make_app(service: Service) -> FastAPI:
@@ -30,7 +29,6 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(RequestValidationError, _refuse)
     # The last is the outermost.
     app.add_middleware(Exchanges)
-    app.add_middleware(Stamping, service)
     app.add_middleware(Access, service)
     app.add_middleware(Timing, app.state.metrics)
     return app

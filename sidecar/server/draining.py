@@ -23,7 +23,8 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, service: Service, **settings: Any) -> None:
         self.app = make_app(service)
         self._service, self._batches = service, self.app.state.openai.batches
-        super().__init__(uvicorn.Config(self.app, log_config=None, ws="none", **settings))
+        settings |= {"ws": "none", "lifespan": "off"}  # so that middleware sees only HTTP
+        super().__init__(uvicorn.Config(self.app, log_config=None, **settings))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         ending = asyncio.create_task(self._end_what_cannot_finish())

@@ -26,8 +26,6 @@ class Exchanges:
         self._named: dict[str, _Exchange] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         headers, exchange = Headers(scope=scope), _Exchange(receive, send)
         for other in headers.get("sidecar-left", "").split():
             if other in self._named:

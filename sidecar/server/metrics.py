@@ -74,6 +74,5 @@ class Timing:
             await send(message)
 
         await self._app(scope, receive, send_and_note)
-        if scope["type"] == "http":
-            route = getattr(scope.get("route"), "path", "other")  # never the caller's own text
-            self._metrics.http_seconds.labels(route, status).observe(time.perf_counter() - started)
+        route = getattr(scope.get("route"), "path", "other")  # never the caller's own text
+        self._metrics.http_seconds.labels(route, status).observe(time.perf_counter() - started)

@@ -1,8 +1,7 @@
 """Routes that take a JSON body, which msgspec checks and describes."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
@@ -16,7 +15,6 @@ from sidecar.server.responses import error_reply, json_response
 from sidecar.server.service import Service
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
-_Handler = TypeVar("_Handler", bound=Callable[..., Awaitable[Any]])
 # SGLang refuses these with 400 whatever the cause.
 _REFUSED_WITH_400 = (
     StatusCall | AdapterCall | UpdateWeightsFromDisk | FlushCache | StartProfile | StopProfile
@@ -36,7 +34,7 @@ async def read_body(request: Request, kind: type[_Body]) -> _Body:
     return await parsed(data, lambda data: parse_body(parse_json(data), kind))
 
 
-def takes(kind: type[msgspec.Struct], **other_media_types: Any) -> dict[str, Any]:
+def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
     """The OpenAPI description of a body."""
     schema: Any = schema_of(kind) | {"additionalProperties": False}
     fields, tag = schema["properties"], kind.__struct_config__.tag_field
@@ -44,20 +42,7 @@ def takes(kind: type[msgspec.Struct], **other_media_types: Any) -> dict[str, Any
     for name in (tag, "named_tensors"):  # which never stand in a body
         fields.pop(name, None)
     schema["required"] = [name for name in schema["required"] if name != tag]
-    return {
-        "requestBody": {"content": {"application/json": {"schema": schema}} | other_media_types}
-    }
-
-
-def post(router: APIRouter, *paths: str, also_get: bool = False) -> Callable[[_Handler], _Handler]:
-    """For a handler of `(service, body)`. A call's own path is the default."""
-
-    def register(handler: _Handler) -> _Handler:
-        kind = get_type_hints(handler)["body"]
-        add_route(router, kind, handler, paths, also_get, inspect.getdoc(handler))
-        return handler
-
-    return register
+    return {"requestBody": {"content": {"application/json": {"schema": schema}}}}
 
 
 def add_route(
@@ -66,7 +51,6 @@ def add_route(
     handler: Callable[[Service, Any], Awaitable[Any]] = Service.call,
     paths: Sequence[str] = (),
     also_get: bool = False,
-    description: str | None = None,
 ) -> None:
     """A route whose body is a `kind`. Without a handler, the service gets it as it is."""
 
@@ -74,6 +58,7 @@ def add_route(
         body = await read_body(request, kind)
         return await respond(kind, handler(request.app.state.service, body))
 
+    description = None if handler is Service.call else handler.__doc__
     for path in paths or [kind.path()]:
         named: dict[str, Any] = {"name": path.strip("/"), "description": description}
         router.post(path, openapi_extra=takes(kind), **named)(endpoint)

@@ -14,10 +14,10 @@ from sidecar.frontend.pending_call import PendingCall
 from sidecar.frontend.prompts import is_nested
 from sidecar.protocol.control import SessionCall
 from sidecar.protocol.generate import Generate, SequenceCall
-from sidecar.protocol.replicas import WEIGHTS
 from sidecar.protocol.replies import Reply
 from sidecar.server.model_names import ModelNames
 from sidecar.server.options import ServerOptions
+from sidecar.server.stamps import Stamps
 from sidecar.server.worker.link import WorkerLink
 from sidecar.weights.checkpoint.model_files import ModelFiles
 
@@ -37,9 +37,7 @@ class Service:
         self.models = ModelNames(config, self.model_name, worker)
         self.id = uuid.uuid4().hex
         self.has_stopped = False
-        # For routers: the update that the weights, under WEIGHTS, and each adapter stem from.
-        self.stamps: dict[str, int | None] = dict.fromkeys([WEIGHTS, *config.adapter_paths], 0)
-        self.arriving_stamps: dict[str, int] = {}  # of the updates that are under way
+        self.stamps = Stamps(config.adapter_paths)
         length = self.resolved["context_length"]
         self.frontend = Frontend(config, self.files, worker, length, options.max_batch_size)
 

@@ -398,6 +398,22 @@ def test_a_restarted_server_waits_for_weights_and_adapters(route, serve_on_threa
         assert_serves(follower, Tiny(adapted, tiny.path), "6", lora_path="a b")
 
 
+def test_an_adapter_changed_behind_the_routers_back_costs_only_that_adapter(route, tiny):
+    router, servers = route(tiny, enable_lora=True)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+    adapted = with_adapter(tiny.model, config)
+    adapter = (peft.get_peft_model_state_dict(adapted), config.to_dict())
+    for name in "ab":
+        router.load_lora_adapter_from_tensors(name, *adapter)
+    with pytest.raises(sidecar.WeightUpdateError):
+        servers[0].load_lora_adapter("b", tiny.path)  # a refusal changes nothing
+    servers[0].load_lora_adapter_from_tensors("a", *adapter)
+    assert_serves(router, Tiny(adapted, tiny.path), lora_path="b")
+    assert [*map(num_served, servers)] == [2, 2]
+    assert_serves(router, Tiny(adapted, tiny.path), lora_path="a")
+    assert [*map(num_served, servers)] == [2, 6]
+
+
 def test_replicas_agree_on_the_version_after_an_unload(route, tiny):
     router, servers = route(tiny, enable_lora=True)
     config = peft.LoraConfig(r=4, target_modules=["q_proj"])

@@ -12,7 +12,7 @@ import pytest
 import transformers
 
 import sidecar
-from sidecar.client.images import with_images_as_text
+from sidecar.client.codec import with_images_as_text
 from sidecar.media.decoding import open_image
 from sidecar.protocol.generate import Generate
 from tests.server.calls import call, refusal

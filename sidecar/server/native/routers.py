@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from sidecar.errors import Unavailable
 from sidecar.protocol.replicas import WEIGHTS, GetReplicaStatus, Relabel, ReplicaStatus, Restamp
 from sidecar.server.responses import json_response
-from sidecar.server.routing import TheService, post
+from sidecar.server.routing import TheService, add_route
 from sidecar.server.service import Service
 
 router = APIRouter(include_in_schema=False)
@@ -20,20 +20,22 @@ async def status(service: TheService) -> Response:
         raise Unavailable(problem)
     config = service.config
     status = ReplicaStatus(
-        service.id, {name: getattr(config, name) for name in _SOURCE}, service.stamps,
-        service.arriving_stamps, service.worker.num_unfinished, config.tp_size,
+        service.id, {name: getattr(config, name) for name in _SOURCE}, service.stamps.held,
+        service.stamps.arriving, service.worker.num_unfinished, config.tp_size,
         config.incremental_streaming_output,
     )  # fmt: skip
     return json_response(status)
 
 
-@post(router)
-async def restamp(service: Service, body: Restamp) -> None:
-    if service.stamps[WEIGHTS] == body.old:
-        service.stamps[WEIGHTS] = body.new
+async def _restamp(service: Service, body: Restamp) -> None:
+    if service.stamps.held[WEIGHTS] == body.old:
+        service.stamps.held[WEIGHTS] = body.new
 
 
-@post(router)
-async def relabel(service: Service, body: Relabel) -> None:
-    if service.stamps[WEIGHTS] == body.stamp:
+async def _relabel(service: Service, body: Relabel) -> None:
+    if service.stamps.held[WEIGHTS] == body.stamp:
         await service.call(body)
+
+
+add_route(router, Restamp, _restamp)
+add_route(router, Relabel, _relabel)

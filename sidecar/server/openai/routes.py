@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.datastructures import FormData, UploadFile
 from starlette.responses import StreamingResponse
 
-from sidecar.server.openai.api import Api, TheApi
+from sidecar.server.openai.api import TheApi
 from sidecar.server.openai.batches import BatchBody
 from sidecar.server.openai.chat import ChatBody
 from sidecar.server.openai.completions import CompletionBody
@@ -40,18 +40,12 @@ async def retrieve_model(api: TheApi, model: str) -> Response:
 
 
 @router.post("/completions", openapi_extra=takes(CompletionBody))
-async def create_completion(api: TheApi, request: Request) -> Response:
-    return await _answer(api, request, "/v1/completions")
-
-
 @router.post("/chat/completions", openapi_extra=takes(ChatBody))
-async def create_chat_completion(api: TheApi, request: Request) -> Response:
-    return await _answer(api, request, "/v1/chat/completions")
-
-
 @router.post("/embeddings", openapi_extra=takes(EmbeddingBody))
-async def create_embeddings(api: TheApi, request: Request) -> Response:
-    return await _answer(api, request, "/v1/embeddings")
+async def create(api: TheApi, request: Request) -> Response:
+    kind, answer = api.endpoints[request.scope["path"]]
+    result = await answer(await read_body(request, kind))
+    return result if isinstance(result, Response) else json_response(result)
 
 
 @router.post(
@@ -124,12 +118,6 @@ async def retrieve_batch(api: TheApi, batch_id: str) -> Response:
 @router.post("/batches/{batch_id}/cancel")
 async def cancel_batch(api: TheApi, batch_id: str) -> Response:
     return json_response(api.batches.cancel(batch_id))
-
-
-async def _answer(api: Api, request: Request, path: str) -> Response:
-    kind, answer = api.endpoints[path]
-    result = await answer(await read_body(request, kind))
-    return result if isinstance(result, Response) else json_response(result)
 
 
 def _page(items: Iterable[Any], after: str | None, limit: int, order: str) -> dict[str, Any]:

@@ -69,16 +69,7 @@ class WorkerLink:
         """The backend's resolved arguments."""
         return self._started.result().read()
 
-    def submit(self, requests: list[EngineRequest], sink: Sink) -> Future[None]:
-        answer: Future[None] = Future()
-        answer.set_running_or_notify_cancel()
-
-        def pass_on(taken: Future[Outcome]) -> None:
-            if error := taken.result().error:
-                answer.set_exception(error.error())
-            else:
-                answer.set_result(None)
-
+    def submit(self, requests: list[EngineRequest], sink: Sink) -> Future[Outcome]:
         try:
             message = Submit.pack(next(self._ids), requests)
         except OverflowError:
@@ -87,8 +78,7 @@ class WorkerLink:
             call = _OpenCall(message.id, sink, len(requests), self._send(message))
             self._calls[call.id] = self._calls_by_sink[sink] = call
             self.num_unfinished += len(requests)
-        call.taken.add_done_callback(pass_on)
-        return answer
+        return call.taken
 
     def cancel(self, sink: Sink) -> None:
         with self._lock:
@@ -141,10 +131,18 @@ class WorkerLink:
                 with self._lock:
                     if isinstance(message, Report):
                         self._deliver(message)
-                    elif outcome := self._outcomes.pop(message.id, None):
-                        outcome.set_result(message)
+                    elif message.id in self._outcomes:
+                        self._answer(message)
         finally:
             self._process.kill()  # were this thread to fail, calls would wait for ever
+
+    def _answer(self, outcome: Outcome) -> None:
+        """Refused requests raise from their future. Other callers `read` it, for its warnings."""
+        future = self._outcomes.pop(outcome.id)
+        if outcome.error and outcome.id in self._calls:
+            future.set_exception(outcome.error.error())
+        else:
+            future.set_result(outcome)
 
     def _deliver(self, report: Report) -> None:
         content = report.read()
@@ -165,8 +163,7 @@ class WorkerLink:
         how = describe_end(self._process.wait())
         with self._lock:
             self.death = f"the engine's worker process ended {how}; start the server again"
-            while self._outcomes:
-                call_id, outcome = self._outcomes.popitem()
-                outcome.set_result(Outcome(call_id, error=ErrorInfo.of(Unavailable(self.death))))
+            for call_id in list(self._outcomes):
+                self._answer(Outcome(call_id, error=ErrorInfo.of(Unavailable(self.death))))
             for call in list(self._calls.values()):
                 call.sink(Unavailable(self.death))
