@@ -16,7 +16,7 @@ from sidecar.errors import SidecarError, WeightUpdateError
 from sidecar.interface import EngineInterface
 from sidecar.memory.device import current_gpu
 from sidecar.protocol.parsing import parse_options
-from sidecar.protocol.weights import InitWeightsUpdateGroup
+from sidecar.protocol.weights import GROUP_NAME, InitWeightsUpdateGroup
 from sidecar.weights.named_tensors import check_pair, copied_pairs, require_data, unchanged_on_error
 from sidecar.weights.transfer.update_group import announce_sender, join_peers
 
@@ -37,7 +37,7 @@ class Broadcaster:
         port: int = 0,
         *,
         backend: str = "nccl",
-        group_name: str = "weight_update_group",
+        group_name: str = GROUP_NAME,
         timeout: float = 600,
     ) -> None:
         if backend == "nccl" and not torch.cuda.is_available():

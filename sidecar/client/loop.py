@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -59,7 +59,7 @@ class Job:
         self._num_told = 0
 
     def start(self, when_done: Callable[[], Any] = lambda: None) -> None:
-        """Call it within a `try` that cancels the job."""
+        """Call it within `closing(job)`, so that Ctrl-C cannot leave the work running."""
 
         async def run() -> Any:
             if self.loop.leaving:  # so that no call overtakes the end of one that was given up
@@ -83,7 +83,9 @@ class Job:
             self._work.close()
             raise _shut_down()
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        """Cancel the work, unless it has ended."""
+
         def cancel() -> None:
             if self._task and self._task.cancel():
                 self.loop.leaving.add(self._task)
@@ -115,47 +117,37 @@ class LoopThread:
         self._start()
 
     def run(self, work: Work) -> Any:
-        job = self.job(work)
-        try:
+        with closing(self.job(work)) as job:
             job.start()
             return job.result()
-        finally:
-            job.cancel()
 
     async def async_run(self, work: Work) -> Any:
-        job, is_done = self.job(work), asyncio.Event()
-        try:
+        is_done = asyncio.Event()
+        with closing(self.job(work)) as job:
             job.start(_from_any_thread(is_done.set))
             await is_done.wait()
             return job.result()
-        finally:
-            job.cancel()
 
     def iterate(self, events: AsyncGenerator[Any, None]) -> Generator[Any, None, None]:
         queue, room = SimpleQueue[Any](), asyncio.Semaphore(_EVENTS_AHEAD)
-        job = self.job(_pump(events, queue.put, room))
-        try:
+        with closing(self.job(_pump(events, queue.put, room))) as job:
             job.start(lambda: queue.put(_DONE))
             while (event := queue.get()) is not _DONE:
                 job.loop.post(room.release)
                 job.tell_warnings()
                 yield event
             job.result()
-        finally:
-            job.cancel()
 
     async def async_iterate(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         queue, room = asyncio.Queue[Any](), asyncio.Semaphore(_EVENTS_AHEAD)
-        job = self.job(_pump(events, put := _from_any_thread(queue.put_nowait), room))
-        try:
+        put = _from_any_thread(queue.put_nowait)
+        with closing(self.job(_pump(events, put, room))) as job:
             job.start(lambda: put(_DONE))
             while (event := await queue.get()) is not _DONE:
                 job.loop.post(room.release)
                 job.tell_warnings()
                 yield event
             job.result()
-        finally:
-            job.cancel()
 
     def job(self, work: Work) -> Job:
         if os.getpid() != self._loop.pid:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -151,18 +151,15 @@ class WeightSender:
             raise WeightUpdateError("an iterator may reuse its buffer, so CUDA IPC needs a list")
         return self._upload(call, _checked(pairs))
 
-    def _upload(self, call: Call[Any], pairs: _Pairs) -> Any:
+    def _upload(self, call: Any, pairs: _Pairs) -> Any:
         """`pairs` is read once and on this thread, as it may run the trainer's collectives."""
-        tee = Tee()
-        job = self._loop.job(self._transport.call(replace(call, named_tensors=tee)))
-        try:
+        call = replace(call, named_tensors=(tee := Tee()))
+        with closing(self._loop.job(self._transport.call(call))) as job:
             job.start(tee.give_up)
             for chunk in itertools.chain(_as_files(pairs, tee.names), [None]):
                 if not self._loop.run(tee.put(chunk)):
                     break
             return job.result()
-        finally:
-            job.cancel()
 
     def _share(self, call: Call[Any], pairs: _Pairs) -> Any:
         """A handle counts one receiver, so each server gets its own."""

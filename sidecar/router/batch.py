@@ -95,9 +95,9 @@ class Batch:
         given = {name: _plain(value) for name, value in given_fields(call).items()}
         self._for_all = {name: given.pop(name) for name in _LISTS_FOR_ALL if name in given}
         forms = [name for name in _SEQUENCES[self._kind] if name in given]
-        self._is_batch = len(forms) == 1 and self._holds_several(forms[0], given[forms[0]])
+        self.is_split = len(forms) == 1 and self._holds_several(forms[0], given[forms[0]])
         self.rid: str | None = None  # one that stands for all of a batch
-        if self._is_batch:
+        if self.is_split:
             columns = self._columns(given, len(given[forms[0]]))
             entries = [
                 dict(zip(columns, each, strict=True))
@@ -115,18 +115,17 @@ class Batch:
 
     def part(self, rows: Sequence[Row]) -> Any:
         """The call that has only these rows."""
-        if not self._is_batch:
-            return self._kind(**self._for_all | rows[0].fields)
+        blank = dict.fromkeys(self._kind.__struct_fields__)  # a required field may be None too
+        if not self.is_split:
+            return self._kind(**blank | self._for_all | rows[0].fields)
         columns = {name: [row.fields[name] for row in rows] for name in rows[0].fields}
-        wanted = {
-            name: column
-            for name, column in columns.items()
-            if name in _SEQUENCES[self._kind] or any(each is not None for each in column)
-        }
-        return self._kind(**wanted | self._for_all)
+        for name in columns.keys() - _SEQUENCES[self._kind]:
+            if all(each is None for each in columns[name]):
+                del columns[name]
+        return self._kind(**blank | columns | self._for_all)
 
     def merged(self, answers: Sequence[tuple[Sequence[Row], Any]]) -> Any:
-        if not self._is_batch:
+        if not self.is_split:
             return answers[0][1]
         by_sample: dict[int, Any] = {}
         for rows, answer in answers:
@@ -168,7 +167,7 @@ class Batch:
     def _spread_seed(self, params: Any) -> None:
         """One seed for the whole batch becomes the seeds that an engine makes of it."""
         seed = _plain(params.get("sampling_seed")) if isinstance(params, Mapping) else None
-        if isinstance(seed, int) and self._is_batch:
+        if isinstance(seed, int) and self.is_split:
             seeds = seeds_of_copies(seed, (row.identity() for row in self.rows))
             for row, own in zip(self.rows, seeds, strict=True):
                 row.fields["sampling_params"] = {**params, "sampling_seed": own}

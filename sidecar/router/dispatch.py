@@ -130,7 +130,7 @@ class Dispatcher:
             )
             return
         except RequestError as problem:
-            if problem.prompt is not None:  # a server counts the prompts of its own share
+            if call.batch.is_split and problem.prompt is not None:  # it counts within its share
                 problem.prompt = rows[problem.prompt].index
             raise
         except Unavailable as problem:

@@ -245,6 +245,12 @@ def test_a_bad_request_is_named_and_ends_the_rest_of_its_call(route, tiny):
     router, servers = route(tiny)
     with pytest.raises(sidecar.RequestError, match="prompt 3: input_ids"):
         router.generate(None, LONG, [*PROMPTS[:3], [10**6]])
+    with pytest.raises(sidecar.RequestError, match="prompt 1: input_ids"):
+        router.generate(None, GREEDY, [[1, 2], None])
+    with pytest.raises(sidecar.RequestError, match="query"):
+        router.score(None, ["a"], [1])
+    with pytest.raises(sidecar.RequestError, match="input_ids"):
+        router.logprobs(None)
     with pytest.raises(sidecar.RequestError, match="3 entries for 4 prompts"):
         router.generate(None, [GREEDY] * 3, PROMPTS)
     with pytest.raises(sidecar.RequestError, match="given to 2 requests"):
