@@ -21,7 +21,6 @@ from sidecar.runner.step import Step
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
 from sidecar.scheduler.unfinished import UnfinishedRequests
-from sidecar.speculative.eagle import EagleDrafter
 from sidecar.speculative.speculator import Speculator
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
@@ -36,10 +35,7 @@ class EngineCore:
         self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
         load = partial(checkpoint.load_into, resolved.rounding)
         is_dummy = config.load_format == "dummy"
-        make_eagle = EagleDrafter if config.speculative_algorithm == "EAGLE" else None
-        self.executor = Executor(
-            config, resolved, WeightStore.fill_randomly if is_dummy else load, make_eagle
-        )
+        self.executor = Executor(config, resolved, WeightStore.fill_randomly if is_dummy else load)
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
         self._speculator = Speculator(self.executor) if resolved.speculation else None

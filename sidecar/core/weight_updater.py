@@ -160,13 +160,12 @@ class WeightUpdater:
         with unchanged_on_error():
             pairs = copied_pairs(given)
         with self._core.borrow(waits_for_requests=False) as core:
-            if not (eagle := core.executor.eagle):
+            if not (head := core.executor.draft_head):
                 raise WeightUpdateError(
                     'there is no draft head without speculative_algorithm="EAGLE"'
                 )
             core.weight_manager.resident_weights()
-            eagle.forget()
-            return eagle.weights.update(pairs)
+            return head.update(pairs)
 
     def _join_group(self, call: calls.InitWeightsUpdateGroup) -> str:
         options = parse_options(

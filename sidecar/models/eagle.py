@@ -8,16 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from sidecar.errors import ConfigError
 from sidecar.models.architectures import DECODER_FAMILIES
-from sidecar.models.decoder import Decoder
 from sidecar.models.hf_config import parse_config
 from sidecar.models.layout import Layout, linear
 from sidecar.models.spec import DecoderShape, ModelSpec, decoder_spec
 
-FUSION_BIAS = "model.fc.bias"  # some heads have none
+FUSION, FUSION_BIAS = "model.fc", "model.fc.bias"  # some heads have no bias
 
 
 @dataclass(frozen=True)
@@ -26,21 +23,13 @@ class EagleSpec(ModelSpec):
 
     @property
     def embedding(self) -> str:
-        return "model.fc.weight"
+        return f"{FUSION}.weight"
 
     @cached_property
     def layout(self) -> Layout:
         parameters = linear("model", "fc", 2 * self.hidden_size, True, fc=self.hidden_size)
         layers = [each for i in range(self.num_layers) for each in self._layer_parameters(i)]
         return Layout([*parameters, *layers[1:]], {}, "model", ("embed_tokens.", "lm_head."))
-
-
-class EagleHead(Decoder):
-    """A decoder whose input is a projection of embeddings and the target's hidden states."""
-
-    def embed(self, pairs: torch.Tensor) -> torch.Tensor:
-        """Each row is a token's embedding, and then the hidden state that it was drawn from."""
-        return self.ops.project(pairs, self._matrices["model.fc"]).sum(0).to(pairs.dtype)
 
 
 def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:

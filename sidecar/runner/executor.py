@@ -1,7 +1,6 @@
 """Everything that one rank of the engine keeps on its device."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,9 +11,9 @@ from sidecar.errors import EngineStateError
 from sidecar.kv_cache.budget import initial_pages
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.device import empty_cache, free_bytes
-from sidecar.memory.region import Region
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.reference_decoder import ReferenceDecoder
@@ -23,20 +22,9 @@ from sidecar.runner.runner import BaseRunner, Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
 from sidecar.scheduler.request import Request
 from sidecar.weights.backup import HostBackup
-from sidecar.weights.draft_head import DraftWeights
 from sidecar.weights.lora.bank import AdapterBank, LoraLimits
 from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
-
-
-class DraftHead(Protocol):
-    """A small model that drafts tokens. Its memory is released and resumed with the target's."""
-
-    weights: DraftWeights
-
-    def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None: ...
-
-    def forget(self) -> None: ...
 
 
 class Executor:
@@ -46,18 +34,13 @@ class Executor:
     """
 
     def __init__(
-        self,
-        config: EngineConfig,
-        resolved: ResolvedConfig,
-        load: Callable[[WeightStore], None],
-        make_eagle: Callable[[ResolvedConfig, Region], DraftHead] | None = None,
+        self, config: EngineConfig, resolved: ResolvedConfig, load: Callable[[WeightStore], None]
     ) -> None:
         self.resolved, self._ranks = resolved, resolved.ranks
         self.num_pages, self.is_runner_lost = 0, False
         self._stream = None
         self._backup: HostBackup | None = None
-        self.eagle: DraftHead | None = None
-        self._make_eagle = make_eagle
+        self.draft_head: DraftHead | None = None
         self.adapters: AdapterBank | None = None
         self._loaded: LoadedModel | None = None  # an encoder has none
         self._num_writes_seen: int | None = None
@@ -71,8 +54,8 @@ class Executor:
         except BaseException:
             self._synchronize()
             self.memory.release(TAGS)
-            if self.eagle:
-                self.eagle.weights.backup.close()
+            if self.draft_head:
+                self.draft_head.backup.close()
             raise
 
     def require_resident(self) -> None:
@@ -177,8 +160,8 @@ class Executor:
         self._give_back({*TAGS}, keeps_graphs=False)
         if self._backup:
             self._backup.close()
-        if self.eagle:
-            self.eagle.weights.backup.close()
+        if self.draft_head:
+            self.draft_head.backup.close()
         self._ranks.close()
 
     def _take_back(self, tags: set[str], new_num_pages: int | None) -> None:
@@ -188,8 +171,8 @@ class Executor:
                 self._backup.restore()
             if self.adapters:
                 self.adapters.restore()
-            if self.eagle:
-                self.eagle.weights.backup.restore()
+            if self.draft_head:
+                self.draft_head.backup.restore()
         if new_num_pages:
             return self._make_runner(new_num_pages)
         for tag in (KV_CACHE, CUDA_GRAPH):
@@ -223,8 +206,8 @@ class Executor:
         if resolved.lora:
             self.adapters = self._new_bank(resolved.lora)
         load(self.weights)
-        if self._make_eagle:
-            self.eagle = self._make_eagle(resolved, region)
+        if resolved.speculation and resolved.speculation.head:
+            self.draft_head = DraftHead(resolved, region)
         self._ranks.tell(orders.FinishLoading())
         if isinstance(spec, EncoderSpec):
             encoder = Encoder(spec, self.weights.tensors)
@@ -259,8 +242,8 @@ class Executor:
             is_one_by_one = resolved.is_deterministic and resolved.backend == "torch_native"
             kind = ReferenceDecoder if is_one_by_one else PagedDecoder
             decoder = self._decoder = kind(loaded, num_pages, *regions)
-            if self.eagle:
-                self.eagle.attach(decoder, num_pages, *regions)
+            if self.draft_head:
+                self.draft_head.attach(decoder, num_pages, *regions)
             self.runner = (
                 Runner(decoder, *regions) if resolved.generates else DecoderScorer(decoder)
             )

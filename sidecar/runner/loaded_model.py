@@ -3,7 +3,6 @@
 import torch
 
 from sidecar.models.decoder import Decoder
-from sidecar.models.eagle import EagleHead, EagleSpec
 from sidecar.models.spec import ModelSpec
 from sidecar.models.transformers_decoder import TransformersDecoder
 from sidecar.models.transformers_spec import TransformersSpec
@@ -50,5 +49,5 @@ def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | Transfor
     if isinstance(spec, TransformersSpec):
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
-    kind = EagleHead if isinstance(spec, EagleSpec) else Decoder
-    return kind(spec, store.tensors, store.matrices(), ops, resolved.context_length, resolved.ranks)
+    matrices, length = store.matrices(), resolved.context_length
+    return Decoder(spec, store.tensors, matrices, ops, length, resolved.ranks)

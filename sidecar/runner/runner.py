@@ -16,7 +16,7 @@ from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.sampler import Sampler
-from sidecar.runner.step import Draws, SamplingStep, Step
+from sidecar.runner.step import Draws, Step, deliver_tokens
 from sidecar.runner.top_p_sets import find_top_p_sets
 from sidecar.runner.transfer import Arrays, Inputs, packed_size, pad, to_host, upload
 from sidecar.scheduler.batch import Batch
@@ -97,7 +97,7 @@ class Runner(BaseRunner):
             req_slots, positions = inputs["req_slots"], inputs["last_positions"]
         logits = self.logits[: len(batch.samplers)]
         draws = self.draw(batch.samplers, logits, req_slots, positions, collect_previous)
-        return SamplingStep(self._device, draws, prompt_scores)
+        return Step(self._device, partial(deliver_tokens, draws, prompt_scores))
 
     def draw(
         self,

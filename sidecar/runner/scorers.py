@@ -1,6 +1,7 @@
 """Runners that give each sequence one vector, and sample nothing."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from sidecar.models.pooling import pool
 from sidecar.models.spec import CLASSIFIER
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.runner import BaseRunner
-from sidecar.runner.step import ScoringStep, Step
+from sidecar.runner.step import Step, deliver_scores
 from sidecar.runner.transfer import to_device, to_host
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
@@ -31,7 +32,8 @@ class DecoderScorer(BaseRunner):
         scores = pool(hidden, inputs["positions"], inputs["lengths"], model.spec.task)
         if (classifier := model.weights.get(CLASSIFIER)) is not None:
             scores = scores @ classifier.float().T
-        return ScoringStep(hidden.device, batch.samplers, to_host(scores[inputs["rows"]]))
+        rows = to_host(scores[inputs["rows"]])
+        return Step(hidden.device, partial(deliver_scores, batch.samplers, rows))
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
@@ -48,7 +50,7 @@ class EncoderScorer(BaseRunner):
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         requests = sorted(batch.samplers, key=lambda request: -request.prompt_len)
         scores = torch.cat([self._score(run) for run in _runs_of_similar_length(requests)])
-        return ScoringStep(self._device, requests, to_host(scores))
+        return Step(self._device, partial(deliver_scores, requests, to_host(scores)))
 
     def _score(self, requests: list[Request]) -> torch.Tensor:
         shape = (len(requests), requests[0].prompt_len)

@@ -1,8 +1,7 @@
 """A launched batch, and how its results reach its requests."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,38 +15,18 @@ from sidecar.scheduler.request import Request
 Outcomes = Iterator[tuple[Request, FinishReason | None]]
 
 
-@dataclass
 class Step:
     """A batch in flight. Make it last, on the stream that copies its results to the host."""
 
-    device: torch.device
-
-    def __post_init__(self) -> None:
-        is_cuda = self.device.type == "cuda"
-        self._done = torch.cuda.current_stream(self.device).record_event() if is_cuda else None
+    def __init__(self, device: torch.device, deliver: Callable[[str], Outcomes]) -> None:
+        self._deliver, is_cuda = deliver, device.type == "cuda"
+        self._done = torch.cuda.current_stream(device).record_event() if is_cuda else None
 
     def collect(self, weight_version: str) -> Outcomes:
         """Wait for the device. Yield each request that has news, and why it ends, if it does."""
         if self._done:
             self._done.synchronize()
         return self._deliver(weight_version)
-
-    def _deliver(self, weight_version: str) -> Outcomes:
-        raise NotImplementedError
-
-
-@dataclass
-class ScoringStep(Step):
-    """A step that ends each of its requests with a vector of scores."""
-
-    requests: list[Request]
-    rows: torch.Tensor  # for each request, a classifier's logits or an embedding
-
-    def _deliver(self, weight_version: str) -> Outcomes:
-        for request, scores in zip(self.requests, self.rows.tolist(), strict=True):
-            request.scores = scores
-            is_finite = math.isfinite(sum(scores))
-            yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
 
 
 class Draws(NamedTuple):
@@ -82,23 +61,25 @@ class Draws(NamedTuple):
                 yield request, None
 
 
-@dataclass
-class SamplingStep(Step):
-    """A step that gives its requests one token each, and their prompts' logprobs."""
+def deliver_tokens(draws: Draws, prompts: list[PromptScores], weight_version: str) -> Outcomes:
+    """Give requests their prompts' logprobs, and one token each."""
+    for scores in prompts:
+        logprobs = scores.logprobs.tolist()
+        alternatives = scores.block.read() if scores.block else []
+        for request in scores.requests:
+            request.prompt_logprobs += logprobs
+            request.prompt_alternatives += alternatives
+            if not math.isfinite(sum(logprobs)):
+                _fail_as_not_finite(request)
+    return draws.deliver(weight_version)
 
-    draws: Draws
-    prompt_scores: list[PromptScores]
 
-    def _deliver(self, weight_version: str) -> Outcomes:
-        for scores in self.prompt_scores:
-            logprobs = scores.logprobs.tolist()
-            alternatives = scores.block.read() if scores.block else []
-            for request in scores.requests:
-                request.prompt_logprobs += logprobs
-                request.prompt_alternatives += alternatives
-                if not math.isfinite(sum(logprobs)):
-                    _fail_as_not_finite(request)
-        return self.draws.deliver(weight_version)
+def deliver_scores(requests: list[Request], rows: torch.Tensor, weight_version: str) -> Outcomes:
+    """End each request with its row: a classifier's logits, or an embedding."""
+    for request, scores in zip(requests, rows.tolist(), strict=True):
+        request.scores = scores
+        is_finite = math.isfinite(sum(scores))
+        yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
 
 
 def _fail_as_not_finite(request: Request) -> FinishReason:

@@ -8,26 +8,23 @@ the last slot of a shared page may be a sibling's. That can only make a draft wo
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from sidecar.memory.region import Region
-from sidecar.runner.loaded_model import LoadedModel
+from sidecar.runner.draft_config import DraftConfig
+from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.logprobs import temperatures
-from sidecar.runner.paged_decoder import PagedDecoder
-from sidecar.runner.precision import Precision
-from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.transfer import to_device, upload
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 from sidecar.speculative.drafts import ROOT, Draft, describe_ancestry
-from sidecar.weights.draft_head import DraftWeights
 
 
 class _Node(NamedTuple):
+    """A candidate token in the tree that grows for one request."""
+
     logprob: float  # of its whole path
     token: int
     parent: int
@@ -40,26 +37,9 @@ class EagleDrafter:
 
     trial_steps, trial_rows = 128, 8
 
-    def __init__(self, resolved: ResolvedConfig, region: Region) -> None:
-        assert resolved.speculation and resolved.speculation.head
-        self._settings, spec = resolved.speculation, resolved.speculation.head
-        self._device = resolved.device
-        self._resolved = replace(
-            resolved, spec=spec, precision=Precision(None, resolved.dtype, None), lora=None,
-            records_routes=False, is_deterministic=False, speculation=None,
-        )  # fmt: skip
-        self.weights = DraftWeights(spec, self._settings.checkpoint, resolved.dtype, region)
-        self._head = LoadedModel(self._resolved, self.weights.store)
-
-    def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:
-        """To each new pool of KV."""
-        assert target.states
-        self._target, self._states = target, target.states
-        self._paged = PagedDecoder(self._head, num_pages, *regions)
-
-    def forget(self) -> None:
-        """The head has changed, and so would its KV."""
-        self._states.num_consumed[:] = 0
+    def __init__(self, head: DraftHead, settings: DraftConfig) -> None:
+        self._head, self._settings, self._resolved = head, settings, head.target.resolved
+        self._device = self._resolved.device
 
     def join(self, request: Request) -> None:
         """All that it knows of a request is in the request's pages."""
@@ -85,7 +65,7 @@ class EagleDrafter:
             if level:
                 frontiers = [_frontier(tree, level, width) for tree in trees]
                 states = self._expand(requests, pages, trees, frontiers, states)
-            logits = self._target.logits(states).float().view(len(requests), len(frontiers[0]), -1)
+            logits = self._head.target.logits(states).float().unflatten(0, (len(requests), -1))
             top = (logits / scales[:, None]).log_softmax(2).nan_to_num(-1e30).topk(width)
             rows = zip(trees, frontiers, top.values.tolist(), top.indices.tolist(), strict=True)
             for row, (tree, frontier, logprobs, tokens) in enumerate(rows):
@@ -102,7 +82,7 @@ class EagleDrafter:
         lasts, spans, room = [], [], self._resolved.chunk_tokens
         for row, request in enumerate(requests):
             end = len(request.tokens) - 1
-            start = min(self._states.consume(pages[row], end), end - 1)
+            start = min(self._head.states.consume(pages[row], end), end - 1)
             while start < end:
                 spans.append((row, start, stop := min(end, start + room)))
                 start, room = stop, room - (stop - start)
@@ -119,11 +99,11 @@ class EagleDrafter:
         tokens = np.concatenate([requests[row].tokens[a + 1 : b + 1] for row, a, b in spans])
         batch = Batch(ends - starts, ends, pages[rows], token_ids=tokens)
         is_last = ends == [len(requests[row].tokens) - 1 for row in rows]
-        plan, lasts = self._paged.plan(batch), batch.query_lens.cumsum()[is_last] - 1
+        plan, lasts = self._head.decoder.plan(batch), batch.query_lens.cumsum()[is_last] - 1
         inputs = upload({"lasts": lasts, **plan.arrays}, self._device)
-        states = self._states.table.flatten(0, 1)[inputs["slots"]]
-        embedded = self._fuse(inputs["token_ids"], states)
-        return self._paged.forward(embedded, plan, inputs)[inputs["lasts"]]
+        states = self._head.states.table.flatten(0, 1)[inputs["slots"]]
+        embedded = self._head.embed(inputs["token_ids"], states)
+        return self._head.decoder.forward(embedded, plan, inputs)[inputs["lasts"]]
 
     def _expand(
         self,
@@ -144,13 +124,10 @@ class EagleDrafter:
         batch = Batch(np.ones_like(firsts), kv_lens, pages.repeat(width, 0))
         batch.group_sizes, batch.shared_lens = np.full_like(computed, width), computed
         batch.ancestry = describe_ancestry(firsts, lineages) if width > 1 else None
-        plan = self._paged.plan(batch)
+        plan = self._head.decoder.plan(batch)
         inputs = upload(plan.arrays, self._device)
         tokens, sources = to_device(np.array([(n.token, n.source) for n in nodes]), self._device).T
-        return self._paged.forward(self._fuse(tokens, states[sources]), plan, inputs)
-
-    def _fuse(self, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        return self._head.model.embed(torch.cat([self._target.model.embed(tokens), states], dim=1))
+        return self._head.decoder.forward(self._head.embed(tokens, states[sources]), plan, inputs)
 
 
 def _frontier(tree: list[_Node], level: int, width: int) -> list[tuple[int, int]]:

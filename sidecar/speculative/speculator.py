@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler
 from sidecar.speculative.draft_length import DraftLengthTuner
 from sidecar.speculative.drafts import Draft
+from sidecar.speculative.eagle import EagleDrafter
 from sidecar.speculative.ngrams import NgramDrafter
-from sidecar.speculative.verifier import verify
+from sidecar.speculative.verifier import Verification
 
 _FREE_ROWS = {"cuda": 256, "cpu": 8}
 _STEPS_AT_ONE_PLACE, _GOLDEN = 256, 0.618  # trials move over the batch in even jumps
@@ -41,6 +42,8 @@ class Drafter(Protocol):
 
 
 class _Launch(NamedTuple):
+    """A decode step, which the next launch will time."""
+
     rows: int
     size: int
     time: float
@@ -58,8 +61,9 @@ class Speculator:
         assert resolved.speculation
         self._settings, self._executor = resolved.speculation, executor
         self._max_rows = resolved.max_graph_rows or resolved.max_rows
-        eagle = cast(Drafter | None, executor.eagle)
-        self.drafter: Drafter = eagle or NgramDrafter(self._settings.ngram_capacity)
+        self.drafter: Drafter = NgramDrafter(self._settings.ngram_capacity)
+        if executor.draft_head:
+            self.drafter = EagleDrafter(executor.draft_head, self._settings)
         self._tuner = DraftLengthTuner(
             self._settings.max_nodes, self._max_rows, _FREE_ROWS[resolved.device.type]
         )
@@ -94,7 +98,7 @@ class Speculator:
             drafts = self._draft(batch.samplers, scheduler)
             if any(each.tokens for each in drafts):
                 self._is_verifying = True
-                return verify(runner, scheduler, batch, drafts)
+                return Verification(runner, scheduler, batch, drafts).launch()
         if self._is_verifying:
             runner.sampler.restore_last_tokens(scheduler.running.values())
             self._is_verifying = False

@@ -122,7 +122,7 @@ def test_a_draft_head_reaches_every_replica_and_changes_no_version(route, tiny, 
     head.fc.bias.data.fill_(7)
     router.update_draft_weights(head)
     for server in servers:
-        store = core_of(server).call(lambda core: core.executor.eagle.weights.store)
+        store = core_of(server).call(lambda core: core.executor.draft_head.store)
         assert (store.tensors["model.fc.bias"] == 7).all()
     with pytest.raises(sidecar.WeightUpdateError, match="unknown tensor"):
         router.update_draft_weights(tiny.model)
