@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sidecar.bench.adapters import RandomAdapters
+from sidecar.bench.adapters import use_adapter
 from sidecar.bench.workloads import Request
 from sidecar.errors import SidecarError
 
@@ -44,11 +44,7 @@ def check_endings(requests: Sequence[Request], replies: Sequence[Any], eos_ids: 
 
 
 def logprob_gap(
-    trainer: Any,
-    adapters: RandomAdapters,
-    requests: Sequence[Request],
-    replies: Sequence[Any],
-    is_quantized: bool,
+    trainer: Any, requests: Sequence[Request], replies: Sequence[Any], is_quantized: bool
 ) -> float:
     """Return the mean distance from the trainer's logprobs. Raise unless they are its samples."""
     params, answers = requests[0].params, [tokens_of(reply) for reply in replies]
@@ -61,8 +57,8 @@ def logprob_gap(
     rows = [row for i in picked for row in replies[i]["meta_info"]["output_token_logprobs"]]
     scores = []
     for i in picked:
-        with adapters.applied(requests[i].adapter):
-            scores.append(_rescore(trainer, requests[i].prompt, answers[i], scale, top_k, top_p))
+        use_adapter(trainer, requests[i].adapter)
+        scores.append(_rescore(trainer, requests[i].prompt, answers[i], scale, top_k, top_p))
     chosen, entropy, cutoff = torch.cat(scores, dim=1)
     claimed = torch.tensor([row[0] for row in rows])
     gap = (chosen - claimed).abs().mean().item()

@@ -4,8 +4,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from statistics import median
 
-import numpy as np
-
 from sidecar.bench.clock import timed
 from sidecar.bench.harness import Figures, Harness, with_floor
 from sidecar.bench.workloads import fixed_length, random_prompts
@@ -16,8 +14,7 @@ _CHECKED_TOKENS = 32
 
 
 def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
-    rng, vocab_size = np.random.default_rng(seed), harness.source.config.vocab_size
-    prompts = random_prompts(rng, vocab_size, 1, _PROMPT_TOKENS)
+    prompts = random_prompts(seed, harness.source.config.vocab_size, 1, _PROMPT_TOKENS)
     probe, checked = (fixed_length(prompts, length, {}) for length in (1, _CHECKED_TOKENS))
     harness.warm_up(checked)
     rounds, held, gaps = [], [], []

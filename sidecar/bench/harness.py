@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sidecar.bench.adapters import RandomAdapters
 from sidecar.bench.audit import logprob_gap, require
 from sidecar.bench.model import ModelSource
 from sidecar.bench.roofline import PRECISIONS, Roofline
@@ -28,7 +27,6 @@ class Harness:
     name: str  # the value of --engine
     engine: Any
     source: ModelSource
-    adapters: RandomAdapters
     trainer: Any = None  # a server keeps its own weights, so it has none
     roofline: Roofline | None = None
     gib_before_start: float | None = None
@@ -48,7 +46,7 @@ class Harness:
             return None
         info = self.engine.get_server_info()
         is_quantized = any(info.get(key) not in (None, "", "auto") for key in PRECISIONS)
-        return logprob_gap(self.trainer, self.adapters, requests, replies, is_quantized)
+        return logprob_gap(self.trainer, requests, replies, is_quantized)
 
     def send_each(
         self, send: Callable[[int], Coroutine], arrivals: np.ndarray, cap: int | None = None

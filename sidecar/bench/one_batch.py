@@ -4,8 +4,6 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator
 
-import numpy as np
-
 from sidecar.bench.audit import check_endings, require, tokens_of
 from sidecar.bench.clock import timed
 from sidecar.bench.harness import Figures, Harness, with_floor
@@ -35,8 +33,7 @@ def _measure_batch(harness: Harness, flags: Namespace, seed: int, size: int) -> 
         if needed > (info.get(key) or needed):
             raise ConfigError(f"a batch of {size} needs {key} of {needed}, and it is {info[key]}")
 
-    rng, vocab_size = np.random.default_rng(seed), harness.source.config.vocab_size
-    prompts = random_prompts(rng, vocab_size, size, flags.prompt_tokens)
+    prompts = random_prompts(seed, harness.source.config.vocab_size, size, flags.prompt_tokens)
     runs = {n: fixed_length(prompts, n, dict(flags.sampling)) for n in (1, short, long)}
     harness.warm_up(runs[long])
     best = dict.fromkeys(runs, math.inf)  # a garbage collection can only add time

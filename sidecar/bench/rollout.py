@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sidecar.bench.adapters import assign_adapters
 from sidecar.bench.audit import check_endings, tokens_of
 from sidecar.bench.clock import timed
 from sidecar.bench.expert_routing import experts_per_step
@@ -17,7 +18,8 @@ from sidecar.bench.workloads import Request, arrival_times, parse_workload
 def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
     for name in flags.workload:
         drawn = parse_workload(name).draw(harness.source.config.vocab_size, seed, flags.prompts)
-        requests = harness.adapters.assign([each.updated(**dict(flags.sampling)) for each in drawn])
+        requests = [each.updated(**dict(flags.sampling)) for each in drawn]
+        requests = assign_adapters(requests, flags.loras) if flags.loras else requests
         arrivals = arrival_times(len(requests), flags.request_rate, seed)
         run = partial(_send, harness, requests, arrivals)
         harness.warm_up(requests)
@@ -28,7 +30,7 @@ def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
         floor = experts = None
         if harness.roofline:
             if harness.roofline.shape.routes and harness.trainer is not None:
-                experts = experts_per_step(harness, requests, replies)
+                experts = experts_per_step(harness.trainer, requests, replies)
             floor = harness.roofline.staggered(prompts, lengths, arrivals, experts)
         yield {
             "workload": name,

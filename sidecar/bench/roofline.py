@@ -81,11 +81,26 @@ class Roofline:
         order = np.argsort(lengths)[::-1]
         sizes = np.array([len(prompts[index]) for index in order], float)
         unshared = _new_tokens([prompts[index] for index in order])
-        return self._seconds(sizes, unshared, np.array(lengths)[order], experts)
+        ends = np.array(lengths)[order]
 
-    def alone(self, prompt_tokens: float, length: int) -> float:
-        size = np.array([prompt_tokens], float)
-        return self._seconds(size, size, np.array([length]), None)
+        shape = self.shape
+        layer_flop = shape.layer_flop * (shape.layer_weights + shape.routes * shape.expert_weights)
+        per_token = layer_flop + shape.attention_flop * (sizes - unshared / 2)
+        prefill = self._bound(shape.weight_bytes(shape.routes), (unshared * per_token).sum())
+
+        steps = np.arange(1, ends[0])
+        running = np.searchsorted(-ends, -steps)
+        stored = unshared.cumsum()[running - 1] + running * steps
+        attended = sizes.cumsum()[running - 1] + running * steps
+        decode = self._bound(
+            shape.weight_bytes(shape.routes if experts is None else experts)
+            + shape.kv_bytes * stored,
+            (layer_flop + 2.0 * shape.head_weights) * running + shape.attention_flop * attended,
+        )
+        return float(prefill + decode.sum())
+
+    def alone(self, prompt_tokens: int, length: int) -> float:
+        return self.seconds([[0] * prompt_tokens], [length], None)
 
     def staggered(
         self,
@@ -98,29 +113,6 @@ class Roofline:
         each = zip(prompts, lengths, arrivals, strict=True)
         last = max(arrival + self.alone(len(prompt), length) for prompt, length, arrival in each)
         return max(self.seconds(prompts, lengths, experts), float(last))
-
-    def _seconds(
-        self,
-        sizes: np.ndarray,
-        unshared: np.ndarray,
-        lengths: np.ndarray,
-        experts: np.ndarray | None,
-    ) -> float:
-        shape = self.shape
-        layer_flop = shape.layer_flop * (shape.layer_weights + shape.routes * shape.expert_weights)
-        per_token = layer_flop + shape.attention_flop * (sizes - unshared / 2)
-        prefill = self._bound(shape.weight_bytes(shape.routes), (unshared * per_token).sum())
-
-        steps = np.arange(1, lengths[0])
-        running = np.searchsorted(-lengths, -steps)
-        stored = unshared.cumsum()[running - 1] + running * steps
-        attended = sizes.cumsum()[running - 1] + running * steps
-        decode = self._bound(
-            shape.weight_bytes(shape.routes if experts is None else experts)
-            + shape.kv_bytes * stored,
-            (layer_flop + 2.0 * shape.head_weights) * running + shape.attention_flop * attended,
-        )
-        return float(prefill + decode.sum())
 
     def _bound(self, num_bytes: Any, flop: Any) -> Any:
         return np.maximum(num_bytes / self.bytes_per_s, flop / self.flop_per_s)

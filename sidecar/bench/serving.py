@@ -20,8 +20,8 @@ def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
     if flags.prompts:
         prompts = list(islice(cycle(flags.prompts), flags.requests or len(flags.prompts)))
     else:
-        rng, vocab_size = np.random.default_rng(seed), harness.source.config.vocab_size
-        prompts = random_prompts(rng, vocab_size, flags.requests or 256, flags.prompt_tokens or 512)
+        count, length = flags.requests or 256, flags.prompt_tokens or 512
+        prompts = random_prompts(seed, harness.source.config.vocab_size, count, length)
     requests = fixed_length(prompts, flags.output_tokens, dict(flags.sampling))
     arrivals = arrival_times(len(requests), flags.request_rate, seed)
     stream = partial(_stream, harness, requests)
@@ -33,7 +33,7 @@ def measure(harness: Harness, flags: Namespace, seed: int) -> Iterator[Figures]:
     floor = first = between = whole = None
     if harness.roofline:
         floor = harness.roofline.staggered(prompts, lengths, arrivals)
-        alone = partial(harness.roofline.alone, float(np.median([*map(len, prompts)])))
+        alone = partial(harness.roofline.alone, int(np.median([*map(len, prompts)])))
         first, between, whole = alone(1), alone(2) - alone(1), alone(int(np.median(lengths)))
     yield {
         "requests": len(requests),

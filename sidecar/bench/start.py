@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sidecar.bench import roofline
-from sidecar.bench.adapters import RandomAdapters
+from sidecar.bench.adapters import load_adapters
 from sidecar.bench.clock import timed
 from sidecar.bench.harness import Figures, Harness, used_gib
 from sidecar.bench.model import ModelSource
@@ -21,7 +21,7 @@ from sidecar.errors import ConfigError
 from sidecar.protocol.parsing import parse_engine_config
 from sidecar.runner.resolve import choose_device
 
-_GPU_KV_GIB = 32
+_GPU_KV_GIB, _LORA_RANK = 32, 16
 _GPU_ARGUMENTS = {
     "enable_memory_saver": True, "mem_fraction_static": 0.85, "max_running_requests": 512,
     "cuda_graph_max_bs": 512,
@@ -38,7 +38,7 @@ def connect(flags: Namespace, stack: ExitStack) -> tuple[Harness, str, Figures]:
     source = ModelSource(
         flags.model_path, {k: info[k] for k in _SOURCE_ARGUMENTS - {"tokenizer_path"}}
     )
-    harness = Harness("sidecar", client, source, RandomAdapters(None))
+    harness = Harness("sidecar", client, source)
     if flags.tb_per_s and flags.tflop_per_s:
         shape = roofline.ModelShape.of(source.config, getattr(torch, info["dtype"]), info)
         harness.roofline = roofline.Roofline(shape, flags.tb_per_s * 1e12, flags.tflop_per_s * 1e12)
@@ -49,8 +49,8 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     """Return the harness, the name of its device, and the time and memory of its start."""
     given = dict(flags.set)
     if flags.loras:
-        lora = {"enable_lora": True, "max_loras_per_batch": flags.loras, "max_lora_rank": 16}
-        given = lora | given
+        given = {"enable_lora": True, "max_loras_per_batch": flags.loras} | given
+        given["max_lora_rank"] = given.get("max_lora_rank") or _LORA_RANK
     engine_class = _engine_class(flags.engine, given)
     device, dtype = _placement(given)
     is_cuda = device.type == "cuda"
@@ -64,7 +64,6 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     trainer = (
         source.real(device, dtype) if flags.real_weights else source.random(device, dtype, seed)
     )
-    adapters = RandomAdapters(trainer, flags.loras or 0, given.get("max_lora_rank") or 0)
     gib_before_start = used_gib() if is_cuda else None
 
     # The engine reads only this config, and then takes the trainer's weights.
@@ -85,13 +84,13 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     name = torch.cuda.get_device_name(device) if is_cuda else "cpu"
     if engine_class is TransformersEngine:
         engine = TransformersEngine(trainer, source.eos_ids, arguments.get("max_total_tokens"))
-        return Harness(flags.engine, engine, source, adapters, trainer, limits), name, {}
+        return Harness(flags.engine, engine, source, trainer, limits), name, {}
     seconds, started = timed(lambda: engine_class(**arguments))
     stack.callback(started.shutdown)
-    harness = Harness(flags.engine, started, source, adapters, trainer, limits, gib_before_start)
+    harness = Harness(flags.engine, started, source, trainer, limits, gib_before_start)
     figures = {"s": seconds, "held_gib": harness.held_gib()}
     harness.update_weights()
-    adapters.load_into(started)
+    load_adapters(started, trainer, flags.loras or 0, given.get("max_lora_rank", 0))
     return harness, name, figures
 
 

@@ -19,13 +19,9 @@ class TransformersEngine:
         model.generation_config = transformers.GenerationConfig()  # not the checkpoint's defaults
 
     def generate(
-        self,
-        input_ids: list[list[int]],
-        sampling_params: list[dict],
-        return_logprob: bool,
-        verbatim: bool,
+        self, input_ids: list[list[int]], sampling_params: list[dict], **_: bool
     ) -> list[Any]:
-        """Requests may differ in their prompt and `max_new_tokens` only."""
+        """Requests may differ in their prompt and `max_new_tokens` only. All get logprobs."""
         params, caps = sampling_params[0], [each["max_new_tokens"] for each in sampling_params]
         if unknown := params.keys() - {*_FORWARDED_PARAMS, *_STOP_PARAMS}:
             raise ConfigError(f"--engine transformers has no sampling parameter {min(unknown)}")

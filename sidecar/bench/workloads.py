@@ -86,11 +86,11 @@ def parse_workload(text: str) -> Workload:
 
 
 def random_prompts(
-    rng: np.random.Generator, vocab_size: int, count: int, length: int
+    seed: int | np.random.Generator, vocab_size: int, count: int, length: int
 ) -> list[list[int]]:
     """Random token ids, without the ends of a large vocabulary, where special tokens lie."""
     low, high = (1000, 100_000) if vocab_size >= 100_000 else (0, vocab_size)
-    return rng.integers(low, high, (count, length)).tolist()
+    return np.random.default_rng(seed).integers(low, high, (count, length)).tolist()
 
 
 def fixed_length(prompts: list[list[int]], num_tokens: int, sampling: dict) -> list[Request]:

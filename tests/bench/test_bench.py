@@ -102,6 +102,11 @@ def test_the_floor_counts_the_experts_that_the_engine_chose(bench, tinies, monke
     assert seen["counts"].tolist() == expected
 
 
+def test_adapters_reach_a_shared_expert_and_leave_the_routed_ones(bench, tinies):
+    flags = ["--model-path", tinies("qwen2-moe").path, "--loras", 2, "--set", "max_lora_rank=null"]
+    assert bench("rollout", "--workload", GRPO, *flags)[0]["gap"] < 1e-4
+
+
 def test_adapters_must_be_applied(bench, monkeypatch):
     (row,) = bench("rollout", "--workload", GRPO, "--loras", 2)
     assert row["gap"] < 1e-4
