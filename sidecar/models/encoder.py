@@ -51,12 +51,8 @@ class EncoderSpec:
         return Layout(parameters, {}, model.base_model_prefix, _PRETRAINING_HEADS)
 
     def meta_model(self) -> Any:
-        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, MODEL_MAPPING
-
-        is_embedding = self.task.kind == "embed"
-        classes: Any = MODEL_MAPPING if is_embedding else MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        module = build_on_meta(classes, self.hf_config)
-        if is_embedding and hasattr(module, "pooler"):
+        module = build_on_meta(self.hf_config, self.task.kind)
+        if self.task.kind == "embed" and hasattr(module, "pooler"):
             module.pooler = None
         return module
 

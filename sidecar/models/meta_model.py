@@ -6,9 +6,20 @@ from typing import Any
 
 import torch
 
+from sidecar.errors import ConfigError
 
-def build_on_meta(classes: Any, config: Any) -> Any:
+
+def build_on_meta(config: Any, task_kind: str) -> Any:
     """Build it without `from_config`, so that no RNG and no ZeRO-3 hook takes part."""
+    import transformers
+
+    classes: Any = {
+        "generate": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        "classify": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        "embed": transformers.MODEL_MAPPING,
+    }[task_kind]
+    if type(config) not in classes:
+        raise ConfigError(f"transformers has no class to {task_kind} with {config.model_type!r}")
     with torch.device("meta"):
         return classes[type(config)](copy.deepcopy(config)).eval()
 

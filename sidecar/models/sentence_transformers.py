@@ -36,23 +36,31 @@ _USES = {
 
 
 class _ModuleEntry(msgspec.Struct):
+    """One module in modules.json: its class, and the folder with its config."""
+
     type: str
     path: str
 
 
 class _ModelConfig(msgspec.Struct):
+    """config_sentence_transformers.json, which holds for all of the modules."""
+
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class _ModalityConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """How the Transformer module calls the model for one kind of input."""
+
     method: Literal["forward"]
     method_output_name: Any
     format: Literal["flat", "structured"] | None = None
 
 
 class _TransformerConfig(msgspec.Struct):
+    """The config of the Transformer module, which tokenizes and runs the model."""
+
     max_seq_length: _Length | None = None
     do_lower_case: bool | None = False
     transformer_task: str | None = None
@@ -62,6 +70,8 @@ class _TransformerConfig(msgspec.Struct):
 
 
 class _PoolingConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The config of the Pooling module, without the flags of older versions."""
+
     pooling_mode: _Mode | Annotated[list[_Mode], msgspec.Meta(min_length=1)] | None = None
     include_prompt: bool = True  # there is never a prompt
     embedding_dimension: int | None = None
@@ -69,11 +79,15 @@ class _PoolingConfig(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _NormalizeConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The config of the Normalize module, which may only work on the embedding in place."""
+
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
 
 
 class _TokenizerConfig(msgspec.Struct):
+    """The length limit in tokenizer_config.json, for a Transformer module that states none."""
+
     model_max_length: _Length | None = None
     max_len: _Length | None = None  # its old name
 

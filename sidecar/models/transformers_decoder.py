@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.ops import Ops, torch_ops
 from sidecar.kernels.reference.attention import attend_alone
 from sidecar.models.forward_batch import ForwardBatch
-from sidecar.models.meta_model import assign_weights
+from sidecar.models.meta_model import assign_weights, build_on_meta
 from sidecar.models.transformers_spec import TransformersSpec, refusal
 
 _INTERFACE = "sidecar"
@@ -37,7 +38,8 @@ class TransformersDecoder:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_INTERFACE, _through_interface)
-        self.spec, self.ops, self.weights = spec, ops, weights
+        self.spec, self.weights = spec, weights
+        self.ops = torch_ops()  # until the trial pass is over
         self._like = next(iter(weights.values()))
         self._no_rope = self._like.new_empty(1, 0)
         try:
@@ -47,31 +49,14 @@ class TransformersDecoder:
         except Exception as problem:
             raise refusal(spec.hf_config, f"a trial pass raised {problem!r:.300}") from problem
         self._use(self._build(spec.hf_config))
+        self.ops = ops
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         return self._module.get_input_embeddings()(token_ids)
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
-        return self._forward(x, batch, self.ops)
-
-    def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """The model's own forward pass, whose backbone only hands on what it is given."""
-        logits = self._module(inputs_embeds=hidden[None], use_cache=False).logits[0]
-        return logits.to(hidden.dtype) if out is None else out.copy_(logits)
-
-    def _build(self, config: Any) -> Any:
-        module = assign_weights(self.spec.meta_model(config), self.weights)
-        module.config._attn_implementation = "eager"
-        return module
-
-    def _use(self, module: Any) -> None:
-        module.config._attn_implementation = _INTERFACE
-        self._module, backbone = module, getattr(module.base_model, "decoder", module.base_model)
-        self._run_backbone, backbone.forward = backbone.forward, _Handed.on
-
-    def _forward(self, x: torch.Tensor, batch: ForwardBatch, ops: Ops) -> torch.Tensor:
         caches = iter(batch.caches)
-        restore = _attention.set(lambda *a, **k: self._attend(ops, batch, caches, *a, **k))
+        restore = _attention.set(partial(self._attend, batch, caches))
         try:
             positions = batch.positions.long()[None]
             out = self._run_backbone(inputs_embeds=x[None], position_ids=positions, use_cache=False)
@@ -81,13 +66,23 @@ class TransformersDecoder:
             raise refusal(self.spec.hf_config, "some of its layers do not call attention")
         return out[0][0]
 
+    def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The model's own forward pass, whose backbone only hands on what it is given."""
+        logits = self._module(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        return logits.to(hidden.dtype) if out is None else out.copy_(logits)
+
+    def _build(self, config: Any) -> Any:
+        module = assign_weights(build_on_meta(config, self.spec.task.kind), self.weights)
+        module.config._attn_implementation = "eager"
+        return module
+
+    def _use(self, module: Any) -> None:
+        module.config._attn_implementation = _INTERFACE
+        self._module, backbone = module, getattr(module.base_model, "decoder", module.base_model)
+        self._run_backbone, backbone.forward = backbone.forward, _Handed.on
+
     def _attend(
-        self,
-        ops: Ops,
-        batch: ForwardBatch,
-        caches: Iterator[LayerCache],
-        *qkv: torch.Tensor,
-        **options: Any,
+        self, batch: ForwardBatch, caches: Iterator[LayerCache], *qkv: torch.Tensor, **options: Any
     ) -> torch.Tensor:
         spec, cache = self.spec, next(caches, None)
         if unknown := {key for key in options if options[key] is not None} - _UNDERSTOOD:
@@ -102,7 +97,7 @@ class TransformersDecoder:
         q, k, v = (each[0].transpose(0, 1).to(self._like.dtype) for each in qkv)
         joined = torch.cat([q, k, functional.pad(v, (0, spec.head_dim - v.shape[2]))], dim=1)
         cache = cache._replace(score_scale=options.get("scaling"), softcap=options.get("softcap"))
-        q = ops.rope_and_store(
+        q = self.ops.rope_and_store(
             joined.flatten(1)[None], cache, batch.positions, batch.slots, self._no_rope
         )
         return batch.attend(q, cache)[None, :, :, : v.shape[2]]
@@ -135,7 +130,7 @@ class TransformersDecoder:
 
         with watch:
             batch = ForwardBatch(backwards, backwards, caches, attend)
-            actual = self._forward(self.embed(ids[backwards]), batch, torch_ops())
+            actual = self.forward(self.embed(ids[backwards]), batch)
             actual = self.logits(actual) if generates else actual
         # The median, as rounding may send a token to another expert.
         errors = (actual.flip(0) - expected).float().norm(dim=1) / expected.float().norm(dim=1)
@@ -172,9 +167,7 @@ class _WatchForWaits(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
-        tensors = [
-            each for each in torch.utils._pytree.tree_leaves([args, out]) if torch.is_tensor(each)
-        ]
+        tensors = [*filter(torch.is_tensor, torch.utils._pytree.tree_leaves([args, out]))]
         if name.startswith("index"):
             self.waits |= any(each.dtype == torch.bool for each in tensors)
         else:

@@ -36,21 +36,9 @@ class TransformersSpec(DecoderShape):
         widest = max(width for width in [*widths, 0] if width != self.vocab_size)
         return 8 * self.hidden_size + 4 * widest * (getattr(config, "num_experts_per_tok", 0) or 1)
 
-    def meta_model(self, config: Any = None) -> Any:
-        import transformers
-
-        classes = {
-            "generate": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-            "classify": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-            "embed": transformers.MODEL_MAPPING,
-        }[self.task.kind]
-        if type(self.hf_config) not in classes:
-            raise refusal(self.hf_config, f"transformers has no class to {self.task.kind} with it")
-        return build_on_meta(classes, config or self.hf_config)
-
     @functools.cached_property
     def layout(self) -> Layout:
-        meta_model = self.meta_model()
+        meta_model = build_on_meta(self.hf_config, self.task.kind)
         first_names = {id(each): name for name, each in meta_model.named_parameters()}
         every = meta_model.named_parameters(remove_duplicate=False)
         owners = {name: first_names[id(each)] for name, each in every}

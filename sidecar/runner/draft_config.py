@@ -29,10 +29,8 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
         return None
     if isinstance(spec, EncoderSpec) or spec.task.kind != "generate":
         raise ConfigError("speculative_algorithm needs a model that generates")
-    num_tokens, is_adaptive = (
-        config.speculative_num_draft_tokens,
-        not config.disable_adaptive_speculation,
-    )
+    num_tokens = config.speculative_num_draft_tokens
+    is_adaptive = not config.disable_adaptive_speculation
     if config.speculative_algorithm == "NGRAM":
         capacity = config.speculative_ngram_capacity
         capacity = _NGRAM_CAPACITY if capacity is None else capacity

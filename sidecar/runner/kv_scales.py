@@ -20,11 +20,15 @@ _HEADROOM = 16
 
 
 class _CacheScales(msgspec.Struct):
+    """The factors by rank and then by layer, and the format that they were measured for."""
+
     dtype: Literal["float8_e4m3fn", "float8_e5m2"]
     scaling_factor: dict[int, dict[int, Annotated[float, msgspec.Meta(gt=1e-30, lt=1e30)]]]
 
 
 class _ScalesFile(msgspec.Struct):
+    """What we read of the file at `quantization_param_path`."""
+
     kv_cache: _CacheScales
 
 

@@ -14,6 +14,7 @@ from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, Plan
+from sidecar.runner.attention.torch_backend import TorchAttention
 from sidecar.runner.image_features import image_spans, rope_positions
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
@@ -150,7 +151,7 @@ class PagedDecoder:
 
 
 def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) -> AttentionBackend:
-    """Imported only when chosen, since their packages are optional."""
+    """Triton and FlashInfer are optional, so they are imported only when chosen."""
     if resolved.backend == "triton":
         from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 
@@ -161,6 +162,4 @@ def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) 
 
         max_rows, max_pages = max(resolved.max_graph_rows, 1), pages_for(resolved.context_length)
         return FlashInferAttention(spec, resolved.dtype, region, max_rows, max_pages)
-    from sidecar.runner.attention.torch_backend import TorchAttention
-
     return TorchAttention()

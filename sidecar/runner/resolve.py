@@ -1,6 +1,7 @@
 """Checks the engine's arguments against the model and the machine, and fills in defaults."""
 
 import os
+from typing import cast
 
 import torch
 
@@ -31,7 +32,7 @@ def resolve(
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
-    _check_features(config, spec)
+    _check_features(config, spec, is_split=rank is not None)
     if config.enable_deterministic_inference:
         _check_determinism(config, spec, backend)
     lora = LoraLimits(
@@ -69,18 +70,18 @@ def resolve(
         records_routes=config.enable_return_routed_experts,
         is_deterministic=config.enable_deterministic_inference,
         speculation=speculation,
-        sharding=None if rank is None else _sharding(spec, rank, config.tp_size),
+        sharding=None if rank is None else Sharding(cast(ModelSpec, spec), rank, config.tp_size),
     )
 
 
-def _check_features(config: EngineConfig, spec: Spec) -> None:
-    is_ours = isinstance(spec, ModelSpec)
-    family = spec.hf_config.model_type
-    for name in ("quantization", "torchao_config", "enable_lora", "lora_paths"):
-        if getattr(config, name) and not is_ours:
-            raise ConfigError(
-                f"{name} needs our own layers, and this {family} runs on transformers'"
-            )
+def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
+    names = ("quantization", "torchao_config", "enable_lora", "lora_paths")
+    asked = [name for name in names if getattr(config, name)] + ["tp_size"] * is_split
+    if asked and not isinstance(spec, ModelSpec):
+        raise ConfigError(
+            f"{asked[0]} needs our own layers, and this {spec.hf_config.model_type} runs on "
+            "transformers'"
+        )
     if config.serves_lora and spec.task.kind != "generate":
         raise ConfigError("LoRA adapters are served for a model that generates")
     has_experts = isinstance(spec, ModelSpec) and spec.traits.experts
@@ -101,15 +102,6 @@ def _check_determinism(config: EngineConfig, spec: Spec, backend: str) -> None:
     for need, is_missing in obstacles.items():
         if is_missing:
             raise ConfigError(f"enable_deterministic_inference needs {need}")
-
-
-def _sharding(spec: Spec, rank: int, size: int) -> Sharding:
-    if not isinstance(spec, ModelSpec):
-        raise ConfigError(
-            f"tp_size needs our own layers, and this {spec.hf_config.model_type} runs on "
-            "transformers'"
-        )
-    return Sharding(spec, rank, size)
 
 
 def choose_device(config: EngineConfig) -> torch.device:

@@ -80,7 +80,7 @@ def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, change
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "config.json is not valid JSON"),
         ("config.json", "[]", "config.json must hold a JSON object"),
-        ("generation_config.json", '{"eos_token_id": [[2]]}', r"got `array`.*eos_token_id"),
+        ("generation_config.json", '{"eos_token_id": [[2]]}', r"eos_token_id.*got `array`"),
         ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),
         ("generation_config.json", '{"eos_token_id": [2, 2.5]}', "eos_token_id"),
         ("generation_config.json", '{"eos_token_id": true}', "eos_token_id"),
@@ -101,7 +101,7 @@ def test_weight_files_that_hold_something_else(start_on_cpu, folder):
     with pytest.raises(sidecar.ConfigError, match="pytorch_model.bin holds a list"):
         start_on_cpu(folder)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": 1}}')
-    with pytest.raises(sidecar.ConfigError, match="index.json is not valid.*weight_map"):
+    with pytest.raises(sidecar.ConfigError, match="index.json's weight_map is not valid"):
         start_on_cpu(folder)
 
 

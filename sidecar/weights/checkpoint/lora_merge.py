@@ -6,6 +6,7 @@ import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.hf_config import Spec
+from sidecar.models.meta_model import build_on_meta
 from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.weights.folder import Folder
 from sidecar.weights.lora.reader import adapter_files, check_adapter_config, read_adapter
@@ -65,5 +66,7 @@ def _transposed_weights(spec: Spec) -> set[str]:
     """GPT-2's are `[input, output]`. PEFT goes by the layer, whatever `fan_in_fan_out` says."""
     from transformers.pytorch_utils import Conv1D
 
-    modules = spec.meta_model().named_modules() if isinstance(spec, TransformersSpec) else ()
+    if not isinstance(spec, TransformersSpec):
+        return set()
+    modules = build_on_meta(spec.hf_config, spec.task.kind).named_modules()
     return {f"{name}.weight" for name, module in modules if isinstance(module, Conv1D)}

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError
@@ -22,13 +21,7 @@ from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
 from sidecar.weights.writer import UpdateOptions, WeightWriter
 
-
-class _EosField(msgspec.Struct):
-    eos_token_id: int | list[int | None] | None = None
-
-
-class _ShardIndex(msgspec.Struct):
-    weight_map: dict[str, str]
+_EosIds: Any = int | list[int | None] | None
 
 
 class Checkpoint:
@@ -76,7 +69,8 @@ class Checkpoint:
             ("config.json", self.config.get("text_config") or {}),
             ("generation_config.json", self.base.read_json("generation_config.json") or {}),
         ]:
-            listed = check_types(fields, _EosField, file, strict=False).eos_token_id
+            given = fields.get("eos_token_id")
+            listed = check_types(given, _EosIds, f"{file}'s eos_token_id", strict=False)
             ids.update(listed if isinstance(listed, list) else [listed])
         stated = {each for each in ids if each is not None}
         if outside := {each for each in stated if not 0 <= each < vocab_size}:
@@ -146,7 +140,8 @@ class Checkpoint:
         return base
 
     def _shards(self, index: str) -> list[Path]:
-        places = check_types(self.base.read_json(index), _ShardIndex, index).weight_map
+        listed = self.base.read_json(index).get("weight_map")
+        places = check_types(listed, dict[str, str], f"{index}'s weight_map")
         shards = {each: self.base.find(each) for each in sorted({*places.values()})}
         if missing := [each for each, file in shards.items() if file is None]:
             raise ConfigError(f"{self.base.path!r} lacks the shard {missing[0]}")

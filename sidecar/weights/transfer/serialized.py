@@ -47,6 +47,8 @@ _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 @dataclass(eq=False)
 class _GlobalName:
+    """A class or function that the pickle names, as what it stands for."""
+
     meaning: str
 
 
@@ -102,6 +104,8 @@ def _fields(value: Any, meaning: str) -> dict[str, Any]:
 
 
 class _OpcodeReader:
+    """Follows the opcodes of a pickle, and of those nested in it, within one budget."""
+
     def __init__(self) -> None:
         self._opcodes_left, self._bytes_left = MAX_OPCODES, 2 * MAX_BYTES
 

@@ -51,13 +51,16 @@ class PeerGroup:
             raise WeightUpdateError('NCCL needs an engine on a GPU; pass backend="gloo"')
         self.device = device if is_nccl else torch.device("cpu")
         self._bytes: dict[str, Any] = {"dtype": torch.uint8, "device": self.device}
-        self._backend: Any = None
+        host, port, size = options.master_address, options.master_port, options.world_size
         try:
-            self._backend = self._join()
+            store = dist.TCPStore(host, port, size, timeout=timedelta(seconds=options.timeout))
+            if is_nccl:
+                require_same_cumem(store)
+            self._backend: Any = join_peers(store, options.rank_offset, options)
         except (RuntimeError, OSError) as problem:
             raise WeightUpdateError(
-                f"could not join the group {options.group_name!r} at {options.master_address}:"
-                f"{options.master_port} within {options.timeout:g} s: {problem}"
+                f"could not join the group {options.group_name!r} at {host}:{port} "
+                f"within {options.timeout:g} s: {problem}"
             ) from problem
 
     @property
@@ -99,17 +102,6 @@ class PeerGroup:
         backend, self._backend = self._backend, None
         if backend is not None and self._options.backend == "nccl":
             backend.abort()  # unlike a shutdown, it does not wait for peers
-
-    def _join(self) -> Any:
-        options = self._options
-        address, timeout = (
-            (options.master_address, options.master_port),
-            timedelta(seconds=options.timeout),
-        )
-        store = dist.TCPStore(*address, options.world_size, timeout=timeout)
-        if options.backend == "nccl":
-            require_same_cumem(store)
-        return join_peers(store, options.rank_offset, options)
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         try:
