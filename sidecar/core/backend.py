@@ -47,7 +47,6 @@ class Backend:
         except BaseException as problem:
             resolved.ranks.close(f"rank 0 could not start: {problem}")
             raise
-        resolved.ranks.when_failed(self._fail_waiting_calls)
         self._updater = WeightUpdater(self.core, config, resolved, self.log)
         self._adapters = AdapterLoader(self.core)
         self._model_path = config.model_path
@@ -142,9 +141,9 @@ class Backend:
         self.stop()
         self._updater.leave_all_groups()
 
-    def _fail_waiting_calls(self) -> None:
+    def fail_waiting_calls(self, error: Exception) -> None:
         with suppress(EngineStateError):
-            self.core.tell(EngineCore.fail_if_a_rank_is_lost)
+            self.core.tell(lambda core: core.fail(error))
 
 
 def _steer(call: Call[Any], core: EngineCore) -> Any:

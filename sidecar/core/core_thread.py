@@ -35,6 +35,8 @@ class _Reply(Future[Any]):
 
 @dataclass
 class _Message:
+    """Work for the core's thread, and the future that gets its result."""
+
     action: Callable[[EngineCore], Any]
     reply: Future[Any] = field(default_factory=_Reply)
     needs_drained_core: bool = False

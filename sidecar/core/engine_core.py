@@ -141,11 +141,11 @@ class EngineCore:
 
     def cancel(self, sink: Sink) -> None:
         """End the requests of a call that no longer listens."""
-        self._end(self._requests.of_call(sink), _aborted("the caller left"))
+        self._end(self._requests.find(sink), _aborted("the caller left"))
 
     def abort(self, rid: str | None) -> int:
         """End the requests that `rid` stands for, or all, and return how many they were."""
-        chosen = self._requests if rid is None else self._requests.named(rid)
+        chosen = self._requests if rid is None else self._requests.find(rid)
         return self._end(chosen, _aborted("aborted by abort_request"))
 
     def fail(self, error: Exception) -> None:
@@ -162,12 +162,6 @@ class EngineCore:
         if self.weights.versions.is_open:
             self._forget_old_weights()
             self._end_users_of_lost_adapters()
-
-    def fail_if_a_rank_is_lost(self) -> None:
-        try:
-            self._ranks.require_alive()
-        except StepFault as problem:
-            self.fail(problem)
 
     def pause(self, mode: str) -> None:
         self._collect()

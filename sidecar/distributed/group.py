@@ -52,9 +52,6 @@ class Ranks:
     def require_alive(self) -> None:
         pass
 
-    def when_failed(self, listener: Callable[[], Any]) -> None:
-        pass
-
     def close(self, cause: str = SHUT_DOWN) -> None:
         pass
 
@@ -67,9 +64,8 @@ class Group(Ranks):
     def __init__(self, links: Links, device: torch.device) -> None:
         self.rank, self.size, self._links = links.rank, links.size, links
         self._is_nccl = device.type == "cuda"
-        self._backend: Any = None
         with links.in_step():
-            self._backend = self._join()
+            self._backend: Any = self._join()
         # It starts now, since an exit handler may start no thread.
         self._ender = threading.Thread(target=self._end, name="sidecar-abort", daemon=True)
         self._ender.start()
@@ -109,9 +105,6 @@ class Group(Ranks):
 
     def require_alive(self) -> None:
         self._links.require_alive()
-
-    def when_failed(self, listener: Callable[[], Any]) -> None:
-        self._links.when_failed(listener)
 
     def close(self, cause: str = SHUT_DOWN) -> None:
         """Drop the graphs first: NCCL does not end while one holds its kernels."""

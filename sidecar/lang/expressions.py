@@ -23,25 +23,35 @@ _PATTERNS = {
 }
 
 
-class Begin(NamedTuple):  # of a turn
+class Begin(NamedTuple):
+    """The start of a turn."""
+
     role: str
     is_given: bool = False  # an assistant's turn in which nothing is generated
 
 
-class End(NamedTuple):  # of a turn
+class End(NamedTuple):
+    """The end of a turn."""
+
     role: str
 
 
 class Image(NamedTuple):
+    """An image, in any form that `image_data` takes."""
+
     data: Any
 
 
 class Gen(NamedTuple):
+    """A sample to draw, and the variable that keeps its text."""
+
     name: str | None
     params: dict[str, Any]
 
 
 class Select(NamedTuple):
+    """A choice to make, and the variable that keeps it."""
+
     name: str | None
     choices: tuple[str, ...]
     method: ChoicesMethod

@@ -306,14 +306,12 @@ class Forks(Sequence[State]):
 
     def __iadd__(self, added: Any) -> Self:
         """The same for all, a list with an entry for each, or a function of a fork's index."""
-        if isinstance(added, list | tuple):
-            if len(added) != len(self):
-                raise RequestError(f"{len(added)} entries were added to {len(self)} forks")
-            for state, entry in zip(self._states, added, strict=True):
-                state += entry
-        else:
-            for index, state in enumerate(self._states):
-                state += added(index) if callable(added) else added
+        if not isinstance(added, list | tuple):
+            added = [added(index) if callable(added) else added for index in range(len(self))]
+        if len(added) != len(self):
+            raise RequestError(f"{len(added)} entries were added to {len(self)} forks")
+        for state, entry in zip(self._states, added, strict=True):
+            state += entry
         return self
 
     def join(self, mode: str = "gather_variable") -> None:

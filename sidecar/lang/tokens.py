@@ -21,6 +21,8 @@ class Trajectory(NamedTuple):
 
 
 class Token(NamedTuple):
+    """One place of a trajectory."""
+
     id: int
     logprob: float = 0.0
     weight_version: str | None = None  # if it was sampled

@@ -10,7 +10,9 @@ from sidecar.lang.template import Template
 from sidecar.lang.tokens import Stop, Token, TokenBuffer, Trajectory
 
 
-class Output(NamedTuple):  # of a `gen` or a `select`
+class Output(NamedTuple):
+    """What a backend gives for a `gen` or a `select`."""
+
     text: str
     meta_info: dict[str, Any]
     sample: tuple[list[int], list[Token], Stop] | None = None  # for `TokenBuffer.add_sample`
@@ -20,6 +22,8 @@ Piece = str | Begin | End | Image | Output
 
 
 class Message(NamedTuple):
+    """The content of one turn."""
+
     role: str
     parts: tuple[str | Image, ...] = ()
 

@@ -40,6 +40,8 @@ class SchedulerConfig:
 
 @dataclass
 class _Chunk:
+    """The part of a group's prompt that one step computes."""
+
     group: list[Request]  # the first member computes for all
     start: int
     end: int

@@ -11,7 +11,7 @@ class UnfinishedRequests:
 
     def __init__(self) -> None:
         self._by_rid: dict[str, Request] = {}
-        self._by_owner: dict[Hashable, dict[Request, None]] = {}  # a sink, or a parent's rid
+        self._by_owner: dict[Hashable, dict[Request, None]] = {}  # a sink, or a rid
 
     def __len__(self) -> int:
         return len(self._by_rid)
@@ -24,20 +24,16 @@ class UnfinishedRequests:
 
     def add(self, request: Request) -> None:
         self._by_rid[request.rid] = request
-        for owner in {request.sink, *request.parent_rids}:
+        for owner in {request.sink, request.rid, *request.parent_rids}:
             self._by_owner.setdefault(owner, {})[request] = None
 
     def remove(self, request: Request) -> None:
         del self._by_rid[request.rid]
-        for owner in {request.sink, *request.parent_rids}:
+        for owner in {request.sink, request.rid, *request.parent_rids}:
             owned = self._by_owner[owner]
             del owned[request]
             if not owned:
                 del self._by_owner[owner]
 
-    def of_call(self, sink: Sink) -> list[Request]:
-        return [*self._by_owner.get(sink, ())]
-
-    def named(self, rid: str) -> list[Request]:
-        own = {self._by_rid[rid]: None} if rid in self._by_rid else {}
-        return [*own | self._by_owner.get(rid, {})]
+    def find(self, owner: Sink | str) -> list[Request]:
+        return [*self._by_owner.get(owner, ())]

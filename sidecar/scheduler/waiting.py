@@ -10,6 +10,8 @@ from sidecar.scheduler.request import Request
 
 @dataclass
 class _Group:
+    """Requests that wait for one prefill. Others can join them by `key`."""
+
     key: Hashable
     members: OrderedDict[Request, None] = field(default_factory=OrderedDict)
 

@@ -28,6 +28,8 @@ class Follower:
 
     def __init__(self, links: Links, device: str) -> None:
         self._links = links
+        self._update_groups: dict[str, PeerGroup] = {}
+        self._peer_thread = ThreadPoolExecutor(1, "sidecar-peers")
         with links.in_step(is_timed=False):
             arguments, self.spec_sources, max_lora_rank = links.receive(orders.ORDERS, is_due=False)
             arguments |= {"device": device, "base_gpu_id": None}
@@ -37,7 +39,6 @@ class Follower:
             )
             resolved = resolve(config, spec, max_lora_rank, links.rank)
             self.resolved = replace(resolved, ranks=Group(links, resolved.device))
-            self._update_groups = _UpdateGroups(links.rank, resolved.device)
             self._is_dummy = config.load_format == "dummy"
             self._executor = Executor(config, self.resolved, self._load)
 
@@ -95,36 +96,26 @@ class Follower:
                 assert self._executor.adapters
                 self._executor.adapters.drop(name)
             case orders.JoinUpdateGroup() | orders.ReceiveBroadcasts() | orders.LeaveUpdateGroup():
-                self._update_groups.submit(order)
+                self._peer_thread.submit(self._obey_beside_steps, order)
             case _:
                 raise NotImplementedError(order)
 
+    def _obey_beside_steps(self, order: orders.Order) -> None:
+        """Take part in a trainer's update group, which counts every rank, and may have to wait.
 
-class _UpdateGroups:
-    """Takes part in trainers' update groups, which count every rank of the engine.
-
-    It drops what it receives: rank 0 checks each tensor and passes it on, and reports any fault.
-    """
-
-    def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank, self._device = rank, device
-        self._groups: dict[str, PeerGroup] = {}
-        self._thread = ThreadPoolExecutor(1, "sidecar-peers")
-
-    def submit(self, order: orders.Order) -> None:
-        """On a thread of its own, since it waits for a trainer while steps go on."""
-        self._thread.submit(self._obey, order)
-
-    def _obey(self, order: orders.Order) -> None:
+        It drops what it receives: rank 0 checks each tensor and passes it on, or reports a fault.
+        """
+        groups, device = self._update_groups, self.resolved.device
         match order:
             case orders.JoinUpdateGroup(options):
-                if self._device.type == "cuda":
-                    torch.cuda.set_device(self._device)
-                own = msgspec.structs.replace(options, rank_offset=options.rank_offset + self._rank)
-                self._groups[own.group_name] = PeerGroup(own, self._device)
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                rank = options.rank_offset + self._links.rank
+                options = msgspec.structs.replace(options, rank_offset=rank)
+                groups[options.group_name] = PeerGroup(options, device)
             case orders.ReceiveBroadcasts(name, sizes):
                 with suppress(WeightUpdateError):
                     for num_bytes in sizes:
-                        self._groups[name].receive(num_bytes)
+                        groups[name].receive(num_bytes)
             case orders.LeaveUpdateGroup(name):
-                self._groups.pop(name).close()
+                groups.pop(name).close()

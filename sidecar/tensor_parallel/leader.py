@@ -22,8 +22,11 @@ def start_backend(config: EngineConfig, files: ModelFiles, links: Links | None =
         raise ConfigError("gather_prompts needs a process_group")
     is_split, lora_rank = links or config.tp_size > 1, max_lora_rank(config)
     resolved = resolve(config, files.spec, lora_rank, 0 if is_split else None)
-    if is_split:  # bring the other ranks so far that they can load
-        links = links or start_ranks(config)
-        links.send(ORDERS, [config, files.spec_sources, lora_rank])
-        resolved = replace(resolved, ranks=Group(links, resolved.device))
-    return Backend(config, files, resolved, requests)
+    if not is_split:
+        return Backend(config, files, resolved, requests)
+    links = links or start_ranks(config)
+    links.send(ORDERS, [config, files.spec_sources, lora_rank])  # so that the others can load
+    resolved = replace(resolved, ranks=Group(links, resolved.device))
+    backend = Backend(config, files, resolved, requests)
+    links.when_failed(lambda: backend.fail_waiting_calls(links.error()))
+    return backend

@@ -24,6 +24,10 @@ class Detokenizer:
         self._context_text = decode(self._context)
         self._pending_ids: list[int] = []
 
+    @property
+    def whole(self) -> str:
+        return self.text + self.pending
+
     def extend(self, tokens: Sequence[int]) -> None:
         self._pending_ids += tokens
         whole = self._decode(self._context + self._pending_ids)

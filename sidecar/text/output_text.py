@@ -32,7 +32,7 @@ class OutputText:
         self._stream = self._stream or (self._start(), PartialStop(self._stops))
         full, partial_stop = self._stream
         full.extend(new_tokens)
-        return full.shown(partial_stop.start_in(full.stable))
+        return full.shown(partial_stop.start_in(full.text))
 
     def finish(self, tokens: list[int], reason: FinishReason) -> tuple[str, FinishReason]:
         """Return the final text. A stop token may complete a stop string, which then matched."""
@@ -51,28 +51,20 @@ class OutputText:
         return whole.shown(start), reason | {"matched": stop}
 
 
-class _FullText:
+class _FullText(Detokenizer):
     """Decoded text to seek stop strings in, with the special tokens that replies hide."""
 
     def __init__(
         self, decode: Decode, prompt: Sequence[int], is_hidden: Callable[[int], bool] | None
     ) -> None:
-        self._source, self._is_hidden = Detokenizer(decode, prompt), is_hidden
-        self._hidden: list[tuple[int, int]] = []
+        super().__init__(decode, prompt)
+        self._is_hidden, self._hidden = is_hidden, list[tuple[int, int]]()
 
-    @property
-    def stable(self) -> str:
-        return self._source.text
-
-    @property
-    def whole(self) -> str:
-        return self._source.text + self._source.pending
-
-    def extend(self, tokens: list[int]) -> None:
+    def extend(self, tokens: Sequence[int]) -> None:
         runs = groupby(tokens, self._is_hidden) if self._is_hidden else [(False, tokens)]
         for is_hidden, run in runs:
             start = len(self.whole)
-            self._source.extend([*run])
+            super().extend([*run])
             if is_hidden:
                 self._hidden.append((start, len(self.whole)))
 

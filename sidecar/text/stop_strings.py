@@ -19,7 +19,7 @@ class StopChecker:
         source.text = source.text[-self._longest :]
         num_seen = len(source.text) + len(source.pending.rstrip(UNFINISHED))
         source.extend([token])
-        found = first_new_stop(source.text + source.pending, num_seen, self._stops)
+        found = first_new_stop(source.whole, num_seen, self._stops)
         return found[0] if found else None
 
 

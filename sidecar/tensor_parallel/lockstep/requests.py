@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 from array import array
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,7 +19,9 @@ from sidecar.protocol.outputs import EngineOutput, Sink
 from sidecar.protocol.wire import Report, Submit
 from sidecar.tensor_parallel.lockstep.calls import LANE, CollectiveCalls
 
-_REPORTS, _CANCELS = "reports", "cancels"
+_REPORTS, _CANCELS = "reports", "cancels"  # lanes
+
+_Reports = list[tuple[int | None, Report]]  # each for one rank or all; its id is a sample's place
 
 
 class CollectiveRequests:
@@ -27,8 +31,7 @@ class CollectiveRequests:
         self._calls, self._links, self._backend = calls, calls.links, calls.backend
         self._gathers, self._ids = gathers, itertools.count()
         self._open: dict[int, _OwnCall] = {}
-        self._by_sink: WeakValueDictionary[Sink, _OwnCall] = WeakValueDictionary()
-        self._rounds: dict[int, _Round] = {}  # on rank 0
+        self._rounds = WeakValueDictionary[int, _Round]()  # on rank 0, while the core has them
         self._links.handlers |= {_REPORTS: self._take_packed, _CANCELS: self._cancel}
         self._links.when_failed(self._fail_all)
 
@@ -38,7 +41,7 @@ class CollectiveRequests:
             digest = "" if self._gathers else _digest(requests)
         with self._calls.rendezvous("own requests" if self._gathers else "requests", digest):
             call = next(self._ids)
-            self._open[call] = self._by_sink[sink] = _OwnCall(call, sink, requests)
+            self._open[call] = _OwnCall(sink, requests)
             others = self._links.collect(LANE, packed)[1:] if self._gathers else []
             try:
                 self._calls.on_first_rank(lambda: self._start(call, requests, others))
@@ -50,21 +53,16 @@ class CollectiveRequests:
         return taken
 
     def cancel(self, sink: Sink) -> None:
-        if (own := self._by_sink.get(sink)) and self._open.pop(own.id, None):
-            if self._links.rank:
-                self._links.send(_CANCELS, [own.id, self._links.rank])
-            else:
-                self._cancel([own.id, 0])
+        for call, own in list(self._open.items()):
+            if own.sink == sink and self._open.pop(call, None):
+                message = [call, self._links.rank]
+                self._links.send(_CANCELS, message) if self._links.rank else self._cancel(message)
 
     def _start(self, call: int, own: list[EngineRequest], others: list[bytes]) -> None:
         assert self._backend
         parts = [own, *(msgspec.msgpack.decode(each, type=Submit).unpack() for each in others)]
-        self._rounds[call] = round_ = _Round(self, call, parts)
-        try:
-            self._backend.submit([each for part in parts for each in part], round_).result()
-        except BaseException:
-            self._rounds.pop(call, None)
-            raise
+        self._rounds[call] = round_ = _Round(partial(self._deliver, call), parts)
+        self._backend.submit([each for part in parts for each in part], round_).result()
 
     def _cancel(self, message: list[int]) -> None:
         """One rank's leaving ends the call for all, as the others may depend on its going on."""
@@ -74,8 +72,8 @@ class CollectiveRequests:
                 self._backend.cancel(round_)
                 round_(EngineStateError(f"rank {rank} has left this call"))
 
-    def deliver(self, call: int, reports: list[tuple[int | None, Report]]) -> None:
-        """On rank 0. Each report is for one rank, or for all. Its id is a sample's place."""
+    def _deliver(self, call: int, reports: _Reports) -> None:
+        """From rank 0 to the ranks that they are for."""
         ranks = {rank for rank, _ in reports}
         with suppress(StepFault):
             if ranks != {0} and self._links.size > 1:
@@ -83,13 +81,10 @@ class CollectiveRequests:
                 self._links.send(_REPORTS, msgspec.msgpack.encode([call, reports]), to)
         self._take(call, reports)
 
-    def forget(self, call: int) -> None:
-        self._rounds.pop(call, None)
-
     def _take_packed(self, data: bytes) -> None:
-        self._take(*msgspec.msgpack.decode(data, type=tuple[int, list[tuple[int | None, Report]]]))
+        self._take(*msgspec.msgpack.decode(data, type=tuple[int, _Reports]))
 
-    def _take(self, call: int, reports: list[tuple[int | None, Report]]) -> None:
+    def _take(self, call: int, reports: _Reports) -> None:
         for rank, report in reports:
             own = self._open.get(call) if rank in (None, self._links.rank) else None
             if own and own.take(report):
@@ -103,8 +98,8 @@ class CollectiveRequests:
 class _OwnCall:
     """This rank's share of a call, whose requests it knows by its own rids."""
 
-    def __init__(self, call: int, sink: Sink, requests: list[EngineRequest]) -> None:
-        self.id, self.sink, self._rids = call, sink, [each.rid for each in requests]
+    def __init__(self, sink: Sink, requests: list[EngineRequest]) -> None:
+        self.sink, self._rids = sink, [each.rid for each in requests]
         self._num_unfinished = len(requests)
 
     def take(self, report: Report) -> bool:
@@ -125,9 +120,9 @@ class _Round:
     """
 
     def __init__(
-        self, requests: CollectiveRequests, call: int, parts: list[list[EngineRequest]]
+        self, deliver: Callable[[_Reports], None], parts: list[list[EngineRequest]]
     ) -> None:
-        self._requests, self._call = requests, call
+        self._deliver = deliver
         ranks: list[Any] = [*range(len(parts))] if len(parts) > 1 else [None]
         self._places = {
             each.rid: (rank, place)
@@ -137,19 +132,18 @@ class _Round:
         if len(self._places) < sum(map(len, parts)):
             raise RequestError("two ranks gave the same rid")
         self._num_unfinished = dict(zip(ranks, map(len, parts), strict=True))
-        self._last: list[tuple[int | None, Report]] = []
+        self._last: _Reports = []
 
     def __call__(self, report: EngineOutput | Exception) -> None:
         if isinstance(report, Exception):
-            return self._requests.deliver(self._call, [(None, Report.of(0, report))])
+            return self._deliver([(None, Report.of(0, report))])
         rank, place = self._places[report.rid]
         self._num_unfinished[rank] -= bool(report.finish_reason)
         if self._num_unfinished[rank]:
-            return self._requests.deliver(self._call, [(rank, Report(place, report))])
+            return self._deliver([(rank, Report(place, report))])
         self._last.append((rank, Report(place, report)))
         if len(self._last) == len(self._num_unfinished):
-            self._requests.forget(self._call)
-            self._requests.deliver(self._call, self._last)
+            self._deliver(self._last)
 
 
 def _pack(requests: list[EngineRequest]) -> bytes:
