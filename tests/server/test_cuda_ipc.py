@@ -75,7 +75,8 @@ def test_updates_arrive_and_the_sender_gets_its_memory_back(serve, tiny):
 
 def test_a_client_falls_back_to_safetensors(serve_on_threads, tiny):
     """A process cannot open its own handles, as one in another container cannot."""
-    server, trained = serve_on_threads(tiny, device="cuda"), tiny.trained()
+    server = serve_on_threads(tiny, device="cuda", weights_transport="auto")
+    trained = tiny.trained()
     with pytest.warns(UserWarning, match="as safetensors from now on"):
         server.update_weights_from_tensor(on_gpu(trained))
     trained.assert_served_by(server)

@@ -54,7 +54,8 @@ class WorkerThread(threading.Thread):
 
 
 class ThreadedServer(sidecar.Client):
-    def __init__(self, model_path, **arguments):
+    def __init__(self, model_path, weights_transport="safetensors", **arguments):
+        """A process cannot open its own CUDA IPC handles, so "auto" would warn on a GPU."""
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             defaults = {
@@ -73,9 +74,8 @@ class ThreadedServer(sidecar.Client):
             self.thread = threading.Thread(target=server.run, args=[[listener.dup()]], daemon=True)
             self.thread.start()
             stack.callback(self.terminate)
-            super().__init__(
-                f"http://127.0.0.1:{listener.getsockname()[1]}", api_key=options.api_key
-            )
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            super().__init__(url, api_key=options.api_key, weights_transport=weights_transport)
             self._end = stack.pop_all().close
 
     def terminate(self):

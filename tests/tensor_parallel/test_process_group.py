@@ -341,7 +341,7 @@ def run_with_nccl(rank, tiny):
             pass
         check_rollout(engine, trained)
         assert engine.verify_weights(trained.model) == []
-    assert backend_of(engine).resolved.ranks._has_ended.is_set()
+    assert not backend_of(engine).resolved.ranks._ender.is_alive()
 
 
 @pytest.mark.gpu
