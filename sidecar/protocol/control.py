@@ -11,42 +11,58 @@ _Tags = Annotated[Any, like(list[Literal["weights", "kv_cache", "cuda_graph"]])]
 
 
 class OpenSession(Call[str | None]):
+    """Opens a session. The result is its id, or None if that is taken."""
+
     session_id: str | None = None
     capacity_of_str_len: int | None = None  # SGLang's clients send it, and it binds nothing there
 
 
 class CloseSession(Call[None]):
+    """Forgets a session's turns."""
+
     session_id: str
 
 
 class PauseGeneration(Call[None]):
+    """Holds generation back. `mode` says what becomes of running requests."""
+
     REPLY: ClassVar = {"message": "generation is paused", "status": "ok"}
 
     mode: Annotated[Any, like(PauseMode)] = "abort"
 
 
 class ContinueGeneration(Call[None]):
+    """Ends a pause."""
+
     REPLY: ClassVar = {"message": "generation goes on", "status": "ok"}
 
 
 class AbortRequest(Call[int]):
+    """Ends the samples of `rid`, or all. The result is their number."""
+
     rid: str | None = None
     abort_all: bool = False
 
 
 class FlushCache(Call[str]):
-    pass
+    """Empties the radix cache, or raises `NotFlushed` while requests are under way."""
 
 
 class ReleaseMemoryOccupation(Call[None]):
+    """Gives back the memory of these tags, or all."""
+
     tags: _Tags = None
 
 
 class ResumeMemoryOccupation(Call[None]):
+    """Takes the released memory of these tags again, or all."""
+
     tags: _Tags = None
 
 
 class StartProfile(Call[None], kw_only=True):
+    """Starts torch's profiler on the engine's steps."""
+
     IDLE: ClassVar = {"profile_by_stage": False}
     REPLY: ClassVar = {"success": True, "message": "the profile has started"}
 
@@ -59,11 +75,15 @@ class StartProfile(Call[None], kw_only=True):
 
 
 class StopProfile(Call[str]):
+    """Writes the profiler's trace. The result is its path."""
+
     REPLY: ClassVar = {"success": True, "message": "the trace is written"}
     RESULT_KEY: ClassVar = "trace"
 
 
 class GetServerInfo(Call[dict[str, Any]]):
+    """For the resolved arguments, the version and the engine's state."""
+
     METHOD: ClassVar = "GET"
 
 
@@ -76,7 +96,7 @@ class Probe(Call[bool]):
 
 
 class Shutdown(Call[None]):
-    pass
+    """Stops the backend, and fails its unfinished calls."""
 
 
 SessionCall = OpenSession | CloseSession

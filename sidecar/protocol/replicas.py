@@ -10,10 +10,14 @@ WEIGHTS = ""  # their key among the stamps; the others are adapters' names
 
 
 class GetModelInfo(Call[dict[str, Any]]):
+    """For the model's config files, from which a client learns the names of its tensors."""
+
     METHOD: ClassVar = "GET"
 
 
 class GetTokenizerFiles(Call[dict[str, str]]):
+    """For the tokenizer's files by name, in base64."""
+
     METHOD: ClassVar = "GET"
 
 
@@ -30,6 +34,8 @@ class ReplicaStatus(msgspec.Struct):
 
 
 class GetReplicaStatus(Call[ReplicaStatus], tag="replica/status"):
+    """A router's poll, which never waits for the worker."""
+
     METHOD: ClassVar = "GET"
 
     @classmethod

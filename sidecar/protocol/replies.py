@@ -6,6 +6,8 @@ TokenLogprob = tuple[float, int, None]  # and SGLang's place for the token's tex
 
 
 class FinishReason(TypedDict):
+    """Why a sample ended: what it matched, the length that it reached, or an abort's cause."""
+
     type: Literal["stop", "length", "abort"]
     matched: NotRequired[int | str | None]
     length: NotRequired[int]

@@ -19,6 +19,8 @@ class ScoreResult(NamedTuple):
 
 
 class Encode(Call[Any]):
+    """For each sequence's embedding, or a classifier's logits."""
+
     ALIASES: ClassVar = {"text": "prompt", "conv": "prompt"}
 
     prompt: Annotated[Any, like(str | list[str | _Messages])] = None
@@ -27,6 +29,8 @@ class Encode(Call[Any]):
 
 
 class Reward(Call[Any]):
+    """For a classifier's logit of each sequence."""
+
     texts: Texts = None
     conversations: Annotated[Any, like(list[_Messages])] = None
     input_ids: Ids = None
@@ -35,6 +39,8 @@ class Reward(Call[Any]):
 
 
 class Score(Call[ScoreResult], tag="v1/score"):
+    """For the probability of each label as the token after the query and an item."""
+
     query: Annotated[Any, like(str | list[int])]
     items: Annotated[Any, like(str | list[str | list[int]])]
     label_token_ids: Annotated[Any, like(list[int])] = None
@@ -53,6 +59,8 @@ class Score(Call[ScoreResult], tag="v1/score"):
 
 
 class Logprobs(Call[Any]):
+    """For the logprob of each token of given sequences, from `start` on."""
+
     input_ids: Ids
     start: Annotated[Any, like(int | list[int])] = 1
     temperature: Annotated[Any, like(float | list[float])] = 1.0

@@ -31,12 +31,16 @@ class WeightUpdate(StatusCall, kw_only=True):
 
 
 class UpdateWeightsFromTensor(WeightUpdate):
+    """Writes the tensors that come with the call."""
+
     named_tensors: Any = None
     partial: bool = False
     has_adapter: bool = False  # so that no loaded adapter is applied on top of the tensors
 
 
 class UpdateWeightsFromDistributed(WeightUpdate):
+    """Writes the tensors that rank 0 of a group broadcasts, in the order of `names`."""
+
     names: list[str]
     dtypes: list[str]
     shapes: list[list[int]]
@@ -45,12 +49,16 @@ class UpdateWeightsFromDistributed(WeightUpdate):
 
 
 class DiskStatus(TypedDict):
+    """The result of an update from disk, with the number of requests left waiting."""
+
     success: bool
     message: str
     num_paused_requests: int
 
 
 class UpdateWeightsFromDisk(Call[DiskStatus]):
+    """Writes all weights from a checkpoint that the engine's machine can read."""
+
     IDLE: ClassVar = WeightUpdate.IDLE
 
     model_path: _Text = None
@@ -60,6 +68,8 @@ class UpdateWeightsFromDisk(Call[DiskStatus]):
 
 
 class InitWeightsUpdateGroup(StatusCall):
+    """Joins a trainer's process group, to receive its broadcasts."""
+
     ERROR: ClassVar = WeightUpdateError
 
     master_address: _Name
@@ -72,18 +82,26 @@ class InitWeightsUpdateGroup(StatusCall):
 
 
 class DestroyWeightsUpdateGroup(StatusCall):
+    """Leaves a trainer's process group."""
+
     group_name: str = GROUP_NAME
 
 
 class BeginWeightUpdate(StatusCall):
+    """Holds generation back, so that an update may take many calls."""
+
     selector: str = "all"
 
 
 class EndWeightUpdate(StatusCall):
+    """Lets generation go on, if the update is whole or `partial`."""
+
     partial: bool = False
 
 
 class UpdateDraftWeights(StatusCall):
+    """Writes the tensors of the EAGLE head."""
+
     IDLE: ClassVar = {"load_format": None, "weight_version": None}
 
     named_tensors: Any = None
@@ -96,6 +114,8 @@ class VerifyWeights(Call[list[str]]):
 
 
 class GetWeightsByName(Call[list[Any] | None]):
+    """For a tensor's first rows, or None if there is no such tensor."""
+
     name: str
     truncate_size: int = 100
 
@@ -112,11 +132,15 @@ class AdapterCall(Call[dict[str, str]], kw_only=True):
 
 
 class LoadLoraAdapter(AdapterCall):
+    """Serves an adapter from a path that the engine's machine can read."""
+
     lora_path: _Text = None
     pinned: bool = False  # SGLang's clients send it; no adapter is ever evicted
 
 
 class LoadLoraAdapterFromTensors(AdapterCall):
+    """Serves an adapter from the tensors that come with the call."""
+
     IDLE: ClassVar = AdapterCall.IDLE | {
         "added_tokens_config": {}, "expected_checksums": None, "load_format": None,
     }  # fmt: skip
@@ -127,7 +151,7 @@ class LoadLoraAdapterFromTensors(AdapterCall):
 
 
 class UnloadLoraAdapter(AdapterCall):
-    pass
+    """Drops an adapter after earlier requests."""
 
 
 class ModelCall(Call[Result]):
@@ -137,12 +161,14 @@ class ModelCall(Call[Result]):
 
 
 class UpdateWeightsFromModel(ModelCall[str]):
+    """Writes all weights from the module."""
+
     bucket_bytes: int
     weight_version: str | None
 
 
 class VerifyModel(ModelCall[list[str]]):
-    pass
+    """For the names of the module's tensors that differ from the engine's."""
 
 
 class CheckModel(ModelCall[None]):

@@ -22,10 +22,14 @@ _FIELDS = msgspec.structs.fields(EngineRequest)
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
+    """The base of all messages, in either direction."""
+
     id: int  # of the call
 
 
 class _Array(msgspec.Struct, array_like=True):
+    """An array of numpy's or of Python's, as its bytes."""
+
     dtype: str
     shape: tuple[int, ...]
     data: bytearray

@@ -11,6 +11,8 @@ MAX_PROMPTS = 2**16
 
 @dataclass(slots=True)
 class _Earlier:
+    """Where a recent prompt went."""
+
     replica: int
     num_open: int  # its samples that no later turn has taken up
 

@@ -14,6 +14,8 @@ from sidecar.server.worker.link import WorkerLink
 
 
 class _NoSuchModel(HTTPException):
+    """A 404 that names the request's `model` as the field at fault."""
+
     field = "model"
 
 

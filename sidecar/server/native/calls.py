@@ -17,6 +17,8 @@ from sidecar.server.service import Service
 
 
 class _ScoreOfModel(Score):
+    """The body of `/v1/score`, which may also name the model."""
+
     model: str | None = None
 
 

@@ -15,6 +15,8 @@ _BLOCK_BYTES = 8 * 2**20
 
 
 class _Entry(msgspec.Struct):
+    """What is read of a tensor's entry in a safetensors header."""
+
     data_offsets: tuple[Count, Count] = (0, 0)  # `__metadata__` has none
 
 

@@ -42,6 +42,8 @@ class Endpoint(NamedTuple):
 
 
 class BatchBody(msgspec.Struct):
+    """The body of a request that creates a batch."""
+
     IDLE: ClassVar = {"output_expires_after": None}
 
     input_file_id: str
@@ -51,6 +53,8 @@ class BatchBody(msgspec.Struct):
 
 
 class Counts(msgspec.Struct):
+    """How many lines a batch has, and how many have been answered."""
+
     total: int
     completed: int = 0
     failed: int = 0
@@ -89,6 +93,8 @@ class Batch(BatchBody, kw_only=True):
 
 
 class _Line(msgspec.Struct):
+    """One request in a batch's input file."""
+
     custom_id: str
     url: str
     body: dict[str, Any]

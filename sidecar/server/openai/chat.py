@@ -33,6 +33,8 @@ _FORCED = LLAMA3  # a schema gives bare JSON, which this format takes
 
 
 class ChatBody(SamplingBody, kw_only=True):
+    """The body of `/v1/chat/completions`."""
+
     IDLE: ClassVar = {
         "best_of": 1, "store": False, "modalities": ["text"], "service_tier": "auto", "audio": None,
         "functions": [], "function_call": "none", "prediction": None, "reasoning_effort": None,

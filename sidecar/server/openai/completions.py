@@ -23,6 +23,8 @@ _RENAMED = {"input_ids": "prompt", "top_logprobs_num": "logprobs"}
 
 
 class CompletionBody(SamplingBody, kw_only=True):
+    """The body of `/v1/completions`."""
+
     IDLE: ClassVar = {"best_of": 1, "suffix": ""}
 
     prompt: Prompts

@@ -14,6 +14,8 @@ from sidecar.server.service import Service
 
 
 class EmbeddingBody(msgspec.Struct):
+    """The body of `/v1/embeddings`."""
+
     input: Prompts
     model: str | None = None
     user: str | None = None

@@ -19,6 +19,8 @@ class Part(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class StreamOptions(Part):
+    """What a stream sends beside its choices."""
+
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
@@ -28,6 +30,8 @@ class StreamOptions(Part):
 
 
 class NamedSchema(Part):
+    """The JSON schema of a `response_format`."""
+
     schema: dict[str, Any]
     name: str | None = None
     description: str | None = None
@@ -35,6 +39,8 @@ class NamedSchema(Part):
 
 
 class ResponseFormat(Part):
+    """Whether the output must be JSON, and by which schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 

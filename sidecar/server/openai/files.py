@@ -27,6 +27,8 @@ def storage_folder(options: ServerOptions) -> Path:
 
 
 class File(msgspec.Struct):
+    """OpenAI's file object, as clients get it and as it is stored."""
+
     id: str
     filename: str  # only ever shown
     purpose: str

@@ -17,19 +17,27 @@ _ID_LENGTH = 9  # Mistral's templates take no other
 
 
 class TextPart(Part, tag="text"):
+    """A text in a message's content."""
+
     text: str
 
 
 class ImageUrl(Part):
+    """An image as a `data:` URL."""
+
     url: str
     detail: Literal["auto", "high"] | None = None  # the model's processor sets the size
 
 
 class ImagePart(Part, tag="image_url"):
+    """An image in a message's content."""
+
     image_url: ImageUrl
 
 
 class CalledFunction(Part):
+    """The function and the arguments of an earlier tool call."""
+
     name: str
     arguments: str | dict[str, Any]
     parsed_arguments: Any = None  # the official client's copy of `arguments`
@@ -45,6 +53,8 @@ class EarlierCall(Part):
 
 
 class Message(Part):
+    """One turn of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None

@@ -20,6 +20,8 @@ _Item = TypeVar("_Item")
 
 
 class _Stored(msgspec.Struct):
+    """A record's file, with the version of its format."""
+
     version: int
     record: Any
 

@@ -10,6 +10,8 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 class Function(Part):
+    """A function that the model may call, with the schema of its arguments."""
+
     name: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -17,15 +19,21 @@ class Function(Part):
 
 
 class Tool(Part):
+    """An entry of a request's `tools`."""
+
     function: Function
     type: Literal["function"] = "function"
 
 
 class FunctionName(Part):
+    """The function that a `tool_choice` names."""
+
     name: str
 
 
 class NamedTool(Part):
+    """A `tool_choice` that forces a call of one function."""
+
     function: FunctionName
     type: Literal["function"] = "function"
 
