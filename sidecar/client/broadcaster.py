@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
+from sidecar.client.weights import sendable
 from sidecar.distributed.addresses import host_to_bind
 from sidecar.distributed.process_group import host_store
 from sidecar.errors import SidecarError, WeightUpdateError
@@ -17,7 +18,7 @@ from sidecar.interface import EngineInterface
 from sidecar.memory.device import current_gpu
 from sidecar.protocol.parsing import parse_options
 from sidecar.protocol.weights import GROUP_NAME, InitWeightsUpdateGroup
-from sidecar.weights.named_tensors import check_pair, copied_pairs, require_data, unchanged_on_error
+from sidecar.weights.named_tensors import copied_pairs, unchanged_on_error
 from sidecar.weights.transfer.update_group import announce_sender, join_peers
 
 _LAST_BYTES_S = 2  # the engine may answer before our side of the last broadcast has returned
@@ -66,9 +67,7 @@ class Broadcaster:
         if (group := self._group) is None:
             raise WeightUpdateError("this broadcaster is closed; make a new one")
         with unchanged_on_error():
-            pairs = [check_pair(each) for each in copied_pairs(named_tensors)]
-            for name, tensor in pairs:
-                require_data(name, tensor)
+            pairs = list(sendable(copied_pairs(named_tensors)))
         is_nccl = self._device.type == "cuda"
         for device in {tensor.device for _, tensor in pairs if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # another thread reads them
@@ -76,7 +75,7 @@ class Broadcaster:
         def broadcast() -> None:
             with torch.cuda.device(self._device) if is_nccl else nullcontext():
                 for _, tensor in pairs:
-                    data = tensor.detach().to(self._device).contiguous().view(-1).view(torch.uint8)
+                    data = tensor.to(self._device).contiguous().view(-1).view(torch.uint8)
                     group.broadcast([data], dist.BroadcastOptions()).wait()
 
         sending = _in_background(broadcast)

@@ -138,7 +138,7 @@ class WeightSender:
 
     def _send(self, call: Any, pairs: Any) -> Any:
         if isinstance(pairs, Collection):
-            pairs = list(_checked(pairs))
+            pairs = list(sendable(pairs))
             if self._way == "cuda_ipc":
                 return self._share(call, pairs)
             if self._are_near(tensor for _, tensor in pairs):
@@ -149,7 +149,7 @@ class WeightSender:
                     self._way = "safetensors"
         elif self._way == "cuda_ipc":
             raise WeightUpdateError("an iterator may reuse its buffer, so CUDA IPC needs a list")
-        return self._upload(call, _checked(pairs))
+        return self._upload(call, sendable(pairs))
 
     def _upload(self, call: Any, pairs: _Pairs) -> Any:
         """`pairs` is read once and on this thread, as it may run the trainer's collectives."""
@@ -195,7 +195,7 @@ def _for_a_url(config: Any) -> dict[str, Any]:
     return json.loads(text)
 
 
-def _checked(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def sendable(items: Iterable[Any]) -> Iterator[tuple[str, torch.Tensor]]:
     """What cannot be sent at all. The server checks names, shapes and values."""
     with unchanged_on_error():
         for item in items:
