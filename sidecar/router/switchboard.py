@@ -83,10 +83,7 @@ class Switchboard:
 
     async def _info(self) -> dict[str, Any]:
         fleet = self.fleet
-        await fleet.refresh()
-        info = control.GetServerInfo()
-        outcomes = await fleet.on_each(fleet.leaders(), lambda each: each.call(info))
-        infos = fleet.answers(outcomes)
+        infos = await fleet.ask_all(lambda each: each.call(control.GetServerInfo()))
         state = _summed([each["internal_states"][0] for each in infos])
         return infos[0] | {
             "dp_size": len(fleet.replicas),
