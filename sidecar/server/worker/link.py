@@ -92,10 +92,8 @@ class WorkerLink:
 
     async def call(self, call: BackendCall, tensors: Payload | None = None) -> Any:
         message = Invoke(next(self._ids), call, tensors)
-        with self._lock:
-            outcome = self._send(message)
         try:
-            return (await asyncio.wrap_future(outcome)).read()
+            return (await asyncio.wrap_future(self._send(message))).read()
         except asyncio.CancelledError:
             self._channel.send(Cancel(message.id))
             raise
@@ -106,23 +104,22 @@ class WorkerLink:
     def close(self) -> None:
         if self._has_other_ranks and self._started.done():  # or they would report it as lost
             with suppress(Unavailable, TimeoutError):
-                with self._lock:
-                    outcome = self._send(Invoke(next(self._ids), Shutdown()))
-                outcome.result(_CLOSE_S)
+                self._send(Invoke(next(self._ids), Shutdown())).result(_CLOSE_S)
         self._process.kill()
         self._process.wait()
         self._channel.close()
 
     def _send(self, message: Submit | Invoke) -> Future[Outcome]:
-        if self.death:
-            raise Unavailable(self.death)
-        try:
-            self._channel.send(message)
-        except OverflowError:
-            raise RequestError(_TOO_LARGE) from None
         outcome: Future[Outcome] = Future()
-        self._outcomes[message.id] = outcome
         outcome.set_running_or_notify_cancel()
+        with self._lock:
+            if self.death:
+                raise Unavailable(self.death)
+            try:
+                self._channel.send(message)
+            except OverflowError:
+                raise RequestError(_TOO_LARGE) from None
+            self._outcomes[message.id] = outcome
         return outcome
 
     def _receive(self) -> None:
