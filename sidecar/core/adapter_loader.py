@@ -27,17 +27,19 @@ class AdapterLoader:
         self._core = core
 
     def call(self, call: AdapterCall) -> dict[str, str]:
-        name, version = call.lora_name, call.weight_version
+        name = call.lora_name
+        version = None if call.weight_version is None else str(call.weight_version)
         match call:
             case LoadLoraAdapter(path):
                 self._from_disk(name, path, version)
             case LoadLoraAdapterFromTensors(tensors, config):
                 self._from_tensors(name, tensors, config, version)
             case _:
-                self._unload(name, version)
+                with self._core.borrow() as core:
+                    core.weight_manager.drop_adapter(name, version)
         return self._core.call(lambda core: core.weight_manager.loaded_adapters())
 
-    def _from_disk(self, name: Any, path: Any, version: Any) -> None:
+    def _from_disk(self, name: Any, path: Any, version: str | None) -> None:
         with unchanged_on_error():
             check_adapter_name(name)
             if not (isinstance(path, str | os.PathLike) and path):
@@ -48,7 +50,7 @@ class AdapterLoader:
         self._from_tensors(name, tensors, config, version, os.fspath(path))
 
     def _from_tensors(
-        self, name: Any, tensors: Any, config: Any, version: Any, source: str = "tensors"
+        self, name: Any, tensors: Any, config: Any, version: str | None, source: str = "tensors"
     ) -> None:
         with unchanged_on_error(), drain_on_error(tensors):
             check_adapter_name(name)
@@ -56,20 +58,13 @@ class AdapterLoader:
                 lambda core: (core.weight_manager.adapters(), core.weights.names)
             )
             fused = bank.fuse(read_adapter(check_adapter_config(config), tensors, names))
-        label = None if version is None else str(version)
         # A new adapter is in nobody's way. Should another thread load its name first, look again.
         for waits in (False, True):
             with self._core.borrow(waits_for_requests=waits) as core:
-                if waits or (name not in bank.sources and label is None):
+                if waits or (name not in bank.sources and version is None):
                     with unchanged_on_error():
-                        core.weight_manager.put_adapter(name, source, fused, label)
+                        core.weight_manager.put_adapter(name, source, fused, version)
                     break
-
-    def _unload(self, name: Any, version: Any) -> None:
-        with self._core.borrow() as core:
-            core.weight_manager.drop_adapter(name)
-            if version is not None:
-                core.weights.versions.label(str(version))
 
     def load_at_start(self, config: EngineConfig) -> None:
         for name, path in config.adapter_paths.items():

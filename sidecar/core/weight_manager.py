@@ -97,7 +97,7 @@ class WeightManager:
         if version is not None:
             self._weights.versions.label(version)
 
-    def drop_adapter(self, name: Any) -> None:
+    def drop_adapter(self, name: Any, version: str | None) -> None:
         if not (isinstance(name, str) and name in self.adapters().sources):
             hint = suggest(name, self.loaded_adapters())
             raise WeightUpdateError(f"no LoRA adapter is loaded as {name!r:.80}{hint}")
@@ -106,6 +106,8 @@ class WeightManager:
         self._weights.versions.open()  # the name may come back as another policy
         self._end_users_of_lost_adapters()
         self.forget_kv()
+        if version is not None:
+            self._weights.versions.label(version)
 
     def begin_update(self) -> None:
         if self.is_update_open:

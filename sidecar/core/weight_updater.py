@@ -134,7 +134,8 @@ class WeightUpdater:
         load_format, group_name = call.load_format, call.group_name
         check_format(load_format, FLATTENED)
         with unchanged_on_error():
-            group = self._group(group_name)
+            if (group := self._groups.get(group_name)) is None or group.is_closed:
+                raise _no_such_group(group_name)
             announced = parse_announcement(call.names, call.dtypes, call.shapes)
             num_bytes = sum(each.num_bytes for each in announced)
             if num_bytes > self._layout.most_update_bytes:
@@ -201,11 +202,9 @@ class WeightUpdater:
         self, named_tensors: Iterable[tuple[str, torch.Tensor]], rounding: Rounding
     ) -> list[str]:
         with self._core.borrow(waits_for_requests=False) as core:
-            weights, adapter = (
-                core.weight_manager.resident_weights(),
-                core.weight_manager.trainer_adapter.pairs,
-            )
-            return differing(weights, named_tensors, rounding, adapter)
+            manager = core.weight_manager
+            weights = manager.resident_weights()
+            return differing(weights, named_tensors, rounding, manager.trainer_adapter.pairs)
 
     def _first_rows(self, given: Any, count: Any) -> list[Any] | None:
         if not (isinstance(given, str) and isinstance(count, int) and count >= 0):
@@ -229,11 +228,6 @@ class WeightUpdater:
             message = update.describe()
         self._log.info(message)
         return message
-
-    def _group(self, name: str) -> PeerGroup:
-        if name not in self._groups or self._groups[name].is_closed:
-            raise _no_such_group(name)
-        return self._groups[name]
 
 
 def _no_such_group(name: str) -> WeightUpdateError:
