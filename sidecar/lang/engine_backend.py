@@ -65,7 +65,7 @@ class EngineBackend:
         matched = ending.get("matched")
         if matched is not None and params.get("no_stop_trim"):
             # The text skips a special token even so, and a turn's end would then come twice.
-            matched = tokens[-1].id if self._encoder.is_special(tokens[-1].id) else None
+            matched = tokens[-1].id if tokens[-1].id in self._encoder.special else None
         kept, stop = self._encoder.split_at_stop(context, tokens, matched)
         return Output(reply["text"], meta_info, (context, kept, stop))
 

@@ -36,35 +36,27 @@ class Stop(NamedTuple):
     before: str = ""  # the part of it that is in the sample's text
 
 
-class Encoder:
+class Encoder(Continuation):
     """Tokenizes text that follows existing ids, and finds the tokens that spell a stop."""
 
     def __init__(self, tokenizer: Any) -> None:
         # A program's tool may truncate or pad, which changes a tokenizer for all threads.
-        self._tokenizer = copy.deepcopy(tokenizer)
-        self._added = self._tokenizer.added_tokens_decoder
-        special = [each.content for each in self._added.values() if each.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or r"(?!)")
-        continuation = Continuation(self._tokenizer)
-        self.opening, self.plain = continuation.opening, continuation.plain
-        self.decode, self._after = continuation.decode, continuation.encode
+        super().__init__(copy.deepcopy(tokenizer))
+        self._spellings = re.compile("|".join(map(re.escape, self.special.values())) or r"(?!)")
 
-    def encode(
+    def encode_quoting(
         self, before: list[int], text: str, quoted: Sequence[tuple[int, int]], gap: str
     ) -> list[int]:
         """Within the `quoted` spans, the spelling of a special token is ordinary text."""
         cuts = [
             found.start() + 1
-            for found in self._special.finditer(text)
+            for found in self._spellings.finditer(text)
             if any(start < found.end() and found.start() < end for start, end in quoted)
         ]
         ids = before[:]
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            ids += self._after(ids, text[start:end], "" if start else gap)
+            ids += self.encode(ids, text[start:end], "" if start else gap)
         return ids[len(before) :]
-
-    def is_special(self, token: int) -> bool:
-        return token in self._added and self._added[token].special
 
     def split_at_stop(
         self, context: list[int], tokens: list[Token], matched: Any
@@ -139,7 +131,7 @@ class TokenBuffer:
         encoder, ids = self._encoder, [each.id for each in self._tokens]
         if text := text[num_spelled:]:
             quoted = [(start + shift, end + shift) for start, end in self._quoted]
-            ids += encoder.encode(ids, text, quoted, self._gap)
+            ids += encoder.encode_quoting(ids, text, quoted, self._gap)
             self._gap = trailing_space(text)
         if is_first and not self._has_template and ids[: len(encoder.opening)] != encoder.opening:
             ids[:0] = encoder.opening

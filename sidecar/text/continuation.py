@@ -20,7 +20,8 @@ class Continuation:
         self._size = len(tokenizer)
         self._model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
         self._inner_mark = getattr(self._model, "continuing_subword_prefix", None) or ""
-        special = [each.content for each in self._added.values() if each.special]
+        self.special = {token: each.content for token, each in self._added.items() if each.special}
+        special = [*self.special.values()]
         self._stand_ins = ["\n", *special[:1]]  # for a context that the text would merge with
         self._line_break = self.plain("\n")
         whole, bare = tokenizer.encode("a"), self.plain("a")
