@@ -12,8 +12,8 @@ import numpy as np
 from sidecar.client.codec import given_fields
 from sidecar.errors import RequestError
 from sidecar.frontend.prompts import check_name_lengths, is_list, is_nested, per_prompt
-from sidecar.protocol.generate import Generate, SequenceCall
-from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score, ScoreResult
+from sidecar.protocol.generate import Generate, GenerateOptions, SequenceCall
+from sidecar.protocol.scoring import Encode, Ids, Logprobs, Reward, Score, ScoreResult
 from sidecar.text.seeds import seeds_of_copies
 
 _SEQUENCES: dict[type, tuple[str, ...]] = {  # the fields of each call that may hold its sequences
@@ -24,6 +24,8 @@ _SEQUENCES: dict[type, tuple[str, ...]] = {  # the fields of each call that may 
     Logprobs: ("input_ids",),
 }
 _LISTS_FOR_ALL = ("query", "label_token_ids")
+# For these options of `generate`, a flat list is one value, and is not an entry for each prompt.
+_ID_LISTS = [name for name, hint in GenerateOptions.__annotations__.items() if hint is Ids]
 
 
 @dataclass(eq=False)
@@ -158,8 +160,9 @@ class Batch:
         ):
             check_name_lengths("rid", [rid])  # before it is copied for each prompt
             self.rid, given["rid"] = rid, [f"{rid}_{index}" for index in range(count)]
-        if self.generates and not is_nested(named := given.get("token_ids_logprob")):
-            given["token_ids_logprob"] = [named] * count
+        for name in given.keys() & _ID_LISTS:
+            if not is_nested(given[name]):
+                given[name] = [given[name]] * count
         if (frames := given.get("video_data")) and isinstance(frames[0], str):
             given["video_data"] = [frames] * count  # one video, for all prompts
         return {name: per_prompt(name, value, count) for name, value in given.items()}
