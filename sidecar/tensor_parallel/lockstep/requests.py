@@ -54,7 +54,7 @@ class CollectiveRequests:
 
     def cancel(self, sink: Sink) -> None:
         for call, own in list(self._open.items()):
-            if own.sink == sink and self._open.pop(call, None):
+            if own.sink == sink and self._open.pop(call, None) is not None:
                 message = [call, self._links.rank]
                 self._links.send(_CANCELS, message) if self._links.rank else self._cancel(message)
 
