@@ -35,7 +35,7 @@ RANGES = {
     "trl": {"trl": ">=1.20,<2"},
     "deepspeed": {"deepspeed": ">=0.20.3"},
 }  # fmt: skip
-TRL_WITH_KNOWN_HOOKS = ">=1.20,<1.21"
+TRL_WITH_KNOWN_HOOKS = ">=1.20,<1.22"
 _ALSO_SHOWN = ("accelerate", "kernels", "sglang")
 # No other variable is printed, as any may hold a secret.
 _VARIABLES = (

@@ -1,6 +1,7 @@
 """Tiny TRL trainers, with each rollout held to a plain copy of the model as it then is."""
 
 import copy
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from tests.tiny import Tiny, save_byte_tokenizer
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
-KINDS = ["grpo", "rloo", "online-dpo"]
+KINDS = ["grpo", "rloo"]
+if importlib.util.find_spec("trl.experimental.online_dpo"):  # gone in TRL 1.21
+    KINDS.append("online-dpo")
 TEMPERATURE = 0.7
 QUESTIONS = [f"Tell me about the number {7**power}, please." for power in range(8)]
 TEMPLATE = (
