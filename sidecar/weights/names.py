@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from sidecar.models.layout import Layout
 
-_WRAPPER_MODULES = {
+WRAPPER_MODULES = {
     "module",  # DDP, DeepSpeed
     "_orig_mod",  # torch.compile
     "_fsdp_wrapped_module",
@@ -21,7 +21,7 @@ _DERIVED = (
 
 
 def unwrapped_name(name: str) -> str:
-    kept = ".".join(step for step in name.split(".") if step not in _WRAPPER_MODULES)
+    kept = ".".join(step for step in name.split(".") if step not in WRAPPER_MODULES)
     kept = kept.replace("LayerNorm.gamma", "LayerNorm.weight")
     return kept.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix("base_model.model.")
 
@@ -42,6 +42,8 @@ class WeightNames:
     def resolve(self, given: str) -> str | None:
         if given in self.parts_of:
             return given
+        if (name := self.backbone + given) in self.parts_of:
+            return name
         forms = (
             form
             for name in self._spellings(given)

@@ -51,7 +51,7 @@ class AdapterBank:
         sharding: Sharding | None,
     ) -> None:
         self.limits, self._dtype, self._region = limits, dtype, region
-        self._rank = max(1 << (limits.max_rank - 1).bit_length(), 16)  # as the kernels take it
+        self._rank = padded_rank(limits.max_rank)
         self._loaded: dict[str, _LoadedAdapter] = {}
         self._targets = _targets(layout, limits.targets)
         self._sharding = sharding
@@ -186,6 +186,11 @@ class AdapterBank:
         if not (down.isfinite().all() and up.isfinite().all()):
             raise WeightUpdateError(f"NaN, infinity or a value too large in the factors of {name}")
         return down, up
+
+
+def padded_rank(rank: int) -> int:
+    """As the kernels take it."""
+    return max(1 << (rank - 1).bit_length(), 16)
 
 
 def widened(limits: LoraLimits | None, pairs: Mapping[str, LoraPair]) -> LoraLimits:

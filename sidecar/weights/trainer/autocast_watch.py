@@ -41,7 +41,7 @@ class AutocastWatch:
         for module in modules:
             if watch not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(watch, with_kwargs=True)
-        if dtype := _autocast_dtype(parameters[0].device.type):  # the caller's own scope
+        if dtype := autocast_dtype(parameters[0].device.type):  # the caller's own scope
             watch._has_new_pass, watch._new_dtype = True, dtype
         return watch
 
@@ -62,7 +62,7 @@ class AutocastWatch:
             return
         for each in (*args, *kwargs.values()):
             if isinstance(each, torch.Tensor):
-                if dtype := _autocast_dtype(each.device.type):
+                if dtype := autocast_dtype(each.device.type):
                     self._has_new_pass, self._new_dtype = True, dtype
                     self._refuse_a_wrong_guess()
                 # A wrapper may yet enter autocast, in compiled code that skips the inner hooks.
@@ -92,6 +92,6 @@ def is_model(module: Any) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
+def autocast_dtype(device_type: str) -> torch.dtype | None:
     is_on = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None

@@ -109,11 +109,16 @@ class TrainerCasts:
             )
 
 
+def in_products(module: Any) -> list[torch.nn.Parameter]:
+    """The parameters that autocast casts."""
+    return [each for _, each, is_cast, _ in _parameters(module, "", _Settings()) if is_cast]
+
+
 def _parameters(
     module: Any, path: str, outer: _Settings, is_grouped: bool = False
 ) -> Iterator[tuple[str, torch.nn.Parameter, bool, _Settings]]:
     """Each with its name, and whether it goes into a product, which is all that autocast casts."""
-    settings = _Settings(_fsdp_dtype(module, outer), _decorators_dtype(module) or outer.autocast)
+    settings = _Settings(_fsdp_dtype(module, outer), decorators_dtype(module) or outer.autocast)
     if config := vars(module).get("config"):  # autocast does not cover torch's grouped product
         is_grouped = getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto")
     is_layer = isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS))
@@ -125,7 +130,7 @@ def _parameters(
             is_matrix = (ndim == 2 and not is_lookup) or (ndim == 3 and not is_grouped)
             yield path + name, parameter, is_layer or is_matrix, settings
     for name, child in module._modules.items():
-        if child is not None:
+        if child is not None and (child._parameters or child._modules):
             yield from _parameters(child, f"{path}{name}.", settings, is_grouped)
 
 
@@ -139,7 +144,7 @@ def _fsdp_dtype(module: Any, outer: _Settings) -> torch.dtype | None:
     return dtype if dtype in SIXTEEN_BITS else None
 
 
-def _decorators_dtype(module: Any) -> torch.dtype | None:
+def decorators_dtype(module: Any) -> torch.dtype | None:
     """accelerate replaces a module's `forward` by one that is decorated with autocast."""
     forward = vars(module).get("forward")
     while forward is not None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -96,12 +97,12 @@ def _find_model(module: ModuleTensors, names: WeightNames) -> str:
             "within summon_full_params"
         )
 
+    @cache
     def count(prefix: str) -> int:
         return sum(names.resolve(name) is not None for name in _within(prefix, paths))
 
     found = [max(each.removesuffix(names.backbone), each, key=count) for each in backbones]
-    counts = {prefix: count(prefix) for prefix in found}
-    winners = [prefix for prefix in found if counts[prefix] == max(counts.values())]
+    winners = [prefix for prefix in found if count(prefix) == max(map(count, found))]
     if len(winners) > 1:
         raise WeightUpdateError(
             f"the module holds several such models ({name_some(winners)}); pass one of them"

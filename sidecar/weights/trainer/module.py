@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +11,16 @@ from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
 from sidecar.weights.lora.unmerged import named_factors
 from sidecar.weights.named_tensors import drain_on_error
-from sidecar.weights.names import unwrapped_name
 from sidecar.weights.rounding import Rounding
-from sidecar.weights.trainer import peft_layers as adapters
-from sidecar.weights.trainer import quantized, shards
+from sidecar.weights.trainer import shards
 from sidecar.weights.trainer.autocast_watch import is_model
 from sidecar.weights.trainer.casts import TrainerCasts
+from sidecar.weights.trainer.sources import ModuleSources
 
 PASSES_PER_UPDATE = 2  # one to check and one to write
 
 
-class ModuleTensors:
+class ModuleTensors(ModuleSources):
     """A module's tensors. Its gathers depend on it alone, so a rank with no engine can join."""
 
     def __init__(self, module: torch.nn.Module, bucket_bytes: int = shards.BUCKET_BYTES) -> None:
@@ -32,11 +30,6 @@ class ModuleTensors:
             raise WeightUpdateError(
                 f"bucket_bytes must be a positive integer, not {bucket_bytes!r}"
             )
-        self.sources: dict[str, shards.TensorSource] = {}
-        self.buffers: set[str] = set()  # the sources that an engine may have no use for
-        self.refusals: dict[str, WeightUpdateError] = {}  # they count only within the policy
-        self.configured: dict[str, Any] = {}  # the modules that have a config of transformers'
-        self.adapted: set[str] = set()  # the layers that compute with a LoRA adapter
         self.casts = TrainerCasts()
         self.wanted: Mapping[str, str] = {}  # the paths to read, and the engine's name for each
         self._root = module
@@ -44,7 +37,7 @@ class ModuleTensors:
         self._bucket_bytes = bucket_bytes
         self._num_passes = 0
         shards.reshard(module)
-        self._visit(module, "")
+        super().__init__(module, "", self.casts.read)
 
     def choose(self, prefix: str, wanted: Mapping[str, str], rounding: Rounding) -> None:
         """Say where the policy is, and which tensors to read."""
@@ -91,46 +84,6 @@ class ModuleTensors:
         """Join what is left of an update's gathers."""
         while self._num_passes < count and shards.is_sharded(self.sources):
             deque(self.read(), maxlen=0)
-
-    def _visit(self, module: Any, path: str) -> None:
-        dequantize = None
-        try:
-            if hasattr(config := vars(module).get("config"), "model_type"):
-                self.configured[path] = module
-                quantized.check_method(config)
-            adapters.check_peft_method(module)
-            if adapters.is_peft_layer(module):
-                return self._visit_peft_layer(module, path)
-            dequantize = quantized.dequantizer(path.removesuffix("."), module)
-        except WeightUpdateError as refusal:
-            self.refusals[path] = refusal
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            compute = partial(self.casts.read, path + name, parameter)
-            self.sources[path + name] = shards.TensorSource([parameter], compute)
-        if dequantize:
-            self.sources[f"{path}weight"] = shards.TensorSource([module.weight], dequantize)
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                self.buffers.add(path + name)
-                compute = partial(shards.whole, path + name, buffer)
-                self.sources[path + name] = shards.TensorSource([buffer], compute)
-        for name, child in module._modules.items():  # named_children() skips shared ones
-            if child is not None:
-                self._visit(child, f"{path}{name}." if unwrapped_name(name) else path)
-
-    def _visit_peft_layer(self, layer: Any, path: str) -> None:
-        if (in_use := adapters.module_in_use(layer)) is not None:
-            return self._visit(in_use, path)
-        read = partial(self.casts.read, path.removesuffix("."))
-        if adapters.wraps_parameter(layer):
-            self._visit(layer.base_layer, path)
-            if base := self.sources.get(name := path + layer.parameter_name):
-                self.sources[name] = adapters.merged_parameter(name, layer, base, read)
-        else:
-            for name, each in adapters.layer_sources(path.removesuffix("."), layer, read).items():
-                self.sources[path + name] = each
-        if adapters.has_adapter_in_use(layer):
-            self.adapted.add(path)
 
 
 def resume_weights(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.weights.trainer.shards import submodules
 
 _TOLERANCE = 1e-5  # devices differ in the last bits of a power; 16 bits differ by far more
 
@@ -17,6 +18,15 @@ def as_computed(config: Any) -> Any:
     if getattr(text, "attn_logit_softcapping", None) and text._attn_implementation == "sdpa":
         config = copy.deepcopy(config)
         config.get_text_config().attn_logit_softcapping = None
+    return config
+
+
+def config_of(model: Any) -> Any:
+    """A copy of its config, as the model computes. An adapter on either side unties the head."""
+    config = copy.deepcopy(as_computed(model.config))
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    are_plain = isinstance(embedding, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)
+    config.tie_word_embeddings = are_plain and embedding.weight is head.weight
     return config
 
 
@@ -32,8 +42,10 @@ def check_soft_cap(ours: Any, theirs: Any) -> None:
 
 def check_buffers(model: Any, path: str) -> None:
     """No update carries rope's frequencies or the like, so they must be those of the config."""
-    for name, module in model.named_modules(prefix=path.removesuffix(".")):
+    for module in (each for each in submodules(model) if each._non_persistent_buffers_set):
         for buffer in _changed_buffers(model, module):
+            named = model.named_modules(prefix=path.removesuffix("."))
+            name = next(name for name, each in named if each is module)
             raise ConfigError(
                 f"{name}.{buffer} is not what the model's config gives. A cast of the whole model, "
                 "such as model.to(torch.bfloat16), rounds it and so turns far positions by wrong "
@@ -43,7 +55,7 @@ def check_buffers(model: Any, path: str) -> None:
 
 
 def _changed_buffers(model: Any, module: Any) -> Iterator[str]:
-    if not module._non_persistent_buffers_set or module._parameters or module._modules:
+    if module._parameters or module._modules:
         return
     held = {
         name: buffer

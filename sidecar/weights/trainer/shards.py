@@ -38,9 +38,20 @@ def is_shard(parameter: torch.Tensor) -> bool:
     return _is_zero3(parameter) or hasattr(parameter, "full_tensor")
 
 
+def submodules(root: Any) -> list[Any]:
+    """As `root.modules()`, but breadth first, which is several times faster."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def reshard(root: Any) -> None:
     """After a forward pass FSDP2 may show gathered copies, which the optimizer does not step."""
-    for module in root.modules():
+    for module in submodules(root):
         if hasattr(type(module), "reshard"):
             module.reshard()
 
