@@ -260,15 +260,25 @@ def invariant_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch
 
     `shared_items` run first, and hand their running sums on unrounded.
     """
-    out, rows = torch.empty_like(q), 1 if work.shared_items is None else len(q)
-    # Prefill gets one too, so that both compile to the same arithmetic.
-    carry = q.new_empty(
-        rows, q.shape[1], _block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32
-    )
+    # Prefill gets a carry too, so that both compile to the same arithmetic.
+    out, carry = torch.empty_like(q), _carry(q[:1] if work.shared_items is None else q, cache)
     if work.shared_items is not None:
         _launch(q, cache, work._replace(items=work.shared_items), out, carry=carry)
     _launch(q, cache, work, out, carry=carry)
     return out
+
+
+def invariant_attention_with_lse(
+    q: torch.Tensor, cache: LayerCache, work: Work
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For items that all hand their sums on: also each query's log-sum-exp, in base 2."""
+    out, carry = torch.empty_like(q), _carry(q, cache)
+    _launch(q, cache, work, out, carry=carry)
+    return out, carry[..., 0] + carry[..., 1].log2()
+
+
+def _carry(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+    return q.new_empty(*q.shape[:2], _block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32)
 
 
 def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:

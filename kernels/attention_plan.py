@@ -63,7 +63,7 @@ def invariant_tiling(
 
     Up to `few_rows`, each program has a multiprocessor to itself, and fetches far ahead.
     """
-    lanes = max(16, _next_power_of_2(group))
+    lanes = max(16, _next_power_of_2(3 * group))  # so that samples can share their prompt
     if dim > 128 or itemsize > 2:
         return Tiling(group, lanes, lanes, keys=32, warps=4, stages=1)
     stages = 2 if not rows or rows > 4 * few_rows else 3 if rows > few_rows else 5
@@ -165,6 +165,31 @@ def plan_invariant_decode(
         rows, np.ones_like(rows), shared, kv_lens, rows * table_width, 0 * rows
     )
     return items[0, : padded_rows // 2], items[1]
+
+
+def plan_branches(query_lens: np.ndarray, kv_lens: np.ndarray, tiling: Tiling) -> np.ndarray:
+    """Prefill over rows of pages of one token that lie end to end. All items hand their sums on."""
+    items = plan_prefill(query_lens, kv_lens, 1, tiling)
+    items[:, 4], items[:, 5] = (kv_lens.cumsum() - kv_lens)[items[:, 4]], 1
+    return items
+
+
+def plan_tree_blocks(
+    positions: np.ndarray, ends: np.ndarray, window: int | None, queries: int, keys: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of a block of `queries` and a block of `keys` in which some query sees some key.
+
+    The tokens are a tree in depth-first order: those from a key up to its `ends` see it.
+    """
+    query_starts, key_starts = (np.arange(0, len(ends), size) for size in (queries, keys))
+    first = key_starts // queries
+    last = _ceil_div(np.maximum.reduceat(ends, key_starts), queries)
+    key_blocks, rank = _enumerate(last - first)
+    query_blocks = first[key_blocks] + rank
+    earliest = np.minimum.reduceat(positions, query_starts)[query_blocks]
+    latest = np.maximum.reduceat(positions, key_starts)[key_blocks]
+    is_near = earliest - latest < (window or len(ends))
+    return query_blocks[is_near], key_blocks[is_near]
 
 
 def _share(

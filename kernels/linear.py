@@ -5,6 +5,8 @@ ready and fetches its band into the L2 cache meanwhile, so memory stays busy dur
 kernels between two products. All else goes to cuBLAS, if that knows the weight's form.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -41,7 +43,7 @@ INVARIANT_GATED_TILINGS = (
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _product(
-    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, num_tokens,
+    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, halves_ptr, num_tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GROUP: tl.constexpr,
     PARTS: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -62,6 +64,7 @@ def _product(
     out = multiply(
         x_ptr, x_scales_ptr, tokens, tokens < num_tokens, weight_ptr, scales_ptr, bias_ptr, rows,
         part * RANGE, INPUTS, RANGE, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, EVICTION, OVERLAPS,
+        halves_ptr,
     )  # fmt: skip
     cells = (part * num_tokens + tokens.to(tl.int64))[None, :] * OUTPUTS + rows[:, None]
     tl.store(out_ptr + cells, out, wanted)
@@ -80,6 +83,14 @@ def gate(
 ) -> torch.Tensor:
     """`activation(gate) * up`, from a matrix that holds the rows of `gate` and then of `up`."""
     return _multiply(x, matrix, activation, batch_invariant)[0]
+
+
+def invariant_gate_with_halves(
+    x: torch.Tensor, matrix: Matrix, activation: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `gate` gives, and the product before its activation."""
+    halves = x.new_empty(len(x), matrix.outputs)
+    return _multiply(x, matrix, activation, True, halves=halves)[0], halves
 
 
 def invariant_linear(
@@ -112,15 +123,14 @@ def invariant_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
 
     Hopper does that in steps of 16 whatever the tile, so there the tile may follow the work.
     """
-    cores = _hopper_multiprocessors(x)
+    cores, rows, outputs = _hopper_multiprocessors(x), len(x), matrix.outputs >> is_gated
     if matrix.scheme or not cores:
         return plain_tiling(x, matrix, INVARIANT_TOKENS, is_gated)
 
     def cost(tiling: Tiling) -> int:
         """The waves of programs, times the rows that each one loads."""
-        bands = triton.cdiv(matrix.outputs >> is_gated, tiling.band)
-        waves = triton.cdiv(bands * triton.cdiv(len(x), tiling.tokens), cores)
-        return waves * ((tiling.band << is_gated) + tiling.tokens)
+        programs = math.ceil(outputs / tiling.band) * math.ceil(rows / tiling.tokens)
+        return math.ceil(programs / cores) * ((tiling.band << is_gated) + tiling.tokens)
 
     return min(INVARIANT_GATED_TILINGS if is_gated else INVARIANT_TILINGS, key=cost)
 
@@ -140,6 +150,7 @@ def _multiply(
     activation: str,
     batch_invariant: bool,
     out: torch.Tensor | None = None,
+    halves: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), bool(activation)
     tiling = None if batch_invariant else choose_tiling(x, matrix, is_gated)
@@ -156,7 +167,7 @@ def _multiply(
     tiles = triton.cdiv(rows, tiling.tokens)
     sweeps = triton.cdiv(tiles, _TILES_IN_A_SWEEP)
     _product[triton.cdiv(tiles, sweeps), triton.cdiv(outputs, tiling.band), sweeps * tiling.parts](
-        x, x_scales, matrix.values, matrix.scales, matrix.bias, out, rows, inputs, outputs,
+        x, x_scales, matrix.values, matrix.scales, matrix.bias, out, halves, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
         "evict_first" if _are_few(x) else "",
         num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),

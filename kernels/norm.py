@@ -43,8 +43,8 @@ def add_rms_norm(
     eps: float,
     offset: float = 0.0,
     before: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Add the parts of `x` into the fp32 `residual`, in place, and return the norm of the sum.
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Add the parts of `x` to the fp32 `residual`, in place. Return the sum's norm, and the sum.
 
     `offset` is added to norm weights. With the weight `before`, `x` is normed first as well.
     """
@@ -55,4 +55,4 @@ def add_rms_norm(
         x, residual, weight, before, out, eps, offset, width, parts, block,
         num_warps=min(max(block // 256, 1), 16), **overlapping(x),
     )  # fmt: skip
-    return out
+    return out, residual

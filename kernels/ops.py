@@ -16,7 +16,7 @@ from sidecar.kernels.reference import layers, sampling
 class Ops(NamedTuple):
     """One set of kernels. Models call these, and never name Triton or the reference."""
 
-    add_rms_norm: Callable[..., torch.Tensor]
+    add_rms_norm: Callable[..., tuple[torch.Tensor, torch.Tensor]]
     rope_and_store: Callable[..., torch.Tensor]
     project: Callable[..., torch.Tensor]
     linear: Callable[..., torch.Tensor]  # whole, and of a weight that is never quantized

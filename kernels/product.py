@@ -76,9 +76,11 @@ def multiply(
     x_ptr, x_scales_ptr, tokens, live, weight_ptr, scales_ptr, bias_ptr, rows, first,
     INPUTS: tl.constexpr, RANGE: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
+    halves_ptr=None,
 ):  # fmt: skip
     """`[row, token]` in fp32, over `RANGE` inputs from `first`. With an activation, `rows` are
-    those of the gate, and those of `up` lie `OUTPUTS` further."""
+    those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets both, for a
+    backward pass."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32  # noqa: SIM300
     rows, steps = rows.to(tl.int64)[:, None], tl.arange(0, BLOCK_K)[:, None]
@@ -104,6 +106,10 @@ def multiply(
     gate = _finish(gate, token_scales, scales_ptr, bias_ptr, rows, first, GROUP)
     if ACTIVATION != "":
         up = _finish(up, token_scales, scales_ptr, bias_ptr, rows + OUTPUTS, first, GROUP)
+        if halves_ptr is not None:
+            halves_ptr += tokens.to(tl.int64)[None, :] * (2 * OUTPUTS) + rows
+            tl.store(halves_ptr, gate, live[None, :])
+            tl.store(halves_ptr + OUTPUTS, up, live[None, :])
         gate = gated(gate, up, ACTIVATION)
     return gate
 

@@ -16,9 +16,10 @@ def add_rms_norm(
     eps: float,
     offset: float = 0.0,
     before: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor]:
     x = _summed(x) if before is None else _rms_norm(_summed(x).float(), before, eps, offset)
-    return _rms_norm(residual.add_(x), weight, eps, offset).to(weight.dtype)
+    total = residual + x
+    return _rms_norm(total, weight, eps, offset).to(weight.dtype), total
 
 
 def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:

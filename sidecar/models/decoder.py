@@ -1,21 +1,39 @@
 """Our own forward pass, for the Llama-like families in `architectures.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from sidecar.distributed.group import Ranks
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Mixture
 from sidecar.models import collectives
 from sidecar.models.forward_batch import ForwardBatch
-from sidecar.models.rope import rope_axes, rope_tables
+from sidecar.models.rope import rope_axes
 from sidecar.models.spec import HEAD, ModelSpec
 
 
+@dataclass
+class ResidualStream:
+    """What a layer hands to the next. A block's output joins `total` in the next norm's kernel."""
+
+    total: torch.Tensor  # fp32, which costs little and keeps our rounding out of the result
+    output: torch.Tensor | None  # of the last block, in parts
+    output_norm: torch.Tensor | None = None  # the weight of a norm that `output` takes first
+
+    @classmethod
+    def of(cls, embedded: torch.Tensor) -> "ResidualStream":
+        return cls(torch.zeros_like(embedded, dtype=torch.float32), embedded[None])
+
+
 class Decoder:
-    """A decoder over our kernels. It never rebinds `weights`, so they can be updated in place."""
+    """The model as a function of its weights and `ops`, for the engine and for training alike.
+
+    It never rebinds `weights`, so they can be updated in place. `ropes` are `rope_tables`.
+    """
 
     can_be_captured = True
 
@@ -25,56 +43,62 @@ class Decoder:
         weights: Mapping[str, torch.Tensor],
         matrices: Mapping[str, Matrix],
         ops: Ops,
-        context_length: int,
+        ropes: Sequence[torch.Tensor],
         ranks: Ranks,
     ) -> None:
-        self._ranks = ranks
         self.spec, self.ops, self.weights, self._matrices = spec, ops, weights, matrices
-        self._embed_tokens, config = weights[spec.embedding], spec.text_config
-        self._norming = (config.rms_norm_eps, spec.traits.norm_offset)
-        self._ropes = rope_tables(config, spec.head_dim, context_length, self._embed_tokens)
-        axes = rope_axes(config)
-        self._rope_axes = None if axes is None else torch.tensor(axes).to(self._ropes[0].device)
+        self._ropes, self._ranks, self._dtype = ropes, ranks, ropes[0].dtype
+        self._norming = (spec.text_config.rms_norm_eps, spec.traits.norm_offset)
+        axes = rope_axes(spec.text_config)
+        self._rope_axes = None if axes is None else torch.tensor(axes).to(ropes[0].device)
         # Rounded as the trainer's is.
-        self._embedding_scale = self._embed_tokens.new_tensor(spec.traits.embedding_scale).item()
+        scale = torch.tensor(spec.traits.embedding_scale, dtype=self._dtype, device="cpu")
+        self._embedding_scale = scale.item()
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        x = collectives.embed(token_ids, self._embed_tokens, self.spec.vocab_size, self._ranks)
+        rows = self.weights[self.spec.embedding]
+        x = collectives.embed(token_ids, rows, self.spec.vocab_size, self._ranks)
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states."""
-        root, ropes, positions = self.spec.root, self._ropes, batch.positions
+        ropes, stream = self._ropes, ResidualStream.of(x)
         if self._rope_axes is not None and batch.rope_positions is not None:
             own_angles = ropes[0].gather(0, batch.rope_positions.long()[:, self._rope_axes])
-            ropes, positions = [own_angles] * len(ropes), torch.arange(len(x), device=x.device)
-        # An fp32 residual costs little, and keeps our rounding out of the gap to the trainer.
-        residual = torch.zeros_like(x, dtype=torch.float32)
-        x = x[None]  # a product comes in parts, which the next kernel sums
-        output_norm = None
-
-        def add_and_norm(x: torch.Tensor, norm: str, before: str | None) -> torch.Tensor:
-            weight, first = (self.weights.get(f"{name}.weight") for name in (norm, before))
-            if weight is None:  # a draft head lacks two norms
-                return residual.add_(x.sum(0)).to(self._embed_tokens.dtype, copy=True)
-            return self.ops.add_rms_norm(x, residual, weight, *self._norming, first)
-
+            ropes = [own_angles] * len(ropes)
+            batch = batch._replace(positions=torch.arange(len(x), device=x.device))
         for index, (cache, rope) in enumerate(zip(batch.caches, ropes, strict=True)):
-            layer, attention = f"{root}.layers.{index}", f"{root}.layers.{index}.self_attn"
-            x = add_and_norm(x, f"{layer}.input_layernorm", output_norm)
-            x = self._project(x, f"{attention}.qkv_proj", batch)
-            norms = [self.weights.get(f"{attention}.{each}_norm.weight") for each in "qk"]
-            q = self.ops.rope_and_store(
-                x, cache, positions, batch.slots, rope, *norms, *self._norming
-            )
-            x = self._project(batch.attend(q, cache).flatten(1), f"{attention}.o_proj", batch)
-            norm, output_norm = f"{layer}.post_attention_layernorm", None
-            if self.spec.traits.norms_outputs:
-                norm, output_norm = f"{layer}.pre_feedforward_layernorm", norm
-            x = add_and_norm(self._summed(x), norm, output_norm)
-            x = self._summed(self._feed_forward(x, f"{layer}.mlp", index, batch))
-            output_norm = output_norm and f"{layer}.post_feedforward_layernorm"
-        return add_and_norm(x, f"{root}.norm", output_norm)
+            self.layer(index, stream, cache, rope, batch)
+        return self.hidden_states(stream)
+
+    def layer(
+        self,
+        index: int,
+        stream: ResidualStream,
+        cache: LayerCache,
+        rope: torch.Tensor,
+        batch: ForwardBatch,
+    ) -> None:
+        """Take `stream` through one layer. It reads no other layer's weights."""
+        layer = f"{self.spec.root}.layers.{index}"
+        attention, norm = f"{layer}.self_attn", f"{layer}.post_attention_layernorm"
+        x = self._add_and_norm(stream, f"{layer}.input_layernorm")
+        x = self._project(x, f"{attention}.qkv_proj", batch)
+        norms = [self.weights.get(f"{attention}.{each}_norm.weight") for each in "qk"]
+        x = self.ops.rope_and_store(
+            x, cache, batch.positions, batch.slots, rope, *norms, *self._norming
+        )
+        x = batch.attend(x, cache).flatten(1)
+        stream.output = self._summed(self._project(x, f"{attention}.o_proj", batch))
+        if self.spec.traits.norms_outputs:
+            stream.output_norm = self.weights[f"{norm}.weight"]
+            norm = f"{layer}.pre_feedforward_layernorm"
+        x = self._add_and_norm(stream, norm)
+        stream.output = self._summed(self._feed_forward(x, f"{layer}.mlp", index, batch))
+        stream.output_norm = self.weights.get(f"{layer}.post_feedforward_layernorm.weight")
+
+    def hidden_states(self, stream: ResidualStream) -> torch.Tensor:
+        return self._add_and_norm(stream, f"{self.spec.root}.norm")
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if self._ranks.is_group:
@@ -82,11 +106,23 @@ class Decoder:
             logits = collectives.join_logits(own, self.spec.vocab_size, self._ranks, out)
         else:
             logits = self.ops.linear(hidden, self.weights[HEAD], out)
-        cap = self.spec.traits.logit_softcap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        if not (cap := self.spec.traits.logit_softcap):
+            return logits
+        logits.div_(cap).tanh_()
+        return logits * cap if logits.requires_grad else logits.mul_(cap)
+
+    def _add_and_norm(self, stream: ResidualStream, norm: str) -> torch.Tensor:
+        parts, stream.output = stream.output, None  # so that its memory is free from here on
+        assert parts is not None
+        if (weight := self.weights.get(f"{norm}.weight")) is None:  # a draft head lacks two norms
+            return stream.total.add_(parts.sum(0)).to(self._dtype, copy=True)
+        x, stream.total = self.ops.add_rms_norm(
+            parts, stream.total, weight, *self._norming, stream.output_norm
+        )
+        return x
 
     def _summed(self, parts: torch.Tensor) -> torch.Tensor:
-        return collectives.sum_over_ranks(parts, self._embed_tokens.dtype, self._ranks)
+        return collectives.sum_over_ranks(parts, self._dtype, self._ranks)
 
     def _project(self, x: torch.Tensor, name: str, batch: ForwardBatch) -> torch.Tensor:
         parts = self.ops.project(x, self._matrices[name])

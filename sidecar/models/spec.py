@@ -63,7 +63,7 @@ class ModelSpec(DecoderShape):
     activation: str
     vision: VisionSpec | None
 
-    @property
+    @cached_property
     def text_config(self) -> Any:
         return self.hf_config.get_text_config()
 

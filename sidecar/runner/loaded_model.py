@@ -3,6 +3,7 @@
 import torch
 
 from sidecar.models.decoder import Decoder
+from sidecar.models.rope import rope_tables
 from sidecar.models.spec import ModelSpec
 from sidecar.models.transformers_decoder import TransformersDecoder
 from sidecar.models.transformers_spec import TransformersSpec
@@ -49,5 +50,6 @@ def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | Transfor
     if isinstance(spec, TransformersSpec):
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
-    matrices, length = store.matrices(), resolved.context_length
-    return Decoder(spec, store.tensors, matrices, ops, length, resolved.ranks)
+    like = store.tensors[spec.embedding]
+    ropes = rope_tables(spec.text_config, spec.head_dim, resolved.context_length, like)
+    return Decoder(spec, store.tensors, store.matrices(), ops, ropes, resolved.ranks)

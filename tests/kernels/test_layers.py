@@ -24,11 +24,9 @@ def test_add_rms_norm(target, width, parts, is_gemma):
     more = (1.0, target.randn(width)) if is_gemma else ()
     x, weight = in_parts(target, parts, 5, width), target.randn(width)
     residual = target.randn(5, width).float()
-    reference_residual = residual.clone()
-    target.assert_close(
-        norm.add_rms_norm(x, residual, weight, 1e-5, *more),
-        reference.add_rms_norm(x, reference_residual, weight, 1e-5, *more),
-    )
+    expected, reference_residual = reference.add_rms_norm(x, residual, weight, 1e-5, *more)
+    normed, residual = norm.add_rms_norm(x, residual, weight, 1e-5, *more)
+    target.assert_close(normed, expected)
     torch.testing.assert_close(
         residual, reference_residual, atol=1e-6 * (parts > 1) * (1 + 9 * is_gemma), rtol=0
     )

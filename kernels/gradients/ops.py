@@ -1,0 +1,17 @@
+"""The third set of `Ops`: the deterministic mode's kernels, with gradients."""
+
+from sidecar.kernels.gradients import activation, experts, norm, products, rope
+from sidecar.kernels.ops import Ops, triton_ops
+
+
+def gradient_ops() -> Ops:
+    return triton_ops(batch_invariant=True)._replace(
+        add_rms_norm=norm.AddRmsNorm.apply,
+        rope_and_store=rope.rope_and_store,
+        project=products.project,
+        linear=products.linear,
+        gate=products.gate,
+        activate=activation.Activate.apply,
+        mix_experts=experts.mix_experts,
+        add_adapters=products.add_adapters,
+    )
