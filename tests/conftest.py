@@ -19,7 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # The references run on the CPU, and by default a GPU's fp32 convolutions have only 10 bits.
 torch.backends.cudnn.allow_tf32 = False
 
-pytest.register_assert_rewrite("tests.tiny")
+pytest.register_assert_rewrite("tests.tiny", "tests.training.answers")
 
 import sidecar  # noqa: E402
 from tests.tiny import SMALL, make_tiny, save_byte_tokenizer  # noqa: E402
@@ -69,6 +69,17 @@ def sums_in_order(monkeypatch):
         return (a[:, :, None].astype(dtype) * b).cumsum(1)[:, -1]
 
     monkeypatch.setattr("numpy.matmul", matmul)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """The training pass takes its Triton kernels on the CPU."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    from sidecar.training import backends
+
+    monkeypatch.setattr(backends, "backend_for", backends.triton_backend)
 
 
 @pytest.fixture

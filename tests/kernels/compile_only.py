@@ -27,6 +27,8 @@ from sidecar.kernels.routing import Factors, Mixture, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
+from sidecar.training.backends import triton_backend
+from sidecar.training.prefix_tree import pack
 from tests.kernels.matrices import SCHEMES
 
 CARDS = {
@@ -102,6 +104,21 @@ def the_rest(dtype):
     ops.score(logits, FLOATS, INTS.long())
 
 
+def training_pass(dtype, dim, group, **options):
+    """Forward and backward through one layer's kernels, and the head's."""
+    spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
+    spec.windows = [options.get("window")]
+    ops, attend, score = triton_backend(pack([np.arange(4)]), spec, dtype, FLOATS.device)
+    x, norm = (torch.zeros(size, dtype=dtype).requires_grad_() for size in ((4, WIDTH), WIDTH))
+    x, _ = ops.add_rms_norm(x[None], FLOATS, norm, 1e-6, 0.0, norm if options else None)
+    inner = ops.gate(x, matrix(dtype, None, 2 * WIDTH, WIDTH), "gelu" if options else "silu")
+    qkv = ops.project(inner, matrix(dtype, None, (2 * group + 4) * dim, WIDTH))
+    cache = LayerCache(torch.zeros(2, 4, 2, 1, dim, dtype=dtype), **options)
+    q = ops.rope_and_store(qkv, cache, INTS, INTS, x[:, :dim], norm[:dim], norm[:dim], 1e-6, 0.0)
+    logits = attend(q, cache).flatten(1)
+    sum(score(logits, INTS[:, 0].long(), 0.7, True)).sum().backward()
+
+
 def all_cases(card):
     oldest = {"fp8": 89, "fp8-weights": 89, "int8": 80}  # an engine refuses them on older cards
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
@@ -113,6 +130,9 @@ def all_cases(card):
         kinds = ("prefill", "decode", "tree", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
+        for shape in itertools.product((64, 128, 256), (2, 7, 32)):
+            if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
+                yield partial(training_pass, dtype, *shape)
         yield partial(the_rest, dtype)
 
 
@@ -123,6 +143,8 @@ def some_cases(card):
     yield partial(attention, dtype, dtype, 128, 4, "invariant")
     yield partial(products, dtype, "fp8" if card.capability >= 89 else "int4-weights", 200, False)
     yield partial(adapters, dtype, 256, 16)
+    if card.capability in (75, 89, 90):
+        yield partial(training_pass, dtype, 128, 2)
     if card.shared_kib < 100:
         yield partial(attention, FULL, FULL, 256, 4, "decode", window=9)
     if card.capability in (80, 90):

@@ -1,0 +1,81 @@
+"""What computes a training pass: the engine's kernels, or on the CPU, their references."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from sidecar.errors import ConfigError, require_extra
+from sidecar.kernels import attention_plan, chip
+from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.ops import Ops, torch_ops
+from sidecar.kernels.reference import attention as reference
+from sidecar.models.spec import ModelSpec
+from sidecar.runner.transfer import upload
+from sidecar.training.prefix_tree import PrefixTree
+
+
+class Backend(NamedTuple):
+    """Functions with gradients, for one tree of tokens. Its caches have pages of one token."""
+
+    ops: Ops
+    attend: Callable[[torch.Tensor, LayerCache], torch.Tensor]
+    score: Callable[..., tuple[torch.Tensor, torch.Tensor | None]]  # logprobs and entropies
+
+
+def backend_for(
+    tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device
+) -> Backend:
+    is_cuda = device.type == "cuda"
+    return triton_backend(tree, spec, dtype, device) if is_cuda else reference_backend(tree)
+
+
+def reference_backend(tree: PrefixTree) -> Backend:
+    def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        outputs, queries = [], q.split([new for _, new in tree.branches])
+        for own, (path, new) in zip(queries, tree.branches, strict=True):
+            table = torch.as_tensor(path, device=q.device)[None]
+            length = torch.as_tensor([len(path)], device=q.device)
+            keys = reference.locate_keys(cache.kv, table, length, new, cache.window)
+            outputs.append(reference.attend(own, cache, keys))
+        return torch.cat(outputs)
+
+    def score(
+        logits: torch.Tensor, tokens: torch.Tensor, temperature: float, has_entropy: bool
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        logprobs = (logits.float() / temperature).log_softmax(1)
+        entropies = -(logprobs.exp() * logprobs).sum(1) if has_entropy else None
+        return logprobs.gather(1, tokens[:, None])[:, 0], entropies
+
+    return Backend(torch_ops(), attend, score)
+
+
+def triton_backend(
+    tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device
+) -> Backend:
+    require_extra("gpu", "triton")
+    from sidecar.kernels.attention import Work
+    from sidecar.kernels.gradients import attention
+    from sidecar.kernels.gradients.ops import gradient_ops
+    from sidecar.kernels.gradients.scoring import Score
+
+    if spec.head_dim not in range(16, 257, 2):
+        raise ConfigError(f"the kernels take even head sizes from 16 to 256, not {spec.head_dim}")
+    gpu, shape = chip.of(device), (spec.head_dim, dtype.itemsize)
+    tiling = attention_plan.invariant_tiling(spec.num_heads // spec.num_kv_heads, *shape, 0, None)
+    tiling = tiling.within(gpu.shared_kib, *shape)
+    paths, new = zip(*tree.branches, strict=True)
+    items = attention_plan.plan_branches(np.array(new), np.array([*map(len, paths)]), tiling)
+    arrays = {"page_table": np.concatenate(paths), "positions": tree.positions, "items": items}
+    work = Work(tiling, **upload(arrays, device))
+
+    backward, plans = attention.backward_tiling(*shape, gpu), {}
+    for window in {*spec.windows} if torch.is_grad_enabled() else ():
+        arrays = attention.plan_backward(tree.positions, tree.ends, window, backward)
+        plans[window] = attention.TreeWork(backward, **upload(arrays, device))
+
+    def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+        return attention.tree_attention(q, cache, work, plans.get(cache.window))
+
+    return Backend(gradient_ops(), attend, Score.apply)

@@ -1,0 +1,48 @@
+"""Decides how many layers keep their activations for the backward pass."""
+
+from typing import NamedTuple
+
+import torch
+
+from sidecar.training.policy import Policy
+
+_SPARE_SHARE = 0.3  # of the free memory, for the backward pass's own tensors and fragmentation
+
+
+class Checkpointing(NamedTuple):
+    """The first `layers` are computed again in the backward pass."""
+
+    layers: int
+    offloads: bool = False  # whether even their inputs wait in the host's memory
+
+
+def choose_checkpointing(policy: Policy, tokens: int, itemsize: int) -> Checkpointing:
+    """On a GPU as few as its memory allows, and on the CPU what the model is set to."""
+    spec = policy.spec
+    if not torch.is_grad_enabled():
+        return Checkpointing(0)
+    if policy.device.type != "cuda":
+        is_on = any(vars(each).get("gradient_checkpointing") for each in policy.model.modules())
+        return Checkpointing(spec.num_layers * is_on)
+    untouched = (p for p in policy.model.parameters() if p.requires_grad and p.grad is None)
+    gradients = sum(getattr(each, "_local_tensor", each).nbytes for each in untouched)
+    room = (1 - _SPARE_SHARE) * (_free_bytes(policy.device) - gradients)
+    return fitted(policy, tokens, itemsize, room)
+
+
+def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpointing:
+    spec, experts = policy.spec, policy.spec.traits.experts
+    weights = spec.layout.numel // spec.num_layers  # a layer keeps them fused, cast or gathered
+    kept = (tokens * spec.activation_width + weights) * itemsize
+    inputs = tokens * spec.hidden_size * (4 + itemsize * (experts.choices if experts else 1))
+    # The layer that is being computed again has its activations and their gradients.
+    room -= 2 * kept + spec.num_layers * inputs
+    num_kept = min(max(int(room // kept), 0), spec.num_layers)
+    return Checkpointing(spec.num_layers - num_kept, offloads=room < 0)
+
+
+def _free_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    reserved, used = torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
+    return min(free + reserved, allowed) - used

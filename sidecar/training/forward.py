@@ -1,0 +1,163 @@
+"""Runs the engine's decoder over a tree of rollouts, part by part of the trainer's model."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from sidecar.distributed.group import Ranks
+from sidecar.errors import RequestError
+from sidecar.kernels.ops import Ops
+from sidecar.kernels.routing import plan_adapters
+from sidecar.models.decoder import Decoder, ResidualStream
+from sidecar.models.forward_batch import ForwardBatch
+from sidecar.models.rope import rope_tables
+from sidecar.runner.transfer import upload
+from sidecar.training import backends
+from sidecar.training.checkpointing import choose_checkpointing
+from sidecar.training.expert_load import ExpertLoad, balance_loss
+from sidecar.training.hooks import Tensors, within
+from sidecar.training.policy import Policy
+from sidecar.training.prefix_tree import pack
+from sidecar.training.rollouts import Sequence
+from sidecar.training.weights import PartWeights, Precision, Weights
+from sidecar.weights.trainer.autocast_watch import autocast_dtype
+from sidecar.weights.trainer.shards import submodules
+
+MAX_TOKENS = 2**19  # of one pass, with shared ones counted once; the kernels' grids end there
+_LOGITS_AT_ONCE = 2**28
+
+
+class Scores(NamedTuple):
+    """A row for each scored token of each sequence, end to end."""
+
+    logprobs: torch.Tensor
+    entropies: torch.Tensor | None
+    hidden_states: torch.Tensor
+    balance_loss: torch.Tensor | None
+
+
+class TrainingPass:
+    """One forward pass with gradients. With a sharded model, all ranks run one together."""
+
+    def __init__(self, policy: Policy, sequences: list[Sequence]) -> None:
+        self._policy, self._spec, self._device = policy, policy.spec, policy.device
+        self._tree = tree = pack([each.ids for each in sequences])
+        if (size := len(tree.ids)) > MAX_TOKENS:
+            raise RequestError(f"the rollouts have {size} tokens, and a call takes {MAX_TOKENS}")
+        rows = [path[each.positions] for path, each in zip(tree.paths, sequences, strict=True)]
+        arrays = {
+            "ids": tree.ids,
+            "positions": tree.positions,
+            "slots": np.arange(size),
+            "uses": np.bincount(np.concatenate(tree.paths)),
+            "adapter_tiles": plan_adapters(np.zeros(size, int), size, 1, batch_invariant=True),
+            # One more, so that the head also runs on a rank that has nothing to score.
+            "rows": np.concatenate([*rows, [0]]),
+            "targets": np.concatenate([*(each.targets for each in sequences), [0]]),
+        }
+        self._inputs = upload(arrays, self._device)
+
+    def run(self, temperature: float, has_entropy: bool, has_balance_loss: bool = False) -> Scores:
+        """A temperature of 0 counts as 1, as it does for the engine's logprobs."""
+        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+            raise RequestError(f"temperature must be a number of at least 0, not {temperature!r}")
+        score = partial(self._score, float(temperature) or 1.0, has_entropy)
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            whole = partial(self._whole, score, has_balance_loss)
+            *columns, loads = within(self._policy.outer, self._device, whole)
+        logprobs, entropies, hidden = (None if each is None else each[:-1] for each in columns)
+        assert logprobs is not None and hidden is not None
+        return Scores(logprobs, entropies, hidden, None if loads is None else balance_loss(loads))
+
+    def _whole(self, score: Callable[..., Tensors], has_balance_loss: bool) -> Tensors:
+        spec, kind = self._spec, self._device.type
+        autocast = self._policy.autocast or autocast_dtype(kind)
+        with torch.autocast(kind, enabled=False):
+            (embedded,) = self._within(f"{spec.root}.embed_tokens", partial(self._embed, autocast))
+            stream, loads = ResidualStream.of(embedded), None
+            if has_balance_loss and spec.traits.experts:
+                loads = stream.total.new_zeros(2, spec.traits.experts.count)
+            state: Tensors = stream.total, stream.output, None, loads
+            plan = choose_checkpointing(self._policy, len(embedded), embedded.itemsize)
+            for index in range(spec.num_layers):
+                layer = partial(self._layer, index, index < plan.layers, plan.offloads)
+                state = self._within(f"{spec.root}.layers.{index}", layer, *state)
+            (hidden,) = self._within(f"{spec.root}.norm", self._hidden_states, *state[:3])
+            return *self._within("lm_head", score, hidden), hidden, state[3]
+
+    def _within(self, name: str, function: Callable[..., Tensors], *inputs: Any) -> Tensors:
+        modules = submodules(self._policy.part(name))
+        return within(modules, self._device, partial(function, name), *inputs)
+
+    def _embed(self, autocast: torch.dtype | None, name: str) -> Tensors:
+        """Only here does the dtype show that FSDP gathers in, so this also sets up the rest."""
+        embedding: Any = self._policy.part(name)
+        embedding = getattr(embedding, "base_layer", embedding)
+        trainers = autocast or embedding.weight.dtype
+        self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
+        like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
+        self._ropes = rope_tables(self._spec.text_config, self._spec.head_dim, length + 1, like)
+        self._backend = backends.backend_for(self._tree, self._spec, dtype, self._device)
+        x = self._decoder(self._weights(name).read()).embed(ids := self._inputs["ids"])
+        if (pad := embedding.padding_idx) is not None:  # whose row transformers does not train
+            x = torch.where((ids == pad)[:, None], x.detach(), x)
+        return (x,)
+
+    def _layer(
+        self, index: int, is_recomputed: bool, offloads: bool, name: str, *state: Any
+    ) -> Tensors:
+        compute = partial(self._compute_layer, index, self._weights(name))
+        if not is_recomputed:
+            return compute(*state)
+        with torch.autograd.graph.save_on_cpu() if offloads else nullcontext():
+            return _recomputed(compute, *state)
+
+    def _compute_layer(self, index: int, reader: PartWeights, *state: Any) -> Tensors:
+        spec, inputs, weights, ops = self._spec, self._inputs, reader.read(), self._backend.ops
+        stream, load = ResidualStream(*state[:3]), ExpertLoad(state[3], inputs["uses"], ops)
+        kv = self._ropes[0].new_empty(2, len(stream.total), spec.num_kv_heads, 1, spec.head_dim)
+        batch = ForwardBatch(
+            inputs["positions"], inputs["slots"], (), self._backend.attend,
+            adapters=weights.adapters, adapter_tiles=inputs["adapter_tiles"],
+        )  # fmt: skip
+        decoder = self._decoder(weights, ops._replace(mix_experts=load.mix_experts))
+        decoder.layer(index, stream, spec.cache(index, kv), self._ropes[index], batch)
+        return stream.total, stream.output, stream.output_norm, load.sums
+
+    def _hidden_states(self, name: str, *state: Any) -> Tensors:
+        hidden = self._decoder(self._weights(name).read()).hidden_states(ResidualStream(*state))
+        return (hidden.index_select(0, self._inputs["rows"]),)
+
+    def _score(
+        self, temperature: float, has_entropy: bool, name: str, hidden: torch.Tensor
+    ) -> Tensors:
+        """In blocks of rows. The backward pass computes the logits of all but the last again."""
+        decoder = self._decoder(self._weights(name).read())
+
+        def score(rows: torch.Tensor, targets: torch.Tensor) -> Tensors:
+            return self._backend.score(decoder.logits(rows), targets, temperature, has_entropy)
+
+        size = max(_LOGITS_AT_ONCE // self._spec.vocab_size, 1)
+        targets = self._inputs["targets"].long()
+        *blocks, last = zip(hidden.split(size), targets.split(size), strict=True)
+        results = [*(_recomputed(score, *block) for block in blocks), score(*last)]
+        logprobs, entropies = zip(*results, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies) if has_entropy else None
+
+    def _weights(self, name: str) -> PartWeights:
+        return PartWeights(self._policy, name, self._precision)
+
+    def _decoder(self, weights: Weights, ops: Ops | None = None) -> Decoder:
+        ops = ops or self._backend.ops
+        return Decoder(self._spec, weights.tensors, weights.matrices, ops, self._ropes, Ranks())
+
+
+def _recomputed(function: Callable[..., Tensors], *inputs: Any) -> Tensors:
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,56 @@
+"""The public function of `sidecar.training`."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, overload
+
+import torch
+
+from sidecar.training.forward import TrainingPass
+from sidecar.training.policy import Policy
+from sidecar.training.rollouts import read_rollouts
+
+_Rows = list[torch.Tensor]
+
+
+@overload
+def logprobs(
+    model: torch.nn.Module,
+    rollouts: Iterable[Any],
+    temperature: float = ...,
+    *,
+    dtype: torch.dtype | None = ...,
+    return_entropy: Literal[False] = ...,
+    return_hidden_states: Literal[False] = ...,
+) -> _Rows: ...
+@overload
+def logprobs(
+    model: torch.nn.Module,
+    rollouts: Iterable[Any],
+    temperature: float = ...,
+    *,
+    dtype: torch.dtype | None = ...,
+    return_entropy: bool = ...,
+    return_hidden_states: bool = ...,
+) -> tuple[_Rows, ...]: ...
+def logprobs(
+    model: torch.nn.Module,
+    rollouts: Iterable[Any],
+    temperature: float = 1.0,
+    *,
+    dtype: torch.dtype | None = None,
+    return_entropy: bool = False,
+    return_hidden_states: bool = False,
+) -> _Rows | tuple[_Rows, ...]:
+    """For each rollout, the logprobs of its sampled tokens, with gradients to `model`.
+
+    A rollout is a reply, a trajectory, or a pair of ids and a mask. Shared prefixes are computed
+    once. `dtype` is that of the computation, and by default the model's own or its autocast's.
+    Entropies and hidden states come after the logprobs, in a tuple, if they are asked for.
+    """
+    policy = Policy(model, dtype)
+    sequences = read_rollouts(rollouts, policy.spec)
+    scores = TrainingPass(policy, sequences).run(temperature, return_entropy)
+    columns = [scores.logprobs, scores.entropies, scores.hidden_states][: 2 + return_hidden_states]
+    lengths = [len(each.targets) for each in sequences]
+    results = [list(column.split(lengths)) for column in columns if column is not None]
+    return tuple(results) if len(results) > 1 else results[0]

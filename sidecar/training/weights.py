@@ -1,0 +1,136 @@
+"""The weights that an engine would get from the trainer's parameters, with gradients to those."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from sidecar.errors import ConfigError, name_some
+from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.routing import Factors
+from sidecar.models.layout import Parameter
+from sidecar.models.spec import HEAD
+from sidecar.training.policy import Policy
+from sidecar.weights.lora.bank import padded_rank
+from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.lora.unmerged import named_factors
+from sidecar.weights.rounding import Rounding
+from sidecar.weights.trainer.casts import in_products
+from sidecar.weights.trainer.sources import ModuleSources
+
+
+class Precision(NamedTuple):
+    """How the trainer would compute, and what we compute in."""
+
+    autocast: torch.dtype | None
+    trainers: torch.dtype
+    ours: torch.dtype
+
+
+class Weights(NamedTuple):
+    """What a `Decoder` and its batch take, by the engine's names."""
+
+    tensors: dict[str, torch.Tensor]
+    matrices: dict[str, Matrix]
+    adapters: dict[str, Factors]
+
+
+class PartWeights:
+    """Reads one part of the model, such as a layer. Make it while its parameters are gathered."""
+
+    def __init__(self, policy: Policy, name: str, precision: Precision) -> None:
+        module, layout = policy.part(name), policy.spec.layout
+        self._policy, self._precision = policy, precision
+        self._rounding = Rounding(layout, precision.ours, None)
+        self._cast: set[int] = set()
+        if precision.autocast:  # which casts a tied embedding as the head
+            is_tied = layout.aliases.get(HEAD) == f"{name}.weight"
+            self._cast = {*map(id, module.parameters() if is_tied else in_products(module))}
+        found = ModuleSources(module, f"{name}.", self._read)
+        for refusal in found.refusals.values():
+            raise ConfigError(str(refusal))
+        self._sources = found.sources
+        head = Parameter(HEAD, {HEAD: layout.shapes[HEAD]})
+        own = (each for each in layout.parameters if each.name.startswith(f"{name}."))
+        self._parameters = [head] if f"{name}.weight" == HEAD else list(own)
+        expected = {part for each in self._parameters for part in self._parts(each)}
+        if differences := sorted(expected ^ self._sources.keys()):
+            raise ConfigError(
+                f"the model is not the {policy.spec.hf_config.model_type} that its config "
+                f"describes: they differ in {name_some(differences)}"
+            )
+
+    def read(self) -> Weights:
+        tensors, adapters = {}, {}
+        for parameter in self._parameters:
+            parts = self._parts(parameter)
+            is_apart = self._is_served_apart(parameter)
+            values, pairs = zip(*(self._value(part, is_apart) for part in parts), strict=True)
+            # A norm's is copied too: the next layer may need it when this one is sharded again.
+            is_whole = len(parts) == 1 and len(parameter.shape) > 1
+            tensors[parameter.name] = values[0].contiguous() if is_whole else torch.cat(values)
+            if is_apart:
+                adapters[parameter.name.removesuffix(".weight")] = _fused(values, pairs)
+        matrices = {
+            (name := each.name.removesuffix(".weight")): Matrix(
+                tensors[each.name], tensors.get(f"{name}.bias")
+            )
+            for each in self._parameters
+            if each.is_projection
+        }
+        return Weights(tensors, matrices, adapters)
+
+    def _parts(self, parameter: Parameter) -> list[str]:
+        is_fused = parameter.name in self._sources or parameter.num_experts
+        return [parameter.name] if is_fused else [*parameter.parts]
+
+    def _read(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        if hasattr(parameter, "full_tensor"):
+            raise ConfigError(f"{name} is still a shard within its module's call")
+        return parameter.to(self._precision.autocast) if id(parameter) in self._cast else parameter
+
+    def _is_served_apart(self, parameter: Parameter) -> bool:
+        """The engine then takes an adapter's path in all layers, also in those that have none."""
+        kinds = (name.split(".")[-2] for name in (parameter.name, *parameter.parts))
+        is_dense = parameter.is_projection and not parameter.num_experts
+        is_narrow = self._precision.trainers.itemsize == 2
+        return is_dense and is_narrow and not self._policy.adapted_kinds.isdisjoint(kinds)
+
+    def _value(self, name: str, is_apart: bool) -> tuple[torch.Tensor, LoraPair | None]:
+        source, pair = self._sources[name], None
+        if is_apart and source.compute_apart:
+            value, pair = source.compute_apart()
+            with torch.no_grad():
+                (_, down), (_, up) = named_factors(name, pair, self._precision.trainers)
+            pair = LoraPair(_Rounded.apply(pair.down, down), _Rounded.apply(pair.up, up), 1.0)
+        else:
+            value = source.compute()
+        if value.shape != (shape := self._rounding.layout.shapes[name]):
+            raise ConfigError(f"{name} has the shape {[*value.shape]}, and its config {[*shape]}")
+        if value.dtype != (dtype := self._precision.ours):
+            value = _Rounded.apply(value, self._rounding.unbiased(name, value.detach()).to(dtype))
+        return value, pair
+
+
+def _fused(values: tuple[torch.Tensor, ...], pairs: tuple[LoraPair | None, ...]) -> Factors:
+    """The parts' factors as one slot of the engine's bank holds them."""
+    rank = padded_rank(max((len(pair.down) for pair in pairs if pair), default=1))
+    downs, ups = [], []
+    for value, pair in zip(values, pairs, strict=True):
+        down, up, _ = pair or LoraPair(value[:0], value[:, :0], 1.0)
+        downs.append(functional.pad(down, (0, 0, 0, rank - len(down))))
+        ups.append(functional.pad(up, (0, rank - len(down))))
+    widths = tuple(map(len, values))
+    return Factors(torch.cat(downs)[None], torch.cat(ups)[None], widths, values[0].dtype)
+
+
+class _Rounded(torch.autograd.Function):
+    """A rounding that the gradient passes straight through, as it does a cast."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+        return rounded.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None

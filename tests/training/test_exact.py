@@ -1,0 +1,103 @@
+"""The training pass against a deterministic engine, to the bit."""
+
+import copy
+import random
+from contextlib import nullcontext
+
+import peft
+import pytest
+import torch
+
+from sidecar import training
+from sidecar.protocol.replies import output_logprobs
+from tests.tiny import WIDE_LAYERS, random_prompt, with_adapted_experts, with_adapter
+from tests.training.answers import TEMPERATURE, one_layer
+
+EXACT = {"enable_deterministic_inference": True, "attention_backend": "triton"}
+LORA = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear")
+SOME_LORA = peft.LoraConfig(r=20, target_modules=["v_proj", "up_proj"], layers_to_transform=[0])
+
+
+def narrowed(model, dtype):
+    """Without the buffers, which `model.to` would round too."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def sample(engine, prompts, count, length):
+    params = {"n": count, "temperature": TEMPERATURE, "max_new_tokens": length, "ignore_eos": True}
+    return engine.generate(None, params, prompts, return_logprob=True)
+
+
+def assert_exact(model, replies, **options):
+    actual = training.logprobs(model, replies, TEMPERATURE, **options)
+    assert [row.tolist() for row in actual] == [*map(output_logprobs, replies)]
+
+
+def trainer_and_engine(start, tiny, kind, dtype, device, **arguments):
+    """A trainer of that `kind`, the scope of its passes, and an engine with its weights."""
+    model = tiny.trained().model
+    if kind in ("16 bits", "lora", "some lora"):
+        narrowed(model, dtype)
+    if "lora" in kind:
+        model = with_adapter(model, SOME_LORA if kind == "some lora" else LORA)
+    if kind == "adapted experts":
+        model = with_adapted_experts(tiny)
+    scope = torch.autocast(device, dtype) if "autocast" in kind else nullcontext()
+    engine = start(tiny, **EXACT, device=device, dtype=dtype, **arguments)
+    with scope:
+        engine.update_weights_from_model(model.to(device))
+    return model, scope, engine
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("qwen3", "autocast"),
+        ("qwen3", "some lora"),
+        ("phi3", "fp32 lora"),
+        ("gemma2", "fp32"),
+        ("qwen2-moe", "16 bits"),
+    ],
+)
+def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, sums_in_order):
+    tiny, dtype = one_layer(tmp_path, family), torch.float16  # the interpreter has no bf16
+    model, scope, engine = trainer_and_engine(start_on_cpu, tiny, kind, dtype, "cpu")
+    replies = sample(engine, [random_prompt(26)], 2, 3)
+    with scope:
+        assert_exact(model, replies, dtype=dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *(("qwen3-tied", kind) for kind in ("16 bits", "autocast", "fp32")),
+        *(("qwen3", kind) for kind in ("lora", "some lora", "autocast lora", "fp32 lora")),
+        *((family, "16 bits") for family in ("llama-biased", "gemma2", "gemma3", "qwen2-moe")),
+        *(("qwen3-moe", kind) for kind in ("autocast", "lora", "adapted experts")),
+    ],
+)
+def test_on_a_gpu_in_any_packing(start_on_cpu, tinies, family, kind):
+    tiny, dtype = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256), torch.bfloat16
+    sizes = {"max_total_tokens": 32768, "max_running_requests": 64}
+    model, scope, engine = trainer_and_engine(start_on_cpu, tiny, kind, dtype, "cuda", **sizes)
+    system, rng = random_prompt(150), random.Random(0)
+    replies = sample(engine, [system + random_prompt(9 * n, n) for n in range(6)], 8, 70)
+    turns = [each["prompt_ids"] + each["output_ids"] + [5, 6] for each in replies[::12]]
+    replies += sample(engine, turns, 2, 40)
+    with scope:
+        for count in (len(replies), 9, 1):
+            assert_exact(model, rng.sample(replies, count), dtype=dtype)
+        with torch.no_grad():
+            assert_exact(model, replies, dtype=dtype)
+
+
+def test_the_check_fails_after_a_small_step(start_on_cpu, tmp_path, interpreted, sums_in_order):
+    tiny = one_layer(tmp_path, "qwen3")
+    replies = sample(start_on_cpu(tiny, **EXACT), [random_prompt(5)], 1, 2)
+    assert_exact(model := copy.deepcopy(tiny.model), replies)
+    model.model.norm.weight.data += 1e-5
+    with pytest.raises(AssertionError):
+        assert_exact(model, replies)

@@ -1,0 +1,122 @@
+"""The training pass against transformers' own, and its autograd."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+from sidecar import training
+from sidecar.training import forward
+from sidecar.training.checkpointing import Checkpointing
+from tests.tiny import FAMILIES, WIDE_LAYERS, with_adapted_experts, with_adapter
+from tests.training.answers import (
+    ONE_LAYER,
+    assert_same_pass,
+    gradients,
+    one_layer,
+    ours,
+    rollouts,
+    theirs,
+)
+
+OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("gpt2")]
+LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
+
+
+@pytest.mark.parametrize("family", OUR_FAMILIES)
+def test_values_and_gradients_are_those_of_transformers(tinies, family, device):
+    assert_same_pass(copy.deepcopy(tinies(family).model).to(device), rollouts())
+
+
+@pytest.mark.parametrize("family", ONE_LAYER)
+def test_the_kernels_in_the_interpreter(tmp_path, family, interpreted):
+    assert_same_pass(one_layer(tmp_path, family).model, rollouts()[1:5])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        LORA,
+        {"r": 4, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
+        {"r": 2, "target_modules": ["embed_tokens", "lm_head", "q_proj"], "use_rslora": True},
+        {"r": 2, "target_modules": ["o_proj"], "modules_to_save": ["lm_head", "norm"]},
+        {"r": 2, "target_modules": ["o_proj"], "modules_to_save": ["embed_tokens"]},
+    ],
+)
+def test_adapters(tiny, settings, device):
+    model = with_adapter(tiny.model, peft.LoraConfig(**settings)).to(device)
+    assert_same_pass(model, rollouts())
+    with model.disable_adapter(), torch.no_grad():
+        torch.testing.assert_close(ours(model, rollouts()), theirs(model, rollouts()))
+
+
+def test_adapters_on_experts(tinies, device):
+    assert_same_pass(with_adapted_experts(tinies("qwen3-moe")).to(device), rollouts())
+
+
+def test_the_row_of_the_pad_token_gets_no_gradient_from_the_input(tinies):
+    replies = rollouts()
+    model = tinies("llama", pad_token_id=replies[0]["prompt_ids"][3]).model
+    assert_same_pass(copy.deepcopy(model), replies)
+
+
+@pytest.mark.parametrize("plan", [Checkpointing(1), Checkpointing(2, offloads=True)])
+@pytest.mark.parametrize("family", ["gemma3", "qwen2-moe"])
+def test_checkpointed_layers_and_blocks_of_logits(tinies, family, plan, device, monkeypatch):
+    monkeypatch.setattr(forward, "choose_checkpointing", lambda *_: plan)
+    monkeypatch.setattr(forward, "_LOGITS_AT_ONCE", 264 * 10)
+    assert_same_pass(copy.deepcopy(tinies(family).model).to(device), rollouts())
+
+
+def saved_shapes(model, replies):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), lambda x: x):
+        training.logprobs(model, replies)
+    return shapes
+
+
+def test_what_is_kept_for_the_backward_pass(tiny, monkeypatch):
+    monkeypatch.setattr(forward, "_LOGITS_AT_ONCE", 264 * 10)
+    model, replies = copy.deepcopy(tiny.model), rollouts()
+    shapes = saved_shapes(model, replies)
+    assert {shape[0] for shape in shapes if shape[1:] == (264,)} <= {*range(11), 64}
+    ids = [each["prompt_ids"] + each["output_ids"][:-1] for each in replies]
+    prefixes = {tuple(row[: end + 1]) for row in ids for end in range(len(row))}
+    assert {shape[0] for shape in shapes if shape[1:] == (96,)} - {64} == {len(prefixes)}
+    model.gradient_checkpointing_enable()
+    assert not [shape for shape in saved_shapes(model, replies) if shape[1:] == (96,)]
+
+
+def test_hidden_states_feed_a_value_head(tiny):
+    model, reply = copy.deepcopy(tiny.model), rollouts()[2]
+    _, (hidden,) = training.logprobs(model, [reply], return_hidden_states=True)
+    ids = torch.tensor([reply["prompt_ids"] + reply["output_ids"][:-1]])
+    expected = model.model(ids).last_hidden_state[0, -len(reply["output_ids"]) :]
+    torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=0)
+    weight = model.model.layers[0].mlp.up_proj.weight
+    grads = [torch.autograd.grad(each[:, 0].sum(), weight) for each in (hidden, expected)]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3-moe"])
+def test_in_bf16_gradients_are_as_near_to_fp32s_as_transformers(
+    tinies, family, has_adapter, device
+):
+    sizes = WIDE_LAYERS | {"moe_intermediate_size": 256} if device == "cuda" else {}
+    if family == "qwen3-moe":  # one route that rounding flips would outweigh all other errors
+        sizes |= {"num_experts": 3, "num_experts_per_tok": 3}
+    wide, replies = tinies(family, **sizes).model, rollouts(scale=6 if device == "cuda" else 2)
+    wide = with_adapter(wide, peft.LoraConfig(**LORA)) if has_adapter else copy.deepcopy(wide)
+    narrow = copy.deepcopy(wide.to(device))
+    for target, source in zip(narrow.parameters(), wide.parameters(), strict=True):
+        target.data = target.data.bfloat16()
+        source.data = target.data.float()
+    expected = gradients(wide, theirs(wide, replies))
+
+    def distance(score):
+        actual = gradients(narrow, score(narrow, replies))
+        return sum((actual[name] - each).square().sum() for name, each in expected.items())
+
+    assert distance(ours) <= distance(theirs)

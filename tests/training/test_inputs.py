@@ -1,0 +1,134 @@
+"""The forms that rollouts and models may take, and the errors for all others."""
+
+import copy
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import sidecar
+from sidecar import lang, training
+from sidecar.protocol.replies import output_logprobs
+from tests.tiny import VOCAB, with_adapter
+
+GOOD = {"prompt_ids": [1, 2, 3], "output_ids": [4, 5]}
+
+
+class WithValueHead(torch.nn.Module):
+    def __init__(self, *models):
+        super().__init__()
+        self.models, self.value_head = torch.nn.ModuleList(models), torch.nn.Linear(64, 1)
+
+
+def test_replies_and_pairs_give_the_sampled_values(cpu_engine, tiny):
+    params = {"n": 3, "temperature": 0.7, "max_new_tokens": 9}
+    replies = cpu_engine.generate(["Hello", "Help"], params, return_logprob=True)
+    sampled = [torch.tensor(output_logprobs(each)) for each in replies]
+    pairs = [
+        (each["prompt_ids"] + each["output_ids"], [0] * len(each["prompt_ids"]) + [1] * len(row))
+        for each, row in zip(replies, sampled, strict=True)
+    ]
+    tensors = [(np.array(ids), torch.tensor(mask).bool()) for ids, mask in pairs]
+    for model, rollouts in [
+        (tiny.model, replies),
+        (tiny.model, iter(pairs)),
+        (WithValueHead(tiny.model), tensors),
+    ]:
+        torch.testing.assert_close(
+            training.logprobs(model, rollouts, 0.7), sampled, atol=1e-4, rtol=0
+        )
+
+
+def test_a_trajectory_has_the_logprobs_of_all_its_turns(cpu_engine, tiny):
+    @lang.function
+    def dialogue(s):
+        s += "One" + lang.gen(max_tokens=4) + ", two" + lang.gen(max_tokens=3) + "."
+
+    trajectory = dialogue.run(backend=cpu_engine, temperature=1.0, ignore_eos=True).trajectory()
+    sampled = [each for each, on in zip(trajectory.logprobs, trajectory.mask, strict=True) if on]
+    (actual,) = training.logprobs(tiny.model, [trajectory])
+    assert len(sampled) == 7 and actual.tolist() == pytest.approx(sampled, abs=1e-4)
+
+
+def test_a_rollout_without_sampled_tokens_still_gives_gradients(tiny):
+    """Or else its rank would miss the collectives of the others."""
+    model = copy.deepcopy(tiny.model)
+    (empty,) = training.logprobs(model, [GOOD | {"output_ids": []}])
+    empty.sum().backward()
+    assert not len(empty) and not any(each.grad.any() for each in model.parameters())
+
+
+def test_the_model_is_left_as_it_was(tiny):
+    model, calls = copy.deepcopy(tiny.model), []
+    model.model.layers[1].register_forward_pre_hook(lambda *_: calls.append(1))
+    before = {name: {*vars(each)} for name, each in model.named_modules()}
+    training.logprobs(model, [GOOD])
+    assert calls == [1]
+    model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        training.logprobs(model, [GOOD])
+    assert before == {name: {*vars(each)} for name, each in model.named_modules()}
+    torch.testing.assert_close(model.state_dict(), tiny.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "cause"),
+    [
+        ([], "no rollouts"),
+        (GOOD, "must be a list"),
+        (None, "must be a list"),
+        (["text"], "rollout 0: expected a reply"),
+        ([GOOD, GOOD | {"output_ids": [VOCAB]}], f"rollout 1: token {VOCAB} is not in the vocab"),
+        ([GOOD | {"prompt_ids": [-100]}], "token -100"),
+        ([GOOD | {"prompt_ids": []}], "needs a prompt"),
+        ([GOOD | {"prompt_ids": [1] * 512}], "exceed the 512 positions"),
+        ([([1, 2], [0])], "2 ids and a mask of 1"),
+        ([([1, 2], [1, 1])], "needs a prompt"),
+        ([([1, 2], [0, 2])], "only 0 and 1"),
+        ([([1.5, 2], [0, 1])], "integers"),
+        ([([[1, 2], [3]], [0, 1])], "flat list"),
+    ],
+)
+def test_a_bad_rollout_is_named(tiny, rollouts, cause):
+    with pytest.raises(sidecar.RequestError, match=cause):
+        training.logprobs(tiny.model, rollouts)
+
+
+@pytest.mark.parametrize("temperature", [-1, float("nan"), "1", None])
+def test_a_bad_temperature(tiny, temperature):
+    with pytest.raises(sidecar.RequestError, match="temperature"):
+        training.logprobs(tiny.model, [GOOD], temperature)
+
+
+def changed(model, name, part):
+    model = copy.deepcopy(model)
+    model.set_submodule(name, part)
+    return model
+
+
+def test_a_model_that_we_would_compute_wrongly_is_refused(tiny, tinies):
+    classifier = transformers.AutoModelForSequenceClassification.from_config(tiny.model.config)
+    with_dropout = with_adapter(tiny.model, peft.LoraConfig(lora_dropout=0.1))
+    prompt_tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    mlp = "model.layers.1.mlp"
+    for model, cause in [
+        ("gpt2", "expected a torch.nn.Module"),
+        (torch.nn.Linear(2, 2), "holds 0 models"),
+        (WithValueHead(tiny.model, copy.deepcopy(tiny.model)), "holds 2 models"),
+        (tinies("gpt2").model, "GPT2LMHeadModel does not run on the engine's own layers"),
+        (classifier, "has no lm_head"),
+        (copy.deepcopy(tinies("llama", attention_dropout=0.1).model).train(), "self_attn has drop"),
+        (with_dropout.train(), "lora_dropout.default has dropout"),
+        (with_adapter(tiny.model, peft.LoraConfig(use_dora=True)), "variant of LoRA"),
+        (with_adapter(tiny.model, prompt_tuning), "PROMPT_TUNING|prompt"),
+        (
+            changed(tiny.model, f"{mlp}.up_proj", torch.nn.Linear(64, 96)),
+            "differ in .*up_proj.bias",
+        ),
+        (changed(tiny.model, f"{mlp}.up_proj", torch.nn.Linear(64, 9, False)), r"shape \[9, 64\]"),
+    ]:
+        with pytest.raises(sidecar.ConfigError, match=cause):
+            training.logprobs(model, [GOOD])
+    training.logprobs(with_dropout.eval(), [GOOD])
