@@ -15,6 +15,8 @@ from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
 from sidecar.interface import EngineInterface
 from sidecar.protocol.replies import output_logprobs
+from sidecar.training.padded import score_padded
+from sidecar.training.policy import Policy
 
 BARRIER_S = 300  # a rank may be saving a checkpoint; the others' collectives wait 600
 
@@ -77,6 +79,14 @@ class SidecarRollout(RolloutEngine):
             torch.full([len(replies)], prompts.shape[1], device=prompts.device),
             padded(logprobs, 0, torch.float32),
         )
+
+    def logprobs(self, batch: RolloutBatch, temperature: float = 1.0) -> torch.Tensor:
+        """The trainer's values for `batch.logprobs`, with gradients. It is the forward pass."""
+        if len(starts := batch.response_start_idx.unique().tolist()) != 1:
+            raise RequestError(f"the responses must start in one column, and not in {starts}")
+        policy = Policy(self._trainer, getattr(torch, self.engine.get_server_info()["dtype"]))
+        width = batch.input_ids.shape[1] - starts[0]
+        return score_padded(policy, batch.input_ids, batch.attention_mask, width, temperature)[0]
 
     def sync_weights(self, step: int) -> None:
         """The version is DeepSpeed's own count of steps, whatever the caller's `step` counts."""

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings
+from sidecar.integrations.trl.exact_pass import log_once, obstacle_to_exact_pass, use_exact_pass
 from sidecar.integrations.trl.images import images_in, model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import RolloutManager, sampling_mask_of
@@ -34,16 +35,18 @@ def use_sidecar(
     trainer: Any,
     engine: EngineInterface | None = None,
     *,
+    exact: bool = False,
     verify_every: int = _VERIFY_EVERY,
     **engine_args: Any,
 ) -> EngineInterface:
     """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
 
     Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
-    compared with the trainer's at every `verify_every`-th sync; 0 is never.
+    compared with the trainer's at every `verify_every`-th sync; 0 is never. With `exact`, the
+    trainer computes its logprobs with the engine's forward pass, where it can.
     """
     kind = _check_hooks(trainer)
-    rollouts = _attach(trainer, engine, verify_every, engine_args)
+    rollouts = _attach(trainer, engine, verify_every, engine_args, exact)
     if kind == "OnlineDPOTrainer":
         trainer._generate = partial(_generate_pairs, trainer, rollouts)
     else:
@@ -70,7 +73,7 @@ def make_rollout_func(
         if trainer not in attached:
             if trainer.tools:
                 raise ConfigError("TRL's tool turns bypass a rollout_func; call use_sidecar")
-            attached[trainer] = _attach(trainer, engine, verify_every, {})
+            attached[trainer] = _attach(trainer, engine, verify_every, {}, exact=False)
             if trainer.args.vllm_importance_sampling_correction:
                 _check_hooks(trainer)
                 _replace_vllm(trainer, attached[trainer])
@@ -89,12 +92,18 @@ def make_rollout_func(
 
 
 def _attach(
-    trainer: Any, engine: EngineInterface | None, verify_every: int, engine_args: dict[str, Any]
+    trainer: Any,
+    engine: EngineInterface | None,
+    verify_every: int,
+    engine_args: dict[str, Any],
+    exact: bool,
 ) -> RolloutManager:
     if any(isinstance(each, RolloutManager) for each in trainer.callback_handler.callbacks):
         raise ConfigError("this trainer generates with sidecar already")
     if not (isinstance(verify_every, int) and verify_every >= 0):
         raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
+    if not isinstance(exact, bool):
+        raise ConfigError(f"exact must be True or False, not {exact!r}")
     if getattr(trainer.accelerator.parallelism_config, "tp_size", 1) > 1:
         raise ConfigError(
             "parallelism_config splits the trainer's tensors, and such ranks need the same "
@@ -103,13 +112,20 @@ def _attach(
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
     params |= settings.importance_sampling_params(trainer, params)
+    dtype = engine.get_server_info()["dtype"] if engine else arguments.get("dtype")
+    if exact and (reason := obstacle_to_exact_pass(trainer, dtype, "custom_params" in params)):
+        log_once(trainer, f"the trainer keeps TRL's forward pass: {reason}")
+        exact = False
     if engine is None:
-        engine = engine_for(trainer, arguments)
+        engine = engine_for(trainer, arguments, exact)
     elif arguments:
         raise ConfigError(f"the engine exists already, so {arguments} would have no effect")
     seed = engine.get_server_info()["random_seed"] if "random_seed" in arguments else None
     seed = trainer.args.seed if seed is None else seed
-    return RolloutManager(trainer, engine, params, seed, verify_every)
+    rollouts = RolloutManager(trainer, engine, params, seed, verify_every)
+    if exact:
+        use_exact_pass(trainer, rollouts)
+    return rollouts
 
 
 def _check_hooks(trainer: Any) -> str:

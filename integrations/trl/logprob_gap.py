@@ -28,7 +28,7 @@ def logprob_gap(trainer: Any, sample: Sample) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""
     sampled = sample.logprobs[:_MAX_TOKENS]
     ids = sample.prompt_ids + sample.output_ids[:_MAX_TOKENS]
-    with _without_dropout(trainer.model):
+    with in_mode(trainer.model, training=False):
         logprobs = _last_logprobs(
             trainer, torch.tensor([ids], device=trainer.accelerator.device), len(sampled), sample
         )
@@ -56,9 +56,9 @@ def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) 
 
 
 @contextmanager
-def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    model.train(training)
     try:
         yield
     finally:

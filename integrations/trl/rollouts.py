@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import TrainerCallback
 
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
@@ -41,6 +42,7 @@ class RolloutManager(TrainerCallback):
         self.engine = engine
         self._sampler, self._params = AbortRetrier(engine), params
         self.gap_sample: Sample | None = None  # None until the current rollout has sampled
+        self.replies: list[Any] = []  # of the current rollout
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
         self._num_syncs = 0
@@ -48,8 +50,8 @@ class RolloutManager(TrainerCallback):
         self._unlogged: dict[bool, _Metrics] = {mode: defaultdict(list) for mode in (True, False)}
 
         info = engine.get_server_info()
-        is_float32, self._gathers = info["dtype"] == "float32", info["gather_prompts"]
-        if getattr(trainer.args, "cast_lm_head_to_fp32", False) and not is_float32:
+        self.dtype, self._gathers = getattr(torch, info["dtype"]), info["gather_prompts"]
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False) and self.dtype != torch.float32:
             raise ConfigError(
                 "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
                 "trainer's; pass dtype='float32', or turn the setting off"
@@ -63,7 +65,7 @@ class RolloutManager(TrainerCallback):
     def awake(self) -> Iterator[None]:
         """In the scope, the engine has memory and current weights. All ranks enter it together."""
         is_new = not self._has_weights
-        self.gap_sample = None
+        self.gap_sample, self.replies = None, []
         try:
             self._wake()
             self._shared.wait_for_all()
@@ -93,6 +95,7 @@ class RolloutManager(TrainerCallback):
             None, params, prompts, return_logprob=True, image_data=images
         )
         seconds = time.perf_counter() - started
+        self.replies += replies
 
         def total(key: str) -> int:
             return sum(reply["meta_info"][key] for reply in replies)

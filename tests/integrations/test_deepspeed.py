@@ -196,6 +196,11 @@ def check_rollouts(rank, tiny):
         expected = oracle.output_logprobs(reply, 0.7)[range(len(output)), output]
         assert logprobs[mask[4:]].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
         assert not ids[4:][~mask[4:]].any() and not logprobs[~mask[4:]].any()
+    logprobs = rollout.logprobs(batch, 0.7)
+    torch.testing.assert_close(logprobs, batch.logprobs, atol=1e-4, rtol=0)
+    trainer.backward(-logprobs.mean())
+    trainer.step()
+    assert (rollout.logprobs(batch, 0.7) - logprobs).abs().max() > 0.1
     with pytest.raises(sidecar.RequestError, match="max_running_requests"):
         rollout.generate(request, SamplingConfig(1, continuous_batch_size=2))
     rollout.shutdown()

@@ -24,6 +24,7 @@ from tests.ranks import on_ranks
 from tests.server.threaded import ThreadedServer
 
 SPLIT = "one engine over both ranks"
+EXACT = "an engine on each rank, whose forward pass the trainer takes"
 SHARING_A_SERVER = ("ddp", "fsdp2", "zero3")
 
 
@@ -46,6 +47,7 @@ def cases(strategies, url):
     """Strategy by strategy, since accelerate keeps each one's settings in the environment."""
     for strategy in strategies:
         yield from ((strategy, kind, None) for kind in KINDS)
+        yield strategy, "grpo", EXACT
         if strategy in SHARING_A_SERVER:
             yield strategy, "grpo", url
         if strategy in ("fsdp2", "zero3"):
@@ -73,15 +75,19 @@ def train_each(rank, tiny, roomy, folder, strategies, url):
     for strategy, kind, server in cases(strategies, url):
         AcceleratorState._reset_state(reset_partial_state=True)
         model, prompts = copy.deepcopy(tiny.model), QUESTIONS[:1] * 16
-        trainer = make_trainer(kind, model, tokenizer, folder, prompts, **settings_for(strategy))
+        settings = settings_for(strategy)
+        if server == EXACT:  # with an old pass in two parts
+            settings |= {"steps_per_generation": 2, "max_steps": 4}
+        trainer = make_trainer(kind, model, tokenizer, folder, prompts, **settings)
         arguments = {"max_total_tokens": 2048, "tp_size": 2 if server == SPLIT else 1}
         if is_shared := server == url:
             arguments = {"engine": sidecar.Client(url)}
-        with use_sidecar(trainer, verify_every=1, **arguments) as engine:
+        with use_sidecar(trainer, exact=server == EXACT, verify_every=1, **arguments) as engine:
             watched = Watch(trainer, engine, partial(plain_copy, model, tiny.model))
             trainer.train()
-        assert watched.steps == [0, 1, 2], (strategy, kind)
-        assert watched.sync_steps == ([] if is_shared and rank else [0, 1, 2])
+        assert watched.steps == ([0, 2] if server == EXACT else [0, 1, 2]), (strategy, kind)
+        assert watched.sync_steps == ([] if is_shared and rank else watched.steps)
+        assert ("_get_per_token_logps_and_entropies" in vars(trainer)) == (server == EXACT)
         assert trainer.state.log_history[2]["sidecar/logprob_gap"] < 1e-4
         ours, theirs = from_all_ranks(watched.outputs)
         assert ours != theirs, "both ranks drew the same samples of one prompt"
