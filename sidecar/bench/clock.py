@@ -8,13 +8,13 @@ import torch
 
 
 def timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    _wait_for_gpu()
-    started = perf_counter()
+    started = now()
     result = action(*arguments)
-    _wait_for_gpu()
-    return perf_counter() - started, result
+    return now() - started, result
 
 
-def _wait_for_gpu() -> None:
+def now() -> float:
+    """The time, once the GPU has done all its work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    return perf_counter()

@@ -17,7 +17,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
 
     def add(name: str, summary: str) -> Callable[..., Any]:
         one = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        _add_common(one.add_argument, only_generates=name != "handover")
+        _add_common(one.add_argument, only_generates=name not in ("step", "handover"))
         one.set_defaults(parser=one)
         return one.add_argument
 
@@ -25,9 +25,24 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     rate = {"type": _positive, "metavar": "X", "help": "arrivals a second; default: at once"}
     file = {"metavar": "FILE", "help": "JSON lines with text or input_ids; default: random"}
 
+    def workloads(default: str) -> dict[str, Any]:
+        summary = f"of {', '.join(WORKLOADS)}; default: {default}"
+        return {
+            "nargs": "+",
+            "default": [default],
+            "metavar": "NAME[:FIELD=VALUE,...]",
+            "help": summary,
+        }
+
+    flag = add("step", "time whole steps of TRL's GRPOTrainer")
+    flag("--workload", **workloads("math"))
+    flag("--exact", action="store_true", help="train on the engine's forward pass")
+    flag("--micro-batch", default=8, help="samples in a forward pass; default: 8", **count)
+    flag("--steps", default=2, help="steps to time, after one to warm up; default: 2", **count)
+    flag("--prompts", default=(), **file)
+
     flag = add("rollout", "time the rollout of an RL step")
-    flag("--workload", nargs="+", default=["grpo"], metavar="NAME[:FIELD=VALUE,...]",
-         help=f"of {', '.join(WORKLOADS)}; default: grpo")  # fmt: skip
+    flag("--workload", **workloads("grpo"))
     flag("--request-rate", **rate)
     flag("--prompts", default=(), **file)
     flag("--loras", help="random adapters, which the prompts take in turn", **count)

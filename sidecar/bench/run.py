@@ -11,11 +11,18 @@ from sidecar.bench import handover, one_batch, rollout, serving
 from sidecar.bench.harness import Figures, Harness
 from sidecar.bench.model import ModelSource
 from sidecar.bench.prompt_file import read_prompts
-from sidecar.bench.start import connect, start
+from sidecar.bench.start import connect, device_name, placement, start
 from sidecar.bench.workloads import parse_workload
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, require_extra
 from sidecar.version import __version__
 
+_SET_BY_THE_BENCHMARK = [
+    "--set model_path",
+    "--set load_format",
+    "--sampling n",
+    "--sampling max_new_tokens",
+]
+_NO_ROOFLINE = {"tb_per_s": None, "tflop_per_s": None}
 _BENCHMARKS = {
     "rollout": rollout.measure,
     "one-batch": one_batch.measure,
@@ -32,20 +39,34 @@ def run(flags: Namespace) -> None:
         source = remote[0].source if remote else ModelSource(flags.model_path, dict(flags.set))
         if flags.prompts:
             flags.prompts = read_prompts(flags.prompts, source.config.vocab_size, source.tokenizer)
-        harness, device, at_start = remote or start(flags, source, stack)
-        setting = {
-            "version": __version__, "engine": flags.engine, "device": device,
-            "model": flags.model_path, "real_weights": None if remote else flags.real_weights,
-            "set": dict(flags.set), "sampling": dict(flags.sampling),
-            "kv_tokens": harness.engine.get_server_info().get("max_total_num_tokens"),
-        }  # fmt: skip
-        print(_format(setting))
-        report = partial(_report, out, setting | _describe_roofline(harness, flags))
-        if at_start:
-            report("start", at_start)
+        if flags.bench == "step":  # its trainer starts the engine
+            require_extra("trl", "trl")
+            from sidecar.bench import step
+
+            setting = _setting(flags, device_name(placement(dict(flags.set))[0]), None)
+            setting |= _NO_ROOFLINE
+            measure = partial(step.measure, source)
+        else:
+            harness, device, at_start = remote or start(flags, source, stack)
+            kv_tokens = harness.engine.get_server_info().get("max_total_num_tokens")
+            setting = _setting(flags, device, kv_tokens) | _describe_roofline(harness, flags)
+            measure = partial(_BENCHMARKS[flags.bench], harness)
+            if at_start:
+                _report(out, setting, "start", at_start)
         for seed in flags.seed:
-            for figures in _BENCHMARKS[flags.bench](harness, flags, seed):
-                report(flags.bench, {"seed": seed} | figures)
+            for figures in measure(flags, seed):
+                _report(out, setting, flags.bench, {"seed": seed} | figures)
+
+
+def _setting(flags: Namespace, device: str, kv_tokens: int | None) -> Figures:
+    """Print what all results have in common."""
+    setting = {
+        "version": __version__, "engine": flags.engine, "device": device,
+        "model": flags.model_path, "real_weights": None if flags.url else flags.real_weights,
+        "set": dict(flags.set), "sampling": dict(flags.sampling), "kv_tokens": kv_tokens,
+    }  # fmt: skip
+    print(_format(setting))
+    return setting
 
 
 def _check_flags(flags: Namespace) -> None:
@@ -62,15 +83,13 @@ def _check_flags(flags: Namespace) -> None:
         "--url": [
             "--engine sglang", "--engine transformers", "--set", "--kv-gib", "--real-weights",
         ],
-        "--engine transformers": ["handover", "serving", "--request-rate", "--profile"],
+        "--engine transformers": ["handover", "serving", "--request-rate", "--profile", "--exact"],
+        "step": ["--engine sglang", "--kv-gib", "--tb-per-s", "--tflop-per-s"],
         "--loras": ["--url", "--engine sglang", "--engine transformers"],
         "--prompts": ["--prompt-tokens"],
         "--kv-gib": ["--set max_total_tokens"],
-        flags.bench: [
-            "--set model_path", "--set load_format", "--sampling n", "--sampling max_new_tokens",
-        ],
     }  # fmt: skip
-    for one, others in excluded.items():
+    for one, others in [*excluded.items(), (flags.bench, _SET_BY_THE_BENCHMARK)]:
         for other in others:
             if {one, other} <= given:
                 raise ConfigError(f"{other} does not go with {one}")
@@ -88,7 +107,7 @@ def _describe_roofline(harness: Harness, flags: Namespace) -> Figures:
         origins = ["given" if each else "measured" for each in (flags.tb_per_s, flags.tflop_per_s)]
         print(f"roofline: {memory:.4g} TB/s ({origins[0]}), {compute:.4g} TFLOP/s ({origins[1]})")
         return {"tb_per_s": memory, "tflop_per_s": compute}
-    return {"tb_per_s": None, "tflop_per_s": None}
+    return _NO_ROOFLINE
 
 
 def _open(path: str) -> TextIO:

@@ -26,8 +26,8 @@ _GPU_ARGUMENTS = {
     "enable_memory_saver": True, "mem_fraction_static": 0.85, "max_running_requests": 512,
     "cuda_graph_max_bs": 512,
 }  # fmt: skip
-_SOURCE_ARGUMENTS = {"json_model_override_args", "revision", "tokenizer_path"}
-_TRANSFORMERS_ARGUMENTS = {*_SOURCE_ARGUMENTS, "device", "dtype", "max_total_tokens"}
+SOURCE_ARGUMENTS = {"json_model_override_args", "revision", "tokenizer_path"}
+_TRANSFORMERS_ARGUMENTS = {*SOURCE_ARGUMENTS, "device", "dtype", "max_total_tokens"}
 
 
 def connect(flags: Namespace, stack: ExitStack) -> tuple[Harness, str, Figures]:
@@ -36,7 +36,7 @@ def connect(flags: Namespace, stack: ExitStack) -> tuple[Harness, str, Figures]:
     info = client.get_server_info()
     flags.model_path = flags.model_path or info["model_path"]
     source = ModelSource(
-        flags.model_path, {k: info[k] for k in _SOURCE_ARGUMENTS - {"tokenizer_path"}}
+        flags.model_path, {k: info[k] for k in SOURCE_ARGUMENTS - {"tokenizer_path"}}
     )
     harness = Harness("sidecar", client, source)
     if flags.tb_per_s and flags.tflop_per_s:
@@ -52,7 +52,7 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
         given = {"enable_lora": True, "max_loras_per_batch": flags.loras} | given
         given["max_lora_rank"] = given.get("max_lora_rank") or _LORA_RANK
     engine_class = _engine_class(flags.engine, given)
-    device, dtype = _placement(given)
+    device, dtype = placement(given)
     is_cuda = device.type == "cuda"
     if is_cuda:
         stack.enter_context(torch.cuda.device(device))
@@ -77,11 +77,11 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     } | (_GPU_ARGUMENTS if is_cuda else {})  # fmt: skip
     if kv_gib := flags.kv_gib or (is_cuda and _GPU_KV_GIB):
         arguments["max_total_tokens"] = int(kv_gib * 2**30) // shape.kv_bytes
-    arguments |= {key: given[key] for key in given.keys() - _SOURCE_ARGUMENTS}
+    arguments |= {key: given[key] for key in given.keys() - SOURCE_ARGUMENTS}
     if not arguments["skip_tokenizer_init"]:
         arguments["tokenizer_path"] = source.tokenizer_path
 
-    name = torch.cuda.get_device_name(device) if is_cuda else "cpu"
+    name = device_name(device)
     if engine_class is TransformersEngine:
         engine = TransformersEngine(trainer, source.eos_ids, arguments.get("max_total_tokens"))
         return Harness(flags.engine, engine, source, trainer, limits), name, {}
@@ -92,6 +92,10 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     harness.update_weights()
     load_adapters(started, trainer, flags.loras or 0, given.get("max_lora_rank", 0))
     return harness, name, figures
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
 def _engine_class(name: str, given: dict[str, Any]) -> Any:
@@ -109,7 +113,7 @@ def _engine_class(name: str, given: dict[str, Any]) -> Any:
         raise ConfigError(f"--engine sglang needs the package sglang: {problem}") from None
 
 
-def _placement(given: dict[str, Any]) -> tuple[torch.device, torch.dtype]:
+def placement(given: dict[str, Any]) -> tuple[torch.device, torch.dtype]:
     known = {key: given.get(key) for key in ("device", "base_gpu_id", "dtype")}
     config = parse_engine_config({"model_path": "unread"} | known)
     device = choose_device(config)

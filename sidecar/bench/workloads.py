@@ -40,8 +40,7 @@ class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def draw(self, vocab_size: int, seed: int, listed: Sequence[list[int]] = ()) -> list[Request]:
         """A request for each sample, as RL frameworks send them."""
         rng = np.random.default_rng(seed)
-        prompts = [*islice(cycle(listed), self.prompts)]
-        prompts = prompts or random_prompts(rng, vocab_size, self.prompts, self.prompt_tokens)
+        prompts = self.draw_prompts(rng, vocab_size, self.prompts, listed)
         owners = np.repeat(range(self.prompts), self.samples)
         params: dict[str, Any] = {"temperature": 1.0, "top_p": self.top_p}
         if not self.system_tokens:
@@ -55,11 +54,20 @@ class Workload(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         (system,) = random_prompts(rng, vocab_size, 1, self.system_tokens)
         shortest = min(16, self.prompt_tokens - 1)
         prompts = [system + each[: rng.integers(shortest, self.prompt_tokens)] for each in prompts]
-        # So many stop tokens that half of all uniform draws end within the median.
-        num_stops = int(vocab_size * math.log(2) / self.median_tokens)
-        params["stop_token_ids"] = rng.choice(vocab_size, num_stops, replace=False).tolist()
+        params["stop_token_ids"] = self.draw_stops(rng, vocab_size)
         params["max_new_tokens"] = self.max_tokens
         return [Request(prompts[owner], dict(params)) for owner in rng.permutation(owners)]
+
+    def draw_prompts(
+        self, rng: np.random.Generator, vocab_size: int, count: int, listed: Sequence[list[int]]
+    ) -> list[list[int]]:
+        prompts = [*islice(cycle(listed), count)]
+        return prompts or random_prompts(rng, vocab_size, count, self.prompt_tokens)
+
+    def draw_stops(self, rng: np.random.Generator, vocab_size: int) -> list[int]:
+        """So many stop tokens that half of all uniform draws end within the median."""
+        count = int(vocab_size * math.log(2) / self.median_tokens)
+        return rng.choice(vocab_size, count, replace=False).tolist()
 
 
 WORKLOADS = {
@@ -69,6 +77,8 @@ WORKLOADS = {
     "tail": Workload(8, 8, 512, 1000, 3072),
     "unshared": Workload(256, 1, 512, 256, 1024, top_p=0.95),
     "single": Workload(1, 1, 128, 512, 512),
+    "math": Workload(16, 8, 250, 500, 2048),
+    "context": Workload(8, 16, 4000, 250, 1024),
 }
 
 

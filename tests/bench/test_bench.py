@@ -46,6 +46,20 @@ def test_the_default_batch_sizes_are_those_that_the_engine_runs(bench):
     assert [row["batch_size"] for row in rows] == [1, 8, 64]
 
 
+def test_a_whole_step_is_the_same_work_with_and_without_the_exact_pass(command, tiny):
+    pytest.importorskip("trl")
+    flags = ["--model-path", tiny.path, "--set", "device=cpu", "--workload", f"math:{SMALL}"]
+    flags += ["--micro-batch", 3, "--steps", 1]
+    (plain,), (exact,), (theirs,) = (
+        command("step", *flags, *more) for more in ([], ["--exact"], ["--engine", "transformers"])
+    )
+    assert 6 < plain["output_tokens"] == exact["output_tokens"] < 6 * 24
+    assert max(plain["max_gap"], exact["max_gap"]) < 1e-4 and theirs["max_gap"] is None
+    assert exact["exact"] and exact["s"] == pytest.approx(exact["rollout_s"] + exact["train_s"])
+    with pytest.raises(SystemExit, match="multiple of --micro-batch 4"):
+        command("step", *flags, "--micro-batch", 4)
+
+
 def test_the_roofline_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
