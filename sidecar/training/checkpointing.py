@@ -26,7 +26,7 @@ def choose_checkpointing(policy: Policy, tokens: int, itemsize: int) -> Checkpoi
         return Checkpointing(spec.num_layers * is_on)
     untouched = (p for p in policy.model.parameters() if p.requires_grad and p.grad is None)
     gradients = sum(getattr(each, "_local_tensor", each).nbytes for each in untouched)
-    room = (1 - _SPARE_SHARE) * (_free_bytes(policy.device) - gradients)
+    room = (1 - _SPARE_SHARE) * (usable_bytes(policy.device) - gradients)
     return fitted(policy, tokens, itemsize, room)
 
 
@@ -41,8 +41,18 @@ def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpoin
     return Checkpointing(spec.num_layers - num_kept, offloads=room < 0)
 
 
-def _free_bytes(device: torch.device) -> float:
+def usable_bytes(device: torch.device) -> int:
+    """What is free, and what torch has cached outside private pools.
+
+    Torch's totals would mislead: they still count the pools that a memory saver has released.
+    """
     free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    reserved, used = torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
-    return min(free + reserved, allowed) - used
+    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        free = min(free, int(share * total) - torch.cuda.memory_reserved(device))
+    if torch.cuda.get_allocator_backend() != "native":  # no snapshot, and no saver's pools
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + sum(
+        each["total_size"] - each["active_size"]
+        for each in torch.cuda.memory_snapshot(include_traces=False)
+        if each["device"] == device.index and not any(each["segment_pool_id"])
+    )

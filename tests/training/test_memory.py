@@ -1,0 +1,40 @@
+"""How much memory the training pass believes that it has, and what it keeps."""
+
+import pytest
+import torch
+
+from sidecar.training import checkpointing
+
+
+@pytest.mark.parametrize(("share", "expected"), [(1.0, 50 + 8), (0.9, 90 - 140 + 8)])
+def test_released_pools_count_neither_as_used_nor_as_free(monkeypatch, share, expected):
+    segments = [
+        (0, (0, 0), 30, 22),  # the trainer's
+        (0, (0, 1), 60, 60),  # of a released engine
+        (0, (0, 2), 50, 0),  # of one that was shut down
+        (1, (0, 0), 9, 0),
+    ]
+    fields = "device", "segment_pool_id", "total_size", "active_size"
+    answers = {
+        "mem_get_info": (50, 100),
+        "memory_reserved": 140,
+        "memory_allocated": 82,
+        "get_per_process_memory_fraction": share,
+        "get_allocator_backend": "native",
+        "memory_snapshot": [dict(zip(fields, each, strict=True)) for each in segments],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    assert checkpointing.usable_bytes(torch.device("cuda", 0)) == expected
+
+
+@pytest.mark.gpu
+def test_an_engine_gives_its_memory_to_the_pass(start_on_cpu, tiny):
+    pytest.importorskip("torch_memory_saver")
+    engine = start_on_cpu(tiny, device="cuda", enable_memory_saver=True, max_total_tokens=2**23)
+    for give_back in (engine.release_memory_occupation, engine.shutdown):
+        give_back()
+        device = torch.empty(2**31, dtype=torch.uint8, device="cuda").device  # leaves it cached
+        believed = checkpointing.usable_bytes(device)
+        torch.cuda.empty_cache()
+        assert believed == pytest.approx(torch.cuda.mem_get_info()[0], abs=2**30)
