@@ -6,6 +6,7 @@ import torch
 
 from sidecar.training.policy import Policy
 
+LOGITS_AT_ONCE = 2**28
 _SPARE_SHARE = 0.3  # of the free memory, for the backward pass's own tensors and fragmentation
 
 
@@ -35,8 +36,11 @@ def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpoin
     weights = spec.layout.numel // spec.num_layers  # a layer keeps them fused, cast or gathered
     kept = (tokens * spec.activation_width + weights) * itemsize
     inputs = tokens * spec.hidden_size * (4 + itemsize * (experts.choices if experts else 1))
+    # A block of logits, with a cap's result, and their gradients. The head's cast and gradients.
+    logits = min(tokens * spec.vocab_size, LOGITS_AT_ONCE) * (4 if spec.traits.logit_softcap else 2)
+    head = (logits + 3 * spec.vocab_size * spec.hidden_size) * itemsize
     # The layer that is being computed again has its activations and their gradients.
-    room -= 2 * kept + spec.num_layers * inputs
+    room -= max(2 * kept, head) + spec.num_layers * inputs
     num_kept = min(max(int(room // kept), 0), spec.num_layers)
     return Checkpointing(spec.num_layers - num_kept, offloads=room < 0)
 

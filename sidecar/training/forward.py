@@ -20,7 +20,7 @@ from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_tables
 from sidecar.runner.transfer import upload
 from sidecar.training import backends
-from sidecar.training.checkpointing import choose_checkpointing
+from sidecar.training.checkpointing import LOGITS_AT_ONCE, choose_checkpointing
 from sidecar.training.expert_load import ExpertLoad, balance_loss
 from sidecar.training.hooks import Tensors, within
 from sidecar.training.policy import Policy
@@ -31,7 +31,6 @@ from sidecar.weights.trainer.autocast_watch import autocast_dtype
 from sidecar.weights.trainer.shards import submodules
 
 MAX_TOKENS = 2**19  # of one pass, with shared ones counted once; the kernels' grids end there
-_LOGITS_AT_ONCE = 2**28
 
 
 class Scores(NamedTuple):
@@ -144,7 +143,7 @@ class TrainingPass:
         def score(rows: torch.Tensor, targets: torch.Tensor) -> Tensors:
             return self._backend.score(decoder.logits(rows), targets, temperature, has_entropy)
 
-        size = max(_LOGITS_AT_ONCE // self._spec.vocab_size, 1)
+        size = max(LOGITS_AT_ONCE // self._spec.vocab_size, 1)
         targets = self._inputs["targets"].long()
         *blocks, last = zip(hidden.split(size), targets.split(size), strict=True)
         results = [*(_recomputed(score, *block) for block in blocks), score(*last)]

@@ -65,7 +65,7 @@ def test_the_row_of_the_pad_token_gets_no_gradient_from_the_input(tinies):
 @pytest.mark.parametrize("family", ["gemma3", "qwen2-moe"])
 def test_checkpointed_layers_and_blocks_of_logits(tinies, family, plan, device, monkeypatch):
     monkeypatch.setattr(forward, "choose_checkpointing", lambda *_: plan)
-    monkeypatch.setattr(forward, "_LOGITS_AT_ONCE", 264 * 10)
+    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 10)
     assert_same_pass(copy.deepcopy(tinies(family).model).to(device), rollouts())
 
 
@@ -77,7 +77,7 @@ def saved_shapes(model, replies):
 
 
 def test_what_is_kept_for_the_backward_pass(tiny, monkeypatch):
-    monkeypatch.setattr(forward, "_LOGITS_AT_ONCE", 264 * 10)
+    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 10)
     model, replies = copy.deepcopy(tiny.model), rollouts()
     shapes = saved_shapes(model, replies)
     assert {shape[0] for shape in shapes if shape[1:] == (264,)} <= {*range(11), 64}

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 from sidecar.training import checkpointing
+from sidecar.training.policy import Policy
 
 
 @pytest.mark.parametrize(("share", "expected"), [(1.0, 50 + 8), (0.9, 90 - 140 + 8)])
@@ -26,6 +28,15 @@ def test_released_pools_count_neither_as_used_nor_as_free(monkeypatch, share, ex
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     assert checkpointing.usable_bytes(torch.device("cuda", 0)) == expected
+
+
+def test_a_large_head_leaves_less_room_for_layers():
+    config = transformers.Qwen3Config(hidden_size=2048, intermediate_size=6144, num_hidden_layers=8)
+    with torch.device("meta"):
+        policy = Policy(transformers.Qwen3ForCausalLM(config))
+    # The logits, the head's gradients and its cast take 2.7 GiB, and a layer 0.4.
+    plans = [checkpointing.fitted(policy, 2000, 2, gib * 2**30) for gib in (2, 3, 8)]
+    assert plans == [(8, True), (8, False), (0, False)]
 
 
 @pytest.mark.gpu
