@@ -61,7 +61,7 @@ class PartWeights:
             )
 
     def read(self) -> Weights:
-        tensors, adapters = {}, {}
+        tensors, adapters, sum_dtype = {}, {}, self._precision.trainers
         for parameter in self._parameters:
             parts = self._parts(parameter)
             is_apart = self._is_served_apart(parameter)
@@ -70,7 +70,7 @@ class PartWeights:
             is_whole = len(parts) == 1 and len(parameter.shape) > 1
             tensors[parameter.name] = values[0].contiguous() if is_whole else torch.cat(values)
             if is_apart:
-                adapters[parameter.name.removesuffix(".weight")] = _fused(values, pairs)
+                adapters[parameter.name.removesuffix(".weight")] = _fused(values, pairs, sum_dtype)
         matrices = {
             (name := each.name.removesuffix(".weight")): Matrix(
                 tensors[each.name], tensors.get(f"{name}.bias")
@@ -112,7 +112,9 @@ class PartWeights:
         return value, pair
 
 
-def _fused(values: tuple[torch.Tensor, ...], pairs: tuple[LoraPair | None, ...]) -> Factors:
+def _fused(
+    values: tuple[torch.Tensor, ...], pairs: tuple[LoraPair | None, ...], sum_dtype: torch.dtype
+) -> Factors:
     """The parts' factors as one slot of the engine's bank holds them."""
     rank = padded_rank(max((len(pair.down) for pair in pairs if pair), default=1))
     downs, ups = [], []
@@ -120,8 +122,8 @@ def _fused(values: tuple[torch.Tensor, ...], pairs: tuple[LoraPair | None, ...])
         down, up, _ = pair or LoraPair(value[:0], value[:, :0], 1.0)
         downs.append(functional.pad(down, (0, 0, 0, rank - len(down))))
         ups.append(functional.pad(up, (0, rank - len(down))))
-    widths = tuple(map(len, values))
-    return Factors(torch.cat(downs)[None], torch.cat(ups)[None], widths, values[0].dtype)
+    down, up = (torch.cat(each).to(values[0].dtype)[None] for each in (downs, ups))
+    return Factors(down, up, tuple(map(len, values)), sum_dtype)
 
 
 class _Rounded(torch.autograd.Function):

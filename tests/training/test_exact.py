@@ -69,6 +69,19 @@ def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, s
         assert_exact(model, replies, dtype=dtype)
 
 
+def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
+    """As TRL's defaults have it on the CPU. Each layer rounds its sum to the trainer's dtype."""
+    model, engine = with_adapter(tiny.model, SOME_LORA), start_on_cpu(tiny)
+    with torch.autocast("cpu", torch.bfloat16):
+        engine.update_weights_from_model(model)
+    (reply,) = sample(engine, [random_prompt(3)], 1, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        (actual,) = training.logprobs(model, [reply], TEMPERATURE, dtype=torch.float32)
+    assert actual.tolist() == pytest.approx(output_logprobs(reply), abs=1e-4)
+    actual.sum().backward()
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "kind"),
