@@ -28,18 +28,24 @@ def within(
         return function(*inputs)
     arguments, results = _Parcel(device), _Parcel(device)
 
-    @torch.compiler.disable
-    def enter(depth: int, ticket: torch.Tensor) -> torch.Tensor:
-        if depth == len(called):
-            return _Send.apply(results, *function(*_Receive.apply(arguments, ticket)))
-        innermost: Any = called[depth]
-        while _is_wrapper(innermost):
-            innermost = innermost.module
-        with _forward_replaced(innermost, partial(enter, depth + 1)):
-            # Not `__call__`, in which transformers checkpoints a layer.
-            return Module._call_impl(called[depth], ticket)
+    def compute(ticket: torch.Tensor) -> torch.Tensor:
+        return _Send.apply(results, *function(*_Receive.apply(arguments, ticket)))
 
-    return _Receive.apply(results, enter(0, _Send.apply(arguments, *inputs)))
+    return _Receive.apply(results, _call_nested(called, compute, _Send.apply(arguments, *inputs)))
+
+
+@torch.compiler.disable
+def _call_nested(
+    modules: list[Module], compute: Callable[[torch.Tensor], torch.Tensor], ticket: torch.Tensor
+) -> torch.Tensor:
+    if not modules:
+        return compute(ticket)
+    innermost: Any = modules[0]
+    while _is_wrapper(innermost):
+        innermost = innermost.module
+    with _forward_replaced(innermost, partial(_call_nested, modules[1:], compute)):
+        # Not `__call__`, in which transformers checkpoints a layer.
+        return Module._call_impl(modules[0], ticket)
 
 
 def _is_wrapper(module: Module) -> bool:

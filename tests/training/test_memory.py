@@ -1,11 +1,17 @@
 """How much memory the training pass believes that it has, and what it keeps."""
 
+import gc
+
+import peft
 import pytest
 import torch
 import transformers
 
+from sidecar import training
 from sidecar.training import checkpointing
 from sidecar.training.policy import Policy
+from tests.tiny import with_adapter
+from tests.training.answers import rollouts
 
 
 @pytest.mark.parametrize(("share", "expected"), [(1.0, 50 + 8), (0.9, 90 - 140 + 8)])
@@ -37,6 +43,23 @@ def test_a_large_head_leaves_less_room_for_layers():
     # The logits, the head's gradients and its cast take 2.7 GiB, and a layer 0.4.
     plans = [checkpointing.fitted(policy, 2000, 2, gib * 2**30) for gib in (2, 3, 8)]
     assert plans == [(8, True), (8, False), (0, False)]
+
+
+def test_no_tensor_waits_for_the_garbage_collector(tiny):
+    model = with_adapter(tiny.model, peft.LoraConfig())
+    model.enable_input_require_grads()  # as TRL does; nothing then takes the embedding's gradient
+
+    def tensors():
+        return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}
+
+    gc.disable()
+    try:
+        before = tensors()
+        torch.cat(training.logprobs(model, rollouts())).sum().backward()
+        left = tensors().keys() - before.keys()
+    finally:
+        gc.enable()
+    assert left <= {id(each.grad) for each in model.parameters()}
 
 
 @pytest.mark.gpu
