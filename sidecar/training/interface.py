@@ -32,6 +32,7 @@ def logprobs(
     return_entropy: bool = ...,
     return_hidden_states: bool = ...,
 ) -> tuple[_Rows, ...]: ...
+@torch.compiler.disable  # a user's compiled module may call it
 def logprobs(
     model: torch.nn.Module,
     rollouts: Iterable[Any],

@@ -60,6 +60,13 @@ def test_a_rollout_without_sampled_tokens_still_gives_gradients(tiny):
     assert not len(empty) and not any(each.grad.any() for each in model.parameters())
 
 
+def test_a_compiled_function_may_call_it(tiny):
+    def total():
+        return training.logprobs(tiny.model, [GOOD])[0].sum()
+
+    assert torch.compile(total, backend="eager")() == total()
+
+
 def test_the_model_is_left_as_it_was(tiny):
     model, calls = copy.deepcopy(tiny.model), []
     model.model.layers[1].register_forward_pre_hook(lambda *_: calls.append(1))
