@@ -40,7 +40,7 @@ class Policy:
         self.outer = [*wrappers, *backbone]  # whose calls enclose the whole pass
         # Now, as accelerate has put it into a `forward` that we are about to replace.
         self.autocast = next(filter(None, map(decorators_dtype, wrappers)), None)
-        self.device = next(self.model.parameters()).device
+        self.device = _device_of(next(self.model.parameters()))
 
     def part(self, name: str) -> Module:
         if name not in self.modules:
@@ -71,10 +71,17 @@ class Policy:
         if getattr(config, "quantization_config", None):
             raise ConfigError("the model is quantized, and the training pass takes plain weights")
         parameters = (p for each in submodules(self.model) for p in each._parameters.values())
-        if len({each.device for each in parameters if each is not None}) > 1:
+        if len({_device_of(each) for each in parameters if each is not None}) > 1:
             raise ConfigError("the model lies on several devices, and the training pass takes one")
         for name, module in [*(("", each) for each in wrappers), *self.modules.items()]:
             _check_module(name, module)
+
+
+def _device_of(parameter: Any) -> torch.device:
+    """Where it is computed with. FSDP2 may keep its shard on the host."""
+    mesh = getattr(parameter, "device_mesh", None)
+    is_offloaded = mesh is not None and mesh.device_type == "cuda" and parameter.is_cpu
+    return torch.device("cuda", torch.cuda.current_device()) if is_offloaded else parameter.device
 
 
 def _check_module(name: str, module: Any) -> None:

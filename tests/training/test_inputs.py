@@ -1,6 +1,7 @@
 """The forms that rollouts and models may take, and the errors for all others."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -11,6 +12,7 @@ import transformers
 import sidecar
 from sidecar import lang, training
 from sidecar.protocol.replies import output_logprobs
+from sidecar.training.policy import Policy
 from tests.tiny import VOCAB, with_adapter
 
 GOOD = {"prompt_ids": [1, 2, 3], "output_ids": [4, 5]}
@@ -65,6 +67,14 @@ def test_a_compiled_function_may_call_it(tiny):
         return training.logprobs(tiny.model, [GOOD])[0].sum()
 
     assert torch.compile(total, backend="eager")() == total()
+
+
+def test_shards_that_fsdp2_offloads_are_computed_with_on_the_gpu(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    model = copy.deepcopy(tiny.model)
+    for each in model.parameters():
+        each.device_mesh = SimpleNamespace(device_type="cuda")
+    assert Policy(model).device == torch.device("cuda", 3)
 
 
 def test_the_model_is_left_as_it_was(tiny):
