@@ -1,4 +1,4 @@
-"""What the attention and rope kernels take for one layer."""
+"""What the kernels of attention, rope and the delta rule take for one layer."""
 
 from typing import NamedTuple
 
@@ -32,3 +32,18 @@ class LayerCache(NamedTuple):
         if self.page_map is None:
             return indices
         return self.page_map[indices // per_page].long() * per_page + indices % per_page
+
+
+class StateCache(NamedTuple):
+    """What one recurrent layer keeps for each state slot."""
+
+    states: torch.Tensor  # [slot, head, key, value] in fp32, at the end of a page
+    rings: torch.Tensor  # [slot, row, input]: the last tokens' inputs, by position modulo rows
+
+
+class DeltaWeights(NamedTuple):
+    """The weights of the gated delta rule, between its projections."""
+
+    convolution: torch.Tensor  # [channel, 1, tap], over q, k and v
+    log_rates: torch.Tensor  # for each head in fp32, how fast it forgets
+    step_bias: torch.Tensor

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.reference import layers, sampling
+from sidecar.kernels.reference import delta_rule, layers, sampling
 
 
 class Ops(NamedTuple):
@@ -24,6 +24,8 @@ class Ops(NamedTuple):
     activate: Callable[..., torch.Tensor]
     mix_experts: Callable[..., torch.Tensor]
     add_adapters: Callable[..., None]
+    delta_rule: Callable[..., torch.Tensor]
+    gated_norm: Callable[..., torch.Tensor]
     sample: Callable[..., None]
     score: Callable[..., torch.Tensor]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
@@ -39,6 +41,8 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         layers.activate,
         layers.mix_experts,
         layers.add_adapters,
+        delta_rule.delta_rule,
+        delta_rule.gated_norm,
         sampling.sample_each_alone if batch_invariant else sampling.sample,
         sampling.score,
         sampling.nucleus,
@@ -48,6 +52,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
 def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate
     from sidecar.kernels.adapters import add_adapters
+    from sidecar.kernels.delta_rule import delta_rule, gated_norm
     from sidecar.kernels.experts import mix_experts
     from sidecar.kernels.linear import gate, invariant_linear, project
     from sidecar.kernels.norm import add_rms_norm
@@ -65,6 +70,8 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         activate,
         partial(mix_experts, batch_invariant=batch_invariant),
         partial(add_adapters, batch_invariant=batch_invariant),
+        delta_rule,
+        gated_norm,
         sample,
         score,
         nucleus,

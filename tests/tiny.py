@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import pickle
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,12 @@ GEMMA = {
 }  # fmt: skip
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 NO_GROUPS = {"num_key_value_heads": None}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8, "partial_rotary_factor": 0.5, "num_hidden_layers": 3,
+}  # fmt: skip
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
 
 FAMILIES = {
     "llama": ("llama", {}),
@@ -66,6 +73,9 @@ FAMILIES = {
     }),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 24}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT),
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"mlp_only_layers": [0]}),
     # These run on transformers' layers.
     "gpt2": ("gpt2", {
         "tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True,
@@ -101,12 +111,13 @@ class Tiny:
     def __getstate__(self):
         """For other ranks. transformers leaves things in a model that cannot be pickled."""
         model = self.model
-        return vars(self) | {"model": (type(model), model.config, model.state_dict())}
+        tensors = pickle.dumps(model.state_dict())  # or each would take a file descriptor
+        return vars(self) | {"model": (type(model), model.config, tensors)}
 
     def __setstate__(self, state):
         kind, config, tensors = state["model"]
         vars(self).update(state, model=kind(config).eval())
-        self.model.load_state_dict(tensors)
+        self.model.load_state_dict(pickle.loads(tensors))
 
     @torch.no_grad()
     def logits(self, ids):
@@ -157,8 +168,16 @@ def make_tiny(path, family, auto_class=transformers.AutoModelForCausalLM, **over
     )
     torch.manual_seed(0)
     model = auto_class.from_config(config).eval()
-    for parameter in model.state_dict().values():
-        if parameter.ndim == 1:  # norms start at one and biases at zero, which hides a skipped one
+    return saved(model, path)
+
+
+def saved(model, path):
+    for name, parameter in model.state_dict().items():
+        if name.endswith("dt_bias"):  # as initialised it forgets at once, which hides a lost state
+            parameter.uniform_(-7, -3)
+        elif (
+            parameter.ndim == 1
+        ):  # norms start at one and biases at zero, which hides a skipped one
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(path)
     return Tiny(model, path)

@@ -10,6 +10,7 @@ import transformers
 from sidecar.errors import ConfigError
 from sidecar.models.architectures import DECODER_FAMILIES
 from sidecar.models.overrides import with_overrides
+from sidecar.models.wrappers import WITH_OR_WITHOUT_WRAPPER
 
 
 class ModelSource:
@@ -26,6 +27,8 @@ class ModelSource:
             overrides = engine_args.get("json_model_override_args") or {}
             overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
             fields = with_overrides(fields, overrides)
+            if {kind := fields.get("model_type"), f"{kind}_text"} in WITH_OR_WITHOUT_WRAPPER:
+                fields = fields["text_config"]
             if (kind := fields.get("model_type")) not in DECODER_FAMILIES:
                 raise ValueError(f"model_type is {kind!r}, which does not run on our own layers")
             self.config: Any = transformers.AutoConfig.for_model(**fields)
@@ -38,9 +41,10 @@ class ModelSource:
         return set(listed if isinstance(listed, list) else [listed]) - {None}
 
     @property
-    def has_sliding_window(self) -> bool:
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"]
-        return bool(getattr(self.config, "sliding_window", None)) and "sliding_attention" in kinds
+    def has_only_full_attention(self) -> bool:
+        kinds = {*(getattr(self.config, "layer_types", None) or ["sliding_attention"])}
+        slides = getattr(self.config, "sliding_window", None) and "sliding_attention" in kinds
+        return not (slides or "linear_attention" in kinds)
 
     def tokenizer(self) -> Any:
         try:

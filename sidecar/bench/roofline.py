@@ -34,20 +34,23 @@ class ModelShape:
         layers, hidden = config.num_hidden_layers, config.hidden_size
         head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
         q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-        rows, sparse = layers * (2 * q + 2 * kv), 0
-        if experts := DECODER_FAMILIES[config.model_type](config).experts:
+        traits = DECODER_FAMILIES[config.model_type](config)
+        attending = layers - len(traits.recurrence.layers if traits.recurrence else ())
+        rows, sparse = attending * (2 * q + 2 * kv), 0
+        if experts := traits.experts:
             sparse = sum(layer in experts.layers for layer in range(layers))
             rows += sparse * (experts.count + 3 * experts.shared_width)
+        dense = (layers - sparse) * 3 * getattr(config, "intermediate_size", 0)
         precisions = {key: engine_args.get(key) for key in PRECISIONS}
         given = parse_engine_config({"model_path": "unread"} | precisions)
         scheme = weight_scheme(given)
         return cls(
-            layer_weights=hidden * (rows + (layers - sparse) * 3 * config.intermediate_size),
+            layer_weights=hidden * (rows + dense),
             expert_weights=3 * hidden * experts.width if experts else 0,
             routes=sparse * experts.choices if experts else 0,
             head_weights=config.vocab_size * hidden,
-            attention_flop=4 * layers * q,
-            kv_bytes=2 * layers * kv * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
+            attention_flop=4 * attending * q,
+            kv_bytes=2 * attending * kv * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
             itemsize=dtype.itemsize,
             layer_itemsize=(0.5 if scheme.group else 1) if scheme else dtype.itemsize,
             layer_flop=1 if scheme and scheme.quantizes_inputs else 2,

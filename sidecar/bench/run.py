@@ -97,9 +97,9 @@ def _check_flags(flags: Namespace) -> None:
 
 def _describe_roofline(harness: Harness, flags: Namespace) -> Figures:
     """Print the ceilings, or why there is no floor."""
-    if harness.source.has_sliding_window:
+    if not harness.source.has_only_full_attention:
         harness.roofline = None
-        print("no floor: the roofline does not model sliding windows")
+        print("no floor: the roofline does not model sliding windows or recurrent layers")
     elif harness.roofline is None:
         print("no floor: a server's ceilings cannot be measured; give --tb-per-s and --tflop-per-s")
     else:

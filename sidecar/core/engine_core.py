@@ -273,6 +273,7 @@ class EngineCore:
                 splits_prompts=not resolved.needs_whole_prompts,
                 mixes_chunks=self._config.enable_mixed_chunk,
                 layout=resolved.cache_layout,
+                num_states=resolved.num_states,
             ),
             self.executor.collect_routes if resolved.records_routes else None,
         )

@@ -17,17 +17,17 @@ class Footprint:
     """The bytes that one page takes, and those that the engine needs beside its pages."""
 
     page: int
-    sampling_state: int  # of all request slots, and a step's logits
+    slots: int  # the sampler's and the recurrent layers' states, and a step's logits
     activations: int  # at the peak of a step
 
     def pages_that_fit(self, free: int) -> int:
-        return (free - self.sampling_state - self.activations) // self.page - 1  # one is scratch
+        return (free - self.slots - self.activations) // self.page - 1  # one is scratch
 
     def require_pages(self, num_pages: int, free: int) -> int:
         if num_pages < 1:
             raise EngineStateError(
                 f"not enough memory for kv_cache: {gib(free)} may be used, and a step needs "
-                f"{gib(self.sampling_state + self.activations)} beside it. Free memory, raise "
+                f"{gib(self.slots + self.activations)} beside it. Free memory, raise "
                 "mem_fraction_static, or lower max_running_requests or chunked_prefill_size."
             )
         return num_pages
@@ -48,7 +48,7 @@ def initial_pages(
     pages = footprint.pages_that_fit(free)
     if config.mem_fraction_static is not None:
         free = int(config.mem_fraction_static * (free + weight_bytes)) - weight_bytes
-        pages = min(pages, (free - footprint.sampling_state) // footprint.page)
+        pages = min(pages, (free - footprint.slots) // footprint.page)
     elif config.max_total_tokens is None:
         trainer_pages = _TRAINER_BYTES_PER_PARAMETER * num_parameters // footprint.page
         pages = int((pages - min(trainer_pages, pages // 2)) * _DEFAULT_GPU_SHARE)

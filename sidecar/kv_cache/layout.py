@@ -22,7 +22,15 @@ class Window(NamedTuple):
     size: int
 
 
-CacheSpec = Full | Window
+class Recurrent(NamedTuple):
+    """A layer that keeps one state for a whole sequence, and its last `rows` inputs."""
+
+    shape: tuple[int, ...]
+    rows: int
+    width: int
+
+
+CacheSpec = Full | Window | Recurrent
 
 
 class CacheLayout:
@@ -30,11 +38,12 @@ class CacheLayout:
 
     Any block serves either kind, so long and short sequences draw on one pool. Windows of
     `max_window` or more are kept whole. If all are, `window` is 0 and a page is never cut.
-    A width counts the numbers in one token's keys.
+    A width counts the numbers in one token's keys. Recurrent layers have no part in a page.
     """
 
-    def __init__(self, layers: Sequence[CacheSpec], max_window: int) -> None:
-        self.layers = layers
+    def __init__(self, specs: Sequence[CacheSpec], max_window: int) -> None:
+        self.recurrent = [each for each in specs if isinstance(each, Recurrent)]
+        self.layers = layers = [each for each in specs if not isinstance(each, Recurrent)]
         sizes = np.array([each.size if isinstance(each, Window) else 0 for each in layers])
         slides = (sizes > 0) & (sizes < max_window)
         slides[0] &= not slides.all()  # each page keeps a block, which bounds their number

@@ -95,8 +95,10 @@ class PagePool:
                 return index
         return len(pages)
 
-    def retire(self, key_of: KeyOf, pages: list[int], num_published: int, num_full: int) -> None:
-        """Free `pages`, and leave the first `num_full` cached, or the tree's copies of them."""
+    def retire(
+        self, key_of: KeyOf, pages: list[int], num_published: int, num_full: int
+    ) -> list[int]:
+        """Free `pages`, and cache the first `num_full`. Return them, or the tree's own copies."""
         path = pages[:num_published]
         for index in range(num_published, num_full):
             if self.holders[pages[index]] > 1:
@@ -105,6 +107,7 @@ class PagePool:
         self.hold(path[num_published:])
         self.free(pages[num_published:])
         self.free(path)
+        return path
 
     def forget(self) -> None:
         """Empty the tree. Held pages stay with their holders, who must not publish them again."""

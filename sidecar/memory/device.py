@@ -17,6 +17,12 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
 def empty_cache(device: torch.device) -> None:
     """Torch keeps freed blocks for the stream that used them, where nobody else can have them."""
     if device.type == "cuda":

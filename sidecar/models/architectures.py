@@ -1,9 +1,10 @@
 """The architectures that our own decoder runs, each as its differences from Llama."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from sidecar.models.gated_delta import GatedDelta
 from sidecar.models.layout import NUMBERED_EXPERTS, Renames
 
 
@@ -30,6 +31,8 @@ class Traits:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    gates_attention: bool = False  # by a sigmoid of more outputs of `q_proj`
+    turns_part: bool = False  # whether rope follows `partial_rotary_factor`
     slides: bool = False  # in the layers that `layer_types` names, or else in all
     norms_outputs: bool = False  # of attention and the MLP, before they join the residual
     norm_offset: float = 0.0
@@ -38,6 +41,7 @@ class Traits:
     score_softcap: float | None = None
     logit_softcap: float | None = None
     experts: Experts | None = None
+    recurrence: GatedDelta | None = None
     renames: Renames = ()
 
 
@@ -72,6 +76,28 @@ def _qwen2_moe(config: Any) -> Traits:
     return Traits(config.qkv_bias, slides=True, experts=experts)
 
 
+def _qwen_hybrid(config: Any, recurrence: GatedDelta, experts: Experts | None = None) -> Traits:
+    return Traits(
+        config.attention_bias, config.attention_bias, qk_norm=True, gates_attention=True,
+        turns_part=True, norm_offset=1.0, experts=experts, recurrence=recurrence,
+    )  # fmt: skip
+
+
+def _qwen3_5_moe(config: Any) -> Traits:
+    experts = Experts(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, True,
+        range(config.num_hidden_layers), shared_width=config.shared_expert_intermediate_size,
+        gates_shared=True,
+    )  # fmt: skip
+    return _qwen_hybrid(config, GatedDelta.of(config), experts)
+
+
+def _qwen3_next(config: Any) -> Traits:
+    width = config.shared_expert_intermediate_size
+    experts = _qwen_experts(config, shared_width=width, gates_shared=True)
+    return _qwen_hybrid(config, GatedDelta.of(config, is_interleaved=True), experts)
+
+
 def _mixtral(config: Any) -> Traits:
     shape = (config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
     return Traits(
@@ -98,12 +124,16 @@ DECODER_FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "ministral": lambda config: Traits(slides=True),
     "mistral": lambda config: Traits(slides=True),
     "mixtral": _mixtral,
-    "phi3": lambda config: Traits(slides=True),
+    "phi3": lambda config: Traits(turns_part=True, slides=True),
     "qwen2": lambda config: Traits(qkv_bias=True, slides=True),
     "qwen2_5_vl_text": lambda config: Traits(qkv_bias=True, slides=True),
     "qwen2_moe": _qwen2_moe,
     "qwen2_vl_text": lambda config: Traits(qkv_bias=True, slides=True),
     "qwen3": _qwen3,
+    "qwen3_5_moe_text": _qwen3_5_moe,
+    "qwen3_5_text": lambda config: _qwen_hybrid(config, GatedDelta.of(config)),
     "qwen3_moe": lambda config: _qwen3(config, experts=_qwen_experts(config)),
+    "qwen3_next": _qwen3_next,
+    "qwen3_vl_text": lambda config: replace(_qwen3(config), slides=False),
     "xverse": _xverse,
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sidecar.distributed.group import Ranks
-from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Mixture
@@ -75,21 +75,19 @@ class Decoder:
         self,
         index: int,
         stream: ResidualStream,
-        cache: LayerCache,
+        cache: LayerCache | StateCache,
         rope: torch.Tensor,
         batch: ForwardBatch,
     ) -> None:
         """Take `stream` through one layer. It reads no other layer's weights."""
         layer = f"{self.spec.root}.layers.{index}"
-        attention, norm = f"{layer}.self_attn", f"{layer}.post_attention_layernorm"
+        norm = f"{layer}.post_attention_layernorm"
         x = self._add_and_norm(stream, f"{layer}.input_layernorm")
-        x = self._project(x, f"{attention}.qkv_proj", batch)
-        norms = [self.weights.get(f"{attention}.{each}_norm.weight") for each in "qk"]
-        x = self.ops.rope_and_store(
-            x, cache, batch.positions, batch.slots, rope, *norms, *self._norming
-        )
-        x = batch.attend(x, cache).flatten(1)
-        stream.output = self._summed(self._project(x, f"{attention}.o_proj", batch))
+        if isinstance(cache, StateCache):
+            x = self._recur(x, f"{layer}.linear_attn", cache, batch)
+        else:
+            x = self._attend(x, f"{layer}.self_attn", cache, rope, batch)
+        stream.output = self._summed(x)
         if self.spec.traits.norms_outputs:
             stream.output_norm = self.weights[f"{norm}.weight"]
             norm = f"{layer}.pre_feedforward_layernorm"
@@ -110,6 +108,41 @@ class Decoder:
             return logits
         logits.div_(cap).tanh_()
         return logits * cap if logits.requires_grad else logits.mul_(cap)
+
+    def _attend(
+        self,
+        x: torch.Tensor,
+        block: str,
+        cache: LayerCache,
+        rope: torch.Tensor,
+        batch: ForwardBatch,
+    ) -> torch.Tensor:
+        x, gate, spec = self._project(x, f"{block}.qkv_proj", batch), None, self.spec
+        if spec.traits.gates_attention:  # each head has its query and then its gate
+            width = 2 * spec.num_heads * spec.head_dim
+            q, gate = x[..., :width].unflatten(2, (-1, 2, spec.head_dim)).unbind(3)
+            x = torch.cat([q.flatten(2), x[..., width:]], dim=2)
+        norms = [self.weights.get(f"{block}.{each}_norm.weight") for each in "qk"]
+        x = self.ops.rope_and_store(
+            x, cache, batch.positions, batch.slots, rope, *norms, *self._norming
+        )
+        x = batch.attend(x, cache)
+        if gate is not None:
+            x = (x * gate.sum(0, dtype=torch.float32).sigmoid()).to(x.dtype)
+        return self._project(x.flatten(1), f"{block}.o_proj", batch)
+
+    def _recur(
+        self, x: torch.Tensor, block: str, cache: StateCache, batch: ForwardBatch
+    ) -> torch.Tensor:
+        def project(name: str) -> torch.Tensor:
+            parts = self._project(x, name, batch)
+            return (parts[0] if len(parts) == 1 else parts.sum(0)).to(x.dtype)
+
+        assert self.spec.traits.recurrence
+        out = self.spec.traits.recurrence.forward(
+            project, block, self.weights, self.ops, cache, batch
+        )
+        return self._project(out, f"{block}.out_proj", batch)
 
     def _add_and_norm(self, stream: ResidualStream, norm: str) -> torch.Tensor:
         parts, stream.output = stream.output, None  # so that its memory is free from here on

@@ -39,6 +39,8 @@ def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:
     if config.model_type not in DECODER_FAMILIES:
         raise ConfigError(f"a draft head cannot have layers of {config.model_type}")
     spec = decoder_spec(config, target.task)
+    if spec.recurrent_specs:
+        raise ConfigError("a draft head cannot have recurrent layers")
     for name in ("hidden_size", "vocab_size"):
         if getattr(spec, name) != getattr(target, name):
             raise ConfigError(

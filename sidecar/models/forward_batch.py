@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.routing import Factors
 
 
@@ -14,9 +14,11 @@ class ForwardBatch(NamedTuple):
 
     positions: torch.Tensor
     slots: torch.Tensor  # where each token's key and value go
-    caches: Sequence[LayerCache]
+    caches: Sequence[LayerCache | StateCache]
     attend: Callable[[torch.Tensor, LayerCache], torch.Tensor]
     rope_positions: torch.Tensor | None = None  # [token, 3], for M-RoPE
     routes: torch.Tensor | None = None  # [slot, layer, choice], to note each token's experts in
     adapters: Mapping[str, Factors] = {}  # by the name of the matrix
     adapter_tiles: torch.Tensor | None = None
+    state_rows: torch.Tensor | None = None  # these two are from `plan_states`
+    ring_cells: torch.Tensor | None = None

@@ -14,6 +14,7 @@ from sidecar.models.sentence_transformers import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import read_task
 from sidecar.models.transformers_spec import TransformersSpec, transformers_spec
+from sidecar.models.wrappers import WITH_OR_WITHOUT_WRAPPER
 
 Spec = ModelSpec | TransformersSpec | EncoderSpec
 
@@ -31,7 +32,7 @@ _COMPUTATION_FIELD = re.compile(
     r"|(.*_)?(eps|epsilon|act|activation(_function)?|softcapping|multiplier|scalar|scaling)"
     r"|logit_scale|.*scaling_factor|n_group|topk_(group|method)|moe_k|rope_interleave|clip_qkv"
     r"|no_rope_layers|do_layer_norm_before|num_heads|window_size|fullatt_block_indexes"
-    r"|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
+    r"|linear_num_key_heads|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
 )
 
 
@@ -88,7 +89,7 @@ def parse_config(config_json: dict[str, Any]) -> Any:
         family = "ministral"  # as transformers reads it
     try:
         kind = CONFIG_MAPPING["llama" if family in _READ_AS_LLAMA else family]
-        copied = copy.deepcopy(config_json)  # configs change what they get
+        copied = kind._decode_special_floats(copy.deepcopy(config_json))  # it gets changed
         config: Any = kind.from_dict(copied | {"model_type": kind.model_type})
     except Exception as problem:
         raise ConfigError(f"config.json is not valid: {problem}") from problem
@@ -130,6 +131,8 @@ def check_same_computation(spec: Spec, other_config: Any) -> None:
     ours = spec.hf_config
     if other_config.model_type in _READ_AS_LLAMA:
         other_config = parse_config(vars(other_config) | {"model_type": other_config.model_type})
+    if {ours.model_type, other_config.model_type} in WITH_OR_WITHOUT_WRAPPER:
+        ours, other_config = ours.get_text_config(), other_config.get_text_config()
     _compare(ours, other_config, {"id2label"} if spec.task.kind == "classify" else set())
     pads = [pooling_pad(spec, each) for each in (other_config, ours)]
     if pads[0] != pads[1]:

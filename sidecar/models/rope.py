@@ -38,11 +38,11 @@ def check_rope_types(config: Any) -> None:
         check_types(rope, RopeFields, "the config's rope_parameters")
 
 
-def check_rope(config: Any) -> None:
+def check_rope(config: Any, turns_part: bool) -> None:
     for rope in _by_layer_type(config).values():
         if (kind := rope["rope_type"]) not in _ROPE_TYPES:
             raise ConfigError(f"rope type {kind!r} is not supported; use {_ROPE_TYPES}")
-        if rope.get("partial_rotary_factor", 1) != 1 and config.model_type != "phi3":
+        if rope.get("partial_rotary_factor", 1) != 1 and not turns_part:
             raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
 
 

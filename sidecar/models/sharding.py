@@ -16,6 +16,9 @@ _AXES = {
     "embed_tokens": OUTPUTS, "lm_head": OUTPUTS,
     "q_proj": OUTPUTS, "k_proj": OUTPUTS, "v_proj": OUTPUTS, "o_proj": INPUTS,
     "gate_proj": OUTPUTS, "up_proj": OUTPUTS, "down_proj": INPUTS,
+    "in_proj_qkvz": OUTPUTS, "in_proj_qkv": OUTPUTS, "in_proj_z": OUTPUTS, "in_proj_ba": OUTPUTS,
+    "in_proj_b": OUTPUTS, "in_proj_a": OUTPUTS, "conv1d": OUTPUTS, "linear_attn": OUTPUTS,
+    "out_proj": INPUTS,
 }  # fmt: skip
 
 
@@ -41,6 +44,10 @@ class Sharding:
                 f"tp_size={size} must divide the model's {spec.num_heads} query heads, and divide "
                 f"its {spec.num_kv_heads} KV heads or be a multiple of them"
             )
+        if (recurrence := spec.traits.recurrence) and recurrence.key_heads % size:
+            raise ConfigError(
+                f"tp_size={size} must divide the recurrent layers' {recurrence.key_heads} key heads"
+            )
         self._spec, self._rank, self.size = spec, rank, size
         self.whole, self.specs = spec.layout, dict[str, ShardSpec]()
         own = [self._split(parameter) for parameter in self.whole.parameters]
@@ -61,16 +68,22 @@ class Sharding:
             axis = _AXES.get(part.split(".")[-2]) if is_decoders else None
             if axis is None or axis >= len(shape):
                 return parameter
-            start, length = self._span(part, shape[axis])
-            self.specs[part] = ShardSpec(axis, [(start, length)])
-            own[part] = (*shape[:axis], length, *shape[axis + 1 :])
-            spans.append((offset + start, length))
+            self.specs[part] = ShardSpec(axis, held := self._spans(part, shape[axis]))
+            own[part] = (*shape[:axis], sum(length for _, length in held), *shape[axis + 1 :])
+            spans += [(offset + start, length) for start, length in held]
             offset += shape[axis]
         assert axis is not None
         if parameter.num_experts:  # each is sharded as the first is
             spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
         self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)
+
+    def _spans(self, part: str, length: int) -> list[tuple[int, int]]:
+        recurrence = self._spec.traits.recurrence
+        if not (recurrence and part.split(".")[-2] in ("in_proj_qkv", "conv1d")):
+            return [self._span(part, length)]
+        spans = [self._span(part, width) for width in recurrence.widths]  # q, k and v, end to end
+        return [(sum(recurrence.widths[:i]) + start, n) for i, (start, n) in enumerate(spans)]
 
     def _span(self, part: str, length: int) -> tuple[int, int]:
         if part in (HEAD, self._spec.embedding):

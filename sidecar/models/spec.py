@@ -8,23 +8,25 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache
-from sidecar.kv_cache.layout import CacheSpec, Full, Window
+from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window
 from sidecar.models.architectures import DECODER_FAMILIES, Traits
-from sidecar.models.layout import Layout, Parameter, Renames, linear, packed_experts, plain
+from sidecar.models.layout import Layout, Parameter, linear, packed_experts, plain
 from sidecar.models.rope import check_rope, usable_positions
 from sidecar.models.task import Task
 from sidecar.models.vision import VISION_FAMILIES, VisionSpec
+from sidecar.models.wrappers import OTHER_NAMES, TEXT_ONLY_WRAPPERS, Names
 
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
 
+_SAME_IN_ALL_LAYERS = {
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+}
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
-# Gemma 3's larger checkpoints have a vision tower, which is left unread.
-_TOWER = ("vision_tower.", "multi_modal_projector.")
-_GEMMA3_RENAMES = (
-    (r"^language_model\.lm_head", "lm_head"),
-    (r"^language_model\.model", "model.language_model"),
-)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class DecoderShape:
         """What each layer caches. The pool's storage, budget and prefix hits follow from this."""
         heads = self.num_kv_heads, self.head_dim
         return [Window(*heads, size) if size else Full(*heads) for size in self.windows]
+
+    @property
+    def recurrent_specs(self) -> list[Recurrent]:
+        return [each for each in self.cache_specs if isinstance(each, Recurrent)]
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         return LayerCache(kv, self.windows[layer])
@@ -78,11 +84,22 @@ class ModelSpec(DecoderShape):
     @property
     def activation_width(self) -> int:
         """An upper bound on the values that a token has alive at once."""
-        mlp = 3 * self.text_config.intermediate_size
+        mlp = 3 * getattr(self.text_config, "intermediate_size", 0)
         if experts := self.traits.experts:
             routed = experts.choices * (2 * experts.width + self.hidden_size) + 3 * experts.count
             mlp = max(mlp, routed + 3 * experts.shared_width)
-        return 6 * self.hidden_size + mlp + 5 * self.num_heads * self.head_dim
+        mixing = (5 + 4 * self.traits.gates_attention) * self.num_heads * self.head_dim
+        if recurrence := self.traits.recurrence:
+            mixing = max(mixing, 4 * sum(recurrence.widths))
+        return 6 * self.hidden_size + mlp + mixing
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        recurrence = self.traits.recurrence
+        return [
+            recurrence.cache_spec if recurrence and layer in recurrence.layers else each
+            for layer, each in enumerate(super().cache_specs)
+        ]
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         traits = self.traits
@@ -97,13 +114,11 @@ class ModelSpec(DecoderShape):
         for index in range(self.num_layers):
             parameters += self._layer_parameters(index)
         parameters.append(plain(f"{self.root}.norm.weight", self.hidden_size))
-        renames: Renames = self.traits.renames
-        unused: tuple[str, ...] = ()
+        unused, renames = OTHER_NAMES.get(self.hf_config.model_type, Names())
+        renames += self.traits.renames
         if self.vision:
             parameters += self.vision.parameters()
             renames += self.vision.renames
-        elif self.hf_config.model_type == "gemma3":
-            renames, unused = _GEMMA3_RENAMES, _TOWER
         if self.task.kind == "classify":
             parameters.append(plain(CLASSIFIER, len(self.task.labels), self.hidden_size))
         if self.task.kind != "generate":
@@ -115,17 +130,27 @@ class ModelSpec(DecoderShape):
 
     def _layer_parameters(self, index: int) -> list[Parameter]:
         hidden, traits, layer = self.hidden_size, self.traits, f"{self.root}.layers.{index}"
-        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        attention = f"{layer}.self_attn"
-        head_norms = ["q_norm", "k_norm"] if traits.qk_norm else []
+        if traits.recurrence and index in traits.recurrence.layers:
+            mixer = traits.recurrence.parameters(f"{layer}.linear_attn", hidden)
+        else:
+            mixer = self._attention(f"{layer}.self_attn")
         norms = ["post_attention", *["pre_feedforward", "post_feedforward"] * traits.norms_outputs]
         return [
             plain(f"{layer}.input_layernorm.weight", hidden),
-            *linear(attention, "qkv_proj", hidden, traits.qkv_bias, q_proj=q, k_proj=kv, v_proj=kv),
-            *(plain(f"{attention}.{norm}.weight", self.head_dim) for norm in head_norms),
-            *linear(attention, "o_proj", q, traits.output_bias, o_proj=hidden),
+            *mixer,
             *(plain(f"{layer}.{norm}_layernorm.weight", hidden) for norm in norms),
             *self._feed_forward(f"{layer}.mlp", self.is_sparse(index)),
+        ]
+
+    def _attention(self, block: str) -> list[Parameter]:
+        hidden, traits = self.hidden_size, self.traits
+        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        widths = {"q_proj": q << traits.gates_attention, "k_proj": kv, "v_proj": kv}
+        head_norms = ["q_norm", "k_norm"] if traits.qk_norm else []
+        return [
+            *linear(block, "qkv_proj", hidden, traits.qkv_bias, **widths),
+            *(plain(f"{block}.{norm}.weight", self.head_dim) for norm in head_norms),
+            *linear(block, "o_proj", q, traits.output_bias, o_proj=hidden),
         ]
 
     def _feed_forward(self, block: str, is_sparse: bool) -> list[Parameter]:
@@ -151,8 +176,13 @@ class ModelSpec(DecoderShape):
 
 
 def is_native(config: Any) -> bool:
-    is_wrapper = config.model_type in (*VISION_FAMILIES, "gemma3")
-    return (config.text_config if is_wrapper else config).model_type in DECODER_FAMILIES
+    is_wrapper = config.model_type in (*VISION_FAMILIES, *TEXT_ONLY_WRAPPERS)
+    text = config.text_config if is_wrapper else config
+    return text.model_type in DECODER_FAMILIES and not _varying_fields(text)
+
+
+def _varying_fields(config: Any) -> set[str]:
+    return getattr(config, "per_layer_attributes", None) or set()
 
 
 def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
@@ -167,7 +197,7 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
             f'activation {activation!r} is not supported; model_impl="transformers" runs '
             "transformers' own layers instead"
         )
-    check_rope(config)
+    check_rope(config, traits.turns_part)
     if traits.experts and not 0 < traits.experts.choices <= traits.experts.count:
         raise ConfigError(
             f"the config chooses {traits.experts.choices} of {traits.experts.count} experts"
@@ -189,6 +219,10 @@ def shape_of(whole_config: Any, task: Task, slides: bool) -> dict[str, Any]:
     is_bidirectional = getattr(config, "use_bidirectional_attention", False)
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise ConfigError("a decoder with is_causal=false is not supported")
+    if varying := _varying_fields(config) & _SAME_IN_ALL_LAYERS:
+        raise ConfigError(
+            f"{config.model_type}'s {min(varying)} differs by layer, which is not supported"
+        )
     heads = config.num_attention_heads
     window = getattr(config, "sliding_window", None) if slides else None
     kinds = config.layer_types if hasattr(type(config), "layer_types") else None

@@ -33,6 +33,8 @@ def read_task(config: Any, read_json: ReadJson, is_embedding: bool, is_encoder: 
         raise ConfigError(f"{architecture} is not supported: the engine has no such head")
     if declared := sentence_settings("embed", read_json):
         return Task("embed", **declared)
+    if is_encoder and getattr(config, "is_decoder", False) and not is_embedding:
+        raise ConfigError("an encoder with is_decoder=true cannot generate; pass is_embedding=True")
     if is_encoder:
         return Task("embed", pooling=("mean",))
     if is_embedding or (architecture.endswith("Model") and not architecture.endswith(_GENERATORS)):

@@ -82,7 +82,7 @@ class TransformersDecoder:
         self._run_backbone, backbone.forward = backbone.forward, _Handed.on
 
     def _attend(
-        self, batch: ForwardBatch, caches: Iterator[LayerCache], *qkv: torch.Tensor, **options: Any
+        self, batch: ForwardBatch, caches: Iterator[Any], *qkv: torch.Tensor, **options: Any
     ) -> torch.Tensor:
         spec, cache = self.spec, next(caches, None)
         if unknown := {key for key in options if options[key] is not None} - _UNDERSTOOD:

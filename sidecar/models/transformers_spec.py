@@ -64,10 +64,12 @@ class TransformersSpec(DecoderShape):
 
 
 def transformers_spec(config: Any, task: Task) -> TransformersSpec:
-    if config.is_encoder_decoder or config.get_text_config() is not config:
+    if config.is_encoder_decoder:
         raise refusal(config, "it has an encoder beside its decoder")
+    if (text := config.get_text_config()) is not config:
+        raise refusal(config, f"its text model, a {text.model_type}, is within a wrapper")
     if others := {*(getattr(config, "layer_types", None) or ())} - _LAYER_TYPES:
-        raise refusal(config, f"its {min(others)} layers keep something other than keys and values")
+        raise refusal(config, f"its {min(others)} layers are neither full nor sliding attention")
     try:
         shape = shape_of(config, task, slides=True)
     except AttributeError as problem:

@@ -52,6 +52,8 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
         "another attention_backend than FlashInfer": backend == "flashinfer",
         "speculative_eagle_topk=1 in the deterministic mode, as a tree moves its keys":
             branches > 1 and config.enable_deterministic_inference,
+        "speculative_eagle_topk=1 with recurrent layers, whose states cannot branch":
+            branches > 1 and bool(spec.recurrent_specs),
         "fewer steps than a sliding window has tokens": any(each <= depth for each in windows),
     }  # fmt: skip
     for need, is_missing in obstacles.items():

@@ -7,9 +7,10 @@ import msgspec
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.matrix import largest
 from sidecar.kernels.reference.attention import attend_alone
+from sidecar.kv_cache.layout import Recurrent
 from sidecar.models.decoder import Decoder
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.transformers_decoder import TransformersDecoder
@@ -65,15 +66,24 @@ def measure_scales(
     ids[0] = first if first in range(spec.vocab_size) else 0
     # The second page, since the first slots are those of padding.
     kv = like.new_zeros(2, 2, spec.num_kv_heads, _TRIAL_TOKENS, spec.head_dim)
-    caches = [spec.cache(layer, kv) for layer in range(spec.num_layers)]
-    peaks = []
+    caches = [
+        _blank_state(kind, like) if isinstance(kind, Recurrent) else spec.cache(layer, kv)
+        for layer, kind in enumerate(spec.cache_specs)
+    ]
+    peaks = like.new_ones(spec.num_layers, 2, dtype=torch.float32)
+    attending = (layer for layer, each in enumerate(caches) if isinstance(each, LayerCache))
 
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        peaks.append(kv.abs().flatten(1).amax(1))
+        peaks[next(attending)] = kv.abs().flatten(1).amax(1)
         return attend_alone(q, cache._replace(kv=kv[:, 1:]))
 
-    model.forward(
-        model.embed(ids), ForwardBatch(positions, positions + _TRIAL_TOKENS, caches, attend)
-    )
-    peak = torch.stack(peaks).float().nan_to_num(1, 1).clamp_min(2**-20)
+    batch = ForwardBatch(positions, positions + _TRIAL_TOKENS, caches, attend)
+    whole = positions.new_tensor([[0, 0, 0, len(ids), 0]])
+    model.forward(model.embed(ids), batch._replace(state_rows=whole, ring_cells=0 * positions))
+    peak = peaks.nan_to_num(1, 1).clamp_min(2**-20)
     return 2 ** (peak * (_HEADROOM / largest(dtype))).log2().ceil()
+
+
+def _blank_state(kind: Recurrent, like: torch.Tensor) -> StateCache:
+    state = like.new_empty(1, *kind.shape, dtype=torch.float32)
+    return StateCache(state, like.new_empty(1, kind.rows, kind.width))

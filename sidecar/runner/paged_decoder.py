@@ -1,5 +1,6 @@
 """Runs a decoder's forward pass on a batch, over paged KV."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -7,14 +8,18 @@ import torch
 
 from sidecar.config import PAGE_SIZE
 from sidecar.distributed import orders
+from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.routing import plan_adapters
+from sidecar.kv_cache.layout import Recurrent
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
+from sidecar.kv_cache.state_storage import StateStorage, plan_states
 from sidecar.kv_cache.storage import KVStorage
 from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, Plan
 from sidecar.runner.attention.torch_backend import TorchAttention
+from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.image_features import image_spans, rope_positions
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
@@ -33,14 +38,11 @@ class PagedDecoder:
         self.model, spec, dtype = loaded.model, loaded.model.spec, resolved.precision.kv_dtype
         self._device, self._loaded = resolved.device, loaded
         assert resolved.cache_layout
-        self.storage = storage = KVStorage(resolved.cache_layout, num_pages, dtype, kv_region)
-        self._caches = [
-            spec.cache(layer, kv)._replace(
-                scales=None if loaded.kv_scales is None else loaded.kv_scales[layer],
-                page_map=None if storage.page_maps is None else storage.page_maps[layer],
-            )
-            for layer, kv in enumerate(storage.layers)
-        ]
+        self.storage = KVStorage(resolved.cache_layout, num_pages, dtype, kv_region)
+        self._recurrent = None
+        if layers := spec.recurrent_specs:
+            self._recurrent = StateStorage(layers, resolved.num_states, resolved.dtype, kv_region)
+        self._caches = [*self._layer_caches()]
         self._attention = _make_backend(resolved, spec, graph_region)
         self.routes = None
         if resolved.records_routes and isinstance(spec, ModelSpec):
@@ -66,9 +68,10 @@ class PagedDecoder:
             self.states.overwrite(batch)
         if self.resolved.ranks.size > 1:
             self.resolved.ranks.tell(orders.Step(batch.pack()))
-        self.map_pages(batch)
+        self.ready_caches(batch)
 
-    def map_pages(self, batch: Batch) -> None:
+    def ready_caches(self, batch: Batch) -> None:
+        self._copy_states(batch.state_loads)
         if batch.page_moves.size:
             self.storage.map_pages(to_device(batch.page_moves.astype(np.int32), self._device))
 
@@ -116,9 +119,14 @@ class PagedDecoder:
             arrays["adapter_tiles"] = plan_adapters(
                 token_slots, size, bank.limits.num_slots, self.resolved.is_deterministic
             )
+        if self._recurrent:
+            most = size if batch.is_decode_only else MAX_PREFILL_ROWS
+            rows, ring_rows = batch.state_rows, self._recurrent.rings.shape[2]
+            arrays |= plan_states(rows, ring_rows, most if graph_tokens else len(rows), size)
         return Plan({**arrays, **attention.arrays}, attention.attend)
 
     def copy_pages(self, batch: Batch) -> None:
+        self._copy_states(batch.state_saves)
         if batch.block_copies.size:
             self.storage.copy_blocks(copies := to_device(batch.block_copies.copy(), self._device))
             for table in self._tables:
@@ -139,7 +147,8 @@ class PagedDecoder:
         batch = ForwardBatch(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
-            bank.factors if bank else {}, inputs.get("adapter_tiles"),
+            bank.factors if bank else {}, inputs.get("adapter_tiles"), inputs.get("state_rows"),
+            inputs.get("ring_cells"),
         )  # fmt: skip
         hidden = self.model.forward(embedded, batch)
         if self.states:
@@ -148,6 +157,23 @@ class PagedDecoder:
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)
+
+    def _layer_caches(self) -> Iterator[LayerCache | StateCache]:
+        spec, scales, maps = self.model.spec, self._loaded.kv_scales, self.storage.page_maps
+        kvs = iter(self.storage.layers)
+        states = iter(self._recurrent.layers if self._recurrent else ())
+        for layer, kind in enumerate(spec.cache_specs):
+            if isinstance(kind, Recurrent):
+                yield StateCache(*next(states))
+            else:
+                yield spec.cache(layer, next(kvs))._replace(
+                    scales=None if scales is None else scales[layer],
+                    page_map=None if maps is None else maps[layer],
+                )
+
+    def _copy_states(self, copies: np.ndarray) -> None:
+        if self._recurrent and copies.size:
+            self._recurrent.copy(to_device(copies.copy(), self._device))
 
 
 def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) -> AttentionBackend:

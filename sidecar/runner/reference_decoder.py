@@ -3,14 +3,22 @@
 import numpy as np
 import torch
 
+from sidecar.config import PAGE_SIZE
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.paged_decoder import PagedDecoder
-from sidecar.runner.transfer import Inputs
+from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import Batch
 
-_OF_EACH_TOKEN = ("positions", "slots", "rope_positions", "adapter_tiles")
+_OF_EACH_TOKEN = (
+    "positions",
+    "slots",
+    "rope_positions",
+    "adapter_tiles",
+    "state_rows",
+    "ring_cells",
+)
 
 
 class ReferenceDecoder(PagedDecoder):
@@ -21,6 +29,8 @@ class ReferenceDecoder(PagedDecoder):
         arrays = {**super().plan(batch).arrays, "rows": rows}
         if "adapter_tiles" in arrays:
             arrays["adapter_tiles"] = np.stack([batch.extras["adapter_slots"][rows], 0 * rows], 1)
+        if "state_rows" in arrays:
+            arrays |= self._states_of_each_token(batch)
         return Plan(arrays, _attend_alone)
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
@@ -34,6 +44,15 @@ class ReferenceDecoder(PagedDecoder):
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """A copy of a row is aligned as any other is, which some products depend on."""
         return torch.cat([self.model.logits(row[None].clone()) for row in hidden], out=out)
+
+    def _states_of_each_token(self, batch: Batch) -> Arrays:
+        slots, pages, _, _ = batch.state_rows.repeat(batch.state_rows[:, 3], axis=0).T
+        positions, ring_rows = batch.token_places()[0], self.model.spec.recurrent_specs[0].rows
+        pages, zeros = np.maximum(pages, (positions - 1) // PAGE_SIZE), 0 * slots
+        return {
+            "state_rows": np.column_stack([slots, pages, positions, zeros + 1, zeros]),
+            "ring_cells": slots * ring_rows + positions % ring_rows,
+        }
 
 
 def _attend_alone(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:

@@ -7,16 +7,19 @@ import torch
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra
+from sidecar.kv_cache.state_storage import state_bytes
+from sidecar.memory.device import total_bytes
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.draft_config import resolve_draft_config
 from sidecar.runner.precision import resolve_precision
-from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.resolved_config import SLOTS_FOR_EACH_SNAPSHOT, ResolvedConfig
 from sidecar.weights.lora.bank import LoraLimits
 
 _ROWS_FOR_DRAFTS = 128
+_SPLIT_DEVICE_BYTES = 80 * 2**30
 _DTYPES_FOR_TRAINERS = {
     "autocast": (torch.bfloat16, torch.float16),
     "bfloat16": (torch.bfloat16,),
@@ -46,7 +49,7 @@ def resolve(
         raise ConfigError(
             f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
         )
-    num_req_slots = config.max_running_requests or (512 if is_cuda else 64)
+    num_req_slots = config.max_running_requests or _default_req_slots(config, spec, device, dtype)
     speculation = resolve_draft_config(config, spec, backend)
     if speculation and speculation.head:
         _check_backend(backend, speculation.head, dtype, is_cuda)
@@ -72,6 +75,18 @@ def resolve(
         speculation=speculation,
         sharding=None if rank is None else Sharding(cast(ModelSpec, spec), rank, config.tp_size),
     )
+
+
+def _default_req_slots(
+    config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype
+) -> int:
+    """Fewer than usual, if recurrent states would take over a quarter of the device's memory."""
+    usual = 512 if device.type == "cuda" else 64
+    if isinstance(spec, EncoderSpec) or not (each := state_bytes(spec.recurrent_specs, dtype)):
+        return usual
+    # The ranks of a split engine must agree, whatever their devices.
+    total = total_bytes(device) if config.tp_size == 1 else _SPLIT_DEVICE_BYTES * config.tp_size
+    return min(max(int(total / 4 / each / (1 + 1 / SLOTS_FOR_EACH_SNAPSHOT)), 1), usual)
 
 
 def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:

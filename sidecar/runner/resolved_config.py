@@ -11,6 +11,7 @@ from sidecar.kernels.ops import Ops, torch_ops, triton_ops
 from sidecar.kv_cache.budget import Footprint
 from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import pages_for
+from sidecar.kv_cache.state_storage import state_bytes
 from sidecar.kv_cache.storage import page_bytes
 from sidecar.models.eagle import EagleSpec
 from sidecar.models.encoder import EncoderSpec
@@ -25,6 +26,7 @@ from sidecar.runner.sampler import state_bytes_per_req_slot
 from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.rounding import Rounding
 
+SLOTS_FOR_EACH_SNAPSHOT = 4
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
 
@@ -57,7 +59,14 @@ class ResolvedConfig:
         if not isinstance(spec, ModelSpec):
             return spec
         kv_heads = max(spec.num_kv_heads // size, 1)
-        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads)
+        recurrence = spec.traits.recurrence and spec.traits.recurrence.split(size)
+        traits = replace(spec.traits, recurrence=recurrence)
+        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, traits=traits)
+
+    @property
+    def num_states(self) -> int:
+        """If layers are recurrent: one for each request slot, and some more for snapshots."""
+        return self.num_req_slots + self.num_req_slots // SLOTS_FOR_EACH_SNAPSHOT + 2
 
     @cached_property
     def rounding(self) -> Rounding:
@@ -71,7 +80,7 @@ class ResolvedConfig:
         # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
         has_head = isinstance(spec, EagleSpec) or (self.speculation and self.speculation.head)
         keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
-        frees_windows = self.generates and not keeps_pages
+        frees_windows = self.generates and not (keeps_pages or spec.recurrent_specs)
         return CacheLayout(spec.cache_specs, self.context_length if frees_windows else 0)
 
     def ops(self) -> Ops:
@@ -108,7 +117,7 @@ class ResolvedConfig:
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
         activations = self.activation_bytes(max(num_tokens, self.max_rows))
         if not self.cache_layout:
-            return Footprint(page=1, sampling_state=0, activations=activations)
+            return Footprint(page=1, slots=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
         page = page_bytes(self.cache_layout, self.precision.kv_dtype)
         if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
@@ -122,7 +131,8 @@ class ResolvedConfig:
                 page += PAGE_SIZE * head.hidden_size * size
         return Footprint(
             page=page,
-            sampling_state=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
+            slots=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
+            + (self.num_states + 1) * state_bytes(self.cache_layout.recurrent, self.dtype)
             + (self.max_rows + 1) * num_logits * size,
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )

@@ -126,7 +126,7 @@ class Runner(BaseRunner):
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
-        self.decoder.map_pages(batch)
+        self.decoder.ready_caches(batch)
         if batch.is_decode_only:
             self.launch_decode(batch)
         else:

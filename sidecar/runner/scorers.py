@@ -37,6 +37,7 @@ class DecoderScorer(BaseRunner):
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
+        self._decoder.ready_caches(batch)
         self._decoder.prefill(batch, {})
 
 

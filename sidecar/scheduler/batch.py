@@ -35,11 +35,16 @@ class Batch(msgspec.Struct):
     req_slots: np.ndarray = _EMPTY  # the samplers', which start with those of the decode rows
     extras: dict[str, np.ndarray] = {}  # what the forward pass needs to know of the owners
     page_moves: np.ndarray = _EMPTY  # from `SlidingWindowPool.take_moves`
+    # If layers are recurrent, for each request: its state slot, the pages that the state covers,
+    # and the position and the number of its new tokens.
+    state_rows: np.ndarray = _EMPTY.reshape(0, 4)
 
     # If there are prefill rows:
     token_ids: np.ndarray = _EMPTY  # theirs, end to end
     sampler_rows: np.ndarray = _EMPTY  # a group's members all draw from their one row
     block_copies: np.ndarray = _EMPTY  # sources and targets, for members' own last pages
+    state_loads: np.ndarray = _EMPTY  # the same for states, before the forward pass
+    state_saves: np.ndarray = _EMPTY  # and after it
     scored_spans: list[PromptSpan] = []
     embedded_spans: list[tuple[int, np.ndarray]] = []  # a first token, and embeddings from there on
 

@@ -13,6 +13,7 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import PagePool, pages_for
 from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
+from sidecar.kv_cache.state_pool import StatePool
 from sidecar.protocol.outputs import FinishReason
 from sidecar.scheduler.batch import Batch, PromptSpan
 from sidecar.scheduler.groups import find_groups
@@ -36,6 +37,7 @@ class SchedulerConfig:
     splits_prompts: bool = True  # if not, a step may exceed `chunk_tokens` by one prompt
     mixes_chunks: bool = False  # whether decode rows join the steps that prefill
     layout: CacheLayout | None = None  # None if nothing is cached, and pages only count tokens
+    num_states: int = 0  # if layers are recurrent, more than `num_req_slots`
 
 
 @dataclass
@@ -102,7 +104,16 @@ class Scheduler:
             return None
         if self._windows:
             batch.page_moves = self._windows.take_moves()
+        if self._states:
+            req_slots, counts = np.array([each.req_slot for each in batch.owners]), batch.query_lens
+            batch.state_rows = self._states.rows(req_slots, batch.kv_lens - counts, counts)
+            batch.state_loads, batch.state_saves = self._states.take_copies()
         return batch
+
+    def max_draft(self, request: Request) -> int:
+        """A recurrent state cannot go back, so a draft must end within its root's page."""
+        computed = int(self._num_computed[request.req_slot])
+        return -computed % PAGE_SIZE if self._states else self.config.context_length
 
     def reserve(self, request: Request, count: int) -> int:
         """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
@@ -152,10 +163,12 @@ class Scheduler:
     def resize(self, num_pages: int) -> None:
         """Go on with an empty pool of another size. No request may be running."""
         self.config = replace(self.config, num_pages=num_pages)
-        layout, self._windows = self.config.layout, None
-        if layout and layout.window:
+        layout, self._windows, self._states = self.config.layout, None, None
+        if layout and layout.recurrent:
+            self._states = StatePool(num_pages, self.config.num_states, self.config.num_req_slots)
+        elif layout and layout.window:
             self._windows = SlidingWindowPool(num_pages, layout, self._table)
-        self.pool: PagePool = self._windows or PagePool(num_pages)
+        self.pool: PagePool = self._states or self._windows or PagePool(num_pages)
 
     def flush_cache(self) -> None:
         """Forget all cached KV. Running requests keep theirs, but it is never cached."""
@@ -174,6 +187,8 @@ class Scheduler:
             if self._windows and (end := self._hold_windows(self._windows, group, end)) <= start:
                 self._prefilling = group
                 break
+            if self._states:
+                end = self._states.reach(leader.req_slot, start, end)
             budget -= end - start
             chunks.append(_Chunk(group, start, end))
             self._num_computed[leader.req_slot] = end
@@ -183,6 +198,8 @@ class Scheduler:
                 for member in group:
                     member.num_published = published
             self._prefilling = group if end < len(leader.tokens) else []
+            if self._prefilling and self._states:  # its next chunk starts from this one's state
+                break
         return chunks
 
     def _hold_windows(self, windows: SlidingWindowPool, group: list[Request], end: int) -> int:
@@ -210,6 +227,7 @@ class Scheduler:
         num_tokens = len(leader.tokens)
         num_full, has_tail = num_tokens // PAGE_SIZE, int(num_tokens % PAGE_SIZE > 0)
         cached, num_hits = self._match(leader)
+        num_matched, cached = len(cached), cached[:num_hits] if self._states else cached
         room = self.pool.room_after(cached, num_full) - self._pages_to_grow()
         count = 0
         for request in candidates[: len(self._free_req_slots)]:
@@ -235,6 +253,8 @@ class Scheduler:
             if not request.has_started:
                 request.has_started = True
                 request.cached_tokens = num_hits * PAGE_SIZE if request is leader else num_tokens
+        if self._states:
+            self._states.start([request.req_slot for request in group], cached, num_matched)
         return group
 
     def _match(self, request: Request) -> tuple[list[int], int]:
@@ -273,11 +293,14 @@ class Scheduler:
             self._on_leave(request, pages)
         if self._windows:
             self._windows.stop(req_slot, self._num_computed[req_slot])
+        cached, computed = [], int(self._num_computed[req_slot])
         if request.is_cacheable:
-            num_full = min(int(self._num_computed[req_slot]), len(request.tokens)) // PAGE_SIZE
-            self.pool.retire(request.page_key, pages.tolist(), request.num_published, num_full)
+            full = min(computed, len(request.tokens)) // PAGE_SIZE
+            cached = self.pool.retire(request.page_key, pages.tolist(), request.num_published, full)
         else:
             self.pool.free(pages)
+        if self._states:
+            self._states.stop(req_slot, cached, computed)
         del self.running[req_slot]
         self._free_req_slots.append(req_slot)
         self._num_pages[req_slot] = self._max_computed[req_slot] = 0
@@ -314,6 +337,9 @@ class Scheduler:
             if leader.embeds is not None and chunk.start < leader.prompt_len:
                 embedded.append((num_tokens, leader.embeds[chunk.start : chunk.end]))
             num_tokens += chunk.end - chunk.start
+            if self._states:
+                key_of = leader.page_key if leader.is_cacheable else None
+                self._states.after_chunk(members, key_of, chunk.end, len(leader.tokens))
             if chunk.end == len(leader.tokens):
                 samplers += chunk.group
                 sampler_rows += [row] * len(chunk.group)

@@ -67,6 +67,7 @@ def with_drafts(batch: Batch, drafts: Sequence[Draft], first_req_slot: int) -> B
         lineages = [bits for each in drafts for bits in each.lineages()]
         ancestry = describe_ancestry(batch.kv_lens[roots] - 1, lineages)
     group_sizes, shared_lens = _groups(batch, sizes)
+    state_rows = np.column_stack([batch.state_rows[:, :3], sizes[: len(batch.state_rows)]])
     return Batch(
         np.ones_like(roots),
         batch.kv_lens[roots] + nodes,
@@ -74,6 +75,7 @@ def with_drafts(batch: Batch, drafts: Sequence[Draft], first_req_slot: int) -> B
         owners=[batch.samplers[root] for root in roots.tolist()],
         req_slots=req_slots,
         page_moves=batch.page_moves,
+        state_rows=state_rows,
         group_sizes=group_sizes,
         shared_lens=shared_lens,
         ancestry=ancestry,

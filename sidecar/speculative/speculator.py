@@ -129,7 +129,9 @@ class Speculator:
         proposed = self._propose(requests, scheduler, self._size)
         for request in requests:
             wanted = request.max_len - len(request.tokens)
-            draft = proposed.get(request, Draft()).cut(min(room, wanted - 1))
+            draft = proposed.get(request, Draft()).cut(
+                min(room, wanted - 1, scheduler.max_draft(request))
+            )
             drafts.append(draft.cut(scheduler.reserve(request, len(draft.tokens))))
             room -= len(drafts[-1].tokens)
         return drafts

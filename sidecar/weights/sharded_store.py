@@ -39,18 +39,18 @@ class ShardedStore(WeightStore):
 
     def blank(self, name: str) -> torch.Tensor:
         """The tensor that a follower passes, for rank 0's broadcast to fill."""
-        return torch.empty(self.shapes[name], dtype=self.dtype, device=self.device)
+        return torch.empty(self.shapes[name], dtype=self._dtype_of(name), device=self.device)
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         if not self._is_alone:
-            tensor = tensor.to(self.device, self.dtype).contiguous()
+            tensor = tensor.to(self.device, self._dtype_of(name)).contiguous()
         with self._ranks.in_step():
             super().write(name, self._own_shard(orders.WriteWeight(name), tensor))
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         if tensor.shape != self.shapes[name]:
             return False
-        tensor = tensor.to(self.device, self.dtype).contiguous()
+        tensor = tensor.to(self.device, self._dtype_of(name)).contiguous()
         with self._ranks.in_step():
             is_held = super().holds(name, self._own_shard(orders.CompareWeight(name), tensor))
         return is_held if self._is_alone else all(self._ranks.together(lambda: is_held))
@@ -86,6 +86,9 @@ class ShardedStore(WeightStore):
         """Wait until the followers have carried out the writes that were ordered so far."""
         self._ranks.tell(orders.FinishWrites())
         self._ranks.together(self.wait_for_writes)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if self.tensors[name].dtype == torch.float32 else self.dtype
 
     def _own_shard(
         self, order: orders.WriteWeight | orders.CompareWeight, tensor: torch.Tensor

@@ -60,6 +60,12 @@ def test_a_whole_step_is_the_same_work_with_and_without_the_exact_pass(command, 
         command("step", *flags, "--micro-batch", 4)
 
 
+def test_a_hybrid_is_checked_and_gets_no_floor(command, tinies):
+    flags = ["--model-path", tinies("qwen3.5-moe").path, "--set", "device=cpu", *CEILINGS]
+    (row,) = command("rollout", *flags, "--workload", GRPO)
+    assert row["floor_s"] is None and row["gap"] < 1e-4
+
+
 def test_the_roofline_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,

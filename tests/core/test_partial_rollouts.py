@@ -144,7 +144,7 @@ def test_retracted_requests_meet_a_smaller_pool(engine, tiny, monkeypatch):
     unstarted = engine.generate(None, PARAMS, [random_prompt(100)], stream=True)
     engine.release_memory_occupation(["kv_cache"])
     footprint = backend_of(engine).resolved.footprint()
-    free = footprint.sampling_state + footprint.activations + 6 * footprint.page
+    free = footprint.slots + footprint.activations + 6 * footprint.page
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     with pytest.warns(UserWarning, match="to 80 tokens"):
         engine.resume_memory_occupation()

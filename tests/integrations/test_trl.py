@@ -107,8 +107,9 @@ def test_every_rollout_is_on_policy(new_trainer, watch, tokenizer, kind, prompts
             assert 0 < logs["sampling/sampling_logp_difference/max"] < 1e-4
 
 
-def test_a_mixture_of_experts_stays_on_policy(new_trainer, watch, tinies):
-    trainer = new_trainer(model=tinies("qwen3-moe").trained().model, max_steps=2)
+@pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5-moe"])
+def test_a_mixture_of_experts_stays_on_policy(new_trainer, watch, tinies, family):
+    trainer = new_trainer(model=tinies(family).trained().model, max_steps=2)
     experts = trainer.model.model.layers[0].mlp.experts.down_proj
     watched, before = watch(trainer, verify_every=1), experts.clone()
     trainer.train()

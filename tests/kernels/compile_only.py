@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sidecar.kernels import chip
-from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.cache import DeltaWeights, LayerCache, StateCache
 from sidecar.kernels.fetch import fetch
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
@@ -119,6 +119,13 @@ def training_pass(dtype, dim, group, **options):
     sum(score(logits, INTS[:, 0].long(), 0.7, True)).sum().backward()
 
 
+def recurrence(dtype, dim):
+    ops, x = triton_ops(), torch.zeros(4, 8 * dim + 8, dtype=dtype)
+    weights = DeltaWeights(x.new_zeros(8 * dim, 1, 4), FLOATS, FLOATS)
+    out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), x[None]), INTS)
+    ops.gated_norm(out, x, x, 1e-6)
+
+
 def all_cases(card):
     oldest = {"fp8": 89, "fp8-weights": 89, "int8": 80}  # an engine refuses them on older cards
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
@@ -133,6 +140,7 @@ def all_cases(card):
         for shape in itertools.product((64, 128, 256), (2, 7, 32)):
             if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
                 yield partial(training_pass, dtype, *shape)
+        yield partial(recurrence, dtype, 128)
         yield partial(the_rest, dtype)
 
 
@@ -145,6 +153,8 @@ def some_cases(card):
     yield partial(adapters, dtype, 256, 16)
     if card.capability in (75, 89, 90):
         yield partial(training_pass, dtype, 128, 2)
+    if card.capability in (75, 90):
+        yield partial(recurrence, dtype, 128)
     if card.shared_kib < 100:
         yield partial(attention, FULL, FULL, 256, 4, "decode", window=9)
     if card.capability in (80, 90):

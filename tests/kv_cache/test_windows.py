@@ -124,7 +124,7 @@ def test_a_paused_request_goes_on_in_a_shrunken_pool(start, gemma, monkeypatch):
     engine.release_memory_occupation(["kv_cache"])
     engine.resume_memory_occupation()
     needs = core_of(engine).call(lambda core: core.executor.resolved.footprint())
-    free = needs.sampling_state + needs.activations + 8 * needs.page
+    free = needs.slots + needs.activations + 8 * needs.page
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     engine.release_memory_occupation(["kv_cache"])
     with pytest.warns(UserWarning, match="to 112 tokens"):

@@ -124,7 +124,7 @@ def test_a_failed_resume_rolls_back_and_can_be_retried(engine, tiny, monkeypatch
 def test_resume_takes_a_smaller_pool_when_the_trainer_has_grown(engine, tiny, monkeypatch):
     engine.release_memory_occupation(["kv_cache"])
     footprint = backend_of(engine).resolved.footprint()
-    free = footprint.sampling_state + footprint.activations
+    free = footprint.slots + footprint.activations
     monkeypatch.setattr("sidecar.runner.executor.free_bytes", lambda device: free)
     with pytest.raises(sidecar.EngineStateError, match="not enough memory for kv_cache"):
         engine.resume_memory_occupation()
@@ -165,7 +165,7 @@ def test_release_and_shutdown_free_cpu_memory(start_on_cpu, tinies):
 def test_the_size_of_the_pool(arguments, kv_gib):
     pages = initial_pages(
         EngineConfig(model_path="unused", **arguments),
-        Footprint(page=2**20, sampling_state=GIB, activations=GIB),
+        Footprint(page=2**20, slots=GIB, activations=GIB),
         free=62 * GIB, weight_bytes=2 * GIB, num_parameters=GIB, context_pages=512,
         useful_pages=2**18, is_cpu=False,
     )  # fmt: skip

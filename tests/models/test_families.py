@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import sidecar
 from tests.internals import core_of
-from tests.tiny import FAMILIES, GREEDY, YARN, Tiny, assert_idle, make_tiny, random_prompt
+from tests.tiny import FAMILIES, GREEDY, YARN, assert_idle, make_tiny, random_prompt, saved
 from tests.tiny_vision import CONFIGS as VISION_FAMILIES
 from tests.tiny_vision import make_tiny_vision, random_image
 from tests.xverse import make_tiny_xverse
@@ -102,9 +102,9 @@ def save_random(path, model_type, **fields):
         ("bloom", {}, "no attention of the usual shape|attention interface"),
         ("xglm", {}, "attention interface"),
         ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
-        ("mamba", {}, "layers keep something other|no attention of the usual shape"),
+        ("mamba", {}, "layers are neither|no attention of the usual shape"),
         ("t5", {}, "an encoder beside its decoder"),
-        ("qwen3_next", {}, "linear_attention layers keep something other"),
+        ("olmo_hybrid", {}, "linear_attention layers are neither"),
         (
             "gpt_oss",
             {"num_local_experts": 4, "intermediate_size": 8, "num_key_value_heads": 2},
@@ -145,29 +145,30 @@ def test_reward_models(start, tmp_path, family):
     assert start(tiny, **SMALL).reward(input_ids=PROMPTS) == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_text_of_a_gemma3_with_a_vision_tower(start_on_cpu, tinies, tmp_path):
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 8,
-        "patch_size": 4,
-    }
-    text = tinies("gemma3").model.config.to_dict()
-    config = transformers.Gemma3Config(
-        text_config=text,  # its soft cap on logits is not applied by the whole model
-        vision_config=vision,
-        mm_tokens_per_image=4,
+@pytest.mark.parametrize(
+    ("wrapper", "family"), [("gemma3", "gemma3"), ("mistral3", "mistral"), ("qwen3_vl", "qwen3")]
+)
+def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path, wrapper, family):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 8}
+    vision |= {"num_attention_heads": 2, "patch_size": 4}
+    # Gemma's has a soft cap on logits, which the whole model does not apply.
+    text, more = tinies(family).model.config.to_dict(), {"tie_word_embeddings": family == "gemma3"}
+    if wrapper == "gemma3":
+        more["mm_tokens_per_image"] = 4
+    if wrapper == "qwen3_vl":
+        vision |= {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
+        text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [4, 2, 2]}
+        del text["model_type"]
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=text, vision_config=vision, **more
     )
     torch.manual_seed(0)
-    tiny = Tiny(transformers.Gemma3ForConditionalGeneration(config).eval(), tmp_path)
-    tiny.model.save_pretrained(tmp_path)
+    tiny = saved(transformers.AutoModelForImageTextToText.from_config(config).eval(), tmp_path)
     engine = start_on_cpu(tiny, **SMALL)
     tiny.assert_served_by(engine)
     engine.update_weights_from_model((trained := tiny.trained()).model)
     trained.assert_served_by(engine)
-    with pytest.raises(sidecar.RequestError, match="no image_data or video_data for gemma3"):
+    with pytest.raises(sidecar.RequestError, match=f"no image_data or video_data for {wrapper}"):
         engine.generate(None, GREEDY, [1], image_data=random_image(8, 8))
 
 

@@ -1,6 +1,7 @@
 """A device made of tuples. Each KV slot records the whole prefix that was computed into it.
 
-With windows, its layers share the slots and find them through page maps, as the real ones do.
+With windows, its layers share the slots and find them through page maps, as the real ones do. A
+recurrent layer's state records the prefix that it has seen, and its ring the last few tokens'.
 """
 
 import zlib
@@ -11,6 +12,8 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import Full
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
+from sidecar.kv_cache.state_pool import SCRATCH_STATE, StatePool
+from sidecar.kv_cache.state_storage import plan_states
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
@@ -35,7 +38,9 @@ class Simulation:
         self.requests, self.batches = [], []
         self.slots, self.last_tokens = {}, {}
         self.in_flight, self.page_maps = None, {}
-        self.layout = limits.get("layout")
+        self.layout, self.states, self.rings = limits.get("layout"), {}, {}
+        self.recurrent = self.layout and self.layout.recurrent
+        self.layout = None if self.recurrent else self.layout
         self.layers = self.layout.layers if self.layout else [Full(1, 1)]
 
     def request(self, prompt, max_new_tokens=20, key=0, prompt_start=None, stops=()):
@@ -99,6 +104,8 @@ class Simulation:
                 assert all(self.read(batch, row, i, layer) == sequence[: i + 1] for i in seen)
 
         scores = []
+        if self.recurrent:
+            self.recur(batch, prefixes, sequences)
         if not batch.is_decode_only:
             assert len(tokens) <= self.scheduler.config.chunk_tokens
             size = PAGE_SIZE * (self.layout.block_width if self.layout else 1)
@@ -118,6 +125,32 @@ class Simulation:
             self.last_tokens[req_slot] = next_token(sequence, request.noise_key)
             samples.append((request, self.last_tokens[req_slot]))
         return samples, scores
+
+    def recur(self, batch, prefixes, sequences):
+        """Each row must find its own state, and all inputs that it replays or convolves."""
+        size, rows = self.recurrent[0].rows, batch.state_rows
+        self.copy_states(batch.state_loads)
+        assert len({*rows[:, 0]} - {SCRATCH_STATE}) == len(rows)
+        for (slot, pages, start, count), sequence in zip(rows.tolist(), sequences, strict=True):
+            assert start + count == len(sequence)
+            assert not pages or self.states[slot] == sequence[: pages * PAGE_SIZE]
+            for position in range(max(pages * PAGE_SIZE + PAGE_SIZE - size, 0), start):
+                assert self.rings[slot * size + position % size] == sequence[: position + 1]
+            self.states[slot] = sequence[: (len(sequence) - 1) // PAGE_SIZE * PAGE_SIZE]
+        cells = plan_states(rows, size, len(rows), len(prefixes))["ring_cells"]
+        assert len({*cells[cells >= size]}) == (cells >= size).sum()
+        self.rings |= zip(cells.tolist(), prefixes, strict=True)
+        self.copy_states(batch.state_saves)
+
+    def copy_states(self, copies):
+        """A copy may run in any number of pieces, so no source may be an earlier one's target."""
+        size, written = self.recurrent[0].rows, set()
+        for source, target in copies.T.tolist():
+            assert not written & {source, target}
+            written.add(target)
+            self.states[target] = self.states[source]
+            for row in range(size):
+                self.rings[target * size + row] = self.rings.get(source * size + row)
 
     def slot_of(self, batch, row, position, layer):
         page = batch.page_table.item(row, position // PAGE_SIZE)
@@ -149,6 +182,11 @@ class Simulation:
         assert sorted([*held, *pool._free_pages, *cached]) == [*range(1, len(pool.holders))]
         if isinstance(pool, SlidingWindowPool):
             self.check_blocks(pool, [*held, *cached])
+        if isinstance(pool, StatePool):
+            live = pool._slots[[*scheduler.running]].tolist()
+            every = sorted([*live, *pool._free_states, *pool._snapshots.values()])
+            assert every == [*range(1, scheduler.config.num_states + 1)]
+            assert pool._snapshots.keys() <= pool._edges.keys()
         ages = {page: age for age, page in enumerate(pool._evictable)}
         for page, (parent, _) in pool._edges.items():
             assert page in held or page in ages

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from sidecar.kv_cache.layout import CacheLayout, Full, Window
+from sidecar.kv_cache.layout import CacheLayout, Full, Recurrent, Window
 from tests.scheduler.simulation import STOP, Simulation
 
 
@@ -17,18 +17,20 @@ def layout(*windows):
 LAYOUTS = [
     layout(20, 0), layout(33, 17, 0), layout(16, 16, 16), layout(2, 0, 0), layout(0, 0, *[18] * 4)
 ]  # fmt: skip
+HYBRID = CacheLayout([Recurrent((1,), 19, 1), Full(1, 1)], 0)
 
 
-@pytest.mark.parametrize("seed", range(140))
+@pytest.mark.parametrize("seed", range(200))
 def test_no_page_leaks_or_is_shared_wrongly(seed):
     rng = random.Random(seed)
     simulation = Simulation(
         num_pages=rng.choice([7, 12, 30] if seed < 80 else [6, 7, 12, 30]),
-        num_req_slots=rng.choice([1, 3, 17]),
+        num_req_slots=(num_req_slots := rng.choice([1, 3, 17])),
+        num_states=num_req_slots + 1 + seed % 3,
         chunk_tokens=rng.choice([5, 16, 40, 500]),
         shares_prefixes=rng.random() < 0.9,
         mixes_chunks=seed % 2,
-        layout=None if seed < 80 else rng.choice(LAYOUTS),
+        layout=None if seed < 80 else rng.choice(LAYOUTS) if seed < 140 else HYBRID,
     )
     scheduler, known = simulation.scheduler, [tokens(90, 0), tokens(90, 1)]
     for _ in range(30):
@@ -159,3 +161,38 @@ def test_a_window_that_an_abort_left_half_written_is_no_hit():
     simulation.collect()
     simulation.scheduler.abort({aborted: {"type": "abort"}})
     assert run_prompts(simulation, [[*long[:32], 6]])[0].cached_tokens == 16
+
+
+def hybrid(**limits):
+    return Simulation(layout=HYBRID, num_states=20, **limits)
+
+
+@pytest.mark.parametrize("length", [47, 48, 49])
+def test_with_states_a_group_shares_its_prompt_and_later_turns_hit(length):
+    simulation, prompt = hybrid(), tokens(length, 0)
+    first = run_prompts(simulation, [prompt] * 4, max_new_tokens=20)
+    assert prefilled_tokens(simulation) == length
+    (again,) = run_prompts(simulation, [prompt])
+    assert again.cached_tokens == (length - 1) // 16 * 16
+    turns = run_prompts(simulation, [[*each.tokens, *tokens(9, 1)] for each in first])
+    assert all(each.cached_tokens == 64 for each in turns)
+    simulation.check_results()
+
+
+def test_a_system_prompt_gets_a_snapshot_once_a_second_prompt_branches_from_it():
+    simulation = hybrid(chunk_tokens=500)
+    requests = run_prompts(simulation, [tokens(64, 0) + tokens(40, n) for n in range(1, 6)])
+    assert sorted(each.cached_tokens for each in requests) == [0, 0, 64, 64, 64]
+    simulation.check_results()
+
+
+def test_a_retracted_request_goes_on_from_its_state():
+    simulation = hybrid()
+    simulation.scheduler.add([simulation.request(tokens(20, 0), 100)])
+    for _ in range(60):
+        simulation.step()
+    simulation.collect()
+    simulation.scheduler.retract()
+    simulation.run()
+    assert prefilled_tokens(simulation) <= 20 + 17
+    simulation.check_results()

@@ -109,6 +109,7 @@ EVERY_KIND = [
         ("qwen2", True, True, {"speculative_num_draft_tokens": 64, "max_running_requests": 2}),
         ("mixtral", True, False, {"enable_return_routed_experts": True}),
         ("gpt2", False, False, {}),
+        ("qwen3.5", False, True, {"max_total_tokens": 400, "enable_lora": True}),
     ],
 )
 def test_any_draft_leaves_every_reply_as_it_was(

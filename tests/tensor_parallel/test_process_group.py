@@ -213,7 +213,7 @@ def check_memory(rank, tinies):
         with pytest.raises(sidecar.EngineStateError, match="weights are released"):
             engine.update_weights_from_model(tiny.model)
         needs = backend_of(engine).resolved.footprint()
-        free = needs.sampling_state + needs.activations + 11 * needs.page if rank == 2 else 2**30
+        free = needs.slots + needs.activations + 11 * needs.page if rank == 2 else 2**30
         with (
             mock.patch("sidecar.runner.executor.free_bytes", lambda _: free + 2**19),
             mock.patch("sidecar.memory.device.free_bytes", lambda _: 2**30 * (rank != 3)),
@@ -251,6 +251,23 @@ def check_features(rank, tinies):
     with start(tinies["reward"]) as engine:
         expected = [tinies["reward"].model(torch.tensor([ids])).logits.item() for ids in PROMPTS]
         assert engine.reward(input_ids=PROMPTS) == pytest.approx(expected, abs=1e-4)
+
+
+def check_hybrids(rank, tinies):
+    from tests.weights.adapters import adapted, parts_of
+
+    for tiny in (tinies["qwen3.5"], tinies["qwen3-next"]):
+        with start(tiny, tp_size=2, enable_lora=True) as engine:
+            with engine.handover((trained := tiny.trained()).model):
+                pass
+            check_rollout(engine, trained)
+            assert engine.verify_weights(trained.model) == []
+            if tiny is tinies["qwen3.5"]:
+                engine.load_lora_adapter_from_tensors("a", *parts_of(policy := adapted(trained)))
+                reply = engine.generate(
+                    None, GREEDY, PROMPTS[0], return_logprob=True, lora_path="a"
+                )
+                policy.assert_greedy(reply)
 
 
 def check_faults(rank, tinies):
@@ -305,7 +322,8 @@ def check_broadcast(rank, tinies):
 def check_all(rank, tinies):
     for check in (
         check_parity, check_sampling, check_own_prompts, check_updates, check_no_mixed_weights,
-        check_memory, check_features, check_drafts, check_broadcast, check_tied_head, check_faults,
+        check_memory, check_features, check_drafts, check_broadcast, check_tied_head, check_hybrids,
+        check_faults,
     ):  # fmt: skip
         check(rank, tinies)
         dist.barrier()
@@ -318,6 +336,7 @@ def test_four_ranks(tinies, tmp_path):
         "dense": tinies("llama-biased", vocab_size=261),
         "experts": tinies("qwen2-moe"),
         "gemma": tinies("gemma2"),
+        **{family: tinies(family) for family in ("qwen3.5", "qwen3-next")},
         "vision": make_tiny_vision(tmp_path / "vision", "qwen2_vl"),
         "reward": make_tiny(tmp_path / "r", "qwen3", classifier, num_labels=1, pad_token_id=259),
     }

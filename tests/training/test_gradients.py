@@ -20,7 +20,7 @@ from tests.training.answers import (
     theirs,
 )
 
-OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("gpt2")]
+OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("qwen3.5")]
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
 
 

@@ -46,6 +46,7 @@ def test_adapters_and_the_base_model_share_a_batch_and_never_kv(lora_engine, tin
     [
         ("phi3", ["qkv_proj", "gate_up_proj", "o_proj"]),
         ("gemma3", "all-linear"),
+        ("qwen3.5", "all-linear"),
         ("qwen3-moe", ["q_proj", "o_proj"]),
     ],
 )

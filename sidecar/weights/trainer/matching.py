@@ -20,6 +20,7 @@ from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.trainer.same_model import as_computed, check_buffers, check_soft_cap
 from sidecar.weights.writer import UpdateOptions
 
+_TEXT_MODEL = "language_model."  # within a multimodal backbone
 _VALUE_HEAD = re.compile(r"(v_head|value\w*|critic\w*)\.")
 
 
@@ -89,7 +90,8 @@ def matched_for_update(
 
 def _find_model(module: ModuleTensors, names: WeightNames) -> str:
     """The path of the submodule that has most of the engine's tensors."""
-    paths, anchor = module.sources, names.parts[0].removeprefix(names.backbone)
+    paths = module.sources
+    anchor = names.parts[0].removeprefix(names.backbone).removeprefix(_TEXT_MODEL)
     backbones = [path.removesuffix(anchor) for path in paths if f".{path}".endswith(f".{anchor}")]
     if not backbones:
         raise next(iter(module.refusals.values()), None) or WeightUpdateError(
@@ -101,7 +103,14 @@ def _find_model(module: ModuleTensors, names: WeightNames) -> str:
     def count(prefix: str) -> int:
         return sum(names.resolve(name) is not None for name in _within(prefix, paths))
 
-    found = [max(each.removesuffix(names.backbone), each, key=count) for each in backbones]
+    def outwards(path: str) -> tuple[str, ...]:
+        return (
+            (wrapper := path.removesuffix(_TEXT_MODEL)).removesuffix(names.backbone),
+            wrapper,
+            path,
+        )
+
+    found = [max(outwards(each), key=count) for each in backbones]
     winners = [prefix for prefix in found if count(prefix) == max(map(count, found))]
     if len(winners) > 1:
         raise WeightUpdateError(

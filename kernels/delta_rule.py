@@ -1,0 +1,165 @@
+"""The gated delta rule with its convolution, for prefill, decode and drafts alike.
+
+A program takes a block of one head's values through a row's tokens, a page at a time. It starts
+from the state at a page's end, and replays the tokens since from the ring. So a decode step reads
+its state, and writes it only once a page. A token's arithmetic is the same in any kind of step.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from sidecar.config import PAGE_SIZE
+from sidecar.kernels.cache import DeltaWeights, StateCache
+
+_PAGE = tl.constexpr(PAGE_SIZE)
+_MOST_VALUES = 64  # of one program, whose registers hold its part of the state
+
+
+@triton.jit
+def _inputs(new_ptr, ring_ptr, positions, start, end, WIDTH: tl.constexpr, RING: tl.constexpr):
+    """Where the rows of `positions` are, and which exist. `new_ptr` is at that of `start`."""
+    new, old = new_ptr + (positions - start) * WIDTH, ring_ptr + (positions + RING) % RING * WIDTH
+    return tl.where(positions >= start, new, old), (positions >= 0) & (positions < end)
+
+
+@triton.jit
+def _convolved(
+    new_ptr, ring_ptr, taps_ptr, positions, start, end, columns, inside,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    total = tl.zeros([_PAGE, columns.shape[0]], tl.float32)
+    for tap in tl.static_range(TAPS):
+        seen = positions + (tap + 1 - TAPS)
+        rows, exist = _inputs(new_ptr, ring_ptr, seen, start, end, WIDTH, _PAGE + TAPS - 1)
+        x = tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
+        total += x * tl.load(taps_ptr + columns * TAPS + tap, inside, 0.0).to(tl.float32)[None, :]
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _unit(x):
+    return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
+
+
+@triton.jit
+def _inverse(lower):
+    """Of the identity plus a strictly lower triangle, by forward substitution."""
+    rows, columns = tl.arange(0, _PAGE)[:, None], tl.arange(0, _PAGE)[None, :]
+    inverse, upper = (rows == columns).to(tl.float32), tl.trans(lower)
+    for row in range(1, _PAGE):
+        factors = tl.sum(tl.where(columns == row, upper, 0.0), 1)
+        inverse -= tl.where(rows == row, tl.sum(factors[:, None] * inverse, 0)[None, :], 0.0)
+    return inverse
+
+
+@triton.jit
+def _delta_rule(
+    x_ptr, taps_ptr, log_rates_ptr, step_bias_ptr, states_ptr, rings_ptr, rows_ptr, out_ptr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    TAPS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
+    WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
+    RING: tl.constexpr = _PAGE + TAPS - 1
+    head, row_ptr = tl.program_id(1), rows_ptr + 5 * tl.program_id(2)
+    count = tl.load(row_ptr + 3)
+    if count == 0:
+        return
+    slot, first_page = tl.load(row_ptr).to(tl.int64), tl.load(row_ptr + 1)
+    start, first_token = tl.load(row_ptr + 2), tl.load(row_ptr + 4).to(tl.int64)
+    end, last_page = start + count, (start + count - 1) // _PAGE
+    new_ptr, ring_ptr = x_ptr + first_token * WIDTH, rings_ptr + slot * (RING * WIDTH)
+    keys, values = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
+    q_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
+    v_columns = 2 * KEYS + head * VALUE_DIM + values
+    states_ptr += ((slot * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
+    is_stored = keys < tl.where(first_page > 0, KEY_DIM, 0)
+    state = tl.load(states_ptr, is_stored[:, None] & is_value[None, :], 0.0)
+    rate, step_bias = tl.exp(tl.load(log_rates_ptr + head)), tl.load(step_bias_ptr + head)
+    places = tl.arange(0, _PAGE)
+    for page in range(first_page, last_page + 1):
+        positions = page * _PAGE + places
+        source = new_ptr, ring_ptr, taps_ptr, positions, start, end
+        q = _unit(_convolved(*source, q_columns, is_key, WIDTH, TAPS)) * KEY_DIM**-0.5
+        k = _unit(_convolved(*source, KEYS + q_columns, is_key, WIDTH, TAPS))
+        v = _convolved(*source, v_columns, is_value, WIDTH, TAPS)
+        rows, live = _inputs(new_ptr, ring_ptr, positions, start, end, WIDTH, RING)
+        b = tl.load(rows + CHANNELS + head, live, 0.0).to(tl.float32)
+        a = tl.load(rows + CHANNELS + HEADS + head, live, 0.0).to(tl.float32) + step_bias
+        strengths = tl.where(live, tl.sigmoid(b), 0.0)[:, None]
+        decays = tl.cumsum(tl.where(live, -rate * _softplus(a), 0.0), 0)  # logarithms
+        between = tl.exp(tl.minimum(decays[:, None] - decays[None, :], 0.0))
+        kept = tl.exp(decays)[:, None]
+
+        overlaps = strengths * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        inverse = _inverse(tl.where(places[:, None] > places[None, :], overlaps, 0.0))
+        errors = strengths * (v - kept * tl.dot(k, state, input_precision=PRECISION))
+        updates = tl.dot(inverse, errors, input_precision=PRECISION)
+        scores = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        scores = tl.where(places[:, None] >= places[None, :], scores, 0.0)
+        out = kept * tl.dot(q, state, input_precision=PRECISION)
+        out = tl.dot(scores, updates, out, input_precision=PRECISION)
+        cells = ((first_token + positions - start) * HEADS + head)[:, None] * VALUE_DIM + values
+        tl.store(out_ptr + cells, out, (live & (positions >= start))[:, None] & is_value[None, :])
+        if page < last_page:
+            last = tl.min(decays)
+            faded = tl.trans(k * tl.exp(last - decays)[:, None])
+            state = tl.exp(last) * state + tl.dot(faded, updates, input_precision=PRECISION)
+    if last_page > first_page:
+        tl.store(states_ptr, state, is_key[:, None] & is_value[None, :])
+
+
+@triton.jit
+def _softplus(x):
+    """A long memory has small values, which `log(1 + small)` would round away."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (0.5 - small / 3))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.02, series, tl.log(1 + small))
+
+
+@triton.jit
+def _gated_norm(
+    x_ptr, gate_ptr, weight_ptr, out_ptr, gate_stride, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    columns, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
+    x = tl.load(x_ptr + token * HEADS * DIM + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(gate_ptr + token * gate_stride + columns, inside, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * tl.load(
+        weight_ptr + dims, dims < DIM, 0.0
+    )
+    tl.store(out_ptr + token * HEADS * DIM + columns, x * gate * tl.sigmoid(gate), inside)
+
+
+def delta_rule(
+    x: torch.Tensor, weights: DeltaWeights, cache: StateCache, rows: torch.Tensor
+) -> torch.Tensor:
+    """`[token, head, value]`, from rows that hold q, k, v, and each head's strength and step.
+
+    It advances the states to each row's last page. The caller then adds `x` to the rings.
+    """
+    (_, heads, key_dim, value_dim), (channels, _, taps) = cache.states.shape, weights[0].shape
+    key_heads = (channels - heads * value_dim) // (2 * key_dim)
+    block_k, block_v = (max(triton.next_power_of_2(each), 16) for each in (key_dim, value_dim))
+    block_v = min(block_v, _MOST_VALUES)
+    out = x.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
+    _delta_rule[triton.cdiv(value_dim, block_v), heads, len(rows)](
+        x, *weights, *cache, rows, out, key_heads, heads, key_dim, value_dim, taps, block_k,
+        block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,
+    )  # fmt: skip
+    return out
+
+
+def gated_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """Each head's RMS norm, times `silu(gate)`, as one row for each token."""
+    (tokens, heads, dim), out = x.shape, torch.empty_like(x).flatten(1)
+    blocks = map(triton.next_power_of_2, (heads, dim))
+    _gated_norm[(tokens,)](x, gate, weight, out, gate.stride(0), eps, heads, dim, *blocks)
+    return out

@@ -1,0 +1,41 @@
+"""Multimodal models of which only the text model is served. Their other tensors are left unread."""
+
+from typing import NamedTuple
+
+from sidecar.models.layout import Renames
+
+
+class Names(NamedTuple):
+    """How a family's checkpoints and trainers may name its tensors, beside the engine's way."""
+
+    unused: tuple[str, ...] = ()
+    renames: Renames = ()
+
+
+_LLAVA_LIKE = Names(
+    ("vision_tower.", "multi_modal_projector."),
+    (
+        (r"^language_model\.lm_head", "lm_head"),
+        (r"^language_model\.model", "model.language_model"),
+    ),
+)
+# transformers loads a checkpoint of Qwen3.5 with its wrapper or without, and drops its draft head.
+_QWEN_EXTRAS = ("visual.", "mtp.")
+_QWEN_WRAPPER = Names(
+    _QWEN_EXTRAS, ((r"^model\.(?=embed_tokens|layers|norm)", "model.language_model."),)
+)
+_QWEN_TEXT = Names(_QWEN_EXTRAS, ((r"^model\.language_model\.", "model."),))
+
+WITH_OR_WITHOUT_WRAPPER = [{each, f"{each}_text"} for each in ("qwen3_5", "qwen3_5_moe")]
+TEXT_ONLY_WRAPPERS = {
+    "gemma3": _LLAVA_LIKE,
+    "mistral3": _LLAVA_LIKE,
+    "qwen3_5": _QWEN_WRAPPER,
+    "qwen3_5_moe": _QWEN_WRAPPER,
+    "qwen3_vl": Names(("visual.",)),
+}
+OTHER_NAMES = TEXT_ONLY_WRAPPERS | {
+    "qwen3_5_moe_text": _QWEN_TEXT,
+    "qwen3_5_text": _QWEN_TEXT,
+    "qwen3_next": Names(("mtp.",)),
+}

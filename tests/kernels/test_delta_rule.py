@@ -1,0 +1,84 @@
+"""The delta rule's kernel and its reference, against the rule itself, a token at a time in fp64."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from sidecar.kernels.cache import DeltaWeights, StateCache
+from sidecar.kernels.ops import torch_ops, triton_ops
+from sidecar.kv_cache.state_storage import plan_states
+
+pytest.importorskip("triton")
+
+KEY_HEADS, HEADS, TAPS, RING = 1, 2, 4, 19
+
+
+def by_the_rule(x, weights, key_dim, value_dim):
+    x, (taps, log_rates, step_bias) = x.double().cpu(), (each.double().cpu() for each in weights)
+    padded = functional.pad(x[:, : len(taps)].T, (TAPS - 1, 0))
+    mixed = functional.silu(functional.conv1d(padded, taps, groups=len(taps))).T
+    state, outputs = torch.zeros(HEADS, key_dim, value_dim, dtype=torch.float64), []
+    for row, (b, a) in zip(mixed, x[:, len(taps) :].unflatten(1, (2, HEADS)), strict=True):
+        q, k, v = row.split([key_dim, key_dim, HEADS * value_dim])
+        q, k = (each / (each.square().sum() + 1e-6).sqrt() for each in (q, k))
+        state *= (-log_rates.exp() * functional.softplus(a + step_bias)).exp()[:, None, None]
+        error = b.sigmoid()[:, None] * (v.view(HEADS, -1) - k @ state)
+        state += k[:, None] * error[:, None]
+        outputs.append(q @ state / key_dim**0.5)
+    return torch.stack(outputs)
+
+
+def in_steps(target, ops, sequences, weights, dims, steps):
+    """Each step gives the number of new tokens of each sequence. Memory starts as NaN."""
+    states = torch.full((3, HEADS, *dims), torch.nan, device=target.device)
+    cache = StateCache(states, target.randn(3, RING, sequences[0].shape[1]) * torch.nan)
+    done, outputs = np.zeros(2, int), [[], []]
+    for counts in map(np.array, steps):
+        rows = np.column_stack([[2, 1], np.maximum(done - 1, 0) // 16, done, counts])[counts > 0]
+        parts = [x[start : start + n] for x, start, n in zip(sequences, done, counts, strict=True)]
+        x = torch.cat([*parts, sequences[0][:1]])  # with a token and a row of padding
+        plan = {k: target.ints(v) for k, v in plan_states(rows, RING, 3, len(x)).items()}
+        out = ops.delta_rule(x, weights, cache, plan["state_rows"])
+        cache.rings.flatten(0, 1)[plan["ring_cells"]] = x
+        assert not out[-1].any()
+        for own, part in zip(outputs, out[:-1].split(counts.tolist()), strict=True):
+            own.append(part)
+        done += counts
+    return [torch.cat(each) for each in outputs]
+
+
+def inputs(target, key_dim, value_dim, lengths):
+    channels = 2 * KEY_HEADS * key_dim + HEADS * value_dim
+    rates, bias = torch.tensor([[2.0, -0.5], [-7.0, 1.0]], device=target.device)
+    weights = DeltaWeights(target.randn(channels, 1, TAPS) / 2, rates, bias)
+    sequences = [target.randn(length, channels + 2 * HEADS) for length in lengths]
+    sequences[0][8:30] = sequences[0][7]  # equal keys are the worst case of the triangular solve
+    return sequences, weights
+
+
+@pytest.mark.parametrize("ops", [torch_ops, triton_ops])
+def test_outputs_follow_the_rule_across_chunks_and_pages(target, ops):
+    dims = (128, 128) if target.device == "cuda" else (12, 70)
+    sequences, weights = inputs(target, *dims, (51, 18))
+    outputs = in_steps(target, ops(), sequences, weights, dims, [(2, 16), (46, 1), (1, 1), (2, 0)])
+    for x, actual in zip(sequences, outputs, strict=True):
+        target.assert_close(actual.cpu(), by_the_rule(x, weights, *dims))
+
+
+def test_decode_has_the_bits_of_prefill(target, sums_in_order):
+    dims = (128, 128) if target.device == "cuda" else (12, 8)
+    sequences, weights = inputs(target, *dims, (34, 2))
+    whole, stepped = (
+        in_steps(target, triton_ops(), sequences, weights, dims, steps)
+        for steps in ([(34, 2)], [(15, 1), (1, 1), (1, 0), (17, 0)])
+    )
+    torch.testing.assert_close(stepped, whole, rtol=0, atol=0)
+
+
+def test_the_gated_norm(target):
+    x, gate, weight = target.randn(5, 3, 24), target.randn(5, 100)[:, 4:76], target.randn(24)
+    wide = x.double() / (x.double().square().mean(2, keepdim=True) + 0.1).sqrt() * weight
+    for ops in (torch_ops(), triton_ops()):
+        actual = ops.gated_norm(x, gate, weight, 0.1)
+        target.assert_close(actual, wide.flatten(1) * functional.silu(gate.double()))

@@ -1,0 +1,150 @@
+"""Tries a tiny model of each causal architecture that transformers lists.
+
+`python -m tests.models.architectures` writes docs/model-types.md.
+"""
+
+import dataclasses
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import sidecar
+from sidecar.models.spec import is_native
+from tests.tiny import GREEDY, SMALL, VOCAB, random_prompt, saved
+
+ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+RIGHT, REFUSED, NOT_SMALL = "right", "refused", "transformers cannot run it this small"
+PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
+_MOST_PARAMETERS = 3_000_000
+_LAYERS = 4
+_NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
+# The first pattern that fits a config's integer field gives its value.
+_SIZES = {
+    r"(unpadded_)?vocab_size(_per_layer_input)?": VOCAB,
+    r"(pad|bos|eos|sep|cls|decoder_start)_token_id": 258,
+    r"max_(position_embeddings|seq_len|target_positions)|n_positions|n_ctx": 512,
+    r"hidden_size|d_model|n_embd|emb_dim|embedding_size|word_embed_proj_dim": 64,
+    r"num_(hidden_|decoder_)?layers|n_layers?|(de|en)coder_layers": _LAYERS,
+    r"depth|first_k_dense_replace|n_group|topk_group|(mamba_)?n_groups|num_dense_layers": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r".*(attention|_n|_num|_key|_value)_heads|n_heads?|num_heads": 4,
+    r"qk_(rope|nope)_head_dim|rotary_dim|.*_rank|.*_state(_size)?|state_size": 8,
+    r".*head_dim|kv_channels|hidden_size_per_layer_input|.*chunk_size": 16,
+    r".*(intermediate_size.*|ffn_(hidden_size|dim))|dff|d_inner|dim_ff|mamba_d_ssm": 32,
+    r".*experts_per_tok(en)?|moe_(top)?k|top_k_experts": 2,
+    r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"sliding_window(_size)?|window_size|attention_window_size": 24,
+}
+
+
+def small_fields(kind):
+    fields = {}
+    for field in dataclasses.fields(kind):
+        if field.name in kind.sub_configs:
+            inner = type(getattr(kind(), field.name, None))
+            if dataclasses.is_dataclass(inner):
+                fields[field.name] = small_fields(inner) | {"model_type": inner.model_type}
+        elif field.name == "initializer_range":
+            fields[field.name] = 0.15
+        elif field.name == "is_decoder":
+            fields[field.name] = True
+        elif type(field.default) is int or (field.default is None and field.name in _NEEDED):
+            sizes = (n for pattern, n in _SIZES.items() if re.fullmatch(pattern, field.name))
+            fields[field.name] = next(sizes, field.default)
+    return fields
+
+
+def make_small(model_type, folder):
+    config = (kind := transformers.CONFIG_MAPPING[model_type])(**small_fields(kind))
+    with torch.device("meta"):
+        assert (
+            transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+            < _MOST_PARAMETERS
+        )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    tiny = saved(model.float().eval(), folder)
+    assert tiny.logits(random_prompt(50)).isfinite().all()
+    return tiny
+
+
+def verdict(model_type, folder):
+    """With the engine's kind of layers, or the reason. It raises if the engine is wrong."""
+    try:
+        tiny = make_small(model_type, folder)
+    except Exception as problem:
+        return NOT_SMALL, repr(problem)[:150]
+    try:
+        engine = sidecar.Engine(
+            folder,
+            skip_tokenizer_init=True,
+            chunked_prefill_size=30,
+            **SMALL | {"max_total_tokens": 512},
+        )
+        with engine:
+            prompts = [random_prompt(41), random_prompt(35) + [7] * 9]
+            for reply in engine.generate(None, GREEDY, prompts, return_logprob=True, verbatim=True):
+                tiny.assert_logprobs(reply, tolerance=1e-3)
+            engine.update_weights_from_model((trained := tiny.trained()).model)
+            reply = engine.generate(None, GREEDY, prompts[0], return_logprob=True, verbatim=True)
+            trained.assert_logprobs(reply, tolerance=1e-3)
+            return RIGHT, "ours" if is_native(tiny.model.config) else "transformers'"
+    except sidecar.ConfigError as problem:
+        return REFUSED, str(problem)
+
+
+def short(reason):
+    if "does not fit its config" in reason:
+        return "its checkpoint names its tensors in a way that the engine does not know"
+    return re.sub(r"model type .* paged KV: |(: '| \(\[).*", "", reason)
+
+
+def page():
+    names = {kind: defaultdict(list) for kind in (RIGHT, REFUSED, NOT_SMALL)}
+    for name in ARCHITECTURES:
+        with tempfile.TemporaryDirectory() as folder:
+            kind, detail = verdict(name, folder)
+        names[kind]["" if kind == NOT_SMALL else short(detail)].append(f"`{name}`")
+    right, refused = (sum(map(len, names[kind].values())) for kind in (RIGHT, REFUSED))
+
+    def rows(kind):
+        return "\n".join(
+            f"| {key} | {', '.join(each)} |" for key, each in sorted(names[kind].items())
+        )
+
+    return f"""# Model types
+
+Look up a checkpoint's `model_type` here to see whether it runs.
+
+`python -m tests.models.architectures` writes this page. It builds a tiny model of each causal type
+in transformers {transformers.__version__}, and compares the engine's logprobs with that model's,
+on the CPU, before and after an update. Of those that it can build, {right} are right and {refused}
+are refused at the start. The tiny models have their configs' defaults, so a checkpoint with other
+options may still be refused.
+
+## Served
+
+| [Layers](models.md) | Types |
+|---|---|
+{rows(RIGHT)}
+
+## Refused
+
+| Reason | Types |
+|---|---|
+{rows(REFUSED)}
+
+## Not tried
+
+transformers does not run these at the sizes that the script gives them:
+{", ".join(names[NOT_SMALL][""])}.
+"""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
