@@ -77,6 +77,7 @@ def assert_same_training(train, kind, **settings):
         for key in {"grad_norm", "reward", "aux_loss"} & theirs.keys():
             assert ours[key] == pytest.approx(theirs[key], rel=1e-3), key
         assert ours["grad_norm"] > 0 and ours.get(GAP, 0) < 1e-4
+    return logs
 
 
 @pytest.mark.parametrize(
@@ -118,9 +119,11 @@ def test_a_loss_over_the_micro_batch_keeps_trls_order(
     assert sum(reason in each.message for each in caplog.records) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*does not correct")
 def test_tool_turns_and_samples_that_are_masked_whole(train, tinies, tokenizer):
-    assert_same_training(train, "grpo", mask_truncated_completions=True, max_steps=1,
-                         generation_kwargs={"logit_bias": {tokenizer.eos_token_id: 4}})  # fmt: skip
+    some_end = {"generation_kwargs": {"logit_bias": {tokenizer.eos_token_id: 2}}, "max_steps": 1}
+    (logs,) = assert_same_training(train, "grpo", mask_truncated_completions=True, **some_end)
+    assert 0 < logs["completions/clipped_ratio"] < 1
     _, settings = tool_calling(tokenizer)
     chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
     roomy = tinies("llama", max_position_embeddings=2048)
