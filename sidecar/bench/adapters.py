@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
-from peft import LoraConfig, functional
 
 from sidecar.bench.workloads import Request
 
 
 def load_adapters(engine: Any, trainer: Any, count: int, rank: int) -> None:
     """Give both the same adapters, on every projection of the layers except the experts'."""
+    from peft import LoraConfig, functional  # slow to import
+
     for index in range(count):
         # A weak adapter could be skipped unseen. These are about half as large as the weights.
         config = LoraConfig(
@@ -31,4 +32,6 @@ def assign_adapters(requests: list[Request], count: int) -> list[Request]:
 
 def use_adapter(trainer: Any, name: str | None) -> None:
     if name:
+        from peft import functional
+
         functional.set_adapter(trainer, name)

@@ -90,7 +90,8 @@ def start(flags: Namespace, source: ModelSource, stack: ExitStack) -> tuple[Harn
     harness = Harness(flags.engine, started, source, trainer, limits, gib_before_start)
     figures = {"s": seconds, "held_gib": harness.held_gib()}
     harness.update_weights()
-    load_adapters(started, trainer, flags.loras or 0, given.get("max_lora_rank", 0))
+    if flags.loras:
+        load_adapters(started, trainer, flags.loras, given["max_lora_rank"])
     return harness, name, figures
 
 
