@@ -6,6 +6,7 @@ request's slot is a snapshot for the tree, and a rejected draft leaves nothing t
 """
 
 from collections import OrderedDict
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import KeyOf, PagePool
 
 SCRATCH_STATE = 0  # takes the inputs that nothing will replay; it is never handed out
+_Count = TypeVar("_Count", int, np.ndarray)
 
 
-def pages_in_state(num_computed: int) -> int:
+def pages_in_state(num_computed: _Count) -> _Count:
     return (num_computed - 1) // PAGE_SIZE
 
 

@@ -7,9 +7,8 @@ import torch
 
 from sidecar.kv_cache.layout import Recurrent
 from sidecar.kv_cache.state_pool import SCRATCH_STATE
+from sidecar.kv_cache.storage import copy_along
 from sidecar.memory.region import Region
-
-_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of states go through
 
 
 def state_bytes(layers: Sequence[Recurrent], dtype: torch.dtype) -> int:
@@ -30,9 +29,7 @@ class StateStorage:
 
     def copy(self, copies: torch.Tensor) -> None:
         """From the first row's slots to the second's, in order."""
-        for cells in (self.states, self.rings):
-            for sources, targets in copies.split(max(_COPY_BYTES // cells[:, 0].nbytes, 1), dim=1):
-                cells.index_copy_(1, targets, cells.index_select(1, sources))
+        copy_along(1, (self.states, self.rings), copies)
 
 
 def plan_states(
@@ -46,9 +43,8 @@ def plan_states(
     firsts, row = counts.cumsum() - counts, np.arange(len(rows)).repeat(counts)
     rank = np.arange(len(row)) - firsts[row]
     is_kept = counts[row] - rank <= ring_rows
+    own = slots[row] * ring_rows + (starts[row] + rank) % ring_rows
     cells = np.full(size, SCRATCH_STATE * ring_rows)
-    cells[: len(row)][is_kept] = (slots[row] * ring_rows + (starts[row] + rank) % ring_rows)[
-        is_kept
-    ]
+    cells[: len(row)][is_kept] = own[is_kept]
     padded = np.pad(np.column_stack([rows, firsts]), ((0, num_rows - len(rows)), (0, 0)))
     return {"state_rows": padded, "ring_cells": cells}

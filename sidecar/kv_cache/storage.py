@@ -1,6 +1,7 @@
 """The tensors that hold a pool's keys and values."""
 
 import math
+from collections.abc import Sequence
 from itertools import groupby
 
 import torch
@@ -12,13 +13,21 @@ from sidecar.memory.region import Region
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
 # that, and several smaller ones take what is ready.
 _SLAB_BYTES = 2**30
-_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages go through
+_COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages and states go through
 
 
 def page_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:
     """What each page adds to a `KVStorage`."""
     page_maps = 4 * len(layout.layers) * (layout.max_pages(1) + 1) if layout.window else 0
     return 2 * PAGE_SIZE * layout.num_blocks(1) * layout.block_width * dtype.itemsize + page_maps
+
+
+def copy_along(axis: int, tensors: Sequence[torch.Tensor], copies: torch.Tensor) -> None:
+    """In each tensor, from the indices in the first row of `copies` to those in the second."""
+    largest = max(each.nbytes // each.shape[axis] for each in tensors)
+    for sources, targets in copies.split(max(_COPY_BYTES // largest, 1), dim=1):
+        for each in tensors:
+            each.index_copy_(axis, targets, each.index_select(axis, sources))
 
 
 class KVStorage:
@@ -50,7 +59,6 @@ class KVStorage:
         self._cells = [
             each.view(torch.int16) if each.itemsize == 1 else each for each in self.slabs
         ]
-        self._blocks_per_copy = max(_COPY_BYTES // self.slabs[0][:, :, 0].nbytes, 1)
         self.reset()
 
     def reset(self) -> None:
@@ -65,9 +73,7 @@ class KVStorage:
 
     def copy_blocks(self, copies: torch.Tensor) -> None:
         """From the first row's to the second's. Where no page is cut, a block is a page."""
-        for sources, targets in copies.split(self._blocks_per_copy, dim=1):
-            for cells in self._cells:
-                cells.index_copy_(2, targets, cells.index_select(2, sources))
+        copy_along(2, self._cells, copies)
 
     def move_slots(self, places: torch.Tensor) -> None:
         """The rows are the old pages, the places in them, and then the new ones."""

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
-from sidecar.config import PAGE_SIZE
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
+from sidecar.kv_cache.state_pool import pages_in_state
+from sidecar.kv_cache.state_storage import plan_states
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.transfer import Arrays, Inputs
@@ -48,11 +49,11 @@ class ReferenceDecoder(PagedDecoder):
     def _states_of_each_token(self, batch: Batch) -> Arrays:
         slots, pages, _, _ = batch.state_rows.repeat(batch.state_rows[:, 3], axis=0).T
         positions, ring_rows = batch.token_places()[0], self.model.spec.recurrent_specs[0].rows
-        pages, zeros = np.maximum(pages, (positions - 1) // PAGE_SIZE), 0 * slots
-        return {
-            "state_rows": np.column_stack([slots, pages, positions, zeros + 1, zeros]),
-            "ring_cells": slots * ring_rows + positions % ring_rows,
-        }
+        pages = np.maximum(pages, pages_in_state(positions))
+        rows = np.column_stack([slots, pages, positions, np.ones_like(slots)])
+        arrays = plan_states(rows, ring_rows, len(rows), len(rows))
+        arrays["state_rows"][:, -1] = 0  # each token is the first of its own pass
+        return arrays
 
 
 def _attend_alone(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
