@@ -14,7 +14,7 @@ from sidecar.weights.trainer import peft_layers
 from sidecar.weights.trainer.autocast_watch import is_model
 from sidecar.weights.trainer.casts import decorators_dtype
 from sidecar.weights.trainer.same_model import config_of
-from sidecar.weights.trainer.shards import submodules
+from sidecar.weights.trainer.shards import parameters_of
 
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
@@ -72,8 +72,7 @@ class Policy:
             raise ConfigError(f"a {kind.__name__} does not run on the engine's own layers")
         if getattr(config, "quantization_config", None):
             raise ConfigError("the model is quantized, and the training pass takes plain weights")
-        parameters = (p for each in submodules(self.model) for p in each._parameters.values())
-        if len({_device_of(each) for each in parameters if each is not None}) > 1:
+        if len({*map(_device_of, parameters_of(self.model))}) > 1:
             raise ConfigError("the model lies on several devices, and the training pass takes one")
         for name, module in [*(("", each) for each in wrappers), *self.modules.items()]:
             _check_module(name, module)

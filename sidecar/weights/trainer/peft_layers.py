@@ -11,7 +11,7 @@ from sidecar.errors import WeightUpdateError
 from sidecar.weights.lora.bank import MAX_RANK
 from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.trainer.quantized import dequantizer, is_bitsandbytes_linear
-from sidecar.weights.trainer.shards import TensorSource, submodules
+from sidecar.weights.trainer.shards import TensorSource, parameters_of
 
 _Compute = Callable[[], torch.Tensor]
 _Read = Callable[[torch.Tensor], torch.Tensor]  # a parameter, as the forward pass sees it
@@ -56,7 +56,7 @@ def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, TensorSource]
     base = layer.base_layer
     dequantize = dequantizer(name, base)
     weight = dequantize or partial(read, base.weight)
-    parameters = [p for m in submodules(layer) for p in m._parameters.values() if p is not None]
+    parameters = parameters_of(layer)
     biased = [a for a in adapters if layer.lora_bias.get(a)]
     is_plain = not biased and all(
         a in layer.lora_A and a not in layer.lora_variant for a in adapters

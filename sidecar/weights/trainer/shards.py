@@ -49,6 +49,11 @@ def submodules(root: Any) -> list[Any]:
     return found
 
 
+def parameters_of(root: Any) -> list[torch.Tensor]:
+    """As `root.parameters()`, but faster, and a tied one comes once for each module."""
+    return [p for each in submodules(root) for p in each._parameters.values() if p is not None]
+
+
 def reshard(root: Any) -> None:
     """After a forward pass FSDP2 may show gathered copies, which the optimizer does not step."""
     for module in submodules(root):
