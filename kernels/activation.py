@@ -7,6 +7,7 @@ import triton.language as tl
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 _BLOCK = 1024
+GELU_SCALE, GELU_CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(0.044715)
 
 
 @triton.jit
@@ -22,7 +23,7 @@ def sum_parts(cells, wanted, part_size, PARTS: tl.constexpr):
 def gated(gate, up, ACTIVATION: tl.constexpr):
     logit = gate
     if ACTIVATION == "gelu":
-        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+        logit = GELU_SCALE * (gate + GELU_CUBIC * gate * gate * gate)
     return gate * tl.sigmoid(logit) * up
 
 

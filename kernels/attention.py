@@ -20,7 +20,7 @@ _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # Stands for minus infinity in a running maximum, where the real one would give NaN.
 _LOWEST = tl.constexpr(-1e30)
 _CARRIED_SUMS = tl.constexpr(16)  # room for a lane's maximum and mass that keeps the rest aligned
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _attend_tile(
     IS_PAIRED: tl.constexpr = FORMAT != ""
     CELLS: tl.constexpr = DIM // 2 if IS_PAIRED else DIM
     BLOCK_C: tl.constexpr = BLOCK_D // 2 if IS_PAIRED else BLOCK_D
-    CAP: tl.constexpr = SOFTCAP * _LOG2_E
+    CAP: tl.constexpr = SOFTCAP * LOG2_E
     first, count = tl.load(item_ptr), tl.load(item_ptr + 1)
     start, end = tl.load(item_ptr + 2), tl.load(item_ptr + 3)
     pages_ptr = table_ptr + tl.load(item_ptr + 4)
@@ -78,7 +78,7 @@ def _attend_tile(
         lines = firsts + tl.arange(0, (BLOCK_C + 63) // 64)[None, :] * 64 % CELLS
         prefetch(k_ptr + lines)
         prefetch(v_ptr + lines)
-    scale = SCALE * _LOG2_E
+    scale = SCALE * LOG2_E
     if IS_PAIRED:
         WIDENED: tl.constexpr = 256 if FORMAT == "e4m3" else 1
         scale, v_scale = tl.load(scales_ptr) * (scale * WIDENED), tl.load(scales_ptr + 1) * WIDENED
@@ -239,12 +239,12 @@ def _launch(
         items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
         ancestry, carry, cache.page_map, cache.scaling, cache.softcap or 0.0, cache.window or 0,
         cache.format, kv_heads, tiling.group, dim, page_size, tiling.narrow_lanes,
-        tiling.wide_lanes, tiling.keys, _block_dim(cache), num_warps=tiling.warps,
+        tiling.wide_lanes, tiling.keys, block_dim(cache), num_warps=tiling.warps,
         num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
 
 
-def _block_dim(cache: LayerCache) -> int:
+def block_dim(cache: LayerCache) -> int:
     return max(triton.next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
 
 
@@ -278,7 +278,7 @@ def invariant_attention_with_lse(
 
 
 def _carry(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-    return q.new_empty(*q.shape[:2], _block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32)
+    return q.new_empty(*q.shape[:2], block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32)
 
 
 def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.activation import activate
+from sidecar.kernels.activation import GELU_CUBIC, GELU_SCALE, activate
 
 _BLOCK = 1024
 
@@ -23,8 +23,8 @@ def _gated_backward(
     grad = tl.load(grad_ptr + token * WIDTH + columns, inside, 0.0).to(tl.float32)
     logit, slope = gate, 1.0
     if ACTIVATION == "gelu":
-        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-        slope = 1.5957691216057308 * (1 + 3 * 0.044715 * gate * gate)
+        logit = GELU_SCALE * (gate + GELU_CUBIC * gate * gate * gate)
+        slope = GELU_SCALE * (1 + 3 * GELU_CUBIC * gate * gate)
     share = tl.sigmoid(logit)
     tl.store(out_ptr + cells, grad * up * share * (1 + gate * slope * (1 - share)), inside)
     tl.store(out_ptr + cells + WIDTH, grad * gate * share, inside)

@@ -5,7 +5,6 @@ of a block of queries, and one that of a block of keys, each over its list of th
 So nothing is added atomically, and the gradients are the same in every run.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.attention import Work, invariant_attention_with_lse
+from sidecar.kernels.attention import LOG2_E, Work, block_dim, invariant_attention_with_lse
 from sidecar.kernels.attention_plan import plan_tree_blocks
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.chip import Chip
-
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class BackwardTiling(NamedTuple):
@@ -78,10 +75,10 @@ def _inside(tokens, num_tokens, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
 @triton.jit
 def _weights(products, lse, visible, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
     """The softmax, and that times the slope of a score against its product."""
-    scores, slopes = products * (SCALE * _LOG2_E), SCALE
+    scores, slopes = products * (SCALE * LOG2_E), SCALE
     if SOFTCAP > 0:
         capped = 1 - 2 / (1 + tl.exp(products * (2 * SCALE / SOFTCAP)))
-        scores, slopes = capped * (SOFTCAP * _LOG2_E), SCALE * (1 - capped * capped)
+        scores, slopes = capped * (SOFTCAP * LOG2_E), SCALE * (1 - capped * capped)
     weights = tl.where(visible, tl.exp2(scores - lse), 0.0)
     return weights, weights * slopes
 
@@ -180,7 +177,7 @@ class _TreeAttention(torch.autograd.Function):
         out, lse = invariant_attention_with_lse(q, cache, work)
         ctx.save_for_backward(q, kv, out, lse.T.contiguous())
         ctx.scoring = cache.scaling, cache.softcap or 0.0, cache.window or 0
-        ctx.positions, ctx.tree = work.positions, tree
+        ctx.positions, ctx.tree, ctx.block_dim = work.positions, tree, block_dim(cache)
         return out
 
     @staticmethod
@@ -190,8 +187,8 @@ class _TreeAttention(torch.autograd.Function):
         q_grad, kv_grad = torch.empty_like(q), torch.empty_like(kv)
         owned, visited, warps, stages = tree.tiling
         inputs = q, *kv, grad.contiguous(), lse, torch.empty_like(lse), ctx.positions, tree.ends
-        block_dim, blocks = max(triton.next_power_of_2(dim), 16), triton.cdiv(tokens, owned)
-        sizes = tokens, *ctx.scoring, kv_heads, heads // kv_heads, dim, owned, visited, block_dim
+        blocks, group = triton.cdiv(tokens, owned), heads // kv_heads
+        sizes = tokens, *ctx.scoring, kv_heads, group, dim, owned, visited, ctx.block_dim
         options = {"num_warps": warps, "num_stages": stages}
         _query_grads[heads, blocks](
             *inputs, tree.key_starts, tree.key_blocks, out, q_grad, *sizes, **options
