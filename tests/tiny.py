@@ -175,9 +175,7 @@ def saved(model, path):
     for name, parameter in model.state_dict().items():
         if name.endswith("dt_bias"):  # as initialised it forgets at once, which hides a lost state
             parameter.uniform_(-7, -3)
-        elif (
-            parameter.ndim == 1
-        ):  # norms start at one and biases at zero, which hides a skipped one
+        elif parameter.ndim == 1:  # norms start at 1 and biases at 0, which hides a skipped one
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(path)
     return Tiny(model, path)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sidecar import training
 from tests.integrations.sharded import plain_copy, start_deepspeed
 from tests.ranks import on_ranks
+from tests.small_steps import in_bf16
 from tests.tiny import with_adapter
 from tests.training.answers import assert_same_gradients, loss_of, ours, rollouts, theirs
 
@@ -110,9 +111,7 @@ def train_in_deepspeed(rank, template, stage):
 def check_mixed_precision(rank, template):
     """FSDP's casts must not reach the fp32 residual, or the values would not be the engine's."""
     model = with_fsdp2(template, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    narrow = copy.deepcopy(template)
-    for each in narrow.parameters():
-        each.data = each.data.bfloat16()
+    narrow = in_bf16(copy.deepcopy(template))
     actual, expected = (training.logprobs(each, rollouts(rank)) for each in (model, narrow))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     torch.cat(actual).sum().backward()
