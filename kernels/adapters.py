@@ -8,10 +8,8 @@ from sidecar.kernels.activation import sum_parts
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 from sidecar.kernels.product import multiply, prefetch_band
 from sidecar.kernels.reference.rounding import DROPPED_BITS
-from sidecar.kernels.rounding import dithered
+from sidecar.kernels.rounding import DTYPES, dithered
 from sidecar.kernels.routing import Factors
-
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 @triton.jit
@@ -107,5 +105,5 @@ def add_adapters(
     _expand[triton.cdiv(max(widths), block), len(widths), len(tiles)](
         low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
         splits, per_tile, block, min(rank, 512 // x.element_size()), len(parts),
-        _DTYPES[factors.sum_dtype], dropped, **overlapping(x),
+        DTYPES[factors.sum_dtype], dropped, **overlapping(x),
     )  # fmt: skip

@@ -31,7 +31,8 @@ class TrainerAdapter:
             finally:
                 if self.pairs:  # the old one serves until the update is known to be good
                     self._put(self._bank.fuse(self.pairs))
-        return partial(self._replace, pairs, self._bank.fuse(pairs))
+        kept = {name: LoraPair(*both, 1.0) for name, both in bank.on_host(pairs).items()}
+        return partial(self._replace, kept, self._bank.fuse(pairs))
 
     def _replace(self, pairs: Mapping[str, LoraPair], fused: bank.FusedLora) -> None:
         """The weights under the old one and the new one are invalid until they are written."""

@@ -56,8 +56,7 @@ class WeightUpdater:
                 return self._from_tensors(call)
             case calls.UpdateWeightsFromModel(model, bucket_bytes, version):
                 with matched_for_update(model, bucket_bytes, self._matcher.match) as module:
-                    terms = self._matcher.terms(module, version)
-                    return self._apply(partial(WeightWriter.apply_whole, read=module.read), terms)
+                    return self._from_module(module, self._matcher.terms(module, version))
             case calls.UpdateWeightsFromDistributed():
                 return self._from_group(call)
             case calls.UpdateDraftWeights(named_tensors):
@@ -87,6 +86,12 @@ class WeightUpdater:
             case Relabel():
                 return self._label(call.version)
         raise TypeError(f"a weight updater does not serve {call.path()}")
+
+    def _from_module(self, module: ModuleTensors, terms: UpdateOptions) -> str:
+        if rounding := module.plan_one_pass(self._matcher.for_modules):
+            terms = terms._replace(rounding=rounding)
+        read = (lambda: [*module.read()]) if rounding else module.read
+        return self._apply(partial(WeightWriter.apply_whole, read=read), terms)
 
     def _from_tensors(self, call: calls.UpdateWeightsFromTensor) -> str:
         given, version = call.named_tensors, call.weight_version

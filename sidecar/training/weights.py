@@ -101,7 +101,7 @@ class PartWeights:
         if is_apart and source.compute_apart:
             value, pair = source.compute_apart()
             with torch.no_grad():
-                (_, down), (_, up) = named_factors(name, pair, self._precision.trainers)
+                (_, down), (_, up) = named_factors({name: (pair, self._precision.trainers)})
             pair = LoraPair(_Rounded.apply(pair.down, down), _Rounded.apply(pair.up, up), 1.0)
         else:
             value = source.compute()

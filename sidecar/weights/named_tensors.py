@@ -1,6 +1,6 @@
 """Checks of a caller's named tensors that need no store, so that a client can make them too."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -64,6 +64,18 @@ def require_data(name: str, tensor: torch.Tensor, shape: tuple[int, ...] | None 
         raise WeightUpdateError(
             f"{name} has shape {list(tensor.shape)}, and the engine's has {list(shape)}{hint}"
         )
+
+
+def not_finite(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> list[str]:
+    """The names that would not be finite in `dtype`, found with one wait for each device."""
+    batches, bad = defaultdict(list), []
+    for name, tensor in tensors.items():
+        batches[tensor.device, tensor.dtype].append(name)
+    for names in batches.values():
+        peaks = torch.stack(torch._foreach_norm([tensors[name] for name in names], torch.inf))
+        is_finite = (peaks.double() <= torch.finfo(dtype).max).tolist()
+        bad += [name for name, ok in zip(names, is_finite, strict=True) if not ok]
+    return bad
 
 
 @contextmanager

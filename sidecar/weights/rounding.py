@@ -8,7 +8,9 @@ same bits, whether they come fused or in parts, and in whichever process they ar
 
 import re
 import zlib
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,19 +30,24 @@ class Rounding(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     trainer_dtype: str | None  # the engine's argument: what the trainer computes in
+    nearest: Collection[str] = ()  # the tensors that the trainer itself casts to `dtype`
 
     def unbiased(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Round values that the trainer's forward pass computes with."""
-        offset = self.layout.offsets.get(name)
-        return tensor if offset is None else _dithered(tensor, offset, self.dtype)
+        return _dithered(tensor, self.layout.offsets.get(name), self.dtype)
 
     def of_bare(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Round a tensor that came without its module. The write rounds the rest to nearest."""
+        return _dithered(tensor, self.first_index(name, tensor), self.dtype)
+
+    def first_index(self, name: str, tensor: torch.Tensor) -> int | None:
+        """Where a bare tensor's noise starts, or None if it is to be rounded to nearest."""
         is_computed_with = tensor.itemsize == 2 or self.trainer_dtype == "float32"
         # A tied embedding is rounded as the head is.
         if self.trainer_dtype == "autocast" and name not in self.layout.aliases.values():
             is_computed_with |= bool(_OUTSIDE_AUTOCAST.search(name))
-        return self.unbiased(name, tensor) if is_computed_with else tensor
+        is_dithered = is_computed_with and name not in self.nearest
+        return self.layout.offsets.get(name) if is_dithered else None
 
     def is_ambiguous(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether a bare tensor may be what the trainer computes with, or only its master copy."""
@@ -48,15 +55,48 @@ class Rounding(NamedTuple):
         return is_narrowed and not self.trainer_dtype and name in self.layout.offsets
 
 
-def unbiased_factor(name: str, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Round a LoRA factor. It has no offset in the layout, so a hash of `name` stands in."""
-    return _dithered(factor, zlib.crc32(name.encode()), dtype).to(dtype)
+def unbiased_factors(
+    factors: Iterable[tuple[str, torch.Tensor, torch.dtype]],
+) -> list[torch.Tensor]:
+    """Round LoRA factors. They have no offset in the layout, so a hash of each name stands in."""
+    copies = [
+        (each if each.dtype == dtype else each.new_empty(each.shape, dtype=dtype), each, name)
+        for name, each, dtype in factors
+    ]
+    copy_rounded((out, x, zlib.crc32(name.encode())) for out, x, name in copies if out is not x)
+    return [out for out, _, _ in copies]
 
 
-def _dithered(tensor: torch.Tensor, first_index: int, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.dtype in (dtype, torch.bfloat16) or dtype not in SIXTEEN_BITS:
+def copy_rounded(copies: Iterable[tuple[torch.Tensor, torch.Tensor, int | None]]) -> None:
+    """Round each `(out, x, first_index)` into its contiguous `out`, in few launches."""
+    batches = defaultdict[tuple[object, ...], list[Any]](list)
+    for out, x, first_index in copies:
+        is_dithered = first_index is not None and _loses_bits(x.dtype, out.dtype)
+        if is_dithered and not (_suits_the_kernel(x) and x.device == out.device):
+            out.copy_(_dithered(x, first_index, out.dtype))
+        else:
+            batches[is_dithered, out.dtype, x.dtype, x.device].append((out, x, first_index))
+    for (is_batch_dithered, *_), batch in batches.items():
+        if is_batch_dithered:
+            from sidecar.kernels.rounding import round_dithered
+
+            round_dithered(batch)
+        else:
+            torch._foreach_copy_([each[0] for each in batch], [each[1] for each in batch])
+
+
+def _loses_bits(given: torch.dtype, dtype: torch.dtype) -> bool:
+    return dtype in SIXTEEN_BITS and given not in (dtype, torch.bfloat16)
+
+
+def _suits_the_kernel(x: torch.Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.float32 and x.is_contiguous()
+
+
+def _dithered(tensor: torch.Tensor, first_index: int | None, dtype: torch.dtype) -> torch.Tensor:
+    if first_index is None or not _loses_bits(tensor.dtype, dtype):
         return tensor
-    round_dithered = reference.round_dithered
-    if tensor.is_cuda:
-        from sidecar.kernels.rounding import round_dithered
-    return round_dithered(tensor.float().contiguous(), first_index, dtype)
+    if not _suits_the_kernel(x := tensor.float().contiguous()):
+        return reference.round_dithered(x, first_index, dtype)
+    copy_rounded([(out := x.new_empty(x.shape, dtype=dtype), x, first_index)])
+    return out

@@ -26,7 +26,7 @@ class ShardedStore(WeightStore):
     ) -> None:
         super().__init__(sharding.own, dtype, region, scheme)
         self._sharding, self._ranks, self._is_alone = sharding, ranks, False
-        self.shapes = sharding.whole.shapes
+        self.shapes, self.takes_batches = sharding.whole.shapes, False
 
     @contextmanager
     def alone(self) -> Iterator[None]:

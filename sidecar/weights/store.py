@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -10,6 +11,7 @@ from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
 from sidecar.memory.region import Region
 from sidecar.models.layout import Layout, Parameter
 from sidecar.weights.names import WeightNames
+from sidecar.weights.rounding import Rounding, copy_rounded
 from sidecar.weights.versions import VersionTracker
 
 _ALIGNMENT = 256  # bytes; matrix products are fastest from aligned addresses
@@ -28,7 +30,7 @@ class WeightStore:
     ) -> None:
         self.dtype, self.device, self._scheme = dtype, region.device, scheme
         self.names = WeightNames(layout)
-        self.num_writes = 0
+        self.num_writes, self.takes_batches = 0, not scheme
         self.shapes = layout.shapes
         self.tensors: dict[str, torch.Tensor] = {}
         self._scales: dict[str, torch.Tensor] = {}  # of those that are quantized
@@ -56,12 +58,14 @@ class WeightStore:
         return self.versions.version
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
-        parts = self.names.parts_of[name]
-        self.versions.open()
-        self.invalid.update(parts)
-        self.num_writes += 1
-        self._store(name, tensor)
-        self.invalid.difference_update(parts)
+        self._write(self.names.parts_of[name], lambda: self._store(name, tensor))
+
+    def write_all(self, tensors: Mapping[str, torch.Tensor], rounding: Rounding) -> None:
+        """Round them straight into the slab, if it `takes_batches`. Tied ones are written once."""
+        names = {self.names.parts_of[name]: name for name in tensors}
+        index = rounding.first_index
+        copies = ((self.tensors[n], tensors[n], index(n, tensors[n])) for n in names.values())
+        self._write([part for parts in names for part in parts], lambda: copy_rounded(copies))
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether writing `tensor` would change nothing."""
@@ -114,6 +118,13 @@ class WeightStore:
     def mark_as_initial(self) -> None:
         """Count versions from here, since loading the checkpoint is not an update."""
         self.versions = VersionTracker(self.names)
+
+    def _write(self, parts: Sequence[str], copy: Callable[[], None]) -> None:
+        self.versions.open()
+        self.invalid.update(parts)
+        self.num_writes += 1
+        copy()
+        self.invalid.difference_update(parts)
 
     def _forms(self, parameter: Parameter) -> list[tuple[tuple[int, ...], torch.dtype]]:
         scheme = self._scheme

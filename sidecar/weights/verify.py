@@ -31,5 +31,7 @@ def differing(
         pairs = paired(factors)
         for given, name in names.items():
             sent, served = (each.get(name, ())[:2] for each in (pairs, adapter))
-            is_held[given] &= len(sent) == len(served) and all(map(torch.equal, sent, served))
+            is_held[given] &= len(sent) == len(served) and all(
+                map(torch.equal, map(torch.Tensor.cpu, sent), served)
+            )
     return [given for given in names if not is_held[given]]

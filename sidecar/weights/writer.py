@@ -1,7 +1,6 @@
 """Writes an update into the weight store: checks each tensor, rounds it, and copies it in."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from sidecar.weights.named_tensors import (
     UNCHANGED,
     check_pair,
     drain_on_error,
+    not_finite,
     pairs_of,
     require_data,
 )
@@ -63,22 +63,24 @@ class WeightWriter:
             for item in stream:
                 (name,) = self._check(iter([item]))
                 self._consensus.agree([name])
-                self._write(name, item[1])
+                self._write([(name, item)])
             self._check_ties(self._names)
             self._consensus.agree()
             self._store.versions.record(self._names, self._options.is_partial)
 
     def apply_whole(self, read: Callable[[], Iterable[Any]], must_cover: bool = False) -> None:
-        """Check all before any write. `read` is called twice, so tensors may be made on demand."""
+        """Check all before any write. `read` gives a collection, or is called twice."""
         with self._writing(), self._consensus:
-            names = self._check(iter(read()))
+            are_held = isinstance(items := read(), Collection)
+            names = self._check(iter(items), are_held)
             self._check_ties(used := [*filter(None, names)])
             if must_cover and (missing := self._store.names.not_covered_by(used)):
                 raise WeightUpdateError(f"{len(missing)} tensors are missing: {name_some(missing)}")
             self._prepare_adapter(self._factors)
             self._consensus.agree(names)
-            for name, (_, tensor) in zip(names, read(), strict=True):
-                self._write(name, tensor)
+            named = zip(names, items if are_held else read(), strict=True)
+            for batch in [named] if are_held and self._store.takes_batches else zip(named):
+                self._write(batch)
             self._store.versions.record(used, self._options.is_partial)
 
     def _prepare_adapter(self, factors: dict[str, torch.Tensor]) -> None:
@@ -107,18 +109,23 @@ class WeightWriter:
         if not self.written:
             raise WeightUpdateError("the update has no tensors. Was its iterator already used up?")
 
-    def _write(self, name: str | None, tensor: torch.Tensor) -> None:
-        if name is None:
+    def _write(self, batch: Iterable[tuple[str | None, Any]]) -> None:
+        store, rounding = self._store, self._options.rounding
+        if not (tensors := {name: item[1].detach() for name, item in batch if name}):
             return
-        self.written.update(parts := self._store.names.parts_of[name])
+        self.written.update(parts := [p for name in tensors for p in store.names.parts_of[name]])
         self._before_write(parts, is_first=not self._names)
-        self._store.write(name, self._rounded(name, tensor.detach()))
-        self._names.append(name)
+        if rounding and len(tensors) > 1:
+            store.write_all(tensors, rounding)
+        else:
+            for name, tensor in tensors.items():
+                store.write(name, self._rounded(name, tensor))
+        self._names += tensors
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         return self._options.rounding.of_bare(name, tensor) if self._options.rounding else tensor
 
-    def _check(self, items: Iterator[Any]) -> list[str | None]:
+    def _check(self, items: Iterator[Any], are_held: bool = False) -> list[str | None]:
         """Return our name for each item, or None for one that the engine has no use for."""
         store, rounding = self._store, self._options.rounding
         names, tied, extremes, is_off_grid = [], {}, {}, {}
@@ -128,25 +135,34 @@ class WeightWriter:
                 if name is None:
                     continue
                 tensor = item[1].detach()
-                extremes[name] = tensor.aminmax()
+                is_batched = are_held and tensor.is_cuda  # else its two ends stand in for it
+                extremes[name] = tensor if is_batched else torch.stack(tensor.aminmax())
                 if rounding and rounding.is_ambiguous(name, tensor):
                     is_off_grid[name] = (tensor != tensor.to(store.dtype)).any()
                 if name in store.names.tied_to:
-                    tied[name] = self._rounded(name, tensor)
-        if bad := _not_finite(extremes, store.dtype):
+                    tied[name] = tensor
+        if bad := not_finite(extremes, store.dtype):
             raise WeightUpdateError(
                 f"NaN, infinity or a value too large for {store.dtype} in {name_some(bad)}"
             )
         if off_grid := [name for name, is_off in is_off_grid.items() if is_off]:
             raise _unknown_precision(off_grid, store.dtype)
-        for name, tensor in tied.items():
+        for name in tied:
             if (other := store.names.tied_to[name]) in self._given:
-                if not _are_equal(name, tensor, tied.get(other), store):
+                if not self._are_equal(name, other, tied):
                     raise _untied(name, other)
                 self._unequal.discard(other)  # with both names, it replaces the earlier tensor
-            elif name in store.versions.awaited and not store.holds(name, tensor):
+            elif name in store.versions.awaited and not self._are_equal(name, other, tied):
                 self._unequal.add(name)
         return names
+
+    def _are_equal(self, name: str, other: str, tied: dict[str, torch.Tensor]) -> bool:
+        """If `other` is not among the `tied`, it came earlier, and is in the store."""
+        store = self._store
+        if other not in tied:
+            return store.holds(name, self._rounded(name, tied[name]))
+        both = (self._rounded(n, tied[n]).to(store.device, store.dtype) for n in (name, other))
+        return tied[name].data_ptr() == tied[other].data_ptr() or torch.equal(*both)
 
     def _check_ties(self, names: Sequence[str]) -> None:
         """Within a sync, a tied tensor must be the same under both of its names."""
@@ -156,11 +172,10 @@ class WeightWriter:
     def _check_item(self, item: Any) -> str | None:
         given, tensor = check_pair(item)
         store, names = self._store, self._store.names
-        name = names.resolve(given)
-        if name is None:
-            if self._options.has_adapter and is_factor(given):
-                self._factors[given] = tensor
-                return None
+        if self._options.has_adapter and is_factor(given):
+            self._factors[given] = tensor
+            return None
+        if (name := names.resolve(given)) is None:
             if "lora_" in given:
                 raise WeightUpdateError(
                     f"{given} is a LoRA factor, which carries no scale; "
@@ -175,14 +190,6 @@ class WeightWriter:
                 raise WeightUpdateError(f"{part} comes twice, as {self._given[part]} and {given}")
             self._given[part] = given
         return name
-
-
-def _are_equal(name: str, new: torch.Tensor, old: torch.Tensor | None, store: WeightStore) -> bool:
-    """Without `old`, the other tensor came earlier in an iterator, and is in the store."""
-    if old is None:
-        return store.holds(name, new)
-    both = (each.to(store.device, store.dtype) for each in (new, old))
-    return new.data_ptr() == old.data_ptr() or torch.equal(*both)
 
 
 def _unknown_precision(names: list[str], dtype: torch.dtype) -> WeightUpdateError:
@@ -202,16 +209,3 @@ def _untied(*names: str) -> WeightUpdateError:
         'apart, start the engine with load_format="dummy" and '
         'json_model_override_args={"tie_word_embeddings": False}'
     )
-
-
-def _not_finite(extremes: Mapping[str, tuple[torch.Tensor, ...]], dtype: torch.dtype) -> list[str]:
-    """The names that would not be finite in `dtype`, found with one wait for each device."""
-    batches = defaultdict(list)
-    for name, (lowest, _) in extremes.items():
-        batches[lowest.device, lowest.dtype].append(name)
-    bad = []
-    for names in batches.values():
-        ends = torch.stack([end for name in names for end in extremes[name]])
-        is_finite = (ends.double().abs() <= torch.finfo(dtype).max).view(-1, 2).all(1).tolist()
-        bad += [name for name, ok in zip(names, is_finite, strict=True) if not ok]
-    return bad

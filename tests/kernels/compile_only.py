@@ -23,6 +23,7 @@ from sidecar.kernels.cache import DeltaWeights, LayerCache, StateCache
 from sidecar.kernels.fetch import fetch
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
+from sidecar.kernels.rounding import round_dithered
 from sidecar.kernels.routing import Factors, Mixture, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
@@ -92,6 +93,7 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
 def the_rest(dtype):
     ops, x, parts = triton_ops(), FLOATS.to(dtype), torch.zeros(2, 4, WIDTH)
     fetch(INTS, INTS, 4)
+    round_dithered([(FLOATS.to(HALF if dtype == FULL else dtype), FLOATS, 0)])
     ops.add_rms_norm(parts, FLOATS, x, 1e-6, 1.0, x)
     q, logits = x.new_zeros(4, 4, 128), x.new_zeros(4, 151_936)
     for kv_dtype, scales in ((dtype, None), (FP8, FLOATS)):

@@ -11,14 +11,25 @@ SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 @SIXTEEN_BITS
 @pytest.mark.parametrize("first_index", [0, 2**31 - 100, 2**35 + 7])
-def test_the_kernel_has_its_references_bits(target, dtype, first_index):
+def test_the_kernel_has_its_references_bits(target, dtype, first_index, monkeypatch):
+    monkeypatch.setattr("sidecar.kernels.rounding._MOST_PROGRAMS", 2)  # so that each one loops
     x = torch.randn(3, 3001)
     x[0, :4] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf])
     x.view(torch.int32)[0, 4:6] = torch.tensor([2**31 - 1, -1])  # NaNs that a carry would end
-    actual = round_dithered(x.to(target.device), first_index, dtype).cpu()
-    expected = reference.round_dithered(x, first_index, dtype)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(actual.isnan(), x.isnan()) and torch.equal(actual.isinf(), x.isinf())
+    given = [x, x.view(-1)[7:8], x[1]]  # the second is not aligned
+    outs = torch.zeros(3, x.numel() + 2, dtype=dtype, device=target.device)
+    whole = x.to(target.device)
+    copies = [
+        (out[1 : 1 + each.numel()], whole.view(-1)[each.storage_offset() :][: each.numel()], first)
+        for first, (out, each) in enumerate(zip(outs, given, strict=True), first_index)
+    ]
+    round_dithered(copies)
+    for row, each, (out, _, first) in zip(outs, given, copies, strict=True):
+        actual, expected = out.cpu().view(each.shape), reference.round_dithered(each, first, dtype)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(actual.isnan(), each.isnan())
+        assert torch.equal(actual.isinf(), each.isinf())
+        assert not (row[0] or row[1 + each.numel() :].any())
 
 
 @SIXTEEN_BITS

@@ -80,6 +80,30 @@ def test_buckets_in_any_order_dtype_and_stride_are_one_version(engine, tiny):
     assert reply["meta_info"]["weight_version"] == "1"
 
 
+@pytest.mark.in_process
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_list_is_written_at_once_with_the_bits_of_one_at_a_time(start, tinies, device, dtype):
+    tiny = tinies("qwen3-tied")
+    engine = start(tiny, dtype=dtype, trainer_dtype="float32")
+    forms = [lambda x: x, lambda x: x.t().contiguous().t(), torch.Tensor.half, torch.Tensor.double,
+             torch.Tensor.bfloat16, torch.Tensor.cpu]  # fmt: skip
+    model, tensors = tiny.trained().model.to(device), {}
+    for index, (name, each) in enumerate(model.named_parameters()):
+        tensors[name] = forms[index % len(forms)](each.data)
+
+    def after(given):
+        engine.update_weights_from_disk(tiny.path)
+        engine.update_weights_from_tensor(given)
+        return [engine.get_weights_by_name(name, 300) for name in tensors]
+
+    assert after(tensors) == after(iter(tensors.items()))
+    for value in (torch.nan, torch.inf, -torch.inf):
+        bad = tensors[EMBEDDING].clone()
+        bad[-1, -1] = value
+        with pytest.raises(sidecar.WeightUpdateError, match=f"infinity.* in {EMBEDDING}. .*unch"):
+            engine.update_weights_from_tensor(tensors | {EMBEDDING: bad})
+
+
 def test_an_iterator_may_reuse_its_buffer(engine, tiny):
     trained, buffer = tiny.trained(), torch.empty(20_000)
     engine.update_weights_from_tensor(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import safetensors.torch
@@ -15,7 +16,8 @@ from sidecar.models.layout import Layout, Parameter
 from sidecar.models.sharding import INPUTS, Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora.reader import LoraPair
-from sidecar.weights.rounding import unbiased_factor
+from sidecar.weights.named_tensors import not_finite
+from sidecar.weights.rounding import unbiased_factors
 
 _DownUp = tuple[torch.Tensor, torch.Tensor]
 FusedLora = dict[str, _DownUp]  # by module, as one slot of its `Factors` holds them
@@ -54,7 +56,7 @@ class AdapterBank:
         self._rank = padded_rank(limits.max_rank)
         self._loaded: dict[str, _LoadedAdapter] = {}
         self._targets = _targets(layout, limits.targets)
-        self._sharding = sharding
+        self._sharding, self._weight_shapes = sharding, layout.shapes
         own = _targets(sharding.own, limits.targets) if sharding else self._targets
         shapes = [shape for each in own for shape in self._shapes(each)]
         sizes = [limits.num_slots * math.prod(shape) for shape in shapes]
@@ -92,29 +94,24 @@ class AdapterBank:
 
     def fuse(self, pairs: Mapping[str, LoraPair]) -> FusedLora:
         """Check an adapter, and lay it out on the host as a slot holds it. It changes nothing."""
-        left, fused = dict(pairs), {}
+        factors, fused, left = self._rounded(pairs), {}, {*pairs}
         for parameter in self._targets:
-            down, up = (
-                torch.zeros(size, dtype=self._dtype, device="cpu")
-                for size in self._shapes(parameter)
-            )
-            widths = [shape[0] for shape in parameter.parts.values()]
-            whole = self._checked(parameter.name, left.pop(parameter.name, None), parameter.shape)
-            pieces = whole and [(whole[0], each) for each in whole[1].split(widths)]
-            places = zip(
-                parameter.parts.items(), down.split(self._rank), up.split(widths), strict=True
-            )
-            for index, ((part, shape), part_down, part_up) in enumerate(places):
-                pair = pieces[index] if pieces else self._checked(part, left.pop(part, None), shape)
-                if pair:
-                    part_down[: len(pair[0])], part_up[:, : len(pair[0])] = pair
+            down, up = map(next(iter(factors.values())).new_zeros, self._shapes(parameter))
+            end = 0
+            for index, (part, (width, _)) in enumerate(parameter.parts.items()):
+                rows = slice(end, end := end + width)
+                if (name := parameter.name if parameter.name in pairs else part) in pairs:
+                    own_down, own_up = factors[f"{name} A"], factors[f"{name} B"]
+                    down.narrow(0, index * self._rank, len(own_down)).copy_(own_down)
+                    up[rows, : len(own_down)] = own_up if name == part else own_up[rows]
+                    left.discard(name)
             fused[parameter.name.removesuffix(".weight")] = down, up
         if left:
             raise WeightUpdateError(
                 f"{min(left)} takes no adapter: only the attention and MLP projections of the "
                 "language model do, as far as lora_target_modules names them"
             )
-        return fused
+        return on_host(fused)
 
     def put(self, name: str, source: str, fused: FusedLora) -> None:
         taken = {each.slot for other, each in self._loaded.items() if other != name}
@@ -163,29 +160,37 @@ class AdapterBank:
         outputs, inputs = parameter.shape
         return (len(parameter.parts) * self._rank, inputs), (outputs, self._rank)
 
-    def _checked(self, name: str, pair: LoraPair | None, shape: tuple[int, ...]) -> _DownUp | None:
-        if pair is None:
-            return None
-        rank = len(pair.down)
-        if rank > self.limits.max_rank:
-            raise WeightUpdateError(
-                f"{name} has rank {rank}, and max_lora_rank is {self.limits.max_rank}"
-            )
-        if (pair.up.shape, pair.down.shape) != ((shape[0], rank), (rank, shape[1])):
-            raise WeightUpdateError(
-                f"{name} has the shape {list(shape)}, and its factors have {list(pair.up.shape)} "
-                f"and {list(pair.down.shape)}"
-            )
-        down, up = pair.down, pair.up
-        if self.limits.casts_factors:
-            down, up = down.to(self._dtype), up.to(self._dtype)
-        down = unbiased_factor(f"{name} A", down, self._dtype)
-        up = unbiased_factor(
-            f"{name} B", up if pair.scale == 1 else up.float() * pair.scale, self._dtype
-        )
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise WeightUpdateError(f"NaN, infinity or a value too large in the factors of {name}")
-        return down, up
+    def _rounded(self, pairs: Mapping[str, LoraPair]) -> dict[str, torch.Tensor]:
+        """The checked factors, by their weight's name and "A" or "B"."""
+        given: dict[str, torch.Tensor] = {}
+        for name, (down, up, scale) in pairs.items():
+            rank, shape = len(down), self._weight_shapes[name]
+            if rank > self.limits.max_rank:
+                raise WeightUpdateError(
+                    f"{name} has rank {rank}, and max_lora_rank is {self.limits.max_rank}"
+                )
+            if (up.shape, down.shape) != ((shape[0], rank), (rank, shape[-1])):
+                raise WeightUpdateError(
+                    f"{name} has the shape {list(shape)}, and its factors have {list(up.shape)} "
+                    f"and {list(down.shape)}"
+                )
+            if self.limits.casts_factors:
+                down, up = down.to(self._dtype), up.to(self._dtype)
+            given |= {f"{name} A": down, f"{name} B": up if scale == 1 else up.float() * scale}
+        rounded = unbiased_factors((name, each, self._dtype) for name, each in given.items())
+        factors = dict(zip(given, rounded, strict=True))
+        if bad := not_finite(factors, self._dtype):
+            raise WeightUpdateError(f"NaN, infinity or a value too large in the factor {bad[0]}")
+        return factors
+
+
+def on_host(pairs: Mapping[str, _DownUp | LoraPair]) -> dict[str, _DownUp]:
+    """Copies of the factors, for which the host waits only once."""
+    copy = partial(torch.Tensor.to, device="cpu", non_blocking=True, copy=True)
+    copies = {name: (copy(pair[0]), copy(pair[1])) for name, pair in pairs.items()}
+    for device in {each.device for pair in pairs.values() for each in pair[:2] if each.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return copies
 
 
 def padded_rank(rank: int) -> int:

@@ -11,17 +11,21 @@ import torch
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.named_tensors import require_data
-from sidecar.weights.rounding import unbiased_factor
+from sidecar.weights.rounding import unbiased_factors
 
 _DOWN, _UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
 
 
 def named_factors(
-    name: str, pair: LoraPair, dtype: torch.dtype
+    layers: Mapping[str, tuple[LoraPair, torch.dtype]],
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """`dtype` is the one in which the trainer adds their term."""
-    for end, factor in ((_DOWN, pair.down), (_UP, pair.up)):
-        yield name + end, unbiased_factor(name + end, factor, dtype)
+    """Each layer's dtype is the one in which the trainer adds its adapter's term."""
+    factors = [
+        (name + end, factor, dtype)
+        for name, (pair, dtype) in layers.items()
+        for end, factor in ((_DOWN, pair.down), (_UP, pair.up))
+    ]
+    return zip((each[0] for each in factors), unbiased_factors(factors), strict=True)
 
 
 def is_factor(name: str) -> bool:
@@ -29,7 +33,7 @@ def is_factor(name: str) -> bool:
 
 
 def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
-    """Join the factors that an update carried into pairs on the host, by their weight's name."""
+    """Join the factors that an update carried into pairs, by their weight's name."""
     pairs = {}
     for name in dict.fromkeys(each.rpartition(".")[0] for each in factors):
         both = [factors.get(name + end) for end in (_DOWN, _UP)]
@@ -40,6 +44,5 @@ def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
             )
         for each in matrices:
             require_data(name, each)
-        down, up = (each.detach().to("cpu", copy=True) for each in matrices)
-        pairs[name] = LoraPair(down, up, 1.0)
+        pairs[name] = LoraPair(matrices[0].detach(), matrices[1].detach(), 1.0)
     return pairs

@@ -4,7 +4,7 @@ Such a trainer computes with weights rounded to nearest, and the engine must get
 accelerate and DeepSpeed leave their settings on the module. Otherwise `AutocastWatch` tells.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -86,6 +86,11 @@ class TrainerCasts:
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         return self._dtypes.get(id(parameter), parameter.dtype)
+
+    def leave_out(self, parameters: Iterable[Any]) -> None:
+        """Read `parameters` without their casts, which the caller makes."""
+        for each in parameters:
+            self._dtypes.pop(id(each), None)
 
     def skip_guess(self, parameters: Sequence[torch.Tensor]) -> None:
         """Stop guessing about `parameters`, which are served in 16 bits whatever the answer."""

@@ -64,21 +64,43 @@ class ModuleTensors(ModuleSources):
                 self._unmerged[path] = narrow[0]
                 self.casts.skip_guess(source.parameters)
 
+    def plan_one_pass(self, rounding: Rounding) -> Rounding | None:
+        """If `read` need make no weight anew, so that all can be held at once: how to round them.
+
+        It then leaves the trainer's casts to that rounding.
+        """
+        cast = {}
+        for path, name in self.wanted.items():
+            source = self.sources[path]
+            is_merged = source.compute_apart and path not in self._unmerged
+            if (stored := source.stored) is None or is_merged:
+                return None
+            if (dtype := self.casts.dtype_of(stored)) != stored.dtype:
+                if dtype != rounding.dtype or name not in rounding.layout.offsets:
+                    return None
+                cast[name] = stored
+        if shards.is_sharded(self.sources):
+            return None
+        self.casts.leave_out(cast.values())
+        return rounding._replace(nearest={*cast})
+
     def read(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The values that the forward pass computes with, by the engine's names."""
         self._num_passes += 1
+        pairs = {}
         with drain_on_error(paths := shards.gathered(self.sources, self._bucket_bytes)):
             for path in paths:
                 source = self.sources[path]
                 if path in self._unmerged and source.compute_apart:
                     weight, pair = source.compute_apart()
                     yield self.wanted[path], weight
-                    yield from named_factors(self.wanted[path], pair, self._unmerged[path])
+                    pairs[self.wanted[path]] = pair, self._unmerged[path]
                 elif path in self.wanted:
                     yield self.wanted[path], source.compute()
                 elif any(hasattr(each, "full_tensor") for each in source.parameters):
                     with suppress(WeightUpdateError):  # the other ranks of FSDP2 gather it too
                         source.compute()
+        yield from named_factors(pairs)
 
     def finish_passes(self, count: int = PASSES_PER_UPDATE) -> None:
         """Join what is left of an update's gathers."""

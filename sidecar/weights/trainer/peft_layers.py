@@ -65,9 +65,11 @@ def layer_sources(name: str, layer: Any, read: _Read) -> dict[str, TensorSource]
     if is_plain and 0 < sum(layer.r[each] for each in adapters) <= MAX_RANK:
         apart = partial(_weight_and_factors, layer, adapters, weight, read)
     merged = partial(_merged_weight, layer, adapters, weight, read)
-    sources = {"weight": TensorSource(parameters, merged, apart, bool(dequantize))}
+    stored = None if dequantize or (adapters and not apart) else base.weight
+    sources = {"weight": TensorSource(parameters, merged, apart, bool(dequantize), stored)}
     if getattr(base, "bias", None) is not None:
-        sources["bias"] = TensorSource(parameters, partial(_merged_bias, layer, biased, read))
+        bias = partial(_merged_bias, layer, biased, read)
+        sources["bias"] = TensorSource(parameters, bias, stored=None if biased else base.bias)
     elif biased:
         raise WeightUpdateError(f"{name} has a lora_bias, and the model has no bias to take it")
     return sources
@@ -167,7 +169,8 @@ def _weight_and_factors(
     for adapter in adapters:
         ups.append(read(layer.lora_B[adapter].weight).float() * layer.scaling[adapter])
         downs.append(read(layer.lora_A[adapter].weight))
-    return weight, LoraPair(torch.cat(downs), torch.cat(ups, dim=1), 1.0)
+    down, up = (torch.cat(downs), torch.cat(ups, dim=1)) if len(ups) > 1 else (*downs, *ups)
+    return weight, LoraPair(down, up, 1.0)
 
 
 def _merged_bias(layer: Any, adapters: list[str], read: _Read) -> torch.Tensor:

@@ -20,6 +20,7 @@ class TensorSource(NamedTuple):
     # The same weight and its LoRA factors, by the same gathers, if they can be served unmerged.
     compute_apart: Callable[[], tuple[torch.Tensor, LoraPair]] | None = None
     is_quantized: bool = False
+    stored: torch.Tensor | None = None  # what holds the tensor as it is, apart from such factors
 
 
 def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:

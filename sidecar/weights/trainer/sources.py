@@ -44,14 +44,16 @@ class ModuleSources:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 compute = partial(self._read, path + name, parameter)
-                self.sources[path + name] = shards.TensorSource([parameter], compute)
+                self.sources[path + name] = shards.TensorSource(
+                    [parameter], compute, stored=parameter
+                )
         if dequantize:
             self.sources[f"{path}weight"] = shards.TensorSource([module.weight], dequantize)
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 self.buffers.add(path + name)
                 compute = partial(shards.whole, path + name, buffer)
-                self.sources[path + name] = shards.TensorSource([buffer], compute)
+                self.sources[path + name] = shards.TensorSource([buffer], compute, stored=buffer)
         for name, child in module._modules.items():  # named_children() skips shared ones
             if child is not None:
                 self._visit(child, path if name in WRAPPER_MODULES else f"{path}{name}.")
