@@ -94,10 +94,14 @@ class Job:
 
     def result(self) -> Any:
         task = self._ended.get()
-        self.tell_warnings()
-        if task.cancelled():
-            raise _shut_down()
-        return task.result()
+        try:
+            self.tell_warnings()
+            if task.cancelled():
+                raise _shut_down()
+            return task.result()
+        finally:  # or the loop could reach an error's traceback, and so the caller's tensors
+            self._task = None
+            del task
 
     def tell_warnings(self) -> None:
         """On the caller's thread, and once, however many replicas gave each."""

@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import threading
+import weakref
 
 import pytest
 import torch
@@ -58,3 +59,13 @@ def test_a_dropped_client_leaves_no_thread():
     gc.collect()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_refused_update_holds_none_of_its_tensors(serve_on_threads, tiny):
+    client, tensors = serve_on_threads(tiny), {"stray": torch.zeros(3)}
+    stray = weakref.ref(tensors["stray"])
+    with pytest.raises(sidecar.WeightUpdateError, match="stray"):
+        client.update_weights_from_tensor(tensors)
+    del tensors
+    gc.collect()
+    assert stray() is None
