@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.blocks import cdiv
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 _BLOCK = 1024
@@ -48,7 +49,7 @@ def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torc
     """`activation(gate) * up`, from parts whose rows hold `gate` and then `up`."""
     parts, tokens, width = *gate_up.shape[:2], gate_up.shape[2] // 2
     out = gate_up.new_empty(tokens, width, dtype=dtype)
-    _activate[tokens, triton.cdiv(width, _BLOCK)](
+    _activate[tokens, cdiv(width, _BLOCK)](
         gate_up, out, width, parts, activation, _BLOCK, **overlapping(out)
     )
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import sum_parts
+from sidecar.kernels.blocks import cdiv
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 from sidecar.kernels.product import multiply, prefetch_band
 from sidecar.kernels.reference.rounding import DROPPED_BITS
@@ -102,7 +103,7 @@ def add_adapters(
     )  # fmt: skip
     block = min(256, 2**15 // (rank * x.element_size()))
     dropped = DROPPED_BITS.get(parts.dtype, 0) if factors.sum_dtype == torch.float32 else 0
-    _expand[triton.cdiv(max(widths), block), len(widths), len(tiles)](
+    _expand[cdiv(max(widths), block), len(widths), len(tiles)](
         low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
         splits, per_tile, block, min(rank, 512 // x.element_size()), len(parts),
         DTYPES[factors.sum_dtype], dropped, **overlapping(x),

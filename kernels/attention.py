@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
+from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.eight_bits import widen
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
@@ -31,6 +32,13 @@ def _cells(
     if map_ptr is not None:
         pages = tl.load(map_ptr + pages)
     return (((pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE + keys % PAGE) * DIM)[:, None]
+
+
+@triton.jit
+def _sum_in_any_order(weights):
+    """Each row's sum of up to 128 weights from 0 to 1. In fixed point, it is any tile's."""
+    steps = (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000  # the bits of 1.0
+    return tl.sum(steps, 1).to(tl.float32) * 2.0**-23
 
 
 @triton.jit
@@ -71,7 +79,7 @@ def _attend_tile(
             start = tl.maximum(start, oldest // BLOCK_N * BLOCK_N)
         else:
             start = tl.maximum(start, oldest)
-    if OVERLAPS and parts_ptr is not None:
+    if OVERLAPS and (parts_ptr is not None or (carry_ptr is not None and BLOCK_M == 16)):
         early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
         early_pages = tl.load(pages_ptr + early // PAGE)
         firsts = _cells(early_pages, map_ptr, early, kv_head, KV_HEADS, CELLS, PAGE)
@@ -129,7 +137,10 @@ def _attend_tile(
         scores = tl.where(visible, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mass = mass * decay + tl.sum(weights, 1)
+        if carry_ptr is not None and q.dtype != tl.float32:
+            mass = tl.fma(mass, decay, _sum_in_any_order(weights))
+        else:
+            mass = mass * decay + tl.sum(weights, 1)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
         if IS_PAIRED:
             odd_total = tl.dot(weights.to(v.dtype), odd_v, odd_total * decay[:, None])
@@ -148,7 +159,7 @@ def _attend_tile(
     tl.store(
         out_ptr + rows[:, None] * DIM + dims, total / mass[:, None], live[:, None] & (dims < DIM)
     )
-    if parts_ptr is not None:
+    if lse_ptr is not None:
         tl.store(lse_ptr + rows, top + tl.log2(mass), live)
 
 
@@ -221,7 +232,6 @@ class Work(NamedTuple):
     part_starts: torch.Tensor | None = None
     # For each row, a key, and two words that say which keys from there on the row sees.
     ancestry: torch.Tensor | None = None
-    shared_items: torch.Tensor | None = None
 
 
 def _launch(
@@ -232,7 +242,7 @@ def _launch(
     lse: torch.Tensor | None = None,
     carry: torch.Tensor | None = None,
 ) -> None:
-    tiling, page_table, positions, items, part_starts, ancestry, _ = work
+    tiling, page_table, positions, items, part_starts, ancestry = work
     _, _, kv_heads, page_size, dim = cache.kv.shape
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
@@ -245,7 +255,7 @@ def _launch(
 
 
 def block_dim(cache: LayerCache) -> int:
-    return max(triton.next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
+    return max(next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
 
 
 def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
@@ -255,30 +265,25 @@ def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.T
     return out
 
 
-def invariant_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
+def invariant_attention(
+    q: torch.Tensor,
+    cache: LayerCache,
+    work: Work,
+    shared: Work | None = None,
+    lse: torch.Tensor | None = None,
+) -> torch.Tensor:
     """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
 
-    `shared_items` run first, and hand their running sums on unrounded.
+    The `shared` work runs first, and hands its running sums on unrounded. `lse` gets each
+    query's log-sum-exp, in base 2.
     """
     # Prefill gets a carry too, so that both compile to the same arithmetic.
-    out, carry = torch.empty_like(q), _carry(q[:1] if work.shared_items is None else q, cache)
-    if work.shared_items is not None:
-        _launch(q, cache, work._replace(items=work.shared_items), out, carry=carry)
-    _launch(q, cache, work, out, carry=carry)
+    sums = len(q) if shared else 1, q.shape[1], block_dim(cache) + _CARRIED_SUMS.value
+    out, carry = torch.empty_like(q), q.new_empty(sums, dtype=torch.float32)
+    if shared:
+        _launch(q, cache, shared, out, carry=carry)
+    _launch(q, cache, work, out, lse, carry)
     return out
-
-
-def invariant_attention_with_lse(
-    q: torch.Tensor, cache: LayerCache, work: Work
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """For items that all hand their sums on: also each query's log-sum-exp, in base 2."""
-    out, carry = torch.empty_like(q), _carry(q, cache)
-    _launch(q, cache, work, out, carry=carry)
-    return out, carry[..., 0] + carry[..., 1].log2()
-
-
-def _carry(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-    return q.new_empty(*q.shape[:2], block_dim(cache) + _CARRIED_SUMS.value, dtype=torch.float32)
 
 
 def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
@@ -292,7 +297,7 @@ def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Te
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](
-        partial, lse, work.part_starts, out, heads, dim, block_parts, triton.next_power_of_2(dim),
+        partial, lse, work.part_starts, out, heads, dim, block_parts, next_power_of_2(dim),
         num_warps=warps, **overlapping(q),
     )  # fmt: skip
     return out

@@ -10,7 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sidecar.kernels.blocks import cdiv, next_power_of_2
+
 ITEM_FIELDS = 6
+_SHORTEST_PIECE = 8  # blocks; each piece's sums go through memory
 _ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
 
@@ -38,7 +41,7 @@ class Tiling:
         """A T4 has less, and Triton widens the operands of its products to fp32."""
         if shared_kib >= _ROOMY_KIB:
             return self
-        most = max(32, _next_power_of_2(self.group))
+        most = max(32, next_power_of_2(self.group))
         narrow, wide = min(self.narrow_lanes, most), min(self.wide_lanes, most)
         keys = 16 if dim * itemsize > 512 else 32
         return replace(self, narrow_lanes=narrow, wide_lanes=wide, keys=keys)
@@ -52,22 +55,31 @@ class Tiling:
 
 def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
-    lanes = max(128 if is_small else 32, _next_power_of_2(group))
+    lanes = max(128 if is_small else 32, next_power_of_2(group))
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 
-def invariant_tiling(
-    group: int, dim: int, itemsize: int, few_rows: int, rows: int | None
-) -> Tiling:
-    """For prefill, which has no `rows`, and for decode. They differ in `stages` alone.
+def invariant_tiling(group: int, dim: int, itemsize: int) -> Tiling:
+    """One for every kind of step, on any GPU. It has room for samples that share their prompt."""
+    lanes, is_small = max(16, next_power_of_2(3 * group)), dim <= 128 and itemsize == 2
+    return Tiling(group, lanes, lanes, 128 if is_small else 32, 4, stages=2 if is_small else 1)
 
-    Up to `few_rows`, each program has a multiprocessor to itself, and fetches far ahead.
+
+def hopper_tilings(group: int, few_rows: int, rows: int | None) -> tuple[Tiling, Tiling]:
+    """For own keys and for shared ones; a prefill has no `rows`. Measured on an H200.
+
+    With 16 bits and heads of up to 128, Hopper gives the same bits in any tile of 128 keys. With
+    `few_rows`, each program has a multiprocessor to itself. Two fit with 3 stages, three with 2.
     """
-    lanes = max(16, _next_power_of_2(3 * group))  # so that samples can share their prompt
-    if dim > 128 or itemsize > 2:
-        return Tiling(group, lanes, lanes, keys=32, warps=4, stages=1)
-    stages = 2 if not rows or rows > 4 * few_rows else 3 if rows > few_rows else 5
-    return Tiling(group, lanes, lanes, keys=128, warps=4, stages=stages)
+
+    def tiling(lanes: int, tokens: int, stages: int) -> Tiling:
+        lanes = max(lanes, next_power_of_2(tokens * group))
+        return Tiling(group, lanes, lanes, keys=128, warps=8 if lanes > 64 else 4, stages=stages)
+
+    if rows is None:
+        return (tiling(128, 1, stages=3),) * 2
+    own = tiling(16, 1, stages={1: 5, 2: 3, 4: 3}.get(cdiv(rows, few_rows), 2))
+    return own, tiling(32, 3, stages=3) if rows > 16 * few_rows else tiling(16, 3, stages=5)
 
 
 def decode_tiling(
@@ -80,7 +92,7 @@ def decode_tiling(
     rows: int,
 ) -> Tiling:
     """Measured on an H100. A program of one warp needs no barriers, if its tile fits registers."""
-    narrow = max(16, _next_power_of_2(group))
+    narrow = max(16, next_power_of_2(group))
     wide = max(narrow, 32) if dim <= 128 else narrow
     if dim > 128 or itemsize > 2:
         keys, warps, stages = 32, 4, 1
@@ -168,9 +180,9 @@ def plan_invariant_decode(
 
 
 def plan_branches(query_lens: np.ndarray, kv_lens: np.ndarray, tiling: Tiling) -> np.ndarray:
-    """Prefill over rows of pages of one token that lie end to end. All items hand their sums on."""
+    """Prefill over rows of pages of one token that lie end to end."""
     items = plan_prefill(query_lens, kv_lens, 1, tiling)
-    items[:, 4], items[:, 5] = (kv_lens.cumsum() - kv_lens)[items[:, 4]], 1
+    items[:, 4] = (kv_lens.cumsum() - kv_lens)[items[:, 4]]
     return items
 
 
@@ -190,6 +202,19 @@ def plan_tree_blocks(
     latest = np.maximum.reduceat(positions, key_starts)[key_blocks]
     is_near = earliest - latest < (window or len(ends))
     return query_blocks[is_near], key_blocks[is_near]
+
+
+def cut_lists(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut lists that lie end to end into pieces of about a `count`-th of all, or whole if short.
+
+    Return each piece's list, start and end, and where each list's pieces start.
+    """
+    longest = max(cdiv(int(starts[-1]), count), _SHORTEST_PIECE)
+    pieces = _ceil_div(np.diff(starts), longest)
+    owner, rank = _enumerate(pieces)
+    first = starts[owner] + rank * longest
+    last = np.minimum(first + longest, starts[owner + 1])
+    return np.stack([owner, first, last], axis=1), np.append(0, pieces.cumsum())
 
 
 def _share(
@@ -219,7 +244,3 @@ def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _ceil_div(numerator: np.ndarray | int, denominator: np.ndarray | int) -> np.ndarray:
     return -np.floor_divide(-numerator, denominator)
-
-
-def _next_power_of_2(value: int) -> int:
-    return 1 << (value - 1).bit_length()

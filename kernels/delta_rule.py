@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import DeltaWeights, StateCache
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -145,10 +146,10 @@ def delta_rule(
     """
     (_, heads, key_dim, value_dim), (channels, _, taps) = cache.states.shape, weights[0].shape
     key_heads = (channels - heads * value_dim) // (2 * key_dim)
-    block_k, block_v = (max(triton.next_power_of_2(each), 16) for each in (key_dim, value_dim))
+    block_k, block_v = (max(next_power_of_2(each), 16) for each in (key_dim, value_dim))
     block_v = min(block_v, _MOST_VALUES)
     out = x.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
-    _delta_rule[triton.cdiv(value_dim, block_v), heads, len(rows)](
+    _delta_rule[cdiv(value_dim, block_v), heads, len(rows)](
         x, *weights, *cache, rows, out, key_heads, heads, key_dim, value_dim, taps, block_k,
         block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,
     )  # fmt: skip

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.linear import invariant_linear
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
@@ -86,7 +87,7 @@ def _expert_product(
 
 def tile_tokens(num_pairs: int, num_experts: int) -> int:
     """Four even shares, as routing is uneven and an expert's second tile reads it again."""
-    return min(max(triton.next_power_of_2(4 * num_pairs // num_experts), 16), 128)
+    return min(max(next_power_of_2(4 * num_pairs // num_experts), 16), 128)
 
 
 def mix_experts(
@@ -113,8 +114,8 @@ def mix_experts(
     logits = invariant_linear(x, mixture.router) if batch_invariant else x @ mixture.router.T
     _route[(num_tokens,)](
         logits, slots, record, 0 if record is None else record.stride(0), *routes,
-        num_experts, choices, mixture.normalizes, triton.next_power_of_2(num_experts),
-        triton.next_power_of_2(choices), per_tile, num_warps=1, **overlapping(x),
+        num_experts, choices, mixture.normalizes, next_power_of_2(num_experts),
+        next_power_of_2(choices), per_tile, num_warps=1, **overlapping(x),
     )  # fmt: skip
 
     def product(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
@@ -122,7 +123,7 @@ def mix_experts(
         tiling = plain_tiling(rows, matrix, per_tile, bool(activation))
         outputs = matrix.outputs >> bool(activation)
         out = given.new_empty(num_pairs, outputs)
-        _expert_product[triton.cdiv(outputs, tiling.band), max_tiles](
+        _expert_product[cdiv(outputs, tiling.band), max_tiles](
             rows, scales, matrix.values, matrix.scales, out, *routes, num_tokens, num_experts,
             rows.shape[1], outputs, activation, group_of(matrix), tiling.band, per_tile,
             tiling.depth, num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),

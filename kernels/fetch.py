@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.blocks import cdiv
+
 _BLOCK = 1024
 
 
@@ -15,4 +17,4 @@ def _fetch(source_ptr, target_ptr, count, BLOCK: tl.constexpr):
 
 def fetch(pinned: torch.Tensor, target: torch.Tensor, count: int) -> None:
     """Torch does not know of this read, so the caller keeps `pinned` as it is until it is done."""
-    _fetch[(triton.cdiv(count, _BLOCK),)](pinned, target, count, _BLOCK)
+    _fetch[(cdiv(count, _BLOCK),)](pinned, target, count, _BLOCK)

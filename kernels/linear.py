@@ -5,8 +5,6 @@ ready and fetches its band into the L2 cache meanwhile, so memory stays busy dur
 kernels between two products. All else goes to cuBLAS, if that knows the weight's form.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +12,7 @@ from torch.nn import functional
 
 from sidecar.kernels import chip
 from sidecar.kernels.activation import activate
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
@@ -26,7 +25,7 @@ from sidecar.kernels.product import (
     prefetch_band,
 )
 
-_BAND = 64  # the least that Hopper's matrix instruction takes
+_BAND = 64  # the least that Hopper's own matrix instruction takes
 _TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from the L2 cache
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
@@ -34,9 +33,10 @@ _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 INVARIANT_TILINGS = (
     Tiling(64, 16, 128, 8), Tiling(64, 32, 128, 8), Tiling(64, 64, 128, 6), Tiling(128, 64, 128, 4),
     Tiling(128, 128, 64, 4, warps=8), Tiling(128, 256, 64, 4, warps=8),
+    Tiling(16, 16, 512, 5, warps=2),
 )  # fmt: skip
 INVARIANT_GATED_TILINGS = (
-    Tiling(64, 16, 128, 4), Tiling(64, 32, 128, 4), Tiling(64, 64, 128, 4), Tiling(64, 128, 64, 4),
+    Tiling(64, 16, 128, 4), Tiling(64, 32, 128, 4), Tiling(64, 64, 128, 4), Tiling(64, 128, 64, 6),
     Tiling(128, 128, 64, 4, warps=8),
 )  # fmt: skip
 
@@ -108,8 +108,8 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | N
         return None
     splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * cores and inputs % (longest * n) == 0]
     parts = 1 if is_gated else max(splits, default=1)
-    tokens = max(triton.next_power_of_2(rows), 16)
-    room = _SHARED_BYTES // triton.cdiv(bands * parts, cores) - 1024
+    tokens = max(next_power_of_2(rows), 16)
+    room = _SHARED_BYTES // cdiv(bands * parts, cores) - 1024
     step_bytes = (_BAND << is_gated) * matrix.values.element_size() + tokens * x.element_size()
     for depth in (longest, longest // 2):
         stages = min(room // (depth * step_bytes), 4)
@@ -128,9 +128,9 @@ def invariant_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling:
         return plain_tiling(x, matrix, INVARIANT_TOKENS, is_gated)
 
     def cost(tiling: Tiling) -> int:
-        """The waves of programs, times the rows that each one loads."""
-        programs = math.ceil(outputs / tiling.band) * math.ceil(rows / tiling.tokens)
-        return math.ceil(programs / cores) * ((tiling.band << is_gated) + tiling.tokens)
+        """The waves of programs, times the rows that each one loads. Fewer than 64 save nothing."""
+        programs = cdiv(outputs, tiling.band) * cdiv(rows, tiling.tokens)
+        return cdiv(programs, cores) * max((tiling.band << is_gated) + tiling.tokens, 64)
 
     return min(INVARIANT_GATED_TILINGS if is_gated else INVARIANT_TILINGS, key=cost)
 
@@ -164,9 +164,9 @@ def _multiply(
     (rows, inputs), outputs = x.shape, matrix.outputs >> is_gated
     if out is None:
         out = given.new_empty(tiling.parts, rows, outputs, dtype=dtype)
-    tiles = triton.cdiv(rows, tiling.tokens)
-    sweeps = triton.cdiv(tiles, _TILES_IN_A_SWEEP)
-    _product[triton.cdiv(tiles, sweeps), triton.cdiv(outputs, tiling.band), sweeps * tiling.parts](
+    tiles = cdiv(rows, tiling.tokens)
+    sweeps = cdiv(tiles, _TILES_IN_A_SWEEP)
+    _product[cdiv(tiles, sweeps), cdiv(outputs, tiling.band), sweeps * tiling.parts](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, halves, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
         "evict_first" if _are_few(x) else "",

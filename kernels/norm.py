@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import sum_parts
+from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 
@@ -50,7 +51,7 @@ def add_rms_norm(
     """
     parts, tokens, width = x.shape
     out = weight.new_empty(tokens, width)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     _add_rms_norm[(tokens,)](
         x, residual, weight, before, out, eps, offset, width, parts, block,
         num_warps=min(max(block // 256, 1), 16), **overlapping(x),

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels import sampling_state
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.logit_rows import (
     CHUNK,
     INF,
@@ -100,8 +101,8 @@ def nucleus(
     rows, vocab = logits.shape
     words = logits.new_empty(rows, words_for(vocab), dtype=torch.int32)
     log_shares = logits.new_empty(rows, dtype=torch.float32)
-    chunks = triton.cdiv(vocab, sampling_state.CHUNK)
-    block_chunks = triton.next_power_of_2(chunks)
+    chunks = cdiv(vocab, sampling_state.CHUNK)
+    block_chunks = next_power_of_2(chunks)
     _nucleus[(rows,)](
         row_inputs(logits, req_slots, positions, state), new_notes(logits, block_chunks), words,
         log_shares, vocab, chunks, block_chunks, words_for(vocab), num_warps=16,

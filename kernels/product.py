@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import gated
+from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.eight_bits import to_e4m3
 from sidecar.kernels.matrix import Matrix, largest
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
@@ -28,7 +29,7 @@ class Tiling(NamedTuple):
 
 def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -> Tiling:
     """For any shape. It fits the shared memory of every GPU."""
-    tokens = min(max(triton.next_power_of_2(tokens), 16), 128)
+    tokens = min(max(next_power_of_2(tokens), 16), 128)
     band = 128 if tokens == 128 and not is_gated else 64
     depth = (256 if tokens <= 32 and not is_gated else 128) // x.element_size()
     if matrix.scheme and matrix.scheme.group:
@@ -138,7 +139,7 @@ def inputs_for(x: torch.Tensor, matrix: Matrix) -> tuple[torch.Tensor, torch.Ten
     if not (scheme and scheme.quantizes_inputs):
         return x, None
     out = torch.empty_like(x, dtype=scheme.storage)
-    scales, block = x.new_empty(len(x), 1, dtype=torch.float32), triton.next_power_of_2(x.shape[1])
+    scales, block = x.new_empty(len(x), 1, dtype=torch.float32), next_power_of_2(x.shape[1])
     _quantize_rows[(len(x),)](
         x, out, scales, x.shape[1], float(largest(scheme.storage)), block,
         num_warps=min(max(block // 512, 1), 16), **overlapping(x),

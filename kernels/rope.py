@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import sum_parts
+from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.eight_bits import narrow
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
@@ -108,7 +109,7 @@ def rope_and_store(
     _rope_and_store[tokens, kv_heads](
         qkv, q, kv[0], kv[1], cache.scales, positions, slots, rope, q_norm, k_norm, cache.page_map,
         eps, offset, kv_heads, group, dim, rope.shape[1] // 2, page_size, parts, cache.format,
-        triton.next_power_of_2(group), triton.next_power_of_2(dim // 2), num_warps=1,
+        next_power_of_2(group), next_power_of_2(dim // 2), num_warps=1,
         **overlapping(kv),
     )  # fmt: skip
     return q

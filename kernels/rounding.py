@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.blocks import cdiv
 from sidecar.kernels.reference.rounding import DROPPED_BITS, MULTIPLIERS
 
 _BLOCK, _MOST_PROGRAMS = 2048, 1024  # for each tensor
@@ -43,7 +44,7 @@ def round_dithered(copies: Sequence[tuple[torch.Tensor, torch.Tensor, int]]) -> 
     All are contiguous and on one device, each `x` in fp32 and each `out` in the same 16 bits.
     """
     rows = [(out.data_ptr(), x.data_ptr(), x.numel(), first) for out, x, first in copies]
-    like, blocks = copies[0][0], triton.cdiv(max(row[2] for row in rows), _BLOCK)
+    like, blocks = copies[0][0], cdiv(max(row[2] for row in rows), _BLOCK)
     table = torch.tensor(rows, dtype=torch.int64, device="cpu").to(like.device, non_blocking=True)
     with torch.cuda.device_of(like):
         _round_dithered[len(rows), min(blocks, _MOST_PROGRAMS)](

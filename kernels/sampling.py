@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels import sampling_state
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.logit_rows import (
     CHUNK,
     FREQUENCY,
@@ -178,8 +179,8 @@ def sample(
     token 0 and NaN. `logits` are left as they are.
     """
     rows, vocab = logits.shape
-    chunks = triton.cdiv(vocab, sampling_state.CHUNK)
-    block_chunks = max(triton.next_power_of_2(chunks), 2)
+    chunks = cdiv(vocab, sampling_state.CHUNK)
+    block_chunks = max(next_power_of_2(chunks), 2)
     sums = logits.new_empty(rows, 4, chunks, dtype=torch.float32)
     shared = row_inputs(logits, req_slots, positions, state), sums, new_notes(logits, block_chunks)
     _sum_chunks[rows, chunks](*shared, vocab, chunks, block_chunks, num_warps=8)

@@ -211,7 +211,7 @@ def assert_idle(engine):
     assert state["num_used_tokens"] == 0
 
 
-def with_adapter(model, config, **more_configs):
+def with_adapter(model, config, step=0.1, **more_configs):
     """A PEFT model over a copy of `model`, after a large step on all that it would train."""
     import peft
 
@@ -221,7 +221,7 @@ def with_adapter(model, config, **more_configs):
         adapted.add_adapter(name, each)
     for name, parameter in adapted.named_parameters():
         if parameter.requires_grad or "lora_" in name:
-            parameter.data += 0.1 * torch.randn_like(parameter)
+            parameter.data += step * torch.randn_like(parameter)
     return adapted.eval()
 
 

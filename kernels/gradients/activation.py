@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import GELU_CUBIC, GELU_SCALE, activate
+from sidecar.kernels.blocks import cdiv
 
 _BLOCK = 1024
 
@@ -33,7 +34,7 @@ def _gated_backward(
 def gated_backward(halves: torch.Tensor, grad: torch.Tensor, activation: str) -> torch.Tensor:
     """The gradient of rows that hold `gate` and then `up`, from that of `activation(gate) * up`."""
     out, (tokens, width) = torch.empty_like(halves), grad.shape
-    _gated_backward[tokens, triton.cdiv(width, _BLOCK)](
+    _gated_backward[tokens, cdiv(width, _BLOCK)](
         halves, grad.contiguous(), out, width, activation, _BLOCK
     )
     return out

@@ -2,7 +2,8 @@
 
 A key is seen by the queries from itself up to the end of its subtree. One kernel sums the gradient
 of a block of queries, and one that of a block of keys, each over its list of the other's blocks.
-So nothing is added atomically, and the gradients are the same in every run.
+A prompt's keys have long lists, which are cut into pieces, and a third kernel sums those. So
+nothing is added atomically, and the gradients are the same in every run.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.attention import LOG2_E, Work, block_dim, invariant_attention_with_lse
-from sidecar.kernels.attention_plan import plan_tree_blocks
+from sidecar.kernels.attention import LOG2_E, Work, block_dim, invariant_attention
+from sidecar.kernels.attention_plan import cut_lists, plan_tree_blocks
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.chip import Chip
 
@@ -34,7 +36,8 @@ class TreeWork(NamedTuple):
     ends: torch.Tensor
     key_starts: torch.Tensor  # where each block of queries has its list in `key_blocks`
     key_blocks: torch.Tensor
-    query_starts: torch.Tensor
+    pieces: torch.Tensor  # each is a block of keys, and a start and an end in `query_blocks`
+    piece_starts: torch.Tensor  # where each block of keys has its pieces
     query_blocks: torch.Tensor
 
 
@@ -46,18 +49,20 @@ def backward_tiling(dim: int, itemsize: int, gpu: Chip) -> BackwardTiling:
 
 
 def plan_backward(
-    positions: np.ndarray, ends: np.ndarray, window: int | None, tiling: BackwardTiling
+    positions: np.ndarray, ends: np.ndarray, window: int | None, tiling: BackwardTiling, count: int
 ) -> dict[str, np.ndarray]:
-    """The arrays of `TreeWork`."""
-    owners = np.arange(triton.cdiv(len(ends), tiling.owned) + 1)
+    """The arrays of `TreeWork`. `count` pieces would keep the GPU evenly busy."""
+    owners = np.arange(cdiv(len(ends), tiling.owned) + 1)
     queries, keys = plan_tree_blocks(positions, ends, window, tiling.owned, tiling.visited)
     by_query = queries.argsort(kind="stable")
     seeing, seen = plan_tree_blocks(positions, ends, window, tiling.visited, tiling.owned)
+    pieces, piece_starts = cut_lists(seen.searchsorted(owners), count)
     return {
         "ends": ends,
         "key_starts": queries[by_query].searchsorted(owners),
         "key_blocks": keys[by_query],
-        "query_starts": seen.searchsorted(owners),
+        "pieces": pieces,
+        "piece_starts": piece_starts,
         "query_blocks": seeing,
     }
 
@@ -122,14 +127,15 @@ def _query_grads(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _key_grads(
-    q_ptr, k_ptr, v_ptr, grad_ptr, lse_ptr, deltas_ptr, positions_ptr, ends_ptr, starts_ptr,
-    blocks_ptr, k_grad_ptr, v_grad_ptr, num_tokens,
+    q_ptr, k_ptr, v_ptr, grad_ptr, lse_ptr, deltas_ptr, positions_ptr, ends_ptr, pieces_ptr,
+    blocks_ptr, sums_ptr, num_tokens,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, OWNED: tl.constexpr, VISITED: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    kv_head, block = tl.program_id(0), tl.program_id(1)
-    keys = block * OWNED + tl.arange(0, OWNED)
+    kv_head, piece = tl.program_id(0), tl.program_id(1)
+    pieces_ptr += 3 * piece
+    keys = tl.load(pieces_ptr) * OWNED + tl.arange(0, OWNED)
     cells = _cells(keys, kv_head, KV_HEADS, DIM, BLOCK_D)
     inside = _inside(keys, num_tokens, DIM, BLOCK_D)
     k, v = tl.load(k_ptr + cells, inside, 0.0), tl.load(v_ptr + cells, inside, 0.0)
@@ -137,7 +143,7 @@ def _key_grads(
     key_positions = tl.load(positions_ptr + keys, keys < num_tokens, 0)
     k_total = tl.zeros([OWNED, BLOCK_D], tl.float32)
     v_total = tl.zeros([OWNED, BLOCK_D], tl.float32)
-    first, last = tl.load(starts_ptr + block), tl.load(starts_ptr + block + 1)
+    first, last = tl.load(pieces_ptr + 1), tl.load(pieces_ptr + 2)
     for visit in range(first * GROUP, last * GROUP):
         queries = tl.load(blocks_ptr + visit // GROUP) * VISITED + tl.arange(0, VISITED)
         head, live = kv_head * GROUP + visit % GROUP, queries < num_tokens
@@ -156,8 +162,24 @@ def _key_grads(
         v_total = tl.dot(weights.to(grad.dtype), grad, v_total, input_precision="ieee")
         pulls = tl.dot(v, tl.trans(grad), input_precision="ieee") - deltas[None, :]
         k_total = tl.dot((slopes * pulls).to(q.dtype), q, k_total, input_precision="ieee")
-    tl.store(k_grad_ptr + cells, k_total, inside)
-    tl.store(v_grad_ptr + cells, v_total, inside)
+    rows = 2 * piece * OWNED + tl.arange(0, OWNED)
+    tl.store(sums_ptr + _cells(rows, kv_head, KV_HEADS, DIM, BLOCK_D), k_total, inside)
+    tl.store(sums_ptr + _cells(rows + OWNED, kv_head, KV_HEADS, DIM, BLOCK_D), v_total, inside)
+
+
+@triton.jit
+def _sum_pieces(
+    sums_ptr, starts_ptr, out_ptr, OWNED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    """From `[piece, keys or values, token in the block, WIDTH]` to the cache's shape."""
+    token, half, columns = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, BLOCK)
+    starts_ptr += token // OWNED
+    total = tl.zeros([BLOCK], tl.float32)
+    for piece in range(tl.load(starts_ptr), tl.load(starts_ptr + 1)):
+        row = (2 * piece + half) * OWNED + token % OWNED
+        total += tl.load(sums_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
+    out_ptr += (half * tl.num_programs(0) + token) * WIDTH
+    tl.store(out_ptr + columns, total, columns < WIDTH)
 
 
 def tree_attention(
@@ -174,8 +196,9 @@ class _TreeAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: torch.Tensor, kv: torch.Tensor, cache: LayerCache, work: Work, tree: TreeWork
     ) -> torch.Tensor:
-        out, lse = invariant_attention_with_lse(q, cache, work)
-        ctx.save_for_backward(q, kv, out, lse.T.contiguous())
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        out = invariant_attention(q, cache, work, lse=lse)
+        ctx.save_for_backward(q, kv, out, lse)
         ctx.scoring = cache.scaling, cache.softcap or 0.0, cache.window or 0
         ctx.positions, ctx.tree, ctx.block_dim = work.positions, tree, block_dim(cache)
         return out
@@ -184,16 +207,20 @@ class _TreeAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         (q, kv, out, lse), tree = ctx.saved_tensors, ctx.tree
         (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
-        q_grad, kv_grad = torch.empty_like(q), torch.empty_like(kv)
+        q_grad, kv_grad, lse = torch.empty_like(q), torch.empty_like(kv), lse.T.contiguous()
         owned, visited, warps, stages = tree.tiling
         inputs = q, *kv, grad.contiguous(), lse, torch.empty_like(lse), ctx.positions, tree.ends
-        blocks, group = triton.cdiv(tokens, owned), heads // kv_heads
+        blocks, group = cdiv(tokens, owned), heads // kv_heads
         sizes = tokens, *ctx.scoring, kv_heads, group, dim, owned, visited, ctx.block_dim
         options = {"num_warps": warps, "num_stages": stages}
         _query_grads[heads, blocks](
             *inputs, tree.key_starts, tree.key_blocks, out, q_grad, *sizes, **options
         )
-        _key_grads[kv_heads, blocks](
-            *inputs, tree.query_starts, tree.query_blocks, *kv_grad, *sizes, **options
+        sums = lse.new_empty(len(tree.pieces), 2, owned, width := kv_heads * dim)
+        _key_grads[kv_heads, len(sums)](
+            *inputs, tree.pieces, tree.query_blocks, sums, *sizes, **options
+        )
+        _sum_pieces[tokens, 2](
+            sums, tree.piece_starts, kv_grad, owned, width, next_power_of_2(width)
         )
         return q_grad, kv_grad, None, None, None

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.norm import add_rms_norm
 
 _ROWS = 8  # of one program, which sums their share of the weight's gradient
@@ -45,9 +46,9 @@ def _backward(
     offset: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradient of `x` plus `bypass`, in fp32 and in the weight's dtype, and the weight's."""
-    (tokens, width), programs = x.shape, triton.cdiv(len(x), _ROWS)
+    (tokens, width), programs = x.shape, cdiv(len(x), _ROWS)
     out, narrow = torch.empty_like(x), torch.empty_like(x, dtype=weight.dtype)
-    weight_grads, block = x.new_empty(programs, width), triton.next_power_of_2(width)
+    weight_grads, block = x.new_empty(programs, width), next_power_of_2(width)
     _norm_backward[(programs,)](
         x, weight, grad.contiguous(), bypass, out, narrow, weight_grads, tokens, eps, offset, width,
         _ROWS, block, num_warps=min(max(block // 256, 1), 16),

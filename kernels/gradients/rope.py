@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels import rope as kernels
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import LayerCache
 
 _TOKENS = 32  # of one program
@@ -84,7 +85,7 @@ class _RopeAndStore(torch.autograd.Function):
         (tokens, heads, dim), (k_grad, v_grad) = q_grad.shape, kv_grad.squeeze(3)
         out = q_grad.new_empty(tokens, heads + 2 * k_grad.shape[1], dim)
         out[:, -v_grad.shape[1] :] = v_grad
-        blocks, norm_grads = triton.cdiv(tokens, _TOKENS), []
+        blocks, norm_grads = cdiv(tokens, _TOKENS), []
         for grad, first, norm in zip((q_grad, k_grad), (0, heads), norms, strict=True):
             raw = sums = None
             if norm is not None:
@@ -93,7 +94,7 @@ class _RopeAndStore(torch.autograd.Function):
             _rotate_backward[blocks, grad.shape[1]](
                 raw, grad.contiguous(), out[:, first:], positions, rope, norm, sums, tokens,
                 *ctx.norming, out.stride(0), dim, rope.shape[1] // 2, _TOKENS,
-                triton.next_power_of_2(dim // 2),
+                next_power_of_2(dim // 2),
             )  # fmt: skip
             norm_grads.append(None if sums is None else sums.sum(0))
         return out.view(1, tokens, -1), None, None, None, None, *norm_grads, None, None

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sidecar.kernels.blocks import cdiv
 from sidecar.kernels.logit_rows import CHUNK
 from sidecar.kernels.scoring import score
 
@@ -67,7 +68,7 @@ class Score(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
         saved = ctx.saved_tensors
         out, (rows, vocab) = torch.empty_like(saved[0]), saved[0].shape
-        _score_backward[rows, triton.cdiv(vocab, CHUNK.value)](
+        _score_backward[rows, cdiv(vocab, CHUNK.value)](
             *saved, *(None if each is None else each.contiguous() for each in grads), out,
             ctx.inv_temperature, vocab, num_warps=8,
         )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -49,16 +50,18 @@ class Decoder:
         self.spec, self.ops, self.weights, self._matrices = spec, ops, weights, matrices
         self._ropes, self._ranks, self._dtype = ropes, ranks, ropes[0].dtype
         self._norming = (spec.text_config.rms_norm_eps, spec.traits.norm_offset)
-        axes = rope_axes(spec.text_config)
-        self._rope_axes = None if axes is None else torch.tensor(axes).to(ropes[0].device)
-        # Rounded as the trainer's is.
-        scale = torch.tensor(spec.traits.embedding_scale, dtype=self._dtype, device="cpu")
-        self._embedding_scale = scale.item()
+
+    @cached_property
+    def _rope_axes(self) -> torch.Tensor | None:
+        axes = rope_axes(self.spec.text_config)
+        return None if axes is None else torch.tensor(axes).to(self._ropes[0].device)
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         rows = self.weights[self.spec.embedding]
         x = collectives.embed(token_ids, rows, self.spec.vocab_size, self._ranks)
-        return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
+        if (scale := self.spec.traits.embedding_scale) == 1:
+            return x
+        return x.mul_(torch.tensor(scale, dtype=x.dtype, device="cpu").item())  # as the trainer's
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states."""

@@ -59,20 +59,21 @@ def triton_backend(
     from sidecar.kernels.gradients import attention
     from sidecar.kernels.gradients.ops import gradient_ops
     from sidecar.kernels.gradients.scoring import Score
+    from sidecar.runner.attention.triton_backend import BatchInvariantAttention
 
     if spec.head_dim not in range(16, 257, 2):
         raise ConfigError(f"the kernels take even head sizes from 16 to 256, not {spec.head_dim}")
     gpu, shape = chip.of(device), (spec.head_dim, dtype.itemsize)
-    tiling = attention_plan.invariant_tiling(spec.num_heads // spec.num_kv_heads, *shape, 0, None)
-    tiling = tiling.within(gpu.shared_kib, *shape)
+    tiling, _ = BatchInvariantAttention(spec, dtype, dtype, device).tilings(None)
     paths, new = zip(*tree.branches, strict=True)
     items = attention_plan.plan_branches(np.array(new), np.array([*map(len, paths)]), tiling)
     arrays = {"page_table": np.concatenate(paths), "positions": tree.positions, "items": items}
     work = Work(tiling, **upload(arrays, device))
 
     backward, plans = attention.backward_tiling(*shape, gpu), {}
+    pieces = max(4 * gpu.multiprocessors // spec.num_kv_heads, 1)
     for window in {*spec.windows} if torch.is_grad_enabled() else ():
-        arrays = attention.plan_backward(tree.positions, tree.ends, window, backward)
+        arrays = attention.plan_backward(tree.positions, tree.ends, window, backward, pieces)
         plans[window] = attention.TreeWork(backward, **upload(arrays, device))
 
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Finds the language model within a trainer's wrappers, and refuses one that we cannot compute."""
 
+import re
+from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -7,7 +9,8 @@ import torch
 from torch.nn import Module
 
 from sidecar.errors import ConfigError, WeightUpdateError
-from sidecar.models.spec import decoder_spec, is_native
+from sidecar.models.layout import Parameter, plain
+from sidecar.models.spec import HEAD, decoder_spec, is_native
 from sidecar.models.task import Task
 from sidecar.weights.names import WRAPPER_MODULES
 from sidecar.weights.trainer import peft_layers
@@ -16,6 +19,7 @@ from sidecar.weights.trainer.casts import decorators_dtype
 from sidecar.weights.trainer.same_model import config_of
 from sidecar.weights.trainer.shards import parameters_of
 
+_LAYER = re.compile(r".*?\.layers\.\d+")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -48,6 +52,15 @@ class Policy:
         if name not in self.modules:
             raise ConfigError(f"the model has no {name}, so it is not the engine's architecture")
         return self.modules[name]
+
+    @cached_property
+    def layouts(self) -> dict[str, list[Parameter]]:
+        """The engine's parameters by their part: the embedding, a layer, the norm or the head."""
+        layout, parts = self.spec.layout, defaultdict(list)
+        for each in layout.parameters:
+            layer = _LAYER.match(each.name)
+            parts[layer[0] if layer else each.name.removesuffix(".weight")].append(each)
+        return parts | {"lm_head": [plain(HEAD, *layout.shapes[HEAD])]}
 
     @cached_property
     def adapted_kinds(self) -> set[str]:

@@ -50,9 +50,7 @@ class PartWeights:
         for refusal in found.refusals.values():
             raise ConfigError(str(refusal))
         self._sources = found.sources
-        head = Parameter(HEAD, {HEAD: layout.shapes[HEAD]})
-        own = (each for each in layout.parameters if each.name.startswith(f"{name}."))
-        self._parameters = [head] if f"{name}.weight" == HEAD else list(own)
+        self._parameters = policy.layouts[name]
         expected = {part for each in self._parameters for part in self._parts(each)}
         if differences := sorted(expected ^ self._sources.keys()):
             raise ConfigError(

@@ -1,4 +1,4 @@
-from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from sidecar.kernels import attention, attention_plan
 from sidecar.kernels.attention import Work
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
+from sidecar.runner.attention.triton_backend import BatchInvariantAttention
 from sidecar.speculative.drafts import Draft, describe_ancestry
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -115,24 +116,22 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
     q, width = target.randn(6, heads, dim), table.shape[1]
-    few_rows = int(q.is_cuda and torch.cuda.get_device_capability()[0] == 9)
-    tiling_for = partial(
-        attention_plan.invariant_tiling, heads // kv_heads, dim, q.itemsize, few_rows
-    )
+    spec = SimpleNamespace(num_heads=heads, num_kv_heads=kv_heads, head_dim=dim)
+    tilings = BatchInvariantAttention(spec, q.dtype, kv.kv.dtype, q.device).tilings
 
-    def decode(shared, tiling):
-        plan = attention_plan.plan_invariant_decode(kv_lens, sizes, shared, width, tiling, 8)
-        first, rest = map(target.ints, plan)
-        return attention.invariant_attention(
-            q, kv, Work(tiling, table, target.ints(kv_lens - 1), rest, shared_items=first)
-        )
+    def decode(shared, tiling, sharing):
+        plan = attention_plan.plan_invariant_decode(kv_lens, sizes, shared, width, sharing, 8)
+        (first, rest), places = map(target.ints, plan), (table, target.ints(kv_lens - 1))
+        works = Work(tiling, *places, rest), Work(sharing, *places, first)
+        return attention.invariant_attention(q, kv, *works)
 
-    out = decode(shared, tiling_for(4))
+    out = decode(shared, *tilings(4096))
     assert_equals_reference(target, out, q, kv, table, np.ones(6, int), kv_lens)
-    assert torch.equal(out, decode(0 * shared, tiling_for(1)))
+    assert torch.equal(out, decode(0 * shared, *tilings(1)))
+    assert not q.is_cuda or torch.equal(out, decode(shared, *tilings(256 // kv_heads)))
     # Row 3 amid a chunk, whose later tokens make its last block longer.
     kv.kv[:, int(table[3, 12]), :, 8:] = kv.kv[:, int(table[3, 0]), :, 8:]
-    chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tiling_for(None)
+    chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tilings(None)[0]
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
     assert torch.equal(attention.invariant_attention(chunk, kv, Work(tiling, *places))[10], out[3])
@@ -151,11 +150,11 @@ def test_a_page_map_is_followed_and_no_freed_page_is_read(target, batch_invarian
     cache = whole._replace(kv=kv, page_map=target.ints(page_map))
     places, plan = (table, target.ints(kv_lens - 1)), (kv_lens, sizes, shared, width)
     if batch_invariant:
-        tiling = attention_plan.invariant_tiling(2, 16, q.itemsize, 0, 4)
+        tiling = attention_plan.invariant_tiling(2, 16, q.itemsize)
         first, rest = map(target.ints, attention_plan.plan_invariant_decode(*plan, tiling, 4))
-        work = Work(tiling, *places, rest, shared_items=first)
-        out = attention.invariant_attention(q, cache, work)
-        assert torch.equal(out, attention.invariant_attention(q, whole, work))
+        works = Work(tiling, *places, rest), Work(tiling, *places, first)
+        out = attention.invariant_attention(q, cache, *works)
+        assert torch.equal(out, attention.invariant_attention(q, whole, *works))
     else:
         tiling = attention_plan.decode_tiling(2, 16, q.itemsize, q.itemsize, 1, 2, 3)
         items = map(target.ints, attention_plan.plan_decode(*plan, tiling, 3))
@@ -171,7 +170,7 @@ def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkey
     monkeypatch.setattr(attention, "await_inputs", waits.append)
     kv, table = paged_cache(target, 2, 16, np.array([3]), np.array([1]), np.array([0]))
     padding = target.ints(np.zeros((2, attention_plan.ITEM_FIELDS)))
-    tiling = attention_plan.invariant_tiling(2, 16, 4, 0, 4)
+    tiling = attention_plan.invariant_tiling(2, 16, 4)
     attention.invariant_attention(
         target.randn(1, 4, 16), kv, Work(tiling, table, target.ints([2]), padding)
     )

@@ -34,6 +34,16 @@ def test_the_kernels_in_the_interpreter(tmp_path, family, interpreted):
     assert_same_pass(one_layer(tmp_path, family).model, rollouts()[1:5])
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_prompts_keys_get_their_gradient_in_pieces(
+    tmp_path, family, device, request, monkeypatch
+):
+    if device == "cpu":
+        request.getfixturevalue("interpreted")
+    monkeypatch.setattr("sidecar.kernels.attention_plan._SHORTEST_PIECE", 1)
+    assert_same_pass(one_layer(tmp_path, family).model.to(device), rollouts()[:7])
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -108,7 +118,9 @@ def test_in_bf16_gradients_are_as_near_to_fp32s_as_transformers(
     if family == "qwen3-moe":  # one route that rounding flips would outweigh all other errors
         sizes |= {"num_experts": 3, "num_experts_per_tok": 3}
     wide, replies = tinies(family, **sizes).model, rollouts(scale=6 if device == "cuda" else 2)
-    wide = with_adapter(wide, peft.LoraConfig(**LORA)) if has_adapter else copy.deepcopy(wide)
+    # A large adapter makes wide layers chaotic: the rounding of a few scores then decides.
+    adapter = peft.LoraConfig(**LORA), 0.025 if device == "cuda" else 0.1
+    wide = with_adapter(wide, *adapter) if has_adapter else copy.deepcopy(wide)
     narrow = copy.deepcopy(wide.to(device))
     for target, source in zip(narrow.parameters(), wide.parameters(), strict=True):
         target.data = target.data.bfloat16()

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from sidecar.kernels.attention_plan import plan_tree_blocks
+from sidecar.kernels.attention_plan import cut_lists, plan_tree_blocks
 from sidecar.training.prefix_tree import pack
 
 
@@ -33,3 +33,17 @@ def test_each_prefix_is_there_once_and_sees_only_its_own_tokens(seed):
     ]
     assert len({*planned}) == len(planned)
     assert {(q // queries, k // keys) for q, k in near} <= {*planned}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pieces_cover_their_lists_and_none_is_long(seed):
+    rng = np.random.default_rng(seed)
+    lengths, count = rng.geometric(0.02, rng.integers(1, 30)), int(rng.integers(1, 60))
+    pieces, piece_starts = cut_lists(np.append(0, lengths.cumsum()), count)
+    owners, firsts, lasts = pieces.T
+    assert [*firsts, lengths.sum()] == [0, *lasts]
+    assert (
+        owners.repeat(lasts - firsts).tolist() == np.arange(len(lengths)).repeat(lengths).tolist()
+    )
+    assert piece_starts.tolist() == owners.searchsorted(range(len(lengths) + 1)).tolist()
+    assert (lasts - firsts).max() <= max(lengths.sum() / count + 1, 8)

@@ -1,6 +1,7 @@
 """Attention by our own kernels. Decode reads a shared prompt once for its whole group."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -53,19 +54,32 @@ class BatchInvariantAttention(TritonAttention):
 
     def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
         if not batch.is_decode_only:
-            return _plan_prefill(invariant_attention, self._tiling(None), batch, graph_tokens)
+            return _plan_prefill(invariant_attention, self.tilings(None)[0], batch, graph_tokens)
         rows, width = graph_tokens or len(batch.kv_lens), batch.page_table.shape[1]
-        tiling = self._tiling(rows)
+        tiling, sharing = self.tilings(rows)
         # Few rows get what they share from the L2 cache, sooner than from one more launch.
-        shares = tiling.can_share and rows > max(2 * self._few_rows, 1)
+        shares = sharing.can_share and rows > max(self._few_rows, 1)
         shared_items, items = attention_plan.plan_invariant_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, tiling, rows
+            batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, sharing, rows
         )
-        arrays = {"items": items} | ({"shared_items": shared_items} if shares else {})
-        return _plan(invariant_attention, tiling, batch, arrays)
 
-    def _tiling(self, rows: int | None) -> Tiling:
-        return self._fitted(attention_plan.invariant_tiling(*self._shape, self._few_rows, rows))
+        def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            places = inputs["page_table"], inputs["positions"]
+            shared = Work(sharing, *places, inputs["shared_items"]) if shares else None
+            return invariant_attention(q, cache, Work(tiling, *places, inputs["items"]), shared)
+
+        arrays = {"items": items, "shared_items": shared_items, "page_table": batch.page_table}
+        return Plan(arrays, attend)
+
+    def tilings(self, rows: int | None) -> tuple[Tiling, Tiling]:
+        """For a row's own keys and for shared ones. A prefill has no `rows`."""
+        group, dim, itemsize = self._shape
+        plain = self._fitted(attention_plan.invariant_tiling(*self._shape))
+        if not (self._few_rows and dim <= 128 and itemsize == 2):
+            return plain, plain
+        own, sharing = attention_plan.hopper_tilings(group, self._few_rows, rows)
+        # Keys of 8 bits are widened in an order that may depend on the lanes.
+        return (own, sharing) if self._kv[0] == 2 else (replace(plain, stages=own.stages),) * 2
 
 
 def _plan_prefill(kernel: _Kernel, tiling: Tiling, batch: Batch, graph_tokens: int | None) -> Plan:
