@@ -5,43 +5,54 @@ Run it from the repository root, as `python -m benchmarks.trl_curves`. It needs 
 
 import argparse
 import tempfile
+from contextlib import nullcontext
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from examples.trl_grpo import make_trainer
 from sidecar.integrations.trl import use_sidecar
 
 GAP = "sampling/sampling_logp_difference/max"
+RUNS = {"sidecar": True, "sidecar, exact=False": False, "TRL's own generation": None}
+
+
+def rewards_of(name: str, model: str, steps: int, seed: int) -> list[float]:
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = make_trainer(model, steps, seed, output_dir)
+        with nullcontext() if RUNS[name] is None else use_sidecar(trainer, exact=RUNS[name]):
+            trainer.train()
+    logs = [each for each in trainer.state.log_history if "reward" in each]
+    rewards, gap = [each["reward"] for each in logs], max(each.get(GAP, np.nan) for each in logs)
+    print(f"{name}, seed {seed}: largest gap {gap:.2g}, rewards {rewards}", flush=True)
+    return rewards
+
+
+def draw(curves: dict[str, list[list[float]]], path: str) -> None:
+    """Each run's mean over its seeds, and their range."""
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, rewards in curves.items():
+        steps = range(1, len(rewards[0]) + 1)
+        axes.plot(steps, np.mean(rewards, 0), label=name)
+        axes.fill_between(steps, np.min(rewards, 0), np.max(rewards, 0), alpha=0.15)
+    axes.set(xlabel="Optimizer step", ylabel="Mean reward of 32 samples", ylim=(0, 1.05))
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--out", default="docs/trl_curves.png")
     args = parser.parse_args()
-
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.subplots()
-    runs = {
-        "sidecar, exact=True": True,
-        "sidecar, exact=False": False,
-        "TRL's own generation": None,
+    curves = {
+        name: [rewards_of(name, args.model, args.steps, seed) for seed in args.seeds]
+        for name in RUNS
     }
-    for name, exact in runs.items():
-        with tempfile.TemporaryDirectory() as output_dir:
-            trainer = make_trainer(args.model, args.steps, 0, output_dir)
-            if exact is not None:
-                use_sidecar(trainer, exact=exact)
-            seconds = trainer.train().metrics["train_runtime"]
-        rewards = [logs["reward"] for logs in trainer.state.log_history if "reward" in logs]
-        print(f"{name}: {seconds:.0f} s, rewards {[round(each, 2) for each in rewards]}")
-        gaps = [logs.get(GAP, 0) for logs in trainer.state.log_history]
-        print(f"  largest gap {max(gaps):.2g}" if exact is not None else "")
-        axes.plot(range(1, len(rewards) + 1), rewards, marker="o", label=name)
-    axes.set(xlabel="Optimizer step", ylabel="Mean reward of 32 samples", ylim=(0, 1.05))
-    axes.legend(loc="lower right")
-    figure.savefig(args.out, dpi=110)
+    draw(curves, args.out)
 
 
 if __name__ == "__main__":

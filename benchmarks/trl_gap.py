@@ -42,7 +42,7 @@ def main() -> None:
         dataset = sums(4 * args.steps, 0)
         trainer = GRPOTrainer(args.model, short_and_right, config, dataset, peft_config=adapter)
         trainer.remove_callback(transformers.PrinterCallback)
-        engine = use_sidecar(trainer, max_total_tokens=8192, max_running_requests=32)
+        engine = use_sidecar(trainer, exact=False, max_total_tokens=8192, max_running_requests=32)
         generate, steps = engine.generate, []
 
         def measuring(*arguments: Any, **options: Any) -> Any:

@@ -32,6 +32,7 @@ def main() -> None:
     trainer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     small = {"context_length": 256, "max_total_tokens": 4096, "max_running_requests": 32}
+    small["enable_deterministic_inference"] = has_gpu  # for the training pass's very bits
     seed = args.seed * torch.distributed.get_world_size() + rank
     with (
         sidecar.Engine(args.model, enable_memory_saver=True, random_seed=seed, **small) as actor,

@@ -1,7 +1,8 @@
 """GRPO in plain PyTorch: a small chat model learns to answer a sum and then stop.
 
 Each step generates with the engine, and trains within `handover`, which lends the engine's memory
-and then takes the new weights. It runs on a GPU if there is one, and else on the CPU.
+and then takes the new weights. The trainer's logprobs come from the engine's own forward pass. It
+runs on a GPU if there is one, and else on the CPU.
 """
 
 import argparse
@@ -11,10 +12,10 @@ import time
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 import sidecar
+from sidecar import training
 
 PROMPTS_PER_STEP = 4
 SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 12}
@@ -27,19 +28,11 @@ def reward(rollout: Rollout, answer: int) -> float:
     return float(has_stopped and re.findall(r"\d+", rollout["text"])[-1:] == [str(answer)])
 
 
-def output_logprobs(policy: Any, rollouts: list[Rollout]) -> list[torch.Tensor]:
-    """The policy's logprobs of each output, for rollouts that share one prompt."""
-    sequences = [torch.tensor(each["prompt_ids"] + each["output_ids"]) for each in rollouts]
-    ids = pad_sequence(sequences, batch_first=True).to(policy.device)
-    outputs = ids[:, len(rollouts[0]["prompt_ids"]) :]
-    logits = policy(ids[:, :-1], logits_to_keep=outputs.shape[1], use_cache=False).logits
-    logprobs = logits.log_softmax(2).gather(2, outputs[..., None])[..., 0]
-    return [row[: len(each["output_ids"])] for row, each in zip(logprobs, rollouts, strict=True)]
-
-
-def accumulate_gradients(policy: Any, group: list[Rollout], rewards: torch.Tensor) -> float:
+def accumulate_gradients(
+    policy: Any, group: list[Rollout], rewards: torch.Tensor, dtype: torch.dtype
+) -> float:
     """Push up the samples that beat their group. Return the engine's largest logprob error."""
-    logprobs = output_logprobs(policy, group)
+    logprobs = training.logprobs(policy, group, dtype=dtype)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     loss = -advantages.to(policy.device) @ torch.stack([row.mean() for row in logprobs])
     (loss / (len(group) * PROMPTS_PER_STEP)).backward()
@@ -59,8 +52,11 @@ def main() -> None:
     optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-5, fused=True)
     rng = random.Random(args.seed)
 
-    with sidecar.Engine(args.model, enable_memory_saver=True, random_seed=args.seed) as engine:
-        tokenizer = engine.get_tokenizer()
+    with sidecar.Engine(
+        args.model, enable_memory_saver=True, random_seed=args.seed,
+        enable_deterministic_inference=device == "cuda",  # for the training pass's very bits
+    ) as engine:  # fmt: skip
+        tokenizer, dtype = engine.get_tokenizer(), getattr(torch, engine.get_server_info()["dtype"])
         for step in range(1, args.steps + 1):
             started = time.perf_counter()
             sums = [(rng.randint(1, 9), rng.randint(1, 9)) for _ in range(PROMPTS_PER_STEP)]
@@ -74,7 +70,7 @@ def main() -> None:
                     group = rollouts[index * SAMPLING["n"] :][: SAMPLING["n"]]
                     rewards = torch.tensor([reward(rollout, a + b) for rollout in group])
                     total_reward += rewards.sum().item()
-                    gap = max(gap, accumulate_gradients(policy, group, rewards))
+                    gap = max(gap, accumulate_gradients(policy, group, rewards, dtype))
                 torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 import sidecar
+from sidecar import training
 
 PROMPTS = ["This film is", "I thought the acting was", "The plot was", "Overall, the movie felt"]
 SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 10, "ignore_eos": True}
@@ -22,10 +22,10 @@ CLIP, GAE_LAMBDA, EPOCHS = 0.2, 0.95, 2
 
 
 class Batch(NamedTuple):
-    """The rollouts of one step, as tensors."""
+    """The rollouts of one step. All outputs have the same length."""
 
-    ids: torch.Tensor  # prompts and outputs, padded on the right
-    positions: torch.Tensor  # for each output token, the position that predicts it
+    rollouts: list[Any]
+    dtype: torch.dtype  # the engines', which the trainer computes in too
     old_logprobs: torch.Tensor
     rewards: torch.Tensor  # for each output token
 
@@ -39,13 +39,11 @@ class ActorCritic(torch.nn.Module):
         self.value_head = torch.nn.Linear(self.policy.config.hidden_size, 1)
         torch.nn.init.zeros_(self.value_head.weight)
 
-    def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, rollouts: list[Any], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """The logprob of each output token, and the value of the state before it."""
-        hidden = self.policy.model(batch.ids[:, :-1], use_cache=False).last_hidden_state
-        hidden = hidden.take_along_dim(batch.positions[..., None], dim=1)
-        tokens = batch.ids.gather(1, batch.positions + 1)
-        logprobs = self.policy.lm_head(hidden).float().log_softmax(2).gather(2, tokens[..., None])
-        return logprobs[..., 0], self.value_head(hidden)[..., 0].float()
+        rows = training.logprobs(self.policy, rollouts, dtype=dtype, return_hidden_states=True)
+        logprobs, hidden = map(torch.stack, rows)
+        return logprobs, self.value_head(hidden.to(self.value_head.weight.dtype))[..., 0].float()
 
 
 def judge_rollouts(rollouts: list[Any], judge: sidecar.Engine) -> tuple[list[str], torch.Tensor]:
@@ -65,9 +63,8 @@ def make_batch(
     kl = old_logprobs - torch.tensor(reference.logprobs(sequences, starts))
     rewards = -KL_WEIGHT * kl
     rewards[:, -1] += SCORE_WEIGHT * scores
-    ids = pad_sequence([torch.tensor(each) for each in sequences], batch_first=True)
-    positions = torch.tensor(starts)[:, None] - 1 + torch.arange(kl.shape[1])
-    return Batch(ids, positions, old_logprobs, rewards), kl.sum(1).mean().item()
+    dtype = getattr(torch, reference.get_server_info()["dtype"])
+    return Batch(rollouts, dtype, old_logprobs, rewards), kl.sum(1).mean().item()
 
 
 def estimate_advantages(rewards: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -80,14 +77,14 @@ def estimate_advantages(rewards: torch.Tensor, values: torch.Tensor) -> torch.Te
 
 def losses(model: Any, batch: Batch, device: torch.device) -> Iterator[torch.Tensor]:
     """PPO's loss for each epoch. The caller takes a step in between."""
-    batch = Batch(*(tensor.to(device) for tensor in batch))
+    old_logprobs, rewards = batch.old_logprobs.to(device), batch.rewards.to(device)
     for epoch in range(EPOCHS):
-        logprobs, values = model(batch)
+        logprobs, values = model(batch.rollouts, batch.dtype)
         if epoch == 0:
-            advantages = estimate_advantages(batch.rewards, values.detach())
+            advantages = estimate_advantages(rewards, values.detach())
             returns = advantages + values.detach()
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-6)
-        ratio = (logprobs - batch.old_logprobs).exp()
+        ratio = (logprobs - old_logprobs).exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
         yield (VALUE_WEIGHT * (values - returns).square() - gain).mean()
 
@@ -113,6 +110,8 @@ def main() -> None:
     model, optimizer = accelerator.prepare(model, optimizer)
 
     small = {"context_length": 256, "max_total_tokens": 4096, "max_running_requests": 32}
+    # For the training pass's very bits.
+    small["enable_deterministic_inference"] = accelerator.device.type == "cuda"
     seed = args.seed * accelerator.num_processes + accelerator.process_index
     with (
         sidecar.Engine(args.model, enable_memory_saver=True, random_seed=seed, **small) as actor,

@@ -17,6 +17,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import sidecar
+from sidecar import training
 
 PROMPTS_PER_REPLICA = 4
 SAMPLING = {"n": 8, "temperature": 1.0, "max_new_tokens": 12}
@@ -30,7 +31,10 @@ class Sampler:
 
     def __init__(self, model: str, seed: int) -> None:
         # Ray shows an actor only its own GPU. The server ends when this process does.
-        self.engine = sidecar.Runtime(model, enable_memory_saver=True, random_seed=seed)
+        self.engine = sidecar.Runtime(
+            model, enable_memory_saver=True, random_seed=seed,
+            enable_deterministic_inference=bool(ray.get_gpu_ids()),
+        )  # fmt: skip
 
     def url(self) -> str:
         return self.engine.url
@@ -61,6 +65,7 @@ class Trainer:
         )
         self.optimizer = torch.optim.AdamW(self.policy.parameters(), lr=learning_rate, fused=True)
         self.engine = sidecar.Client(engine_url)
+        self.dtype = getattr(torch, self.engine.get_server_info()["dtype"])
 
     def host_group(self) -> tuple[str, int]:
         address = ray.util.get_node_ip_address()
@@ -86,12 +91,7 @@ class Trainer:
         return sum(rewards) / len(rewards), gap
 
     def accumulate_gradients(self, group: list[Rollout]) -> float:
-        sequences = [torch.tensor(each["prompt_ids"] + each["output_ids"]) for each in group]
-        ids = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True).to(self.device)
-        outputs = ids[:, len(group[0]["prompt_ids"]) :]
-        logits = self.policy(ids[:, :-1], logits_to_keep=outputs.shape[1], use_cache=False).logits
-        padded = logits.log_softmax(2).gather(2, outputs[..., None])[..., 0]
-        logprobs = [row[: len(each["output_ids"])] for row, each in zip(padded, group, strict=True)]
+        logprobs = training.logprobs(self.policy, group, dtype=self.dtype)
         rewards = torch.tensor([each["reward"] for each in group], device=self.device)
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
         loss = -advantages @ torch.stack([row.mean() for row in logprobs])

@@ -67,6 +67,10 @@ class _Regrouper:
         if rollout is None:
             return batch
         rows = torch.stack([each[_ROW] for each in trainer._buffered_inputs])
-        rows = rows.view(len(rows) // self._window, -1).sort().values.view_as(rows)
+        windows = rows.view(len(rows) // self._window, -1).sort().values
+        windows = windows.view(len(windows), self._window, -1)
+        # The largest goes first, so that the others fit into the blocks that torch has cached.
+        sizes = rollout["completion_mask"].sum(1).cpu()[windows].sum(2, keepdim=True)
+        rows = windows.take_along_dim(sizes.argsort(1, descending=True), 1).view_as(rows)
         trainer._buffered_inputs = [permute_sequence_dict(rollout, each) for each in rows]
         return trainer._buffered_inputs[trainer._step % len(rows)]

@@ -10,9 +10,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.errors import ConfigError
-from sidecar.integrations.trl import settings
+from sidecar.integrations.trl import settings, tokenizing
 from sidecar.integrations.trl.exact_pass import log_once, obstacle_to_exact_pass, use_exact_pass
-from sidecar.integrations.trl.images import images_in, model_inputs
+from sidecar.integrations.trl.images import model_inputs
 from sidecar.integrations.trl.live_engine import engine_for
 from sidecar.integrations.trl.rollouts import RolloutManager, sampling_mask_of
 from sidecar.interface import EngineInterface
@@ -35,15 +35,15 @@ def use_sidecar(
     trainer: Any,
     engine: EngineInterface | None = None,
     *,
-    exact: bool = False,
+    exact: bool = True,
     verify_every: int = _VERIFY_EVERY,
     **engine_args: Any,
 ) -> EngineInterface:
     """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
 
     Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
-    compared with the trainer's at every `verify_every`-th sync; 0 is never. With `exact`, the
-    trainer computes its logprobs with the engine's forward pass, where it can.
+    compared with the trainer's at every `verify_every`-th sync; 0 is never. The trainer computes
+    its logprobs with the engine's forward pass where it can, unless `exact` is False.
     """
     kind = _check_hooks(trainer)
     rollouts = _attach(trainer, engine, verify_every, engine_args, exact)
@@ -51,9 +51,7 @@ def use_sidecar(
         trainer._generate = partial(_generate_pairs, trainer, rollouts)
     else:
         _replace_vllm(trainer, rollouts)
-        trainer._tokenize_prompts = partial(
-            _tokenize_with_one_bos, trainer._tokenize_prompts, trainer
-        )
+        trainer._tokenize_prompts = tokenizing.wrapped(trainer)
         trainer._generate = partial(_generate_awake, trainer._generate, trainer, rollouts)
     return rollouts.engine
 
@@ -80,7 +78,7 @@ def make_rollout_func(
         with attached[trainer].awake():
             if program:
                 return attached[trainer].run(program, prompts)
-            prompt_ids, images = _tokenize_as_grpo(trainer, prompts)
+            prompt_ids, images = tokenizing.as_grpo(trainer, prompts)
             replies = attached[trainer].generate(prompt_ids, images)
         return {
             "prompt_ids": prompt_ids,
@@ -159,7 +157,7 @@ def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
 
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
         replies = rollouts.generate(prompts, images)
-        logprobs = [[[logprob] for logprob in output_logprobs(reply)] for reply in replies]
+        logprobs = [[*zip(output_logprobs(reply))] for reply in replies]  # lists would feed the GC
         sets = [*map(sampling_mask_of, replies)]
         outputs = [reply["output_ids"] for reply in replies]
         return prompts, outputs, logprobs, None, None if None in sets else sets
@@ -175,19 +173,6 @@ def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
         llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
     )
     trainer.use_vllm, trainer._last_loaded_step = True, -1
-
-
-def _tokenize_with_one_bos(tokenize: Any, trainer: Any, prompts: list[Any]) -> tuple[Any, ...]:
-    """Wraps the trainer's tokenizing, so that it trains on the ids that the engine gets."""
-    ids, *rest = tokenize(prompts)
-    is_text = isinstance(prompts[0], str)
-    return _with_one_bos(trainer.processing_class, ids) if is_text else ids, *rest
-
-
-def _with_one_bos(processor: Any, rows: list[list[int]]) -> list[list[int]]:
-    """A text that starts with a BOS, as a chat template leaves it, gets no second one."""
-    bos = getattr(processor, "tokenizer", processor).bos_token_id
-    return [row[1:] if row[:2] == [bos, bos] else row for row in rows]
 
 
 def _generate_awake(
@@ -233,21 +218,3 @@ def _generate_pairs(
         each.to(trainer.accelerator.device) for each in (ids, mask, completions, completion_mask)
     )
     return *tensors, twice if image_inputs else None
-
-
-def _tokenize_as_grpo(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]], Any]:
-    """The ids of each prompt, and its images."""
-    from transformers import ProcessorMixin
-
-    from trl import prepare_multimodal_messages
-
-    processor = trainer.processing_class
-    if isinstance(prompts[0], str):
-        return _with_one_bos(processor, processor(text=prompts)["input_ids"]), None
-    if isinstance(processor, ProcessorMixin):
-        prompts = [*map(prepare_multimodal_messages, prompts)]
-    ids = processor.apply_chat_template(
-        prompts, chat_template=trainer.chat_template, add_generation_prompt=True, tokenize=True,
-        return_dict=True, **trainer.chat_template_kwargs,
-    )["input_ids"]  # fmt: skip
-    return ids, [*map(images_in, prompts)]

@@ -36,7 +36,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
 
     flag = add("step", "time whole steps of TRL's GRPOTrainer")
     flag("--workload", **workloads("math"))
-    flag("--exact", action="store_true", help="train on the engine's forward pass")
+    flag("--no-exact", action="store_true", help="train on TRL's own forward pass")
     flag("--micro-batch", default=8, help="samples in a forward pass; default: 8", **count)
     flag("--steps", default=2, help="steps to time, after one to warm up; default: 2", **count)
     flag("--prompts", default=(), **file)

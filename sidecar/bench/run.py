@@ -83,7 +83,7 @@ def _check_flags(flags: Namespace) -> None:
         "--url": [
             "--engine sglang", "--engine transformers", "--set", "--kv-gib", "--real-weights",
         ],
-        "--engine transformers": ["handover", "serving", "--request-rate", "--profile", "--exact"],
+        "--engine transformers": ["handover", "serving", "--request-rate", "--profile"],
         "step": ["--engine sglang", "--kv-gib", "--tb-per-s", "--tflop-per-s"],
         "--loras": ["--url", "--engine sglang", "--engine transformers"],
         "--prompts": ["--prompt-tokens"],

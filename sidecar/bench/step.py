@@ -49,20 +49,21 @@ class StepClock(transformers.TrainerCallback):
 
 
 def measure(source: ModelSource, flags: Namespace, seed: int) -> Iterator[Figures]:
+    is_exact = flags.engine == "sidecar" and not flags.no_exact
     for name in flags.workload:
         with ExitStack() as stack:
             clock, folder = StepClock(), stack.enter_context(tempfile.TemporaryDirectory())
             trainer = _trainer(source, flags, parse_workload(name), seed, clock, folder)
             if flags.engine == "sidecar":
                 arguments = {key: x for key, x in flags.set if key not in SOURCE_ARGUMENTS}
-                stack.enter_context(use_sidecar(trainer, exact=flags.exact, **arguments))
+                stack.enter_context(use_sidecar(trainer, exact=is_exact, **arguments))
             trainer.train()
         steps, logs = clock.steps[1:], trainer.state.log_history[1:-1]  # the first is a warm-up
         require(all(0 < each["grad_norm"] < math.inf for each in logs), "a step trained nothing")
         has_gap = f"{_GAP}/max" in logs[0]
         yield {
             "workload": name,
-            "exact": flags.exact,
+            "exact": is_exact,
             **{key: fmean(step[key] for step in steps) for key in steps[0]},
             "gap": fmean(each[f"{_GAP}/mean"] for each in logs) if has_gap else None,
             "max_gap": max(each[f"{_GAP}/max"] for each in logs) if has_gap else None,

@@ -51,7 +51,8 @@ def test_a_whole_step_is_the_same_work_with_and_without_the_exact_pass(command, 
     flags = ["--model-path", tiny.path, "--set", "device=cpu", "--workload", f"math:{SMALL}"]
     flags += ["--micro-batch", 3, "--steps", 1]
     (plain,), (exact,), (theirs,) = (
-        command("step", *flags, *more) for more in ([], ["--exact"], ["--engine", "transformers"])
+        command("step", *flags, *more)
+        for more in (["--no-exact"], [], ["--engine", "transformers"])
     )
     assert 6 < plain["output_tokens"] == exact["output_tokens"] < 6 * 24
     assert max(plain["max_gap"], exact["max_gap"]) < 1e-4 and theirs["max_gap"] is None

@@ -168,6 +168,15 @@ def test_a_subclass_keeps_what_it_replaces(train, caplog, monkeypatch, method, m
     assert sum(calls) == 3 and message in caplog.text
 
 
+def test_the_copies_of_a_prompt_are_tokenized_once(tiny, tokenizer, tmp_path):
+    trainer = make_trainer("grpo", copy.deepcopy(tiny.model), tokenizer, tmp_path)
+    expected = trainer._tokenize_prompts(prompts := [*"aabbba"])
+    spy = mock.patch.object(tokenizer, "_encode_plus", wraps=tokenizer._encode_plus)
+    with use_sidecar(trainer, **SMALL), spy as encode:
+        assert (actual := trainer._tokenize_prompts(prompts)) == expected
+    assert encode.call_args.kwargs["text"] == [*"aba"] and actual[0][0] is not actual[0][1]
+
+
 def test_exact_must_be_a_boolean(train):
     with pytest.raises(sidecar.ConfigError, match="exact must be True or False"):
         train(exact="no")
