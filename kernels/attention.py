@@ -44,7 +44,7 @@ def _sum_in_any_order(weights):
 @triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, carry_ptr, map_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -155,6 +155,8 @@ def _attend_tile(
             tl.store(totals_ptr + BLOCK_C, odd_total, hands_on[:, None])
     if IS_PAIRED:
         total = tl.interleave(total, odd_total) * v_scale
+    if sinks_ptr is not None and parts_ptr is None:
+        mass += tl.exp2(tl.load(sinks_ptr + heads).to(tl.float32) * LOG2_E - top)
     mass = tl.where(mass == 0, 1.0, mass)  # the window hid every key of this item
     tl.store(
         out_ptr + rows[:, None] * DIM + dims, total / mass[:, None], live[:, None] & (dims < DIM)
@@ -166,7 +168,7 @@ def _attend_tile(
 @triton.jit
 def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, carry_ptr, map_ptr,
+    parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -182,20 +184,21 @@ def _attend(
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
-                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, SCALE, SOFTCAP,
-                WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D, OVERLAPS,
+                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE,
+                SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D,
+                OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
-            lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, SCALE, SOFTCAP, WINDOW, FORMAT,
-            KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
+            lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE, SOFTCAP, WINDOW,
+            FORMAT, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
         )  # fmt: skip
 
 
 @triton.jit
 def _merge_parts(
-    partial_ptr, lse_ptr, parts_ptr, out_ptr,
+    partial_ptr, lse_ptr, parts_ptr, sinks_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -218,6 +221,8 @@ def _merge_parts(
         mass = mass * decay + tl.sum(weights)
         total = total * decay + tl.sum(partial * weights[:, None], 0)
         top = new_top
+    if sinks_ptr is not None:
+        mass += tl.exp2(tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E - top)
     mass = tl.where(mass == 0, 1.0, mass)  # a padding row has no parts
     tl.store(out_ptr + (token * HEADS + head) * DIM + dims, total / mass, dims < DIM)
 
@@ -247,10 +252,10 @@ def _launch(
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
         items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
-        ancestry, carry, cache.page_map, cache.scaling, cache.softcap or 0.0, cache.window or 0,
-        cache.format, kv_heads, tiling.group, dim, page_size, tiling.narrow_lanes,
-        tiling.wide_lanes, tiling.keys, block_dim(cache), num_warps=tiling.warps,
-        num_stages=tiling.stages, **overlapping(q),
+        ancestry, carry, cache.page_map, cache.sinks, cache.scaling, cache.softcap or 0.0,
+        cache.window or 0, cache.format, kv_heads, tiling.group, dim, page_size,
+        tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, block_dim(cache),
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
     )  # fmt: skip
 
 
@@ -297,7 +302,7 @@ def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Te
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](
-        partial, lse, work.part_starts, out, heads, dim, block_parts, next_power_of_2(dim),
-        num_warps=warps, **overlapping(q),
+        partial, lse, work.part_starts, cache.sinks, out, heads, dim, block_parts,
+        next_power_of_2(dim), num_warps=warps, **overlapping(q),
     )  # fmt: skip
     return out

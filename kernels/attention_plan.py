@@ -38,9 +38,9 @@ class Tiling:
         return self.tokens_per_tile > 2
 
     def within(self, shared_kib: int, dim: int, itemsize: int) -> "Tiling":
-        """A T4 has less, and Triton widens the operands of its products to fp32."""
+        """A T4 has less shared memory, and Triton widens its products' operands to fp32."""
         if shared_kib >= _ROOMY_KIB:
-            return self
+            return replace(self, keys=16) if dim > 256 else self
         most = max(32, next_power_of_2(self.group))
         narrow, wide = min(self.narrow_lanes, most), min(self.wide_lanes, most)
         keys = 16 if dim * itemsize > 512 else 32
@@ -55,7 +55,7 @@ class Tiling:
 
 def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
-    lanes = max(128 if is_small else 32, next_power_of_2(group))
+    lanes = max(128 if is_small else 32 if dim <= 256 else 16, next_power_of_2(group))
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
 

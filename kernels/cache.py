@@ -1,4 +1,4 @@
-"""What the kernels of attention, rope and the delta rule take for one layer."""
+"""What the kernels of attention, rope and recurrences take for one layer."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ class LayerCache(NamedTuple):
     scales: torch.Tensor | None = None  # fp32; what 8-bit keys, and values, are multiplied by
     # Where `kv` has each page, if not at its own number. Those outside the window are garbage.
     page_map: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None  # for each query head, the score of a key without a value
 
     @property
     def format(self) -> str:
@@ -47,3 +48,13 @@ class DeltaWeights(NamedTuple):
     convolution: torch.Tensor  # [channel, 1, tap], over q, k and v
     log_rates: torch.Tensor  # for each head in fp32, how fast it forgets
     step_bias: torch.Tensor
+
+
+class ScanWeights(NamedTuple):
+    """The weights of Mamba-2's scan. Each tensor has a number for each head."""
+
+    log_rates: torch.Tensor
+    step_bias: torch.Tensor
+    skips: torch.Tensor  # how much of its input goes straight to its output
+    least_step: float
+    most_step: float

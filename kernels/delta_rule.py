@@ -12,30 +12,15 @@ import triton.language as tl
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import DeltaWeights, StateCache
+from sidecar.kernels.rings import convolved, locate, softplus
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MOST_VALUES = 64  # of one program, whose registers hold its part of the state
 
 
 @triton.jit
-def _inputs(new_ptr, ring_ptr, positions, start, end, WIDTH: tl.constexpr, RING: tl.constexpr):
-    """Where the rows of `positions` are, and which exist. `new_ptr` is at that of `start`."""
-    new, old = new_ptr + (positions - start) * WIDTH, ring_ptr + (positions + RING) % RING * WIDTH
-    return tl.where(positions >= start, new, old), (positions >= 0) & (positions < end)
-
-
-@triton.jit
-def _convolved(
-    new_ptr, ring_ptr, taps_ptr, positions, start, end, columns, inside,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr,
-):  # fmt: skip
-    total = tl.zeros([_PAGE, columns.shape[0]], tl.float32)
-    for tap in tl.static_range(TAPS):
-        seen = positions + (tap + 1 - TAPS)
-        rows, exist = _inputs(new_ptr, ring_ptr, seen, start, end, WIDTH, _PAGE + TAPS - 1)
-        x = tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
-        total += x * tl.load(taps_ptr + columns * TAPS + tap, inside, 0.0).to(tl.float32)[None, :]
-    return total * tl.sigmoid(total)
+def _silu(x):
+    return x * tl.sigmoid(x)
 
 
 @triton.jit
@@ -84,14 +69,14 @@ def _delta_rule(
     for page in range(first_page, last_page + 1):
         positions = page * _PAGE + places
         source = new_ptr, ring_ptr, taps_ptr, positions, start, end
-        q = _unit(_convolved(*source, q_columns, is_key, WIDTH, TAPS)) * KEY_DIM**-0.5
-        k = _unit(_convolved(*source, KEYS + q_columns, is_key, WIDTH, TAPS))
-        v = _convolved(*source, v_columns, is_value, WIDTH, TAPS)
-        rows, live = _inputs(new_ptr, ring_ptr, positions, start, end, WIDTH, RING)
+        q = _unit(_silu(convolved(*source, q_columns, is_key, WIDTH, RING, TAPS))) * KEY_DIM**-0.5
+        k = _unit(_silu(convolved(*source, KEYS + q_columns, is_key, WIDTH, RING, TAPS)))
+        v = _silu(convolved(*source, v_columns, is_value, WIDTH, RING, TAPS))
+        rows, live = locate(new_ptr, ring_ptr, positions, start, end, WIDTH, RING)
         b = tl.load(rows + CHANNELS + head, live, 0.0).to(tl.float32)
         a = tl.load(rows + CHANNELS + HEADS + head, live, 0.0).to(tl.float32) + step_bias
         strengths = tl.where(live, tl.sigmoid(b), 0.0)[:, None]
-        decays = tl.cumsum(tl.where(live, -rate * _softplus(a), 0.0), 0)  # logarithms
+        decays = tl.cumsum(tl.where(live, -rate * softplus(a), 0.0), 0)  # logarithms
         between = tl.exp(tl.minimum(decays[:, None] - decays[None, :], 0.0))
         kept = tl.exp(decays)[:, None]
 
@@ -111,14 +96,6 @@ def _delta_rule(
             state = tl.exp(last) * state + tl.dot(faded, updates, input_precision=PRECISION)
     if last_page > first_page:
         tl.store(states_ptr, state, is_key[:, None] & is_value[None, :])
-
-
-@triton.jit
-def _softplus(x):
-    """A long memory has small values, which `log(1 + small)` would round away."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 - small * (0.5 - small / 3))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.02, series, tl.log(1 + small))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.reference import delta_rule, layers, sampling
+from sidecar.kernels.reference import layers, recurrence, sampling
 
 
 class Ops(NamedTuple):
@@ -26,6 +26,8 @@ class Ops(NamedTuple):
     add_adapters: Callable[..., None]
     delta_rule: Callable[..., torch.Tensor]
     gated_norm: Callable[..., torch.Tensor]
+    convolve: Callable[..., torch.Tensor]
+    scan: Callable[..., torch.Tensor]
     sample: Callable[..., None]
     score: Callable[..., torch.Tensor]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
@@ -41,8 +43,10 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         layers.activate,
         layers.mix_experts,
         layers.add_adapters,
-        delta_rule.delta_rule,
-        delta_rule.gated_norm,
+        recurrence.delta_rule,
+        recurrence.gated_norm,
+        recurrence.convolve,
+        recurrence.scan,
         sampling.sample_each_alone if batch_invariant else sampling.sample,
         sampling.score,
         sampling.nucleus,
@@ -57,8 +61,10 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.linear import gate, invariant_linear, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
+    from sidecar.kernels.rings import convolve
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
+    from sidecar.kernels.scan import scan
     from sidecar.kernels.scoring import score
 
     return Ops(
@@ -72,6 +78,8 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         partial(add_adapters, batch_invariant=batch_invariant),
         delta_rule,
         gated_norm,
+        convolve,
+        scan,
         sample,
         score,
         nucleus,

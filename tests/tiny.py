@@ -46,6 +46,11 @@ HYBRID = {
     "linear_value_head_dim": 8, "partial_rotary_factor": 0.5, "num_hidden_layers": 3,
 }  # fmt: skip
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
+GEMMA4 = {
+    "sliding_window": 24, "layer_types": ALTERNATING[::-1], "global_head_dim": 32,
+    "tie_word_embeddings": True, "final_logit_softcapping": 4.0,
+}  # fmt: skip
+MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 8}
 
 FAMILIES = {
     "llama": ("llama", {}),
@@ -92,6 +97,38 @@ FAMILIES = {
         "moe_intermediate_size": 32,
     }),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}),
+    "gpt-oss": ("gpt_oss", {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24,
+        "rope_parameters": YARN,
+    }),
+    "gemma4": ("gemma4_text", GEMMA4 | {
+        "num_hidden_layers": 4, "layer_types": ALTERNATING[::-1] * 2, "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB,
+    }),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | {
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "enable_moe_block": True,
+        "num_global_key_value_heads": 1, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    }),
+    "llama4": ("llama4_text", {
+        "num_local_experts": 2, "intermediate_size_mlp": 96, "no_rope_layer_interval": 2,
+        "attention_chunk_size": 256,
+    }),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "granite4": ("granitemoehybrid", MAMBA | {
+        "layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0,
+        "shared_intermediate_size": 48, "attention_multiplier": 0.2,
+    }),
+    "falcon-h1": ("falcon_h1", MAMBA | {
+        "mamba_d_ssm": 32, "mamba_rms_norm": True, "ssm_multipliers": [0.9, 1.2, 1.4, 1.6, 0.7],
+        "embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "time_step_limit": (0.003, 0.05),
+    }),
+    "nemotron-h": ("nemotron_h", {
+        "hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "mamba_num_heads": 4,
+        "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 8,
+        "n_routed_experts": 4, "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    }),
 }  # fmt: skip
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}

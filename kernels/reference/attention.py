@@ -67,10 +67,16 @@ def attend_alone(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
 def _weigh(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, cache: LayerCache
 ) -> torch.Tensor:
-    if not cache.softcap:
+    if not cache.softcap and cache.sinks is None:
         return functional.scaled_dot_product_attention(
             q, k, v, visible, scale=cache.scaling, enable_gqa=q.shape[1] != k.shape[1]
         )
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = cache.softcap * torch.tanh((q @ k.mT).float() * (cache.scaling / cache.softcap))
-    return scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    scores = (q @ k.mT).float() * cache.scaling
+    if cache.softcap:
+        scores = cache.softcap * torch.tanh(scores / cache.softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if cache.sinks is not None:
+        total = total.logaddexp(cache.sinks.float().view(q.shape[1], -1, 1))
+    return (scores - total).exp().to(v.dtype) @ v

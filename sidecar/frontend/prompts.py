@@ -12,6 +12,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import RequestError, blaming
 from sidecar.media.processing import Processors
 from sidecar.media.reader import Attached, ImageReader
+from sidecar.models.spec import DecoderShape
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import check_token_range
 from sidecar.text.length_check import overflow_end
@@ -143,6 +144,8 @@ class PromptReader:
             )
 
     def embeddings(self, given: Any) -> np.ndarray:
+        if isinstance(spec := self._files.spec, DecoderShape) and not spec.takes_embeddings:
+            raise RequestError(f"{spec.hf_config.model_type} needs token ids, not input_embeds")
         expected = (
             f"input_embeds must have a row of {self._hidden_size} finite numbers for each token"
         )

@@ -1,5 +1,6 @@
 """The tensors that hold the states of recurrent layers."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,14 +23,18 @@ class StateStorage:
     def __init__(
         self, layers: Sequence[Recurrent], num_states: int, dtype: torch.dtype, region: Region
     ) -> None:
-        (layer,), slots = {*layers}, (len(layers), num_states + 1)
-        self.states = region.empty(*slots, *layer.shape, dtype=torch.float32)
-        self.rings = region.empty(*slots, layer.rows, layer.width, dtype=dtype)
-        self.layers = [*zip(self.states, self.rings, strict=True)]
+        slabs, (self.ring_rows,) = {}, {each.rows for each in layers}
+        for kind, count in Counter(layers).items():
+            states = region.empty(count, num_states + 1, *kind.shape, dtype=torch.float32)
+            rings = region.empty(count, num_states + 1, kind.rows, kind.width, dtype=dtype)
+            slabs[kind] = states, rings
+        views = {kind: zip(*pair, strict=True) for kind, pair in slabs.items()}
+        self.layers = [next(views[each]) for each in layers]
+        self._slabs = [cells for pair in slabs.values() for cells in pair]
 
     def copy(self, copies: torch.Tensor) -> None:
         """From the first row's slots to the second's, in order."""
-        copy_along(1, (self.states, self.rings), copies)
+        copy_along(1, self._slabs, copies)
 
 
 def plan_states(

@@ -1,7 +1,7 @@
 """What the runner hands to a decoder's forward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,3 +22,9 @@ class ForwardBatch(NamedTuple):
     adapter_tiles: torch.Tensor | None = None
     state_rows: torch.Tensor | None = None  # these two are from `plan_states`
     ring_cells: torch.Tensor | None = None
+
+    @classmethod
+    def of_one_sequence(cls, positions: torch.Tensor, *fields: Any) -> "ForwardBatch":
+        """All its tokens at once, over `blank_caches`."""
+        rows = positions.new_tensor([[0, 0, 0, len(positions), 0]])
+        return cls(positions, *fields)._replace(state_rows=rows, ring_cells=0 * positions)

@@ -33,6 +33,8 @@ _COMPUTATION_FIELD = re.compile(
     r"|logit_scale|.*scaling_factor|n_group|topk_(group|method)|moe_k|rope_interleave|clip_qkv"
     r"|no_rope_layers|do_layer_norm_before|num_heads|window_size|fullatt_block_indexes"
     r"|linear_num_key_heads|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
+    r"|.*_multipliers|swiglu_.*|time_step_limit|attention_chunk_size|top_k_experts|floor_scale"
+    r"|position_embedding_type|mamba_norm_before_gate|use_qk_norm|use_expert_bias"
 )
 
 
@@ -141,7 +143,8 @@ def check_same_computation(spec: Spec, other_config: Any) -> None:
             "they would read a score at different tokens; set it in json_model_override_args"
         )
     for name in ours.sub_configs.keys() & other_config.sub_configs.keys():
-        _compare(getattr(ours, name), getattr(other_config, name), set())
+        if all(pair := [getattr(each, name) for each in (ours, other_config)]):
+            _compare(pair[0], pair[1], set())
 
 
 def _compare(ours: Any, theirs: Any, more_fields: set[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window
 from sidecar.models.architectures import DECODER_FAMILIES, Traits
 from sidecar.models.layout import Layout, Parameter, linear, packed_experts, plain
@@ -19,13 +19,6 @@ from sidecar.models.wrappers import OTHER_NAMES, TEXT_ONLY_WRAPPERS, Names
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
 
-_SAME_IN_ALL_LAYERS = {
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "sliding_window",
-}
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
 
@@ -57,8 +50,31 @@ class DecoderShape:
     def recurrent_specs(self) -> list[Recurrent]:
         return [each for each in self.cache_specs if isinstance(each, Recurrent)]
 
+    @property
+    def kv_shapes(self) -> list[tuple[int, int]]:
+        """Each count and size of KV heads that some layer has."""
+        attending = (each for each in self.cache_specs if not isinstance(each, Recurrent))
+        return sorted({(each.num_kv_heads, each.head_dim) for each in attending})
+
+    @property
+    def takes_embeddings(self) -> bool:
+        """If not, its layers need the token ids themselves."""
+        return True
+
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         return LayerCache(kv, self.windows[layer])
+
+    def blank_caches(
+        self, like: torch.Tensor, pages: int, page_size: int
+    ) -> list[LayerCache | StateCache]:
+        """For a trial pass over one sequence."""
+        zeros = like.new_zeros
+        return [
+            StateCache(zeros(1, *x.shape, dtype=torch.float32), zeros(1, x.rows, x.width))
+            if isinstance(x, Recurrent)
+            else self.cache(layer, zeros(2, pages, x.num_kv_heads, page_size, x.head_dim))
+            for layer, x in enumerate(self.cache_specs)
+        ]
 
 
 @dataclass(frozen=True)
@@ -178,11 +194,11 @@ class ModelSpec(DecoderShape):
 def is_native(config: Any) -> bool:
     is_wrapper = config.model_type in (*VISION_FAMILIES, *TEXT_ONLY_WRAPPERS)
     text = config.text_config if is_wrapper else config
-    return text.model_type in DECODER_FAMILIES and not _varying_fields(text)
+    return text.model_type in DECODER_FAMILIES and not varies_by_layer(text)
 
 
-def _varying_fields(config: Any) -> set[str]:
-    return getattr(config, "per_layer_attributes", None) or set()
+def varies_by_layer(config: Any) -> bool:
+    return bool(getattr(config, "per_layer_attributes", None))
 
 
 def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
@@ -206,23 +222,18 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
     return ModelSpec(
-        **shape_of(whole_config, task, traits.slides),
+        **shape_of(whole_config, config, task, traits.slides),
         traits=traits,
         activation=_ACTIVATIONS[activation],
         vision=VisionSpec(whole_config) if has_vision else None,
     )
 
 
-def shape_of(whole_config: Any, task: Task, slides: bool) -> dict[str, Any]:
-    """The fields of a `DecoderShape`."""
-    config = whole_config.get_text_config()
-    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+def shape_of(whole_config: Any, config: Any, task: Task, slides: bool) -> dict[str, Any]:
+    """The fields of a `DecoderShape`, from the `config` of the text model or one of its layers."""
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise ConfigError("a decoder with is_causal=false is not supported")
-    if varying := _varying_fields(config) & _SAME_IN_ALL_LAYERS:
-        raise ConfigError(
-            f"{config.model_type}'s {min(varying)} differs by layer, which is not supported"
-        )
     heads = config.num_attention_heads
     window = getattr(config, "sliding_window", None) if slides else None
     kinds = config.layer_types if hasattr(type(config), "layer_types") else None

@@ -46,6 +46,7 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
     windows = [each for each in (*spec.windows, *head.windows) if each]
     obstacles = {
         "tp_size=1": config.tp_size > 1,
+        "a model that takes input_embeds": not spec.takes_embeddings,
         f"(speculative_num_steps - 1) * speculative_eagle_topk of at most {MAX_DRAFT_TOKENS}":
             (depth - 1) * branches > MAX_DRAFT_TOKENS,
         "speculative_eagle_topk within the vocabulary": branches > spec.vocab_size,

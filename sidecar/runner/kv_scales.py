@@ -7,10 +7,9 @@ import msgspec
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.kernels.cache import LayerCache, StateCache
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import largest
 from sidecar.kernels.reference.attention import attend_alone
-from sidecar.kv_cache.layout import Recurrent
 from sidecar.models.decoder import Decoder
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.transformers_decoder import TransformersDecoder
@@ -65,25 +64,16 @@ def measure_scales(
     first: Any = getattr(spec.hf_config.get_text_config(), "bos_token_id", None)
     ids[0] = first if first in range(spec.vocab_size) else 0
     # The second page, since the first slots are those of padding.
-    kv = like.new_zeros(2, 2, spec.num_kv_heads, _TRIAL_TOKENS, spec.head_dim)
-    caches = [
-        _blank_state(kind, like) if isinstance(kind, Recurrent) else spec.cache(layer, kv)
-        for layer, kind in enumerate(spec.cache_specs)
-    ]
-    peaks = like.new_ones(spec.num_layers, 2, dtype=torch.float32)
-    attending = (layer for layer, each in enumerate(caches) if isinstance(each, LayerCache))
+    caches = spec.blank_caches(like, 2, _TRIAL_TOKENS)
 
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        peaks[next(attending)] = kv.abs().flatten(1).amax(1)
-        return attend_alone(q, cache._replace(kv=kv[:, 1:]))
+        return attend_alone(q, cache._replace(kv=cache.kv[:, 1:]))
 
-    batch = ForwardBatch(positions, positions + _TRIAL_TOKENS, caches, attend)
-    whole = positions.new_tensor([[0, 0, 0, len(ids), 0]])
-    model.forward(model.embed(ids), batch._replace(state_rows=whole, ring_cells=0 * positions))
+    batch = ForwardBatch.of_one_sequence(positions, positions + _TRIAL_TOKENS, caches, attend)
+    model.forward(model.embed(ids), batch)
+    peaks = like.new_ones(spec.num_layers, 2, dtype=torch.float32)
+    for layer, cache in enumerate(caches):
+        if isinstance(cache, LayerCache):
+            peaks[layer] = cache.kv.abs().flatten(1).amax(1)
     peak = peaks.nan_to_num(1, 1).clamp_min(2**-20)
     return 2 ** (peak * (_HEADROOM / largest(dtype))).log2().ceil()
-
-
-def _blank_state(kind: Recurrent, like: torch.Tensor) -> StateCache:
-    state = like.new_empty(1, *kind.shape, dtype=torch.float32)
-    return StateCache(state, like.new_empty(1, kind.rows, kind.width))

@@ -1,6 +1,7 @@
 """Runs a decoder's forward pass on a batch, over paged KV."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from sidecar.kv_cache.storage import KVStorage
 from sidecar.memory.region import Region
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
-from sidecar.runner.attention.backend import AttentionBackend, Plan
+from sidecar.runner.attention.backend import AttentionBackend, ByKVShape, Plan
 from sidecar.runner.attention.torch_backend import TorchAttention
 from sidecar.runner.graphs import MAX_PREFILL_ROWS
 from sidecar.runner.image_features import image_spans, rope_positions
@@ -121,7 +122,7 @@ class PagedDecoder:
             )
         if self._recurrent:
             most = size if batch.is_decode_only else MAX_PREFILL_ROWS
-            rows, ring_rows = batch.state_rows, self._recurrent.rings.shape[2]
+            rows, ring_rows = batch.state_rows, self._recurrent.ring_rows
             arrays |= plan_states(rows, ring_rows, most if graph_tokens else len(rows), size)
         return Plan({**arrays, **attention.arrays}, attention.attend)
 
@@ -182,7 +183,12 @@ def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) 
         from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 
         kind = BatchInvariantAttention if resolved.is_deterministic else TritonAttention
-        return kind(spec, resolved.dtype, resolved.precision.kv_dtype, resolved.device)
+        settings = resolved.dtype, resolved.precision.kv_dtype, resolved.device
+        backends: dict[tuple[int, ...], AttentionBackend] = {
+            (heads, dim): kind(replace(spec, num_kv_heads=heads, head_dim=dim), *settings)
+            for heads, dim in spec.kv_shapes
+        }
+        return ByKVShape(backends) if len(backends) > 1 else backends.popitem()[1]
     if resolved.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 

@@ -168,11 +168,12 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
     is_interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if backend != "torch_native" and not (is_cuda or is_interpreted):
         raise ConfigError(f"attention_backend={backend!r} needs a GPU")
-    if backend == "triton" and spec.head_dim not in range(16, 257, 2):
-        raise ConfigError(
-            f"the Triton kernels take even head sizes from 16 to 256, not {spec.head_dim}; "
-            "pass attention_backend='torch_native'"
-        )
+    for _, dim in spec.kv_shapes:
+        if backend == "triton" and dim not in range(16, 513, 2):
+            raise ConfigError(
+                f"the Triton kernels take even head sizes from 16 to 512, not {dim}; "
+                "pass attention_backend='torch_native'"
+            )
     if backend == "flashinfer":
         if not isinstance(spec, ModelSpec) or spec.traits.score_softcap:
             raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")

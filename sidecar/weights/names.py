@@ -56,8 +56,8 @@ class WeightNames:
         return [part for part in self.parts if part not in covered]
 
     def is_unused(self, given: str) -> bool:
-        name = unwrapped_name(given).removeprefix(self.backbone)
-        return name.endswith(_DERIVED) or name.startswith(self._unused)
+        names = (name.removeprefix(self.backbone) for name in self._spellings(given))
+        return any(name.endswith(_DERIVED) or name.startswith(self._unused) for name in names)
 
     def _spellings(self, given: str) -> Iterator[str]:
         yield (name := unwrapped_name(given))

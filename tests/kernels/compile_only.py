@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sidecar.kernels import chip
-from sidecar.kernels.cache import DeltaWeights, LayerCache, StateCache
+from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCache
 from sidecar.kernels.fetch import fetch
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
@@ -126,6 +126,9 @@ def recurrence(dtype, dim):
     weights = DeltaWeights(x.new_zeros(8 * dim, 1, 4), FLOATS, FLOATS)
     out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), x[None]), INTS)
     ops.gated_norm(out, x, x, 1e-6)
+    ops.convolve(x, weights.convolution, x[0], x[None], INTS)
+    x, weights = x.new_zeros(4, 4 * 64 + 2 * dim + 4), ScanWeights(x, x, x, 0.0, torch.inf)
+    ops.scan(x, weights, StateCache(torch.zeros(1, 4, dim, 64), x[None]), INTS)
 
 
 def all_cases(card):
@@ -139,6 +142,8 @@ def all_cases(card):
         kinds = ("prefill", "decode", "tree", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
+        if card.capability > 75 and dtype == HALF:
+            yield from (partial(attention, dtype, dtype, 512, 8, kind) for kind in kinds)
         for shape in itertools.product((64, 128, 256), (2, 7, 32)):
             if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
                 yield partial(training_pass, dtype, *shape)
@@ -170,7 +175,8 @@ def some_cases(card):
         yield partial(products, dtype, "int4-weights", 200, False)
         yield partial(experts, dtype, None, 4, False)
         for kind in ("prefill", "invariant", "decode"):
-            yield partial(attention, dtype, dtype, 256, 2, kind, window=9, softcap=50.0)
+            options = {"window": 9, "softcap": 50.0, "sinks": FLOATS[0]}
+            yield partial(attention, dtype, dtype, 256, 2, kind, **options)
         yield partial(attention, dtype, dtype, 128, 2, "decode")
         yield partial(attention, dtype, FP8, 128, 2, "prefill")
         yield partial(attention, FULL, FULL, 64, 2, "prefill", window=9)

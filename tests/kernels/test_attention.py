@@ -21,11 +21,12 @@ SHAPES = pytest.mark.parametrize(
     [
         (2, 2, 16, {"dtype": E5M2}),
         (7, 1, 80, {"window": 40}),
-        (6, 2, 64, {"window": 5}),
+        (6, 2, 64, {"window": 5, "sinks": [-3.0, 0.0, 1.0, 2.0, 5.0, 9.0]}),
         (4, 2, 128, {}),
         (4, 1, 128, {}),
         (4, 2, 128, {"dtype": E4M3}),
         (8, 1, 256, {"softcap": 2.0, "score_scale": 0.1}),
+        (2, 1, 512, {"sinks": [3.0, 6.0]}),
     ],
 )
 
@@ -42,6 +43,8 @@ def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, dtype=
         is_written[pages.repeat(16)[:length], np.arange(length) % 16] = True
     kv = target.randn(2, table.size, kv_heads, 16, dim)
     kv.masked_fill_(~is_written[:, None, :, None].to(target.device), float("nan"))
+    if "sinks" in options:
+        options["sinks"] = kv.new_tensor(options["sinks"])
     if dtype:
         options["scales"] = torch.tensor([2**-3, 2**-5], device=target.device)
         kv = (kv / options["scales"].view(2, 1, 1, 1, 1)).to(dtype)
@@ -177,18 +180,19 @@ def test_a_launch_of_padding_alone_waits_for_the_kernel_before_it(target, monkey
     assert waits
 
 
-def test_reference_equals_the_float64_formula():
+@pytest.mark.parametrize("sinks", [None, torch.tensor([-2.0, 0.0, 1.0, 4.0])])
+def test_reference_equals_the_float64_formula(sinks):
     torch.manual_seed(0)
     kv, q = torch.randn(2, 3, 2, 16, 8), torch.randn(5, 4, 8)
     table = torch.tensor([[2, 0]])
-    out = reference.attend(
-        q, LayerCache(kv), reference.locate_keys(kv, table, torch.tensor([20]), 5, window=7)
-    )
+    gather = reference.locate_keys(kv, table, torch.tensor([20]), 5, window=7)
+    out = reference.attend(q, LayerCache(kv, sinks=sinks), gather)
     keys, values = kv[:, table[0]].double().transpose(1, 2).flatten(2, 3)
     for token, position in enumerate(range(15, 20)):
         for head in range(4):
             seen = slice(position - 6, position + 1)
-            weights = (keys[head // 2, seen] @ q[token, head].double() / 8**0.5).softmax(0)
+            weights = (keys[head // 2, seen] @ q[token, head].double() / 8**0.5).exp()
+            weights /= weights.sum() + (0 if sinks is None else sinks[head].exp())
             expected = weights @ values[head // 2, seen]
             torch.testing.assert_close(out[token, head], expected.float())
 

@@ -6,18 +6,21 @@
 import dataclasses
 import re
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import sidecar
 from sidecar.models.spec import is_native
+from sidecar.models.vision import VISION_FAMILIES
 from tests.tiny import GREEDY, SMALL, VOCAB, random_prompt, saved
 
-ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+ARCHITECTURES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+_WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
+WRAPPERS = sorted(_WITH_IMAGES - {*ARCHITECTURES, *VISION_FAMILIES})
 RIGHT, REFUSED, NOT_SMALL = "right", "refused", "transformers cannot run it this small"
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 _MOST_PARAMETERS = 3_000_000
@@ -28,6 +31,7 @@ _SIZES = {
     r"(unpadded_)?vocab_size(_per_layer_input)?": VOCAB,
     r"(pad|bos|eos|sep|cls|decoder_start)_token_id": 258,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions|n_ctx": 512,
+    r"attention_chunk_size": 512,
     r"hidden_size|d_model|n_embd|emb_dim|embedding_size|word_embed_proj_dim": 64,
     r"num_(hidden_|decoder_)?layers|n_layers?|(de|en)coder_layers": _LAYERS,
     r"depth|first_k_dense_replace|n_group|topk_group|(mamba_)?n_groups|num_dense_layers": 1,
@@ -39,6 +43,13 @@ _SIZES = {
     r".*experts_per_tok(en)?|moe_(top)?k|top_k_experts": 2,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
     r"sliding_window(_size)?|window_size|attention_window_size": 24,
+}
+# By default these have only one kind of layer, and their checkpoints have two.
+_AS_PUBLISHED = {
+    "bamba": {"attn_layer_indices": [1], "mamba_d_head": 32},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
 
 
@@ -60,14 +71,14 @@ def small_fields(kind):
 
 
 def make_small(model_type, folder):
-    config = (kind := transformers.CONFIG_MAPPING[model_type])(**small_fields(kind))
+    kind, auto = transformers.CONFIG_MAPPING[model_type], transformers.AutoModelForCausalLM
+    config = kind(**small_fields(kind) | _AS_PUBLISHED.get(model_type, {}))
+    if model_type in WRAPPERS:
+        auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        assert (
-            transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-            < _MOST_PARAMETERS
-        )
+        assert auto.from_config(config).num_parameters() < _MOST_PARAMETERS
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto.from_config(config, attn_implementation="eager")
     tiny = saved(model.float().eval(), folder)
     assert tiny.logits(random_prompt(50)).isfinite().all()
     return tiny
@@ -106,11 +117,12 @@ def short(reason):
 
 def page():
     names = {kind: defaultdict(list) for kind in (RIGHT, REFUSED, NOT_SMALL)}
-    for name in ARCHITECTURES:
+    counts = Counter()
+    for name in sorted(ARCHITECTURES + WRAPPERS):
         with tempfile.TemporaryDirectory() as folder:
             kind, detail = verdict(name, folder)
         names[kind]["" if kind == NOT_SMALL else short(detail)].append(f"`{name}`")
-    right, refused = (sum(map(len, names[kind].values())) for kind in (RIGHT, REFUSED))
+        counts[kind, name in WRAPPERS] += 1
 
     def rows(kind):
         return "\n".join(
@@ -123,9 +135,11 @@ Look up a checkpoint's `model_type` here to see whether it runs.
 
 `python -m tests.models.architectures` writes this page. It builds a tiny model of each causal type
 in transformers {transformers.__version__}, and compares the engine's logprobs with that model's,
-on the CPU, before and after an update. Of those that it can build, {right} are right and {refused}
-are refused at the start. The tiny models have their configs' defaults, so a checkpoint with other
-options may still be refused.
+on the CPU, before and after an update. Of those that it can build, {counts[RIGHT, False]} are right
+and {counts[REFUSED, False]} are refused at the start. It also tries the text of multimodal types
+whose images [we do not take](vision.md). Of those, {counts[RIGHT, True]} are right
+and {counts[REFUSED, True]} are refused. The tiny models have their configs' defaults, so a
+checkpoint with other options may still be refused.
 
 ## Served
 

@@ -18,7 +18,9 @@ from tests.xverse import make_tiny_xverse
 
 SYSTEM = random_prompt(37, seed=1)
 PROMPTS = [*[SYSTEM + random_prompt(30, seed=2)] * 3, SYSTEM + [7] * 11, [4], random_prompt(90)]
-WITHOUT_GRAPHS = {"deepseek3", "olmoe"}  # transformers' experts make the host wait
+# transformers' experts make the host wait.
+WITHOUT_GRAPHS = {"deepseek3", "olmoe", "gpt-oss", "gemma4-moe", "nemotron-h"}
+BORROWED = [*FAMILIES][[*FAMILIES].index("gpt2") :]
 SMALL = {"skip_tokenizer_init": True, "max_running_requests": 8, "chunked_prefill_size": 50}
 
 
@@ -104,12 +106,8 @@ def save_random(path, model_type, **fields):
         ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
         ("mamba", {}, "layers are neither|no attention of the usual shape"),
         ("t5", {}, "an encoder beside its decoder"),
-        ("olmo_hybrid", {}, "linear_attention layers are neither"),
-        (
-            "gpt_oss",
-            {"num_local_experts": 4, "intermediate_size": 8, "num_key_value_heads": 2},
-            "takes s_aux",
-        ),
+        ("olmo_hybrid", {"pad_token_id": 0}, "linear_attention layers are neither"),
+        ("deepseek_v32", {}, r"the engine has no \w+_attention layers"),
     ],
 )
 def test_a_decoder_that_cannot_work_is_refused_with_the_reason(
@@ -130,7 +128,7 @@ def test_layers_that_mix_tokens_outside_attention_are_caught(start_on_cpu, tinie
         start_on_cpu(tiny)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "stablelm", "gpt-neox", "granite", "olmoe"])
+@pytest.mark.parametrize("family", BORROWED)
 def test_layers_that_make_the_host_wait_are_never_captured(start_on_cpu, tinies, family):
     core = core_of(start_on_cpu(tinies(family)))
     can = core.call(lambda core: core.executor.runner.decoder.model.can_be_captured)
@@ -187,6 +185,12 @@ def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):
         ("qwen3-moe", {"num_experts_per_tok": 3}),
         ("granite", {"logits_scaling": 1.0}),
         ("deepseek3", {"routed_scaling_factor": 1.0}),
+        ("gpt-oss", {"num_experts_per_tok": 1}),
+        ("gemma4-moe", {"top_k_experts": 1}),
+        ("llama4", {"attention_chunk_size": 32}),
+        ("granite4", {"position_embedding_type": "rope"}),
+        ("falcon-h1", {"ssm_multipliers": [1.0] * 5}),
+        ("nemotron-h", {"time_step_limit": [0.0, 0.01]}),
     ],
 )
 def test_weights_that_go_with_another_computation_are_refused(

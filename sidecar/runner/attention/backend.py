@@ -27,3 +27,22 @@ class AttentionBackend(Protocol):
         backend is given it for a batch with prefill rows.
         """
         ...
+
+
+class ByKVShape:
+    """For layers that differ in their KV heads: a backend for each count and size of them."""
+
+    def __init__(self, backends: dict[tuple[int, ...], AttentionBackend]) -> None:
+        self._backends = backends
+
+    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
+        plans = {shape: each.plan(batch, graph_tokens) for shape, each in self._backends.items()}
+        names = {shape: [*plan.arrays][:-1] for shape, plan in plans.items()}  # but the page table
+        arrays = {f"{x}{shape}": plans[shape].arrays[x] for shape in plans for x in names[shape]}
+
+        def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            shape = tuple(cache.kv.shape[2::2])
+            own = {name: inputs[f"{name}{shape}"] for name in names[shape]}
+            return plans[shape].attend({**inputs, **own}, q, cache)
+
+        return Plan({**arrays, "page_table": batch.page_table}, attend)

@@ -18,21 +18,21 @@ class TorchAttention:
     def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
         runs = _runs(batch.query_lens, batch.kv_lens)
         token_counts = [(rows.stop - rows.start) * query_len for rows, query_len in runs]
-        gathers: dict[int | None, list[attention.Gather]] = {}
+        gathers: dict[tuple[int | None, int], list[attention.Gather]] = {}
 
         def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
             kv, window = cache.kv, cache.window
-            if window not in gathers:
+            if (kind := (window, kv.shape[2])) not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
                 ancestry = inputs.get("ancestry")
-                gathers[window] = [
+                gathers[kind] = [
                     attention.locate_keys(
                         kv, table[rows], kv_lens[rows], query_len, window,
                         None if ancestry is None else ancestry[rows],
                     )
                     for rows, query_len in runs
                 ]  # fmt: skip
-            pairs = zip(q.split(token_counts), gathers[window], strict=True)
+            pairs = zip(q.split(token_counts), gathers[kind], strict=True)
             return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
         arrays = {} if batch.ancestry is None else {"ancestry": batch.ancestry}

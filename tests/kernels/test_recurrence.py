@@ -1,17 +1,18 @@
-"""The delta rule's kernel and its reference, against the rule itself, a token at a time in fp64."""
+"""The kernels of recurrent layers and their references, against a token at a time in fp64."""
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from sidecar.kernels.cache import DeltaWeights, StateCache
+from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
 from sidecar.kernels.ops import torch_ops, triton_ops
 from sidecar.kv_cache.state_storage import plan_states
 
 pytest.importorskip("triton")
 
 KEY_HEADS, HEADS, TAPS, RING = 1, 2, 4, 19
+STEPS = [(2, 16), (46, 1), (1, 1), (2, 0)]
 
 
 def by_the_rule(x, weights, key_dim, value_dim):
@@ -29,7 +30,7 @@ def by_the_rule(x, weights, key_dim, value_dim):
     return torch.stack(outputs)
 
 
-def in_steps(target, ops, sequences, weights, dims, steps):
+def in_steps(target, layer, sequences, weights, dims, steps):
     """Each step gives the number of new tokens of each sequence. Memory starts as NaN."""
     states = torch.full((3, HEADS, *dims), torch.nan, device=target.device)
     cache = StateCache(states, target.randn(3, RING, sequences[0].shape[1]) * torch.nan)
@@ -39,7 +40,7 @@ def in_steps(target, ops, sequences, weights, dims, steps):
         parts = [x[start : start + n] for x, start, n in zip(sequences, done, counts, strict=True)]
         x = torch.cat([*parts, sequences[0][:1]])  # with a token and a row of padding
         plan = {k: target.ints(v) for k, v in plan_states(rows, RING, 3, len(x)).items()}
-        out = ops.delta_rule(x, weights, cache, plan["state_rows"])
+        out = layer(x, weights, cache, plan["state_rows"])
         cache.rings.flatten(0, 1)[plan["ring_cells"]] = x
         assert not out[-1].any()
         for own, part in zip(outputs, out[:-1].split(counts.tolist()), strict=True):
@@ -61,7 +62,7 @@ def inputs(target, key_dim, value_dim, lengths):
 def test_outputs_follow_the_rule_across_chunks_and_pages(target, ops):
     dims = (128, 128) if target.device == "cuda" else (12, 70)
     sequences, weights = inputs(target, *dims, (51, 18))
-    outputs = in_steps(target, ops(), sequences, weights, dims, [(2, 16), (46, 1), (1, 1), (2, 0)])
+    outputs = in_steps(target, ops().delta_rule, sequences, weights, dims, STEPS)
     for x, actual in zip(sequences, outputs, strict=True):
         target.assert_close(actual.cpu(), by_the_rule(x, weights, *dims))
 
@@ -70,10 +71,52 @@ def test_decode_has_the_bits_of_prefill(target, sums_in_order):
     dims = (128, 128) if target.device == "cuda" else (12, 8)
     sequences, weights = inputs(target, *dims, (34, 2))
     whole, stepped = (
-        in_steps(target, triton_ops(), sequences, weights, dims, steps)
+        in_steps(target, triton_ops().delta_rule, sequences, weights, dims, steps)
         for steps in ([(34, 2)], [(15, 1), (1, 1), (1, 0), (17, 0)])
     )
     torch.testing.assert_close(stepped, whole, rtol=0, atol=0)
+
+
+def by_the_scan(x, weights, key_dim, value_dim):
+    log_rates, step_bias, skips = (each.double().cpu() for each in weights[:3])
+    state, outputs = torch.zeros(HEADS, key_dim, value_dim, dtype=torch.float64), []
+    for row in x.double().cpu():
+        v, k, q, steps = row.split(
+            [HEADS * value_dim, *[(len(row) - HEADS * (value_dim + 1)) // 2] * 2, HEADS]
+        )
+        v, k, q = v.view(HEADS, 1, -1), k.view(-1, key_dim, 1), q.view(-1, 1, key_dim)
+        steps = functional.softplus(steps + step_bias).clamp(*weights[3:])[:, None, None]
+        state = state * (-log_rates.exp()[:, None, None] * steps).exp() + steps * k * v
+        outputs.append((q @ state + skips[:, None, None] * v)[:, 0])
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize(("ops", "groups"), [(torch_ops, 1), (triton_ops, 1), (triton_ops, HEADS)])
+def test_mambas_scan_across_chunks_and_pages(target, ops, groups):
+    dims = (128, 64) if target.device == "cuda" else (260, 20)  # whose values take two programs
+    rates, bias = torch.tensor([[1.0, -0.5], [-5.0, -1.0]], device=target.device)
+    weights = ScanWeights(rates, bias, target.randn(HEADS), 0.004, 0.5)
+    width = HEADS * dims[1] + 2 * groups * dims[0] + HEADS
+    sequences = [target.randn(length, width) / 2 for length in (51, 18)]
+    outputs = in_steps(target, ops().scan, sequences, weights, dims, STEPS)
+    for x, actual in zip(sequences, outputs, strict=True):
+        target.assert_close(actual.cpu(), by_the_scan(x, weights, *dims))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("ops", [torch_ops, triton_ops])
+def test_a_convolution_across_chunks_and_pages(target, ops, has_bias):
+    taps, bias = target.randn(150, 1, TAPS) / 2, target.randn(150)
+    sequences = [target.randn(length, 150) for length in (51, 18)]
+
+    def layer(x, taps, cache, rows):
+        return ops().convolve(x, taps, bias if has_bias else None, cache.rings, rows)
+
+    outputs = in_steps(target, layer, sequences, taps, (), STEPS)
+    for x, actual in zip(sequences, outputs, strict=True):
+        padded = functional.pad(x.double().T, (TAPS - 1, 0))
+        expected = functional.conv1d(padded, taps.double(), bias.double() * has_bias, groups=150)
+        target.assert_close(actual, expected.T)
 
 
 def test_the_gated_norm(target):

@@ -1,0 +1,134 @@
+"""References of `delta_rule`, `scan` and the convolution of `rings`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from sidecar.config import PAGE_SIZE
+from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
+
+_Page = tuple[torch.Tensor, torch.Tensor]  # the outputs of its tokens, and the states after them
+
+
+def delta_rule(
+    x: torch.Tensor, weights: DeltaWeights, cache: StateCache, rows: torch.Tensor
+) -> torch.Tensor:
+    return _by_pages(partial(_delta_page, weights), x, cache, rows).to(x.dtype)
+
+
+def scan(
+    x: torch.Tensor, weights: ScanWeights, cache: StateCache, rows: torch.Tensor
+) -> torch.Tensor:
+    return _by_pages(partial(_scan_page, weights), x, cache, rows)
+
+
+def convolve(
+    x: torch.Tensor,
+    taps: torch.Tensor,
+    bias: torch.Tensor | None,
+    rings: torch.Tensor,
+    rows: torch.Tensor,
+) -> torch.Tensor:
+    slots, _, starts, _, firsts = rows.long().repeat_interleave(rows[:, 3], dim=0).T[..., None]
+    tokens = torch.arange(len(slots), device=x.device)[:, None]
+    seen = tokens + torch.arange(1 - taps.shape[2], 1, device=x.device)
+    positions = starts + seen - firsts
+    old = torch.where(positions[..., None] >= 0, rings[slots, positions % rings.shape[1]], 0)
+    inputs = torch.where((seen >= firsts)[..., None], x[seen.clamp(min=0)], old)
+    out = (inputs.float() * taps[:, 0].T).sum(1) + (0 if bias is None else bias)
+    return functional.pad(out.to(x.dtype), (0, 0, 0, len(x) - len(out)))
+
+
+def gated_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    normed = functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+    return (normed.flatten(1) * functional.silu(gate.float())).to(x.dtype)
+
+
+def _by_pages(
+    one_page: Callable[..., _Page], x: torch.Tensor, cache: StateCache, rows: torch.Tensor
+) -> torch.Tensor:
+    (_, heads, _, value_dim), ring_rows = cache.states.shape, cache.rings.shape[1]
+    out = cache.states.new_zeros(len(x), heads, value_dim)
+    slots, pages, starts, counts, firsts = rows[rows[:, 3] > 0].long().T[..., None]
+    offsets = torch.arange(PAGE_SIZE - ring_rows, PAGE_SIZE, device=x.device)
+    while len(slots):  # each row's next page, with the inputs before it that the convolution sees
+        positions, ends = pages * PAGE_SIZE + offsets, starts + counts
+        tokens, is_new = positions - starts + firsts, (positions >= starts) & (positions < ends)
+        inputs = cache.rings[slots, positions % ring_rows]
+        inputs[is_new] = x[tokens[is_new]]
+        is_live = (positions >= 0) & (positions < ends)
+        inputs[~is_live] = 0
+        states = torch.where(pages[..., None, None] > 0, cache.states[slots[:, 0]], 0)
+        outputs, states = one_page(inputs.float(), is_live[:, -PAGE_SIZE:, None], states)
+        wanted = is_new[:, -PAGE_SIZE:]
+        out[tokens[:, -PAGE_SIZE:][wanted]] = outputs.transpose(1, 2)[wanted]
+        goes_on = positions[:, -1] + 1 < ends[:, 0]
+        slots, pages, starts, counts, firsts = (
+            each[goes_on] for each in (slots, pages + 1, starts, counts, firsts)
+        )
+        cache.states[slots[:, 0]] = states[goes_on]
+    return out
+
+
+def _delta_page(
+    weights: DeltaWeights, inputs: torch.Tensor, is_live: torch.Tensor, states: torch.Tensor
+) -> _Page:
+    (_, heads, key_dim, value_dim), channels = states.shape, len(weights.convolution)
+    windows = inputs[..., :channels].unfold(1, weights.convolution.shape[2], 1)
+    mixed = functional.silu((windows * weights.convolution[:, 0].float()).sum(3))
+    keys_width = (channels - heads * value_dim) // 2
+    q, k, v = mixed.split([keys_width, keys_width, heads * value_dim], dim=2)
+    q, k = (_unit(_by_head(each, heads, key_dim)) for each in (q, k))
+
+    b, a = inputs[:, -PAGE_SIZE:, channels:].chunk(2, dim=2)
+    forgets = -weights.log_rates.exp() * functional.softplus(a + weights.step_bias)
+    strengths, forgets = ((each * is_live).mT[..., None] for each in (b.sigmoid(), forgets))
+    decays = forgets.cumsum(2)
+    errors = strengths * (_by_head(v, heads, value_dim) - decays.exp() * (k @ states))
+    updates = torch.linalg.solve_triangular(
+        strengths * (k @ k.mT) * _between(decays), errors, upper=False, unitriangular=True
+    )
+    return _read_and_write(q * key_dim**-0.5, k, updates, decays, states)
+
+
+def _scan_page(
+    weights: ScanWeights, inputs: torch.Tensor, is_live: torch.Tensor, states: torch.Tensor
+) -> _Page:
+    _, heads, key_dim, value_dim = states.shape
+    keys_width = (inputs.shape[2] - heads * value_dim - heads) // 2
+    v, k, q, steps = inputs[:, -PAGE_SIZE:].split([heads * value_dim, *[keys_width] * 2, heads], 2)
+    q, k, v = (
+        _by_head(q, heads, key_dim),
+        _by_head(k, heads, key_dim),
+        _by_head(v, heads, value_dim),
+    )
+    steps = functional.softplus(steps + weights.step_bias)
+    steps = steps.clamp(weights.least_step, weights.most_step) * is_live
+    decays = (-weights.log_rates.float().exp() * steps).mT[..., None].cumsum(2)
+    out, states = _read_and_write(q, k, steps.mT[..., None] * v, decays, states)
+    return out + weights.skips[:, None, None] * v, states
+
+
+def _read_and_write(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, decays: torch.Tensor, states: torch.Tensor
+) -> _Page:
+    """Linear attention. `decays` are logarithms, from the page's start."""
+    out, last = decays.exp() * (q @ states) + ((q @ k.mT) * _between(decays)) @ v, decays[:, :, -1:]
+    return out, last.exp() * states + (k * (last - decays).exp()).mT @ v
+
+
+def _between(decays: torch.Tensor) -> torch.Tensor:
+    return (decays - decays.mT).clamp(max=0).exp().tril()
+
+
+def _by_head(x: torch.Tensor, heads: int, dim: int) -> torch.Tensor:
+    x = x.unflatten(2, (-1, dim)).transpose(1, 2)
+    return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def _unit(x: torch.Tensor) -> torch.Tensor:
+    return x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt()
