@@ -115,7 +115,11 @@ def _gated_norm(
 
 
 def delta_rule(
-    x: torch.Tensor, weights: DeltaWeights, cache: StateCache, rows: torch.Tensor
+    x: torch.Tensor,
+    weights: DeltaWeights,
+    cache: StateCache,
+    rows: torch.Tensor,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`[token, head, value]`, from rows that hold q, k, v, and each head's strength and step.
 
@@ -125,7 +129,8 @@ def delta_rule(
     key_heads = (channels - heads * value_dim) // (2 * key_dim)
     block_k, block_v = (max(next_power_of_2(each), 16) for each in (key_dim, value_dim))
     block_v = min(block_v, _MOST_VALUES)
-    out = x.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
+    if out is None:
+        out = x.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
     _delta_rule[cdiv(value_dim, block_v), heads, len(rows)](
         x, *weights, *cache, rows, out, key_heads, heads, key_dim, value_dim, taps, block_k,
         block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,
@@ -138,6 +143,6 @@ def gated_norm(
 ) -> torch.Tensor:
     """Each head's RMS norm, times `silu(gate)`, as one row for each token."""
     (tokens, heads, dim), out = x.shape, torch.empty_like(x).flatten(1)
-    blocks = map(triton.next_power_of_2, (heads, dim))
+    blocks = map(next_power_of_2, (heads, dim))
     _gated_norm[(tokens,)](x, gate, weight, out, gate.stride(0), eps, heads, dim, *blocks)
     return out

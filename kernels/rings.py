@@ -49,10 +49,8 @@ def _convolve(
     x_ptr, taps_ptr, bias_ptr, rings_ptr, rows_ptr, out_ptr,
     WIDTH: tl.constexpr, RING: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row_ptr, columns = (
-        rows_ptr + 5 * tl.program_id(1),
-        tl.program_id(0) * BLOCK + tl.arange(0, BLOCK),
-    )
+    row_ptr = rows_ptr + 5 * tl.program_id(1)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start, inside = tl.load(row_ptr + 2), columns < WIDTH
     end, offset = start + tl.load(row_ptr + 3), tl.load(row_ptr + 4).to(tl.int64) * WIDTH
     ring_ptr = rings_ptr + tl.load(row_ptr).to(tl.int64) * (RING * WIDTH)

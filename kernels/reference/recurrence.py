@@ -1,6 +1,6 @@
 """References of `delta_rule`, `scan` and the convolution of `rings`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -74,25 +74,41 @@ def _by_pages(
     return out
 
 
+def delta_inputs(
+    mixed: torch.Tensor,
+    gates: torch.Tensor,
+    is_live: torch.Tensor,
+    weights: DeltaWeights,
+    shape: Sequence[int],
+) -> tuple[torch.Tensor, ...]:
+    """From `[chunk, token, :]` to q, k, v, strengths and decays as `[chunk, head, token, :]`."""
+    heads, key_dim, value_dim = shape
+    keys_width = (mixed.shape[2] - heads * value_dim) // 2
+    q, k, v = functional.silu(mixed).split([keys_width, keys_width, heads * value_dim], dim=2)
+    q, k = (_unit(_by_head(each, heads, key_dim)) for each in (q, k))
+    b, a = gates.chunk(2, dim=2)
+    forgets = -weights.log_rates.exp() * functional.softplus(a + weights.step_bias)
+    strengths, forgets = ((each * is_live).mT[..., None] for each in (b.sigmoid(), forgets))
+    return q * key_dim**-0.5, k, _by_head(v, heads, value_dim), strengths, forgets.cumsum(2)
+
+
+def between(decays: torch.Tensor) -> torch.Tensor:
+    """How much of each token is left at each later one. `decays` are logarithms."""
+    return (decays - decays.mT).clamp(max=0).exp().tril()
+
+
 def _delta_page(
     weights: DeltaWeights, inputs: torch.Tensor, is_live: torch.Tensor, states: torch.Tensor
 ) -> _Page:
-    (_, heads, key_dim, value_dim), channels = states.shape, len(weights.convolution)
-    windows = inputs[..., :channels].unfold(1, weights.convolution.shape[2], 1)
-    mixed = functional.silu((windows * weights.convolution[:, 0].float()).sum(3))
-    keys_width = (channels - heads * value_dim) // 2
-    q, k, v = mixed.split([keys_width, keys_width, heads * value_dim], dim=2)
-    q, k = (_unit(_by_head(each, heads, key_dim)) for each in (q, k))
-
-    b, a = inputs[:, -PAGE_SIZE:, channels:].chunk(2, dim=2)
-    forgets = -weights.log_rates.exp() * functional.softplus(a + weights.step_bias)
-    strengths, forgets = ((each * is_live).mT[..., None] for each in (b.sigmoid(), forgets))
-    decays = forgets.cumsum(2)
-    errors = strengths * (_by_head(v, heads, value_dim) - decays.exp() * (k @ states))
+    channels, _, taps = weights.convolution.shape
+    mixed = (inputs[..., :channels].unfold(1, taps, 1) * weights.convolution[:, 0].float()).sum(3)
+    gates = inputs[:, -PAGE_SIZE:, channels:]
+    q, k, v, strengths, decays = delta_inputs(mixed, gates, is_live, weights, states.shape[1:])
+    errors = strengths * (v - decays.exp() * (k @ states))
     updates = torch.linalg.solve_triangular(
-        strengths * (k @ k.mT) * _between(decays), errors, upper=False, unitriangular=True
+        strengths * (k @ k.mT) * between(decays), errors, upper=False, unitriangular=True
     )
-    return _read_and_write(q * key_dim**-0.5, k, updates, decays, states)
+    return _read_and_write(q, k, updates, decays, states)
 
 
 def _scan_page(
@@ -101,11 +117,8 @@ def _scan_page(
     _, heads, key_dim, value_dim = states.shape
     keys_width = (inputs.shape[2] - heads * value_dim - heads) // 2
     v, k, q, steps = inputs[:, -PAGE_SIZE:].split([heads * value_dim, *[keys_width] * 2, heads], 2)
-    q, k, v = (
-        _by_head(q, heads, key_dim),
-        _by_head(k, heads, key_dim),
-        _by_head(v, heads, value_dim),
-    )
+    q, k = (_by_head(each, heads, key_dim) for each in (q, k))
+    v = _by_head(v, heads, value_dim)
     steps = functional.softplus(steps + weights.step_bias)
     steps = steps.clamp(weights.least_step, weights.most_step) * is_live
     decays = (-weights.log_rates.float().exp() * steps).mT[..., None].cumsum(2)
@@ -117,12 +130,8 @@ def _read_and_write(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, decays: torch.Tensor, states: torch.Tensor
 ) -> _Page:
     """Linear attention. `decays` are logarithms, from the page's start."""
-    out, last = decays.exp() * (q @ states) + ((q @ k.mT) * _between(decays)) @ v, decays[:, :, -1:]
+    out, last = decays.exp() * (q @ states) + ((q @ k.mT) * between(decays)) @ v, decays[:, :, -1:]
     return out, last.exp() * states + (k * (last - decays).exp()).mT @ v
-
-
-def _between(decays: torch.Tensor) -> torch.Tensor:
-    return (decays - decays.mT).clamp(max=0).exp().tril()
 
 
 def _by_head(x: torch.Tensor, heads: int, dim: int) -> torch.Tensor:

@@ -23,6 +23,11 @@ class ForwardBatch(NamedTuple):
     state_rows: torch.Tensor | None = None  # these two are from `plan_states`
     ring_cells: torch.Tensor | None = None
 
+    def remember(self, x: torch.Tensor, cache: StateCache) -> None:
+        """Add a recurrent layer's inputs to its rings. A training pass has none."""
+        if self.ring_cells is not None:
+            cache.rings.flatten(0, 1)[self.ring_cells] = x
+
     @classmethod
     def of_one_sequence(cls, positions: torch.Tensor, *fields: Any) -> "ForwardBatch":
         """All its tokens at once, over `blank_caches`."""

@@ -90,7 +90,7 @@ class GatedDelta:
         x = torch.cat([*qkv, *self._columns(ba, (self.heads, self.heads))], dim=1)
         own = (weights[f"{block}.{name}"] for name in ("conv1d.weight", "A_log", "dt_bias"))
         out = ops.delta_rule(x, DeltaWeights(*own), cache, batch.state_rows)
-        cache.rings.flatten(0, 1)[batch.ring_cells] = x
+        batch.remember(x, cache)
         return ops.gated_norm(out, z, weights[f"{block}.norm.weight"], self.eps)
 
     def _columns(self, x: torch.Tensor, sizes: tuple[int, ...]) -> list[torch.Tensor]:

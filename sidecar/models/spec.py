@@ -1,5 +1,6 @@
 """What our own decoder needs to know about a checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -43,8 +44,11 @@ class DecoderShape:
     @property
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer caches. The pool's storage, budget and prefix hits follow from this."""
-        heads = self.num_kv_heads, self.head_dim
-        return [Window(*heads, size) if size else Full(*heads) for size in self.windows]
+        return [*map(self.cache_spec, range(self.num_layers))]
+
+    def cache_spec(self, layer: int) -> CacheSpec:
+        heads, size = (self.num_kv_heads, self.head_dim), self.windows[layer]
+        return Window(*heads, size) if size else Full(*heads)
 
     @property
     def recurrent_specs(self) -> list[Recurrent]:
@@ -64,17 +68,19 @@ class DecoderShape:
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         return LayerCache(kv, self.windows[layer])
 
+    def blank_cache(
+        self, layer: int, make: Callable[..., torch.Tensor], pages: int, page_size: int
+    ) -> LayerCache | StateCache:
+        """For a pass outside the pool. `make` is such as a tensor's `new_zeros`."""
+        if isinstance(x := self.cache_spec(layer), Recurrent):
+            return StateCache(make(1, *x.shape, dtype=torch.float32), make(1, x.rows, x.width))
+        return self.cache(layer, make(2, pages, x.num_kv_heads, page_size, x.head_dim))
+
     def blank_caches(
         self, like: torch.Tensor, pages: int, page_size: int
     ) -> list[LayerCache | StateCache]:
-        """For a trial pass over one sequence."""
-        zeros = like.new_zeros
-        return [
-            StateCache(zeros(1, *x.shape, dtype=torch.float32), zeros(1, x.rows, x.width))
-            if isinstance(x, Recurrent)
-            else self.cache(layer, zeros(2, pages, x.num_kv_heads, page_size, x.head_dim))
-            for layer, x in enumerate(self.cache_specs)
-        ]
+        layers = range(len(self.cache_specs))
+        return [self.blank_cache(layer, like.new_zeros, pages, page_size) for layer in layers]
 
 
 @dataclass(frozen=True)
@@ -109,13 +115,10 @@ class ModelSpec(DecoderShape):
             mixing = max(mixing, 4 * sum(recurrence.widths))
         return 6 * self.hidden_size + mlp + mixing
 
-    @property
-    def cache_specs(self) -> list[CacheSpec]:
-        recurrence = self.traits.recurrence
-        return [
-            recurrence.cache_spec if recurrence and layer in recurrence.layers else each
-            for layer, each in enumerate(super().cache_specs)
-        ]
+    def cache_spec(self, layer: int) -> CacheSpec:
+        if (recurrence := self.traits.recurrence) and layer in recurrence.layers:
+            return recurrence.cache_spec
+        return super().cache_spec(layer)
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         traits = self.traits

@@ -101,13 +101,13 @@ class Mixers:
     def convolve(self, x: torch.Tensor, layer: Any) -> torch.Tensor:
         x, cache = self._next_state(x)
         out = self._ops.convolve(x, layer.weight, layer.bias, cache.rings, self._batch.state_rows)
-        cache.rings.flatten(0, 1)[self._batch.ring_cells] = x
+        self._batch.remember(x, cache)
         return out
 
     def scan(self, x: torch.Tensor, weights: ScanWeights) -> torch.Tensor:
         x, cache = self._next_state(x)
         out = self._ops.scan(x, weights, cache, self._batch.state_rows)
-        cache.rings.flatten(0, 1)[self._batch.ring_cells] = x
+        self._batch.remember(x, cache)
         return out
 
     def _next_state(self, x: torch.Tensor) -> tuple[torch.Tensor, StateCache]:

@@ -40,6 +40,9 @@ class TransformersSpec(DecoderShape):
     def cache_specs(self) -> list[CacheSpec]:
         return [*self.caches]
 
+    def cache_spec(self, layer: int) -> CacheSpec:
+        return self.caches[layer]
+
     @property
     def takes_embeddings(self) -> bool:
         config = self.hf_config

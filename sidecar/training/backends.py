@@ -1,6 +1,7 @@
 """What computes a training pass: the engine's kernels, or on the CPU, their references."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ from sidecar.errors import ConfigError, require_extra
 from sidecar.kernels import attention_plan, chip
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.ops import Ops, torch_ops
+from sidecar.kernels.recurrence_plan import plan_chunks, plan_prefills
 from sidecar.kernels.reference import attention as reference
+from sidecar.kernels.reference import tree_recurrence
+from sidecar.models.gated_delta import GatedDelta
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.transfer import upload
 from sidecar.training.prefix_tree import PrefixTree
@@ -28,10 +32,10 @@ def backend_for(
     tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device
 ) -> Backend:
     is_cuda = device.type == "cuda"
-    return triton_backend(tree, spec, dtype, device) if is_cuda else reference_backend(tree)
+    return triton_backend(tree, spec, dtype, device) if is_cuda else reference_backend(tree, spec)
 
 
-def reference_backend(tree: PrefixTree) -> Backend:
+def reference_backend(tree: PrefixTree, spec: ModelSpec) -> Backend:
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         outputs, queries = [], q.split([new for _, new in tree.branches])
         for own, (path, new) in zip(queries, tree.branches, strict=True):
@@ -48,7 +52,11 @@ def reference_backend(tree: PrefixTree) -> Backend:
         entropies = -(logprobs.exp() * logprobs).sum(1) if has_entropy else None
         return logprobs.gather(1, tokens[:, None])[:, 0], entropies
 
-    return Backend(torch_ops(), attend, score)
+    ops = torch_ops()
+    if spec.traits.recurrence:
+        chunks = _chunks(tree, spec.traits.recurrence, torch.device("cpu"))
+        ops = ops._replace(delta_rule=partial(tree_recurrence.delta_rule, chunks))
+    return Backend(ops, attend, score)
 
 
 def triton_backend(
@@ -56,7 +64,7 @@ def triton_backend(
 ) -> Backend:
     require_extra("gpu", "triton")
     from sidecar.kernels.attention import Work
-    from sidecar.kernels.gradients import attention
+    from sidecar.kernels.gradients import attention, delta_rule
     from sidecar.kernels.gradients.ops import gradient_ops
     from sidecar.kernels.gradients.scoring import Score
     from sidecar.runner.attention.triton_backend import BatchInvariantAttention
@@ -79,4 +87,15 @@ def triton_backend(
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         return attention.tree_attention(q, cache, work, plans.get(cache.window))
 
-    return Backend(gradient_ops(), attend, Score.apply)
+    ops = gradient_ops()
+    if layer := spec.traits.recurrence:
+        arrays, sizes = plan_prefills(tree.parents, tree.positions, layer.cache_spec.rows)
+        prefills = delta_rule.Prefills(sizes, **upload(arrays, device))
+        rule = partial(delta_rule.delta_rule, prefills, _chunks(tree, layer, device))
+        ops = ops._replace(delta_rule=rule)
+    return Backend(ops, attend, Score.apply)
+
+
+def _chunks(tree: PrefixTree, layer: GatedDelta, device: torch.device) -> tree_recurrence.Chunks:
+    arrays, sizes = plan_chunks(tree.parents, layer.taps)
+    return tree_recurrence.Chunks(sizes, **upload(arrays, device))

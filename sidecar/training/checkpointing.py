@@ -8,6 +8,7 @@ from sidecar.training.policy import Policy
 
 LOGITS_AT_ONCE = 2**28
 _SPARE_SHARE = 0.3  # of the free memory, for the backward pass's own tensors and fragmentation
+_FORMULA_BYTES = 100  # what a recurrent layer's backward pass holds for each input
 
 
 class Checkpointing(NamedTuple):
@@ -32,7 +33,8 @@ def choose_checkpointing(policy: Policy, tokens: int, itemsize: int) -> Checkpoi
 
 
 def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpointing:
-    spec, experts = policy.spec, policy.spec.traits.experts
+    spec = policy.spec
+    experts, recurrence = spec.traits.experts, spec.traits.recurrence
     weights = spec.layout.numel // spec.num_layers  # a layer keeps them fused, cast or gathered
     kept = (tokens * spec.activation_width + weights) * itemsize
     inputs = tokens * spec.hidden_size * (4 + itemsize * (experts.choices if experts else 1))
@@ -40,7 +42,8 @@ def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpoin
     logits = min(tokens * spec.vocab_size, LOGITS_AT_ONCE) * (4 if spec.traits.logit_softcap else 2)
     head = (logits + 3 * spec.vocab_size * spec.hidden_size) * itemsize
     # The layer that is being computed again has its activations and their gradients.
-    room -= max(2 * kept, head) + spec.num_layers * inputs
+    recurrent = tokens * sum(recurrence.widths) * _FORMULA_BYTES if recurrence else 0
+    room -= max(2 * kept + recurrent, head) + spec.num_layers * inputs
     num_kept = min(max(int(room // kept), 0), spec.num_layers)
     return Checkpointing(spec.num_layers - num_kept, offloads=room < 0)
 

@@ -121,13 +121,13 @@ class TrainingPass:
     def _compute_layer(self, index: int, reader: PartWeights, *state: Any) -> Tensors:
         spec, inputs, weights, ops = self._spec, self._inputs, reader.read(), self._backend.ops
         stream, load = ResidualStream(*state[:3]), ExpertLoad(state[3], inputs["uses"], ops)
-        kv = self._ropes[0].new_empty(2, len(stream.total), spec.num_kv_heads, 1, spec.head_dim)
+        cache = spec.blank_cache(index, self._ropes[0].new_empty, len(stream.total), 1)
         batch = ForwardBatch(
             inputs["positions"], inputs["slots"], (), self._backend.attend,
             adapters=weights.adapters, adapter_tiles=inputs["adapter_tiles"],
         )  # fmt: skip
         decoder = self._decoder(weights, ops._replace(mix_experts=load.mix_experts))
-        decoder.layer(index, stream, spec.cache(index, kv), self._ropes[index], batch)
+        decoder.layer(index, stream, cache, self._ropes[index], batch)
         return stream.total, stream.output, stream.output_norm, load.sums
 
     def _hidden_states(self, name: str, *state: Any) -> Tensors:

@@ -39,8 +39,6 @@ class Policy:
         self._check(wrappers)
         self.part("lm_head")
         self.spec = decoder_spec(config_of(self.model), Task("generate"))
-        if self.spec.recurrent_specs:
-            raise ConfigError("the model has recurrent layers, which the training pass lacks")
         steps = self.spec.root.split(".")
         backbone = [self.part(".".join(steps[: depth + 1])) for depth in range(len(steps))]
         self.outer = [*wrappers, *backbone]  # whose calls enclose the whole pass

@@ -15,6 +15,14 @@ class PrefixTree(NamedTuple):
     paths: list[np.ndarray]  # for each sequence as given, where its tokens are
     branches: list[tuple[np.ndarray, int]]  # in order: a path, and how many of its tokens are new
 
+    @property
+    def parents(self) -> np.ndarray:
+        """For each token, the one before it in its sequences, or -1."""
+        parents = np.arange(len(self.ids)) - 1
+        for path, new in self.branches:
+            parents[path[-new]] = path[-new - 1] if new < len(path) else -1
+        return parents
+
 
 def pack(sequences: Sequence[np.ndarray]) -> PrefixTree:
     # Sorted, each sequence shares the most with the one before it.

@@ -63,7 +63,8 @@ class PartWeights:
         for parameter in self._parameters:
             parts = self._parts(parameter)
             is_apart = self._is_served_apart(parameter)
-            values, pairs = zip(*(self._value(part, is_apart) for part in parts), strict=True)
+            dtype = torch.float32 if parameter.is_fp32 else self._precision.ours
+            values, pairs = zip(*(self._value(x, is_apart, dtype) for x in parts), strict=True)
             # A norm's is copied too: the next layer may need it when this one is sharded again.
             is_whole = len(parts) == 1 and len(parameter.shape) > 1
             tensors[parameter.name] = values[0].contiguous() if is_whole else torch.cat(values)
@@ -94,7 +95,9 @@ class PartWeights:
         is_narrow = self._precision.trainers.itemsize == 2
         return is_dense and is_narrow and not self._policy.adapted_kinds.isdisjoint(kinds)
 
-    def _value(self, name: str, is_apart: bool) -> tuple[torch.Tensor, LoraPair | None]:
+    def _value(
+        self, name: str, is_apart: bool, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, LoraPair | None]:
         source, pair = self._sources[name], None
         if is_apart and source.compute_apart:
             value, pair = source.compute_apart()
@@ -105,7 +108,7 @@ class PartWeights:
             value = source.compute()
         if value.shape != (shape := self._rounding.layout.shapes[name]):
             raise ConfigError(f"{name} has the shape {[*value.shape]}, and its config {[*shape]}")
-        if value.dtype != (dtype := self._precision.ours):
+        if value.dtype != dtype:
             value = _Rounded.apply(value, self._rounding.unbiased(name, value.detach()).to(dtype))
         return value, pair
 

@@ -217,7 +217,8 @@ def test_a_row_that_the_engine_did_not_sample_is_not_known():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("family", "extras"), [("qwen3-tied", {}), ("qwen3", {"peft_config": LORA}), ("qwen3-moe", {})]
+    ("family", "extras"),
+    [("qwen3-tied", {}), ("qwen3", {"peft_config": LORA}), ("qwen3-moe", {}), ("qwen3.5", {})],
 )
 def test_on_a_gpu_the_gap_is_zero_at_every_step(train, tinies, family, extras):
     tiny = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256)

@@ -7,9 +7,15 @@ from torch.nn import functional
 
 from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
 from sidecar.kernels.ops import torch_ops, triton_ops
+from sidecar.kernels.recurrence_plan import plan_chunks, plan_prefills
+from sidecar.kernels.reference.tree_recurrence import Chunks
 from sidecar.kv_cache.state_storage import plan_states
+from sidecar.runner.transfer import upload
+from sidecar.training.prefix_tree import pack
 
 pytest.importorskip("triton")
+
+from sidecar.kernels.gradients.delta_rule import Prefills, delta_rule
 
 KEY_HEADS, HEADS, TAPS, RING = 1, 2, 4, 19
 STEPS = [(2, 16), (46, 1), (1, 1), (2, 0)]
@@ -75,6 +81,34 @@ def test_decode_has_the_bits_of_prefill(target, sums_in_order):
         for steps in ([(34, 2)], [(15, 1), (1, 1), (1, 0), (17, 0)])
     )
     torch.testing.assert_close(stepped, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tree_of_tokens_has_the_values_and_gradients_of_its_sequences(target, seed):
+    rng, dims = np.random.default_rng(seed), (12, 8)
+    sequences = [rng.integers(0, 99, 80 if seed else 3)]
+    for length in rng.choice([0, 1, 2, 16, 17, 66], 4):  # of what it shares with an earlier one
+        start = sequences[rng.integers(len(sequences))][:length]
+        sequences.append(np.append(start, rng.integers(0, 99, rng.integers(1, 20))))
+    tree = pack(sequences)
+    (x,), weights = inputs(target, *dims, [len(tree.ids)])
+    leaves = [each.requires_grad_() for each in (x, *weights)]
+    chunks, prefills = (
+        kind(sizes, **upload(arrays, x.device))
+        for kind, (arrays, sizes) in [
+            (Chunks, plan_chunks(tree.parents, TAPS)),
+            (Prefills, plan_prefills(tree.parents, tree.positions, RING)),
+        ]
+    )
+    cache = StateCache(x.new_empty(0, HEADS, *dims, dtype=torch.float32), x[:0])
+    out = delta_rule(prefills, chunks, x, weights, cache, None)
+    actual = torch.cat([out[path] for path in tree.paths]).cpu()
+    expected = torch.cat([by_the_rule(x[path], weights, *dims) for path in tree.paths])
+    target.assert_close(actual.detach(), expected.detach())
+    pull = torch.randn(expected.shape)
+    grads = (torch.autograd.grad((each * pull).sum(), leaves) for each in (actual, expected))
+    for ours, theirs in zip(*grads, strict=True):
+        assert (ours - theirs).norm() < (1e-4 if x.itemsize == 4 else 0.02) * theirs.norm()
 
 
 def by_the_scan(x, weights, key_dim, value_dim):

@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sidecar
-from sidecar import training
 from tests.eagle_head import Head
 from tests.speculative.drafters import TREE, eagle
 from tests.tiny import GREEDY, Tiny, assert_idle, make_tiny, random_prompt, saved
@@ -148,8 +147,6 @@ def test_what_is_refused(start_on_cpu, tinies, tiny, tmp_path):
         start_on_cpu(tiny, **eagle(head, **TREE))
     with pytest.raises(sidecar.ConfigError, match="divide the recurrent layers' 2 key heads"):
         start_on_cpu(tiny, tp_size=4)
-    with pytest.raises(sidecar.ConfigError, match="recurrent layers, which the training pass"):
-        training.logprobs(tiny.model, [([1, 2], [0, 1])])
     shutil.copytree(tiny.path, folder := tmp_path / "changed")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(

@@ -12,14 +12,18 @@ ONE_LAYER = {
     "gemma2": {"layer_types": ["sliding_attention"]},
     "phi3": {"hidden_size": 32},
     "qwen2-moe": {"mlp_only_layers": [], "num_experts": 3},
-}
+    "qwen3.5": {
+        "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+    },
+}  # fmt: skip
 
 
 def one_layer(folder, family):
     """A model that is small enough for Triton's interpreter."""
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 2}
     save_byte_tokenizer(folder)
-    return make_tiny(folder, family, **sizes, **ONE_LAYER[family])
+    return make_tiny(folder, family, **sizes | ONE_LAYER[family])
 
 
 def rollouts(seed=0, scale=1):

@@ -59,6 +59,7 @@ def trainer_and_engine(start, tiny, kind, dtype, device, **arguments):
         ("phi3", "fp32 lora"),
         ("gemma2", "fp32"),
         ("qwen2-moe", "16 bits"),
+        ("qwen3.5", "autocast"),
     ],
 )
 def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, sums_in_order):
@@ -90,6 +91,8 @@ def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
         *(("qwen3", kind) for kind in ("lora", "some lora", "autocast lora", "fp32 lora")),
         *((family, "16 bits") for family in ("llama-biased", "gemma2", "gemma3", "qwen2-moe")),
         *(("qwen3-moe", kind) for kind in ("autocast", "lora", "adapted experts")),
+        *(("qwen3.5", kind) for kind in ("16 bits", "autocast", "lora")),
+        ("qwen3-next", "16 bits"),
     ],
 )
 def test_on_a_gpu_in_any_packing(start_on_cpu, tinies, family, kind):

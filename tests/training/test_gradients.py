@@ -20,7 +20,7 @@ from tests.training.answers import (
     theirs,
 )
 
-OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("qwen3.5")]
+OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("gpt2")]
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
 
 
@@ -72,7 +72,7 @@ def test_the_row_of_the_pad_token_gets_no_gradient_from_the_input(tinies):
 
 
 @pytest.mark.parametrize("plan", [Checkpointing(1), Checkpointing(2, offloads=True)])
-@pytest.mark.parametrize("family", ["gemma3", "qwen2-moe"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen2-moe", "qwen3.5"])
 def test_checkpointed_layers_and_blocks_of_logits(tinies, family, plan, device, monkeypatch):
     monkeypatch.setattr(forward, "choose_checkpointing", lambda *_: plan)
     monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 10)
@@ -110,7 +110,7 @@ def test_hidden_states_feed_a_value_head(tiny):
 
 
 @pytest.mark.parametrize("has_adapter", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3-moe", "qwen3.5"])
 def test_in_bf16_gradients_are_as_near_to_fp32s_as_transformers(
     tinies, family, has_adapter, device
 ):
