@@ -47,12 +47,17 @@ def _attend_tile(
     parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAPS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, EXTRA: tl.constexpr,
+    BLOCK_E: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """A cell of an 8-bit cache is a pair of dimensions, so even and odd ones are kept apart."""
+    """A cell of an 8-bit cache is a pair of dimensions, so even and odd ones are kept apart.
+
+    With `EXTRA`, all heads share latents. Each is a value, and with so many more numbers a key.
+    """
     IS_PAIRED: tl.constexpr = FORMAT != ""
     CELLS: tl.constexpr = DIM // 2 if IS_PAIRED else DIM
     BLOCK_C: tl.constexpr = BLOCK_D // 2 if IS_PAIRED else BLOCK_D
+    STORED_HEADS: tl.constexpr = 1 if EXTRA else KV_HEADS
     CAP: tl.constexpr = SOFTCAP * LOG2_E
     first, count = tl.load(item_ptr), tl.load(item_ptr + 1)
     start, end = tl.load(item_ptr + 2), tl.load(item_ptr + 3)
@@ -63,7 +68,8 @@ def _attend_tile(
     tokens, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
     dims, within = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_C)[None, :]
     rows = tokens.to(tl.int64) * KV_HEADS * GROUP + heads
-    q_ptr += rows[:, None] * DIM + dims
+    q_ptr += rows[:, None] * (DIM + EXTRA)
+    stored_head, extras = 0 if EXTRA else kv_head, DIM + tl.arange(0, BLOCK_E)[None, :]
     positions = tl.load(positions_ptr + tokens, live, end)
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
@@ -82,7 +88,7 @@ def _attend_tile(
     if OVERLAPS and (parts_ptr is not None or (carry_ptr is not None and BLOCK_M == 16)):
         early = tl.minimum(start + tl.arange(0, BLOCK_N), end - 1)
         early_pages = tl.load(pages_ptr + early // PAGE)
-        firsts = _cells(early_pages, map_ptr, early, kv_head, KV_HEADS, CELLS, PAGE)
+        firsts = _cells(early_pages, map_ptr, early, stored_head, STORED_HEADS, CELLS + EXTRA, PAGE)
         lines = firsts + tl.arange(0, (BLOCK_C + 63) // 64)[None, :] * 64 % CELLS
         prefetch(k_ptr + lines)
         prefetch(v_ptr + lines)
@@ -91,7 +97,9 @@ def _attend_tile(
         WIDENED: tl.constexpr = 256 if FORMAT == "e4m3" else 1
         scale, v_scale = tl.load(scales_ptr) * (scale * WIDENED), tl.load(scales_ptr + 1) * WIDENED
     await_inputs(OVERLAPS)
-    q = tl.load(q_ptr, live[:, None] & (dims < DIM), 0.0)
+    q = tl.load(q_ptr + dims, live[:, None] & (dims < DIM), 0.0)
+    if EXTRA:
+        extra_q = tl.load(q_ptr + extras, live[:, None] & (extras < DIM + EXTRA), 0.0)
     if IS_PAIRED:
         q, odd_q = tl.split(tl.reshape(q.to(tl.float16), [BLOCK_M, BLOCK_C, 2]))
 
@@ -113,10 +121,10 @@ def _attend_tile(
         if WINDOW and map_ptr is not None:  # and so may freed ones
             written &= keys >= oldest
         pages = tl.load(pages_ptr + keys // PAGE, written, 0)
-        cells = _cells(pages, map_ptr, keys, kv_head, KV_HEADS, CELLS, PAGE) + within
-        wanted = written[:, None] & (within < CELLS)
+        starts = _cells(pages, map_ptr, keys, stored_head, STORED_HEADS, CELLS + EXTRA, PAGE)
+        cells, wanted = starts + within, written[:, None] & (within < CELLS)
         k = tl.load(k_ptr + cells, wanted, 0)
-        v = tl.load(v_ptr + cells, wanted, 0)
+        v = k if EXTRA else tl.load(v_ptr + cells, wanted, 0)
 
         if ancestry_ptr is None:
             visible = keys[None, :] <= tl.minimum(positions, end - 1)[:, None]
@@ -130,6 +138,10 @@ def _attend_tile(
             k, odd_k = widen(tl.trans(k), FORMAT)
             v, odd_v = widen(v, FORMAT)
             scores = tl.dot(q, k, tl.dot(odd_q, odd_k)) * scale
+        elif EXTRA:
+            extra_k = tl.load(k_ptr + starts + extras, written[:, None] & (extras < DIM + EXTRA), 0)
+            scores = tl.dot(extra_q, tl.trans(extra_k), input_precision="ieee")
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee") * scale
         else:
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP > 0:
@@ -172,7 +184,7 @@ def _attend(
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
@@ -186,13 +198,14 @@ def _attend(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
                 out_ptr, lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE,
                 SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M, BLOCK_N, BLOCK_D,
-                OVERLAPS,
+                EXTRA, BLOCK_E, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
             lse_ptr, parts_ptr, ancestry_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE, SOFTCAP, WINDOW,
-            FORMAT, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, OVERLAPS,
+            FORMAT, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, EXTRA, BLOCK_E,
+            OVERLAPS,
         )  # fmt: skip
 
 
@@ -248,24 +261,26 @@ def _launch(
     carry: torch.Tensor | None = None,
 ) -> None:
     tiling, page_table, positions, items, part_starts, ancestry = work
-    _, _, kv_heads, page_size, dim = cache.kv.shape
+    (page_size, width), dim = cache.kv.shape[3:], cache.value_dim
+    kv_heads, extra = q.shape[1] // tiling.group, width - dim
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
-        items, q, kv[0], kv[1], cache.scales, page_table, positions, out, lse, part_starts,
+        items, q, kv[0], kv[-1], cache.scales, page_table, positions, out, lse, part_starts,
         ancestry, carry, cache.page_map, cache.sinks, cache.scaling, cache.softcap or 0.0,
         cache.window or 0, cache.format, kv_heads, tiling.group, dim, page_size,
-        tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, block_dim(cache),
-        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(q),
+        tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, block_dim(cache), extra,
+        next_power_of_2(max(extra, 16)), num_warps=tiling.warps, num_stages=tiling.stages,
+        **overlapping(q),
     )  # fmt: skip
 
 
 def block_dim(cache: LayerCache) -> int:
-    return max(next_power_of_2(cache.kv.shape[-1]), 32 if cache.format else 16)
+    return max(next_power_of_2(cache.value_dim), 32 if cache.format else 16)
 
 
 def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
-    out = torch.empty_like(q)
+    out = q.new_empty(*q.shape[:2], cache.value_dim)
     _launch(q, cache, work, out)
     return out
 
@@ -284,7 +299,7 @@ def invariant_attention(
     """
     # Prefill gets a carry too, so that both compile to the same arithmetic.
     sums = len(q) if shared else 1, q.shape[1], block_dim(cache) + _CARRIED_SUMS.value
-    out, carry = torch.empty_like(q), q.new_empty(sums, dtype=torch.float32)
+    out, carry = q.new_empty(*q.shape[:2], cache.value_dim), q.new_empty(sums, dtype=torch.float32)
     if shared:
         _launch(q, cache, shared, out, carry=carry)
     _launch(q, cache, work, out, lse, carry)
@@ -293,12 +308,12 @@ def invariant_attention(
 
 def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
     """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
-    rows, heads, dim = q.shape
+    (rows, heads, _), dim = q.shape, cache.value_dim
     max_parts = work.tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
     _launch(q, cache, work, partial, lse)
-    out = torch.empty_like(q)
+    out = q.new_empty(*q.shape[:2], cache.value_dim)
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](

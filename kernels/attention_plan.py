@@ -60,8 +60,9 @@ def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
 
 
 def invariant_tiling(group: int, dim: int, itemsize: int) -> Tiling:
-    """One for every kind of step, on any GPU. It has room for samples that share their prompt."""
-    lanes, is_small = max(16, next_power_of_2(3 * group)), dim <= 128 and itemsize == 2
+    """One for every kind of step, on any GPU. Up to heads of 256, samples share their prompt."""
+    is_small = dim <= 128 and itemsize == 2
+    lanes = max(16, next_power_of_2(3 * group if dim <= 256 else group))
     return Tiling(group, lanes, lanes, 128 if is_small else 32, 4, stages=2 if is_small else 1)
 
 

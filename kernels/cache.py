@@ -18,11 +18,17 @@ class LayerCache(NamedTuple):
     # Where `kv` has each page, if not at its own number. Those outside the window are garbage.
     page_map: torch.Tensor | None = None
     sinks: torch.Tensor | None = None  # for each query head, the score of a key without a value
+    # If any, `kv` has only keys and one head, and a key's first so many numbers are its value.
+    latent_dim: int = 0
 
     @property
     def format(self) -> str:
         """Empty unless the cache has 8 bits."""
         return _FORMATS.get(self.kv.dtype, "")
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.kv.shape[-1]
 
     @property
     def scaling(self) -> float:

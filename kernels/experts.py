@@ -21,10 +21,29 @@ _FIRST_REAL_SLOT = tl.constexpr(PAGE_SIZE)  # padding tokens write to page 0, an
 
 
 @triton.jit
+def _groups_ahead(scores, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, BY_TWO: tl.constexpr):
+    """For each expert, how many groups are better than its own."""
+    groups, own = experts // SIZE, tl.zeros_like(scores)
+    for group in tl.static_range(GROUPS):
+        members = tl.where(groups == group, scores, -float("inf"))
+        score, best = tl.max(members, 0, return_indices=True)
+        if BY_TWO:
+            score += tl.max(tl.where(experts == best, -float("inf"), members))
+        own = tl.where(groups == group, score, own)
+    ahead = tl.zeros_like(groups)
+    for group in tl.static_range(GROUPS):
+        score = tl.max(tl.where(groups == group, own, -float("inf")))
+        ahead += ((score > own) | ((score == own) & (group < groups))).to(tl.int32)
+    return ahead
+
+
+@triton.jit
 def _route(
-    logits_ptr, slots_ptr, record_ptr, record_stride, weights_ptr, counts_ptr, lists_ptr, tiles_ptr,
-    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALIZES: tl.constexpr, BLOCK_E: tl.constexpr,
-    BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAPS: tl.constexpr,
+    logits_ptr, bias_ptr, slots_ptr, record_ptr, record_stride, weights_ptr, counts_ptr, lists_ptr,
+    tiles_ptr,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALIZES: tl.constexpr,
+    IS_SIGMOID: tl.constexpr, SCALE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     token, num_tokens = tl.program_id(0), tl.num_programs(0)
@@ -34,15 +53,31 @@ def _route(
     logits = tl.load(logits_ptr + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
     logits = logits.to(tl.float32)
     top = tl.max(logits)
+    left = logits
+    if IS_SIGMOID:
+        sigmoids = tl.sigmoid(logits)
+        left = sigmoids + tl.load(bias_ptr + experts, experts < EXPERTS, -float("inf"))
     # Also a token that is NaN must choose distinct experts that exist.
-    left = tl.where((logits > -1e30) | (experts >= EXPERTS), logits, -1e30)
+    left = tl.where((left > -1e30) | (experts >= EXPERTS), left, -1e30)
+    if KEPT < GROUPS:
+        ahead = _groups_ahead(left, experts, EXPERTS // GROUPS, GROUPS, IS_SIGMOID)
+        left = tl.where(ahead < KEPT, left, tl.minimum(left, -2e30))
     chosen, weights = tl.zeros([BLOCK_C], tl.int32), tl.zeros([BLOCK_C], tl.float32)
     for choice in tl.static_range(CHOICES):
         logit, expert = tl.max(left, 0, return_indices=True)
         chosen = tl.where(choices == choice, expert, chosen)
-        weights = tl.where(choices == choice, tl.exp(logit - top), weights)
+        if IS_SIGMOID:
+            weight = tl.sum(tl.where(experts == expert, sigmoids, 0.0))
+        else:
+            weight = tl.exp(logit - top)
+        weights = tl.where(choices == choice, weight, weights)
         left = tl.where(experts == expert, -float("inf"), left)
-    weights /= tl.sum(weights) if NORMALIZES else tl.sum(tl.exp(logits - top))
+    if not IS_SIGMOID:
+        weights /= tl.sum(weights) if NORMALIZES else tl.sum(tl.exp(logits - top))
+    elif NORMALIZES:
+        weights /= tl.sum(weights) + 1e-20
+    if SCALE != 1:
+        weights *= SCALE
 
     is_real = choices < tl.where(slot >= _FIRST_REAL_SLOT, CHOICES, 0)
     pairs = choices * num_tokens + token
@@ -101,7 +136,7 @@ def mix_experts(
 
     `record`, `[slot, choice]`, gets each token's experts, the likeliest first.
     """
-    num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.choices
+    num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.routing.choices
     num_pairs = num_tokens * choices
     per_tile = INVARIANT_TOKENS if batch_invariant else tile_tokens(num_pairs, num_experts)
     max_tiles = min(num_pairs, num_experts + num_pairs // per_tile)
@@ -111,11 +146,12 @@ def mix_experts(
         x.new_empty(num_experts, num_tokens, dtype=torch.int32),
         x.new_empty(max_tiles, dtype=torch.int32),  # where each tile starts in the lists
     )
-    logits = invariant_linear(x, mixture.router) if batch_invariant else x @ mixture.router.T
+    wide = x.to(mixture.router.dtype)
+    logits = invariant_linear(wide, mixture.router) if batch_invariant else wide @ mixture.router.T
     _route[(num_tokens,)](
-        logits, slots, record, 0 if record is None else record.stride(0), *routes,
-        num_experts, choices, mixture.normalizes, next_power_of_2(num_experts),
-        next_power_of_2(choices), per_tile, num_warps=1, **overlapping(x),
+        logits, mixture.bias, slots, record, 0 if record is None else record.stride(0), *routes,
+        num_experts, *mixture.routing, next_power_of_2(num_experts), next_power_of_2(choices),
+        per_tile, num_warps=1, **overlapping(x),
     )  # fmt: skip
 
     def product(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:

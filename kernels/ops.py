@@ -24,6 +24,7 @@ class Ops(NamedTuple):
     activate: Callable[..., torch.Tensor]
     mix_experts: Callable[..., torch.Tensor]
     add_adapters: Callable[..., None]
+    latent_attention: Callable[..., torch.Tensor]
     delta_rule: Callable[..., torch.Tensor]
     gated_norm: Callable[..., torch.Tensor]
     convolve: Callable[..., torch.Tensor]
@@ -43,6 +44,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         layers.activate,
         layers.mix_experts,
         layers.add_adapters,
+        layers.latent_attention,
         recurrence.delta_rule,
         recurrence.gated_norm,
         recurrence.convolve,
@@ -58,6 +60,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.delta_rule import delta_rule, gated_norm
     from sidecar.kernels.experts import mix_experts
+    from sidecar.kernels.latent import latent_attention
     from sidecar.kernels.linear import gate, invariant_linear, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
@@ -76,6 +79,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         activate,
         partial(mix_experts, batch_invariant=batch_invariant),
         partial(add_adapters, batch_invariant=batch_invariant),
+        latent_attention,
         delta_rule,
         gated_norm,
         convolve,

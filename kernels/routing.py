@@ -10,15 +10,27 @@ from sidecar.kernels.matrix import Matrix
 NO_ADAPTER = -1
 
 
+class Routing(NamedTuple):
+    """How a router's logits choose experts, and weigh them."""
+
+    choices: int
+    normalizes: bool  # whether the chosen experts' weights sum to `scale`
+    is_sigmoid: bool = False  # or else a softmax gives the weights
+    scale: float = 1.0
+    groups: int = 1
+    # Only the experts of so many groups are chosen. A group's best counts, or for sigmoids its two.
+    kept_groups: int = 1
+
+
 class Mixture(NamedTuple):
     """The weights of one layer's experts, and how its router chooses among them."""
 
-    router: torch.Tensor  # [expert, hidden]
+    router: torch.Tensor  # [expert, hidden], in the dtype of its logits
     gate_up: Matrix
     down: Matrix
-    choices: int
-    normalizes: bool  # whether the chosen experts' weights sum to one
+    routing: Routing
     activation: str
+    bias: torch.Tensor | None = None  # added to the sigmoids for the choice alone
 
 
 class Factors(NamedTuple):

@@ -46,6 +46,14 @@ HYBRID = {
     "linear_value_head_dim": 8, "partial_rotary_factor": 0.5, "num_hidden_layers": 3,
 }  # fmt: skip
 SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 48}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 9, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
+    "moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5,
+}  # fmt: skip
+LATENT = GROUPED_EXPERTS | {
+    "num_key_value_heads": None, "head_dim": 8, "kv_lora_rank": 24, "q_lora_rank": 32,
+    "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12,
+}  # fmt: skip
 GEMMA4 = {
     "sliding_window": 24, "layer_types": ALTERNATING[::-1], "global_head_dim": 32,
     "tie_word_embeddings": True, "final_logit_softcapping": 4.0,
@@ -81,6 +89,17 @@ FAMILIES = {
     "qwen3.5": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
     "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT),
     "qwen3-next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"mlp_only_layers": [0]}),
+    "deepseek2": ("deepseek_v2", LATENT | {
+        "q_lora_rank": None, "topk_method": "group_limited_greedy", "n_shared_experts": 2,
+    }),
+    "deepseek3": ("deepseek_v3", LATENT | {
+        "attention_bias": True, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    }),
+    "glm4-moe": ("glm4_moe", GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True}),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {
+        "rope_interleave": False, "v_head_dim": 32, "n_group": 1, "topk_group": 1,
+        "norm_topk_prob": False, "num_key_value_heads": 4,
+    }),
     # These run on transformers' layers.
     "gpt2": ("gpt2", {
         "tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True,
@@ -89,12 +108,6 @@ FAMILIES = {
     "gpt-neox": ("gpt_neox", NO_GROUPS),
     "granite": ("granite", {
         "logits_scaling": 2.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0,
-    }),
-    "deepseek3": ("deepseek_v3", {
-        "num_key_value_heads": 4, "head_dim": 8, "kv_lora_rank": 16, "q_lora_rank": 16,
-        "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1,
-        "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
-        "moe_intermediate_size": 32,
     }),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}),
     "gpt-oss": ("gpt_oss", {
@@ -136,6 +149,10 @@ WIDE_HEADS = {"head_dim": 128, "initializer_range": 0.08}
 WIDE_LAYERS = {
     "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128,
     "initializer_range": 0.015,
+}  # fmt: skip
+WIDE_LATENT = WIDE_LAYERS | {
+    "num_attention_heads": 32, "head_dim": 64, "kv_lora_rank": 512, "q_lora_rank": 256,
+    "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
 }  # fmt: skip
 SMALL = {"device": "cpu", "random_seed": 0, "max_total_tokens": 4096, "max_running_requests": 32}
 

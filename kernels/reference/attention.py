@@ -47,7 +47,8 @@ def attend(q: torch.Tensor, cache: LayerCache, gather: Gather) -> torch.Tensor:
     rows, kv_heads, _ = gather.cells.shape
     tokens, heads, dim = q.shape
     cells = cache.locate(gather.cells, kv_heads * cache.kv.shape[3])
-    k, v = (functional.embedding(cells, half.view(-1, dim)) for half in cache.kv)
+    k = functional.embedding(cells, cache.kv[0].view(-1, dim))
+    v = k if cache.latent_dim else functional.embedding(cells, cache.kv[1].view(-1, dim))
     if cache.scales is not None:
         k, v = ((each.float() * cache.scales[i]).to(q.dtype) for i, each in enumerate([k, v]))
     if tokens == rows:  # a KV head's query heads act as its queries, so its keys are read once
@@ -55,7 +56,7 @@ def attend(q: torch.Tensor, cache: LayerCache, gather: Gather) -> torch.Tensor:
     else:
         by_head = q.view(rows, -1, heads, dim).transpose(1, 2)
         out = _weigh(by_head, k, v, gather.visible, cache).transpose(1, 2)
-    return out.reshape(tokens, heads, dim)
+    return out.reshape(tokens, heads, dim)[..., : cache.value_dim]
 
 
 def attend_alone(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:

@@ -1,4 +1,6 @@
-"""References of `norm`, `linear`, `activation`, `rope`, `experts` and `adapters`."""
+"""References of `norm`, `linear`, `activation`, `rope`, `latent`, `experts` and `adapters`."""
+
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
@@ -6,7 +8,7 @@ from torch.nn import functional
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import Matrix, dequantize, largest, quantize
 from sidecar.kernels.reference.rounding import dithered
-from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture
+from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture, Routing
 
 
 def add_rms_norm(
@@ -46,17 +48,37 @@ def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torc
     return gate.mul_(up).to(dtype)
 
 
+def router_shares(x: torch.Tensor, router: torch.Tensor, routing: Routing) -> torch.Tensor:
+    logits = (x.to(router.dtype) @ router.T).float()
+    return logits.sigmoid() if routing.is_sigmoid else logits.softmax(1)
+
+
+def choose_experts(shares: torch.Tensor, mixture: Mixture) -> torch.Tensor:
+    routing = mixture.routing
+    scores = shares.detach() if mixture.bias is None else shares.detach() + mixture.bias
+    if routing.kept_groups < routing.groups:
+        scores = scores.unflatten(1, (routing.groups, -1))
+        best = scores.topk(1 + routing.is_sigmoid).values.sum(2)
+        places = best.argsort(descending=True, stable=True).argsort()[..., None]
+        scores = scores.masked_fill(places >= routing.kept_groups, -torch.inf).flatten(1)
+    return scores.argsort(descending=True, stable=True)[:, : routing.choices]
+
+
+def route_weights(shares: torch.Tensor, chosen: torch.Tensor, routing: Routing) -> torch.Tensor:
+    weights = shares.gather(1, chosen)
+    total = weights.sum(1, keepdim=True) + 1e-20 if routing.normalizes else 1
+    return weights / total * routing.scale
+
+
 def mix_experts(
     x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, record: torch.Tensor | None
 ) -> torch.Tensor:
-    probabilities = (x @ mixture.router.T).float().softmax(1)
-    ranked = probabilities.sort(descending=True, stable=True)
-    weights, chosen = (each[:, : mixture.choices].T for each in ranked)
-    if mixture.normalizes:
-        weights = weights / weights.sum(0)
+    shares = router_shares(x, mixture.router, mixture.routing)
+    chosen = choose_experts(shares, mixture)
+    weights, chosen = route_weights(shares, chosen, mixture.routing).T, chosen.T
     if record is not None:
         record[slots] = chosen.T.to(record.dtype)
-    out = x.new_empty(mixture.choices, *x.shape)
+    out = x.new_empty(len(chosen), *x.shape)
     for expert in chosen.unique().tolist():
         pairs = (chosen == expert).nonzero(as_tuple=True)
         inner = gate(x[pairs[1]], _expert(mixture.gate_up, expert), mixture.activation)
@@ -78,6 +100,18 @@ def add_adapters(
         if total.itemsize > parts.itemsize:
             total = dithered(total, total.view(torch.int32), parts.dtype)
         parts[0, tokens], parts[1:, tokens] = total.to(parts.dtype), 0
+
+
+def latent_attention(
+    attend: Callable[[torch.Tensor, LayerCache], torch.Tensor],
+    plain: torch.Tensor,
+    turned: torch.Tensor,
+    up: torch.Tensor,
+    cache: LayerCache,
+) -> torch.Tensor:
+    keys, values = up.split([plain.shape[2], up.shape[1] - plain.shape[2]], dim=1)
+    q = torch.cat([torch.einsum("thd,hdr->thr", plain, keys), turned], dim=2)
+    return torch.einsum("thr,hdr->thd", attend(q, cache), values)
 
 
 def rope_and_store(

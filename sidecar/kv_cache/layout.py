@@ -22,6 +22,12 @@ class Window(NamedTuple):
     size: int
 
 
+class Latent(NamedTuple):
+    """A layer that keeps one vector for every token, which gives all heads' keys and values."""
+
+    width: int
+
+
 class Recurrent(NamedTuple):
     """A layer that keeps one state for a whole sequence, and its last `rows` inputs."""
 
@@ -30,7 +36,14 @@ class Recurrent(NamedTuple):
     width: int
 
 
-CacheSpec = Full | Window | Recurrent
+CacheSpec = Full | Window | Latent | Recurrent
+
+
+def stored_shape(layer: Full | Window | Latent, pages: int, page_size: int) -> tuple[int, ...]:
+    """`[keys and values, page, head, token, dim]`. Latents stand for both."""
+    if isinstance(layer, Latent):
+        return 1, pages, 1, page_size, layer.width
+    return 2, pages, layer.num_kv_heads, page_size, layer.head_dim
 
 
 class CacheLayout:
@@ -38,7 +51,7 @@ class CacheLayout:
 
     Any block serves either kind, so long and short sequences draw on one pool. Windows of
     `max_window` or more are kept whole. If all are, `window` is 0 and a page is never cut.
-    A width counts the numbers in one token's keys. Recurrent layers have no part in a page.
+    A width is half of the numbers of one token. Recurrent layers have no part in a page.
     """
 
     def __init__(self, specs: Sequence[CacheSpec], max_window: int) -> None:
@@ -48,7 +61,7 @@ class CacheLayout:
         slides = (sizes > 0) & (sizes < max_window)
         slides[0] &= not slides.all()  # each page keeps a block, which bounds their number
         self.window = int(sizes[slides].max(initial=0))
-        self._widths = np.array([each.num_kv_heads * each.head_dim for each in layers])
+        self._widths = np.array([math.prod(stored_shape(each, 1, 1)) // 2 for each in layers])
 
         starts, ends = [], [0, 0]
         for width, part in zip(self._widths.tolist(), slides.tolist(), strict=True):

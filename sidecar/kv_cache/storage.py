@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 
 from sidecar.config import PAGE_SIZE
-from sidecar.kv_cache.layout import CacheLayout
+from sidecar.kv_cache.layout import CacheLayout, stored_shape
 from sidecar.memory.region import Region
 
 # The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
@@ -31,7 +31,7 @@ def copy_along(axis: int, tensors: Sequence[torch.Tensor], copies: torch.Tensor)
 
 
 class KVStorage:
-    """Gives each layer a tensor `[2, page, kv_head, token, dim]`.
+    """Gives each layer a tensor of its `stored_shape`.
 
     If windows are freed, all layers view the same blocks, and each finds a page through its map.
     """
@@ -39,18 +39,18 @@ class KVStorage:
     def __init__(
         self, layout: CacheLayout, num_pages: int, dtype: torch.dtype, region: Region
     ) -> None:
-        shapes = [(each.num_kv_heads, PAGE_SIZE, each.head_dim) for each in layout.layers]
+        shapes = [stored_shape(each, num_pages + 1, PAGE_SIZE) for each in layout.layers]
         self.slabs: list[torch.Tensor] = []
         self.page_maps: torch.Tensor | None = None  # [layer, page]
         if layout.window:
             shape = (1, 2, layout.num_blocks(num_pages) + 1, PAGE_SIZE * layout.block_width)
             self.slabs.append(region.empty(*shape, dtype=dtype))
-            self.layers = [self.slabs[0].view(2, -1, *each) for each in shapes]
+            self.layers = [self.slabs[0].view(2, -1, *each[2:]) for each in shapes]
             length = layout.max_pages(num_pages) // 4 * 4 + 4  # so rows are aligned alike
             self.page_maps = region.empty(len(shapes), length, dtype=torch.int32)
         else:
-            for page, alike in groupby(shapes):
-                count, each = len([*alike]), (2, num_pages + 1, *page)
+            for each, alike in groupby(shapes):
+                count = len([*alike])
                 most = max(_SLAB_BYTES // (math.prod(each) * dtype.itemsize), 1)
                 for first in range(0, count, most):
                     self.slabs.append(region.empty(min(most, count - first), *each, dtype=dtype))

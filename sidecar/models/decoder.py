@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -14,7 +14,7 @@ from sidecar.kernels.routing import Mixture
 from sidecar.models import collectives
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_axes
-from sidecar.models.spec import HEAD, ModelSpec
+from sidecar.models.spec import HEAD, ROUTER_BIAS, ModelSpec
 
 
 @dataclass
@@ -120,6 +120,10 @@ class Decoder:
         rope: torch.Tensor,
         batch: ForwardBatch,
     ) -> torch.Tensor:
+        if latent := self.spec.traits.latent:
+            project, angles = partial(self._project_whole, batch), rope[batch.positions]
+            x = latent.forward(x, project, block, self.weights, self.ops, cache, angles, batch)
+            return self._project(x, f"{block}.o_proj", batch)
         x, gate, spec = self._project(x, f"{block}.qkv_proj", batch), None, self.spec
         if spec.traits.gates_attention:  # each head has its query and then its gate
             width = 2 * spec.num_heads * spec.head_dim
@@ -137,14 +141,9 @@ class Decoder:
     def _recur(
         self, x: torch.Tensor, block: str, cache: StateCache, batch: ForwardBatch
     ) -> torch.Tensor:
-        def project(name: str) -> torch.Tensor:
-            parts = self._project(x, name, batch)
-            return (parts[0] if len(parts) == 1 else parts.sum(0)).to(x.dtype)
-
-        assert self.spec.traits.recurrence
-        out = self.spec.traits.recurrence.forward(
-            project, block, self.weights, self.ops, cache, batch
-        )
+        layer, project = self.spec.traits.recurrence, partial(self._project_whole, batch, x)
+        assert layer
+        out = layer.forward(project, block, self.weights, self.ops, cache, batch)
         return self._project(out, f"{block}.out_proj", batch)
 
     def _add_and_norm(self, stream: ResidualStream, norm: str) -> torch.Tensor:
@@ -166,6 +165,10 @@ class Decoder:
             self.ops.add_adapters(parts, x, batch.adapters[name], batch.adapter_tiles)
         return parts
 
+    def _project_whole(self, batch: ForwardBatch, x: torch.Tensor, name: str) -> torch.Tensor:
+        parts = self._project(x, name, batch)
+        return (parts[0] if len(parts) == 1 else parts.sum(0)).to(x.dtype)
+
     def _mlp(self, x: torch.Tensor, block: str, batch: ForwardBatch) -> torch.Tensor:
         name, activation = f"{block}.gate_up_proj", self.spec.activation
         if name in batch.adapters:
@@ -184,7 +187,8 @@ class Decoder:
             self.weights[f"{block}.{experts.router}.weight"],
             self._matrices[f"{block}.experts.gate_up_proj"],
             self._matrices[f"{block}.experts.down_proj"],
-            experts.choices, experts.normalizes, self.spec.activation,
+            experts.routing, self.spec.activation,
+            self.weights.get(f"{block}.{experts.router}.{ROUTER_BIAS}"),
         )  # fmt: skip
         record = None if batch.routes is None else batch.routes[:, layer]
         parts = self.ops.mix_experts(x, mixture, batch.slots, record)

@@ -25,6 +25,8 @@ _AUTO_CLASSES = {
 }
 # transformers lacks these. Their published code is Llama's, or we have written what differs.
 _READ_AS_LLAMA = ("xverse",)
+# Their checkpoints still name the code that has since become transformers'.
+_CODE_NOW_IN_TRANSFORMERS = ("deepseek_v2", "deepseek_v3", "nemotron_h", "phi3")
 # They change what a model computes, and no tensor's shape shows them.
 _COMPUTATION_FIELD = re.compile(
     r"rope_parameters|num_attention_heads|n_head|sliding_window|layer_types|is_causal|moe_top_k"
@@ -62,8 +64,7 @@ def read_spec(
     config = parse_config(config_json)
     is_encoder, is_ours = config.model_type in ENCODER_FAMILIES, config.model_type in _READ_AS_LLAMA
     task = read_task(config, read_json, is_embedding, is_encoder)
-    # Microsoft's checkpoints still name the code that has since become transformers'.
-    is_known = is_ours or config.model_type == "phi3"
+    is_known = is_ours or config.model_type in _CODE_NOW_IN_TRANSFORMERS
     if _AUTO_CLASSES[task.kind] in (config_json.get("auto_map") or {}) and not is_known:
         raise ConfigError("the checkpoint brings its own model code (auto_map), which is not run")
     if is_encoder:

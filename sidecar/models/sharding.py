@@ -18,7 +18,7 @@ _AXES = {
     "gate_proj": OUTPUTS, "up_proj": OUTPUTS, "down_proj": INPUTS,
     "in_proj_qkvz": OUTPUTS, "in_proj_qkv": OUTPUTS, "in_proj_z": OUTPUTS, "in_proj_ba": OUTPUTS,
     "in_proj_b": OUTPUTS, "in_proj_a": OUTPUTS, "conv1d": OUTPUTS, "linear_attn": OUTPUTS,
-    "out_proj": INPUTS,
+    "out_proj": INPUTS, "q_b_proj": OUTPUTS, "kv_b_proj": OUTPUTS,
 }  # fmt: skip
 
 

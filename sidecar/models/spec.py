@@ -9,7 +9,7 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache, StateCache
-from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window
+from sidecar.kv_cache.layout import CacheSpec, Full, Latent, Recurrent, Window, stored_shape
 from sidecar.models.architectures import DECODER_FAMILIES, Traits
 from sidecar.models.layout import Layout, Parameter, linear, packed_experts, plain
 from sidecar.models.rope import check_rope, usable_positions
@@ -19,6 +19,7 @@ from sidecar.models.wrappers import OTHER_NAMES, TEXT_ONLY_WRAPPERS, Names
 
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
+ROUTER_BIAS = "e_score_correction_bias"
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
@@ -57,8 +58,7 @@ class DecoderShape:
     @property
     def kv_shapes(self) -> list[tuple[int, int]]:
         """Each count and size of KV heads that some layer has."""
-        attending = (each for each in self.cache_specs if not isinstance(each, Recurrent))
-        return sorted({(each.num_kv_heads, each.head_dim) for each in attending})
+        return [(self.num_kv_heads, self.head_dim)]
 
     @property
     def takes_embeddings(self) -> bool:
@@ -74,7 +74,7 @@ class DecoderShape:
         """For a pass outside the pool. `make` is such as a tensor's `new_zeros`."""
         if isinstance(x := self.cache_spec(layer), Recurrent):
             return StateCache(make(1, *x.shape, dtype=torch.float32), make(1, x.rows, x.width))
-        return self.cache(layer, make(2, pages, x.num_kv_heads, page_size, x.head_dim))
+        return self.cache(layer, make(stored_shape(x, pages, page_size)))
 
     def blank_caches(
         self, like: torch.Tensor, pages: int, page_size: int
@@ -104,6 +104,10 @@ class ModelSpec(DecoderShape):
         return f"{self.root}.embed_tokens.weight"
 
     @property
+    def rope_dim(self) -> int:
+        return self.traits.latent.rope_dim if self.traits.latent else self.head_dim
+
+    @property
     def activation_width(self) -> int:
         """An upper bound on the values that a token has alive at once."""
         mlp = 3 * getattr(self.text_config, "intermediate_size", 0)
@@ -118,11 +122,17 @@ class ModelSpec(DecoderShape):
     def cache_spec(self, layer: int) -> CacheSpec:
         if (recurrence := self.traits.recurrence) and layer in recurrence.layers:
             return recurrence.cache_spec
+        if latent := self.traits.latent:
+            return Latent(latent.rank + latent.rope_dim)
         return super().cache_spec(layer)
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
         traits = self.traits
-        return LayerCache(kv, self.windows[layer], traits.score_scale, traits.score_softcap)
+        scoring, rank = (
+            (traits.score_scale, traits.score_softcap),
+            traits.latent and traits.latent.rank,
+        )
+        return LayerCache(kv, self.windows[layer], *scoring, latent_dim=rank or 0)
 
     def is_sparse(self, layer: int) -> bool:
         return self.traits.experts is not None and layer in self.traits.experts.layers
@@ -135,6 +145,7 @@ class ModelSpec(DecoderShape):
         parameters.append(plain(f"{self.root}.norm.weight", self.hidden_size))
         unused, renames = OTHER_NAMES.get(self.hf_config.model_type, Names())
         renames += self.traits.renames
+        unused += (f"layers.{self.num_layers}.",) * self.traits.has_draft_layer
         if self.vision:
             parameters += self.vision.parameters()
             renames += self.vision.renames
@@ -151,6 +162,8 @@ class ModelSpec(DecoderShape):
         hidden, traits, layer = self.hidden_size, self.traits, f"{self.root}.layers.{index}"
         if traits.recurrence and index in traits.recurrence.layers:
             mixer = traits.recurrence.parameters(f"{layer}.linear_attn", hidden)
+        elif traits.latent:
+            mixer = traits.latent.parameters(f"{layer}.self_attn", hidden, self.num_heads)
         else:
             mixer = self._attention(f"{layer}.self_attn")
         norms = ["post_attention", *["pre_feedforward", "post_feedforward"] * traits.norms_outputs]
@@ -176,10 +189,14 @@ class ModelSpec(DecoderShape):
         hidden, experts = self.hidden_size, self.traits.experts
         if not (experts and is_sparse):
             return self._mlp(block, self.text_config.intermediate_size)
+        router = plain(f"{block}.{experts.router}.weight", experts.count, hidden)
         parameters = [
-            plain(f"{block}.{experts.router}.weight", experts.count, hidden),
+            router._replace(is_fp32=experts.routes_in_fp32),
             *packed_experts(f"{block}.experts", experts.count, hidden, experts.width),
         ]
+        if experts.routing.is_sigmoid:
+            bias = plain(f"{block}.{experts.router}.{ROUTER_BIAS}", experts.count)
+            parameters.append(bias._replace(is_fp32=True))
         if experts.shared_width:
             parameters += self._mlp(f"{block}.{experts.shared}", experts.shared_width)
         if experts.gates_shared:
@@ -217,15 +234,14 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
             "transformers' own layers instead"
         )
     check_rope(config, traits.turns_part)
-    if traits.experts and not 0 < traits.experts.choices <= traits.experts.count:
-        raise ConfigError(
-            f"the config chooses {traits.experts.choices} of {traits.experts.count} experts"
-        )
+    if traits.experts:
+        traits.experts.check()
     has_vision = whole_config.model_type in VISION_FAMILIES
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
+    shape = shape_of(whole_config, config, task, traits.slides)
     return ModelSpec(
-        **shape_of(whole_config, config, task, traits.slides),
+        **shape | (traits.latent.kernel_shape(shape["num_heads"]) if traits.latent else {}),
         traits=traits,
         activation=_ACTIVATIONS[activation],
         vision=VisionSpec(whole_config) if has_vision else None,

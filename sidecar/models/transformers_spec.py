@@ -44,6 +44,10 @@ class TransformersSpec(DecoderShape):
         return self.caches[layer]
 
     @property
+    def kv_shapes(self) -> list[tuple[int, int]]:
+        return sorted({each[:2] for each in self.caches if isinstance(each, Full | Window)})
+
+    @property
     def takes_embeddings(self) -> bool:
         config = self.hf_config
         is_wrapper = config.get_text_config() is not config  # which may replace some ids

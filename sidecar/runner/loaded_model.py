@@ -51,5 +51,5 @@ def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | Transfor
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
     like = store.tensors[spec.embedding]
-    ropes = rope_tables(spec.text_config, spec.head_dim, resolved.context_length, like)
+    ropes = rope_tables(spec.text_config, spec.rope_dim, resolved.context_length, like)
     return Decoder(spec, store.tensors, store.matrices(), ops, ropes, resolved.ranks)

@@ -7,6 +7,7 @@ import torch
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra
+from sidecar.kernels import chip
 from sidecar.kv_cache.state_storage import state_bytes
 from sidecar.memory.device import total_bytes
 from sidecar.models.encoder import EncoderSpec
@@ -35,6 +36,9 @@ def resolve(
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
+    is_latent = isinstance(spec, ModelSpec) and spec.traits.latent
+    if is_latent and backend == "triton" and 0 < chip.of(device).capability < 80:
+        raise ConfigError('latent attention needs Ampere or later; pass model_impl="transformers"')
     _check_features(config, spec, is_split=rank is not None)
     if config.enable_deterministic_inference:
         _check_determinism(config, spec, backend)
@@ -175,7 +179,7 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
                 "pass attention_backend='torch_native'"
             )
     if backend == "flashinfer":
-        if not isinstance(spec, ModelSpec) or spec.traits.score_softcap:
+        if not isinstance(spec, ModelSpec) or spec.traits.score_softcap or spec.traits.latent:
             raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
         if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
             raise ConfigError(

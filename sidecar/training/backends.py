@@ -1,6 +1,7 @@
 """What computes a training pass: the engine's kernels, or on the CPU, their references."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -63,13 +64,33 @@ def triton_backend(
     tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device
 ) -> Backend:
     require_extra("gpu", "triton")
-    from sidecar.kernels.attention import Work
-    from sidecar.kernels.gradients import attention, delta_rule
+    from sidecar.kernels.gradients import delta_rule, latent
     from sidecar.kernels.gradients.ops import gradient_ops
     from sidecar.kernels.gradients.scoring import Score
+
+    ops, has_gradients = gradient_ops(), torch.is_grad_enabled()
+    if sizes := spec.traits.latent:
+        dim = max(sizes.plain_dim + sizes.rope_dim, sizes.value_dim)
+        by_head = replace(spec, num_kv_heads=spec.num_heads, head_dim=dim)
+        attend = _tree_attention(tree, by_head, dtype, device, has_gradients)
+        ops = ops._replace(latent_attention=partial(latent.latent_attention, attend))
+        has_gradients = False
+    if layer := spec.traits.recurrence:
+        arrays, counts = plan_prefills(tree.parents, tree.positions, layer.cache_spec.rows)
+        prefills = delta_rule.Prefills(counts, **upload(arrays, device))
+        rule = partial(delta_rule.delta_rule, prefills, _chunks(tree, layer, device))
+        ops = ops._replace(delta_rule=rule)
+    return Backend(ops, _tree_attention(tree, spec, dtype, device, has_gradients), Score.apply)
+
+
+def _tree_attention(
+    tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device, has_gradients: bool
+) -> Callable[[torch.Tensor, LayerCache], torch.Tensor]:
+    from sidecar.kernels.attention import Work
+    from sidecar.kernels.gradients import attention
     from sidecar.runner.attention.triton_backend import BatchInvariantAttention
 
-    if spec.head_dim not in range(16, 257, 2):
+    if spec.head_dim not in range(16, 257 if has_gradients else 513, 2):
         raise ConfigError(f"the kernels take even head sizes from 16 to 256, not {spec.head_dim}")
     gpu, shape = chip.of(device), (spec.head_dim, dtype.itemsize)
     tiling, _ = BatchInvariantAttention(spec, dtype, dtype, device).tilings(None)
@@ -80,20 +101,14 @@ def triton_backend(
 
     backward, plans = attention.backward_tiling(*shape, gpu), {}
     pieces = max(4 * gpu.multiprocessors // spec.num_kv_heads, 1)
-    for window in {*spec.windows} if torch.is_grad_enabled() else ():
+    for window in {*spec.windows} if has_gradients else ():
         arrays = attention.plan_backward(tree.positions, tree.ends, window, backward, pieces)
         plans[window] = attention.TreeWork(backward, **upload(arrays, device))
 
     def attend(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
         return attention.tree_attention(q, cache, work, plans.get(cache.window))
 
-    ops = gradient_ops()
-    if layer := spec.traits.recurrence:
-        arrays, sizes = plan_prefills(tree.parents, tree.positions, layer.cache_spec.rows)
-        prefills = delta_rule.Prefills(sizes, **upload(arrays, device))
-        rule = partial(delta_rule.delta_rule, prefills, _chunks(tree, layer, device))
-        ops = ops._replace(delta_rule=rule)
-    return Backend(ops, attend, Score.apply)
+    return attend
 
 
 def _chunks(tree: PrefixTree, layer: GatedDelta, device: torch.device) -> tree_recurrence.Chunks:

@@ -19,8 +19,9 @@ class ExpertLoad:
 
     def mix_experts(self, x: torch.Tensor, mixture: Mixture, *arguments: Any) -> torch.Tensor:
         if self.sums is not None:
-            shares = (x @ mixture.router.T).float().softmax(1)
-            chosen = torch.zeros_like(shares).scatter_(1, shares.topk(mixture.choices).indices, 1)
+            shares = (x.to(mixture.router.dtype) @ mixture.router.T).float().softmax(1)
+            likeliest = shares.topk(mixture.routing.choices).indices
+            chosen = torch.zeros_like(shares).scatter_(1, likeliest, 1)
             self.sums = self.sums + (torch.stack([chosen, shares]) * self._uses[:, None]).sum(1)
         return self._ops.mix_experts(x, mixture, *arguments)
 

@@ -102,7 +102,7 @@ class TrainingPass:
         trainers = autocast or embedding.weight.dtype
         self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
         like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
-        self._ropes = rope_tables(self._spec.text_config, self._spec.head_dim, length + 1, like)
+        self._ropes = rope_tables(self._spec.text_config, self._spec.rope_dim, length + 1, like)
         self._backend = backends.backend_for(self._tree, self._spec, dtype, self._device)
         x = self._decoder(self._weights(name).read()).embed(ids := self._inputs["ids"])
         if (pad := embedding.padding_idx) is not None:  # whose row transformers does not train

@@ -96,6 +96,12 @@ def test_each_micro_batch_is_one_group_and_the_steps_are_the_same(train, passes,
     assert [prompts for has_grad, prompts in passes if has_grad] == [1] * 6
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek3"])
+def test_hybrids_and_latent_attention_train_alike(train, tinies, passes, family):
+    assert_same_training(train, "grpo", tiny=tinies(family), max_steps=1)
+    assert any(has_grad for has_grad, _ in passes)
+
+
 def test_samples_stay_within_their_optimizer_step(train, passes):
     sizes = {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "num_generations": 8}
     assert_same_training(train, "grpo", **sizes, learning_rate=0.2)

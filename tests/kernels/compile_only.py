@@ -24,8 +24,9 @@ from sidecar.kernels.fetch import fetch
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.rounding import round_dithered
-from sidecar.kernels.routing import Factors, Mixture, plan_adapters
+from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
+from sidecar.models.architectures import Traits
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
 from sidecar.training.backends import triton_backend
@@ -63,7 +64,7 @@ def products(dtype, scheme, rows, batch_invariant):
 def experts(dtype, scheme, rows, batch_invariant):
     x = torch.zeros(rows, WIDTH, dtype=dtype)
     matrices = (matrix(dtype, scheme, 8, outputs, WIDTH) for outputs in (2 * WIDTH, WIDTH))
-    mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, 2, True, "gelu")
+    mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, Routing(2, True), "gelu")
     triton_ops(batch_invariant).mix_experts(x, mixture, INTS, INTS.short())
 
 
@@ -78,8 +79,10 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
     spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
     q, one = torch.zeros(1, 2 * group, dim, dtype=dtype), np.ones(1, int)
     scales = FLOATS if kv_dtype.itemsize == 1 else None
-    options["page_map"] = INTS if "window" in options else None
-    cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), scales=scales, **options)
+    options["page_map"] = INTS if options.get("window") else None
+    cache = LayerCache(torch.zeros(2, 1, 2, 16, dim, dtype=kv_dtype), scales=scales)._replace(
+        **options
+    )
     decode = Batch(one, one, one[None], group_sizes=one, shared_lens=0 * one)
     decode.ancestry = np.zeros((1, 4), int) if kind == "tree" else None
     prefill = Batch(one, one, one[None], token_ids=one)
@@ -109,6 +112,7 @@ def the_rest(dtype):
 def training_pass(dtype, dim, group, **options):
     """Forward and backward through one layer's kernels, and the head's."""
     spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
+    spec.traits = Traits()
     spec.windows = [options.get("window")]
     ops, attend, score = triton_backend(pack([np.arange(4)]), spec, dtype, FLOATS.device)
     x, norm = (torch.zeros(size, dtype=dtype).requires_grad_() for size in ((4, WIDTH), WIDTH))
@@ -131,6 +135,18 @@ def recurrence(dtype, dim):
     ops.scan(x, weights, StateCache(torch.zeros(1, 4, dim, 64), x[None]), INTS)
 
 
+def deepseek(dtype):
+    x, up = torch.zeros(4, 32, 192, dtype=dtype), torch.zeros(32, 256, 512, dtype=dtype)
+    cache = LayerCache(x.new_zeros(1, 1, 1, 16, 576), latent_dim=512)
+    triton_ops().latent_attention(lambda q, _: q[..., :512], x[..., :128], x[..., 128:], up, cache)
+    for kind in ("prefill", "decode", "invariant"):
+        attention(dtype, dtype, 512, 16, kind, **cache._asdict())
+    matrices = (matrix(dtype, None, 256, outputs, 64) for outputs in (128, 64))
+    routing = Routing(8, True, True, 2.5, 8, 4)
+    mixture = Mixture(torch.zeros(256, 64), *matrices, routing, "silu", FLOATS)
+    triton_ops(batch_invariant=True).mix_experts(x.new_zeros(4, 64), mixture, INTS, None)
+
+
 def all_cases(card):
     oldest = {"fp8": 89, "fp8-weights": 89, "int8": 80}  # an engine refuses them on older cards
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
@@ -142,12 +158,13 @@ def all_cases(card):
         kinds = ("prefill", "decode", "tree", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
-        if card.capability > 75 and dtype == HALF:
-            yield from (partial(attention, dtype, dtype, 512, 8, kind) for kind in kinds)
+        yield from (partial(attention, dtype, dtype, 512, 8, kind) for kind in kinds)
         for shape in itertools.product((64, 128, 256), (2, 7, 32)):
             if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
                 yield partial(training_pass, dtype, *shape)
         yield partial(recurrence, dtype, 128)
+        if card.capability > 75:
+            yield partial(deepseek, dtype)
         yield partial(the_rest, dtype)
 
 
@@ -162,6 +179,8 @@ def some_cases(card):
         yield partial(training_pass, dtype, 128, 2)
     if card.capability in (75, 90):
         yield partial(recurrence, dtype, 128)
+    if card.capability in (89, 90):
+        yield partial(deepseek, dtype)
     if card.shared_kib < 100:
         yield partial(attention, FULL, FULL, 256, 4, "decode", window=9)
     if card.capability in (80, 90):

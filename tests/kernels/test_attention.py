@@ -27,6 +27,7 @@ SHAPES = pytest.mark.parametrize(
         (4, 2, 128, {"dtype": E4M3}),
         (8, 1, 256, {"softcap": 2.0, "score_scale": 0.1}),
         (2, 1, 512, {"sinks": [3.0, 6.0]}),
+        (20, 2, 512, {"latent_dim": 512}),
     ],
 )
 
@@ -41,7 +42,10 @@ def paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, dtype=
     is_written = torch.zeros(table.size, 16, dtype=torch.bool)
     for pages, length in zip(table, kv_lens, strict=True):
         is_written[pages.repeat(16)[:length], np.arange(length) % 16] = True
-    kv = target.randn(2, table.size, kv_heads, 16, dim)
+    is_latent = "latent_dim" in options
+    kv = target.randn(
+        2 - is_latent, table.size, 1 if is_latent else kv_heads, 16, dim + 64 * is_latent
+    )
     kv.masked_fill_(~is_written[:, None, :, None].to(target.device), float("nan"))
     if "sinks" in options:
         options["sinks"] = kv.new_tensor(options["sinks"])
@@ -68,7 +72,7 @@ def assert_equals_reference(target, out, q, cache, table, query_lens, kv_lens):
 def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     query_lens, kv_lens = np.array([70, 1, 33, 16]), np.array([70, 1, 150, 32])
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, [4], [0], **options)
-    q = target.randn(query_lens.sum(), heads, dim)
+    q = target.randn(query_lens.sum(), heads, kv.kv.shape[-1])
     positions = np.concatenate(
         [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
     )
@@ -98,7 +102,7 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
     kv_lens = np.array([1, *range(161, 171), 400, 49, 90])
     group_sizes, shared_lens = np.array([1, 10, 1, 2]), np.array([0, 160, 0, 48])
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, group_sizes, shared_lens, **options)
-    q = target.randn(20, heads, dim)
+    q = target.randn(20, heads, kv.kv.shape[-1])
     tiling = attention_plan.decode_tiling(
         heads // kv_heads, dim, q.itemsize, kv.kv.itemsize, kv_heads, 6, 100
     )
@@ -118,7 +122,7 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
 ):
     kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
-    q, width = target.randn(6, heads, dim), table.shape[1]
+    q, width = target.randn(6, heads, kv.kv.shape[-1]), table.shape[1]
     spec = SimpleNamespace(num_heads=heads, num_kv_heads=kv_heads, head_dim=dim)
     tilings = BatchInvariantAttention(spec, q.dtype, kv.kv.dtype, q.device).tilings
 
@@ -134,7 +138,7 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     assert not q.is_cuda or torch.equal(out, decode(shared, *tilings(256 // kv_heads)))
     # Row 3 amid a chunk, whose later tokens make its last block longer.
     kv.kv[:, int(table[3, 12]), :, 8:] = kv.kv[:, int(table[3, 0]), :, 8:]
-    chunk, tiling = torch.cat([target.randn(10, heads, dim), q[3:]]), tilings(None)[0]
+    chunk, tiling = torch.cat([target.randn(10, heads, kv.kv.shape[-1]), q[3:]]), tilings(None)[0]
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
     assert torch.equal(attention.invariant_attention(chunk, kv, Work(tiling, *places))[10], out[3])

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from sidecar.kernels.adapters import add_adapters
 from sidecar.kernels.experts import mix_experts
 from sidecar.kernels.reference import layers as reference
-from sidecar.kernels.routing import Factors, Mixture, plan_adapters
+from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
 from tests.kernels.matrices import quantized, relative_error
 
 
@@ -20,7 +20,7 @@ def make_mixture(target, experts, choices, hidden, width, scheme=None):
     down = target.randn(experts, hidden, width) / width**0.5
     router = target.randn(experts, hidden) / hidden**0.5
     matrices = (quantized(each, scheme) for each in (gate_up, down))
-    return Mixture(router, *matrices, choices, normalizes=experts > 5, activation="silu")
+    return Mixture(router, *matrices, Routing(choices, normalizes=experts > 5), "silu")
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,34 @@ def test_experts(target, tokens, experts, choices, hidden, width, scheme):
         target.assert_close(out, expected)
 
 
-def test_padding_and_nan_leave_the_other_tokens_alone(target):
-    mixture, x = make_mixture(target, 6, 3, 64, 32), target.randn(20, 64)
+def with_routing(mixture, routing):
+    bias = torch.randn(len(mixture.router)).to(mixture.router.device) / 4
+    return mixture._replace(
+        router=mixture.router.float(), routing=routing, bias=bias if routing.is_sigmoid else None
+    )
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3, True, is_sigmoid=True, scale=2.5, groups=4, kept_groups=2),
+        Routing(3, False, is_sigmoid=True),
+        Routing(3, False, scale=16.0, groups=6, kept_groups=2),
+    ],
+)
+def test_deepseeks_routers(target, routing):
+    mixture = with_routing(make_mixture(target, 12, 3, 64, 32), routing)
+    x, slots = target.randn(20, 64), target.ints(range(16, 36))
+    records = torch.zeros(2, 36, 3, dtype=torch.int16, device=target.device)
+    out = mix_experts(x, mixture, slots, records[0])
+    expected = reference.mix_experts(x, mixture, slots, records[1])
+    assert torch.equal(*records)
+    target.assert_close(out / routing.scale, expected / routing.scale)
+
+
+@pytest.mark.parametrize("routing", [Routing(3, True), Routing(3, True, True, 1.0, 3, 2)])
+def test_padding_and_nan_leave_the_other_tokens_alone(target, routing):
+    mixture, x = with_routing(make_mixture(target, 6, 3, 64, 32), routing), target.randn(20, 64)
     slots = target.ints([0] * 2 + [*range(16, 34)])
     expected = reference.mix_experts(x, mixture, slots, None)
     x[:6] = torch.nan

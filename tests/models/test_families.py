@@ -19,7 +19,7 @@ from tests.xverse import make_tiny_xverse
 SYSTEM = random_prompt(37, seed=1)
 PROMPTS = [*[SYSTEM + random_prompt(30, seed=2)] * 3, SYSTEM + [7] * 11, [4], random_prompt(90)]
 # transformers' experts make the host wait.
-WITHOUT_GRAPHS = {"deepseek3", "olmoe", "gpt-oss", "gemma4-moe", "nemotron-h"}
+WITHOUT_GRAPHS = {"olmoe", "gpt-oss", "gemma4-moe", "nemotron-h"}
 BORROWED = [*FAMILIES][[*FAMILIES].index("gpt2") :]
 SMALL = {"skip_tokenizer_init": True, "max_running_requests": 8, "chunked_prefill_size": 50}
 
@@ -79,7 +79,7 @@ def test_parity_cache_update_and_release(start, device, models, family):
 
 
 @pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral", "deepseek3"])
 def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
     check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))
 
@@ -235,6 +235,6 @@ def test_in_half_precision_borrowed_layers_keep_their_own_dtypes(start_on_cpu, t
         return out
 
     monkeypatch.setattr(kind, "forward", with_fp32_logits)
-    engine = start_on_cpu(tiny, dtype="bfloat16")
+    engine = start_on_cpu(tiny, dtype="bfloat16", model_impl="transformers")
     assert engine.get_weights_by_name(name) == tiny.model.get_parameter(name).tolist()
     assert len(engine.generate(None, GREEDY, [1, 2])["output_ids"]) == 8

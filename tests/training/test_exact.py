@@ -10,7 +10,7 @@ import torch
 
 from sidecar import training
 from sidecar.protocol.replies import output_logprobs
-from tests.tiny import WIDE_LAYERS, random_prompt, with_adapted_experts, with_adapter
+from tests.tiny import WIDE_LATENT, WIDE_LAYERS, random_prompt, with_adapted_experts, with_adapter
 from tests.training.answers import TEMPERATURE, one_layer
 
 EXACT = {"enable_deterministic_inference": True, "attention_backend": "triton"}
@@ -60,6 +60,7 @@ def trainer_and_engine(start, tiny, kind, dtype, device, **arguments):
         ("gemma2", "fp32"),
         ("qwen2-moe", "16 bits"),
         ("qwen3.5", "autocast"),
+        ("deepseek3", "16 bits"),
     ],
 )
 def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, sums_in_order):
@@ -92,11 +93,12 @@ def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
         *((family, "16 bits") for family in ("llama-biased", "gemma2", "gemma3", "qwen2-moe")),
         *(("qwen3-moe", kind) for kind in ("autocast", "lora", "adapted experts")),
         *(("qwen3.5", kind) for kind in ("16 bits", "autocast", "lora")),
-        ("qwen3-next", "16 bits"),
+        *((family, "16 bits") for family in ("qwen3-next", "glm4-moe", "deepseek3")),
     ],
 )
 def test_on_a_gpu_in_any_packing(start_on_cpu, tinies, family, kind):
-    tiny, dtype = tinies(family, **WIDE_LAYERS, moe_intermediate_size=256), torch.bfloat16
+    wide = WIDE_LATENT if family == "deepseek3" else WIDE_LAYERS
+    tiny, dtype = tinies(family, **wide, moe_intermediate_size=256), torch.bfloat16
     sizes = {"max_total_tokens": 32768, "max_running_requests": 64}
     model, scope, engine = trainer_and_engine(start_on_cpu, tiny, kind, dtype, "cuda", **sizes)
     system, rng = random_prompt(150), random.Random(0)

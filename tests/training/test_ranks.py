@@ -118,12 +118,18 @@ def check_mixed_precision(rank, template):
     assert all(each.grad.dtype == torch.float32 for each in model.parameters())
 
 
-def check_all(rank, tied, gemma, mixture):
+def check_all(rank, tied, gemma, mixture, *others):
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"])
     checkpointed = copy.deepcopy(gemma.model)
     checkpointed.gradient_checkpointing_enable()
     adapted = with_adapter(tied.model, config)
-    for template in (tied.model, ActorCritic(checkpointed), mixture.model, adapted):
+    for template in (
+        tied.model,
+        ActorCritic(checkpointed),
+        mixture.model,
+        adapted,
+        *(x.model for x in others),
+    ):
         expected, is_plain = expected_move(template), template is tied.model
         models = {"ddp": copy.deepcopy(template), "fsdp2": with_fsdp2(template)}
         if template is mixture.model:
@@ -140,4 +146,8 @@ def check_all(rank, tied, gemma, mixture):
 
 def test_steps_under_ddp_fsdp2_and_zero_are_those_of_one_process(tinies, tmp_path):
     pytest.importorskip("deepspeed")
-    on_ranks(check_all, tmp_path, *map(tinies, ("qwen3-tied", "gemma3", "qwen2-moe")))
+    on_ranks(
+        check_all,
+        tmp_path,
+        *map(tinies, ("qwen3-tied", "gemma3", "qwen2-moe", "qwen3.5", "deepseek3")),
+    )
