@@ -42,6 +42,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers"] = "auto"
+    enable_multimodal: bool = False
     quantization: Literal["fp8", "w8a8_int8"] | None = None
     torchao_config: str | None = None
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = "auto"

@@ -229,6 +229,8 @@ def saved(model, path):
     for name, parameter in model.state_dict().items():
         if name.endswith("dt_bias"):  # as initialised it forgets at once, which hides a lost state
             parameter.uniform_(-7, -3)
+        elif name.endswith(".D"):  # Mamba's path around its state would drown the state out
+            parameter.uniform_(0.02, 0.05)
         elif parameter.ndim == 1:  # norms start at 1 and biases at 0, which hides a skipped one
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(path)

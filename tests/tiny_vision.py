@@ -11,7 +11,17 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.tiny import BOS, EOS, VOCAB, Tiny, random_prompt, save_byte_tokenizer
+from tests.tiny import (
+    BOS,
+    EOS,
+    HYBRID,
+    SHARED_EXPERT,
+    VOCAB,
+    Tiny,
+    random_prompt,
+    save_byte_tokenizer,
+    saved,
+)
 
 IMAGE, VIDEO, VISION_START, VISION_END = 259, 260, 261, 262
 
@@ -27,6 +37,13 @@ _QWEN = {
     "vision_end_token_id": VISION_END,
 }  # fmt: skip
 _QWEN_TOWER = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.15}
+_QWEN3_TOWER = _QWEN_TOWER | {
+    "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}  # fmt: skip
+_HYBRID_TEXT = _TEXT | HYBRID | {
+    "head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [4, 2, 2]},
+}  # fmt: skip
 _LLAVA_TOWER = {
     "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2,
     "image_size": 12, "patch_size": 4,
@@ -40,6 +57,14 @@ CONFIGS = {
             "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64, "window_size": 16,
             "fullatt_block_indexes": [1], "tokens_per_second": 30,
         },
+    },
+    "qwen3_vl": _QWEN | {
+        "text_config": _TEXT | {"head_dim": 16, "rope_parameters": _MROPE, "num_hidden_layers": 3},
+        "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
+    },
+    "qwen3_5": _QWEN | {"text_config": _HYBRID_TEXT, "vision_config": _QWEN3_TOWER},
+    "qwen3_5_moe": _QWEN | {
+        "text_config": _HYBRID_TEXT | SHARED_EXPERT, "vision_config": _QWEN3_TOWER,
     },
     "llava": {
         "text_config": _TEXT | {"model_type": "llama"}, "image_token_index": IMAGE,
@@ -60,10 +85,18 @@ _QWEN_PARTS = {
     "preprocessor": _QWEN_PIXELS | {"image_processor_type": "Qwen2VLImageProcessor"},
     "video_preprocessor": _QWEN_PIXELS | {"video_processor_type": "Qwen2VLVideoProcessor"},
 }
+_QWEN3_PARTS = _QWEN_PARTS | {
+    "video_preprocessor": {
+        "video_processor_type": "Qwen3VLVideoProcessor", "patch_size": 4, "do_sample_frames": False,
+        "size": {"shortest_edge": 128, "longest_edge": 4096},
+    },
+    "processor": {"processor_class": "Qwen3VLProcessor"},
+}  # fmt: skip
 _TILE = {"height": 12, "width": 12}
 _PROCESSOR_FILES = {
     "qwen2_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2VLProcessor"}},
     "qwen2_5_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2_5_VLProcessor"}},
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], _QWEN3_PARTS),
     "llava": {
         "preprocessor": {
             "image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 12},
@@ -168,11 +201,7 @@ def make_tiny_vision(path, family, **overrides):
     config = tiny_vision_config(family, **overrides)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(path)
-    tiny = TinyVision(model, path)
+    tiny = TinyVision(saved(model, path).model, path)
     _save_tokenizer(path, tiny.is_qwen)
     for name, settings in _PROCESSOR_FILES[family].items():
         (path / f"{name}_config.json").write_text(json.dumps(settings))

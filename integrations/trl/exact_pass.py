@@ -5,10 +5,10 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from transformers import ProcessorMixin
 
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl.grouping import is_trls_own, keep_groups_together
+from sidecar.integrations.trl.images import may_have_images
 from sidecar.integrations.trl.live_engine import compute_dtype
 from sidecar.integrations.trl.logprob_gap import in_mode
 from sidecar.integrations.trl.rollouts import RolloutManager
@@ -29,7 +29,7 @@ def obstacle_to_exact_pass(
     ours = getattr(torch, str(engine_dtype).removeprefix("torch."), trainers)
     obstacles = {
         f"the trainer has its own {SCORE}": not is_trls_own(trainer, SCORE),
-        "the model takes images": isinstance(trainer.processing_class, ProcessorMixin),
+        "the prompts may have images": may_have_images(trainer),
         "with top_k, logprobs are over the sampled sets": has_sampling_mask,
         "neftune_noise_alpha adds noise": trainer.args.neftune_noise_alpha,
         f"the engine computes in {ours}, and the trainer in {trainers}": ours != trainers,

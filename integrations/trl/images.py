@@ -1,11 +1,27 @@
 """The images of TRL's prompts, and what a trainer's model needs to see them."""
 
+import re
 from typing import Any
 
 import torch
+from transformers import ProcessorMixin
 
 # What TRL hands to the models that the engine runs.
 _MODEL_INPUTS = ("pixel_values", "image_grid_thw", "image_sizes", "mm_token_type_ids")
+
+
+def may_have_images(trainer: Any) -> bool:
+    """False if the trainer's datasets have no field that could hold one, and it has no tools."""
+    if not isinstance(trainer.processing_class, ProcessorMixin):
+        return False
+    held_out = trainer.eval_dataset
+    datasets = [
+        trainer.train_dataset,
+        *(held_out.values() if isinstance(held_out, dict) else [held_out]),
+    ]
+    schemas = [getattr(each, "features", None) for each in datasets if each is not None]
+    has_tools = getattr(trainer, "tools", None) or getattr(trainer, "environment_factories", None)
+    return bool(has_tools or not all(schemas) or re.search("image|json", str(schemas).lower()))
 
 
 def images_in(conversation: list[dict[str, Any]]) -> list[Any]:

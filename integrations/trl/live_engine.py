@@ -7,6 +7,8 @@ import torch
 
 from sidecar.engine import Engine
 from sidecar.integrations.tensor_parallel import tp_arguments
+from sidecar.integrations.trl.images import may_have_images
+from sidecar.models.vision import VISION_FAMILIES
 from sidecar.weights.trainer.same_model import config_of
 
 _FOR_EXACT_BITS = {
@@ -27,6 +29,7 @@ def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engin
         "dtype": compute_dtype(trainer),
         "enable_deterministic_inference": is_exact and _can_be_exact(device, arguments),
         "enable_memory_saver": True,
+        "enable_multimodal": config.model_type in VISION_FAMILIES and may_have_images(trainer),
         "load_format": "dummy",
         **tp_arguments(arguments.get("tp_size")),
     }

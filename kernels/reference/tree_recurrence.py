@@ -1,5 +1,6 @@
 """The gated delta rule over a tree of tokens, in torch, with gradients."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ def delta_rule(
     padded = functional.pad(x.float(), (0, 0, 0, 1))
     mixed, gates = padded.split([channels, x.shape[1] - channels], dim=1)
     taps = zip(chunks.windows, weights.convolution[:, 0].float().T, strict=True)
-    mixed = sum(mixed[seen] * tap for seen, tap in taps)
+    mixed = reduce(torch.add, (mixed[seen] * tap for seen, tap in taps))
     is_live = (chunks.tokens >= 0)[..., None]
     q, k, v, strengths, decays = delta_inputs(
         mixed[chunks.tokens], gates[chunks.tokens], is_live, weights, shape

@@ -1,5 +1,6 @@
 """The floor of a run: the least time that a device's bandwidth and compute allow."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,7 +37,13 @@ class ModelShape:
         q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
         traits = DECODER_FAMILIES[config.model_type](config)
         attending = layers - len(traits.recurrence.layers if traits.recurrence else ())
-        rows, sparse = attending * (2 * q + 2 * kv), 0
+        mixing, flop, cached = hidden * (2 * q + 2 * kv), 4 * q, 2 * kv  # in one layer
+        if latent := traits.latent:
+            shapes = (x.shape for x in latent.parameters("", hidden, config.num_attention_heads))
+            mixing = sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+            head = latent.plain_dim + latent.rope_dim + latent.value_dim
+            flop, cached = 2 * config.num_attention_heads * head, latent.rank + latent.rope_dim
+        rows = sparse = 0
         if experts := traits.experts:
             sparse = sum(layer in experts.layers for layer in range(layers))
             rows += sparse * (experts.count + 3 * experts.shared_width)
@@ -45,12 +52,12 @@ class ModelShape:
         given = parse_engine_config({"model_path": "unread"} | precisions)
         scheme = weight_scheme(given)
         return cls(
-            layer_weights=hidden * (rows + dense),
+            layer_weights=attending * mixing + hidden * (rows + dense),
             expert_weights=3 * hidden * experts.width if experts else 0,
             routes=sparse * experts.choices if experts else 0,
             head_weights=config.vocab_size * hidden,
-            attention_flop=4 * attending * q,
-            kv_bytes=2 * attending * kv * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
+            attention_flop=attending * flop,
+            kv_bytes=attending * cached * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
             itemsize=dtype.itemsize,
             layer_itemsize=(0.5 if scheme.group else 1) if scheme else dtype.itemsize,
             layer_flop=1 if scheme and scheme.quantizes_inputs else 2,

@@ -13,6 +13,7 @@ from sidecar.errors import RequestError, blaming
 from sidecar.media.processing import Processors
 from sidecar.media.reader import Attached, ImageReader
 from sidecar.models.spec import DecoderShape
+from sidecar.models.vision import VISION_FAMILIES
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import check_token_range
 from sidecar.text.length_check import overflow_end
@@ -121,8 +122,9 @@ class PromptReader:
             return reader.attach(prompts, images, videos, is_batch)
         if has_images(images) or has_images(videos):
             family = self._files.spec.hf_config.model_type
+            cure = " without enable_multimodal=True" * (family in VISION_FAMILIES)
             raise RequestError(
-                f"the engine takes no image_data or video_data for {family}", "image_data"
+                f"the engine takes no image_data or video_data for {family}{cure}", "image_data"
             )
         return [(prompt, None) for prompt in prompts]
 

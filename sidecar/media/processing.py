@@ -54,11 +54,21 @@ class Processors:
             return_metadata=True,
         )
         inputs = {"pixels": output.pixel_values_videos}
-        if self.spec.is_qwen:
+        if self.spec.has_timestamps:
+            inputs["grid"] = output.video_grid_thw
+        elif self.spec.is_qwen:
             # Frames come without a rate, so this is the one that transformers assumes.
             seconds = self._frames_per_step / output.video_metadata[0].sampled_fps
             inputs |= {"grid": output.video_grid_thw, "seconds_per_grid": np.array([seconds], "f4")}
         return self._image("video", **inputs)
+
+    def steps(self, video: ProcessedImage) -> list[ProcessedImage]:
+        """The parts of a video whose placeholders are adjacent."""
+        if not self.spec.has_timestamps:
+            return [video]
+        ((count, *sides),) = video.inputs["grid"]
+        parts = np.split(video.inputs["pixels"], count)
+        return [self._image("video", pixels=each, grid=[[1, *sides]]) for each in parts]
 
     def least_image_tokens(self, image: "Image") -> int:
         """A lower bound, known before processing. Only Qwen's images grow with their size."""
@@ -69,6 +79,8 @@ class Processors:
         return patches // processor.merge_size**2 if processor.do_resize else 1
 
     def least_video_tokens(self, first_frame: np.ndarray, num_frames: int) -> int:
+        if self.spec.has_timestamps:  # more frames make each smaller
+            return num_frames // self._frames_per_step
         step = self.video(first_frame[None]).num_tokens - self.spec.is_onevision  # its newline
         return step * -(-num_frames // self._frames_per_step)
 

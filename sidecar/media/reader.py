@@ -24,8 +24,8 @@ class ImageReader:
     def __init__(self, processors: Processors, allows_paths: bool, max_tokens: int) -> None:
         self._spec, self._processors = processors.spec, processors
         self._allows_paths, self._max_tokens = allows_paths, max_tokens
-        self._by_source: dict[Hashable, ProcessedImage] = {}
-        self._by_pixels: dict[bytes, ProcessedImage] = {}
+        self._by_source: dict[Hashable, list[ProcessedImage]] = {}
+        self._by_pixels: dict[bytes, list[ProcessedImage]] = {}
         self._attached: dict[Hashable, Attached] = {}
 
     def attach(
@@ -63,10 +63,11 @@ class ImageReader:
             is_alone = len(given[kind]) == 1 or not self._spec.is_onevision
             for number, source in enumerate(given[kind]):
                 try:
-                    images[kind].append(self._processed(kind, source, is_alone, length))
+                    parts = self._processed(kind, source, is_alone, length)
                 except RequestError as problem:
                     raise RequestError(f"{kind} {number}: {problem}") from None
-                length += images[kind][-1].num_tokens
+                images[kind] += parts
+                length += sum(each.num_tokens for each in parts)
                 self._check_length(length)
         key = (prompt.tobytes(), *(each for kind in slots for each in images[kind]))
         if key not in self._attached:
@@ -80,6 +81,11 @@ class ImageReader:
         firsts: dict[int, ProcessedImage] = {}
         for kind, found in slots.items():
             sizes = np.array([each.num_tokens for each in images[kind]], np.int64)
+            if kind == "video" and self._spec.has_timestamps and len(found) != sizes.sum() > 0:
+                raise RequestError(
+                    f"the prompt has {len(found)} video placeholders; pass the ids of the model's "
+                    f"processor, which makes {sizes.sum()} with timestamps between them"
+                )
             if len(found) == len(sizes):
                 repeats[found], starts = sizes, found
             elif len(found) == sizes.sum():
@@ -101,7 +107,9 @@ class ImageReader:
         positions = self._spec.rope_positions(len(expanded), placed)
         return array("i", expanded.tobytes()), PromptImages(placed, positions)
 
-    def _processed(self, kind: str, source: Any, is_alone: bool, length: int) -> ProcessedImage:
+    def _processed(
+        self, kind: str, source: Any, is_alone: bool, length: int
+    ) -> list[ProcessedImage]:
         """`length` is that of the prompt so far."""
         key = (kind, is_alone, _identity(source))
         if key not in self._by_source:
@@ -112,15 +120,15 @@ class ImageReader:
             )
         return self._by_source[key]
 
-    def _image(self, source: Any, is_alone: bool, length: int) -> ProcessedImage:
+    def _image(self, source: Any, is_alone: bool, length: int) -> list[ProcessedImage]:
         image = open_image(source, self._allows_paths)
         key = digest_of(f"image {is_alone}", np.asarray(image))
         if key not in self._by_pixels:
             self._check_length(length + self._processors.least_image_tokens(image))
-            self._by_pixels[key] = self._processors.image(image, is_alone)
+            self._by_pixels[key] = [self._processors.image(image, is_alone)]
         return self._by_pixels[key]
 
-    def _video(self, source: Any, length: int) -> ProcessedImage:
+    def _video(self, source: Any, length: int) -> list[ProcessedImage]:
         if not _is_list(source) and getattr(source, "ndim", 0) != 4:
             raise RequestError(
                 "a video must be a list of frames or a uint8 array [frame, height, width, 3], not "
@@ -141,7 +149,7 @@ class ImageReader:
             frames[number] = np.asarray(frame)
         key = digest_of("video", frames)
         if key not in self._by_pixels:
-            self._by_pixels[key] = self._processors.video(frames)
+            self._by_pixels[key] = self._processors.steps(self._processors.video(frames))
         return self._by_pixels[key]
 
     def _check_length(self, length: int) -> None:

@@ -52,9 +52,9 @@ class Decoder:
         self._norming = (spec.text_config.rms_norm_eps, spec.traits.norm_offset)
 
     @cached_property
-    def _rope_axes(self) -> torch.Tensor | None:
-        axes = rope_axes(self.spec.text_config)
-        return None if axes is None else torch.tensor(axes).to(self._ropes[0].device)
+    def _rope_axes(self) -> torch.Tensor:
+        axes = rope_axes(self.spec.text_config, self._ropes[0].shape[1])
+        return torch.tensor(axes).to(self._ropes[0].device)
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         rows = self.weights[self.spec.embedding]
@@ -64,14 +64,20 @@ class Decoder:
         return x.mul_(torch.tensor(scale, dtype=x.dtype, device="cpu").item())  # as the trainer's
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
-        """Write the tokens' keys and values to their slots, and return their hidden states."""
-        ropes, stream = self._ropes, ResidualStream.of(x)
-        if self._rope_axes is not None and batch.rope_positions is not None:
+        """Write the tokens' keys and values to their slots, and return their hidden states.
+
+        If `x` has more than the embeddings, the rest is added after the first layers.
+        """
+        x, *deep = x.split(self.spec.hidden_size, dim=1)
+        ropes, stream = self._ropes, ResidualStream.of(x.contiguous())
+        if batch.rope_positions is not None:
             own_angles = ropes[0].gather(0, batch.rope_positions.long()[:, self._rope_axes])
             ropes = [own_angles] * len(ropes)
             batch = batch._replace(positions=torch.arange(len(x), device=x.device))
         for index, (cache, rope) in enumerate(zip(batch.caches, ropes, strict=True)):
             self.layer(index, stream, cache, rope, batch)
+            if index < len(deep):
+                stream.total += deep[index]
         return self.hidden_states(stream)
 
     def layer(

@@ -37,6 +37,7 @@ _COMPUTATION_FIELD = re.compile(
     r"|linear_num_key_heads|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
     r"|.*_multipliers|swiglu_.*|time_step_limit|attention_chunk_size|top_k_experts|floor_scale"
     r"|position_embedding_type|mamba_norm_before_gate|use_qk_norm|use_expert_bias"
+    r"|deepstack_visual_indexes|mlp_layer_types"
 )
 
 

@@ -85,7 +85,8 @@ class LatentAttention:
         """The input of `o_proj`. `angles` has each token's row of the rope table."""
 
         def normed(values: torch.Tensor, name: str) -> torch.Tensor:
-            weight, nothing = weights[f"{block}.{name}.weight"], torch.zeros_like(values.float())
+            weight = weights[f"{block}.{name}.weight"]
+            nothing = values.new_zeros(values.shape, dtype=torch.float32)
             return ops.add_rms_norm(values.contiguous()[None], nothing, weight, _EPS, 0.0, None)[0]
 
         if self.query_rank:

@@ -79,12 +79,14 @@ def rope_tables(
     return [tables[kind] for kind in config.layer_types]
 
 
-def rope_axes(config: Any) -> list[int] | None:
-    """For M-RoPE: which of a token's three positions each column of the table follows."""
-    if not config.model_type.endswith("_vl_text"):
-        return None
-    sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
-    return 2 * [axis for axis, size in enumerate(sections) for _ in range(size)]
+def rope_axes(config: Any, width: int) -> list[int]:
+    """For M-RoPE: which of a token's three positions each of the table's columns follows."""
+    if config.model_type.startswith("qwen2"):
+        sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
+        return 2 * [axis for axis, size in enumerate(sections) for _ in range(size)]
+    usual = (24, 20, 20) if config.model_type == "qwen3_vl_text" else (11, 11, 10)
+    sections = config.rope_parameters.get("mrope_section", usual)  # which take turns
+    return 2 * [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(width // 2)]
 
 
 def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:

@@ -117,7 +117,8 @@ class ModelSpec(DecoderShape):
         mixing = (5 + 4 * self.traits.gates_attention) * self.num_heads * self.head_dim
         if recurrence := self.traits.recurrence:
             mixing = max(mixing, 4 * sum(recurrence.widths))
-        return 6 * self.hidden_size + mlp + mixing
+        deep = self.vision.deep_layers if self.vision else 0
+        return (6 + deep) * self.hidden_size + mlp + mixing
 
     def cache_spec(self, layer: int) -> CacheSpec:
         if (recurrence := self.traits.recurrence) and layer in recurrence.layers:
@@ -146,17 +147,17 @@ class ModelSpec(DecoderShape):
         unused, renames = OTHER_NAMES.get(self.hf_config.model_type, Names())
         renames += self.traits.renames
         unused += (f"layers.{self.num_layers}.",) * self.traits.has_draft_layer
-        if self.vision:
-            parameters += self.vision.parameters()
-            renames += self.vision.renames
+        # Last, so that the text model is rounded alike with it and without.
+        tower = self.vision.parameters() if self.vision else []
+        renames += self.vision.renames if self.vision else ()
         if self.task.kind == "classify":
             parameters.append(plain(CLASSIFIER, len(self.task.labels), self.hidden_size))
         if self.task.kind != "generate":
             return Layout(parameters, {}, "model", (HEAD, *unused), renames)
         if self.hf_config.tie_word_embeddings:
-            return Layout(parameters, {HEAD: self.embedding}, "model", unused, renames)
+            return Layout(parameters + tower, {HEAD: self.embedding}, "model", unused, renames)
         parameters.append(plain(HEAD, self.vocab_size, self.hidden_size))
-        return Layout(parameters, {}, "model", unused, renames)
+        return Layout(parameters + tower, {}, "model", unused, renames)
 
     def _layer_parameters(self, index: int) -> list[Parameter]:
         hidden, traits, layer = self.hidden_size, self.traits, f"{self.root}.layers.{index}"
@@ -217,6 +218,12 @@ def is_native(config: Any) -> bool:
     return text.model_type in DECODER_FAMILIES and not varies_by_layer(text)
 
 
+def takes_images(config: Any) -> bool:
+    """A tower that some trainers lack is loaded only on request."""
+    is_wanted = config.model_type not in TEXT_ONLY_WRAPPERS or hasattr(config, "enable_multimodal")
+    return config.model_type in VISION_FAMILIES and is_wanted
+
+
 def varies_by_layer(config: Any) -> bool:
     return bool(getattr(config, "per_layer_attributes", None))
 
@@ -236,12 +243,14 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     check_rope(config, traits.turns_part)
     if traits.experts:
         traits.experts.check()
-    has_vision = whole_config.model_type in VISION_FAMILIES
+    has_vision = takes_images(whole_config)
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
     shape = shape_of(whole_config, config, task, traits.slides)
+    if traits.latent:
+        shape |= traits.latent.kernel_shape(shape["num_heads"])
     return ModelSpec(
-        **shape | (traits.latent.kernel_shape(shape["num_heads"]) if traits.latent else {}),
+        **shape,
         traits=traits,
         activation=_ACTIVATIONS[activation],
         vision=VisionSpec(whole_config) if has_vision else None,

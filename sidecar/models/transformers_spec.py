@@ -106,7 +106,7 @@ def transformers_spec(whole_config: Any, task: Task) -> TransformersSpec:
     shape: dict[str, Any] = layers[0] | {"windows": tuple(each["window"] for each in layers)}
     del shape["window"]
     if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
-        # Llama 4's. So far it is full attention, and its temperature is one.
+        # Llama 4's. Up to here it is full attention, and its queries are not scaled.
         limits = config.attention_chunk_size, getattr(config, "floor_scale", 2**31) - 1
         shape["max_positions"] = min(shape["max_positions"], *limits)
     spec = TransformersSpec(**shape, caches=(*map(_kv_cache, layers), *recurrent))

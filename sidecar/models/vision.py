@@ -21,6 +21,9 @@ VISION_FAMILIES = {
     "llava_onevision": ("LlavaOnevisionModel", "LlavaOnevisionMultiModalProjector"),
     "qwen2_vl": ("Qwen2VLModel", "Qwen2VisionTransformerPretrainedModel"),
     "qwen2_5_vl": ("Qwen2_5_VLModel", "Qwen2_5_VisionTransformerPretrainedModel"),
+    "qwen3_vl": ("Qwen3VLModel", "Qwen3VLVisionModel"),
+    "qwen3_5": ("Qwen3_5Model", "Qwen3_5VisionModel"),
+    "qwen3_5_moe": ("Qwen3_5MoeModel", "Qwen3_5MoeVisionModel"),
 }
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}  # of LLaVA's towers
 _TOKEN_TYPES = {"image": 1, "video": 2}
@@ -57,7 +60,18 @@ class VisionSpec:
 
     @property
     def is_qwen(self) -> bool:
-        return self.hf_config.model_type in ("qwen2_vl", "qwen2_5_vl")
+        return self.hf_config.model_type.startswith("qwen")
+
+    @property
+    def has_timestamps(self) -> bool:
+        """Whether text stands between a video's steps. The tower then takes each like an image."""
+        return self.hf_config.model_type.startswith("qwen3")
+
+    @property
+    def deep_layers(self) -> int:
+        """After so many of the first layers, more features are added to an image's tokens."""
+        is_deep = self.hf_config.model_type == "qwen3_vl"
+        return len(self.hf_config.vision_config.deepstack_visual_indexes) if is_deep else 0
 
     @property
     def is_onevision(self) -> bool:
@@ -94,7 +108,7 @@ class VisionSpec:
             hidden = getattr(vision, "embed_dim", vision.hidden_size)
             mlp = getattr(vision, "intermediate_size", None) or int(hidden * vision.mlp_ratio)
             floats = pixels * vision.temporal_patch_size + 8 * hidden  # its rope works in fp32
-            patch = 4 * floats + itemsize * (floats + 3 * mlp + text)
+            patch = 4 * floats + itemsize * (floats + 3 * mlp + (1 + self.deep_layers) * text)
             return num_tokens * vision.spatial_merge_size**2 * patch
         patches = num_tokens + 2
         if self.is_onevision:
@@ -149,7 +163,7 @@ class VisionSpec:
             mm_token_type_ids=parted,
             image_grid_thw=joined("image", "grid"),
             video_grid_thw=joined("video", "grid"),
-            second_per_grid_ts=joined("video", "seconds_per_grid"),
+            second_per_grid_ts=None if self.has_timestamps else joined("video", "seconds_per_grid"),
         )
         seams_before = np.searchsorted(seams, np.arange(length), side="right")
         kept = positions[:, 0].numpy()[:, np.arange(length) + seams_before]
@@ -206,7 +220,7 @@ class VisionTower:
 
     @torch.no_grad()
     def encode(self, image: ProcessedImage) -> torch.Tensor:
-        """A row for each of the image's placeholders."""
+        """A row for each of the image's placeholders: its embedding, and then its deep features."""
         module, inputs, is_video = self._module, image.inputs, image.kind == "video"
         pixels = torch.tensor(inputs["pixels"], device=self._device).to(self._dtype)
         extra: dict[str, Any] = {}
@@ -217,7 +231,11 @@ class VisionTower:
             extra["batch_num_images"] = [2 if pixels.shape[1] == 1 else 1]
             extra["image_sizes"] = torch.tensor(inputs["sizes"])
         features = module.get_video_features if is_video else module.get_image_features
-        rows = features(pixels, return_dict=True, **extra).pooler_output[0]
+        out = features(pixels, return_dict=True, **extra)
+        rows = out.pooler_output[0]
+        if self.spec.deep_layers:  # which some versions split by image
+            deep = (each if torch.is_tensor(each) else each[0] for each in out.deepstack_features)
+            rows = torch.cat([rows, *deep], dim=1)
         if self.spec.is_onevision and is_video and len(rows) == image.num_tokens - 1:
             rows = torch.cat([rows, module.image_newline[None]])  # older versions add it later
         if len(rows) != image.num_tokens:

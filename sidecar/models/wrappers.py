@@ -1,4 +1,4 @@
-"""Multimodal models of which only the text model is served. Their other tensors are left unread."""
+"""Multimodal models whose text model is served alone. Their other tensors are left unread."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,6 @@ TEXT_ONLY_WRAPPERS = {
     "mistral3": _LLAVA_LIKE,
     "qwen3_5": _QWEN_WRAPPER,
     "qwen3_5_moe": _QWEN_WRAPPER,
-    "qwen3_vl": Names(("visual.",)),
 }
 OTHER_NAMES = TEXT_ONLY_WRAPPERS | {
     "qwen3_5_moe_text": _QWEN_TEXT,

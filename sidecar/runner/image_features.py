@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from sidecar.models.vision import VisionTower
 from sidecar.protocol.images import ProcessedImage, PromptImages
@@ -21,7 +22,10 @@ class ImageFeatures:
         """The weights change, or the memory is wanted."""
         self._unfinished = {}
 
-    def fill_in(self, embedded: torch.Tensor, batch: Batch) -> None:
+    def fill_in(self, embedded: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Deep features widen the rows, on every rank."""
+        if (deep := self._tower.spec.deep_layers) and "has_embeddings" in batch.extras:
+            embedded = functional.pad(embedded, (0, deep * embedded.shape[1]))
         known, self._unfinished = self._unfinished, {}
         for first, image, rows in image_spans(batch):
             if image.digest not in known:
@@ -29,6 +33,7 @@ class ImageFeatures:
             embedded[first : first + rows.stop - rows.start] = known[image.digest][rows]
             if rows.stop < image.num_tokens:
                 self._unfinished[image.digest] = known[image.digest]
+        return embedded
 
 
 def image_spans(batch: Batch) -> Iterator[tuple[int, ProcessedImage, slice]]:

@@ -92,7 +92,7 @@ class PagedDecoder:
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         if self._loaded.features:
-            self._loaded.features.fill_in(embedded, batch)
+            embedded = self._loaded.features.fill_in(embedded, batch)
         if "has_embeddings" in batch.extras:
             self.resolved.ranks.broadcast(embedded)
         hidden = self.forward(embedded, plan, inputs)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,7 @@ class Policy:
         self._name_modules("", self.model)
         self._check(wrappers)
         self.part("lm_head")
-        self.spec = decoder_spec(config_of(self.model), Task("generate"))
+        self.spec = replace(decoder_spec(config_of(self.model), Task("generate")), vision=None)
         steps = self.spec.root.split(".")
         backbone = [self.part(".".join(steps[: depth + 1])) for depth in range(len(steps))]
         self.outer = [*wrappers, *backbone]  # whose calls enclose the whole pass

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import sidecar
 from sidecar.bench.prompt_file import read_prompts
@@ -104,6 +105,14 @@ def test_the_floor_of_experts_in_8_bits_is_that_worked_by_hand():
     assert Roofline(shape, 1, np.inf).seconds(*work) == reads
     operations = 5 * (always + 2 * expert) + 3 * 80 + 16 * (0.5 + 0.5 + 4 + 3)
     assert Roofline(shape, np.inf, 1).seconds(*work) == operations
+
+
+def test_the_floor_of_deepseek_has_its_published_sizes():
+    shape = ModelShape.of(transformers.DeepseekV3Config(), torch.bfloat16, {})
+    dense = shape.layer_weights + 2 * shape.head_weights
+    assert (dense + 58 * 256 * shape.expert_weights) // 10**9 == 671
+    assert (dense + shape.routes * shape.expert_weights) // 10**9 == 37
+    assert shape.kv_bytes == 61 * 576 * 2
 
 
 def test_the_floor_counts_the_experts_that_the_engine_chose(bench, tinies, monkeypatch):

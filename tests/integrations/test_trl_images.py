@@ -7,16 +7,18 @@ import torch
 import transformers
 
 from sidecar.integrations.trl import make_rollout_func, use_sidecar
+from sidecar.integrations.trl.exact_pass import SCORE
 from tests.integrations.watched import CHATS, KINDS, SMALL, TEMPERATURE, make_trainer
 from tests.server.threaded import ThreadedServer
 from tests.tiny_vision import IMAGE, TinyVision, make_tiny_vision, random_image
+from tests.training.answers import assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
 
 IMAGES = [random_image(24 + 8 * seed, 32, seed) for seed in range(len(CHATS))]
 
 
-@pytest.fixture(scope="module", params=["llava", "qwen2_5_vl"])
+@pytest.fixture(scope="module", params=["llava", "qwen2_5_vl", "qwen3_5"])
 def seer(request, tmp_path_factory):
     if request.param != "llava":
         pytest.importorskip("torchvision")  # for the processor, which TRL needs whole
@@ -66,9 +68,22 @@ def test_every_rollout_sees_its_image(new_trainer, seer, kind):
         assert {*train_on_policy(trainer, engine, seer)} == {1}
 
 
+def test_a_model_that_sees_trains_on_the_engines_pass_if_its_data_is_text(new_trainer):
+    moves = []
+    for exact in (True, False):
+        trainer = new_trainer("grpo", {}, optim="sgd", max_steps=1)
+        before = copy.deepcopy(trainer.model.state_dict())
+        with use_sidecar(trainer, exact=exact, **SMALL):
+            assert (SCORE in vars(trainer)) == exact
+            trainer.train()
+        moves.append({k: x - before[k] for k, x in trainer.model.state_dict().items()})
+    assert_same_gradients(*moves, 2e-3)
+    assert any(each.any() for each in moves[0].values())
+
+
 def test_several_images_or_none_through_a_rollout_func_and_a_server(new_trainer, seer):
     columns = {"images": [IMAGES[index : index + index % 3] for index in range(len(CHATS))]}
-    with ThreadedServer(seer.path, device="cpu", **SMALL) as server:
+    with ThreadedServer(seer.path, device="cpu", enable_multimodal=True, **SMALL) as server:
         extras = {"rollout_func": make_rollout_func(server)}
         trainer = new_trainer("grpo", columns, extras=extras, per_device_train_batch_size=8)
         assert {*train_on_policy(trainer, server, seer)} == {0, 1, 2}

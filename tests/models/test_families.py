@@ -57,11 +57,14 @@ def check_rollout(engine, tiny, **params):
 @pytest.mark.parametrize("family", [*FAMILIES, "xverse", "xverse-moe", *VISION_FAMILIES])
 def test_parity_cache_update_and_release(start, device, models, family):
     tiny = models(family)
-    engine = start(tiny, enable_memory_saver=True, max_total_tokens=304, **SMALL)
+    options = {"enable_multimodal": family in VISION_FAMILIES, "max_total_tokens": 304}
+    engine = start(tiny, enable_memory_saver=True, **SMALL | options)
     has_graphs = engine.get_server_info()["cuda_graph_max_bs"] > 0
     assert has_graphs == (device == "cuda" and family not in WITHOUT_GRAPHS)
     check_rollout(engine, tiny)
-    assert check_rollout(engine, tiny)[-1]["cached_tokens"] >= 48
+    # This pool evicts the last page of a prompt with images, and with it a hybrid's state.
+    least = 32 if family.startswith("qwen3_5") else 48
+    assert check_rollout(engine, tiny)[-1]["cached_tokens"] >= least
 
     trained = tiny.trained()
     with engine.handover(trained.model):
@@ -82,6 +85,23 @@ def test_parity_cache_update_and_release(start, device, models, family):
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral", "deepseek3"])
 def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
     check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))
+
+
+@pytest.mark.parametrize("family", ["gemma4-moe", "gpt-oss", "falcon-h1"])
+def test_borrowed_layers_over_interpreted_kernels(start_on_cpu, tinies, family, interpreted):
+    """Heads that differ by layer, sinks, and a scan."""
+    engine, params = start_on_cpu(tinies(family), attention_backend="triton"), {"max_new_tokens": 2}
+    reply = engine.generate(None, GREEDY | params, random_prompt(17), return_logprob=True)
+    tinies(family).assert_greedy(reply)
+
+
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
+@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "lfm2", "falcon-h1"])
+@pytest.mark.parametrize("arguments", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e4m3"}])
+def test_borrowed_layers_in_low_precision(start, tinies, family, arguments):
+    params = GREEDY | {"max_new_tokens": 30}
+    reply = start(tinies(family), **arguments).generate(None, params, SYSTEM, return_logprob=True)
+    assert 1e-5 < tinies(family).gaps(reply).median() < 0.15
 
 
 def test_an_activation_that_we_lack_runs_on_the_layers_of_transformers(start_on_cpu, tinies):
@@ -144,19 +164,15 @@ def test_reward_models(start, tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "family"), [("gemma3", "gemma3"), ("mistral3", "mistral"), ("qwen3_vl", "qwen3")]
+    ("wrapper", "family"), [("gemma3", "gemma3"), ("mistral3", "mistral"), ("gemma4", "gemma4")]
 )
 def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path, wrapper, family):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 8}
     vision |= {"num_attention_heads": 2, "patch_size": 4}
     # Gemma's has a soft cap on logits, which the whole model does not apply.
-    text, more = tinies(family).model.config.to_dict(), {"tie_word_embeddings": family == "gemma3"}
+    text, more = tinies(family).model.config.to_dict(), {"tie_word_embeddings": "gemma" in family}
     if wrapper == "gemma3":
         more["mm_tokens_per_image"] = 4
-    if wrapper == "qwen3_vl":
-        vision |= {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
-        text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [4, 2, 2]}
-        del text["model_type"]
     config = transformers.AutoConfig.for_model(
         wrapper, text_config=text, vision_config=vision, **more
     )
@@ -168,6 +184,8 @@ def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path,
     trained.assert_served_by(engine)
     with pytest.raises(sidecar.RequestError, match=f"no image_data or video_data for {wrapper}"):
         engine.generate(None, GREEDY, [1], image_data=random_image(8, 8))
+    with pytest.raises(sidecar.ConfigError, match=f"takes no images for {wrapper}"):
+        start_on_cpu(tiny, enable_multimodal=True)
 
 
 def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):

@@ -21,18 +21,24 @@ def tiny(tinies):
     return tinies("qwen3.5")
 
 
+EACH_KIND = pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "granite4"])
+
+
 def generate(engine, prompts, **params):
     return engine.generate(None, GREEDY | params, prompts, return_logprob=True)
 
 
-def test_the_tiny_model_remembers_across_pages(tiny):
+@pytest.mark.parametrize(("family", "name"), [("qwen3.5", "linear_attn"), ("granite4", "mamba")])
+def test_the_tiny_model_remembers_across_pages(tinies, family, name):
     """Or else a lost state would pass every test."""
-    layer, x = tiny.model.model.layers[0].linear_attn, torch.randn(1, 48, 64)
+    layer, x = getattr(tinies(family).model.model.layers[0], name), torch.randn(1, 48, 64)
     assert (layer(x)[0, -1] - layer(x[:, 16:])[0, -1]).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("arguments", [{}, {"enable_mixed_chunk": True, "chunked_prefill_size": 9}])
-def test_each_later_turn_computes_little_more_than_its_new_tokens(start, tiny, arguments):
+@EACH_KIND
+def test_each_later_turn_computes_little_more_than_its_new_tokens(start, tinies, family, arguments):
+    tiny = tinies(family)
     engine, episodes = start(tiny, **arguments), [random_prompt(30, seed) for seed in range(5)]
     for turn in range(4):
         replies = generate(engine, episodes, max_new_tokens=13 + turn)
@@ -44,7 +50,9 @@ def test_each_later_turn_computes_little_more_than_its_new_tokens(start, tiny, a
     assert_idle(engine)
 
 
-def test_no_state_outlives_its_weights(engine, tiny):
+@EACH_KIND
+def test_no_state_outlives_its_weights(start, tinies, family):
+    engine = start(tiny := tinies(family))
     (reply,) = generate(engine, [random_prompt(60)])
     engine.update_weights_from_model((trained := tiny.trained()).model)
     for each in generate(engine, [reply["prompt_ids"], reply["prompt_ids"] + reply["output_ids"]]):
@@ -130,7 +138,7 @@ def test_a_published_checkpoint_takes_a_trainer_with_or_without_its_wrapper(
     bare.model.config.rms_norm_eps = 0.1
     with pytest.raises(sidecar.WeightUpdateError, match="has rms_norm_eps=0.1"):
         engines[0].update_weights_from_model(bare.model)
-    with pytest.raises(sidecar.RequestError, match="no image_data or video_data for qwen3_5"):
+    with pytest.raises(sidecar.RequestError, match=r"for qwen3_5\w* without enable_multimodal"):
         engines[0].generate(None, GREEDY, [1], image_data=random_image(8, 8))
 
 

@@ -3,7 +3,9 @@
 import base64
 import functools
 
+import numpy as np
 import pytest
+import transformers
 
 import sidecar
 from sidecar.models.vision import VisionTower
@@ -21,8 +23,9 @@ def seer(seers):
     return seers("qwen2_5_vl")
 
 
-def test_the_same_ids_with_another_image_share_only_what_comes_before_it(start, seer):
-    engine = start(seer)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_the_same_ids_with_another_image_share_only_what_comes_before_it(start, seers, family):
+    engine = start(seer := seers(family), enable_multimodal=True)
     prompt = random_prompt(35) + seer.prompt_with([FIRST]) + random_prompt(40)
     forms = [FIRST, as_png(SECOND), as_png(FIRST), base64.b64encode(as_png(SECOND)).decode()]
     cached = []
@@ -31,7 +34,12 @@ def test_the_same_ids_with_another_image_share_only_what_comes_before_it(start, 
         seer.seeing([image]).assert_greedy(reply)
         cached.append(reply["meta_info"]["cached_tokens"])
     whole = (len(reply["prompt_ids"]) - 1) // 16 * 16
-    assert cached == [0, 32, whole, whole]
+    assert cached == [
+        0,
+        0 if family == "qwen3_5" else 32,
+        whole,
+        whole,
+    ]  # no state stands there yet
 
     engine.flush_cache()
     replies = engine.generate(
@@ -56,7 +64,7 @@ def test_a_group_encodes_its_image_once_even_in_chunks(start, seer, monkeypatch)
         seer.seeing([FIRST]).assert_greedy(reply)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "llava"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "llava"])
 def test_text_a_second_turn_and_reference_logprobs(start, seers, family):
     seer = seers(family)
     engine, judge = start(seer), seer.seeing([FIRST])
@@ -88,6 +96,21 @@ def test_a_video_beside_an_image(start, seers, family):
         None, GREEDY, prompt, image_data=FIRST, video_data=[frames], return_logprob=True
     )
     seer.seeing([FIRST], [frames]).assert_greedy(reply)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_video_with_timestamps(start, seers, family):
+    pytest.importorskip("torchvision")
+    seer, frames = seers(family), [random_image(24, 16, seed) for seed in range(5)]
+    processor = transformers.AutoProcessor.from_pretrained(seer.path)
+    text = processor.decode(short := seer.prompt_with([FIRST], [frames]))
+    (ids,) = processor(text=[text], images=[[FIRST]], videos=[np.stack(frames)])["input_ids"]
+    engine = start(seer, chunked_prefill_size=16, enable_multimodal=True)
+    media = {"image_data": FIRST, "video_data": [frames]}
+    reply = engine.generate(None, GREEDY, ids, return_logprob=True, **media)
+    seer.seeing([FIRST], [frames]).assert_greedy(reply)
+    with pytest.raises(sidecar.RequestError, match="pass the ids of the model's processor"):
+        engine.generate(None, GREEDY, short, **media)
 
 
 def test_a_path_is_read_by_the_caller(start_on_cpu, seer, tmp_path):

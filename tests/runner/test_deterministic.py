@@ -61,6 +61,7 @@ def assert_one_result(engines, judge, count, length=24, most=6, gap=1e-4, given=
         ("gemma2", {"dtype": "bfloat16"}, 0.05),
         ("qwen2-moe", {}, 1e-4),
         ("qwen3.5", {}, 1e-4),
+        ("deepseek3", {}, 1e-4),
         ("qwen3", {"quantization": "w8a8_int8"}, 0.2),
         ("gpt2", {"attention_backend": "torch_native"}, 1e-4),
     ],

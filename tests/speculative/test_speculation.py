@@ -110,6 +110,8 @@ EVERY_KIND = [
         ("mixtral", True, False, {"enable_return_routed_experts": True}),
         ("gpt2", False, False, {}),
         ("qwen3.5", False, True, {"max_total_tokens": 400, "enable_lora": True}),
+        ("granite4", False, True, {}),
+        ("deepseek3", True, False, {}),
     ],
 )
 def test_any_draft_leaves_every_reply_as_it_was(

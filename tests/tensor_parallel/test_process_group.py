@@ -337,7 +337,7 @@ def test_four_ranks(tinies, tmp_path):
         "experts": tinies("qwen2-moe"),
         "gemma": tinies("gemma2"),
         **{family: tinies(family) for family in ("qwen3.5", "qwen3-next")},
-        "vision": make_tiny_vision(tmp_path / "vision", "qwen2_vl"),
+        "vision": make_tiny_vision(tmp_path / "vision", "qwen3_vl"),
         "reward": make_tiny(tmp_path / "r", "qwen3", classifier, num_labels=1, pad_token_id=259),
     }
     on_ranks(check_all, tmp_path, models, world_size=4)

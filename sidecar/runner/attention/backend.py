@@ -37,7 +37,7 @@ class ByKVShape:
 
     def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
         plans = {shape: each.plan(batch, graph_tokens) for shape, each in self._backends.items()}
-        names = {shape: [*plan.arrays][:-1] for shape, plan in plans.items()}  # but the page table
+        names = {key: [x for x in plan.arrays if x != "page_table"] for key, plan in plans.items()}
         arrays = {f"{x}{shape}": plans[shape].arrays[x] for shape in plans for x in names[shape]}
 
         def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:

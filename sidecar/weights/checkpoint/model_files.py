@@ -33,6 +33,8 @@ class ModelFiles:
             config.model_impl,
         )  # fmt: skip
         model_config = self.checkpoint.config
+        if config.enable_multimodal:  # here, so that other ranks and clients read the same spec
+            model_config = model_config | {"enable_multimodal": True}
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         self.spec = read_spec(
             model_config, self._read_source, config.is_embedding, config.model_impl
@@ -40,6 +42,9 @@ class ModelFiles:
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         if self.vision:
             _fetch_for_transformers(self.checkpoint.folder, _PROCESSOR_FILES)
+        elif config.enable_multimodal:
+            family = self.spec.hf_config.model_type
+            raise ConfigError(f"enable_multimodal: the engine takes no images for {family}")
         self.tokenizer = None if config.skip_tokenizer_init else self._load_tokenizer(config)
         if self.tokenizer and self.spec.task.lowercases:
             self.tokenizer.lowercase_texts()
