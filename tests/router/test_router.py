@@ -477,7 +477,7 @@ def test_a_replica_is_out_if_its_update_broke_off_whatever_the_error_says(route,
     def write(*_):
         raise sidecar.WeightUpdateError("a cause so long that the reply cuts it short" * 100)
 
-    monkeypatch.setattr(WeightStore, "write", write)
+    monkeypatch.setattr(WeightStore, "write_all", write)
     with pytest.raises(sidecar.WeightUpdateError, match="a cause so long"):
         servers[0].update_weights_from_model(tiny.model)
     assert serving(router) == [False, True]
