@@ -18,6 +18,7 @@ from sidecar.kernels.product import INVARIANT_TOKENS, group_of, inputs_for, mult
 from sidecar.kernels.routing import Mixture
 
 _FIRST_REAL_SLOT = tl.constexpr(PAGE_SIZE)  # padding tokens write to page 0, and get no expert
+_BAND = 128  # the outputs of one program of `_transposed_product`
 
 
 @triton.jit
@@ -120,6 +121,42 @@ def _expert_product(
         tl.store(out_ptr + cells, out, live[None, :] & (columns < OUTPUTS)[:, None])
 
 
+@triton.jit(do_not_specialize=["num_tokens"])
+def _transposed_product(
+    x_ptr, weight_ptr, bias_ptr, out_ptr, weights_ptr, counts_ptr, lists_ptr, tiles_ptr, num_tokens,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """`_expert_product` for a mixture with a `clamp`. With a `SLOPE`, it is the gate's."""
+    if tl.program_id(1) < tl.load(counts_ptr + EXPERTS):
+        first = tl.load(tiles_ptr + tl.program_id(1))
+        expert, lanes = (first // num_tokens).to(tl.int64), tl.arange(0, BLOCK_M)[:, None]
+        live = first % num_tokens + lanes < tl.load(counts_ptr + expert)
+        pairs = tl.load(lists_ptr + first + lanes, live, 0).to(tl.int64)
+        columns = tl.program_id(0) * BAND + tl.arange(0, BAND)[None, :]
+        rows = x_ptr + (pairs % num_tokens if SLOPE > 0 else pairs) * INPUTS
+        band = weight_ptr + expert * INPUTS * OUTPUTS + columns
+        total = tl.zeros([BLOCK_M, BAND], tl.float32)
+        for start in range(0, INPUTS, BLOCK_K):
+            steps = start + tl.arange(0, BLOCK_K)
+            x = tl.load(rows + steps[None, :], live & (steps < INPUTS)[None, :], 0.0)
+            inside = (steps < INPUTS)[:, None] & (columns < OUTPUTS)
+            weight = tl.load(band + steps[:, None] * OUTPUTS, inside, 0.0)
+            total = tl.dot(x, weight, total, input_precision="ieee")
+        if bias_ptr is not None:
+            total += tl.load(bias_ptr + expert * OUTPUTS + columns, columns < OUTPUTS, 0.0)
+        if SLOPE > 0:
+            gate, up = tl.split(tl.reshape(total, [BLOCK_M, BAND // 2, 2]))
+            gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+            halves = tl.program_id(0) * (BAND // 2) + tl.arange(0, BAND // 2)[None, :]
+            out = (up + 1) * gate * tl.sigmoid(SLOPE * gate)
+            tl.store(out_ptr + pairs * (OUTPUTS // 2) + halves, out, live & (halves < OUTPUTS // 2))
+        else:
+            total *= tl.load(weights_ptr + pairs, live, 0.0)
+            tl.store(out_ptr + pairs * OUTPUTS + columns, total, live & (columns < OUTPUTS))
+
+
 def tile_tokens(num_pairs: int, num_experts: int) -> int:
     """Four even shares, as routing is uneven and an expert's second tile reads it again."""
     return min(max(next_power_of_2(4 * num_pairs // num_experts), 16), 128)
@@ -148,6 +185,8 @@ def mix_experts(
     )
     wide = x.to(mixture.router.dtype)
     logits = invariant_linear(wide, mixture.router) if batch_invariant else wide @ mixture.router.T
+    if mixture.router_bias is not None:
+        logits += mixture.router_bias
     _route[(num_tokens,)](
         logits, mixture.bias, slots, record, 0 if record is None else record.stride(0), *routes,
         num_experts, *mixture.routing, next_power_of_2(num_experts), next_power_of_2(choices),
@@ -166,5 +205,17 @@ def mix_experts(
         )  # fmt: skip
         return out
 
+    def transposed(given: torch.Tensor, matrix: Matrix, slope: float, limit: float) -> torch.Tensor:
+        _, inputs, outputs = matrix.values.shape
+        out = given.new_empty(num_pairs, outputs >> bool(slope))
+        _transposed_product[cdiv(outputs, _BAND), max_tiles](
+            given, matrix.values, matrix.bias, out, *routes, num_tokens, num_experts, inputs,
+            outputs, slope, limit, _BAND, per_tile, 128 // x.itemsize, num_stages=3,
+        )  # fmt: skip
+        return out
+
+    if mixture.clamp:
+        inner = transposed(x, mixture.gate_up, *mixture.clamp)
+        return transposed(inner, mixture.down, 0.0, 0.0).view(choices, num_tokens, -1)
     inner = product(x, mixture.gate_up, mixture.activation)
     return product(inner, mixture.down, "").view(choices, num_tokens, -1)

@@ -31,6 +31,10 @@ class Mixture(NamedTuple):
     routing: Routing
     activation: str
     bias: torch.Tensor | None = None  # added to the sigmoids for the choice alone
+    router_bias: torch.Tensor | None = None  # added to the logits
+    # gpt-oss's SwiGLU, in place of `activation`: its slope and its limit. The matrices are then
+    # `[expert, input, output]`, with biases, and the outputs of gate and up take turns.
+    clamp: tuple[float, float] | None = None
 
 
 class Factors(NamedTuple):

@@ -100,6 +100,10 @@ FAMILIES = {
         "rope_interleave": False, "v_head_dim": 32, "n_group": 1, "topk_group": 1,
         "norm_topk_prob": False, "num_key_value_heads": 4,
     }),
+    "gpt-oss": ("gpt_oss", {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24,
+        "rope_parameters": YARN,
+    }),
     # These run on transformers' layers.
     "gpt2": ("gpt2", {
         "tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True,
@@ -110,10 +114,6 @@ FAMILIES = {
         "logits_scaling": 2.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0,
     }),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}),
-    "gpt-oss": ("gpt_oss", {
-        "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24,
-        "rope_parameters": YARN,
-    }),
     "gemma4": ("gemma4_text", GEMMA4 | {
         "num_hidden_layers": 4, "layer_types": ALTERNATING[::-1] * 2, "num_kv_shared_layers": 2,
         "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB,
@@ -231,7 +231,8 @@ def saved(model, path):
             parameter.uniform_(-7, -3)
         elif name.endswith(".D"):  # Mamba's path around its state would drown the state out
             parameter.uniform_(0.02, 0.05)
-        elif parameter.ndim == 1:  # norms start at 1 and biases at 0, which hides a skipped one
+        # Norms start at 1 and biases at 0, which hides a skipped one.
+        elif parameter.ndim == 1 or name.endswith("_bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(path)
     return Tiny(model, path)

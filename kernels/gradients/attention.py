@@ -186,7 +186,7 @@ def tree_attention(
     q: torch.Tensor, cache: LayerCache, work: Work, tree: TreeWork | None
 ) -> torch.Tensor:
     """For a cache with pages of one token, and a slot for each token in order."""
-    return _TreeAttention.apply(q, cache.kv, cache, work, tree)
+    return _TreeAttention.apply(q, cache.kv, cache.sinks, cache, work, tree)
 
 
 class _TreeAttention(torch.autograd.Function):
@@ -194,22 +194,29 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: torch.Tensor, kv: torch.Tensor, cache: LayerCache, work: Work, tree: TreeWork
+        ctx: Any,
+        q: torch.Tensor,
+        kv: torch.Tensor,
+        sinks: torch.Tensor | None,
+        cache: LayerCache,
+        work: Work,
+        tree: TreeWork,
     ) -> torch.Tensor:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         out = invariant_attention(q, cache, work, lse=lse)
-        ctx.save_for_backward(q, kv, out, lse)
+        ctx.save_for_backward(q, kv, sinks, out, lse)
         ctx.scoring = cache.scaling, cache.softcap or 0.0, cache.window or 0
         ctx.positions, ctx.tree, ctx.block_dim = work.positions, tree, block_dim(cache)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        (q, kv, out, lse), tree = ctx.saved_tensors, ctx.tree
+        (q, kv, sinks, out, lse), tree = ctx.saved_tensors, ctx.tree
         (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
         q_grad, kv_grad, lse = torch.empty_like(q), torch.empty_like(kv), lse.T.contiguous()
         owned, visited, warps, stages = tree.tiling
-        inputs = q, *kv, grad.contiguous(), lse, torch.empty_like(lse), ctx.positions, tree.ends
+        deltas = torch.empty_like(lse)
+        inputs = q, *kv, grad.contiguous(), lse, deltas, ctx.positions, tree.ends
         blocks, group = cdiv(tokens, owned), heads // kv_heads
         sizes = tokens, *ctx.scoring, kv_heads, group, dim, owned, visited, ctx.block_dim
         options = {"num_warps": warps, "num_stages": stages}
@@ -223,4 +230,6 @@ class _TreeAttention(torch.autograd.Function):
         _sum_pieces[tokens, 2](
             sums, tree.piece_starts, kv_grad, owned, width, next_power_of_2(width)
         )
-        return q_grad, kv_grad, None, None, None
+        if sinks is not None:  # each is the score of a key whose value is 0
+            sinks = -((sinks.float()[:, None] * LOG2_E.value - lse).exp2() * deltas).sum(1)
+        return q_grad, kv_grad, sinks, None, None, None

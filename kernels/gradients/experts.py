@@ -1,6 +1,6 @@
 """A mixture of experts, with gradients along the routes that its kernel took."""
 
-from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -9,43 +9,47 @@ from sidecar.config import PAGE_SIZE
 from sidecar.kernels import experts as kernels
 from sidecar.kernels.gradients.activation import Activate
 from sidecar.kernels.gradients.formula import ByFormula
-from sidecar.kernels.reference.layers import route_weights, router_shares
-from sidecar.kernels.routing import Mixture, Routing
+from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.reference.layers import clamped_swiglu, route_weights, router_shares
+from sidecar.kernels.routing import Mixture
 
 
 def mix_experts(x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, _: None) -> torch.Tensor:
     """It keeps only its input and the routes, and the backward pass computes the rest again."""
     # The kernel takes the first page's slots for padding.
     routes = slots.new_empty(PAGE_SIZE + len(x), mixture.routing.choices)
-    weights = mixture.router, mixture.gate_up.values, mixture.down.values
-    settings = mixture.routing, mixture.activation
+    # The formula holds no weight, or a checkpointed layer would keep its copies.
+    settings, clamp = (mixture.routing, mixture.activation), mixture.clamp
 
     def kernel(x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
         return kernels.mix_experts(x, mixture, slots + PAGE_SIZE, routes, batch_invariant=True)
 
-    return ByFormula.apply(
-        kernel, partial(_along_routes, routes[PAGE_SIZE:], *settings), x, *weights
-    )
+    def formula(x: torch.Tensor, router: torch.Tensor, router_bias: Any, *rest: Any) -> Any:
+        matrices = Matrix(*rest[:2]), Matrix(*rest[2:])
+        own = Mixture(router, *matrices, *settings, None, router_bias, clamp)
+        return _along_routes(x, own, routes[PAGE_SIZE:].long())
+
+    weights = mixture.router, mixture.router_bias, *mixture.gate_up[:2], *mixture.down[:2]
+    return ByFormula.apply(kernel, formula, x, *weights)
 
 
-def _along_routes(
-    routes: torch.Tensor,
-    routing: Routing,
-    activation: str,
-    x: torch.Tensor,
-    router: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-) -> torch.Tensor:
+def _along_routes(x: torch.Tensor, mixture: Mixture, routes: torch.Tensor) -> torch.Tensor:
     """The mixture in torch's grouped products, over pairs that are sorted by their expert."""
-    routes = routes.long()
-    weights = route_weights(router_shares(x, router, routing), routes, routing)
     experts, order = routes.T.flatten().sort()
-    ends = torch.searchsorted(experts, torch.arange(len(router), device=x.device), right=True).int()
-    pairs = x.repeat(routes.shape[1], 1).index_select(0, order)
-    inner = Activate.apply(
-        functional.grouped_mm(pairs, gate_up.mT, offs=ends)[None], activation, x.dtype
-    )
-    inner = (inner * weights.T.flatten().index_select(0, order)[:, None]).to(x.dtype)
-    outer = functional.grouped_mm(inner, down.mT, offs=ends)
+    weights = route_weights(router_shares(x, mixture), routes, mixture.routing)
+    weights = weights.T.flatten().index_select(0, order)[:, None]
+    every = torch.arange(len(mixture.router), device=x.device)
+    ends = torch.searchsorted(experts, every, right=True).int()
+
+    def product(rows: torch.Tensor, matrix: Matrix, scale: torch.Tensor | int) -> torch.Tensor:
+        values = matrix.values if mixture.clamp else matrix.values.mT
+        out = functional.grouped_mm(rows, values, offs=ends)
+        return out if matrix.bias is None else (out + scale * matrix.bias.float()[experts]).to(x)
+
+    inner = product(x.repeat(routes.shape[1], 1).index_select(0, order), mixture.gate_up, 1)
+    if mixture.clamp:
+        inner = clamped_swiglu(inner, *mixture.clamp)
+    else:
+        inner = Activate.apply(inner[None], mixture.activation, x.dtype)
+    outer = product((inner * weights).to(x.dtype), mixture.down, weights)
     return outer.index_select(0, order.argsort()).view(-1, *x.shape)

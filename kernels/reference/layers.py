@@ -48,9 +48,20 @@ def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torc
     return gate.mul_(up).to(dtype)
 
 
-def router_shares(x: torch.Tensor, router: torch.Tensor, routing: Routing) -> torch.Tensor:
-    logits = (x.to(router.dtype) @ router.T).float()
-    return logits.sigmoid() if routing.is_sigmoid else logits.softmax(1)
+def clamped_swiglu(gate_up: torch.Tensor, slope: float, limit: float) -> torch.Tensor:
+    gate, up = gate_up.float().unflatten(1, (-1, 2)).unbind(2)
+    gate = gate.clamp(max=limit)
+    return ((up.clamp(-limit, limit) + 1) * gate * (slope * gate).sigmoid()).to(gate_up.dtype)
+
+
+def router_logits(x: torch.Tensor, mixture: Mixture) -> torch.Tensor:
+    logits = x.to(mixture.router.dtype) @ mixture.router.T
+    return (logits if mixture.router_bias is None else logits + mixture.router_bias).float()
+
+
+def router_shares(x: torch.Tensor, mixture: Mixture) -> torch.Tensor:
+    logits = router_logits(x, mixture)
+    return logits.sigmoid() if mixture.routing.is_sigmoid else logits.softmax(1)
 
 
 def choose_experts(shares: torch.Tensor, mixture: Mixture) -> torch.Tensor:
@@ -73,7 +84,7 @@ def route_weights(shares: torch.Tensor, chosen: torch.Tensor, routing: Routing) 
 def mix_experts(
     x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, record: torch.Tensor | None
 ) -> torch.Tensor:
-    shares = router_shares(x, mixture.router, mixture.routing)
+    shares = router_shares(x, mixture)
     chosen = choose_experts(shares, mixture)
     weights, chosen = route_weights(shares, chosen, mixture.routing).T, chosen.T
     if record is not None:
@@ -81,8 +92,12 @@ def mix_experts(
     out = x.new_empty(len(chosen), *x.shape)
     for expert in chosen.unique().tolist():
         pairs = (chosen == expert).nonzero(as_tuple=True)
-        inner = gate(x[pairs[1]], _expert(mixture.gate_up, expert), mixture.activation)
-        outer = project(inner, _expert(mixture.down, expert))[0]
+        gate_up, down = (_expert(x, expert, mixture) for x in (mixture.gate_up, mixture.down))
+        if mixture.clamp:
+            inner = clamped_swiglu(project(x[pairs[1]], gate_up)[0], *mixture.clamp)
+        else:
+            inner = gate(x[pairs[1]], gate_up, mixture.activation)
+        outer = project(inner, down)[0]
         out[pairs] = (outer * weights[pairs][:, None]).to(x.dtype)
     return out
 
@@ -145,9 +160,10 @@ def rope_and_store(
     return qk[:, :-kv_heads].to(rope.dtype).contiguous()
 
 
-def _expert(matrix: Matrix, expert: int) -> Matrix:
-    scales = None if matrix.scales is None else matrix.scales[expert]
-    return matrix._replace(values=matrix.values[expert], scales=scales)
+def _expert(matrix: Matrix, expert: int, mixture: Mixture) -> Matrix:
+    bias, scales = (None if each is None else each[expert] for each in (matrix.bias, matrix.scales))
+    values = matrix.values[expert]
+    return Matrix(values.T if mixture.clamp else values, bias, scales, matrix.scheme)
 
 
 def _summed(parts: torch.Tensor) -> torch.Tensor:

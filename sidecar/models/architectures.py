@@ -24,6 +24,7 @@ class Experts:
     shared_width: int = 0
     gates_shared: bool = False
     routes_in_fp32: bool = False
+    clamp: tuple[float, float] | None = None  # gpt-oss's experts; see `Mixture`
 
     @property
     def choices(self) -> int:
@@ -47,6 +48,7 @@ class Traits:
     mlp_bias: bool = False
     qk_norm: bool = False
     gates_attention: bool = False  # by a sigmoid of more outputs of `q_proj`
+    has_sinks: bool = False
     turns_part: bool = False  # whether rope follows `partial_rotary_factor`
     slides: bool = False  # in the layers that `layer_types` names, or else in all
     norms_outputs: bool = False  # of attention and the MLP, before they join the residual
@@ -163,6 +165,18 @@ def _glm4_moe(config: Any) -> Traits:
     )  # fmt: skip
 
 
+def _gpt_oss(config: Any) -> Traits:
+    # Older versions of transformers have these two in their code.
+    clamp = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+    experts = Experts(
+        config.num_local_experts, config.intermediate_size,
+        Routing(config.num_experts_per_tok, True), range(config.num_hidden_layers), "router",
+        clamp=clamp,
+    )  # fmt: skip
+    has_bias = config.attention_bias
+    return Traits(has_bias, has_bias, has_sinks=True, slides=True, experts=experts)
+
+
 def _xverse(config: Any) -> Traits:
     """The dense and the sparse models have one model type."""
     if not getattr(config, "num_experts", None):
@@ -180,6 +194,7 @@ DECODER_FAMILIES: dict[str, Callable[[Any], Traits]] = {
     "gemma3_text": lambda config: _gemma(config, qk_norm=True),
     "glm4_moe": _glm4_moe,
     "glm4_moe_lite": _deepseek,
+    "gpt_oss": _gpt_oss,
     "llama": lambda config: Traits(config.attention_bias, config.attention_bias, config.mlp_bias),
     "ministral": lambda config: Traits(slides=True),
     "mistral": lambda config: Traits(slides=True),

@@ -139,7 +139,7 @@ class Decoder:
         x = self.ops.rope_and_store(
             x, cache, batch.positions, batch.slots, rope, *norms, *self._norming
         )
-        x = batch.attend(x, cache)
+        x = batch.attend(x, cache._replace(sinks=self.weights.get(f"{block}.sinks")))
         if gate is not None:
             x = (x * gate.sum(0, dtype=torch.float32).sigmoid()).to(x.dtype)
         return self._project(x.flatten(1), f"{block}.o_proj", batch)
@@ -189,12 +189,13 @@ class Decoder:
         experts = self.spec.traits.experts
         if not (experts and self.spec.is_sparse(layer)):
             return self._mlp(x, block, batch)
+        router, weights = f"{block}.{experts.router}", self.weights
+        gate_up, down = (self._experts(f"{block}.experts.{x}_proj") for x in ("gate_up", "down"))
+        if self._ranks.rank:  # the sum over ranks must have the bias once
+            down = down._replace(bias=None)
         mixture = Mixture(
-            self.weights[f"{block}.{experts.router}.weight"],
-            self._matrices[f"{block}.experts.gate_up_proj"],
-            self._matrices[f"{block}.experts.down_proj"],
-            experts.routing, self.spec.activation,
-            self.weights.get(f"{block}.{experts.router}.{ROUTER_BIAS}"),
+            weights[f"{router}.weight"], gate_up, down, experts.routing, self.spec.activation,
+            weights.get(f"{router}.{ROUTER_BIAS}"), weights.get(f"{router}.bias"), experts.clamp,
         )  # fmt: skip
         record = None if batch.routes is None else batch.routes[:, layer]
         parts = self.ops.mix_experts(x, mixture, batch.slots, record)
@@ -205,3 +206,6 @@ class Decoder:
                 shared *= self.ops.linear(x, weight).sigmoid_()
             parts[0] += shared
         return parts
+
+    def _experts(self, name: str) -> Matrix:
+        return self._matrices.get(name) or Matrix(self.weights[name], self.weights[f"{name}_bias"])

@@ -98,3 +98,13 @@ def packed_experts(block: str, count: int, hidden: int, width: int) -> list[Para
         )
         for name, each in fused.items()
     ]
+
+
+def transposed_experts(block: str, count: int, hidden: int, width: int) -> list[Parameter]:
+    """gpt-oss's, as checkpoints and trainers have them. They are never quantized."""
+    return [
+        plain(f"{block}.gate_up_proj", count, hidden, 2 * width),
+        plain(f"{block}.gate_up_proj_bias", count, 2 * width),
+        plain(f"{block}.down_proj", count, width, hidden),
+        plain(f"{block}.down_proj_bias", count, hidden),
+    ]

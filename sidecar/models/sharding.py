@@ -20,6 +20,8 @@ _AXES = {
     "in_proj_b": OUTPUTS, "in_proj_a": OUTPUTS, "conv1d": OUTPUTS, "linear_attn": OUTPUTS,
     "out_proj": INPUTS, "q_b_proj": OUTPUTS, "kv_b_proj": OUTPUTS,
 }  # fmt: skip
+# By its own name, for the tensors that no module of their own holds.
+_OWN_AXES = {"sinks": 0, "gate_up_proj": 2, "gate_up_proj_bias": 1, "down_proj": 1}
 
 
 class ShardSpec(NamedTuple):
@@ -65,7 +67,8 @@ class Sharding:
         own, spans, offset = {}, [], 0
         for part, shape in parameter.parts.items():
             is_decoders = part == HEAD or part.startswith(f"{self._spec.root}.")
-            axis = _AXES.get(part.split(".")[-2]) if is_decoders else None
+            *_, module, name = ["", *part.split(".")]
+            axis = _OWN_AXES.get(name, _AXES.get(module)) if is_decoders else None
             if axis is None or axis >= len(shape):
                 return parameter
             self.specs[part] = ShardSpec(axis, held := self._spans(part, shape[axis]))
@@ -91,6 +94,6 @@ class Sharding:
         pieces = self.size
         if part.split(".")[-2] in ("k_proj", "v_proj"):  # too few heads are held by several ranks
             pieces = min(pieces, self._spec.num_kv_heads)
-        if length % pieces:
+        if length % (pieces * (2 if ".gate_up_proj" in part else 1)):  # whose columns pair up
             raise ConfigError(f"tp_size={self.size} does not divide the width {length} of {part}")
         return self._rank * pieces // self.size * (length // pieces), length // pieces

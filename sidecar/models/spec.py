@@ -11,7 +11,14 @@ from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kv_cache.layout import CacheSpec, Full, Latent, Recurrent, Window, stored_shape
 from sidecar.models.architectures import DECODER_FAMILIES, Traits
-from sidecar.models.layout import Layout, Parameter, linear, packed_experts, plain
+from sidecar.models.layout import (
+    Layout,
+    Parameter,
+    linear,
+    packed_experts,
+    plain,
+    transposed_experts,
+)
 from sidecar.models.rope import check_rope, usable_positions
 from sidecar.models.task import Task
 from sidecar.models.vision import VISION_FAMILIES, VisionSpec
@@ -183,6 +190,7 @@ class ModelSpec(DecoderShape):
         return [
             *linear(block, "qkv_proj", hidden, traits.qkv_bias, **widths),
             *(plain(f"{block}.{norm}.weight", self.head_dim) for norm in head_norms),
+            *[plain(f"{block}.sinks", self.num_heads)] * traits.has_sinks,
             *linear(block, "o_proj", q, traits.output_bias, o_proj=hidden),
         ]
 
@@ -191,6 +199,12 @@ class ModelSpec(DecoderShape):
         if not (experts and is_sparse):
             return self._mlp(block, self.text_config.intermediate_size)
         router = plain(f"{block}.{experts.router}.weight", experts.count, hidden)
+        if experts.clamp:
+            return [
+                router,
+                plain(f"{block}.{experts.router}.bias", experts.count),
+                *transposed_experts(f"{block}.experts", experts.count, hidden, experts.width),
+            ]
         parameters = [
             router._replace(is_fp32=experts.routes_in_fp32),
             *packed_experts(f"{block}.experts", experts.count, hidden, experts.width),

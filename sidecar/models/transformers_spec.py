@@ -58,7 +58,8 @@ class TransformersSpec(DecoderShape):
     def activation_width(self) -> int:
         """A guess from the widest layer. The experts of a token count as one layer."""
         config = self.hf_config.get_text_config()
-        widths = [max(each.shape[-2:]) for each in self.layout.parameters if each.shape[1:]]
+        matrices = (x for x in self.layout.parameters if x.shape[1:] and "embed" not in x.name)
+        widths = [max(each.shape[-2:]) for each in matrices]
         widest = max(width for width in [*widths, 0] if width != self.vocab_size)
         choices = (getattr(config, name, 0) for name in ("num_experts_per_tok", "top_k_experts"))
         return 8 * self.hidden_size + 4 * widest * next(filter(None, choices), 1)

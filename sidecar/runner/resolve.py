@@ -179,7 +179,8 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
                 "pass attention_backend='torch_native'"
             )
     if backend == "flashinfer":
-        if not isinstance(spec, ModelSpec) or spec.traits.score_softcap or spec.traits.latent:
+        traits = spec.traits if isinstance(spec, ModelSpec) else None
+        if not traits or traits.score_softcap or traits.latent or traits.has_sinks:
             raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
         if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
             raise ConfigError(

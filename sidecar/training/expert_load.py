@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from sidecar.kernels.ops import Ops
+from sidecar.kernels.reference.layers import router_logits
 from sidecar.kernels.routing import Mixture
 
 
@@ -19,7 +20,7 @@ class ExpertLoad:
 
     def mix_experts(self, x: torch.Tensor, mixture: Mixture, *arguments: Any) -> torch.Tensor:
         if self.sums is not None:
-            shares = (x.to(mixture.router.dtype) @ mixture.router.T).float().softmax(1)
+            shares = router_logits(x, mixture).softmax(1)
             likeliest = shares.topk(mixture.routing.choices).indices
             chosen = torch.zeros_like(shares).scatter_(1, likeliest, 1)
             self.sums = self.sums + (torch.stack([chosen, shares]) * self._uses[:, None]).sum(1)

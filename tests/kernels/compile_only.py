@@ -68,6 +68,13 @@ def experts(dtype, scheme, rows, batch_invariant):
     triton_ops(batch_invariant).mix_experts(x, mixture, INTS, INTS.short())
 
 
+def gpt_oss(dtype, rows):
+    x = torch.zeros(rows, WIDTH, dtype=dtype)
+    matrices = (Matrix(x.new_empty(8, WIDTH, size), x) for size in (2 * WIDTH, WIDTH))
+    mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, Routing(2, True), "", clamp=(1.7, 7.0))
+    triton_ops().mix_experts(x, mixture, INTS, None)
+
+
 def adapters(dtype, rank, rows):
     x = torch.zeros(rows, WIDTH, dtype=dtype)
     factors = Factors(x.new_zeros(1, rank, WIDTH), x.new_zeros(1, WIDTH, rank), (WIDTH,), x.dtype)
@@ -162,6 +169,7 @@ def all_cases(card):
         for shape in itertools.product((64, 128, 256), (2, 7, 32)):
             if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
                 yield partial(training_pass, dtype, *shape)
+        yield from (partial(gpt_oss, dtype, rows) for rows in (4, 200))
         yield partial(recurrence, dtype, 128)
         if card.capability > 75:
             yield partial(deepseek, dtype)
@@ -177,6 +185,8 @@ def some_cases(card):
     yield partial(adapters, dtype, 256, 16)
     if card.capability in (75, 89, 90):
         yield partial(training_pass, dtype, 128, 2)
+    if card.capability in (75, 89, 90):
+        yield partial(gpt_oss, dtype, 200)
     if card.capability in (75, 90):
         yield partial(recurrence, dtype, 128)
     if card.capability in (89, 90):

@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 from sidecar.kernels.adapters import add_adapters
 from sidecar.kernels.experts import mix_experts
+from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.reference import layers as reference
 from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
 from tests.kernels.matrices import quantized, relative_error
@@ -45,6 +46,20 @@ def test_experts(target, tokens, experts, choices, hidden, width, scheme):
         assert relative_error(out, expected) < (0.04 if scheme == "fp8" else 0.015)
     else:
         target.assert_close(out, expected)
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 64, 32), (40, 136, 72)])
+def test_gpt_oss_experts(target, tokens, hidden, width):
+    gate_up, down = (
+        Matrix(target.randn(5, inputs, outputs) / inputs**0.5, target.randn(5, outputs))
+        for inputs, outputs in ((hidden, 2 * width), (width, hidden))
+    )
+    mixture = make_mixture(target, 5, 2, hidden, width)._replace(
+        gate_up=gate_up, down=down, router_bias=target.randn(5), clamp=(1.7, 1.0)
+    )
+    x, slots = target.randn(tokens, hidden), target.ints(range(16, 16 + tokens))
+    expected = reference.mix_experts(x, mixture, slots, None)
+    target.assert_close(mix_experts(x, mixture, slots, None), expected)
 
 
 def with_routing(mixture, routing):

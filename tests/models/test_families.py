@@ -19,7 +19,7 @@ from tests.xverse import make_tiny_xverse
 SYSTEM = random_prompt(37, seed=1)
 PROMPTS = [*[SYSTEM + random_prompt(30, seed=2)] * 3, SYSTEM + [7] * 11, [4], random_prompt(90)]
 # transformers' experts make the host wait.
-WITHOUT_GRAPHS = {"olmoe", "gpt-oss", "gemma4-moe", "nemotron-h"}
+WITHOUT_GRAPHS = {"olmoe", "gemma4-moe", "nemotron-h"}
 BORROWED = [*FAMILIES][[*FAMILIES].index("gpt2") :]
 SMALL = {"skip_tokenizer_init": True, "max_running_requests": 8, "chunked_prefill_size": 50}
 
@@ -82,13 +82,15 @@ def test_parity_cache_update_and_release(start, device, models, family):
 
 
 @pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral", "deepseek3"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral", "deepseek3", "gpt-oss"]
+)
 def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
     check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))
 
 
 @pytest.mark.parametrize("family", ["gemma4-moe", "gpt-oss", "falcon-h1"])
-def test_borrowed_layers_over_interpreted_kernels(start_on_cpu, tinies, family, interpreted):
+def test_over_interpreted_kernels(start_on_cpu, tinies, family, interpreted):
     """Heads that differ by layer, sinks, and a scan."""
     engine, params = start_on_cpu(tinies(family), attention_backend="triton"), {"max_new_tokens": 2}
     reply = engine.generate(None, GREEDY | params, random_prompt(17), return_logprob=True)
@@ -98,10 +100,20 @@ def test_borrowed_layers_over_interpreted_kernels(start_on_cpu, tinies, family, 
 @pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "lfm2", "falcon-h1"])
 @pytest.mark.parametrize("arguments", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "fp8_e4m3"}])
-def test_borrowed_layers_in_low_precision(start, tinies, family, arguments):
+def test_in_low_precision(start, tinies, family, arguments):
     params = GREEDY | {"max_new_tokens": 30}
     reply = start(tinies(family), **arguments).generate(None, params, SYSTEM, return_logprob=True)
     assert 1e-5 < tinies(family).gaps(reply).median() < 0.15
+
+
+def test_gpt_oss_clamps_its_experts(start, tinies):
+    """As initialised, no value reaches the limit."""
+    tiny, engine = tinies("gpt-oss").trained(), start(tinies("gpt-oss"))
+    for layer in tiny.model.model.layers:
+        layer.mlp.experts.gate_up_proj.data *= 5
+        layer.mlp.experts.down_proj.data /= 25
+    engine.update_weights_from_model(tiny.model)
+    tiny.assert_served_by(engine)
 
 
 def test_an_activation_that_we_lack_runs_on_the_layers_of_transformers(start_on_cpu, tinies):

@@ -77,7 +77,7 @@ def test_two_nodes_serve_one_model_and_end_together(start_on_cpu, tiny, monkeypa
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(
-    "family", ["llama-biased", "qwen2-moe", "mixtral", "phi3", "gemma3", "deepseek3"]
+    "family", ["llama-biased", "qwen2-moe", "mixtral", "phi3", "gemma3", "deepseek3", "gpt-oss"]
 )
 def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies, family, size):
     arguments = {"model_path": tinies(family).path, "json_model_override_args": {"vocab_size": 261}}

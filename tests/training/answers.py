@@ -12,6 +12,7 @@ ONE_LAYER = {
     "gemma2": {"layer_types": ["sliding_attention"]},
     "phi3": {"hidden_size": 32},
     "qwen2-moe": {"mlp_only_layers": [], "num_experts": 3},
+    "gpt-oss": {"layer_types": ["sliding_attention"], "num_local_experts": 3},
     "deepseek3": {"first_k_dense_replace": 0, "num_key_value_heads": 2},
     "qwen3.5": {
         "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],

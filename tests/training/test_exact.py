@@ -61,6 +61,7 @@ def trainer_and_engine(start, tiny, kind, dtype, device, **arguments):
         ("qwen2-moe", "16 bits"),
         ("qwen3.5", "autocast"),
         ("deepseek3", "16 bits"),
+        ("gpt-oss", "autocast"),
     ],
 )
 def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, sums_in_order):
@@ -93,7 +94,7 @@ def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
         *((family, "16 bits") for family in ("llama-biased", "gemma2", "gemma3", "qwen2-moe")),
         *(("qwen3-moe", kind) for kind in ("autocast", "lora", "adapted experts")),
         *(("qwen3.5", kind) for kind in ("16 bits", "autocast", "lora")),
-        *((family, "16 bits") for family in ("qwen3-next", "glm4-moe", "deepseek3")),
+        *((family, "16 bits") for family in ("qwen3-next", "glm4-moe", "deepseek3", "gpt-oss")),
     ],
 )
 def test_on_a_gpu_in_any_packing(start_on_cpu, tinies, family, kind):

@@ -9,7 +9,7 @@ import torch
 from sidecar import training
 from sidecar.training import forward
 from sidecar.training.checkpointing import Checkpointing
-from tests.tiny import FAMILIES, WIDE_LAYERS, with_adapted_experts, with_adapter
+from tests.tiny import FAMILIES, WIDE_LAYERS, Tiny, with_adapted_experts, with_adapter
 from tests.training.answers import (
     ONE_LAYER,
     assert_same_pass,
@@ -63,6 +63,15 @@ def test_adapters(tiny, settings, device):
 
 def test_adapters_on_experts(tinies, device):
     assert_same_pass(with_adapted_experts(tinies("qwen3-moe")).to(device), rollouts())
+
+
+def test_adapters_on_transposed_experts(start, tinies, device):
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
+    model = with_adapter(tinies("gpt-oss").model, config).to(device)
+    assert_same_pass(model, rollouts())
+    (engine := start(tinies("gpt-oss"))).update_weights_from_model(model)
+    Tiny(model, None).assert_served_by(engine)
 
 
 def test_the_row_of_the_pad_token_gets_no_gradient_from_the_input(tinies):
