@@ -11,6 +11,7 @@ from sidecar.frontend.prompts import MAX_SAMPLES_PER_CALL, PromptReader
 from sidecar.frontend.reply_builder import ReplyBuilder
 from sidecar.frontend.scoring import Scoring, require_task
 from sidecar.frontend.sessions import Branch, Sessions
+from sidecar.models.wrappers import placeholder_ids
 from sidecar.protocol.channel import CoreLink
 from sidecar.protocol.generate import Generate, SequenceCall
 from sidecar.protocol.outputs import EngineOutput
@@ -37,7 +38,7 @@ class Frontend:
         self._is_incremental = config.incremental_streaming_output
         self.reader = PromptReader(config, files, context_length, max_samples, allows_paths)
         text_config = files.spec.hf_config.get_text_config()
-        placeholders = [*files.vision.placeholder_ids.values()] if files.vision else []
+        placeholders = placeholder_ids(files.spec.hf_config)
         self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
         self.pauses, self.sessions = PauseTracker(), Sessions()
         self._scoring = Scoring(files.spec, self.reader)

@@ -1,6 +1,6 @@
 """Multimodal models whose text model is served alone. Their other tensors are left unread."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sidecar.models.layout import Renames
 
@@ -38,3 +38,10 @@ OTHER_NAMES = TEXT_ONLY_WRAPPERS | {
     "qwen3_5_text": _QWEN_TEXT,
     "qwen3_next": Names(("mtp.",)),
 }
+
+
+def placeholder_ids(config: Any) -> list[int]:
+    """The tokens that stand for images and the like, whether or not the engine takes those."""
+    given = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    is_wrapper = config.get_text_config() is not config
+    return [each for each in given if is_wrapper and each is not None]

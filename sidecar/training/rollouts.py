@@ -8,8 +8,7 @@ import torch
 
 from sidecar.errors import RequestError
 from sidecar.models.spec import ModelSpec
-
-_PLACEHOLDERS = ("image_token_id", "video_token_id")
+from sidecar.models.wrappers import placeholder_ids
 
 
 class Sequence(NamedTuple):
@@ -48,7 +47,7 @@ def sequence_of(ids: np.ndarray, mask: np.ndarray, spec: ModelSpec) -> Sequence:
         raise RequestError(f"its {len(ids)} tokens exceed the {spec.max_positions} positions")
     if len(strays := ids[(ids < 0) | (ids >= spec.vocab_size)]):
         raise RequestError(f"token {strays[0]} is not in the vocabulary of {spec.vocab_size}")
-    if any(getattr(spec.hf_config, name, -1) in ids[~mask] for name in _PLACEHOLDERS):
+    if np.isin(ids[~mask], placeholder_ids(spec.hf_config)).any():
         raise RequestError("it has an image or a video, and the training pass takes only text")
     scored = np.flatnonzero(mask)
     return Sequence(ids, scored - 1, ids[scored])

@@ -183,6 +183,7 @@ def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path,
     vision |= {"num_attention_heads": 2, "patch_size": 4}
     # Gemma's has a soft cap on logits, which the whole model does not apply.
     text, more = tinies(family).model.config.to_dict(), {"tie_word_embeddings": "gemma" in family}
+    more["image_token_id" if wrapper == "gemma4" else "image_token_index"] = 260
     if wrapper == "gemma3":
         more["mm_tokens_per_image"] = 4
     config = transformers.AutoConfig.for_model(
@@ -196,6 +197,8 @@ def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path,
     trained.assert_served_by(engine)
     with pytest.raises(sidecar.RequestError, match=f"no image_data or video_data for {wrapper}"):
         engine.generate(None, GREEDY, [1], image_data=random_image(8, 8))
+    with pytest.raises(sidecar.RequestError, match="placeholders for images"):
+        engine.generate(None, GREEDY, [1, 260, 2])
     with pytest.raises(sidecar.ConfigError, match=f"takes no images for {wrapper}"):
         start_on_cpu(tiny, enable_multimodal=True)
 

@@ -14,6 +14,7 @@ from sidecar import lang, training
 from sidecar.protocol.replies import output_logprobs
 from sidecar.training.policy import Policy
 from tests.tiny import VOCAB, with_adapter
+from tests.tiny_vision import IMAGE, make_tiny_vision
 
 GOOD = {"prompt_ids": [1, 2, 3], "output_ids": [4, 5]}
 
@@ -149,3 +150,12 @@ def test_a_model_that_we_would_compute_wrongly_is_refused(tiny, tinies):
         with pytest.raises(sidecar.ConfigError, match=cause):
             training.logprobs(model, [GOOD])
     training.logprobs(with_dropout.eval(), [GOOD])
+
+
+def test_a_placeholder_is_refused_in_a_prompt_and_is_text_where_it_was_sampled(tmp_path):
+    tiny, ids = make_tiny_vision(tmp_path, "qwen3_vl"), [1, IMAGE, 2]
+    with pytest.raises(sidecar.RequestError, match="rollout 0: it has an image"):
+        training.logprobs(tiny.model, [(ids, [0, 0, 1])])
+    (row,) = training.logprobs(tiny.model, [(ids, [0, 1, 1])])
+    expected = tiny.logits(ids).log_softmax(1)[[0, 1], ids[1:]]
+    assert row.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
