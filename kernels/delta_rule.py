@@ -98,22 +98,6 @@ def _delta_rule(
         tl.store(states_ptr, state, is_key[:, None] & is_value[None, :])
 
 
-@triton.jit
-def _gated_norm(
-    x_ptr, gate_ptr, weight_ptr, out_ptr, gate_stride, eps,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
-    columns, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
-    x = tl.load(x_ptr + token * HEADS * DIM + columns, inside, 0.0).to(tl.float32)
-    gate = tl.load(gate_ptr + token * gate_stride + columns, inside, 0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * tl.load(
-        weight_ptr + dims, dims < DIM, 0.0
-    )
-    tl.store(out_ptr + token * HEADS * DIM + columns, x * gate * tl.sigmoid(gate), inside)
-
-
 def delta_rule(
     x: torch.Tensor,
     weights: DeltaWeights,
@@ -135,14 +119,4 @@ def delta_rule(
         x, *weights, *cache, rows, out, key_heads, heads, key_dim, value_dim, taps, block_k,
         block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,
     )  # fmt: skip
-    return out
-
-
-def gated_norm(
-    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float
-) -> torch.Tensor:
-    """Each head's RMS norm, times `silu(gate)`, as one row for each token."""
-    (tokens, heads, dim), out = x.shape, torch.empty_like(x).flatten(1)
-    blocks = map(next_power_of_2, (heads, dim))
-    _gated_norm[(tokens,)](x, gate, weight, out, gate.stride(0), eps, heads, dim, *blocks)
     return out

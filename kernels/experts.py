@@ -44,7 +44,8 @@ def _route(
     tiles_ptr,
     EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALIZES: tl.constexpr,
     IS_SIGMOID: tl.constexpr, SCALE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAPS: tl.constexpr,
+    EPSILON: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     token, num_tokens = tl.program_id(0), tl.num_programs(0)
@@ -76,7 +77,7 @@ def _route(
     if not IS_SIGMOID:
         weights /= tl.sum(weights) if NORMALIZES else tl.sum(tl.exp(logits - top))
     elif NORMALIZES:
-        weights /= tl.sum(weights) + 1e-20
+        weights /= tl.sum(weights) + EPSILON
     if SCALE != 1:
         weights *= SCALE
 

@@ -27,6 +27,7 @@ class Ops(NamedTuple):
     latent_attention: Callable[..., torch.Tensor]
     delta_rule: Callable[..., torch.Tensor]
     gated_norm: Callable[..., torch.Tensor]
+    gated_group_norm: Callable[..., torch.Tensor]
     convolve: Callable[..., torch.Tensor]
     scan: Callable[..., torch.Tensor]
     sample: Callable[..., None]
@@ -47,6 +48,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         layers.latent_attention,
         recurrence.delta_rule,
         recurrence.gated_norm,
+        recurrence.gated_group_norm,
         recurrence.convolve,
         recurrence.scan,
         sampling.sample_each_alone if batch_invariant else sampling.sample,
@@ -58,8 +60,9 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
 def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate
     from sidecar.kernels.adapters import add_adapters
-    from sidecar.kernels.delta_rule import delta_rule, gated_norm
+    from sidecar.kernels.delta_rule import delta_rule
     from sidecar.kernels.experts import mix_experts
+    from sidecar.kernels.gated_norm import gated_group_norm, gated_norm
     from sidecar.kernels.latent import latent_attention
     from sidecar.kernels.linear import gate, invariant_linear, project
     from sidecar.kernels.norm import add_rms_norm
@@ -82,6 +85,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         latent_attention,
         delta_rule,
         gated_norm,
+        gated_group_norm,
         convolve,
         scan,
         sample,

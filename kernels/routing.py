@@ -20,13 +20,14 @@ class Routing(NamedTuple):
     groups: int = 1
     # Only the experts of so many groups are chosen. A group's best counts, or for sigmoids its two.
     kept_groups: int = 1
+    epsilon: float = 1e-20  # added to the sum of sigmoids that normalizes them
 
 
 class Mixture(NamedTuple):
     """The weights of one layer's experts, and how its router chooses among them."""
 
     router: torch.Tensor  # [expert, hidden], in the dtype of its logits
-    gate_up: Matrix
+    gate_up: Matrix  # for "relu2", which has no gate, `up` alone
     down: Matrix
     routing: Routing
     activation: str
@@ -35,6 +36,7 @@ class Mixture(NamedTuple):
     # gpt-oss's SwiGLU, in place of `activation`: its slope and its limit. The matrices are then
     # `[expert, input, output]`, with biases, and the outputs of gate and up take turns.
     clamp: tuple[float, float] | None = None
+    expert_scales: torch.Tensor | None = None  # each one's factor on its normalized weight
 
 
 class Factors(NamedTuple):

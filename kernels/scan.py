@@ -75,7 +75,11 @@ def _scan(
 
 
 def scan(
-    x: torch.Tensor, weights: ScanWeights, cache: StateCache, rows: torch.Tensor
+    x: torch.Tensor,
+    weights: ScanWeights,
+    cache: StateCache,
+    rows: torch.Tensor,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`[token, head, value]` in fp32, from rows that hold Mamba's x, B, C and each head's step.
 
@@ -85,7 +89,8 @@ def scan(
     groups = (x.shape[1] - heads * value_dim - heads) // (2 * key_dim)
     block_k = max(next_power_of_2(key_dim), 16)
     block_v = max(min(next_power_of_2(value_dim), _STATE_CELLS // block_k), 16)
-    out = cache.states.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
+    if out is None:
+        out = cache.states.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
     _scan[cdiv(value_dim, block_v), heads, len(rows)](
         x, *weights, *cache, rows, out, groups, heads, key_dim, value_dim, cache.rings.shape[1],
         block_k, block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,

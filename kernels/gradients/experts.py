@@ -36,7 +36,7 @@ def mix_experts(x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, _: None)
 def _along_routes(x: torch.Tensor, mixture: Mixture, routes: torch.Tensor) -> torch.Tensor:
     """The mixture in torch's grouped products, over pairs that are sorted by their expert."""
     experts, order = routes.T.flatten().sort()
-    weights = route_weights(router_shares(x, mixture), routes, mixture.routing)
+    weights = route_weights(router_shares(x, mixture), routes, mixture)
     weights = weights.T.flatten().index_select(0, order)[:, None]
     every = torch.arange(len(mixture.router), device=x.device)
     ends = torch.searchsorted(experts, every, right=True).int()

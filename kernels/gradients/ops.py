@@ -1,6 +1,6 @@
 """The third set of `Ops`: the deterministic mode's kernels, with gradients."""
 
-from sidecar.kernels.gradients import activation, delta_rule, experts, norm, products, rope
+from sidecar.kernels.gradients import activation, experts, norm, products, recurrence, rope
 from sidecar.kernels.ops import Ops, triton_ops
 
 
@@ -14,5 +14,6 @@ def gradient_ops() -> Ops:
         activate=activation.Activate.apply,
         mix_experts=experts.mix_experts,
         add_adapters=products.add_adapters,
-        gated_norm=delta_rule.gated_norm,
+        gated_norm=recurrence.gated_norm,
+        gated_group_norm=recurrence.gated_group_norm,
     )

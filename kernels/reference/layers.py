@@ -8,7 +8,7 @@ from torch.nn import functional
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.matrix import Matrix, dequantize, largest, quantize
 from sidecar.kernels.reference.rounding import dithered
-from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture, Routing
+from sidecar.kernels.routing import NO_ADAPTER, Factors, Mixture
 
 
 def add_rms_norm(
@@ -42,6 +42,8 @@ def gate(x: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
 
 
 def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torch.Tensor:
+    if activation == "relu2":
+        return _summed(gate_up).float().relu().square().to(dtype)
     gate, up = _summed(gate_up).float().chunk(2, dim=1)
     is_silu = activation == "silu"
     gate = functional.silu(gate) if is_silu else functional.gelu(gate, approximate="tanh")
@@ -75,18 +77,25 @@ def choose_experts(shares: torch.Tensor, mixture: Mixture) -> torch.Tensor:
     return scores.argsort(descending=True, stable=True)[:, : routing.choices]
 
 
-def route_weights(shares: torch.Tensor, chosen: torch.Tensor, routing: Routing) -> torch.Tensor:
-    weights = shares.gather(1, chosen)
-    total = weights.sum(1, keepdim=True) + 1e-20 if routing.normalizes else 1
-    return weights / total * routing.scale
+def route_weights(shares: torch.Tensor, chosen: torch.Tensor, mixture: Mixture) -> torch.Tensor:
+    weights, routing = shares.gather(1, chosen), mixture.routing
+    if routing.normalizes:
+        weights = weights / (weights.sum(1, keepdim=True) + routing.epsilon * routing.is_sigmoid)
+    weights = weights * routing.scale
+    scales = mixture.expert_scales  # in fp32, in which their gradients are then summed
+    return weights if scales is None else weights * scales.float()[chosen]
 
 
 def mix_experts(
-    x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, record: torch.Tensor | None
+    x: torch.Tensor,
+    mixture: Mixture,
+    slots: torch.Tensor,
+    record: torch.Tensor | None,
+    routed: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    shares = router_shares(x, mixture)
+    shares = router_shares(x if routed is None else routed, mixture)
     chosen = choose_experts(shares, mixture)
-    weights, chosen = route_weights(shares, chosen, mixture.routing).T, chosen.T
+    weights, chosen = route_weights(shares, chosen, mixture).T, chosen.T
     if record is not None:
         record[slots] = chosen.T.to(record.dtype)
     out = x.new_empty(len(chosen), *x.shape)
@@ -133,31 +142,41 @@ def rope_and_store(
     qkv: torch.Tensor,
     cache: LayerCache,
     positions: torch.Tensor,
-    slots: torch.Tensor,
+    slots: torch.Tensor | None,
     rope: torch.Tensor,
     q_norm: torch.Tensor | None = None,
     k_norm: torch.Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    norms_values: bool = False,
 ) -> torch.Tensor:
     kv = cache.kv
     _, _, kv_heads, page_size, dim = kv.shape
-    slots = cache.locate(slots, page_size)
     heads = _summed(qkv).unflatten(1, (-1, dim))
-    qk = heads[:, :-kv_heads].float()
+    if slots is None:
+        q = heads.float() if q_norm is None else _rms_norm(heads.float(), q_norm, eps, offset)
+        return _turned(q, rope[positions]).to(rope.dtype)
+    slots = cache.locate(slots, page_size)
+    qk, v = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
     if q_norm is not None and k_norm is not None:
         weights = [q_norm.expand(qk.shape[1] - kv_heads, dim), k_norm.expand(kv_heads, dim)]
         qk = _rms_norm(qk, torch.cat(weights), eps, offset)
-    turned = rope.shape[1] // 2
-    cos, sin = rope[positions, None].float().split([turned, turned], dim=2)
-    low, high, rest = qk.split([turned, turned, dim - 2 * turned], dim=2)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
-    for index, values in enumerate([qk[:, -kv_heads:], heads[:, -kv_heads:]]):
+    if norms_values:
+        v = functional.rms_norm(v.float(), (dim,), eps=eps)
+    qk = _turned(qk, rope[positions])
+    for index, values in enumerate([qk[:, -kv_heads:], v]):
         if cache.scales is not None:
             limit = largest(kv.dtype)
             values = (values.float() / cache.scales[index]).clamp(-limit, limit)
         kv[index, slots // page_size, :, slots % page_size] = values.to(kv.dtype)
     return qk[:, :-kv_heads].to(rope.dtype).contiguous()
+
+
+def _turned(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    turned = angles.shape[1] // 2
+    cos, sin = angles[:, None].float().split([turned, turned], dim=2)
+    low, high, rest = heads.split([turned, turned, heads.shape[2] - 2 * turned], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
 
 def _expert(matrix: Matrix, expert: int, mixture: Mixture) -> Matrix:

@@ -1,4 +1,4 @@
-"""References of `delta_rule`, `scan` and the convolution of `rings`."""
+"""References of `delta_rule`, `scan`, `gated_norm` and the convolution of `rings`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -48,6 +48,20 @@ def gated_norm(
     return (normed.flatten(1) * functional.silu(gate.float())).to(x.dtype)
 
 
+def gated_group_norm(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor,
+    groups: int,
+    eps: float,
+    gates_first: bool,
+) -> torch.Tensor:
+    opening = functional.silu(gate.float())
+    grouped = (x * opening if gates_first else x).unflatten(1, (groups, -1))
+    out = functional.rms_norm(grouped, grouped.shape[2:], eps=eps).flatten(1) * weight
+    return (out if gates_first else out * opening).to(gate.dtype)
+
+
 def _by_pages(
     one_page: Callable[..., _Page], x: torch.Tensor, cache: StateCache, rows: torch.Tensor
 ) -> torch.Tensor:
@@ -92,6 +106,17 @@ def delta_inputs(
     return q * key_dim**-0.5, k, _by_head(v, heads, value_dim), strengths, forgets.cumsum(2)
 
 
+def scan_inputs(
+    x: torch.Tensor, weights: ScanWeights, shape: Sequence[int]
+) -> tuple[torch.Tensor, ...]:
+    """Rows as q, k, v and each head's step. Heads and their groups lie side by side."""
+    heads, _, value_dim = shape
+    keys_width = (x.shape[-1] - heads * value_dim - heads) // 2
+    v, k, q, steps = x.split([heads * value_dim, keys_width, keys_width, heads], dim=-1)
+    steps = functional.softplus(steps + weights.step_bias)
+    return q, k, v, steps.clamp(weights.least_step, weights.most_step)
+
+
 def between(decays: torch.Tensor) -> torch.Tensor:
     """How much of each token is left at each later one. `decays` are logarithms."""
     return (decays - decays.mT).clamp(max=0).exp().tril()
@@ -115,12 +140,9 @@ def _scan_page(
     weights: ScanWeights, inputs: torch.Tensor, is_live: torch.Tensor, states: torch.Tensor
 ) -> _Page:
     _, heads, key_dim, value_dim = states.shape
-    keys_width = (inputs.shape[2] - heads * value_dim - heads) // 2
-    v, k, q, steps = inputs[:, -PAGE_SIZE:].split([heads * value_dim, *[keys_width] * 2, heads], 2)
+    q, k, v, steps = scan_inputs(inputs[:, -PAGE_SIZE:], weights, states.shape[1:])
     q, k = (_by_head(each, heads, key_dim) for each in (q, k))
-    v = _by_head(v, heads, value_dim)
-    steps = functional.softplus(steps + weights.step_bias)
-    steps = steps.clamp(weights.least_step, weights.most_step) * is_live
+    v, steps = _by_head(v, heads, value_dim), steps * is_live
     decays = (-weights.log_rates.float().exp() * steps).mT[..., None].cumsum(2)
     out, states = _read_and_write(q, k, steps.mT[..., None] * v, decays, states)
     return out + weights.skips[:, None, None] * v, states

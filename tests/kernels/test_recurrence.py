@@ -15,7 +15,7 @@ from sidecar.training.prefix_tree import pack
 
 pytest.importorskip("triton")
 
-from sidecar.kernels.gradients.delta_rule import Prefills, delta_rule
+from sidecar.kernels.gradients.recurrence import Prefills, delta_rule
 
 KEY_HEADS, HEADS, TAPS, RING = 1, 2, 4, 19
 STEPS = [(2, 16), (46, 1), (1, 1), (2, 0)]
