@@ -1,4 +1,4 @@
-"""The gated activation of the MLP: "silu", or "gelu" in its tanh form."""
+"""The MLP's activation: "silu" or "gelu" in its tanh form, which are gated, or "relu2"."""
 
 import torch
 import triton
@@ -9,6 +9,14 @@ from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 _BLOCK = 1024
 GELU_SCALE, GELU_CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(0.044715)
+
+
+def has_gate(activation: str) -> bool:
+    """Whether its matrix holds the rows of a gate, before those of `up`."""
+    return activation not in ("", "relu2")
+
+
+HAS_GATE = triton.constexpr_function(has_gate)  # for kernels; a call of it would slow a launch
 
 
 @triton.jit
@@ -29,6 +37,11 @@ def gated(gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def squared_relu(x):
+    return tl.where(x < 0, 0.0, x * x)  # a maximum would drop NaN
+
+
+@triton.jit
 def _activate(
     gate_up_ptr, out_ptr,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
@@ -39,15 +52,19 @@ def _activate(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate_ptr = gate_up_ptr + token * 2 * WIDTH + columns
-    gate = sum_parts(gate_ptr, inside, tl.num_programs(0) * 2 * WIDTH, PARTS)
-    up = sum_parts(gate_ptr + WIDTH, inside, tl.num_programs(0) * 2 * WIDTH, PARTS)
-    tl.store(out_ptr + token * WIDTH + columns, gated(gate, up, ACTIVATION), inside)
+    HALVES: tl.constexpr = 1 + HAS_GATE(ACTIVATION)
+    row_ptr = gate_up_ptr + token * HALVES * WIDTH + columns
+    first = sum_parts(row_ptr, inside, tl.num_programs(0) * HALVES * WIDTH, PARTS)
+    if HAS_GATE(ACTIVATION):
+        up = sum_parts(row_ptr + WIDTH, inside, tl.num_programs(0) * HALVES * WIDTH, PARTS)
+        tl.store(out_ptr + token * WIDTH + columns, gated(first, up, ACTIVATION), inside)
+    else:
+        tl.store(out_ptr + token * WIDTH + columns, squared_relu(first), inside)
 
 
 def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torch.Tensor:
-    """`activation(gate) * up`, from parts whose rows hold `gate` and then `up`."""
-    parts, tokens, width = *gate_up.shape[:2], gate_up.shape[2] // 2
+    """`activation(gate) * up`, from parts whose rows hold `gate` and then `up`, or `relu2(up)`."""
+    parts, tokens, width = *gate_up.shape[:2], gate_up.shape[2] >> has_gate(activation)
     out = gate_up.new_empty(tokens, width, dtype=dtype)
     _activate[tokens, cdiv(width, _BLOCK)](
         gate_up, out, width, parts, activation, _BLOCK, **overlapping(out)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kernels.activation import HAS_GATE, has_gate
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.linear import invariant_linear
 from sidecar.kernels.matrix import Matrix
@@ -40,8 +41,8 @@ def _groups_ahead(scores, experts, SIZE: tl.constexpr, GROUPS: tl.constexpr, BY_
 
 @triton.jit
 def _route(
-    logits_ptr, bias_ptr, slots_ptr, record_ptr, record_stride, weights_ptr, counts_ptr, lists_ptr,
-    tiles_ptr,
+    logits_ptr, bias_ptr, scales_ptr, slots_ptr, record_ptr, record_stride, weights_ptr, counts_ptr,
+    lists_ptr, tiles_ptr,
     EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALIZES: tl.constexpr,
     IS_SIGMOID: tl.constexpr, SCALE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
     EPSILON: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_M: tl.constexpr,
@@ -58,7 +59,10 @@ def _route(
     left = logits
     if IS_SIGMOID:
         sigmoids = tl.sigmoid(logits)
-        left = sigmoids + tl.load(bias_ptr + experts, experts < EXPERTS, -float("inf"))
+        if bias_ptr is not None:
+            left = sigmoids + tl.load(bias_ptr + experts, experts < EXPERTS, -float("inf"))
+        else:
+            left = tl.where(experts < EXPERTS, sigmoids, -float("inf"))
     # Also a token that is NaN must choose distinct experts that exist.
     left = tl.where((left > -1e30) | (experts >= EXPERTS), left, -1e30)
     if KEPT < GROUPS:
@@ -80,6 +84,8 @@ def _route(
         weights /= tl.sum(weights) + EPSILON
     if SCALE != 1:
         weights *= SCALE
+    if scales_ptr is not None:
+        weights *= tl.load(scales_ptr + chosen)
 
     is_real = choices < tl.where(slot >= _FIRST_REAL_SLOT, CHOICES, 0)
     pairs = choices * num_tokens + token
@@ -109,14 +115,14 @@ def _expert_product(
         live = first % num_tokens + lanes < tl.load(counts_ptr + expert)
         pairs = tl.load(lists_ptr + first + lanes, live, 0)
         columns = tl.program_id(0) * BAND + tl.arange(0, BAND)
-        IS_GATED: tl.constexpr = ACTIVATION != ""
-        rows = expert * (OUTPUTS * (2 if IS_GATED else 1)) + tl.minimum(columns, OUTPUTS - 1)
+        IS_FIRST: tl.constexpr = ACTIVATION != ""
+        rows = expert * (OUTPUTS * (1 + HAS_GATE(ACTIVATION))) + tl.minimum(columns, OUTPUTS - 1)
         out = multiply(
-            x_ptr, x_scales_ptr, pairs % num_tokens if IS_GATED else pairs, live, weight_ptr,
+            x_ptr, x_scales_ptr, pairs % num_tokens if IS_FIRST else pairs, live, weight_ptr,
             scales_ptr, None, rows, 0, INPUTS, INPUTS, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, "",
             OVERLAPS,
         )  # fmt: skip
-        if not IS_GATED:
+        if not IS_FIRST:
             out *= tl.load(weights_ptr + pairs, live, 0.0)[None, :]
         cells = pairs.to(tl.int64)[None, :] * OUTPUTS + columns[:, None]
         tl.store(out_ptr + cells, out, live[None, :] & (columns < OUTPUTS)[:, None])
@@ -168,11 +174,13 @@ def mix_experts(
     mixture: Mixture,
     slots: torch.Tensor,
     record: torch.Tensor | None,
+    routed: torch.Tensor | None = None,
     batch_invariant: bool = False,
 ) -> torch.Tensor:
     """`[choice, token, hidden]`: parts whose sum is the mixture's output.
 
-    `record`, `[slot, choice]`, gets each token's experts, the likeliest first.
+    `record`, `[slot, choice]`, gets each token's experts, the likeliest first. The router reads
+    `routed`, or else `x`.
     """
     num_tokens, num_experts, choices = len(x), len(mixture.router), mixture.routing.choices
     num_pairs = num_tokens * choices
@@ -184,20 +192,21 @@ def mix_experts(
         x.new_empty(num_experts, num_tokens, dtype=torch.int32),
         x.new_empty(max_tiles, dtype=torch.int32),  # where each tile starts in the lists
     )
-    wide = x.to(mixture.router.dtype)
+    wide = (x if routed is None else routed).to(mixture.router.dtype)
     logits = invariant_linear(wide, mixture.router) if batch_invariant else wide @ mixture.router.T
     if mixture.router_bias is not None:
         logits += mixture.router_bias
     _route[(num_tokens,)](
-        logits, mixture.bias, slots, record, 0 if record is None else record.stride(0), *routes,
-        num_experts, *mixture.routing, next_power_of_2(num_experts), next_power_of_2(choices),
-        per_tile, num_warps=1, **overlapping(x),
+        logits, mixture.bias, mixture.expert_scales, slots, record,
+        0 if record is None else record.stride(0), *routes, num_experts, *mixture.routing,
+        next_power_of_2(num_experts), next_power_of_2(choices), per_tile, num_warps=1,
+        **overlapping(x),
     )  # fmt: skip
 
     def product(given: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
         rows, scales = inputs_for(given, matrix)
-        tiling = plain_tiling(rows, matrix, per_tile, bool(activation))
-        outputs = matrix.outputs >> bool(activation)
+        tiling = plain_tiling(rows, matrix, per_tile, has_gate(activation))
+        outputs = matrix.outputs >> has_gate(activation)
         out = given.new_empty(num_pairs, outputs)
         _expert_product[cdiv(outputs, tiling.band), max_tiles](
             rows, scales, matrix.values, matrix.scales, out, *routes, num_tokens, num_experts,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch.nn import functional
 
 from sidecar.kernels import chip
-from sidecar.kernels.activation import activate
+from sidecar.kernels.activation import HAS_GATE, activate, has_gate
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
@@ -58,7 +58,7 @@ def _product(
         rows = tl.minimum(rows, OUTPUTS - 1)
     if OVERLAPS and GROUP == 0:
         prefetch_band(weight_ptr, rows, part * RANGE, INPUTS, RANGE)
-        if ACTIVATION != "":
+        if HAS_GATE(ACTIVATION):
             prefetch_band(weight_ptr, rows + OUTPUTS, part * RANGE, INPUTS, RANGE)
     await_inputs(OVERLAPS)
     out = multiply(
@@ -81,7 +81,7 @@ def project(x: torch.Tensor, matrix: Matrix, batch_invariant: bool = False) -> t
 def gate(
     x: torch.Tensor, matrix: Matrix, activation: str, batch_invariant: bool = False
 ) -> torch.Tensor:
-    """`activation(gate) * up`, from a matrix that holds the rows of `gate` and then of `up`."""
+    """`activate` of the product, in one launch."""
     return _multiply(x, matrix, activation, batch_invariant)[0]
 
 
@@ -100,14 +100,15 @@ def invariant_linear(
     return _multiply(x, Matrix(weight), "", True, None if out is None else out[None])[0]
 
 
-def choose_tiling(x: torch.Tensor, matrix: Matrix, is_gated: bool) -> Tiling | None:
+def choose_tiling(x: torch.Tensor, matrix: Matrix, activation: str) -> Tiling | None:
     """For few rows: about a program for each multiprocessor, as a second wave would be slow."""
+    is_gated = has_gate(activation)
     (rows, inputs), (bands, rest) = x.shape, divmod(matrix.outputs >> is_gated, _BAND)
     cores, longest = _hopper_multiprocessors(x), 256 // matrix.values.element_size()
     if not (cores and _are_few(x)) or rest or inputs % longest or group_of(matrix):
         return None
     splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * cores and inputs % (longest * n) == 0]
-    parts = 1 if is_gated else max(splits, default=1)
+    parts = 1 if activation else max(splits, default=1)  # an activation needs the whole sum
     tokens = max(next_power_of_2(rows), 16)
     room = _SHARED_BYTES // cdiv(bands * parts, cores) - 1024
     step_bytes = (_BAND << is_gated) * matrix.values.element_size() + tokens * x.element_size()
@@ -152,12 +153,12 @@ def _multiply(
     out: torch.Tensor | None = None,
     halves: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    (x, x_scales), is_gated = inputs_for(given, matrix), bool(activation)
-    tiling = None if batch_invariant else choose_tiling(x, matrix, is_gated)
+    (x, x_scales), is_gated = inputs_for(given, matrix), has_gate(activation)
+    tiling = None if batch_invariant else choose_tiling(x, matrix, activation)
     whole = None if tiling or batch_invariant else _by_cublas(x, x_scales, matrix, given.dtype)
     if whole is not None:
-        return (activate(whole[None], activation, given.dtype) if is_gated else whole)[None]
-    dtype = torch.float32 if tiling and not is_gated else given.dtype
+        return (activate(whole[None], activation, given.dtype) if activation else whole)[None]
+    dtype = torch.float32 if tiling and not activation else given.dtype
     if batch_invariant:
         tiling = invariant_tiling(x, matrix, is_gated)
     tiling = tiling or plain_tiling(x, matrix, len(x), is_gated)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.activation import gated
+from sidecar.kernels.activation import HAS_GATE, gated, squared_relu
 from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.eight_bits import to_e4m3
 from sidecar.kernels.matrix import Matrix, largest
@@ -79,9 +79,9 @@ def multiply(
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
     halves_ptr=None,
 ):  # fmt: skip
-    """`[row, token]` in fp32, over `RANGE` inputs from `first`. With an activation, `rows` are
-    those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets both, for a
-    backward pass."""
+    """`[row, token]` in fp32, over `RANGE` inputs from `first`. With a gated activation, `rows`
+    are those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets the product
+    before its activation, for a backward pass."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32  # noqa: SIM300
     rows, steps = rows.to(tl.int64)[:, None], tl.arange(0, BLOCK_K)[:, None]
@@ -94,7 +94,7 @@ def multiply(
         x = tl.load(x_ptr + start, wanted, 0.0)
         band = _load_band(weight_ptr, scales_ptr, rows, start, INPUTS, GROUP, BLOCK_K, EVICTION)
         gate = tl.dot(band.to(DTYPE), x, gate, input_precision="ieee", out_dtype=SUM)
-        if ACTIVATION != "":
+        if HAS_GATE(ACTIVATION):
             band = _load_band(
                 weight_ptr, scales_ptr, rows + OUTPUTS, start, INPUTS, GROUP, BLOCK_K, EVICTION
             )
@@ -105,13 +105,18 @@ def multiply(
     if x_scales_ptr is not None:
         token_scales = tl.load(x_scales_ptr + tokens, live, 0.0)[None, :]
     gate = _finish(gate, token_scales, scales_ptr, bias_ptr, rows, first, GROUP)
-    if ACTIVATION != "":
+    if HAS_GATE(ACTIVATION):
         up = _finish(up, token_scales, scales_ptr, bias_ptr, rows + OUTPUTS, first, GROUP)
         if halves_ptr is not None:
             halves_ptr += tokens.to(tl.int64)[None, :] * (2 * OUTPUTS) + rows
             tl.store(halves_ptr, gate, live[None, :])
             tl.store(halves_ptr + OUTPUTS, up, live[None, :])
         gate = gated(gate, up, ACTIVATION)
+    elif ACTIVATION == "relu2":
+        if halves_ptr is not None:
+            halves_ptr += tokens.to(tl.int64)[None, :] * OUTPUTS + rows
+            tl.store(halves_ptr, gate, live[None, :])
+        gate = squared_relu(gate)
     return gate
 
 

@@ -1,4 +1,4 @@
-"""The gated activation of the MLP, with gradients."""
+"""The activation of the MLP, with gradients."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.activation import GELU_CUBIC, GELU_SCALE, activate
+from sidecar.kernels.activation import GELU_CUBIC, GELU_SCALE, activate, has_gate
 from sidecar.kernels.blocks import cdiv
 
 _BLOCK = 1024
@@ -31,8 +31,10 @@ def _gated_backward(
     tl.store(out_ptr + cells + WIDTH, grad * gate * share, inside)
 
 
-def gated_backward(halves: torch.Tensor, grad: torch.Tensor, activation: str) -> torch.Tensor:
-    """The gradient of rows that hold `gate` and then `up`, from that of `activation(gate) * up`."""
+def activation_backward(halves: torch.Tensor, grad: torch.Tensor, activation: str) -> torch.Tensor:
+    """The gradient of `activate`'s input, from that of its result."""
+    if not has_gate(activation):
+        return halves.relu().mul_(grad).mul_(2)
     out, (tokens, width) = torch.empty_like(halves), grad.shape
     _gated_backward[tokens, cdiv(width, _BLOCK)](
         halves, grad.contiguous(), out, width, activation, _BLOCK
@@ -53,4 +55,4 @@ class Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        return gated_backward(ctx.saved_tensors[0][0], grad, ctx.activation)[None], None, None
+        return activation_backward(ctx.saved_tensors[0][0], grad, ctx.activation)[None], None, None

@@ -14,7 +14,13 @@ from sidecar.kernels.reference.layers import clamped_swiglu, route_weights, rout
 from sidecar.kernels.routing import Mixture
 
 
-def mix_experts(x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, _: None) -> torch.Tensor:
+def mix_experts(
+    x: torch.Tensor,
+    mixture: Mixture,
+    slots: torch.Tensor,
+    _: None,
+    routed: torch.Tensor | None = None,
+) -> torch.Tensor:
     """It keeps only its input and the routes, and the backward pass computes the rest again."""
     # The kernel takes the first page's slots for padding.
     routes = slots.new_empty(PAGE_SIZE + len(x), mixture.routing.choices)
@@ -22,22 +28,25 @@ def mix_experts(x: torch.Tensor, mixture: Mixture, slots: torch.Tensor, _: None)
     settings, clamp = (mixture.routing, mixture.activation), mixture.clamp
 
     def kernel(x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-        return kernels.mix_experts(x, mixture, slots + PAGE_SIZE, routes, batch_invariant=True)
+        own_slots = slots + PAGE_SIZE
+        return kernels.mix_experts(x, mixture, own_slots, routes, routed, batch_invariant=True)
 
-    def formula(x: torch.Tensor, router: torch.Tensor, router_bias: Any, *rest: Any) -> Any:
+    def formula(x: Any, routed: Any, router: Any, bias: Any, scales: Any, *rest: Any) -> Any:
         matrices = Matrix(*rest[:2]), Matrix(*rest[2:])
-        own = Mixture(router, *matrices, *settings, None, router_bias, clamp)
-        return _along_routes(x, own, routes[PAGE_SIZE:].long())
+        own = Mixture(router, *matrices, *settings, None, bias, clamp, scales)
+        shares = router_shares(x if routed is None else routed, own)
+        return _along_routes(x, own, shares, routes[PAGE_SIZE:].long())
 
-    weights = mixture.router, mixture.router_bias, *mixture.gate_up[:2], *mixture.down[:2]
-    return ByFormula.apply(kernel, formula, x, *weights)
+    of_router = routed, mixture.router, mixture.router_bias, mixture.expert_scales
+    return ByFormula.apply(kernel, formula, x, *of_router, *mixture.gate_up[:2], *mixture.down[:2])
 
 
-def _along_routes(x: torch.Tensor, mixture: Mixture, routes: torch.Tensor) -> torch.Tensor:
+def _along_routes(
+    x: torch.Tensor, mixture: Mixture, shares: torch.Tensor, routes: torch.Tensor
+) -> torch.Tensor:
     """The mixture in torch's grouped products, over pairs that are sorted by their expert."""
     experts, order = routes.T.flatten().sort()
-    weights = route_weights(router_shares(x, mixture), routes, mixture)
-    weights = weights.T.flatten().index_select(0, order)[:, None]
+    weights = route_weights(shares, routes, mixture).T.flatten().index_select(0, order)[:, None]
     every = torch.arange(len(mixture.router), device=x.device)
     ends = torch.searchsorted(experts, every, right=True).int()
 

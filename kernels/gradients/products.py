@@ -6,7 +6,7 @@ import torch
 
 from sidecar.kernels import adapters
 from sidecar.kernels import linear as kernels
-from sidecar.kernels.gradients.activation import gated_backward
+from sidecar.kernels.gradients.activation import activation_backward
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.routing import Factors
 
@@ -48,7 +48,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         (x, weight, halves), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        grad = gated_backward(halves, grad, ctx.activation) if ctx.activation else grad[0]
+        grad = activation_backward(halves, grad, ctx.activation) if ctx.activation else grad[0]
         return (
             grad @ weight if wanted[0] else None,
             grad.T @ x if wanted[1] else None,

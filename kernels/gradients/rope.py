@@ -50,9 +50,22 @@ def _rotate_backward(
     tl.store(out_ptr + cells + highs, high_grad, inside)
 
 
-def rope_and_store(qkv: torch.Tensor, cache: LayerCache, *arguments: Any) -> torch.Tensor:
+def rope_and_store(
+    qkv: torch.Tensor,
+    cache: LayerCache,
+    positions: torch.Tensor,
+    slots: torch.Tensor | None,
+    rope: torch.Tensor,
+    q_norm: torch.Tensor | None = None,
+    k_norm: torch.Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
+    norms_values: bool = False,
+) -> torch.Tensor:
     """For a cache with pages of one token, and a slot for each token in order."""
-    return _RopeAndStore.apply(qkv, cache.kv, *arguments)[0]
+    kv = cache.kv.detach() if slots is None else cache.kv  # only its shape counts then
+    arguments = positions, slots, rope, q_norm, k_norm, eps, offset, norms_values
+    return _RopeAndStore.apply(qkv, kv, *arguments)[0]
 
 
 class _RopeAndStore(torch.autograd.Function):
@@ -64,37 +77,50 @@ class _RopeAndStore(torch.autograd.Function):
         qkv: torch.Tensor,
         kv: torch.Tensor,
         positions: torch.Tensor,
-        slots: torch.Tensor,
+        slots: torch.Tensor | None,
         rope: torch.Tensor,
         q_norm: torch.Tensor | None,
         k_norm: torch.Tensor | None,
         eps: float,
         offset: float,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        norms_values: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q = kernels.rope_and_store(
-            qkv, LayerCache(kv), positions, slots, rope, q_norm, k_norm, eps, offset
+            qkv, LayerCache(kv), positions, slots, rope, q_norm, k_norm, eps, offset, norms_values
         )
+        raw = qkv if norms_values or q_norm is not None else None
+        ctx.save_for_backward(raw, positions, rope, q_norm, k_norm)
+        ctx.norming, ctx.norms_values = (eps, offset), norms_values
+        if slots is None:
+            return q, None
         ctx.mark_dirty(kv)
-        ctx.save_for_backward(None if q_norm is None else qkv, positions, rope, q_norm, k_norm)
-        ctx.norming = eps, offset
         return q, kv
 
     @staticmethod
-    def backward(ctx: Any, q_grad: torch.Tensor, kv_grad: torch.Tensor) -> tuple[Any, ...]:
-        qkv, positions, rope, *norms = ctx.saved_tensors
-        (tokens, heads, dim), (k_grad, v_grad) = q_grad.shape, kv_grad.squeeze(3)
-        out = q_grad.new_empty(tokens, heads + 2 * k_grad.shape[1], dim)
-        out[:, -v_grad.shape[1] :] = v_grad
-        blocks, norm_grads = cdiv(tokens, _TOKENS), []
-        for grad, first, norm in zip((q_grad, k_grad), (0, heads), norms, strict=True):
+    def backward(ctx: Any, q_grad: torch.Tensor, kv_grad: torch.Tensor | None) -> tuple[Any, ...]:
+        (qkv, positions, rope, q_norm, k_norm), (eps, offset) = ctx.saved_tensors, ctx.norming
+        (tokens, heads, dim), blocks = q_grad.shape, cdiv(len(q_grad), _TOKENS)
+        kv_heads = 0 if kv_grad is None else kv_grad.shape[2]
+        out = q_grad.new_empty(tokens, heads + 2 * kv_heads, dim)
+
+        def rotate_back(grad: torch.Tensor, first: int, rope: torch.Tensor, norm: Any) -> Any:
+            """Write the gradient of the heads from `first` on, and return that of their norm."""
             raw = sums = None
             if norm is not None:
                 raw = qkv[0, :, first * dim :]
                 sums = grad.new_empty(blocks * grad.shape[1], dim, dtype=torch.float32)
             _rotate_backward[blocks, grad.shape[1]](
-                raw, grad.contiguous(), out[:, first:], positions, rope, norm, sums, tokens,
-                *ctx.norming, out.stride(0), dim, rope.shape[1] // 2, _TOKENS,
-                next_power_of_2(dim // 2),
+                raw, grad.contiguous(), out[:, first:], positions, rope, norm, sums, tokens, eps,
+                offset, out.stride(0), dim, rope.shape[1] // 2, _TOKENS, next_power_of_2(dim // 2),
             )  # fmt: skip
-            norm_grads.append(None if sums is None else sums.sum(0))
-        return out.view(1, tokens, -1), None, None, None, None, *norm_grads, None, None
+            return None if sums is None else sums.sum(0)
+
+        q_norm_grad, k_norm_grad = rotate_back(q_grad, 0, rope, q_norm), None
+        if kv_grad is not None:
+            k_grad, v_grad = kv_grad.squeeze(3)
+            k_norm_grad = rotate_back(k_grad, heads, rope, k_norm)
+            if ctx.norms_values:  # as keys that do not turn, with weights of 1
+                rotate_back(v_grad, heads + kv_heads, rope[:, :0], out.new_full((dim,), 1 - offset))
+            else:
+                out[:, -kv_heads:] = v_grad
+        return out.view(1, tokens, -1), *[None] * 4, q_norm_grad, k_norm_grad, None, None, None

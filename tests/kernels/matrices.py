@@ -25,3 +25,10 @@ def on_grid(x):
 
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_same_gradients(actual, expected, leaves):
+    pull = torch.randn(expected.shape).to(expected.device)
+    grads = (torch.autograd.grad((each * pull).sum(), leaves) for each in (actual, expected))
+    for ours, theirs in zip(*grads, strict=True):
+        assert relative_error(ours, theirs) < (1e-4 if leaves[0].itemsize == 4 else 0.02)

@@ -5,9 +5,17 @@ pytest.importorskip("triton")
 
 from sidecar.kernels import activation, linear, norm, rope
 from sidecar.kernels.cache import LayerCache
+from sidecar.kernels.gradients.ops import gradient_ops
 from sidecar.kernels.matrix import Matrix, dequantize
+from sidecar.kernels.ops import torch_ops
 from sidecar.kernels.reference import layers as reference
-from tests.kernels.matrices import SCHEMES, on_grid, quantized, relative_error
+from tests.kernels.matrices import (
+    SCHEMES,
+    assert_same_gradients,
+    on_grid,
+    quantized,
+    relative_error,
+)
 
 
 def in_parts(target, count, *shape):
@@ -42,11 +50,12 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
     matrix = Matrix(weight, target.randn(2 * outputs) if has_bias else None)
     if target.device == "cpu" or linear._hopper_multiprocessors(x):
         monkeypatch.setattr(linear, "_hopper_multiprocessors", lambda _: 3 * outputs // 64)
-        assert bool(linear.choose_tiling(x, matrix, is_gated=True)) == (rows <= 64)
+        assert bool(linear.choose_tiling(x, matrix, "silu")) == (rows <= 64)
     exact = x.double() @ weight.double().T + (matrix.bias.double() if has_bias else 0)
     target.assert_close(linear.project(x, matrix).sum(0), exact)
     gates, ups = exact.chunk(2, dim=1)
     target.assert_close(linear.gate(x, matrix, "silu"), gates * gates.sigmoid() * ups)
+    target.assert_close(linear.gate(x, matrix, "relu2"), exact.relu() ** 2)
 
 
 def test_invariant_logits_take_no_memory_beside_their_buffer(target, monkeypatch):
@@ -100,6 +109,7 @@ def test_quantized_products(target, scheme, rows, inputs, outputs):
         (linear.project(x, matrix).sum(0), exact),
         (reference.project(x, matrix)[0], exact),
         (linear.gate(x, matrix, "gelu"), torch.nn.functional.gelu(gates, approximate="tanh") * ups),
+        (linear.gate(x, matrix, "relu2"), exact.relu() ** 2),
     ]:
         assert relative_error(actual, expected) < (1e-5 if target.device == "cpu" else 6e-3)
 
@@ -112,10 +122,24 @@ def test_a_token_that_is_nan_stays_so_when_it_is_quantized(target, scheme):
     assert out[0].isfinite().all() and not out[1].isfinite().any()
 
 
-@pytest.mark.parametrize(("width", "parts", "kind"), [(40, 1, "silu"), (1536, 2, "gelu")])
+@pytest.mark.parametrize(
+    ("width", "parts", "kind"), [(40, 1, "silu"), (1536, 2, "gelu"), (600, 2, "relu2")]
+)
 def test_activate(target, width, parts, kind):
     arguments = (3 * in_parts(target, parts, 3, 2 * width), kind, target.dtype)
     target.assert_close(activation.activate(*arguments), reference.activate(*arguments))
+
+
+@pytest.mark.parametrize("ops", [torch_ops, gradient_ops])
+def test_squared_relu_and_its_gradients(target, ops):
+    leaves = [each.requires_grad_() for each in (target.randn(5, 48), target.randn(40, 48) / 7)]
+    x, matrix = leaves[0], Matrix(leaves[1])
+    apart = ops().activate(ops().project(x, matrix), "relu2", x.dtype)
+    for actual in (ops().gate(x, matrix, "relu2"), apart):
+        expected = (x.double() @ matrix.values.double().T).relu() ** 2
+        target.assert_close(actual, expected)
+        assert_same_gradients(actual, expected, leaves)
+    assert ops().gate(x * torch.nan, matrix, "relu2").isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -134,6 +158,45 @@ def test_rope_and_store(target, heads, kv_heads, dim, turned, norm_offset):
         reference.rope_and_store(qkv, LayerCache(reference_kv), *rest),
     )
     target.assert_close(kv, reference_kv)
+
+
+def normed_and_turned(heads, weight, angles):
+    """In fp64, with an epsilon of 0.1. A pair of dimensions is a complex number."""
+    heads, angles, half = heads.double(), angles.double()[:, None], angles.shape[1] // 2
+    if weight is not None:
+        heads = heads / (heads.square().mean(2, keepdim=True) + 0.1).sqrt() * weight
+    pairs = torch.complex(heads[..., :half], heads[..., half : 2 * half])
+    pairs = pairs * torch.complex(angles[..., :half], angles[..., half:])
+    return torch.cat([pairs.real, pairs.imag, heads[..., 2 * half :]], dim=2)
+
+
+@pytest.mark.parametrize(("turned", "has_norms"), [(16, True), (0, True), (0, False)])
+@pytest.mark.parametrize("ops", [torch_ops, gradient_ops])
+def test_normed_values_and_a_later_layer_that_has_only_queries(target, ops, turned, has_norms):
+    qkv, later, norms = target.randn(35, 10, 24), target.randn(35, 6, 24), target.randn(2, 24)
+    leaves = [each.requires_grad_() for each in (qkv, later, norms)][: 2 + has_norms]
+    q_norm, k_norm = norms if has_norms else (None, None)
+    slots, table = target.ints(range(35)), target.randn(40, turned)
+    cache, positions = LayerCache(qkv.new_zeros(2, 35, 2, 1, 24)), slots + 5
+    rope_and_store = ops().rope_and_store
+    q = rope_and_store(
+        qkv.view(1, 35, -1), cache, positions, slots, table, q_norm, k_norm, 0.1, 1.0, True
+    )
+    version = cache.kv._version  # a backward pass refuses a cache that was written again
+    later_q = rope_and_store(
+        later.view(1, 35, -1), cache, positions, None, table, q_norm, None, 0.1, 1.0
+    )
+    assert cache.kv._version == version
+    actual = torch.cat([q, later_q, *cache.kv[:, :, :, 0]], dim=1)
+
+    q_weight, k_weight = norms.double() + 1 if has_norms else (None, None)
+    expected = [
+        normed_and_turned(torch.cat([qkv[:, :6], later], dim=1), q_weight, table[5:]),
+        normed_and_turned(qkv[:, 6:8], k_weight, table[5:]),
+        normed_and_turned(qkv[:, 8:], 1, table[5:, :0]),
+    ]
+    target.assert_close(actual, torch.cat(expected, dim=1))
+    assert_same_gradients(actual, torch.cat(expected, dim=1), leaves)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

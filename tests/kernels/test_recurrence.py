@@ -8,14 +8,16 @@ from torch.nn import functional
 from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
 from sidecar.kernels.ops import torch_ops, triton_ops
 from sidecar.kernels.recurrence_plan import plan_chunks, plan_prefills
-from sidecar.kernels.reference.tree_recurrence import Chunks
+from sidecar.kernels.reference import tree_recurrence
 from sidecar.kv_cache.state_storage import plan_states
 from sidecar.runner.transfer import upload
 from sidecar.training.prefix_tree import pack
+from tests.kernels.matrices import assert_same_gradients
 
 pytest.importorskip("triton")
 
-from sidecar.kernels.gradients.recurrence import Prefills, delta_rule
+from sidecar.kernels.gradients import recurrence
+from sidecar.kernels.gradients.ops import gradient_ops
 
 KEY_HEADS, HEADS, TAPS, RING = 1, 2, 4, 19
 STEPS = [(2, 16), (46, 1), (1, 1), (2, 0)]
@@ -83,32 +85,39 @@ def test_decode_has_the_bits_of_prefill(target, sums_in_order):
     torch.testing.assert_close(stepped, whole, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_tree_of_tokens_has_the_values_and_gradients_of_its_sequences(target, seed):
-    rng, dims = np.random.default_rng(seed), (12, 8)
+def random_tree(target, seed):
+    """The tree, its `Prefills` and its `Chunks`."""
+    rng, device = np.random.default_rng(seed), torch.device(target.device)
     sequences = [rng.integers(0, 99, 80 if seed else 3)]
     for length in rng.choice([0, 1, 2, 16, 17, 66], 4):  # of what it shares with an earlier one
         start = sequences[rng.integers(len(sequences))][:length]
         sequences.append(np.append(start, rng.integers(0, 99, rng.integers(1, 20))))
     tree = pack(sequences)
+    plans = [
+        (recurrence.Prefills, plan_prefills(tree.parents, tree.positions, RING)),
+        (tree_recurrence.Chunks, plan_chunks(tree.parents, TAPS)),
+    ]
+    return tree, *(kind(sizes, **upload(arrays, device)) for kind, (arrays, sizes) in plans)
+
+
+def no_slots(x, dims):
+    return StateCache(x.new_empty(0, HEADS, *dims, dtype=torch.float32), x[:0])
+
+
+def assert_follows_each_path(target, tree, out, formula, leaves):
+    actual = torch.cat([out[path] for path in tree.paths]).cpu()
+    expected = torch.cat([formula(leaves[0][path]) for path in tree.paths]).cpu()
+    target.assert_close(actual.detach(), expected.detach())
+    assert_same_gradients(actual, expected, leaves)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tree_of_tokens_has_the_values_and_gradients_of_its_sequences(target, seed):
+    (tree, *plans), dims = random_tree(target, seed), (12, 8)
     (x,), weights = inputs(target, *dims, [len(tree.ids)])
     leaves = [each.requires_grad_() for each in (x, *weights)]
-    chunks, prefills = (
-        kind(sizes, **upload(arrays, x.device))
-        for kind, (arrays, sizes) in [
-            (Chunks, plan_chunks(tree.parents, TAPS)),
-            (Prefills, plan_prefills(tree.parents, tree.positions, RING)),
-        ]
-    )
-    cache = StateCache(x.new_empty(0, HEADS, *dims, dtype=torch.float32), x[:0])
-    out = delta_rule(prefills, chunks, x, weights, cache, None)
-    actual = torch.cat([out[path] for path in tree.paths]).cpu()
-    expected = torch.cat([by_the_rule(x[path], weights, *dims) for path in tree.paths])
-    target.assert_close(actual.detach(), expected.detach())
-    pull = torch.randn(expected.shape)
-    grads = (torch.autograd.grad((each * pull).sum(), leaves) for each in (actual, expected))
-    for ours, theirs in zip(*grads, strict=True):
-        assert (ours - theirs).norm() < (1e-4 if x.itemsize == 4 else 0.02) * theirs.norm()
+    out = recurrence.delta_rule(*plans, x, weights, no_slots(x, dims), None)
+    assert_follows_each_path(target, tree, out, lambda x: by_the_rule(x, weights, *dims), leaves)
 
 
 def by_the_scan(x, weights, key_dim, value_dim):
@@ -137,6 +146,52 @@ def test_mambas_scan_across_chunks_and_pages(target, ops, groups):
         target.assert_close(actual.cpu(), by_the_scan(x, weights, *dims))
 
 
+def assert_has_the_engines_bits(target, tree, out, layer, x, weights, dims):
+    """Of its two longest sequences, each of which ends with a step of decode."""
+    paths = sorted(tree.paths, key=len)[-2:]
+    steps = [[len(path) - 1 for path in paths], (1, 1)]
+    outputs = in_steps(target, layer, [x.detach()[path] for path in paths], weights, dims, steps)
+    assert all(torch.equal(out[path], each) for path, each in zip(paths, outputs, strict=True))
+
+
+@pytest.mark.parametrize(("seed", "groups", "cells"), [(1, 1, 1), (2, HEADS, 1), (3, HEADS, 2**25)])
+def test_mambas_scan_over_a_tree(target, sums_in_order, monkeypatch, seed, groups, cells):
+    monkeypatch.setattr(tree_recurrence, "_STATE_CELLS", cells)
+    (tree, prefills, chunks), dims = random_tree(target, seed), (12, 8)
+    x = target.randn(len(tree.ids), HEADS * dims[1] + 2 * groups * dims[0] + HEADS) / 2
+    rates, bias = torch.tensor([[1.0, -0.5], [-5.0, -1.0]], device=target.device)
+    leaves = [each.requires_grad_() for each in (x, rates, bias, target.randn(HEADS))]
+    weights, cache = ScanWeights(*leaves[1:], 0.004, 0.5), no_slots(x, dims)
+    ours = recurrence.scan(prefills, chunks, x, weights, cache, None)
+    assert_has_the_engines_bits(target, tree, ours, triton_ops().scan, x, weights, dims)
+    for out in (ours, tree_recurrence.scan(chunks, x, weights, cache, None)):
+        assert_follows_each_path(
+            target, tree, out, lambda x: by_the_scan(x, weights, *dims), leaves
+        )
+
+
+def by_the_convolution(x, taps, bias):
+    padded = functional.pad(x.double().T, (TAPS - 1, 0))
+    out = functional.conv1d(padded, taps.double(), groups=len(taps)).T
+    return out if bias is None else out + bias
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_convolution_over_a_tree(target, has_bias):
+    tree, prefills, chunks = random_tree(target, 1 + has_bias)
+    given = target.randn(len(tree.ids), 20), target.randn(20, 1, TAPS) / 2, target.randn(20)
+    leaves = [each.requires_grad_() for each in given[: 2 + has_bias]]
+    x, own = given[0], (given[1], given[2] if has_bias else None)
+
+    def layer(x, own, cache, rows):
+        return triton_ops().convolve(x, *own, cache.rings, rows)
+
+    ours = recurrence.convolve(prefills, chunks, x, *own, x[:0], None)
+    assert_has_the_engines_bits(target, tree, ours, layer, x, own, ())
+    for out in (ours, tree_recurrence.convolve(chunks, x, *own, x[:0], None)):
+        assert_follows_each_path(target, tree, out, lambda x: by_the_convolution(x, *own), leaves)
+
+
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("ops", [torch_ops, triton_ops])
 def test_a_convolution_across_chunks_and_pages(target, ops, has_bias):
@@ -148,9 +203,7 @@ def test_a_convolution_across_chunks_and_pages(target, ops, has_bias):
 
     outputs = in_steps(target, layer, sequences, taps, (), STEPS)
     for x, actual in zip(sequences, outputs, strict=True):
-        padded = functional.pad(x.double().T, (TAPS - 1, 0))
-        expected = functional.conv1d(padded, taps.double(), bias.double() * has_bias, groups=150)
-        target.assert_close(actual, expected.T)
+        target.assert_close(actual, by_the_convolution(x, taps, bias if has_bias else None))
 
 
 def test_the_gated_norm(target):
@@ -159,3 +212,18 @@ def test_the_gated_norm(target):
     for ops in (torch_ops(), triton_ops()):
         actual = ops.gated_norm(x, gate, weight, 0.1)
         target.assert_close(actual, wide.flatten(1) * functional.silu(gate.double()))
+
+
+@pytest.mark.parametrize(("groups", "gates_first"), [(1, True), (3, True), (3, False)])
+@pytest.mark.parametrize("ops", [torch_ops, gradient_ops])
+def test_the_gated_norm_of_groups(target, ops, groups, gates_first):
+    given = target.randn(5, 100), target.randn(5, 72).float(), target.randn(72)
+    wider, x, weight = leaves = [each.requires_grad_() for each in given]
+    actual = ops().gated_group_norm(x, wider[:, 3:75], weight, groups, 0.1, gates_first)
+    opening = functional.silu(wider[:, 3:75].double())
+    parts = (x * opening if gates_first else x.double()).chunk(groups, dim=1)
+    normed = torch.cat([each / (each.square().mean(1, True) + 0.1).sqrt() for each in parts], 1)
+    expected = normed * weight * (1 if gates_first else opening)
+    assert actual.dtype == target.dtype
+    target.assert_close(actual, expected)
+    assert_same_gradients(actual, expected, leaves)

@@ -10,33 +10,40 @@ pytest.importorskip("triton")
 
 from sidecar.kernels.adapters import add_adapters
 from sidecar.kernels.experts import mix_experts
+from sidecar.kernels.gradients.ops import gradient_ops
 from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.ops import torch_ops
 from sidecar.kernels.reference import layers as reference
 from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
-from tests.kernels.matrices import quantized, relative_error
+from tests.kernels.conftest import TOLERANCES
+from tests.kernels.matrices import assert_same_gradients, quantized, relative_error
 
 
-def make_mixture(target, experts, choices, hidden, width, scheme=None):
-    gate_up = target.randn(experts, 2 * width, hidden) / hidden**0.5
+def make_mixture(target, experts, choices, hidden, width, scheme=None, activation="silu"):
+    gate_up = (
+        target.randn(experts, width if activation == "relu2" else 2 * width, hidden) / hidden**0.5
+    )
     down = target.randn(experts, hidden, width) / width**0.5
     router = target.randn(experts, hidden) / hidden**0.5
     matrices = (quantized(each, scheme) for each in (gate_up, down))
-    return Mixture(router, *matrices, Routing(choices, normalizes=experts > 5), "silu")
+    return Mixture(router, *matrices, Routing(choices, normalizes=experts > 5), activation)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "choices", "hidden", "width", "scheme"),
+    ("tokens", "experts", "choices", "hidden", "width", "scheme", "activation"),
     [
-        (1, 12, 3, 64, 32, None),
-        (40, 5, 2, 72, 40, None),
-        (150, 2, 2, 64, 64, None),
-        (9, 6, 2, 64, 32, "int8"),
-        (9, 6, 2, 64, 32, "fp8"),
-        (9, 6, 2, 64, 32, "int4-weights"),
+        (1, 12, 3, 64, 32, None, "silu"),
+        (40, 5, 2, 72, 40, None, "silu"),
+        (150, 2, 2, 64, 64, None, "silu"),
+        (9, 6, 2, 64, 32, "int8", "silu"),
+        (9, 6, 2, 64, 32, "fp8", "silu"),
+        (9, 6, 2, 64, 32, "int4-weights", "silu"),
+        (5, 3, 2, 64, 32, "int8", "relu2"),
+        (5, 3, 2, 64, 96, "int4-weights", "relu2"),
     ],
 )
-def test_experts(target, tokens, experts, choices, hidden, width, scheme):
-    mixture = make_mixture(target, experts, choices, hidden, width, scheme)
+def test_experts(target, tokens, experts, choices, hidden, width, scheme, activation):
+    mixture = make_mixture(target, experts, choices, hidden, width, scheme, activation)
     x, slots = target.randn(tokens, hidden), target.ints(16 + torch.randperm(tokens))
     records = torch.zeros(2, 16 + tokens, 3, choices, dtype=torch.int16, device=target.device)
     out = mix_experts(x, mixture, slots, records[0, :, 1])
@@ -87,9 +94,29 @@ def test_deepseeks_routers(target, routing):
     target.assert_close(out / routing.scale, expected / routing.scale)
 
 
-@pytest.mark.parametrize("routing", [Routing(3, True), Routing(3, True, True, 1.0, 3, 2)])
+@pytest.mark.parametrize("routing", [Routing(2, True), Routing(2, True, True, 2.5, epsilon=0.3)])
+@pytest.mark.parametrize("ops", [torch_ops, gradient_ops])
+def test_scaled_experts_without_gates_whose_router_has_its_own_input(target, ops, routing):
+    x, routed, router = target.randn(7, 32), target.randn(7, 16), target.randn(5, 16).float() / 4
+    up, down, scales = target.randn(5, 24, 32) / 6, target.randn(5, 32, 24) / 5, target.randn(5)
+    leaves = [each.requires_grad_() for each in (x, routed, router, up, down, scales)]
+    mixture = Mixture(router, Matrix(up), Matrix(down), routing, "relu2", expert_scales=scales)
+    actual = ops().mix_experts(x, mixture, target.ints(range(7)), None, routed).sum(0)
+
+    x, routed, router, up, down, scales = (each.double() for each in leaves)
+    shares = (routed @ router.T).sigmoid() if routing.is_sigmoid else (routed @ router.T).exp()
+    shares = shares * (shares >= shares.topk(2).values[:, 1:])
+    weights = shares / (shares.sum(1, keepdim=True) + routing.epsilon) * scales
+    expected = torch.einsum("te,etw,ehw->th", weights, (x @ up.mT).relu() ** 2, down)
+    assert relative_error(actual, expected * routing.scale) < TOLERANCES[target.dtype]
+    assert_same_gradients(actual, expected * routing.scale, leaves)
+
+
+@pytest.mark.parametrize("routing", [None, Routing(3, True), Routing(3, True, True, 1.0, 3, 2)])
 def test_padding_and_nan_leave_the_other_tokens_alone(target, routing):
-    mixture, x = with_routing(make_mixture(target, 6, 3, 64, 32), routing), target.randn(20, 64)
+    mixture, x = make_mixture(target, 6, 3, 64, 32), target.randn(20, 64)
+    if routing:  # or else the router is in the model's dtype
+        mixture = with_routing(mixture, routing)
     slots = target.ints([0] * 2 + [*range(16, 34)])
     expected = reference.mix_experts(x, mixture, slots, None)
     x[:6] = torch.nan
