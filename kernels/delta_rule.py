@@ -12,7 +12,8 @@ import triton.language as tl
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import DeltaWeights, StateCache
-from sidecar.kernels.rings import convolved, locate, softplus
+from sidecar.kernels.rings import convolved, find_row, locate, read_row, softplus
+from sidecar.kernels.states import advanced, load_state
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MOST_VALUES = 64  # of one program, whose registers hold its part of the state
@@ -49,21 +50,19 @@ def _delta_rule(
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
     WIDTH: tl.constexpr = CHANNELS + 2 * HEADS
     RING: tl.constexpr = _PAGE + TAPS - 1
-    head, row_ptr = tl.program_id(1), rows_ptr + 5 * tl.program_id(2)
-    count = tl.load(row_ptr + 3)
+    head = tl.program_id(1)
+    row_ptr, count = find_row(rows_ptr, tl.program_id(2))
     if count == 0:
         return
-    slot, first_page = tl.load(row_ptr).to(tl.int64), tl.load(row_ptr + 1)
-    start, first_token = tl.load(row_ptr + 2), tl.load(row_ptr + 4).to(tl.int64)
+    slot, first_page, start, first_token = read_row(row_ptr)
     end, last_page = start + count, (start + count - 1) // _PAGE
     new_ptr, ring_ptr = x_ptr + first_token * WIDTH, rings_ptr + slot * (RING * WIDTH)
     keys, values = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
     is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
     q_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
     v_columns = 2 * KEYS + head * VALUE_DIM + values
-    states_ptr += ((slot * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
-    is_stored = keys < tl.where(first_page > 0, KEY_DIM, 0)
-    state = tl.load(states_ptr, is_stored[:, None] & is_value[None, :], 0.0)
+    own = slot * HEADS + head
+    state_cells, state = load_state(states_ptr, own, first_page, keys, values, KEY_DIM, VALUE_DIM)
     rate, step_bias = tl.exp(tl.load(log_rates_ptr + head)), tl.load(step_bias_ptr + head)
     places = tl.arange(0, _PAGE)
     for page in range(first_page, last_page + 1):
@@ -91,11 +90,9 @@ def _delta_rule(
         cells = ((first_token + positions - start) * HEADS + head)[:, None] * VALUE_DIM + values
         tl.store(out_ptr + cells, out, (live & (positions >= start))[:, None] & is_value[None, :])
         if page < last_page:
-            last = tl.min(decays)
-            faded = tl.trans(k * tl.exp(last - decays)[:, None])
-            state = tl.exp(last) * state + tl.dot(faded, updates, input_precision=PRECISION)
+            state = advanced(state, k, updates, decays, PRECISION)
     if last_page > first_page:
-        tl.store(states_ptr, state, is_key[:, None] & is_value[None, :])
+        tl.store(state_cells, state, is_key[:, None] & is_value[None, :])
 
 
 def delta_rule(

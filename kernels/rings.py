@@ -16,10 +16,29 @@ _CHANNELS = 128  # of one program
 
 
 @triton.jit
+def find_row(rows_ptr, row):
+    """Where it is, and its number of new tokens. A row of padding has none."""
+    row_ptr = rows_ptr + 5 * row
+    return row_ptr, tl.load(row_ptr + 3)
+
+
+@triton.jit
+def read_row(row_ptr):
+    """Its slot, its state's pages, and the position and the place of its first new token."""
+    slot, pages = tl.load(row_ptr).to(tl.int64), tl.load(row_ptr + 1)
+    return slot, pages, tl.load(row_ptr + 2), tl.load(row_ptr + 4).to(tl.int64)
+
+
+@triton.jit
 def locate(new_ptr, ring_ptr, positions, start, end, WIDTH: tl.constexpr, RING: tl.constexpr):
     """Where the rows of `positions` are, and which exist. `new_ptr` is at that of `start`."""
     new, old = new_ptr + (positions - start) * WIDTH, ring_ptr + (positions + RING) % RING * WIDTH
     return tl.where(positions >= start, new, old), (positions >= 0) & (positions < end)
+
+
+@triton.jit
+def load_columns(rows, exist, columns, inside):
+    return tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
 
 
 @triton.jit
@@ -31,7 +50,7 @@ def convolved(
     for tap in tl.static_range(TAPS):
         seen = positions + (tap + 1 - TAPS)
         rows, exist = locate(new_ptr, ring_ptr, seen, start, end, WIDTH, RING)
-        x = tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
+        x = load_columns(rows, exist, columns, inside)
         total += x * tl.load(taps_ptr + columns * TAPS + tap, inside, 0.0).to(tl.float32)[None, :]
     return total
 
@@ -49,11 +68,11 @@ def _convolve(
     x_ptr, taps_ptr, bias_ptr, rings_ptr, rows_ptr, out_ptr,
     WIDTH: tl.constexpr, RING: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row_ptr = rows_ptr + 5 * tl.program_id(1)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    start, inside = tl.load(row_ptr + 2), columns < WIDTH
-    end, offset = start + tl.load(row_ptr + 3), tl.load(row_ptr + 4).to(tl.int64) * WIDTH
-    ring_ptr = rings_ptr + tl.load(row_ptr).to(tl.int64) * (RING * WIDTH)
+    row_ptr, count = find_row(rows_ptr, tl.program_id(1))
+    slot, _, start, first_token = read_row(row_ptr)
+    inside, end, offset = columns < WIDTH, start + count, first_token * WIDTH
+    ring_ptr = rings_ptr + slot * (RING * WIDTH)
     for first in range(start, end, _PAGE):
         positions = first + tl.arange(0, _PAGE)
         source = x_ptr + offset, ring_ptr, taps_ptr, positions, start, end
