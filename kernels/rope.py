@@ -128,7 +128,7 @@ def rope_and_store(
     _rope_and_store[tokens, kv_heads](
         qkv, q, kv[0], kv[1], cache.scales, positions, slots, rope, q_norm, k_norm, cache.page_map,
         eps, offset, kv_heads, group, dim, rope.shape[1] // 2, page_size, parts, cache.format,
-        norms_values, next_power_of_2(group), next_power_of_2(dim // 2), num_warps=1,
-        **overlapping(kv),
+        norms_values, next_power_of_2(group), next_power_of_2(dim // 2),
+        num_warps=1 if dim <= 256 else 4, **overlapping(kv),
     )  # fmt: skip
     return q

@@ -42,6 +42,9 @@ class TreeWork(NamedTuple):
 
 
 def backward_tiling(dim: int, itemsize: int, gpu: Chip) -> BackwardTiling:
+    if dim > 256:  # the sums take the registers of 8 warps
+        size = 32 if itemsize == 2 and gpu.shared_kib >= 227 else 16
+        return BackwardTiling(size, size, 8, 1)
     if dim <= 128 and itemsize == 2 and gpu.capability >= 80:
         return BackwardTiling(128, 64, 8, 3) if gpu.is_hopper else BackwardTiling(64, 32, 4, 2)
     is_small = dim * (itemsize if gpu.capability >= 80 else 4) <= 512 and gpu.shared_kib > 64

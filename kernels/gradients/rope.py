@@ -112,6 +112,7 @@ class _RopeAndStore(torch.autograd.Function):
             _rotate_backward[blocks, grad.shape[1]](
                 raw, grad.contiguous(), out[:, first:], positions, rope, norm, sums, tokens, eps,
                 offset, out.stride(0), dim, rope.shape[1] // 2, _TOKENS, next_power_of_2(dim // 2),
+                num_warps=4 if dim <= 256 else 8,
             )  # fmt: skip
             return None if sums is None else sums.sum(0)
 

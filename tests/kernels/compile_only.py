@@ -21,17 +21,18 @@ from triton.runtime.jit import JITFunction
 from sidecar.kernels import chip
 from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCache
 from sidecar.kernels.fetch import fetch
+from sidecar.kernels.gradients.ops import gradient_ops
+from sidecar.kernels.gradients.scoring import Score
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.rounding import round_dithered
 from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
-from sidecar.models.architectures import Traits
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
-from sidecar.training.backends import triton_backend
 from sidecar.training.prefix_tree import pack
 from tests.kernels.matrices import SCHEMES
+from tests.kernels.trees import attend_over
 
 CARDS = {
     75: chip.Chip(75, 40, 64),  # T4
@@ -118,18 +119,34 @@ def the_rest(dtype):
 
 def training_pass(dtype, dim, group, **options):
     """Forward and backward through one layer's kernels, and the head's."""
-    spec = SimpleNamespace(num_heads=2 * group, num_kv_heads=2, head_dim=dim)
-    spec.traits = Traits()
-    spec.windows = [options.get("window")]
-    ops, attend, score = triton_backend(pack([np.arange(4)]), spec, dtype, FLOATS.device)
+    ops = gradient_ops()
     x, norm = (torch.zeros(size, dtype=dtype).requires_grad_() for size in ((4, WIDTH), WIDTH))
     x, _ = ops.add_rms_norm(x[None], FLOATS, norm, 1e-6, 0.0, norm if options else None)
     inner = ops.gate(x, matrix(dtype, None, 2 * WIDTH, WIDTH), "gelu" if options else "silu")
     qkv = ops.project(inner, matrix(dtype, None, (2 * group + 4) * dim, WIDTH))
     cache = LayerCache(torch.zeros(2, 4, 2, 1, dim, dtype=dtype), **options)
     q = ops.rope_and_store(qkv, cache, INTS, INTS, x[:, :dim], norm[:dim], norm[:dim], 1e-6, 0.0)
-    logits = attend(q, cache).flatten(1)
-    sum(score(logits, INTS[:, 0].long(), 0.7, True)).sum().backward()
+    logits = attend_over(pack([np.arange(4)]), q, cache).flatten(1)
+    sum(Score.apply(logits, INTS[:, 0].long(), 0.7, True)).sum().backward()
+
+
+def gemma4(dtype):
+    """A full layer's heads, with keys of its own and then without, forward and backward."""
+    ops, x = gradient_ops(), torch.zeros(1, 4, 16 * 512, dtype=dtype, requires_grad=True)
+    cache, norm = LayerCache(x.new_zeros(2, 4, 1, 1, 512)), x.new_zeros(512)
+    qkv, rope = x.new_zeros(1, 4, 18 * 512, requires_grad=True), x.new_zeros(4, 512)
+    q = ops.rope_and_store(qkv, cache, INTS, INTS, rope, norm, norm, 1e-6, 0.0, True)
+    q = q + ops.rope_and_store(x, cache, INTS, None, rope[:, :0], norm, None, 1e-6)
+    attend_over(pack([np.arange(4)]), q, cache).sum().backward()
+
+
+def squared_relu(dtype, scheme, rows, batch_invariant):
+    """Its experts also have scales, and a router of sigmoids without a bias."""
+    ops, x = triton_ops(batch_invariant), torch.zeros(rows, WIDTH, dtype=dtype)
+    ops.gate(x, matrix(dtype, scheme, 6144, WIDTH), "relu2")
+    stacked, routing = matrix(dtype, scheme, 6, WIDTH, WIDTH), Routing(2, True, True, epsilon=1e-6)
+    mixture = Mixture(x.new_zeros(6, WIDTH), stacked, stacked, routing, "relu2", expert_scales=x[0])
+    ops.mix_experts(x, mixture, INTS, None)
 
 
 def recurrence(dtype, dim):
@@ -137,6 +154,8 @@ def recurrence(dtype, dim):
     weights = DeltaWeights(x.new_zeros(8 * dim, 1, 4), FLOATS, FLOATS)
     out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), x[None]), INTS)
     ops.gated_norm(out, x, x, 1e-6)
+    wide = torch.zeros(4, 8192)
+    ops.gated_group_norm(wide, x, x, 1, 1e-6, dtype != FULL)
     ops.convolve(x, weights.convolution, x[0], x[None], INTS)
     x, weights = x.new_zeros(4, 4 * 64 + 2 * dim + 4), ScanWeights(x, x, x, 0.0, torch.inf)
     ops.scan(x, weights, StateCache(torch.zeros(1, 4, dim, 64), x[None]), INTS)
@@ -159,7 +178,7 @@ def all_cases(card):
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
     for dtype in (HALF, FULL):
         for shape in itertools.product(schemes, (8, 32, 64, 200), (False, True)):
-            yield from (partial(each, dtype, *shape) for each in (products, experts))
+            yield from (partial(each, dtype, *shape) for each in (products, experts, squared_relu))
         for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
             yield partial(adapters, dtype, *shape)
         kinds = ("prefill", "decode", "tree", "invariant")
@@ -171,6 +190,8 @@ def all_cases(card):
                 yield partial(training_pass, dtype, *shape)
         yield from (partial(gpt_oss, dtype, rows) for rows in (4, 200))
         yield partial(recurrence, dtype, 128)
+        if card.capability > 75 and (dtype != FULL or card.shared_kib > 99):  # another one
+            yield partial(gemma4, dtype)
         if card.capability > 75:
             yield partial(deepseek, dtype)
         yield partial(the_rest, dtype)
@@ -185,12 +206,12 @@ def some_cases(card):
     yield partial(adapters, dtype, 256, 16)
     if card.capability in (75, 89, 90):
         yield partial(training_pass, dtype, 128, 2)
-    if card.capability in (75, 89, 90):
         yield partial(gpt_oss, dtype, 200)
     if card.capability in (75, 90):
         yield partial(recurrence, dtype, 128)
     if card.capability in (89, 90):
         yield partial(deepseek, dtype)
+        yield partial(gemma4, dtype)
     if card.shared_kib < 100:
         yield partial(attention, FULL, FULL, 256, 4, "decode", window=9)
     if card.capability in (80, 90):
@@ -203,9 +224,10 @@ def some_cases(card):
         yield partial(products, dtype, None, 4, True)
         yield partial(products, dtype, "int4-weights", 200, False)
         yield partial(experts, dtype, None, 4, False)
+        yield partial(squared_relu, dtype, None, 4, False)
         for kind in ("prefill", "invariant", "decode"):
-            options = {"window": 9, "softcap": 50.0, "sinks": FLOATS[0]}
-            yield partial(attention, dtype, dtype, 256, 2, kind, **options)
+            yield partial(attention, dtype, dtype, 256, 2, kind, window=9, softcap=50.0)
+            yield partial(attention, dtype, dtype, 64, 2, kind, window=9, sinks=FLOATS[0])
         yield partial(attention, dtype, dtype, 128, 2, "decode")
         yield partial(attention, dtype, FP8, 128, 2, "prefill")
         yield partial(attention, FULL, FULL, 64, 2, "prefill", window=9)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 pytest.importorskip("triton")
 
@@ -14,6 +15,9 @@ from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention
 from sidecar.speculative.drafts import Draft, describe_ancestry
+from sidecar.training.prefix_tree import pack
+from tests.kernels.matrices import assert_same_gradients
+from tests.kernels.trees import attend_over
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 SHAPES = pytest.mark.parametrize(
@@ -21,6 +25,7 @@ SHAPES = pytest.mark.parametrize(
     [
         (2, 2, 16, {"dtype": E5M2}),
         (7, 1, 80, {"window": 40}),
+        (6, 2, 64, {"window": 5}),
         (6, 2, 64, {"window": 5, "sinks": [-3.0, 0.0, 1.0, 2.0, 5.0, 9.0]}),
         (4, 2, 128, {}),
         (4, 1, 128, {}),
@@ -256,3 +261,17 @@ def test_a_node_of_a_tree_sees_its_ancestors_alone(target, window):
         target.assert_close(
             out[node], (q[node].double() @ keys[seen].T / 4).softmax(1) @ values[seen]
         )
+
+
+def test_heads_of_512_over_a_tree_have_the_gradients_of_its_sequences(target):
+    tree = pack([np.arange(24), np.r_[:18, 50:62]])
+    q, kv = target.randn(36, 4, 512), target.randn(2, 36, 2, 1, 512)
+    leaves = [q.requires_grad_(), kv.requires_grad_()]
+    out, expected = attend_over(tree, q, LayerCache(kv)), []
+    for path in tree.paths:
+        heads = (each[path].double().transpose(0, 1) for each in (q, *kv.squeeze(3)))
+        own = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+        expected.append(own.transpose(0, 1))
+    actual = torch.cat([out[path] for path in tree.paths])
+    target.assert_close(actual, torch.cat(expected))
+    assert_same_gradients(actual, torch.cat(expected), leaves)
