@@ -104,6 +104,39 @@ FAMILIES = {
         "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 24,
         "rope_parameters": YARN,
     }),
+    "gemma4": ("gemma4_text", GEMMA4 | {
+        "num_hidden_layers": 4, "layer_types": ALTERNATING[::-1] * 2, "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB,
+        "use_double_wide_mlp": True,
+    }),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | {
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "enable_moe_block": True,
+        "num_global_key_value_heads": 1, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    }),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "lfm2-moe": ("lfm2_moe", EXPERTS | {
+        "layer_types": ["full_attention", "conv"], "num_dense_layers": 1,
+        "routed_scaling_factor": 1.5,
+    }),
+    "granite4": ("granitemoehybrid", MAMBA | {
+        "layer_types": ["linear_attention", "full_attention"], "num_local_experts": 4,
+        "intermediate_size": 32, "shared_intermediate_size": 48, "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.3,
+        "mamba_n_groups": 1, "mamba_proj_bias": True,
+    }),
+    "falcon-h1": ("falcon_h1", MAMBA | {
+        "mamba_d_ssm": 32, "mamba_rms_norm": True, "ssm_multipliers": [0.9, 1.2, 1.4, 1.6, 0.7],
+        "embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "time_step_limit": (0.003, 0.05),
+        "key_multiplier": 0.6, "attention_in_multiplier": 1.2, "attention_out_multiplier": 0.8,
+        "ssm_in_multiplier": 0.9, "ssm_out_multiplier": 1.1, "mlp_multipliers": [1.3, 0.7],
+    }),
+    "nemotron-h": ("nemotron_h", {
+        "hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "mamba_num_heads": 4,
+        "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 8,
+        "n_routed_experts": 4, "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 16,
+    }),
     # These run on transformers' layers.
     "gpt2": ("gpt2", {
         "tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True,
@@ -114,33 +147,9 @@ FAMILIES = {
         "logits_scaling": 2.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0,
     }),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": None}),
-    "gemma4": ("gemma4_text", GEMMA4 | {
-        "num_hidden_layers": 4, "layer_types": ALTERNATING[::-1] * 2, "num_kv_shared_layers": 2,
-        "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB,
-    }),
-    "gemma4-moe": ("gemma4_text", GEMMA4 | {
-        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "enable_moe_block": True,
-        "num_global_key_value_heads": 1, "num_experts": 4, "top_k_experts": 2,
-        "moe_intermediate_size": 32,
-    }),
     "llama4": ("llama4_text", {
         "num_local_experts": 2, "intermediate_size_mlp": 96, "no_rope_layer_interval": 2,
         "attention_chunk_size": 256,
-    }),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
-    "granite4": ("granitemoehybrid", MAMBA | {
-        "layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0,
-        "shared_intermediate_size": 48, "attention_multiplier": 0.2,
-    }),
-    "falcon-h1": ("falcon_h1", MAMBA | {
-        "mamba_d_ssm": 32, "mamba_rms_norm": True, "ssm_multipliers": [0.9, 1.2, 1.4, 1.6, 0.7],
-        "embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "time_step_limit": (0.003, 0.05),
-    }),
-    "nemotron-h": ("nemotron_h", {
-        "hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "mamba_num_heads": 4,
-        "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 12, "chunk_size": 8,
-        "n_routed_experts": 4, "moe_intermediate_size": 32,
-        "moe_shared_expert_intermediate_size": 32,
     }),
 }  # fmt: skip
 

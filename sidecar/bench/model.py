@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from sidecar.errors import ConfigError
-from sidecar.models.architectures import DECODER_FAMILIES
+from sidecar.kv_cache.layout import Full, Latent
+from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.models.overrides import with_overrides
 from sidecar.models.wrappers import WITH_OR_WITHOUT_WRAPPER
 
@@ -42,9 +43,8 @@ class ModelSource:
 
     @property
     def has_only_full_attention(self) -> bool:
-        kinds = {*(getattr(self.config, "layer_types", None) or ["sliding_attention"])}
-        slides = getattr(self.config, "sliding_window", None) and "sliding_attention" in kinds
-        return not (slides or "linear_attention" in kinds)
+        layers = DECODER_FAMILIES[self.config.model_type](self.config).layers
+        return all(isinstance(each, Full | Latent) for x in layers for each in x.cache_specs)
 
     def tokenizer(self) -> Any:
         try:

@@ -9,7 +9,11 @@ import numpy as np
 import torch
 
 from sidecar.bench.clock import timed
-from sidecar.models.architectures import DECODER_FAMILIES
+from sidecar.kv_cache.layout import Recurrent, stored_shape
+from sidecar.models.blocks.attention import Attention
+from sidecar.models.blocks.experts import Experts
+from sidecar.models.blocks.latent_attention import LatentAttention
+from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.protocol.parsing import parse_engine_config
 from sidecar.runner.precision import weight_scheme
 
@@ -32,32 +36,25 @@ class ModelShape:
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype, engine_args: Mapping[str, Any]) -> Self:
-        layers, hidden = config.num_hidden_layers, config.hidden_size
-        head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-        q, kv = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-        traits = DECODER_FAMILIES[config.model_type](config)
-        attending = layers - len(traits.recurrence.layers if traits.recurrence else ())
-        mixing, flop, cached = hidden * (2 * q + 2 * kv), 4 * q, 2 * kv  # in one layer
-        if latent := traits.latent:
-            shapes = (x.shape for x in latent.parameters("", hidden, config.num_attention_heads))
-            mixing = sum(math.prod(shape) for shape in shapes if len(shape) == 2)
-            head = latent.plain_dim + latent.rope_dim + latent.value_dim
-            flop, cached = 2 * config.num_attention_heads * head, latent.rank + latent.rope_dim
-        rows = sparse = 0
-        if experts := traits.experts:
-            sparse = sum(layer in experts.layers for layer in range(layers))
-            rows += sparse * (experts.count + 3 * experts.shared_width)
-        dense = (layers - sparse) * 3 * getattr(config, "intermediate_size", 0)
+        architecture, hidden = DECODER_FAMILIES[config.model_type](config), config.hidden_size
+        parameters = [each for x in architecture.layers for each in x.parameters("", hidden)]
+        weights = sum(math.prod(each.shape) for each in parameters if len(each.shape) == 2)
+        flop = sum(4 * x.heads * x.head_dim for x in architecture.blocks(Attention))
+        for x in architecture.blocks(LatentAttention):
+            flop += 2 * x.heads * (x.plain_dim + x.rope_dim + x.value_dim)
+        caches = [each for x in architecture.layers for each in x.cache_specs]
+        shapes = (stored_shape(x, 1, 1) for x in caches if not isinstance(x, Recurrent))
+        cached, experts = sum(map(math.prod, shapes)), architecture.blocks(Experts)
         precisions = {key: engine_args.get(key) for key in PRECISIONS}
         given = parse_engine_config({"model_path": "unread"} | precisions)
         scheme = weight_scheme(given)
         return cls(
-            layer_weights=attending * mixing + hidden * (rows + dense),
-            expert_weights=3 * hidden * experts.width if experts else 0,
-            routes=sparse * experts.choices if experts else 0,
+            layer_weights=weights,
+            expert_weights=experts[0].weights_of_each if experts else 0,
+            routes=sum(each.choices for each in experts),
             head_weights=config.vocab_size * hidden,
-            attention_flop=attending * flop,
-            kv_bytes=attending * cached * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
+            attention_flop=flop,
+            kv_bytes=cached * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
             itemsize=dtype.itemsize,
             layer_itemsize=(0.5 if scheme.group else 1) if scheme else dtype.itemsize,
             layer_flop=1 if scheme and scheme.quantizes_inputs else 2,

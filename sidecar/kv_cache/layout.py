@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sidecar.config import PAGE_SIZE
+
 
 class Full(NamedTuple):
     """A layer that keeps the keys and values of every token."""
@@ -35,8 +37,17 @@ class Recurrent(NamedTuple):
     rows: int
     width: int
 
+    @property
+    def taps(self) -> int:
+        return self.rows - ring_rows(0)
+
 
 CacheSpec = Full | Window | Latent | Recurrent
+
+
+def ring_rows(taps: int) -> int:
+    """A page of inputs to replay, and those before it that a convolution sees."""
+    return PAGE_SIZE + taps - 1
 
 
 def stored_shape(layer: Full | Window | Latent, pages: int, page_size: int) -> tuple[int, ...]:

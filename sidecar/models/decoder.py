@@ -1,8 +1,7 @@
-"""Our own forward pass, for the Llama-like families in `architectures.py`."""
+"""Our own forward pass, for any `Architecture`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 
@@ -10,24 +9,12 @@ from sidecar.distributed.group import Ranks
 from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.ops import Ops
-from sidecar.kernels.routing import Mixture
 from sidecar.models import collectives
+from sidecar.models.blocks.context import Context, ResidualStream
+from sidecar.models.blocks.per_layer_inputs import TABLE
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_axes
-from sidecar.models.spec import HEAD, ROUTER_BIAS, ModelSpec
-
-
-@dataclass
-class ResidualStream:
-    """What a layer hands to the next. A block's output joins `total` in the next norm's kernel."""
-
-    total: torch.Tensor  # fp32, which costs little and keeps our rounding out of the result
-    output: torch.Tensor | None  # of the last block, in parts
-    output_norm: torch.Tensor | None = None  # the weight of a norm that `output` takes first
-
-    @classmethod
-    def of(cls, embedded: torch.Tensor) -> "ResidualStream":
-        return cls(torch.zeros_like(embedded, dtype=torch.float32), embedded[None])
+from sidecar.models.spec import HEAD, ModelSpec
 
 
 class Decoder:
@@ -49,63 +36,80 @@ class Decoder:
     ) -> None:
         self.spec, self.ops, self.weights, self._matrices = spec, ops, weights, matrices
         self._ropes, self._ranks, self._dtype = ropes, ranks, ropes[0].dtype
-        self._norming = (spec.text_config.rms_norm_eps, spec.traits.norm_offset)
+        self._architecture = architecture = spec.architecture
+        self._norming = architecture.norm_eps, architecture.norm_offset
 
     @cached_property
     def _rope_axes(self) -> torch.Tensor:
-        axes = rope_axes(self.spec.text_config, self._ropes[0].shape[1])
-        return torch.tensor(axes).to(self._ropes[0].device)
+        width = max(each.shape[1] for each in self._ropes)
+        return torch.tensor(rope_axes(self.spec.text_config, width)).to(self._ropes[0].device)
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
-        rows = self.weights[self.spec.embedding]
-        x = collectives.embed(token_ids, rows, self.spec.vocab_size, self._ranks)
-        if (scale := self.spec.traits.embedding_scale) == 1:
+        """With per-layer inputs, a token's row of their table follows its embedding."""
+        spec, ids = self.spec, self.spec.embedded_ids(token_ids)
+        x = self._look_up(ids, spec.embedding, spec.vocab_size, self._architecture.embedding_scale)
+        if not (inputs := self._architecture.per_layer_inputs):
             return x
-        return x.mul_(torch.tensor(scale, dtype=x.dtype, device="cpu").item())  # as the trainer's
+        table = f"{spec.root}.{TABLE}.weight"
+        return torch.cat([x, self._look_up(ids, table, inputs.vocab_size, inputs.width**0.5)], 1)
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states.
 
-        If `x` has more than the embeddings, the rest is added after the first layers.
+        If `x` has more than `embed` gives, the rest is added after the first layers.
         """
-        x, *deep = x.split(self.spec.hidden_size, dim=1)
-        ropes, stream = self._ropes, ResidualStream.of(x.contiguous())
+        ropes, deep = self._ropes, []
+        if self.spec.vision:
+            x, *deep = x.split(self.spec.hidden_size, dim=1)
+        stream, own_inputs = self.begin(x, batch)
         if batch.rope_positions is not None:
-            own_angles = ropes[0].gather(0, batch.rope_positions.long()[:, self._rope_axes])
-            ropes = [own_angles] * len(ropes)
+            table = max(ropes, key=torch.numel)
+            ropes = [table.gather(0, batch.rope_positions.long()[:, self._rope_axes])] * len(ropes)
             batch = batch._replace(positions=torch.arange(len(x), device=x.device))
-        for index, (cache, rope) in enumerate(zip(batch.caches, ropes, strict=True)):
-            self.layer(index, stream, cache, rope, batch)
+        for index, places in enumerate(self.spec.layer_caches):
+            caches = [batch.caches[each] for each in places]
+            self.layer(index, stream, caches, ropes[index], batch, own_inputs[index])
             if index < len(deep):
                 stream.total += deep[index]
         return self.hidden_states(stream)
+
+    def begin(
+        self, x: torch.Tensor, batch: ForwardBatch
+    ) -> tuple[ResidualStream, Sequence[torch.Tensor | None]]:
+        """From what `embed` gives: the stream, and each layer's own input."""
+        if (scale := self._architecture.input_scale) != 1:
+            x = x * scale
+        if not (inputs := self._architecture.per_layer_inputs):
+            return ResidualStream.of(x.contiguous()), [None] * self.spec.num_layers
+        x, rows = x[:, : inputs.hidden].contiguous(), x[:, inputs.hidden :]
+        stream = ResidualStream.of(x)
+        context = self._context(self.spec.root, batch, stream, self._ropes[0])
+        return stream, inputs.prepare(x, rows, context).unbind()
 
     def layer(
         self,
         index: int,
         stream: ResidualStream,
-        cache: LayerCache | StateCache,
+        caches: Sequence[LayerCache | StateCache],
         rope: torch.Tensor,
         batch: ForwardBatch,
+        own_input: torch.Tensor | None,
     ) -> None:
         """Take `stream` through one layer. It reads no other layer's weights."""
-        layer = f"{self.spec.root}.layers.{index}"
-        norm = f"{layer}.post_attention_layernorm"
-        x = self._add_and_norm(stream, f"{layer}.input_layernorm")
-        if isinstance(cache, StateCache):
-            x = self._recur(x, f"{layer}.linear_attn", cache, batch)
-        else:
-            x = self._attend(x, f"{layer}.self_attn", cache, rope, batch)
-        stream.output = self._summed(x)
-        if self.spec.traits.norms_outputs:
-            stream.output_norm = self.weights[f"{norm}.weight"]
-            norm = f"{layer}.pre_feedforward_layernorm"
-        x = self._add_and_norm(stream, norm)
-        stream.output = self._summed(self._feed_forward(x, f"{layer}.mlp", index, batch))
-        stream.output_norm = self.weights.get(f"{layer}.post_feedforward_layernorm.weight")
+        layer = self._architecture.layers[index]
+        context = self._context(f"{self.spec.root}.layers.{index}", batch, stream, rope)
+        context.caches, context.index, context.own_input = caches, index, own_input
+        for norm, block, output_norm in layer.sublayers:
+            x = self._add_and_norm(stream, context.find(f"{norm}.weight") if norm else None)
+            x = block.forward(x, context)
+            stream.output = context.summed(x) if block.is_split else x
+            stream.output_norm = context.weight(f"{output_norm}.weight") if output_norm else None
+        if layer.scalar:
+            self._add(stream)
+            stream.total = stream.total * context.weight(layer.scalar)
 
     def hidden_states(self, stream: ResidualStream) -> torch.Tensor:
-        return self._add_and_norm(stream, f"{self.spec.root}.norm")
+        return self._add_and_norm(stream, self.weights.get(f"{self.spec.final_norm}.weight"))
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         if self._ranks.is_group:
@@ -113,99 +117,43 @@ class Decoder:
             logits = collectives.join_logits(own, self.spec.vocab_size, self._ranks, out)
         else:
             logits = self.ops.linear(hidden, self.weights[HEAD], out)
-        if not (cap := self.spec.traits.logit_softcap):
+        if (scale := self._architecture.logit_scale) != 1:
+            logits.mul_(scale)
+        if not (cap := self._architecture.logit_softcap):
             return logits
         logits.div_(cap).tanh_()
         return logits * cap if logits.requires_grad else logits.mul_(cap)
 
-    def _attend(
-        self,
-        x: torch.Tensor,
-        block: str,
-        cache: LayerCache,
-        rope: torch.Tensor,
-        batch: ForwardBatch,
-    ) -> torch.Tensor:
-        if latent := self.spec.traits.latent:
-            project, angles = partial(self._project_whole, batch), rope[batch.positions]
-            x = latent.forward(x, project, block, self.weights, self.ops, cache, angles, batch)
-            return self._project(x, f"{block}.o_proj", batch)
-        x, gate, spec = self._project(x, f"{block}.qkv_proj", batch), None, self.spec
-        if spec.traits.gates_attention:  # each head has its query and then its gate
-            width = 2 * spec.num_heads * spec.head_dim
-            q, gate = x[..., :width].unflatten(2, (-1, 2, spec.head_dim)).unbind(3)
-            x = torch.cat([q.flatten(2), x[..., width:]], dim=2)
-        norms = [self.weights.get(f"{block}.{each}_norm.weight") for each in "qk"]
-        x = self.ops.rope_and_store(
-            x, cache, batch.positions, batch.slots, rope, *norms, *self._norming
-        )
-        x = batch.attend(x, cache._replace(sinks=self.weights.get(f"{block}.sinks")))
-        if gate is not None:
-            x = (x * gate.sum(0, dtype=torch.float32).sigmoid()).to(x.dtype)
-        return self._project(x.flatten(1), f"{block}.o_proj", batch)
+    def _look_up(self, ids: torch.Tensor, table: str, size: int, scale: float) -> torch.Tensor:
+        x = collectives.embed(ids, self.weights[table], size, self._ranks)
+        if scale == 1:
+            return x
+        return x.mul_(torch.tensor(scale, dtype=x.dtype, device="cpu").item())  # as the trainer's
 
-    def _recur(
-        self, x: torch.Tensor, block: str, cache: StateCache, batch: ForwardBatch
-    ) -> torch.Tensor:
-        layer, project = self.spec.traits.recurrence, partial(self._project_whole, batch, x)
-        assert layer
-        out = layer.forward(project, block, self.weights, self.ops, cache, batch)
-        return self._project(out, f"{block}.out_proj", batch)
+    def _context(
+        self, path: str, batch: ForwardBatch, stream: ResidualStream, rope: torch.Tensor
+    ) -> Context:
+        model = self.weights, self._matrices, self.ops, self._ranks, self._norming
+        return Context(path, *model, batch, stream, rope)
 
-    def _add_and_norm(self, stream: ResidualStream, norm: str) -> torch.Tensor:
-        parts, stream.output = stream.output, None  # so that its memory is free from here on
-        assert parts is not None
-        if (weight := self.weights.get(f"{norm}.weight")) is None:  # a draft head lacks two norms
-            return stream.total.add_(parts.sum(0)).to(self._dtype, copy=True)
-        x, stream.total = self.ops.add_rms_norm(
-            parts, stream.total, weight, *self._norming, stream.output_norm
-        )
-        return x
+    def _add_and_norm(self, stream: ResidualStream, weight: torch.Tensor | None) -> torch.Tensor:
+        if weight is None:  # a draft head lacks two norms
+            self._add(stream)
+            return stream.total.to(self._dtype, copy=True)
+        return self._join(stream, weight)
 
-    def _summed(self, parts: torch.Tensor) -> torch.Tensor:
-        return collectives.sum_over_ranks(parts, self._dtype, self._ranks)
-
-    def _project(self, x: torch.Tensor, name: str, batch: ForwardBatch) -> torch.Tensor:
-        parts = self.ops.project(x, self._matrices[name])
-        if name in batch.adapters:
-            self.ops.add_adapters(parts, x, batch.adapters[name], batch.adapter_tiles)
-        return parts
-
-    def _project_whole(self, batch: ForwardBatch, x: torch.Tensor, name: str) -> torch.Tensor:
-        parts = self._project(x, name, batch)
-        return (parts[0] if len(parts) == 1 else parts.sum(0)).to(x.dtype)
-
-    def _mlp(self, x: torch.Tensor, block: str, batch: ForwardBatch) -> torch.Tensor:
-        name, activation = f"{block}.gate_up_proj", self.spec.activation
-        if name in batch.adapters:
-            inner = self.ops.activate(self._project(x, name, batch), activation, x.dtype)
+    def _add(self, stream: ResidualStream) -> None:
+        """Bring the last output into the total, with no norm behind it."""
+        assert stream.output is not None
+        if stream.output_norm is not None:  # the kernel needs some weight for what we leave unread
+            self._join(stream, stream.output_norm)
         else:
-            inner = self.ops.gate(x, self._matrices[name], activation)
-        return self._project(inner, f"{block}.down_proj", batch)
+            stream.total, stream.output = stream.total.add_(stream.output.sum(0)), None
 
-    def _feed_forward(
-        self, x: torch.Tensor, block: str, layer: int, batch: ForwardBatch
-    ) -> torch.Tensor:
-        experts = self.spec.traits.experts
-        if not (experts and self.spec.is_sparse(layer)):
-            return self._mlp(x, block, batch)
-        router, weights = f"{block}.{experts.router}", self.weights
-        gate_up, down = (self._experts(f"{block}.experts.{x}_proj") for x in ("gate_up", "down"))
-        if self._ranks.rank:  # the sum over ranks must have the bias once
-            down = down._replace(bias=None)
-        mixture = Mixture(
-            weights[f"{router}.weight"], gate_up, down, experts.routing, self.spec.activation,
-            weights.get(f"{router}.{ROUTER_BIAS}"), weights.get(f"{router}.bias"), experts.clamp,
-        )  # fmt: skip
-        record = None if batch.routes is None else batch.routes[:, layer]
-        parts = self.ops.mix_experts(x, mixture, batch.slots, record)
-        if experts.shared_width:
-            shared = self._mlp(x, f"{block}.{experts.shared}", batch).sum(0)
-            if experts.gates_shared:
-                weight = self.weights[f"{block}.shared_expert_gate.weight"]
-                shared *= self.ops.linear(x, weight).sigmoid_()
-            parts[0] += shared
-        return parts
-
-    def _experts(self, name: str) -> Matrix:
-        return self._matrices.get(name) or Matrix(self.weights[name], self.weights[f"{name}_bias"])
+    def _join(self, stream: ResidualStream, weight: torch.Tensor) -> torch.Tensor:
+        parts, before = stream.output, stream.output_norm
+        stream.output = stream.output_norm = None  # so that its memory is free from here on
+        if parts is None:
+            parts = weight.new_zeros(1, *stream.total.shape)
+        x, stream.total = self.ops.add_rms_norm(parts, stream.total, weight, *self._norming, before)
+        return x

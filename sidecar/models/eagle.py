@@ -4,12 +4,14 @@ It is a decoder without its first norm and its last, behind one projection. It h
 embedding and head.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 from sidecar.errors import ConfigError
-from sidecar.models.architectures import DECODER_FAMILIES
+from sidecar.models.blocks.attention import Attention
+from sidecar.models.blocks.block import Block
+from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.models.hf_config import parse_config
 from sidecar.models.layout import Layout, linear
 from sidecar.models.spec import DecoderShape, ModelSpec, decoder_spec
@@ -28,8 +30,8 @@ class EagleSpec(ModelSpec):
     @cached_property
     def layout(self) -> Layout:
         parameters = linear("model", "fc", 2 * self.hidden_size, True, fc=self.hidden_size)
-        layers = [each for i in range(self.num_layers) for each in self._layer_parameters(i)]
-        return Layout([*parameters, *layers[1:]], {}, "model", ("embed_tokens.", "lm_head."))
+        _, *layers = self._layer_parameters()
+        return Layout([*parameters, *layers], {}, "model", ("embed_tokens.", "lm_head."))
 
 
 def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:
@@ -39,13 +41,19 @@ def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:
     if config.model_type not in DECODER_FAMILIES:
         raise ConfigError(f"a draft head cannot have layers of {config.model_type}")
     spec = decoder_spec(config, target.task)
-    if spec.recurrent_specs:
-        raise ConfigError("a draft head cannot have recurrent layers")
+    if spec.recurrent_specs or not spec.takes_embeddings:
+        raise ConfigError("a draft head cannot have recurrent layers or per-layer inputs")
     for name in ("hidden_size", "vocab_size"):
         if getattr(spec, name) != getattr(target, name):
             raise ConfigError(
                 f"the draft model's {name} is {getattr(spec, name)}, and the model's is "
                 f"{getattr(target, name)}"
             )
-    has_bias = spec.traits.qkv_bias or bool(config_json.get("qkv_bias"))
-    return replace(EagleSpec(**vars(spec)), traits=replace(spec.traits, qkv_bias=has_bias))
+    own = {each.name: getattr(spec, each.name) for each in fields(spec)}
+    if config_json.get("qkv_bias"):
+        own["architecture"] = spec.architecture.mapped(_with_bias)
+    return EagleSpec(**own)
+
+
+def _with_bias(block: Block) -> Block:
+    return replace(block, qkv_bias=True) if isinstance(block, Attention) else block

@@ -1,4 +1,4 @@
-"""A model's parameters as data: Hugging Face's names and shapes, and how they are fused."""
+"""A model's parameters as data: Hugging Face's names and shapes, and how they fuse and split."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,26 @@ NUMBERED_EXPERTS = (
     (r"\.w2\.", ".down_proj."),
     (r"\.w3\.", ".up_proj."),
 )
+OUTPUTS, INPUTS = 0, 1
+
+
+class Section(NamedTuple):
+    """A stretch of a tensor's axis, of which each tensor-parallel rank holds an equal share."""
+
+    length: int
+    units: int  # such as heads, which stay whole
+    repeats: bool = False  # whether several ranks hold one unit, if there are too few
+
+
+class Cut(NamedTuple):
+    """Along which axis of its parts a tensor is split. By default each part is one section."""
+
+    axis: int
+    sections: tuple[Section, ...] = ()
+    is_vocabulary: bool = False  # which need not divide
+
+
+BY_OUTPUTS, BY_INPUTS, BY_TOKENS = Cut(OUTPUTS), Cut(INPUTS), Cut(OUTPUTS, is_vocabulary=True)
 
 
 class Parameter(NamedTuple):
@@ -21,6 +41,7 @@ class Parameter(NamedTuple):
     is_projection: bool = False  # of a layer, so it may be quantized
     num_experts: int = 0  # if any, an axis in front tells them apart
     is_fp32: bool = False  # kept in fp32 whatever the engine's dtype
+    cut: Cut | None = None  # or else each rank holds it whole
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,43 +89,56 @@ class Layout:
         return 2 * 8 * self.numel + 2**30
 
 
-def plain(name: str, *shape: int) -> Parameter:
-    return Parameter(name, {name: shape})
+def plain(name: str, *shape: int, cut: Cut | None = None, is_fp32: bool = False) -> Parameter:
+    return Parameter(name, {name: shape}, is_fp32=is_fp32, cut=cut)
 
 
-def linear(block: str, name: str, inputs: int, has_bias: bool, **outputs: int) -> list[Parameter]:
+def linear(
+    block: str, name: str, inputs: int, has_bias: bool, cut: Cut | None = None, /, **outputs: int
+) -> list[Parameter]:
+    """A matrix with its bias. `outputs` has the width of each of its parts."""
     return [
         Parameter(
             f"{block}.{name}.{kind}",
             {f"{block}.{part}.{kind}": (width, *rest) for part, width in outputs.items()},
             is_projection=kind == "weight",
+            cut=cut if rest or cut != BY_INPUTS else None,
         )
         for kind, rest in [("weight", (inputs,)), ("bias", ())][: 1 + has_bias]
     ]
 
 
-def packed_experts(block: str, count: int, hidden: int, width: int) -> list[Parameter]:
-    """Packed as transformers holds them. The parts are each expert's, as checkpoints have them."""
-    fused = {
-        "gate_up_proj": {"gate_proj": (width, hidden), "up_proj": (width, hidden)},
-        "down_proj": {"down_proj": (hidden, width)},
-    }
+def dense(name: str, inputs: int, outputs: int, has_bias: bool, cut: Cut | None) -> list[Parameter]:
+    """`linear`, in one part."""
+    block, _, own = name.rpartition(".")
+    return linear(block, own, inputs, has_bias, cut, **{own: outputs})
+
+
+def packed_experts(
+    block: str, count: int, hidden: int, width: int, is_gated: bool = True
+) -> list[Parameter]:
+    """Packed as transformers holds them. The parts are each expert's, as checkpoints have them.
+
+    Experts are split as dense layers are, so each rank has the same work however tokens are routed.
+    """
+
+    def packed(name: str, kinds: list[str], shape: tuple[int, int], cut: Cut) -> Parameter:
+        parts = (f"{block}.{i}.{kind}_proj.weight" for i in range(count) for kind in kinds)
+        return Parameter(f"{block}.{name}_proj", dict.fromkeys(parts, shape), True, count, cut=cut)
+
+    kinds = ["gate", "up"] if is_gated else ["up"]
     return [
-        Parameter(
-            f"{block}.{name}",
-            {f"{block}.{i}.{part}.weight": each[part] for i in range(count) for part in each},
-            is_projection=True,
-            num_experts=count,
-        )
-        for name, each in fused.items()
+        packed("_".join(kinds), kinds, (width, hidden), BY_OUTPUTS),
+        packed("down", ["down"], (hidden, width), BY_INPUTS),
     ]
 
 
 def transposed_experts(block: str, count: int, hidden: int, width: int) -> list[Parameter]:
     """gpt-oss's, as checkpoints and trainers have them. They are never quantized."""
+    pairs = (Section(2 * width, width),)
     return [
-        plain(f"{block}.gate_up_proj", count, hidden, 2 * width),
-        plain(f"{block}.gate_up_proj_bias", count, 2 * width),
-        plain(f"{block}.down_proj", count, width, hidden),
+        plain(f"{block}.gate_up_proj", count, hidden, 2 * width, cut=Cut(2, pairs)),
+        plain(f"{block}.gate_up_proj_bias", count, 2 * width, cut=Cut(1, pairs)),
+        plain(f"{block}.down_proj", count, width, hidden, cut=Cut(1)),
         plain(f"{block}.down_proj_bias", count, hidden),
     ]

@@ -1,5 +1,8 @@
 """Checks a config's rotary embedding (RoPE), and computes its tables of angles."""
 
+from collections.abc import Sequence
+from functools import cache
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -7,8 +10,9 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.models.json_types import check_types
+from sidecar.models.layer_config import layer_config
 
-_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 class RopeFields(msgspec.Struct):
@@ -40,9 +44,9 @@ def check_rope_types(config: Any) -> None:
 
 def check_rope(config: Any, turns_part: bool) -> None:
     for rope in _by_layer_type(config).values():
-        if (kind := rope["rope_type"]) not in _ROPE_TYPES:
+        if (kind := rope.get("rope_type", "default")) not in _ROPE_TYPES:
             raise ConfigError(f"rope type {kind!r} is not supported; use {_ROPE_TYPES}")
-        if rope.get("partial_rotary_factor", 1) != 1 and not turns_part:
+        if rope.get("partial_rotary_factor", 1) != 1 and not (turns_part or kind == "proportional"):
             raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
 
 
@@ -58,25 +62,39 @@ def usable_positions(config: Any) -> int:
 
 
 def rope_tables(
-    config: Any, head_dim: int, num_positions: int, like: torch.Tensor
+    config: Any, dims: Sequence[int], num_positions: int, like: torch.Tensor
 ) -> list[torch.Tensor]:
-    """For each layer: cosines and then sines for each position, rounded as the trainer's are."""
-    tables = {}
-    for layer_type, rope in _by_layer_type(config).items():
-        if rope["rope_type"] == "default":
-            width = int(head_dim * rope.get("partial_rotary_factor", 1))
-            exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-            frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-        else:
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+    """For each layer: cosines and then sines for each position, rounded as the trainer's are.
 
-            compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
-            frequencies, scale = compute(config, layer_type=layer_type)
+    `dims` has the size of each layer's heads, or 0 where nothing turns.
+    """
+    ropes = _by_layer_type(config)
+
+    @cache
+    def table(layer_type: str | None, dim: int) -> torch.Tensor:
+        if not dim:
+            return like.new_empty(num_positions, 0)
+        frequencies, scale = _frequencies(config, ropes[layer_type], layer_type, dim)
         angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * frequencies
-        tables[layer_type] = (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(like)
-    if None in tables:
-        return [tables[None]] * config.num_hidden_layers
-    return [tables[kind] for kind in config.layer_types]
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(like)
+
+    return [*map(table, repeat(None) if None in ropes else config.layer_types, dims)]
+
+
+def _frequencies(
+    config: Any, rope: dict[str, Any], layer_type: str | None, dim: int
+) -> tuple[torch.Tensor, float]:
+    kind, width = rope["rope_type"], int(dim * rope.get("partial_rotary_factor", 1))
+    if kind not in ("default", "proportional"):
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        return ROPE_INIT_FUNCTIONS[kind](layer_config(config, layer_type), layer_type=layer_type)
+    span = width if kind == "default" else dim
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, span, 2, dtype=torch.float32) / span)
+    if kind == "proportional":  # the whole head pairs up, and its slowest pairs stand still
+        frequencies[width // 2 :] = 0
+        frequencies /= rope.get("factor", 1.0)
+    return frequencies, 1.0
 
 
 def rope_axes(config: Any, width: int) -> list[int]:

@@ -1,27 +1,13 @@
 """Tensor parallelism: which shard of each weight a rank holds, at load, update and for LoRA."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.layout import Parameter
-from sidecar.models.spec import HEAD, ModelSpec
-
-OUTPUTS, INPUTS = 0, 1
-# By the name of its module, the axis along which a tensor is split. All else is kept whole. Experts
-# are split as dense layers are, so each rank has the same work however tokens are routed.
-_AXES = {
-    "embed_tokens": OUTPUTS, "lm_head": OUTPUTS,
-    "q_proj": OUTPUTS, "k_proj": OUTPUTS, "v_proj": OUTPUTS, "o_proj": INPUTS,
-    "gate_proj": OUTPUTS, "up_proj": OUTPUTS, "down_proj": INPUTS,
-    "in_proj_qkvz": OUTPUTS, "in_proj_qkv": OUTPUTS, "in_proj_z": OUTPUTS, "in_proj_ba": OUTPUTS,
-    "in_proj_b": OUTPUTS, "in_proj_a": OUTPUTS, "conv1d": OUTPUTS, "linear_attn": OUTPUTS,
-    "out_proj": INPUTS, "q_b_proj": OUTPUTS, "kv_b_proj": OUTPUTS,
-}  # fmt: skip
-# By its own name, for the tensors that no module of their own holds.
-_OWN_AXES = {"sinks": 0, "gate_up_proj": 2, "gate_up_proj_bias": 1, "down_proj": 1}
+from sidecar.models.layout import Layout, Parameter, Section
 
 
 class ShardSpec(NamedTuple):
@@ -40,21 +26,11 @@ def vocabulary_span(vocab_size: int, rank: int, size: int) -> tuple[int, int]:
 class Sharding:
     """One rank's shards. `whole` is the model's layout, and `own` has this rank's shapes."""
 
-    def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
-        if spec.num_heads % size or (spec.num_kv_heads % size and size % spec.num_kv_heads):
-            raise ConfigError(
-                f"tp_size={size} must divide the model's {spec.num_heads} query heads, and divide "
-                f"its {spec.num_kv_heads} KV heads or be a multiple of them"
-            )
-        if (recurrence := spec.traits.recurrence) and recurrence.key_heads % size:
-            raise ConfigError(
-                f"tp_size={size} must divide the recurrent layers' {recurrence.key_heads} key heads"
-            )
-        self._spec, self._rank, self.size = spec, rank, size
-        self.whole, self.specs = spec.layout, dict[str, ShardSpec]()
-        own = [self._split(parameter) for parameter in self.whole.parameters]
-        self.own = replace(self.whole, parameters=own)
-        self.specs |= {alias: self.specs[name] for alias, name in self.whole.aliases.items()}
+    def __init__(self, whole: Layout, rank: int, size: int) -> None:
+        self.whole, self._rank, self.size = whole, rank, size
+        self.specs: dict[str, ShardSpec] = {}
+        self.own = replace(whole, parameters=[*map(self._split, whole.parameters)])
+        self.specs |= {alias: self.specs[name] for alias, name in whole.aliases.items()}
 
     def shard(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if name not in self.specs:
@@ -64,36 +40,30 @@ class Sharding:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
     def _split(self, parameter: Parameter) -> Parameter:
-        own, spans, offset = {}, [], 0
+        if not (cut := parameter.cut):
+            return parameter
+        own, spans, offset, axis, sections = {}, [], 0, cut.axis, iter(cut.sections)
         for part, shape in parameter.parts.items():
-            is_decoders = part == HEAD or part.startswith(f"{self._spec.root}.")
-            *_, module, name = ["", *part.split(".")]
-            axis = _OWN_AXES.get(name, _AXES.get(module)) if is_decoders else None
-            if axis is None or axis >= len(shape):
-                return parameter
-            self.specs[part] = ShardSpec(axis, held := self._spans(part, shape[axis]))
+            if cut.is_vocabulary:
+                held = [vocabulary_span(shape[axis], self._rank, self.size)]
+            else:
+                held = [*self._spans(part, shape[axis], sections)]
+            self.specs[part] = ShardSpec(axis, held)
             own[part] = (*shape[:axis], sum(length for _, length in held), *shape[axis + 1 :])
             spans += [(offset + start, length) for start, length in held]
             offset += shape[axis]
-        assert axis is not None
         if parameter.num_experts:  # each is sharded as the first is
             spans, axis = spans[: len(spans) // parameter.num_experts], axis + 1
         self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)
 
-    def _spans(self, part: str, length: int) -> list[tuple[int, int]]:
-        recurrence = self._spec.traits.recurrence
-        if not (recurrence and part.split(".")[-2] in ("in_proj_qkv", "conv1d")):
-            return [self._span(part, length)]
-        spans = [self._span(part, width) for width in recurrence.widths]  # q, k and v, end to end
-        return [(sum(recurrence.widths[:i]) + start, n) for i, (start, n) in enumerate(spans)]
-
-    def _span(self, part: str, length: int) -> tuple[int, int]:
-        if part in (HEAD, self._spec.embedding):
-            return vocabulary_span(length, self._rank, self.size)
-        pieces = self.size
-        if part.split(".")[-2] in ("k_proj", "v_proj"):  # too few heads are held by several ranks
-            pieces = min(pieces, self._spec.num_kv_heads)
-        if length % (pieces * (2 if ".gate_up_proj" in part else 1)):  # whose columns pair up
-            raise ConfigError(f"tp_size={self.size} does not divide the width {length} of {part}")
-        return self._rank * pieces // self.size * (length // pieces), length // pieces
+    def _spans(self, part: str, end: int, sections: Iterator[Section]) -> Iterator[tuple[int, int]]:
+        """Takes as many of `sections` as the part has."""
+        start = 0
+        while start < end:
+            length, units, repeats = next(sections, Section(end, end))
+            pieces = min(self.size, units) if repeats else self.size
+            if units % pieces:
+                raise ConfigError(f"tp_size={self.size} does not divide the width {end} of {part}")
+            yield start + self._rank * pieces // self.size * (length // pieces), length // pieces
+            start += length

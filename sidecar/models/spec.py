@@ -1,34 +1,33 @@
 """What our own decoder needs to know about a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache, StateCache
-from sidecar.kv_cache.layout import CacheSpec, Full, Latent, Recurrent, Window, stored_shape
-from sidecar.models.architectures import DECODER_FAMILIES, Traits
-from sidecar.models.layout import (
-    Layout,
-    Parameter,
-    linear,
-    packed_experts,
-    plain,
-    transposed_experts,
-)
+from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window, stored_shape
+from sidecar.models.architecture import Architecture
+from sidecar.models.blocks.experts import Experts
+from sidecar.models.families.table import DECODER_FAMILIES
+from sidecar.models.layer_config import layer_config, varying_fields
+from sidecar.models.layout import BY_TOKENS, Layout, Parameter, plain
 from sidecar.models.rope import check_rope, usable_positions
 from sidecar.models.task import Task
 from sidecar.models.vision import VISION_FAMILIES, VisionSpec
-from sidecar.models.wrappers import OTHER_NAMES, TEXT_ONLY_WRAPPERS, Names
+from sidecar.models.wrappers import (
+    GEMMA4_WRAPPERS,
+    OTHER_NAMES,
+    TEXT_ONLY_WRAPPERS,
+    Names,
+    placeholder_ids,
+)
 
 HEAD = "lm_head.weight"
 CLASSIFIER = "score.weight"
-ROUTER_BIAS = "e_score_correction_bias"
-
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,11 @@ class DecoderShape:
         return Window(*heads, size) if size else Full(*heads)
 
     @property
+    def cache_layers(self) -> list[int]:
+        """For each of `cache_specs` up to the last with keys and values: the layer that has it."""
+        return [*range(self.num_layers)]
+
+    @property
     def recurrent_specs(self) -> list[Recurrent]:
         return [each for each in self.cache_specs if isinstance(each, Recurrent)]
 
@@ -73,7 +77,7 @@ class DecoderShape:
         return True
 
     def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
-        return LayerCache(kv, self.windows[layer])
+        return LayerCache(kv, x.size if isinstance(x := self.cache_spec(layer), Window) else None)
 
     def blank_cache(
         self, layer: int, make: Callable[..., torch.Tensor], pages: int, page_size: int
@@ -92,10 +96,9 @@ class DecoderShape:
 
 @dataclass(frozen=True)
 class ModelSpec(DecoderShape):
-    """A decoder that runs on our own layers: its traits, and the parameters that it has."""
+    """A decoder that runs on our own layers. Its head counts are those of its first attention."""
 
-    traits: Traits
-    activation: str
+    architecture: Architecture
     vision: VisionSpec | None
 
     @cached_property
@@ -108,128 +111,106 @@ class ModelSpec(DecoderShape):
 
     @property
     def embedding(self) -> str:
-        return f"{self.root}.embed_tokens.weight"
+        return f"{self.root}.{self.architecture.embedding}.weight"
 
     @property
-    def rope_dim(self) -> int:
-        return self.traits.latent.rope_dim if self.traits.latent else self.head_dim
+    def final_norm(self) -> str:
+        return f"{self.root}.{self.architecture.final_norm}"
 
     @property
+    def rope_dims(self) -> list[int]:
+        return [x.attention.rope_dim if x.attention else 0 for x in self.architecture.layers]
+
+    @property
+    def experts(self) -> Experts | None:
+        """Those of any layer that has some, as all are alike."""
+        return next(iter(self.architecture.blocks(Experts)), None)
+
+    @property
+    def takes_embeddings(self) -> bool:
+        return self.architecture.takes_embeddings
+
+    @cached_property
     def activation_width(self) -> int:
         """An upper bound on the values that a token has alive at once."""
-        mlp = 3 * getattr(self.text_config, "intermediate_size", 0)
-        if experts := self.traits.experts:
-            routed = experts.choices * (2 * experts.width + self.hidden_size) + 3 * experts.count
-            mlp = max(mlp, routed + 3 * experts.shared_width)
-        mixing = (5 + 4 * self.traits.gates_attention) * self.num_heads * self.head_dim
-        if recurrence := self.traits.recurrence:
-            mixing = max(mixing, 4 * sum(recurrence.widths))
-        deep = self.vision.deep_layers if self.vision else 0
-        return (6 + deep) * self.hidden_size + mlp + mixing
+        layers, deep = self.architecture.layers, self.vision.deep_layers if self.vision else 0
+        widest = max(sum(each.block.activation_width for each in x.sublayers) for x in layers)
+        return (6 + deep) * self.hidden_size + widest
+
+    @cached_property
+    def _caches(self) -> list[tuple[int, CacheSpec]]:
+        layers = enumerate(self.architecture.layers)
+        return [(index, each) for index, layer in layers for each in layer.cache_specs]
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [each for _, each in self._caches]
+
+    @property
+    def cache_layers(self) -> list[int]:
+        return [layer for layer, _ in self._caches]
 
     def cache_spec(self, layer: int) -> CacheSpec:
-        if (recurrence := self.traits.recurrence) and layer in recurrence.layers:
-            return recurrence.cache_spec
-        if latent := self.traits.latent:
-            return Latent(latent.rank + latent.rope_dim)
-        return super().cache_spec(layer)
+        return self._caches[layer][1]
 
-    def cache(self, layer: int, kv: torch.Tensor) -> LayerCache:
-        traits = self.traits
-        scoring, rank = (
-            (traits.score_scale, traits.score_softcap),
-            traits.latent and traits.latent.rank,
-        )
-        return LayerCache(kv, self.windows[layer], *scoring, latent_dim=rank or 0)
+    @cached_property
+    def layer_caches(self) -> list[list[int]]:
+        """For each layer, where the caches that it reads are among `cache_specs`."""
+        places: list[list[int]] = [[] for _ in range(self.num_layers)]
+        for place, layer in enumerate(self.cache_layers):
+            places[layer].append(place)
+        sources = self.architecture.kv_sources
+        return [places[sources.get(index, index)] for index in range(self.num_layers)]
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.traits.experts is not None and layer in self.traits.experts.layers
+    @property
+    def kv_shapes(self) -> list[tuple[int, int]]:
+        attentions = filter(None, (each.attention for each in self.architecture.layers))
+        return sorted({(each.kv_heads, each.head_dim) for each in attentions})
+
+    def embedded_ids(self, token_ids: torch.Tensor) -> torch.Tensor:
+        """Gemma 4 reads a sampled placeholder, which has no image, as padding."""
+        is_padded = self.hf_config.model_type in GEMMA4_WRAPPERS
+        for each in placeholder_ids(self.hf_config) if is_padded else ():
+            token_ids = token_ids.masked_fill(token_ids == each, self.text_config.pad_token_id)
+        return token_ids
+
+    def split(self, ranks: int) -> Self:
+        """With the head counts of one tensor-parallel rank. Its `layout` is then of no use."""
+        own = self.architecture.mapped(lambda block: block.split(ranks))
+        return replace(self, architecture=own, **_attention_shape(own))
 
     @cached_property
     def layout(self) -> Layout:
-        parameters = [plain(self.embedding, self.vocab_size, self.hidden_size)]
-        for index in range(self.num_layers):
-            parameters += self._layer_parameters(index)
-        parameters.append(plain(f"{self.root}.norm.weight", self.hidden_size))
+        architecture, hidden = self.architecture, self.hidden_size
+        parameters = [plain(self.embedding, self.vocab_size, hidden, cut=BY_TOKENS)]
+        if inputs := architecture.per_layer_inputs:
+            parameters += inputs.shared_parameters(self.root)
+        parameters += [*self._layer_parameters(), plain(f"{self.final_norm}.weight", hidden)]
         unused, renames = OTHER_NAMES.get(self.hf_config.model_type, Names())
-        renames += self.traits.renames
-        unused += (f"layers.{self.num_layers}.",) * self.traits.has_draft_layer
+        renames += architecture.renames
+        unused += tuple(f"{self.root}.{x}".removeprefix("model.") for x in architecture.unused)
         # Last, so that the text model is rounded alike with it and without.
         tower = self.vision.parameters() if self.vision else []
         renames += self.vision.renames if self.vision else ()
         if self.task.kind == "classify":
-            parameters.append(plain(CLASSIFIER, len(self.task.labels), self.hidden_size))
+            parameters.append(plain(CLASSIFIER, len(self.task.labels), hidden))
         if self.task.kind != "generate":
             return Layout(parameters, {}, "model", (HEAD, *unused), renames)
         if self.hf_config.tie_word_embeddings:
             return Layout(parameters + tower, {HEAD: self.embedding}, "model", unused, renames)
-        parameters.append(plain(HEAD, self.vocab_size, self.hidden_size))
+        parameters.append(plain(HEAD, self.vocab_size, hidden, cut=BY_TOKENS))
         return Layout(parameters + tower, {}, "model", unused, renames)
 
-    def _layer_parameters(self, index: int) -> list[Parameter]:
-        hidden, traits, layer = self.hidden_size, self.traits, f"{self.root}.layers.{index}"
-        if traits.recurrence and index in traits.recurrence.layers:
-            mixer = traits.recurrence.parameters(f"{layer}.linear_attn", hidden)
-        elif traits.latent:
-            mixer = traits.latent.parameters(f"{layer}.self_attn", hidden, self.num_heads)
-        else:
-            mixer = self._attention(f"{layer}.self_attn")
-        norms = ["post_attention", *["pre_feedforward", "post_feedforward"] * traits.norms_outputs]
-        return [
-            plain(f"{layer}.input_layernorm.weight", hidden),
-            *mixer,
-            *(plain(f"{layer}.{norm}_layernorm.weight", hidden) for norm in norms),
-            *self._feed_forward(f"{layer}.mlp", self.is_sparse(index)),
-        ]
-
-    def _attention(self, block: str) -> list[Parameter]:
-        hidden, traits = self.hidden_size, self.traits
-        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        widths = {"q_proj": q << traits.gates_attention, "k_proj": kv, "v_proj": kv}
-        head_norms = ["q_norm", "k_norm"] if traits.qk_norm else []
-        return [
-            *linear(block, "qkv_proj", hidden, traits.qkv_bias, **widths),
-            *(plain(f"{block}.{norm}.weight", self.head_dim) for norm in head_norms),
-            *[plain(f"{block}.sinks", self.num_heads)] * traits.has_sinks,
-            *linear(block, "o_proj", q, traits.output_bias, o_proj=hidden),
-        ]
-
-    def _feed_forward(self, block: str, is_sparse: bool) -> list[Parameter]:
-        hidden, experts = self.hidden_size, self.traits.experts
-        if not (experts and is_sparse):
-            return self._mlp(block, self.text_config.intermediate_size)
-        router = plain(f"{block}.{experts.router}.weight", experts.count, hidden)
-        if experts.clamp:
-            return [
-                router,
-                plain(f"{block}.{experts.router}.bias", experts.count),
-                *transposed_experts(f"{block}.experts", experts.count, hidden, experts.width),
-            ]
-        parameters = [
-            router._replace(is_fp32=experts.routes_in_fp32),
-            *packed_experts(f"{block}.experts", experts.count, hidden, experts.width),
-        ]
-        if experts.routing.is_sigmoid:
-            bias = plain(f"{block}.{experts.router}.{ROUTER_BIAS}", experts.count)
-            parameters.append(bias._replace(is_fp32=True))
-        if experts.shared_width:
-            parameters += self._mlp(f"{block}.{experts.shared}", experts.shared_width)
-        if experts.gates_shared:
-            parameters.append(plain(f"{block}.shared_expert_gate.weight", 1, hidden))
-        return parameters
-
-    def _mlp(self, block: str, width: int) -> list[Parameter]:
-        hidden, has_bias = self.hidden_size, self.traits.mlp_bias
-        return [
-            *linear(block, "gate_up_proj", hidden, has_bias, gate_proj=width, up_proj=width),
-            *linear(block, "down_proj", width, has_bias, down_proj=hidden),
-        ]
+    def _layer_parameters(self) -> Iterator[Parameter]:
+        for index, layer in enumerate(self.architecture.layers):
+            yield from layer.parameters(f"{self.root}.layers.{index}", self.hidden_size)
 
 
 def is_native(config: Any) -> bool:
     is_wrapper = config.model_type in (*VISION_FAMILIES, *TEXT_ONLY_WRAPPERS)
     text = config.text_config if is_wrapper else config
-    return text.model_type in DECODER_FAMILIES and not varies_by_layer(text)
+    allowed = {"head_dim", "num_key_value_heads"} if "gemma4" in text.model_type else set()
+    return text.model_type in DECODER_FAMILIES and varying_fields(text) <= allowed
 
 
 def takes_images(config: Any) -> bool:
@@ -238,37 +219,36 @@ def takes_images(config: Any) -> bool:
     return config.model_type in VISION_FAMILIES and is_wanted
 
 
-def varies_by_layer(config: Any) -> bool:
-    return bool(getattr(config, "per_layer_attributes", None))
-
-
 def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     """Refuse by name whatever the decoder would not compute as transformers does."""
     config = whole_config.get_text_config()
-    traits = DECODER_FAMILIES[config.model_type](config)
-    if config is not whole_config:  # the head is then the wrapper's, which has no cap
-        traits = replace(traits, logit_softcap=None)
-    activation = config.hidden_activation if traits.norms_outputs else config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise ConfigError(
-            f'activation {activation!r} is not supported; model_impl="transformers" runs '
-            "transformers' own layers instead"
-        )
-    check_rope(config, traits.turns_part)
-    if traits.experts:
-        traits.experts.check()
+    architecture = DECODER_FAMILIES[config.model_type](config)
+    if config is not whole_config and whole_config.model_type not in GEMMA4_WRAPPERS:
+        architecture = replace(architecture, logit_softcap=None)  # the wrapper's head has no cap
+    check_rope(config, architecture.turns_part)
     has_vision = takes_images(whole_config)
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
-    shape = shape_of(whole_config, config, task, traits.slides)
-    if traits.latent:
-        shape |= traits.latent.kernel_shape(shape["num_heads"])
+    shape = shape_of(whole_config, layer_config(config, 0), task, slides=False)
     return ModelSpec(
-        **shape,
-        traits=traits,
-        activation=_ACTIVATIONS[activation],
+        **shape | _attention_shape(architecture),
+        architecture=architecture,
         vision=VisionSpec(whole_config) if has_vision else None,
     )
+
+
+def _attention_shape(architecture: Architecture) -> dict[str, Any]:
+    attentions = [each.attention for each in architecture.layers]
+    if not (first := next(filter(None, attentions), None)):
+        raise ConfigError(
+            'layer_types must have a full_attention layer; pass model_impl="transformers"'
+        )
+    return {
+        "num_heads": first.heads,
+        "num_kv_heads": first.kv_heads,
+        "head_dim": first.head_dim,
+        "windows": tuple(getattr(each, "window", None) for each in attentions),
+    }
 
 
 def shape_of(whole_config: Any, config: Any, task: Task, slides: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window
+from sidecar.models.layer_config import layer_config
 from sidecar.models.layout import (
     NUMBERED_EXPERTS,
     Layout,
@@ -18,7 +19,7 @@ from sidecar.models.layout import (
     plain,
 )
 from sidecar.models.meta_model import build_on_meta, drop_towers, refusal, text_model
-from sidecar.models.spec import CLASSIFIER, HEAD, DecoderShape, shape_of, varies_by_layer
+from sidecar.models.spec import CLASSIFIER, HEAD, DecoderShape, shape_of
 from sidecar.models.task import Task
 from sidecar.models.transformers_mixers import recurrent_caches
 
@@ -122,7 +123,7 @@ def _storing_layers(whole_config: Any, task: Task) -> list[dict[str, Any]]:
     for index in range(text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0)):
         if kinds and kinds[index] not in _ATTENDING:
             continue
-        config = text.per_layer_config[index] if varies_by_layer(text) else text
+        config = layer_config(text, index)
         shape = shape_of(whole_config, config, task, slides=True)
         # Latent attention has narrower values, which are padded.
         shape["head_dim"] = getattr(config, "qk_head_dim", None) or shape["head_dim"]

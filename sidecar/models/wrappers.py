@@ -26,8 +26,13 @@ _QWEN_WRAPPER = Names(
 )
 _QWEN_TEXT = Names(_QWEN_EXTRAS, ((r"^model\.language_model\.", "model."),))
 
+_GEMMA4 = Names(
+    ("vision_tower.", "audio_tower.", "vision_embedder.", "embed_vision.", "embed_audio.")
+)
+
+GEMMA4_WRAPPERS = {"gemma4": _GEMMA4, "gemma4_unified": _GEMMA4}
 WITH_OR_WITHOUT_WRAPPER = [{each, f"{each}_text"} for each in ("qwen3_5", "qwen3_5_moe")]
-TEXT_ONLY_WRAPPERS = {
+TEXT_ONLY_WRAPPERS = GEMMA4_WRAPPERS | {
     "gemma3": _LLAVA_LIKE,
     "mistral3": _LLAVA_LIKE,
     "qwen3_5": _QWEN_WRAPPER,

@@ -57,7 +57,7 @@ def read_scales(
 def measure_scales(
     model: Decoder | TransformersDecoder, dtype: torch.dtype, length: int
 ) -> torch.Tensor:
-    """`[layer, 2]` powers of two, from a pass over fixed tokens, so the weights decide them."""
+    """`[cache, 2]` powers of two, from a pass over fixed tokens, so the weights decide them."""
     spec, like = model.spec, model.weights[next(iter(model.weights))]
     positions = torch.arange(min(_TRIAL_TOKENS, length), dtype=torch.int32, device=like.device)
     ids = positions.long() * 7919 % min(spec.vocab_size, 30_000)  # common tokens come first
@@ -71,7 +71,7 @@ def measure_scales(
 
     batch = ForwardBatch.of_one_sequence(positions, positions + _TRIAL_TOKENS, caches, attend)
     model.forward(model.embed(ids), batch)
-    peaks = like.new_ones(spec.num_layers, 2, dtype=torch.float32)
+    peaks = like.new_ones(len(spec.cache_layers), 2, dtype=torch.float32)
     for layer, cache in enumerate(caches):
         if isinstance(cache, LayerCache):
             peaks[layer] = cache.kv.abs().flatten(1).amax(1)

@@ -25,11 +25,11 @@ class LoadedModel:
         spec, self.features = self.model.spec, None
         if isinstance(spec, ModelSpec) and spec.vision:
             self.features = ImageFeatures(VisionTower(spec.vision, store.tensors))
-        self.kv_scales = None  # [layer, 2]; graphs read it, so it is written in place
+        self.kv_scales = None  # [cache, 2]; graphs read it, so it is written in place
         if resolved.precision.kv_dtype != resolved.dtype:
             given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
             # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
-            rows = torch.tensor([[each] * 4 for each in given], dtype=torch.float32)
+            rows = torch.tensor([[given[x]] * 4 for x in spec.cache_layers], dtype=torch.float32)
             self.kv_scales = rows.to(resolved.device)[:, :2]
 
     def refresh(self) -> bool:
@@ -51,5 +51,5 @@ def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | Transfor
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
     like = store.tensors[spec.embedding]
-    ropes = rope_tables(spec.text_config, spec.rope_dim, resolved.context_length, like)
+    ropes = rope_tables(spec.text_config, spec.rope_dims, resolved.context_length, like)
     return Decoder(spec, store.tensors, store.matrices(), ops, ropes, resolved.ranks)

@@ -8,9 +8,9 @@ from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.kernels import chip
 from sidecar.kernels.matrix import Scheme
+from sidecar.kv_cache.layout import Latent
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
-from sidecar.models.spec import ModelSpec
 from sidecar.runner.kv_scales import read_scales
 
 _FP8, _INT8 = torch.float8_e4m3fn, torch.int8
@@ -57,7 +57,7 @@ def resolve_precision(
         return Precision(scheme, dtype, None)
     if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
         raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
-    if isinstance(spec, ModelSpec) and spec.traits.latent:
+    if any(isinstance(each, Latent) for each in spec.cache_specs):
         raise ConfigError("a cache of latents has the engine's dtype; leave kv_cache_dtype out")
     kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
     scales = read_scales(path, spec.num_layers, kv_dtype, rank, config.tp_size) if path else None

@@ -10,6 +10,8 @@ from sidecar.errors import ConfigError, require_extra
 from sidecar.kernels import chip
 from sidecar.kv_cache.state_storage import state_bytes
 from sidecar.memory.device import total_bytes
+from sidecar.models.blocks.attention import Attention
+from sidecar.models.blocks.latent_attention import LatentAttention
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
@@ -36,7 +38,7 @@ def resolve(
     is_cuda = device.type == "cuda"
     dtype = _dtype(config, spec, is_cuda)
     backend = _backend(config, spec, dtype, is_cuda)
-    is_latent = isinstance(spec, ModelSpec) and spec.traits.latent
+    is_latent = isinstance(spec, ModelSpec) and spec.architecture.blocks(LatentAttention)
     if is_latent and backend == "triton" and 0 < chip.of(device).capability < 80:
         raise ConfigError('latent attention needs Ampere or later; pass model_impl="transformers"')
     _check_features(config, spec, is_split=rank is not None)
@@ -77,7 +79,7 @@ def resolve(
         records_routes=config.enable_return_routed_experts,
         is_deterministic=config.enable_deterministic_inference,
         speculation=speculation,
-        sharding=None if rank is None else Sharding(cast(ModelSpec, spec), rank, config.tp_size),
+        sharding=None if rank is None else _sharding(cast(ModelSpec, spec), rank, config.tp_size),
     )
 
 
@@ -93,6 +95,11 @@ def _default_req_slots(
     return min(max(int(total / 4 / each / (1 + 1 / SLOTS_FOR_EACH_SNAPSHOT)), 1), usual)
 
 
+def _sharding(spec: ModelSpec, rank: int, size: int) -> Sharding:
+    spec.split(size)  # first, as its errors name the head counts
+    return Sharding(spec.layout, rank, size)
+
+
 def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
     names = ("quantization", "torchao_config", "enable_lora", "lora_paths")
     asked = [name for name in names if getattr(config, name)] + ["tp_size"] * is_split
@@ -103,7 +110,7 @@ def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
         )
     if config.serves_lora and spec.task.kind != "generate":
         raise ConfigError("LoRA adapters are served for a model that generates")
-    has_experts = isinstance(spec, ModelSpec) and spec.traits.experts
+    has_experts = isinstance(spec, ModelSpec) and spec.experts
     if config.enable_return_routed_experts and not (has_experts and spec.task.kind == "generate"):
         raise ConfigError(
             "enable_return_routed_experts needs experts that generate on our own layers"
@@ -179,8 +186,8 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
                 "pass attention_backend='torch_native'"
             )
     if backend == "flashinfer":
-        traits = spec.traits if isinstance(spec, ModelSpec) else None
-        if not traits or traits.score_softcap or traits.latent or traits.has_sinks:
+        layers = spec.architecture.blocks(Attention) if isinstance(spec, ModelSpec) else []
+        if not layers or spec.kv_shapes[1:] or layers[0].score_softcap or layers[0].has_sinks:
             raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
         if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
             raise ConfigError(

@@ -1,6 +1,6 @@
 """An engine's arguments once resolved, and the memory that they imply."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -52,16 +52,12 @@ class ResolvedConfig:
     sharding: Sharding | None
     ranks: Ranks = field(default_factory=Ranks)
 
-    @property
+    @cached_property
     def own_spec(self) -> Spec:
         """The model's spec, with head counts divided over the tensor-parallel ranks."""
-        spec, size = self.spec, self.sharding.size if self.sharding else 1
-        if not isinstance(spec, ModelSpec):
-            return spec
-        kv_heads = max(spec.num_kv_heads // size, 1)
-        recurrence = spec.traits.recurrence and spec.traits.recurrence.split(size)
-        traits = replace(spec.traits, recurrence=recurrence)
-        return replace(spec, num_heads=spec.num_heads // size, num_kv_heads=kv_heads, traits=traits)
+        if self.sharding and isinstance(self.spec, ModelSpec):
+            return self.spec.split(self.sharding.size)
+        return self.spec
 
     @property
     def num_states(self) -> int:
@@ -120,8 +116,8 @@ class ResolvedConfig:
             return Footprint(page=1, slots=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
         page = page_bytes(self.cache_layout, self.precision.kv_dtype)
-        if isinstance(spec, ModelSpec) and spec.traits.experts and self.records_routes:
-            page += PAGE_SIZE * spec.num_layers * 2 * spec.traits.experts.choices
+        if isinstance(spec, ModelSpec) and spec.experts and self.records_routes:
+            page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices
         if isinstance(spec, ModelSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32

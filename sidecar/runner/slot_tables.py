@@ -17,10 +17,11 @@ class RoutedExperts:
     """The experts that each token was routed to, for `return_routed_experts`."""
 
     def __init__(self, spec: ModelSpec, num_pages: int, region: Region) -> None:
-        assert spec.traits.experts
-        shape = (num_pages + 1, PAGE_SIZE, spec.num_layers, spec.traits.experts.choices)
+        assert spec.experts
+        shape = (num_pages + 1, PAGE_SIZE, spec.num_layers, spec.experts.choices)
         self.table = region.empty(*shape, dtype=torch.int16)
-        self._is_sparse = np.array([[spec.is_sparse(i)] for i in range(spec.num_layers)], np.int32)
+        layers = spec.architecture.layers
+        self._is_sparse = np.array([[spec.experts in each.blocks] for each in layers], np.int32)
         # On the engine's own stream, a read would wait for the step in flight.
         self._stream = torch.cuda.Stream(region.device) if self.table.is_cuda else None
 

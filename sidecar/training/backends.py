@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +16,19 @@ from sidecar.kernels.ops import Ops, torch_ops
 from sidecar.kernels.recurrence_plan import plan_chunks, plan_prefills
 from sidecar.kernels.reference import attention as reference
 from sidecar.kernels.reference import tree_recurrence
-from sidecar.models.gated_delta import GatedDelta
+from sidecar.models.blocks.latent_attention import LatentAttention
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.transfer import upload
 from sidecar.training.prefix_tree import PrefixTree
+
+_Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
 
 
 class Backend(NamedTuple):
     """Functions with gradients, for one tree of tokens. Its caches have pages of one token."""
 
     ops: Ops
-    attend: Callable[[torch.Tensor, LayerCache], torch.Tensor]
+    attend: _Attend
     score: Callable[..., tuple[torch.Tensor, torch.Tensor | None]]  # logprobs and entropies
 
 
@@ -54,9 +57,8 @@ def reference_backend(tree: PrefixTree, spec: ModelSpec) -> Backend:
         return logprobs.gather(1, tokens[:, None])[:, 0], entropies
 
     ops = torch_ops()
-    if spec.traits.recurrence:
-        chunks = _chunks(tree, spec.traits.recurrence, torch.device("cpu"))
-        ops = ops._replace(delta_rule=partial(tree_recurrence.delta_rule, chunks))
+    if spec.recurrent_specs:
+        ops = _over_tree(ops, tree_recurrence, _chunks(tree.parents, spec, torch.device("cpu")))
     return Backend(ops, attend, score)
 
 
@@ -64,34 +66,45 @@ def triton_backend(
     tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device
 ) -> Backend:
     require_extra("gpu", "triton")
-    from sidecar.kernels.gradients import delta_rule, latent
+    from sidecar.kernels.gradients import latent, recurrence
     from sidecar.kernels.gradients.ops import gradient_ops
     from sidecar.kernels.gradients.scoring import Score
 
     ops, has_gradients = gradient_ops(), torch.is_grad_enabled()
-    if sizes := spec.traits.latent:
+    if spec.recurrent_specs:
+        parents = tree.parents
+        arrays, counts = plan_prefills(parents, tree.positions, spec.recurrent_specs[0].rows)
+        prefills = recurrence.Prefills(counts, **upload(arrays, device))
+        ops = _over_tree(ops, recurrence, prefills, _chunks(parents, spec, device))
+    for sizes in spec.architecture.blocks(LatentAttention)[:1]:
         dim = max(sizes.plain_dim + sizes.rope_dim, sizes.value_dim)
         by_head = replace(spec, num_kv_heads=spec.num_heads, head_dim=dim)
-        attend = _tree_attention(tree, by_head, dtype, device, has_gradients)
-        ops = ops._replace(latent_attention=partial(latent.latent_attention, attend))
-        has_gradients = False
-    if layer := spec.traits.recurrence:
-        arrays, counts = plan_prefills(tree.parents, tree.positions, layer.cache_spec.rows)
-        prefills = delta_rule.Prefills(counts, **upload(arrays, device))
-        rule = partial(delta_rule.delta_rule, prefills, _chunks(tree, layer, device))
-        ops = ops._replace(delta_rule=rule)
-    return Backend(ops, _tree_attention(tree, spec, dtype, device, has_gradients), Score.apply)
+        expanded = _tree_attention(tree, by_head, dtype, device, has_gradients)
+        ops = ops._replace(latent_attention=partial(latent.latent_attention, expanded))
+        return Backend(ops, _tree_attention(tree, spec, dtype, device, False), Score.apply)
+    by_shape: dict[tuple[int, ...], _Attend] = {
+        (heads, dim): _tree_attention(
+            tree, replace(spec, num_kv_heads=heads, head_dim=dim), dtype, device, has_gradients
+        )
+        for heads, dim in spec.kv_shapes
+    }
+    return Backend(ops, lambda q, cache: by_shape[cache.kv.shape[2::2]](q, cache), Score.apply)
+
+
+def _over_tree(ops: Ops, module: ModuleType, *plans: Any) -> Ops:
+    names = "convolve", "delta_rule", "scan"
+    return ops._replace(**{name: partial(getattr(module, name), *plans) for name in names})
 
 
 def _tree_attention(
     tree: PrefixTree, spec: ModelSpec, dtype: torch.dtype, device: torch.device, has_gradients: bool
-) -> Callable[[torch.Tensor, LayerCache], torch.Tensor]:
+) -> _Attend:
     from sidecar.kernels.attention import Work
     from sidecar.kernels.gradients import attention
     from sidecar.runner.attention.triton_backend import BatchInvariantAttention
 
-    if spec.head_dim not in range(16, 257 if has_gradients else 513, 2):
-        raise ConfigError(f"the kernels take even head sizes from 16 to 256, not {spec.head_dim}")
+    if spec.head_dim not in range(16, 513, 2):
+        raise ConfigError(f"the kernels take even head sizes from 16 to 512, not {spec.head_dim}")
     gpu, shape = chip.of(device), (spec.head_dim, dtype.itemsize)
     tiling, _ = BatchInvariantAttention(spec, dtype, dtype, device).tilings(None)
     paths, new = zip(*tree.branches, strict=True)
@@ -111,6 +124,6 @@ def _tree_attention(
     return attend
 
 
-def _chunks(tree: PrefixTree, layer: GatedDelta, device: torch.device) -> tree_recurrence.Chunks:
-    arrays, sizes = plan_chunks(tree.parents, layer.taps)
+def _chunks(parents: np.ndarray, spec: ModelSpec, device: torch.device) -> tree_recurrence.Chunks:
+    arrays, sizes = plan_chunks(parents, spec.recurrent_specs[0].taps)
     return tree_recurrence.Chunks(sizes, **upload(arrays, device))

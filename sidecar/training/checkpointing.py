@@ -33,16 +33,16 @@ def choose_checkpointing(policy: Policy, tokens: int, itemsize: int) -> Checkpoi
 
 
 def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpointing:
-    spec = policy.spec
-    experts, recurrence = spec.traits.experts, spec.traits.recurrence
+    spec, experts = policy.spec, policy.spec.experts
     weights = spec.layout.numel // spec.num_layers  # a layer keeps them fused, cast or gathered
     kept = (tokens * spec.activation_width + weights) * itemsize
     inputs = tokens * spec.hidden_size * (4 + itemsize * (experts.choices if experts else 1))
     # A block of logits, with a cap's result, and their gradients. The head's cast and gradients.
-    logits = min(tokens * spec.vocab_size, LOGITS_AT_ONCE) * (4 if spec.traits.logit_softcap else 2)
+    copies = 4 if spec.architecture.logit_softcap else 2
+    logits = min(tokens * spec.vocab_size, LOGITS_AT_ONCE) * copies
     head = (logits + 3 * spec.vocab_size * spec.hidden_size) * itemsize
     # The layer that is being computed again has its activations and their gradients.
-    recurrent = tokens * sum(recurrence.widths) * _FORMULA_BYTES if recurrence else 0
+    recurrent = tokens * max((x.width for x in spec.recurrent_specs), default=0) * _FORMULA_BYTES
     room -= max(2 * kept + recurrent, head) + spec.num_layers * inputs
     num_kept = min(max(int(room // kept), 0), spec.num_layers)
     return Checkpointing(spec.num_layers - num_kept, offloads=room < 0)

@@ -20,7 +20,8 @@ class ExpertLoad:
 
     def mix_experts(self, x: torch.Tensor, mixture: Mixture, *arguments: Any) -> torch.Tensor:
         if self.sums is not None:
-            shares = router_logits(x, mixture).softmax(1)
+            routed = x if arguments[-1] is None else arguments[-1]
+            shares = router_logits(routed, mixture).softmax(1)
             likeliest = shares.topk(mixture.routing.choices).indices
             chosen = torch.zeros_like(shares).scatter_(1, likeliest, 1)
             self.sums = self.sums + (torch.stack([chosen, shares]) * self._uses[:, None]).sum(1)

@@ -1,6 +1,7 @@
 """Runs the engine's decoder over a tree of rollouts, part by part of the trainer's model."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -14,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from sidecar.distributed.group import Ranks
 from sidecar.errors import RequestError
 from sidecar.kernels.ops import Ops
-from sidecar.kernels.routing import plan_adapters
-from sidecar.models.decoder import Decoder, ResidualStream
+from sidecar.kernels.routing import Factors, plan_adapters
+from sidecar.models.blocks.context import ResidualStream
+from sidecar.models.decoder import Decoder
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_tables
 from sidecar.runner.transfer import upload
@@ -47,6 +49,7 @@ class TrainingPass:
 
     def __init__(self, policy: Policy, sequences: list[Sequence]) -> None:
         self._policy, self._spec, self._device = policy, policy.spec, policy.device
+        self._sources = policy.spec.architecture.kv_sources
         self._tree = tree = pack([each.ids for each in sequences])
         if (size := len(tree.ids)) > MAX_TOKENS:
             raise RequestError(f"the rollouts have {size} tokens, and a call takes {MAX_TOKENS}")
@@ -79,35 +82,47 @@ class TrainingPass:
         spec, kind = self._spec, self._device.type
         autocast = self._policy.autocast or autocast_dtype(kind)
         with torch.autocast(kind, enabled=False):
-            (embedded,) = self._within(f"{spec.root}.embed_tokens", partial(self._embed, autocast))
+            embedded, *own_inputs = self._within(self._embeddings(), partial(self._embed, autocast))
             stream, loads = ResidualStream.of(embedded), None
-            if has_balance_loss and spec.traits.experts:
-                loads = stream.total.new_zeros(2, spec.traits.experts.count)
+            if has_balance_loss and spec.experts:
+                loads = stream.total.new_zeros(2, spec.experts.count)
             state: Tensors = stream.total, stream.output, None, loads
             plan = choose_checkpointing(self._policy, len(embedded), embedded.itemsize)
-            for index in range(spec.num_layers):
+            shared: dict[int, torch.Tensor | None] = {}  # keys and values, by their layer
+            for index, own_input in enumerate(own_inputs):
                 layer = partial(self._layer, index, index < plan.layers, plan.offloads)
-                state = self._within(f"{spec.root}.layers.{index}", layer, *state)
-            (hidden,) = self._within(f"{spec.root}.norm", self._hidden_states, *state[:3])
-            return *self._within("lm_head", score, hidden), hidden, state[3]
+                inputs = *state, own_input, shared.get(self._sources.get(index, index))
+                name = f"{spec.root}.layers.{index}"
+                *state, shared[index] = self._within([name], layer, *inputs)
+            (hidden,) = self._within([spec.final_norm], self._hidden_states, *state[:3])
+            return *self._within(["lm_head"], score, hidden), hidden, state[3]
 
-    def _within(self, name: str, function: Callable[..., Tensors], *inputs: Any) -> Tensors:
-        modules = submodules(self._policy.part(name))
-        return within(modules, self._device, partial(function, name), *inputs)
+    def _within(self, names: list[str], function: Callable[..., Tensors], *inputs: Any) -> Tensors:
+        modules = [each for name in names for each in submodules(self._policy.part(name))]
+        return within(modules, self._device, partial(function, *names), *inputs)
 
-    def _embed(self, autocast: torch.dtype | None, name: str) -> Tensors:
+    def _embeddings(self) -> list[str]:
+        spec, inputs = self._spec, self._spec.architecture.per_layer_inputs
+        names = spec.architecture.embedding, *(inputs.modules if inputs else ())
+        return [f"{spec.root}.{name}" for name in names]
+
+    def _embed(self, autocast: torch.dtype | None, *names: str) -> Tensors:
         """Only here does the dtype show that FSDP gathers in, so this also sets up the rest."""
-        embedding: Any = self._policy.part(name)
-        embedding = getattr(embedding, "base_layer", embedding)
+        embedding: Any = self._policy.part(names[0])
+        embedding, spec = getattr(embedding, "base_layer", embedding), self._spec
         trainers = autocast or embedding.weight.dtype
         self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
         like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
-        self._ropes = rope_tables(self._spec.text_config, self._spec.rope_dim, length + 1, like)
-        self._backend = backends.backend_for(self._tree, self._spec, dtype, self._device)
-        x = self._decoder(self._weights(name).read()).embed(ids := self._inputs["ids"])
+        self._ropes = rope_tables(spec.text_config, spec.rope_dims, length + 1, like)
+        self._backend = backends.backend_for(self._tree, spec, dtype, self._device)
+        tensors = ChainMap(*(self._weights(name).read().tensors for name in names))
+        decoder, ids = self._decoder(Weights({**tensors}, {}, {})), self._inputs["ids"]
+        x = decoder.embed(ids)
         if (pad := embedding.padding_idx) is not None:  # whose row transformers does not train
-            x = torch.where((ids == pad)[:, None], x.detach(), x)
-        return (x,)
+            x = torch.where((spec.embedded_ids(ids) == pad)[:, None], x.detach(), x)
+        stream, own_inputs = decoder.begin(x, self._batch({}))
+        assert stream.output is not None
+        return stream.output[0], *own_inputs
 
     def _layer(
         self, index: int, is_recomputed: bool, offloads: bool, name: str, *state: Any
@@ -119,16 +134,27 @@ class TrainingPass:
             return _recomputed(compute, *state)
 
     def _compute_layer(self, index: int, reader: PartWeights, *state: Any) -> Tensors:
-        spec, inputs, weights, ops = self._spec, self._inputs, reader.read(), self._backend.ops
-        stream, load = ResidualStream(*state[:3]), ExpertLoad(state[3], inputs["uses"], ops)
-        cache = spec.blank_cache(index, self._ropes[0].new_empty, len(stream.total), 1)
-        batch = ForwardBatch(
-            inputs["positions"], inputs["slots"], (), self._backend.attend,
-            adapters=weights.adapters, adapter_tiles=inputs["adapter_tiles"],
-        )  # fmt: skip
+        """Behind the new state come its keys and values, if a later layer reads them."""
+        spec, weights, ops = self._spec, reader.read(), self._backend.ops
+        *_, sums, own_input, kv = state
+        stream, load = ResidualStream(*state[:3]), ExpertLoad(sums, self._inputs["uses"], ops)
+        blank = self._ropes[0].new_empty, len(stream.total), 1
+        caches: list[Any] = [
+            spec.blank_cache(place, *blank) if kv is None else spec.cache(place, kv)
+            for place in spec.layer_caches[index]
+        ]
         decoder = self._decoder(weights, ops._replace(mix_experts=load.mix_experts))
-        decoder.layer(index, stream, cache, self._ropes[index], batch)
-        return stream.total, stream.output, stream.output_norm, load.sums
+        batch = self._batch(weights.adapters)
+        decoder.layer(index, stream, caches, self._ropes[index], batch, own_input)
+        kept = caches[0].kv if index in self._sources.values() else None
+        return stream.total, stream.output, stream.output_norm, load.sums, kept
+
+    def _batch(self, adapters: dict[str, Factors]) -> ForwardBatch:
+        inputs = self._inputs
+        return ForwardBatch(
+            inputs["positions"], inputs["slots"], (), self._backend.attend, adapters=adapters,
+            adapter_tiles=inputs["adapter_tiles"],
+        )  # fmt: skip
 
     def _hidden_states(self, name: str, *state: Any) -> Tensors:
         hidden = self._decoder(self._weights(name).read()).hidden_states(ResidualStream(*state))

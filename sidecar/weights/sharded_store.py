@@ -9,7 +9,8 @@ from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.memory.region import Region
-from sidecar.models.sharding import INPUTS, Sharding
+from sidecar.models.layout import INPUTS
+from sidecar.models.sharding import Sharding
 from sidecar.weights.store import WeightStore
 
 
@@ -74,7 +75,7 @@ class ShardedStore(WeightStore):
         matrices, cuts = super().matrices(), self._sharding.specs
         for module, matrix in matrices.items():
             if self._ranks.rank and matrix.bias is not None:
-                is_summed = cuts[f"{module}.weight"].axis == INPUTS
+                is_summed = (cut := cuts.get(f"{module}.weight")) and cut.axis == INPUTS
                 matrices[module] = matrix._replace(bias=None) if is_summed else matrix
         return matrices
 

@@ -19,7 +19,7 @@ from tests.xverse import make_tiny_xverse
 SYSTEM = random_prompt(37, seed=1)
 PROMPTS = [*[SYSTEM + random_prompt(30, seed=2)] * 3, SYSTEM + [7] * 11, [4], random_prompt(90)]
 # transformers' experts make the host wait.
-WITHOUT_GRAPHS = {"olmoe", "gemma4-moe", "nemotron-h"}
+WITHOUT_GRAPHS = {"olmoe"}
 BORROWED = [*FAMILIES][[*FAMILIES].index("gpt2") :]
 SMALL = {"skip_tokenizer_init": True, "max_running_requests": 8, "chunked_prefill_size": 50}
 
@@ -83,7 +83,8 @@ def test_parity_cache_update_and_release(start, device, models, family):
 
 @pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
 @pytest.mark.parametrize(
-    "family", ["gemma2", "gemma3", "phi3", "qwen2", "mistral", "deepseek3", "gpt-oss"]
+    "family",
+    ["gemma2", "gemma3", "gemma4", "phi3", "qwen2", "deepseek3", "gpt-oss", "lfm2", "falcon-h1"],
 )
 def test_any_family_runs_on_the_layers_of_transformers_when_asked(start, tinies, family):
     check_rollout(start(tinies(family), model_impl="transformers", **SMALL), tinies(family))

@@ -82,7 +82,7 @@ def test_two_nodes_serve_one_model_and_end_together(start_on_cpu, tiny, monkeypa
 def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies, family, size):
     arguments = {"model_path": tinies(family).path, "json_model_override_args": {"vocab_size": 261}}
     spec = ModelFiles(parse_engine_config(arguments | {"skip_tokenizer_init": True})).spec
-    shardings = [Sharding(spec, rank, size) for rank in range(size)]
+    shardings = [Sharding(spec.layout, rank, size) for rank in range(size)]
     for parameter in spec.layout.parameters:
         whole = torch.arange(torch.Size(parameter.shape).numel()).view(parameter.shape)
         pieces = [each.shard(parameter.name, whole) for each in shardings]

@@ -9,6 +9,7 @@ import torch
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.memory.region import Region
+from sidecar.models.blocks.attention import Attention
 from sidecar.models.spec import ModelSpec
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.transfer import pad, to_device
@@ -26,7 +27,7 @@ class FlashInferAttention:
     ) -> None:
         self._device = region.device
         self._shape = (spec.num_heads, spec.num_kv_heads, spec.head_dim, PAGE_SIZE)
-        self._dtype, self._score_scale = dtype, spec.traits.score_scale
+        self._dtype, self._score_scale = dtype, spec.architecture.blocks(Attention)[0].score_scale
         self._floats = region.empty(_FLOAT_WORKSPACE_BYTES, dtype=torch.uint8)
         self._ints = {
             window: region.empty(_INT_WORKSPACE_BYTES, dtype=torch.uint8)

@@ -12,8 +12,8 @@ from sidecar.errors import ConfigError, RequestError, WeightUpdateError, suggest
 from sidecar.kernels.routing import Factors
 from sidecar.memory.region import Region
 from sidecar.models.hf_config import Spec
-from sidecar.models.layout import Layout, Parameter
-from sidecar.models.sharding import INPUTS, Sharding
+from sidecar.models.layout import INPUTS, Layout, Parameter
+from sidecar.models.sharding import Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.named_tensors import not_finite
@@ -144,9 +144,9 @@ class AdapterBank:
 
     def _own_shards(self, module: str, down: torch.Tensor, up: torch.Tensor) -> _DownUp:
         """This rank's shards: the factor that has the weight's split axis is sharded as it is."""
-        if not self._sharding:
+        if not self._sharding or (name := f"{module}.weight") not in self._sharding.specs:
             return down, up
-        if self._sharding.specs[name := f"{module}.weight"].axis == INPUTS:
+        if self._sharding.specs[name].axis == INPUTS:
             return self._sharding.shard(name, down).clone(), up
         return down, self._sharding.shard(name, up).clone()
 
