@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
 from sidecar.kernels.reference.recurrence import between, delta_inputs, scan_inputs
 
-_STATE_CELLS = 2**25  # of the heads that a scan takes at once, over all chunks
+_STATE_CELLS = 2**24  # of the heads that a scan takes at once, over all chunks
 
 
 class Chunks(NamedTuple):
