@@ -41,7 +41,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     gather_prompts: bool = False
     dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
-    model_impl: Literal["auto", "transformers"] = "auto"
+    model_impl: Literal["auto", "transformers", "unpaged"] = "auto"
     enable_multimodal: bool = False
     quantization: Literal["fp8", "w8a8_int8"] | None = None
     torchao_config: str | None = None

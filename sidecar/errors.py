@@ -33,6 +33,10 @@ class ConfigError(SidecarError, ValueError):
     """An engine cannot be made from these arguments or this checkpoint."""
 
 
+class NotPageable(ConfigError):
+    """A model's layers cannot use the engine's pages. It may still run unpaged."""
+
+
 class RequestError(SidecarError, ValueError):
     """A call cannot be served. Other calls are not affected."""
 
@@ -74,7 +78,7 @@ class NotShared(WeightUpdateError):
 
 
 # What sidecar itself acts on. To callers, each is just its base.
-SPECIAL_CASES = (RankLost, WeightsIncomplete, NotFlushed, NotShared)
+SPECIAL_CASES = (NotPageable, RankLost, WeightsIncomplete, NotFlushed, NotShared)
 _KINDS = (ConfigError, RequestError, WeightUpdateError, EngineStateError, StepFault, Unavailable)
 
 

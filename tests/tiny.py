@@ -214,7 +214,8 @@ class Tiny:
         model, generator = copy.deepcopy(self.model), torch.Generator().manual_seed(seed)
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator).to(parameter)
-            parameter.data += 0.3 * parameter.data.std() * noise
+            spread = parameter.data.std() if parameter.numel() > 1 else 1
+            parameter.data += 0.3 * spread * noise
         return Tiny(model, self.path)
 
 

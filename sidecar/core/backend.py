@@ -18,6 +18,7 @@ from sidecar.core.request_factory import RequestFactory
 from sidecar.core.weight_updater import WeightUpdater
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.memory.residency import parse_tags
+from sidecar.models.unpaged import UnpagedSpec
 from sidecar.notices import engine_logger, warn
 from sidecar.protocol import control, weights
 from sidecar.protocol.call import Call
@@ -59,6 +60,7 @@ class Backend:
                     "the model's layers make the host wait for the GPU, so it runs without CUDA "
                     "graphs, and slowly; disable_cuda_graph=True silences this"
                 )
+            self._warn_if_unpaged()
             capacity = self._state()["max_total_num_tokens"]
             seconds = time.perf_counter() - started
             self.log.info(
@@ -70,6 +72,16 @@ class Backend:
         except BaseException:
             self.close()
             raise
+
+    def _warn_if_unpaged(self) -> None:
+        spec, tried = self.resolved.spec, self.core.call(lambda core: core.executor.unpaged)
+        if isinstance(spec, UnpagedSpec) and spec.why_not_paged:
+            again = "" if tried.decoder.has_cache else ", all of it again for each token"
+            warn(
+                f"{spec.why_not_paged}. So it runs slowly: one sequence at a time{again}, with no "
+                f"prefix cache and context_length={self.resolved.context_length}. "
+                'model_impl="unpaged" silences this'
+            )
 
     def checking(self) -> AbstractContextManager[None]:
         """Here, no other rank waits to hear of a refusal."""

@@ -74,6 +74,8 @@ class EngineCore:
                 raise RequestError(f"rid {each.rid!r} is in use by a running request", "rid")
             if each.prompt_len > self.scheduler.capacity:
                 raise RequestError(self._too_long(each.prompt_len), "prompt")
+            if each.embeds is not None and self.executor.unpaged:  # a server's frontend cannot know
+                raise RequestError("an unpaged decoder needs token ids, not input_embeds")
             if each.adapter:
                 each.adapter_slot = self.weight_manager.adapters(RequestError).slot_of(each.adapter)
         for each in requests:

@@ -68,9 +68,9 @@ class CacheLayout:
     def __init__(self, specs: Sequence[CacheSpec], max_window: int) -> None:
         self.recurrent = [each for each in specs if isinstance(each, Recurrent)]
         self.layers = layers = [each for each in specs if not isinstance(each, Recurrent)]
-        sizes = np.array([each.size if isinstance(each, Window) else 0 for each in layers])
+        sizes = np.array([each.size if isinstance(each, Window) else 0 for each in layers], int)
         slides = (sizes > 0) & (sizes < max_window)
-        slides[0] &= not slides.all()  # each page keeps a block, which bounds their number
+        slides[:1] &= not slides.all()  # each page keeps a block, which bounds their number
         self.window = int(sizes[slides].max(initial=0))
         self._widths = np.array([math.prod(stored_shape(each, 1, 1)) // 2 for each in layers])
 
@@ -80,7 +80,7 @@ class CacheLayout:
             ends[part] = starts[-1] + width
         full, sliding = (end + -end % math.lcm(*self._widths.tolist()) for end in ends)
         self._starts = np.array(starts) + slides * full
-        self.block_width = math.gcd(full, sliding)
+        self.block_width = math.gcd(full, sliding) or 1  # no layer may attend
         self.full_blocks, self.window_blocks = full // self.block_width, sliding // self.block_width
 
     def num_blocks(self, num_pages: int) -> int:

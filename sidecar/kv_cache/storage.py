@@ -24,7 +24,7 @@ def page_bytes(layout: CacheLayout, dtype: torch.dtype) -> int:
 
 def copy_along(axis: int, tensors: Sequence[torch.Tensor], copies: torch.Tensor) -> None:
     """In each tensor, from the indices in the first row of `copies` to those in the second."""
-    largest = max(each.nbytes // each.shape[axis] for each in tensors)
+    largest = max((each.nbytes // each.shape[axis] for each in tensors), default=1)
     for sources, targets in copies.split(max(_COPY_BYTES // largest, 1), dim=1):
         for each in tensors:
             each.index_copy_(axis, targets, each.index_select(axis, sources))

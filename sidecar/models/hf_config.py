@@ -6,14 +6,17 @@ from typing import Any
 
 import msgspec
 
-from sidecar.errors import ConfigError, suggest
+from sidecar.errors import ConfigError, NotPageable, suggest
 from sidecar.models.encoder import ENCODER_FAMILIES, EncoderSpec
 from sidecar.models.json_types import check_types
+from sidecar.models.meta_model import refusal
 from sidecar.models.rope import check_rope_types
 from sidecar.models.sentence_transformers import ReadJson
 from sidecar.models.spec import ModelSpec, decoder_spec, is_native
-from sidecar.models.task import read_task
+from sidecar.models.task import Task, read_task
+from sidecar.models.transformers_layout import transformers_layout
 from sidecar.models.transformers_spec import TransformersSpec, transformers_spec
+from sidecar.models.unpaged import unpaged_spec
 from sidecar.models.wrappers import WITH_OR_WITHOUT_WRAPPER
 
 Spec = ModelSpec | TransformersSpec | EncoderSpec
@@ -37,7 +40,9 @@ _COMPUTATION_FIELD = re.compile(
     r"|linear_num_key_heads|tokens_per_second|vision_aspect_ratio|image_grid_pinpoints"
     r"|.*_multipliers|swiglu_.*|time_step_limit|attention_chunk_size|top_k_experts|floor_scale"
     r"|position_embedding_type|mamba_norm_before_gate|use_qk_norm|use_expert_bias"
-    r"|deepstack_visual_indexes|mlp_layer_types"
+    r"|deepstack_visual_indexes|mlp_layer_types|is_decoder|causal|scale_embedding|index_topk"
+    r"|indexer_(budget|compress_ratio|types)|linear_allow_neg_eigval|decoder_attention_heads"
+    r"|rescale_every|attention_type"
 )
 
 
@@ -68,13 +73,31 @@ def read_spec(
     is_known = is_ours or config.model_type in _CODE_NOW_IN_TRANSFORMERS
     if _AUTO_CLASSES[task.kind] in (config_json.get("auto_map") or {}) and not is_known:
         raise ConfigError("the checkpoint brings its own model code (auto_map), which is not run")
-    if is_encoder:
+    if is_encoder and task.kind != "generate":
         return EncoderSpec(config, task)
     if is_native(config) and model_impl == "auto":
         return decoder_spec(config, task)
     if is_ours:
         raise ConfigError(f"transformers has no {config.model_type} model; leave model_impl out")
-    return transformers_spec(config, task)
+    return _on_transformers_layers(config, task, model_impl)
+
+
+def _on_transformers_layers(config: Any, task: Task, model_impl: str) -> TransformersSpec:
+    if config.is_encoder_decoder:
+        raise refusal(config, "it has an encoder beside its decoder")
+    layout = transformers_layout(config, task)
+    if model_impl == "unpaged":
+        return unpaged_spec(config, task, layout, None)
+    try:
+        return transformers_spec(config, task, layout)
+    except NotPageable as problem:
+        if not may_run_unpaged(task, model_impl):
+            raise
+        return unpaged_spec(config, task, layout, problem.reason)
+
+
+def may_run_unpaged(task: Task, model_impl: str) -> bool:
+    return model_impl == "auto" and task.kind == "generate"
 
 
 def parse_config(config_json: dict[str, Any]) -> Any:

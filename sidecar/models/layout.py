@@ -46,6 +46,8 @@ class Parameter(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
+        if not shapes[0]:  # a single number
+            return ()
         rows = sum(shape[0] for shape in shapes)
         leading = (self.num_experts, rows // self.num_experts) if self.num_experts else (rows,)
         return *leading, *shapes[0][1:]

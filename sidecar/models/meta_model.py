@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
-from sidecar.errors import ConfigError
+from sidecar.errors import ConfigError, NotPageable
+
+# Buffers that `from_pretrained` makes in the model's dtype, and that fail in another.
+IN_MODELS_DTYPE = (".slope_rate", "_decay", ".embed_positions.weights", ".attn.bias")
 
 
 def build_on_meta(config: Any, task_kind: str) -> Any:
@@ -21,10 +24,15 @@ def build_on_meta(config: Any, task_kind: str) -> Any:
     if task_kind == "generate" and config.get_text_config() is not config:
         with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         classes = with_images if type(config) in with_images else classes
-    if type(config) not in classes:
+    kind = classes.get(type(config), None)
+    # A multimodal model's text model, saved alone, is in no table.
+    if not kind and task_kind == "generate" and config.architectures:
+        named = getattr(transformers, config.architectures[0], None)
+        kind = named if getattr(named, "config_class", None) is type(config) else None
+    if not kind:
         raise ConfigError(f"transformers has no class to {task_kind} with {config.model_type!r}")
     with torch.device("meta"):
-        return classes[type(config)](copy.deepcopy(config)).eval()
+        return kind(copy.deepcopy(config)).eval()
 
 
 def text_model(model: Any) -> Any:
@@ -55,7 +63,27 @@ def _drop_others(path: str, module: Any, kept: set[Any]) -> Iterator[str]:
 
 
 def refusal(config: Any, reason: str) -> ConfigError:
-    return ConfigError(f"model type {config.model_type!r} cannot run on paged KV: {reason}")
+    return ConfigError(f"model type {config.model_type!r} cannot run: {reason}")
+
+
+def not_pageable(config: Any, reason: str) -> NotPageable:
+    return NotPageable(f"model type {config.model_type!r} cannot run on paged KV: {reason}")
+
+
+def build_with_weights(config: Any, task_kind: str, weights: Mapping[str, torch.Tensor]) -> Any:
+    """A decoder without its towers. Only eager attention computes all that a config says."""
+    drop_towers(model := build_on_meta(config, task_kind))
+    for each in (model.config, model.config.get_text_config()):
+        each._attn_implementation = "eager"
+    for name, buffer in assign_weights(model, weights).named_buffers():
+        if name.endswith(IN_MODELS_DTYPE):
+            buffer.data = buffer.to(in_engines_dtype(weights).dtype)
+    return model
+
+
+def in_engines_dtype(weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Any of the weights that is not kept in fp32."""
+    return min(weights.values(), key=lambda each: each.itemsize)
 
 
 def assign_weights(model: Any, weights: Mapping[str, torch.Tensor], prefix: str = "") -> Any:

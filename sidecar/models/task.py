@@ -7,7 +7,7 @@ from sidecar.errors import ConfigError
 from sidecar.models.sentence_transformers import ReadJson, sentence_settings
 
 LAST_TOKEN = ("lasttoken",)
-_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "GenerationDecoder")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,11 @@ def read_task(config: Any, read_json: ReadJson, is_embedding: bool, is_encoder: 
     if declared := sentence_settings("embed", read_json):
         return Task("embed", **declared)
     if is_encoder and getattr(config, "is_decoder", False) and not is_embedding:
-        raise ConfigError("an encoder with is_decoder=true cannot generate; pass is_embedding=True")
+        if architecture.endswith(_GENERATORS):
+            return Task("generate")
+        raise ConfigError(
+            f"{architecture} with is_decoder=true cannot generate; pass is_embedding=True"
+        )
     if is_encoder:
         return Task("embed", pooling=("mean",))
     if is_embedding or (architecture.endswith("Model") and not architecture.endswith(_GENERATORS)):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +12,11 @@ from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.ops import Ops, torch_ops
 from sidecar.kernels.reference.attention import attend_alone
+from sidecar.models.agreement import EXACT, agree, error
 from sidecar.models.forward_batch import ForwardBatch
-from sidecar.models.meta_model import (
-    assign_weights,
-    build_on_meta,
-    drop_towers,
-    refusal,
-    text_model,
-)
-from sidecar.models.transformers_mixers import Mixers, redirect
+from sidecar.models.meta_model import build_with_weights, in_engines_dtype, not_pageable, text_model
+from sidecar.models.replay import check_replay, replay
+from sidecar.models.transformers_mixers import Mixers, redirect, replayed_layers
 from sidecar.models.transformers_spec import TransformersSpec
 
 _WAITING_OPS = {"item", "is_nonzero", "lift_fresh", "one_hot", "histc", "_grouped_mm"}
@@ -33,16 +30,17 @@ class TransformersDecoder:
         self, spec: TransformersSpec, weights: Mapping[str, torch.Tensor], ops: Ops
     ) -> None:
         self.spec, self.weights = spec, weights
-        self._like = next(iter(weights.values()))
+        self._replay: Callable[..., torch.Tensor] = replay
+        self._like = in_engines_dtype(weights)
         self._takes_embeddings = spec.takes_embeddings
         try:
             self.can_be_captured = self._probe()
         except ConfigError:
             raise
         except Exception as problem:
-            raise refusal(spec.hf_config, f"a trial pass raised {problem!r:.300}") from problem
-        self._use(self._build(spec.hf_config))
-        self.ops = ops
+            raise not_pageable(spec.hf_config, f"a trial pass raised {problem!r:.300}") from problem
+        self._use(build_with_weights(spec.hf_config, spec.task.kind, weights))
+        self.ops, self._replay = ops, replay
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         """The ids themselves, if the layers need those."""
@@ -52,20 +50,14 @@ class TransformersDecoder:
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         inputs = {"inputs_embeds" if self._takes_embeddings else "input_ids": x[None]}
-        with Mixers(self.spec, self.ops, batch, self._like):
+        with Mixers(self.spec, self.ops, self._replay, batch, self._like):
             positions = batch.positions.long()[None]
             return self._run_backbone(**inputs, position_ids=positions, use_cache=False)[0][0]
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """The model's own forward pass, whose backbone only hands on what it is given."""
         logits = self._module(inputs_embeds=hidden[None], use_cache=False).logits[0]
-        return logits.to(hidden.dtype) if out is None else out.copy_(logits)
-
-    def _build(self, config: Any) -> Any:
-        drop_towers(module := build_on_meta(config, self.spec.task.kind))
-        for each in (module.config, module.config.get_text_config()):
-            each._attn_implementation = "eager"
-        return assign_weights(module, self.weights)
+        return logits.to(self._like.dtype) if out is None else out.copy_(logits)
 
     def _use(self, module: Any) -> None:
         redirect(module)
@@ -87,40 +79,52 @@ class TransformersDecoder:
         spec, config, device = self.spec, copy.deepcopy(self.spec.hf_config), self._like.device
         if any(spec.windows):
             config.get_text_config().sliding_window = _PROBE_WINDOW
-        module = self._build(config)
+        module = build_with_weights(config, spec.task.kind, self.weights)
         positions = torch.arange(_PROBE_TOKENS, device=device)
         ids = (positions * 7 + 3) % spec.vocab_size
         generates = spec.task.kind == "generate"
         expected = (module if generates else module.base_model)(ids[None], use_cache=False)[0][0]
+        replayed = {type(each): each for each in replayed_layers(module)}
+        for layer in replayed.values():
+            check_replay(layer, config, self._like)
         self._use(module)
 
-        backwards, watch, ops = positions.flip(0), _WatchForWaits(), torch_ops()
+        watch = _WatchForWaits()
+        forwards, backwards = (self._trial(ids, x, watch) for x in (positions, positions.flip(0)))
+        # The first pass shows what rounding does, which in 16 bits could hide a fault.
+        is_alike = error(backwards, expected) < 2 * error(forwards, expected) + EXACT
+        if not (is_alike and agree(backwards, expected, self._like.dtype)):
+            reason = "it mixes tokens outside attention, or places them by other than position_ids"
+            raise not_pageable(config, reason)
+        return not (watch.waits or replayed)
+
+    def _trial(
+        self, ids: torch.Tensor, order: torch.Tensor, watch: "_WatchForWaits"
+    ) -> torch.Tensor:
+        """A pass over `ids[order]`, whose mixers alone know the order. It is its own inverse."""
         caches = [
             each._replace(window=each.window and _PROBE_WINDOW)
             if isinstance(each, LayerCache)
             else each
-            for each in spec.blank_caches(self._like, 1, _PROBE_TOKENS)
+            for each in self.spec.blank_caches(self._like, 1, _PROBE_TOKENS)
         ]
 
         def in_order(mix: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             def call(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
                 waits = watch.waits  # a reference may wait, and its kernel does not
-                out, watch.waits = mix(x.flip(0), *arguments).flip(0), waits
+                out, watch.waits = mix(x[order], *arguments)[order], waits
                 return out
 
             return call
 
-        self.ops = ops._replace(convolve=in_order(ops.convolve), scan=in_order(ops.scan))
-        batch = ForwardBatch.of_one_sequence(backwards, backwards, caches, in_order(attend_alone))
-        with watch:
-            actual = self.forward(self.embed(ids[backwards]), batch)
-            actual = self.logits(actual) if generates else actual
-        # The median, as rounding may send a token to another expert.
-        errors = (actual.flip(0) - expected).float().norm(dim=1) / expected.float().norm(dim=1)
-        if not errors.median() < (1e-3 if self._like.dtype == torch.float32 else 0.08):
-            reason = "it mixes tokens outside attention, or places them by other than position_ids"
-            raise refusal(config, reason)
-        return not watch.waits
+        ops = torch_ops()
+        mixing = {name: in_order(getattr(ops, name)) for name in ("convolve", "scan", "delta_rule")}
+        self.ops, self._replay = ops._replace(**mixing), in_order(replay)
+        batch = ForwardBatch.of_one_sequence(order, order, caches, in_order(attend_alone))
+        with watch if order[0] else nullcontext():  # watching is slow, and one pass tells
+            out = self.forward(self.embed(ids[order]), batch)
+            out = self.logits(out) if self.spec.task.kind == "generate" else out
+        return out[order]
 
 
 class _Handed(tuple[torch.Tensor]):

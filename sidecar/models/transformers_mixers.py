@@ -11,11 +11,12 @@ import torch
 from torch.nn import functional
 
 from sidecar.config import PAGE_SIZE
-from sidecar.kernels.cache import LayerCache, ScanWeights, StateCache
+from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCache
 from sidecar.kernels.ops import Ops
 from sidecar.kv_cache.layout import Recurrent
 from sidecar.models.forward_batch import ForwardBatch
-from sidecar.models.meta_model import refusal
+from sidecar.models.meta_model import not_pageable
+from sidecar.models.replay import is_replayable, replay_cache
 from sidecar.models.spec import DecoderShape
 
 _INTERFACE = "sidecar"
@@ -26,17 +27,28 @@ _UNDERSTOOD = {
 
 
 def recurrent_caches(model: Any) -> list[list[Recurrent]]:
-    """For each module that we stand in for: what its convolution keeps, and then its scan."""
+    """For each module that we stand in for: what it keeps, in the order of its calls."""
     modules = [*filter(_stand_in_for, model.modules())]
     rows = PAGE_SIZE - 1 + max((_convolution_of(x).kernel_size[0] for x in modules), default=1)
 
     def caches(x: Any) -> Iterator[Recurrent]:
-        yield Recurrent((), rows, _convolution_of(x).in_channels)
-        if _stand_in_for(x) is _mamba2:
+        stand_in, channels = _stand_in_for(x), _convolution_of(x).in_channels
+        if stand_in is _replayed:
+            yield replay_cache(x, rows)
+        elif stand_in is _gated_delta:
+            state = x.num_v_heads, x.head_k_dim, x.head_v_dim
+            yield Recurrent(state, rows, channels + 2 * x.num_v_heads)
+        else:
+            yield Recurrent((), rows, channels)
+        if stand_in is _mamba2:
             state = x.num_heads, x.ssm_state_size, x.head_dim
-            yield Recurrent(state, rows, x.conv_dim + x.num_heads)
+            yield Recurrent(state, rows, channels + x.num_heads)
 
     return [[*caches(each)] for each in modules]
+
+
+def replayed_layers(model: Any) -> list[Any]:
+    return [each for each in model.modules() if _stand_in_for(each) is _replayed]
 
 
 def redirect(model: Any) -> None:
@@ -49,14 +61,22 @@ def redirect(model: Any) -> None:
     for module in model.modules():
         if forward := _stand_in_for(module):  # these have no interface
             module.forward = partial(forward, module)
+        elif getattr(module, "indexer", None):
+            module.indexer.forward = _index_nothing
 
 
 class Mixers:
     """One forward pass's. Within its `with` block, each call takes the next cache of its kind."""
 
     def __init__(
-        self, spec: DecoderShape, ops: Ops, batch: ForwardBatch, like: torch.Tensor
+        self,
+        spec: DecoderShape,
+        ops: Ops,
+        replay: Callable[..., torch.Tensor],
+        batch: ForwardBatch,
+        like: torch.Tensor,
     ) -> None:
+        self._replay = replay
         self._spec, self._ops, self._batch, self._no_rope = spec, ops, batch, like.new_empty(1, 0)
         self._kvs = (each for each in batch.caches if isinstance(each, LayerCache))
         self._states = (each for each in batch.caches if isinstance(each, StateCache))
@@ -68,12 +88,12 @@ class Mixers:
     def __exit__(self, kind: Any, *_: Any) -> None:
         _current.reset(self._restore)
         if kind is None and (next(self._kvs, None) or next(self._states, None)):
-            raise refusal(self._spec.hf_config, "some of its layers do not call attention")
+            raise not_pageable(self._spec.hf_config, "some of its layers do not call attention")
 
     def attend(self, *qkv: torch.Tensor, **options: Any) -> torch.Tensor:
         config, batch = self._spec.hf_config, self._batch
         if unknown := {key for key in options if options[key] is not None} - _UNDERSTOOD:
-            raise refusal(config, f"its attention takes {min(unknown)}")
+            raise not_pageable(config, f"its attention takes {min(unknown)}")
         # A layer that is given an earlier one's keys reads that one's cache.
         shared = next((cache for keys, cache in self._stored if keys() is qkv[1]), None)
         cache = shared or next(self._kvs, None)
@@ -82,7 +102,7 @@ class Mixers:
         expected = (self._spec.num_heads, dim), (heads, dim)
         if not cache or (q.shape[1:], k.shape[1:]) != expected or v.shape[2] > dim:
             shapes = [tuple(each.shape[1:]) for each in (q, k, v)]
-            raise refusal(
+            raise not_pageable(
                 config, f"its attention has other layers or heads ({shapes}) than its config"
             )
         cache = cache._replace(
@@ -105,15 +125,28 @@ class Mixers:
         return out
 
     def scan(self, x: torch.Tensor, weights: ScanWeights) -> torch.Tensor:
+        return self._recur(self._ops.scan, x, weights)
+
+    def delta_rule(self, x: torch.Tensor, weights: DeltaWeights) -> torch.Tensor:
+        return self._recur(self._ops.delta_rule, x, weights)
+
+    def replay(self, x: torch.Tensor, layer: Any) -> torch.Tensor:
+        return self._recur(self._replay, x, layer)
+
+    def _recur(
+        self, op: Callable[..., torch.Tensor], x: torch.Tensor, weights: Any
+    ) -> torch.Tensor:
         x, cache = self._next_state(x)
-        out = self._ops.scan(x, weights, cache, self._batch.state_rows)
+        out = op(x, weights, cache, self._batch.state_rows)
         self._batch.remember(x, cache)
         return out
 
     def _next_state(self, x: torch.Tensor) -> tuple[torch.Tensor, StateCache]:
         cache = next(self._states, None)
         if not cache or cache.rings.shape[2] != x.shape[1]:
-            raise refusal(self._spec.hf_config, "it calls other convolutions than its modules have")
+            raise not_pageable(
+                self._spec.hf_config, "it calls other convolutions than its modules have"
+            )
         return x.to(cache.rings.dtype).contiguous(), cache
 
 
@@ -127,14 +160,25 @@ def _attend(
     is_causal = options.get("is_causal")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError("its attention is not causal")
+    if (indices := options.get("indices")) is not None and not indices.shape[-1]:
+        attention_mask = options["indices"] = None  # both come from `_index_nothing`
     return _current.get().attend(q, k, v, attention_mask=attention_mask, **options), None
+
+
+def _index_nothing(hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """An indexer would choose every key, as the spec keeps the context within its budget."""
+    return hidden_states.new_empty(*hidden_states.shape[:2], 0, dtype=torch.int32)
 
 
 def _stand_in_for(module: Any) -> Callable[..., torch.Tensor] | None:
     """By the names of its parts, which checkpoints fix. The trial pass checks the result."""
     if all(hasattr(module, name) for name in ("in_proj", "conv1d", "dt_bias", "D", "n_groups")):
         return _mamba2
-    return _gated_convolution if re.match(r"Lfm\w+ShortConv", type(module).__name__) else None
+    if hasattr(module, "in_proj_qkv") and getattr(module, "activation", None) == "silu":
+        return _gated_delta
+    if re.match(r"Lfm\w+ShortConv", type(module).__name__):
+        return _gated_convolution
+    return _replayed if is_replayable(module) else None
 
 
 def _convolution_of(module: Any) -> Any:
@@ -144,6 +188,18 @@ def _convolution_of(module: Any) -> Any:
 def _gated_convolution(layer: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     before, after, x = layer.in_proj(hidden_states[0]).chunk(3, dim=1)
     return layer.out_proj(after * _current.get().convolve(before * x, layer.conv))[None]
+
+
+def _replayed(layer: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return _current.get().replay(hidden_states[0], layer)[None]
+
+
+def _gated_delta(layer: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    x = hidden_states[0]
+    inputs = torch.cat([layer.in_proj_qkv(x), layer.in_proj_b(x), layer.in_proj_a(x)], dim=1)
+    weights = DeltaWeights(layer.conv1d.weight, layer.A_log.float(), layer.dt_bias.float())
+    out = _current.get().delta_rule(inputs, weights).flatten(0, 1)
+    return layer.out_proj(layer.norm(out, layer.in_proj_z(x).view_as(out)).view(1, len(x), -1))
 
 
 def _mamba2(layer: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

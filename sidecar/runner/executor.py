@@ -1,6 +1,7 @@
 """Everything that one rank of the engine keeps on its device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,11 +9,13 @@ import torch
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.distributed import orders
 from sidecar.errors import EngineStateError
-from sidecar.kv_cache.budget import initial_pages
+from sidecar.kv_cache.budget import Footprint, initial_pages
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
 from sidecar.models.encoder import Encoder, EncoderSpec
+from sidecar.models.unpaged import UnpagedSpec
+from sidecar.models.unpaged_trial import TriedDecoder, tried_decoder
 from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
@@ -20,6 +23,7 @@ from sidecar.runner.reference_decoder import ReferenceDecoder
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.runner import BaseRunner, Runner
 from sidecar.runner.scorers import DecoderScorer, EncoderScorer
+from sidecar.runner.unpaged_runner import UnpagedRunner
 from sidecar.scheduler.request import Request
 from sidecar.weights.backup import HostBackup
 from sidecar.weights.lora.bank import AdapterBank, LoraLimits
@@ -42,7 +46,8 @@ class Executor:
         self._backup: HostBackup | None = None
         self.draft_head: DraftHead | None = None
         self.adapters: AdapterBank | None = None
-        self._loaded: LoadedModel | None = None  # an encoder has none
+        self._loaded: LoadedModel | None = None  # a decoder over our pages
+        self.unpaged: TriedDecoder | None = None
         self._num_writes_seen: int | None = None
         if resolved.device.type == "cuda":
             self._stream = torch.cuda.Stream(resolved.device)
@@ -83,12 +88,12 @@ class Executor:
 
     def catch_up_with_weights(self) -> bool:
         """Redo what depends on the weights, if they changed. Return whether all KV is now void."""
-        if not self._loaded or self._num_writes_seen == self.weights.num_writes:
+        if not (self._loaded or self.unpaged) or self._num_writes_seen == self.weights.num_writes:
             return False
         self.require_ready()
-        is_rescaled = self.refresh()
+        is_void = bool(self.unpaged) or self.refresh()
         self._num_writes_seen = self.weights.num_writes
-        return is_rescaled
+        return is_void
 
     def refresh(self) -> bool:
         assert self._loaded
@@ -187,6 +192,8 @@ class Executor:
             self.runner.graphs.drop()
         if self._loaded and self._loaded.features:
             self._loaded.features.forget()
+        if KV_CACHE in tags:
+            self.runner.forget()
         self.memory.release(tags)
 
     def _capture_graphs(self) -> None:
@@ -212,12 +219,14 @@ class Executor:
         if isinstance(spec, EncoderSpec):
             encoder = Encoder(spec, self.weights.tensors)
             self.runner: BaseRunner = EncoderScorer(encoder, resolved.device)
+        elif isinstance(spec, UnpagedSpec):
+            self.unpaged = tried_decoder(spec, self.weights.tensors)
         else:
             self._loaded = LoadedModel(resolved, self.weights, self.adapters)
         empty_cache(resolved.device)
         num_pages = initial_pages(
             config,
-            resolved.footprint(),
+            self._footprint(),
             free=free_bytes(resolved.device),
             weight_bytes=max(region.num_bytes, self.weights.slab.nbytes),
             num_parameters=layout.numel // self._ranks.size,
@@ -247,14 +256,23 @@ class Executor:
             self.runner = (
                 Runner(decoder, *regions) if resolved.generates else DecoderScorer(decoder)
             )
+        elif self.unpaged:
+            self.runner = UnpagedRunner(self.unpaged.decoder, resolved, *regions)
         self.num_pages, self.is_runner_lost = num_pages, False
+
+    def _footprint(self) -> Footprint:
+        footprint = self.resolved.footprint()
+        if not (model := self.unpaged):
+            return footprint
+        slots = footprint.slots + self.resolved.num_req_slots * model.bytes_per_sequence
+        return replace(footprint, page=max(PAGE_SIZE * model.bytes_per_token, 1), slots=slots)
 
     def _pages_that_fit(self) -> int:
         """The pool's size after a resume. Weights that are still released keep their room."""
         free = free_bytes(self.resolved.device)
         if WEIGHTS in self.memory.released:
             free -= self.memory.regions[WEIGHTS].num_bytes
-        footprint = self.resolved.footprint()
+        footprint = self._footprint()
         fitting = footprint.pages_that_fit(free)
         if fitting >= self.num_pages:
             return self.num_pages

@@ -188,7 +188,7 @@ def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) 
             (heads, dim): kind(replace(spec, num_kv_heads=heads, head_dim=dim), *settings)
             for heads, dim in spec.kv_shapes
         }
-        return ByKVShape(backends) if len(backends) > 1 else backends.popitem()[1]
+        return ByKVShape(backends) if len(backends) != 1 else backends.popitem()[1]
     if resolved.backend == "flashinfer" and isinstance(spec, ModelSpec):
         from sidecar.runner.attention.flashinfer_backend import FlashInferAttention
 

@@ -57,6 +57,8 @@ def resolve_precision(
         return Precision(scheme, dtype, None)
     if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
         raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
+    if not spec.kv_shapes:
+        raise ConfigError("this model keeps no keys and values in pages; leave kv_cache_dtype out")
     if any(isinstance(each, Latent) for each in spec.cache_specs):
         raise ConfigError("a cache of latents has the engine's dtype; leave kv_cache_dtype out")
     kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path

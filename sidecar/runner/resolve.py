@@ -16,12 +16,16 @@ from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import DecoderShape, ModelSpec
+from sidecar.models.transformers_spec import TransformersSpec
+from sidecar.models.unpaged import UnpagedSpec
 from sidecar.runner.draft_config import resolve_draft_config
 from sidecar.runner.precision import resolve_precision
 from sidecar.runner.resolved_config import SLOTS_FOR_EACH_SNAPSHOT, ResolvedConfig
 from sidecar.weights.lora.bank import LoraLimits
 
 _ROWS_FOR_DRAFTS = 128
+# An unpaged model gains nothing from more requests, and attends to a whole prompt at once.
+_UNPAGED_REQ_SLOTS, _UNPAGED_CONTEXT = 16, 8192
 _SPLIT_DEVICE_BYTES = 80 * 2**30
 _DTYPES_FOR_TRAINERS = {
     "autocast": (torch.bfloat16, torch.float16),
@@ -50,10 +54,16 @@ def resolve(
         casts_factors=config.trainer_dtype in _DTYPES_FOR_TRAINERS,
     )  # fmt: skip
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
+    if isinstance(spec, UnpagedSpec):
+        _check_unpaged(config, spec)
+        trained_length = min(trained_length, _UNPAGED_CONTEXT)
     context_length = config.context_length or trained_length
     if context_length > spec.max_positions:
+        is_sparse = isinstance(spec, TransformersSpec) and spec.ends_where_sparse
+        hint = ', beyond which its attention is sparse; pass model_impl="unpaged"' * is_sparse
         raise ConfigError(
             f"context_length {context_length} exceeds the model's {spec.max_positions} positions"
+            + hint
         )
     num_req_slots = config.max_running_requests or _default_req_slots(config, spec, device, dtype)
     speculation = resolve_draft_config(config, spec, backend)
@@ -87,6 +97,8 @@ def _default_req_slots(
     config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype
 ) -> int:
     """Fewer than usual, if recurrent states would take over a quarter of the device's memory."""
+    if isinstance(spec, UnpagedSpec):
+        return _UNPAGED_REQ_SLOTS
     usual = 512 if device.type == "cuda" else 64
     if isinstance(spec, EncoderSpec) or not (each := state_bytes(spec.recurrent_specs, dtype)):
         return usual
@@ -115,6 +127,13 @@ def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
         raise ConfigError(
             "enable_return_routed_experts needs experts that generate on our own layers"
         )
+
+
+def _check_unpaged(config: EngineConfig, spec: UnpagedSpec) -> None:
+    names = ("speculative_algorithm", "enable_deterministic_inference")
+    if asked := [name for name in names if getattr(config, name)]:
+        why = spec.why_not_paged or 'model_impl is "unpaged"'
+        raise ConfigError(f"{asked[0]} needs paged KV, and {why}")
 
 
 def _check_determinism(config: EngineConfig, spec: Spec, backend: str) -> None:
@@ -166,9 +185,10 @@ def _dtype(config: EngineConfig, spec: Spec, is_cuda: bool) -> torch.dtype:
 
 
 def _backend(config: EngineConfig, spec: Spec, dtype: torch.dtype, is_cuda: bool) -> str:
-    if isinstance(spec, EncoderSpec):
+    if isinstance(spec, EncoderSpec | UnpagedSpec):
         if config.attention_backend not in (None, "torch_native"):
-            raise ConfigError("an encoder runs through transformers, and has no attention_backend")
+            kind = "an encoder" if isinstance(spec, EncoderSpec) else "an unpaged decoder"
+            raise ConfigError(f"{kind} runs through transformers, and has no attention_backend")
         return "torch_native"
     backend = config.attention_backend or ("triton" if is_cuda else "torch_native")
     _check_backend(backend, spec, dtype, is_cuda)

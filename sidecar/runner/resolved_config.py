@@ -19,6 +19,7 @@ from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.models.task import LAST_TOKEN
+from sidecar.models.unpaged import UnpagedSpec
 from sidecar.runner.draft_config import DraftConfig
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.precision import Precision
@@ -89,8 +90,9 @@ class ResolvedConfig:
 
     @property
     def needs_whole_prompts(self) -> bool:
-        """Whether pooling reads every position, which rules out chunks and prefix sharing."""
-        return isinstance(self.spec, EncoderSpec) or self.spec.task.pooling != LAST_TOKEN
+        """No chunks and no shared prefixes: pages hold nothing, or pooling reads every position."""
+        is_unpaged = isinstance(self.spec, EncoderSpec | UnpagedSpec)
+        return is_unpaged or self.spec.task.pooling != LAST_TOKEN
 
     @property
     def useful_pages(self) -> int:
@@ -115,7 +117,7 @@ class ResolvedConfig:
         if not self.cache_layout:
             return Footprint(page=1, slots=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
-        page = page_bytes(self.cache_layout, self.precision.kv_dtype)
+        page = page_bytes(self.cache_layout, self.precision.kv_dtype) or 1  # without attention
         if isinstance(spec, ModelSpec) and spec.experts and self.records_routes:
             page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices
         if isinstance(spec, ModelSpec) and spec.vision:

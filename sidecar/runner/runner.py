@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sidecar.distributed import orders
+from sidecar.kernels.ops import Ops
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
 from sidecar.runner.attention.backend import Plan
@@ -15,6 +16,7 @@ from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Grap
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
 from sidecar.runner.paged_decoder import PagedDecoder
+from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.step import Draws, Step, deliver_tokens
 from sidecar.runner.top_p_sets import find_top_p_sets
@@ -38,21 +40,62 @@ class BaseRunner:
 
     def capture_graphs(self) -> None: ...
 
+    def forget(self) -> None:
+        """Drop any caches that are kept outside the pool."""
+
     def reset(self) -> None:
         """Call this when the KV cache's memory has come back, holding garbage."""
 
 
-class Runner(BaseRunner):
+class SamplingRunner(BaseRunner):
+    """Holds a step's logits, and draws tokens from them."""
+
+    def __init__(
+        self, resolved: ResolvedConfig, ops: Ops, kv_region: Region, graph_region: Region
+    ) -> None:
+        self._resolved, self._ops, self._device = resolved, ops, resolved.device
+        req_slots, vocab_size = resolved.num_req_slots, resolved.spec.vocab_size
+        draft_rows = resolved.max_rows if resolved.speculation else 0
+        self.sampler = Sampler(req_slots, draft_rows, vocab_size, kv_region)
+        self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
+        self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
+
+    def reset(self) -> None:
+        self.sampler.reset()
+
+    def draw(
+        self,
+        requests: list[Request],
+        logits: torch.Tensor,
+        req_slots: torch.Tensor,
+        positions: torch.Tensor,
+        collect_previous: Callable[[], None] = lambda: None,
+    ) -> Draws:
+        """Sample a token for each request. They also stay in `samples` until the next draw."""
+        state, ops, samples = self.sampler.state, self._ops, self.samples[: len(requests)]
+        guidance: AbstractContextManager[None] = nullcontext()
+        if any(request.is_guided for request in requests):
+            collect_previous()
+            mask_by_grammars(requests, state)
+            guidance = processed(requests, logits, samples)
+        top_p_sets = find_top_p_sets(ops, requests, logits, req_slots, positions, state)
+        if requests:
+            with guidance:
+                ops.sample(logits, req_slots, positions, state, samples)
+            if self._resolved.is_deterministic:
+                scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
+                scores = ops.score(logits, scales[:, 0], tokens.long())
+                drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
+        return Draws(requests, to_host(samples), score_outputs(logits, requests), top_p_sets)
+
+
+class Runner(SamplingRunner):
     """Runs a decoder that generates, in a CUDA graph where one fits, and samples its tokens."""
 
     def __init__(self, decoder: PagedDecoder, kv_region: Region, graph_region: Region) -> None:
-        self._resolved = resolved = decoder.resolved
-        self.decoder, self._model, self._device = decoder, decoder.model, resolved.device
-        req_slots, vocab_size = resolved.num_req_slots, resolved.spec.vocab_size
-        drafts = resolved.speculation
-        self.sampler = Sampler(req_slots, resolved.max_rows if drafts else 0, vocab_size, kv_region)
-        self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
-        self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
+        resolved, drafts = decoder.resolved, decoder.resolved.speculation
+        super().__init__(resolved, decoder.model.ops, kv_region, graph_region)
+        self.decoder, self._model = decoder, decoder.model
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
             sizes = capture_sizes(rows, prefill_tokens, bool(drafts and drafts.branches > 1))
@@ -67,7 +110,7 @@ class Runner(BaseRunner):
             self.graphs = Graphs(sizes, fixed + page_table, graph_region)
 
     def reset(self) -> None:
-        self.sampler.reset()
+        super().reset()
         self.decoder.storage.reset()
 
     @torch.inference_mode()
@@ -98,31 +141,6 @@ class Runner(BaseRunner):
         logits = self.logits[: len(batch.samplers)]
         draws = self.draw(batch.samplers, logits, req_slots, positions, collect_previous)
         return Step(self._device, partial(deliver_tokens, draws, prompt_scores))
-
-    def draw(
-        self,
-        requests: list[Request],
-        logits: torch.Tensor,
-        req_slots: torch.Tensor,
-        positions: torch.Tensor,
-        collect_previous: Callable[[], None] = lambda: None,
-    ) -> Draws:
-        """Sample a token for each request. They also stay in `samples` until the next draw."""
-        state, ops, samples = self.sampler.state, self._model.ops, self.samples[: len(requests)]
-        guidance: AbstractContextManager[None] = nullcontext()
-        if any(request.is_guided for request in requests):
-            collect_previous()
-            mask_by_grammars(requests, state)
-            guidance = processed(requests, logits, samples)
-        top_p_sets = find_top_p_sets(ops, requests, logits, req_slots, positions, state)
-        if requests:
-            with guidance:
-                ops.sample(logits, req_slots, positions, state, samples)
-            if self._resolved.is_deterministic:
-                scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
-                scores = ops.score(logits, scales[:, 0], tokens.long())
-                drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
-        return Draws(requests, to_host(samples), score_outputs(logits, requests), top_p_sets)
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:

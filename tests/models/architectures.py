@@ -6,6 +6,7 @@
 import dataclasses
 import re
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -22,6 +23,9 @@ ARCHITECTURES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
 WRAPPERS = sorted(_WITH_IMAGES - {*ARCHITECTURES, *VISION_FAMILIES})
 RIGHT, REFUSED, NOT_SMALL = "right", "refused", "transformers cannot run it this small"
+OURS, PAGED = "ours", "transformers'"
+UNPAGED = "transformers', **one sequence at a time**"
+UNCACHED = "transformers', **one sequence at a time, and all of it again for each token**"
 PAGE = Path(__file__).parents[2] / "docs" / "model-types.md"
 _MOST_PARAMETERS = 3_000_000
 _LAYERS = 4
@@ -48,8 +52,27 @@ _SIZES = {
 _AS_PUBLISHED = {
     "bamba": {"attn_layer_indices": [1], "mamba_d_head": 32},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+}
+# Fields whose defaults are unset, or do not go with the sizes above.
+_TO_FIT = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kolibri1_1": {"index_num_heads": 1},
+    "longcat_flash": {"head_dim": 8, "num_layers": 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8, "pad_token_id": 0},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_offset": 0, "attn_layer_period": 2, "attention_head_dim": 32},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -70,9 +93,9 @@ def small_fields(kind):
     return fields
 
 
-def make_small(model_type, folder):
+def make_small(model_type, folder, **fields):
     kind, auto = transformers.CONFIG_MAPPING[model_type], transformers.AutoModelForCausalLM
-    config = kind(**small_fields(kind) | _AS_PUBLISHED.get(model_type, {}))
+    config = kind(**small_fields(kind) | (_AS_PUBLISHED | _TO_FIT).get(model_type, {}) | fields)
     if model_type in WRAPPERS:
         auto = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
@@ -91,28 +114,42 @@ def verdict(model_type, folder):
     except Exception as problem:
         return NOT_SMALL, repr(problem)[:150]
     try:
-        engine = sidecar.Engine(
-            folder,
-            skip_tokenizer_init=True,
-            chunked_prefill_size=30,
-            **SMALL | {"max_total_tokens": 512},
-        )
-        with engine:
-            prompts = [random_prompt(41), random_prompt(35) + [7] * 9]
-            for reply in engine.generate(None, GREEDY, prompts, return_logprob=True, verbatim=True):
-                tiny.assert_logprobs(reply, tolerance=1e-3)
-            engine.update_weights_from_model((trained := tiny.trained()).model)
-            reply = engine.generate(None, GREEDY, prompts[0], return_logprob=True, verbatim=True)
-            trained.assert_logprobs(reply, tolerance=1e-3)
-            return RIGHT, "ours" if is_native(tiny.model.config) else "transformers'"
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always")
+            engine = sidecar.Engine(
+                folder,
+                skip_tokenizer_init=True,
+                chunked_prefill_size=30,
+                **SMALL | {"max_total_tokens": 512},
+            )
     except sidecar.ConfigError as problem:
         return REFUSED, str(problem)
+    with engine:
+        check(engine, tiny)
+    said = " ".join(str(each.message) for each in notes)
+    if "one sequence at a time" in said:
+        return RIGHT, UNCACHED if "again for each token" in said else UNPAGED
+    return RIGHT, OURS if is_native(tiny.model.config) else PAGED
+
+
+def check(engine, tiny):
+    """Two prompts with a common prefix, a second turn, and the first prompt after an update."""
+
+    def generate(prompts):
+        return engine.generate(None, GREEDY, prompts, return_logprob=True, verbatim=True)
+
+    prompts = [random_prompt(41), random_prompt(35) + [7] * 9]
+    for reply in generate(prompts):
+        tiny.assert_logprobs(reply, tolerance=1e-3)
+    tiny.assert_logprobs(generate(prompts[1] + reply["output_ids"] + [9] * 3), tolerance=1e-3)
+    engine.update_weights_from_model((trained := tiny.trained()).model)
+    trained.assert_logprobs(generate(prompts[0]), tolerance=1e-3)
 
 
 def short(reason):
     if "does not fit its config" in reason:
         return "its checkpoint names its tensors in a way that the engine does not know"
-    return re.sub(r"model type .* paged KV: |(: '| \(\[).*", "", reason)
+    return re.sub(r"model type .* cannot run: |(: '| \(\[).*", "", reason)
 
 
 def page():
@@ -123,6 +160,7 @@ def page():
             kind, detail = verdict(name, folder)
         names[kind]["" if kind == NOT_SMALL else short(detail)].append(f"`{name}`")
         counts[kind, name in WRAPPERS] += 1
+        counts[UNPAGED] += detail in (UNPAGED, UNCACHED) and name not in WRAPPERS
 
     def rows(kind):
         return "\n".join(
@@ -135,11 +173,13 @@ Look up a checkpoint's `model_type` here to see whether it runs.
 
 `python -m tests.models.architectures` writes this page. It builds a tiny model of each causal type
 in transformers {transformers.__version__}, and compares the engine's logprobs with that model's,
-on the CPU, before and after an update. Of those that it can build, {counts[RIGHT, False]} are right
-and {counts[REFUSED, False]} are refused at the start. It also tries the text of multimodal types
-whose images [we do not take](vision.md). Of those, {counts[RIGHT, True]} are right
-and {counts[REFUSED, True]} are refused. The tiny models have their configs' defaults, so a
-checkpoint with other options may still be refused.
+on the CPU: in chunks, from a cached prefix, in a second turn and after an update. Of those that it
+can build, {counts[RIGHT, False]} are right and {counts[REFUSED, False]} are refused at the start.
+Of the right ones, {counts[UNPAGED]} run [one sequence at a time](models.md#other-decoders), which is slow.
+
+It also tries the text of multimodal types whose images [we do not take](vision.md). Of those,
+{counts[RIGHT, True]} are right and {counts[REFUSED, True]} are refused. The tiny models have their configs' defaults, so a
+checkpoint with other options may be refused, or run in a slower row.
 
 ## Served
 

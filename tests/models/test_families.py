@@ -137,20 +137,16 @@ def save_random(path, model_type, **fields):
         ("bloom", {}, "no attention of the usual shape|attention interface"),
         ("xglm", {}, "attention interface"),
         ("roc_bert", {"intermediate_size": 8, "enable_shape": False}, "not causal"),
-        ("mamba", {}, "layers are neither|no attention of the usual shape"),
+        ("minimax", {"num_key_value_heads": 2, "intermediate_size": 8}, "keep a state that"),
         ("t5", {}, "an encoder beside its decoder"),
-        ("olmo_hybrid", {"pad_token_id": 0}, "linear_attention layers are neither"),
-        ("deepseek_v32", {}, r"the engine has no \w+_attention layers"),
     ],
 )
 def test_a_decoder_that_cannot_work_is_refused_with_the_reason(
     start_on_cpu, tmp_path, model_type, fields, reason
 ):
     save_random(tmp_path, model_type, **fields)
-    with pytest.raises(
-        sidecar.ConfigError, match=f"{model_type}' cannot run on paged KV: .*({reason})"
-    ):
-        start_on_cpu(tmp_path, load_format="dummy", skip_tokenizer_init=True, context_length=64)
+    with pytest.raises(sidecar.ConfigError, match=f"{model_type}' cannot run.*({reason})"):
+        start_on_cpu(tmp_path, load_format="dummy", model_impl="transformers", **SMALL)
 
 
 def test_layers_that_mix_tokens_outside_attention_are_caught(start_on_cpu, tinies, monkeypatch):
@@ -158,7 +154,7 @@ def test_layers_that_mix_tokens_outside_attention_are_caught(start_on_cpu, tinie
     plain = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: plain(self, x.cumsum(1)))
     with pytest.raises(sidecar.ConfigError, match="mixes tokens outside attention"):
-        start_on_cpu(tiny)
+        start_on_cpu(tiny, model_impl="transformers")
 
 
 @pytest.mark.parametrize("family", BORROWED)

@@ -6,7 +6,6 @@ import torch
 
 from sidecar.errors import ConfigError, WeightUpdateError, name_some
 from sidecar.models.hf_config import Spec
-from sidecar.models.meta_model import build_on_meta
 from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.weights.folder import Folder
 from sidecar.weights.lora.reader import adapter_files, check_adapter_config, read_adapter
@@ -68,5 +67,5 @@ def _transposed_weights(spec: Spec) -> set[str]:
 
     if not isinstance(spec, TransformersSpec):
         return set()
-    modules = build_on_meta(spec.hf_config, spec.task.kind).named_modules()
+    modules = spec.layout.meta_model.named_modules()
     return {f"{name}.weight" for name, module in modules if isinstance(module, Conv1D)}

@@ -12,7 +12,9 @@ from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.json_types import check_types
 from sidecar.models.overrides import with_overrides
+from sidecar.models.transformers_layout import TransformersLayout
 from sidecar.notices import warn
+from sidecar.weights.checkpoint.conversion import converted
 from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
 from sidecar.weights.folder import Folder, read_tensors
@@ -84,7 +86,10 @@ class Checkpoint:
         """Read them one at a time. Only those that the adapter is merged into are rounded."""
         if self._gguf:
             return self._gguf.tensors()
+        stored: Iterator[tuple[str, torch.Tensor]]
         stored = (pair for file in self.weight_files() for pair in read_tensors(file))
+        if isinstance(rounding.layout, TransformersLayout):
+            stored = converted(stored, rounding.layout)
         return self._merge.apply(stored, rounding) if self._merge else stored
 
     def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
