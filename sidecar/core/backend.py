@@ -75,7 +75,7 @@ class Backend:
 
     def _warn_if_unpaged(self) -> None:
         spec, tried = self.resolved.spec, self.core.call(lambda core: core.executor.unpaged)
-        if isinstance(spec, UnpagedSpec) and spec.why_not_paged:
+        if tried and isinstance(spec, UnpagedSpec) and spec.why_not_paged:
             again = "" if tried.decoder.has_cache else ", all of it again for each token"
             warn(
                 f"{spec.why_not_paged}. So it runs slowly: one sequence at a time{again}, with no "

@@ -117,8 +117,8 @@ class TransformersDecoder:
 
             return call
 
-        ops = torch_ops()
-        mixing = {name: in_order(getattr(ops, name)) for name in ("convolve", "scan", "delta_rule")}
+        ops, names = torch_ops(), ("convolve", "scan", "delta_rule")
+        mixing: dict[str, Any] = {name: in_order(getattr(ops, name)) for name in names}
         self.ops, self._replay = ops._replace(**mixing), in_order(replay)
         batch = ForwardBatch.of_one_sequence(order, order, caches, in_order(attend_alone))
         with watch if order[0] else nullcontext():  # watching is slow, and one pass tells

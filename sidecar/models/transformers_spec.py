@@ -130,7 +130,8 @@ def _storing_layers(whole_config: Any, task: Task) -> list[DecoderShape]:
         shape["head_dim"] = getattr(config, "qk_head_dim", None) or shape["head_dim"]
         if getattr(config, "multi_query", 0) and not getattr(config, "new_decoder_architecture", 0):
             shape["num_kv_heads"] = 1
-        layers.append(DecoderShape(**shape | {"windows": (shape["windows"][index],)}))
+        shape["windows"] = (shape["windows"][index],)
+        layers.append(DecoderShape(**shape))
     return layers
 
 

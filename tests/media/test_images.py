@@ -182,6 +182,7 @@ def test_names(models, family):
         "vision_tower.vision_model.post_layernorm.bias", "language_model.lm_head.weight",
         "model.vision_tower.vision_model.post_layernorm.bias", "language_model.model.norm.weight",
     ]  # fmt: skip
+    published += ["visual.merger.ln_q.weight"] * family.startswith("qwen2")
     assert all(renamed(name) in own for name in published)
 
 

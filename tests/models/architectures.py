@@ -175,11 +175,12 @@ Look up a checkpoint's `model_type` here to see whether it runs.
 in transformers {transformers.__version__}, and compares the engine's logprobs with that model's,
 on the CPU: in chunks, from a cached prefix, in a second turn and after an update. Of those that it
 can build, {counts[RIGHT, False]} are right and {counts[REFUSED, False]} are refused at the start.
-Of the right ones, {counts[UNPAGED]} run [one sequence at a time](models.md#other-decoders), which is slow.
+Of the right ones, {counts[UNPAGED]} run [one sequence at a time](models.md#other-decoders),
+which is slow.
 
 It also tries the text of multimodal types whose images [we do not take](vision.md). Of those,
-{counts[RIGHT, True]} are right and {counts[REFUSED, True]} are refused. The tiny models have their configs' defaults, so a
-checkpoint with other options may be refused, or run in a slower row.
+{counts[RIGHT, True]} are right and {counts[REFUSED, True]} are refused. The tiny models have their
+configs' defaults, so a checkpoint with other options may be refused, or run in a slower row.
 
 ## Served
 

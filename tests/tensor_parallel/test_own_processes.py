@@ -77,7 +77,8 @@ def test_two_nodes_serve_one_model_and_end_together(start_on_cpu, tiny, monkeypa
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize(
-    "family", ["llama-biased", "qwen2-moe", "mixtral", "phi3", "gemma3", "deepseek3", "gpt-oss"]
+    "family",
+    ["llama-biased", "qwen2-moe", "phi3", "gemma4", "deepseek3", "gpt-oss", "lfm2", "nemotron-h"],
 )
 def test_the_pieces_cover_each_tensor_and_a_fused_one_is_cut_as_its_parts(tinies, family, size):
     arguments = {"model_path": tinies(family).path, "json_model_override_args": {"vocab_size": 261}}

@@ -29,6 +29,10 @@ SMALL = {
     "max_running_requests": 8, "chunked_prefill_size": 50, "dist_timeout": 60,
 }  # fmt: skip
 PROMPTS = [random_prompt(41), random_prompt(41), [260, 0, 130], random_prompt(70, seed=1)]
+OTHER_BLOCKS = (
+    "gpt-oss", "deepseek3", "gemma4", "gemma4-moe", "lfm2-moe", "granite4", "falcon-h1",
+    "nemotron-h",
+)  # fmt: skip
 
 
 def start(tiny, **arguments):
@@ -99,7 +103,8 @@ def check_drafts(rank, tinies):
 
 
 def check_own_prompts(rank, tinies):
-    tiny, image = tinies["vision"], random_image(40, 24, seed=rank)
+    """Each of the two engines has another tower."""
+    tiny, image = tinies["qwen2_vl" if rank < 2 else "qwen3_vl"], random_image(40, 24, seed=rank)
     with start(tiny, tp_size=2, gather_prompts=True) as engine:
         prompts = [tiny.prompt_with([image])] * (1 + rank)
         params = GREEDY | {"max_new_tokens": 2 + 2 * rank}
@@ -270,6 +275,13 @@ def check_hybrids(rank, tinies):
                 policy.assert_greedy(reply)
 
 
+def check_other_blocks(rank, tinies):
+    for family in OTHER_BLOCKS:
+        with start(tinies[family], tp_size=2) as engine:
+            engine.update_weights_from_model((trained := tinies[family].trained()).model)
+            check_rollout(engine, trained, new_tokens=2)
+
+
 def check_faults(rank, tinies):
     tiny, is_over = tinies["dense"], threading.Event()
     for fault, cause in [
@@ -323,7 +335,7 @@ def check_all(rank, tinies):
     for check in (
         check_parity, check_sampling, check_own_prompts, check_updates, check_no_mixed_weights,
         check_memory, check_features, check_drafts, check_broadcast, check_tied_head, check_hybrids,
-        check_faults,
+        check_other_blocks, check_faults,
     ):  # fmt: skip
         check(rank, tinies)
         dist.barrier()
@@ -336,8 +348,8 @@ def test_four_ranks(tinies, tmp_path):
         "dense": tinies("llama-biased", vocab_size=261),
         "experts": tinies("qwen2-moe"),
         "gemma": tinies("gemma2"),
-        **{family: tinies(family) for family in ("qwen3.5", "qwen3-next")},
-        "vision": make_tiny_vision(tmp_path / "vision", "qwen3_vl"),
+        **{family: tinies(family) for family in ("qwen3.5", "qwen3-next", *OTHER_BLOCKS)},
+        **{name: make_tiny_vision(tmp_path / name, name) for name in ("qwen2_vl", "qwen3_vl")},
         "reward": make_tiny(tmp_path / "r", "qwen3", classifier, num_labels=1, pad_token_id=259),
     }
     on_ranks(check_all, tmp_path, models, world_size=4)

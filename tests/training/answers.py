@@ -18,6 +18,15 @@ ONE_LAYER = {
         "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 1, "linear_num_value_heads": 2,
     },
+    "gemma4": {
+        "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1,
+    },
+    "gemma4-moe": {"layer_types": ["full_attention"], "num_experts": 3},
+    "lfm2-moe": {"num_hidden_layers": 2, "num_experts": 3},
+    "falcon-h1": {"mamba_n_heads": 2, "mamba_n_groups": 1},
+    "nemotron-h": {
+        "num_hidden_layers": 4, "mamba_num_heads": 2, "n_routed_experts": 3,
+    },
 }  # fmt: skip
 
 

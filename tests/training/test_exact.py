@@ -62,6 +62,11 @@ def trainer_and_engine(start, tiny, kind, dtype, device, **arguments):
         ("qwen3.5", "autocast"),
         ("deepseek3", "16 bits"),
         ("gpt-oss", "autocast"),
+        ("gemma4", "16 bits"),
+        ("gemma4-moe", "autocast"),
+        ("lfm2-moe", "16 bits"),
+        ("falcon-h1", "autocast"),
+        ("nemotron-h", "16 bits"),
     ],
 )
 def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, sums_in_order):
@@ -95,6 +100,8 @@ def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
         *(("qwen3-moe", kind) for kind in ("autocast", "lora", "adapted experts")),
         *(("qwen3.5", kind) for kind in ("16 bits", "autocast", "lora")),
         *((family, "16 bits") for family in ("qwen3-next", "glm4-moe", "deepseek3", "gpt-oss")),
+        *((family, "16 bits") for family in ("gemma4", "gemma4-moe", "lfm2-moe", "granite4")),
+        *((family, "autocast") for family in ("falcon-h1", "nemotron-h")),
     ],
 )
 def test_on_a_gpu_in_any_packing(start_on_cpu, tinies, family, kind):

@@ -9,7 +9,15 @@ import torch
 from sidecar import training
 from sidecar.training import forward
 from sidecar.training.checkpointing import Checkpointing
-from tests.tiny import FAMILIES, WIDE_LAYERS, Tiny, with_adapted_experts, with_adapter
+from tests.tiny import (
+    FAMILIES,
+    GREEDY,
+    WIDE_LAYERS,
+    Tiny,
+    random_prompt,
+    with_adapted_experts,
+    with_adapter,
+)
 from tests.training.answers import (
     ONE_LAYER,
     assert_same_pass,
@@ -19,6 +27,7 @@ from tests.training.answers import (
     rollouts,
     theirs,
 )
+from tests.weights.adapters import parts_of
 
 OUR_FAMILIES = [*FAMILIES][: [*FAMILIES].index("gpt2")]
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
@@ -61,6 +70,22 @@ def test_adapters(tiny, settings, device):
         torch.testing.assert_close(ours(model, rollouts()), theirs(model, rollouts()))
 
 
+@pytest.mark.parametrize("family", ["gemma4", "lfm2", "granite4", "falcon-h1", "nemotron-h"])
+def test_an_adapter_on_each_kind_of_block(start, tinies, family, device):
+    """PEFT refuses Mamba's `out_proj`, which transformers' own kernels would bypass."""
+    modules = tinies(family).model.model.layers.named_modules()
+    linears = {name for name, each in modules if type(each) is torch.nn.Linear}
+    config = peft.LoraConfig(r=4, target_modules=[x for x in linears if not x.endswith("out_proj")])
+    model = with_adapter(tinies(family).model, config, step=0.05).to(device)
+    assert_same_pass(model, rollouts())
+    (engine := start(tinies(family))).update_weights_from_model(model)
+    Tiny(model, None).assert_served_by(engine)
+    engine = start(tinies(family), enable_lora=True)
+    engine.load_lora_adapter_from_tensors("a", *parts_of(policy := Tiny(model, None)))
+    reply = engine.generate(None, GREEDY, random_prompt(40), return_logprob=True, lora_path="a")
+    policy.assert_greedy(reply)
+
+
 def test_adapters_on_experts(tinies, device):
     assert_same_pass(with_adapted_experts(tinies("qwen3-moe")).to(device), rollouts())
 
@@ -81,7 +106,7 @@ def test_the_row_of_the_pad_token_gets_no_gradient_from_the_input(tinies):
 
 
 @pytest.mark.parametrize("plan", [Checkpointing(1), Checkpointing(2, offloads=True)])
-@pytest.mark.parametrize("family", ["gemma3", "qwen2-moe", "qwen3.5"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen2-moe", "qwen3.5", "falcon-h1"])
 def test_checkpointed_layers_and_blocks_of_logits(tinies, family, plan, device, monkeypatch):
     monkeypatch.setattr(forward, "choose_checkpointing", lambda *_: plan)
     monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 10)

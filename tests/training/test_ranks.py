@@ -123,13 +123,8 @@ def check_all(rank, tied, gemma, mixture, *others):
     checkpointed = copy.deepcopy(gemma.model)
     checkpointed.gradient_checkpointing_enable()
     adapted = with_adapter(tied.model, config)
-    for template in (
-        tied.model,
-        ActorCritic(checkpointed),
-        mixture.model,
-        adapted,
-        *(x.model for x in others),
-    ):
+    special = tied.model, ActorCritic(checkpointed), mixture.model, adapted
+    for template in (*special, *(each.model for each in others)):
         expected, is_plain = expected_move(template), template is tied.model
         models = {"ddp": copy.deepcopy(template), "fsdp2": with_fsdp2(template)}
         if template is mixture.model:
@@ -146,8 +141,5 @@ def check_all(rank, tied, gemma, mixture, *others):
 
 def test_steps_under_ddp_fsdp2_and_zero_are_those_of_one_process(tinies, tmp_path):
     pytest.importorskip("deepspeed")
-    on_ranks(
-        check_all,
-        tmp_path,
-        *map(tinies, ("qwen3-tied", "gemma3", "qwen2-moe", "qwen3.5", "deepseek3")),
-    )
+    families = "qwen3-tied", "gemma3", "qwen2-moe", "qwen3.5", "deepseek3", "gemma4", "falcon-h1"
+    on_ranks(check_all, tmp_path, *map(tinies, families))
