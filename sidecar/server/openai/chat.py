@@ -39,7 +39,7 @@ class ChatBody(SamplingBody, kw_only=True):
         "best_of": 1, "store": False, "modalities": ["text"], "service_tier": "auto", "audio": None,
         "functions": [], "function_call": "none", "prediction": None, "reasoning_effort": None,
         "verbosity": None, "web_search_options": None, "moderation": None,
-        "prompt_cache_options": None, "prompt_cache_retention": None, "separate_reasoning": False,
+        "prompt_cache_options": None, "prompt_cache_retention": None,
     }  # fmt: skip
 
     messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
@@ -51,6 +51,8 @@ class ChatBody(SamplingBody, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    separate_reasoning: bool | None = None
+    stream_reasoning: bool = True
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
