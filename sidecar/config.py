@@ -53,6 +53,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_loras_per_batch: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
     lora_target_modules: list[str] = []
     enable_return_routed_experts: bool = False
+    enable_return_hidden_states: bool = False
     skip_tokenizer_init: bool = False
     context_length: Annotated[int, msgspec.Meta(ge=2)] | None = None
     allow_auto_truncate: bool = False

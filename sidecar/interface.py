@@ -1,6 +1,7 @@
 """The engine's public methods. Each builds its call, and hands that to a channel."""
 
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self, Unpack, cast, overload
@@ -14,6 +15,7 @@ from sidecar.protocol.channel import Channel
 from sidecar.protocol.generate import Generate, GenerateOptions
 from sidecar.protocol.parsing import check_names, parse_options
 from sidecar.protocol.replies import FlushResult, LoRAUpdateResult, Replies, Reply
+from sidecar.protocol.stats import Stats, stats_of
 from sidecar.weights.named_tensors import NamedTensors, check_format
 from sidecar.weights.trainer.module import resume_weights
 from sidecar.weights.trainer.shards import BUCKET_BYTES
@@ -31,6 +33,7 @@ class EngineInterface:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._totals: Counter[str] = Counter()  # at the last call of `stats`
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -164,6 +167,12 @@ class EngineInterface:
         """
         arguments = (input_ids, start, temperature, lora_path, image_data, video_data, verbatim)
         return self._channel.call(scoring.Logprobs(*arguments))
+
+    def values(
+        self, input_ids: Any, start: int | Sequence[int] = 1, *, verbatim: bool = False
+    ) -> Any:
+        """A critic's value before each token of `input_ids[start:]`, aligned as `logprobs` are."""
+        return self._channel.call(scoring.Values(input_ids, start, verbatim))
 
     def update_weights_from_tensor(
         self,
@@ -359,6 +368,13 @@ class EngineInterface:
     def get_server_info(self) -> dict[str, Any]:
         """The arguments as they were resolved, the version, and the engine's current state."""
         return self._channel.call(control.GetServerInfo())
+
+    def stats(self) -> Stats:
+        """The figures to log, for all of the engine's work since this object last asked."""
+        info = self.get_server_info()
+        totals = Counter(info["internal_states"][0]["totals"])
+        new, self._totals = totals - self._totals, totals
+        return stats_of(new, info["dp_size"])
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer. Callers share one copy, and the engine keeps its own."""

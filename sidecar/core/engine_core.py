@@ -1,13 +1,14 @@
 """The engine's loop: schedule a step, launch it, and collect the one before."""
 
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from time import perf_counter_ns
 from typing import Any
 
 from sidecar.config import PAGE_SIZE, EngineConfig
+from sidecar.core.totals import Totals
 from sidecar.core.weight_manager import WeightManager
 from sidecar.errors import EngineStateError, NotFlushed, RequestError, StepFault
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
@@ -47,7 +48,7 @@ class EngineCore:
         self.weight_manager = WeightManager(
             self.executor, self._ranks, self._forget_old_weights, self._end_users_of_lost_adapters
         )
-        self._totals: Counter[str] = Counter()
+        self._totals = Totals()
         self.profiler = Profiler(resolved.device)
 
     @property
@@ -92,6 +93,7 @@ class EngineCore:
 
     def step(self) -> None:
         """Launch the next batch, and then collect the one before, while the device works."""
+        started = perf_counter_ns()
         if self.executor.is_runner_lost:  # the trainer's adapter needs other graphs
             self._drop_all_kv()
             self.executor.release({KV_CACHE, CUDA_GRAPH})
@@ -118,6 +120,8 @@ class EngineCore:
         if speculator:
             speculator.measure(batch, self.scheduler)
         self.profiler.after_step()
+        counts = len(self.scheduler.running), len(self._requests)
+        self._totals.add_step(perf_counter_ns() - started, *counts)
 
     def probe(self) -> bool:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
@@ -130,7 +134,7 @@ class EngineCore:
         params = SamplingParams(max_new_tokens=int(self._resolved.generates), temperature=0.0)
         self.submit([Request(EngineRequest("health", array("i", [0]), params, 0), reports.append)])
         self.queue_arrivals()
-        totals = self._totals.copy()
+        totals, self._totals = self._totals, Totals()
         try:
             while self.has_work:
                 self.step()
@@ -156,6 +160,8 @@ class EngineCore:
             sink(error)
         if self._speculator:
             self._speculator.leave(self._requests)
+        for request in self._requests:
+            self._totals.add_request(request, is_last=True)
         self._requests, self._arrivals, self._in_flight = UnfinishedRequests(), {}, None
         self.scheduler = self._new_scheduler()
 
@@ -231,7 +237,7 @@ class EngineCore:
             "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
             "num_cached_tokens": pool.num_cached * PAGE_SIZE,
             "lora_adapters": self.weight_manager.loaded_adapters(),
-            "totals": dict(self._totals),
+            "totals": self._totals.read(self._requests),
         }
 
     def close(self) -> None:
@@ -329,10 +335,7 @@ class EngineCore:
             self._requests.remove(request)
             if self._speculator:
                 self._speculator.leave([request])
-            self._totals[f"finished_by_{request.finish_reason['type']}"] += 1
-            self._totals["prompt_tokens"] += request.prompt_len
-            self._totals["cached_tokens"] += request.cached_tokens
-            self._totals["completion_tokens"] += request.num_generated
+            self._totals.add_request(request, is_last=not self._requests)
 
 
 def fault(cause: Exception) -> StepFault:

@@ -1,7 +1,8 @@
-"""Gives a request what cannot be sent: its stop-string search, its grammar and its processor."""
+"""Gives a request what cannot be sent: its stop search, grammar, processor and thinking budget."""
 
 import pkgutil
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from sidecar.config import EngineConfig
@@ -11,6 +12,7 @@ from sidecar.protocol.outputs import Sink
 from sidecar.scheduler.request import Request
 from sidecar.text.grammar import GrammarCompiler
 from sidecar.text.stop_strings import StopChecker
+from sidecar.text.thinking import ThinkingBudget, ThinkingTags
 from sidecar.weights.checkpoint.model_files import ModelFiles
 
 
@@ -28,7 +30,13 @@ class RequestFactory:
             decode = self._tokenizer.decoder_for_stops(params.stop, params.skip_special_tokens)
             watcher = StopChecker(decode, given.prompt_ids, params.stop)
         matcher = self.grammars.matcher(*grammar) if (grammar := params.grammar) else None
-        return Request(given, sink, watcher, matcher, self._processor(given.processor))
+        budget = params.thinking_budget
+        thinking = ThinkingBudget(self._tags, budget, given.prompt_ids) if budget else None
+        return Request(given, sink, watcher, matcher, self._processor(given.processor), thinking)
+
+    @cached_property
+    def _tags(self) -> ThinkingTags:
+        return ThinkingTags(self._tokenizer)
 
     def _processor(self, given: Any) -> Callable[..., Any] | None:
         if not isinstance(given, str):

@@ -42,7 +42,9 @@ class Frontend:
         self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
         self.pauses, self.sessions = PauseTracker(), Sessions()
         self._scoring = Scoring(files.spec, self.reader)
-        self._input_processor = InputProcessor(config, files.eos_ids, self.reader, self.sessions)
+        self._input_processor = InputProcessor(
+            config, files.eos_ids, self.reader, self.sessions, getattr(files.spec, "hidden_size", 0)
+        )
 
     def prepare(self, call: SequenceCall, is_incremental: bool = False) -> PendingCall:
         """Check and tokenize. Nothing reaches the core until the result is waited for."""

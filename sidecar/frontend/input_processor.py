@@ -36,9 +36,11 @@ from sidecar.text.seeds import noise_key, noise_source, seeds_of_copies
 
 MAX_TOP_LOGPROBS = 4096
 MAX_NAMED_TOKENS_PER_CALL = 2**24
+MAX_HIDDEN_NUMBERS_PER_CALL = 2**28
 _PER_PROMPT = (
     "return_logprob", "logprob_start_len", "top_logprobs_num", "custom_logit_processor",
-    "return_routed_experts", "routed_experts_start_len",
+    "return_routed_experts", "routed_experts_start_len", "return_entropy",
+    "return_text_in_logprobs", "return_hidden_states",
 )  # fmt: skip
 
 
@@ -51,8 +53,9 @@ class InputProcessor:
         eos_ids: frozenset[int],
         reader: PromptReader,
         sessions: Sessions,
+        hidden_size: int,
     ) -> None:
-        self._config, self._eos_ids = config, eos_ids
+        self._config, self._eos_ids, self._hidden_size = config, eos_ids, hidden_size
         self._reader, self._sessions = reader, sessions
         self._unseeded_source = b"engine %x" % (config.random_seed or 0)
         self._num_samples = 0
@@ -78,6 +81,7 @@ class InputProcessor:
         calls = self._split(given, name, entries, sizes)
         prompts = [*map(self._request, calls, all_params, attached)]
         reader.check_call_size(sum(sizes), sum(len(x.prompt) * x.params.n for x in prompts))
+        self._check_hidden_states(prompts)
         sources = _noise_sources(prompts, is_list(given.sampling_params))
         # A seed may be too large to send.
         unseeded = map_distinct(lambda each: replace(each, sampling_seed=None), all_params)
@@ -156,6 +160,7 @@ class InputProcessor:
             adapter=own.lora_path,
             images=attached[1],
             routes_start=self._routes_start(own, prompt),
+            returns_hidden_states=_flag("return_hidden_states", own.return_hidden_states),
         )
 
     def _logprob_options(self, own: Generate, prompt: array) -> LogprobOptions | None:
@@ -168,7 +173,24 @@ class InputProcessor:
         most = min(self._reader.vocab_size, MAX_TOP_LOGPROBS)
         top_k = integer("top_logprobs_num", 0 if top_k is None else top_k, 0, most)
         options = LogprobOptions(None if start < 0 else start, top_k, own.token_ids_logprob)
-        return options if own.return_logprob or options != LogprobOptions() else None
+        options = options._replace(has_entropy=_flag("return_entropy", own.return_entropy))
+        has_texts = _flag(name := "return_text_in_logprobs", own.return_text_in_logprobs)
+        if not own.return_logprob and options == LogprobOptions():
+            return None
+        if has_texts and self._config.skip_tokenizer_init:
+            raise RequestError(f"{name} needs a tokenizer", name)
+        return options._replace(has_texts=has_texts)
+
+    def _check_hidden_states(self, prompts: list[EngineRequest]) -> None:
+        name, longest, num_tokens = "return_hidden_states", self._reader.context_length, 0
+        for each in (each for each in prompts if each.returns_hidden_states):
+            new = longest if (most := each.params.max_new_tokens) is None else most
+            num_tokens += each.params.n * min(len(each.prompt) + new, longest)
+        if num_tokens and not self._config.enable_return_hidden_states:
+            raise RequestError(f"{name} needs enable_return_hidden_states at start", name)
+        if (count := num_tokens * self._hidden_size) > MAX_HIDDEN_NUMBERS_PER_CALL:
+            limit = f"the limit for a call is {MAX_HIDDEN_NUMBERS_PER_CALL}"
+            raise RequestError(f"{name} could give {count} numbers, and {limit}", name)
 
     def _routes_start(self, own: Generate, prompt: array) -> int | None:
         is_wanted, first = own.return_routed_experts, own.routed_experts_start_len
@@ -186,6 +208,12 @@ def check_named_tokens(name: str, count: int) -> None:
             f"{name} has {count} ids, counted once for each sample; the limit is "
             f"{MAX_NAMED_TOKENS_PER_CALL}"
         )
+
+
+def _flag(name: str, given: Any) -> bool:
+    if not isinstance(given, bool | np.bool_ | None):
+        raise RequestError(f"{name} must be true or false, not {given!r:.60}", name)
+    return bool(given)
 
 
 def _prompt_entries(given: Generate) -> tuple[str, Any, bool]:

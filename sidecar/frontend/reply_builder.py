@@ -2,14 +2,14 @@
 
 import base64
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
 
 from sidecar.protocol.generate import EngineRequest
-from sidecar.protocol.outputs import Alternatives, EngineOutput
+from sidecar.protocol.outputs import EngineOutput
 from sidecar.protocol.replies import Reply
 from sidecar.text.output_text import OutputText
 from sidecar.text.tokenizer import Tokenizer
@@ -21,12 +21,13 @@ class ReplyBuilder:
     def __init__(
         self, request: EngineRequest, tokenizer: Tokenizer | None, is_incremental: bool
     ) -> None:
-        self.request = request
+        self.request, self._tokenizer = request, tokenizer
         self._is_incremental = is_incremental
         self._started = time.perf_counter()
         self.tokens: list[int] = []
         self._outputs: dict[str, list[Any]] = {}
         self._top_p_sets: list[bytes] = []
+        self._hidden_states: list[Any] = []  # as bytes, for each position
         self._inputs: dict[str, list[Any]] | None = None
         self._text = OutputText(request, tokenizer) if tokenizer else None
         self._num_characters_sent = 0
@@ -59,6 +60,10 @@ class ReplyBuilder:
                 "spec_accept_rate": counts.accepted / counts.proposed,
                 "spec_accept_length": 1 + counts.accepted / counts.steps,
             }
+        if self.request.params.thinking_budget:
+            meta_info["forced_positions"] = [*output.forced]
+        if self.request.returns_hidden_states:
+            meta_info |= self._states_at_the_end(output)
         if output.routes is not None:
             meta_info["routed_experts"] = base64.b64encode(output.routes).decode()
         if output.finish_reason:
@@ -85,12 +90,10 @@ class ReplyBuilder:
         if self._inputs is None:
             first = options.prompt_start
             scored = [] if first is None else self.request.prompt[first:].tolist()
-            self._inputs = self._rows(
-                "input",
-                scored[: len(output.prompt_logprobs) + 1],
-                [None, *output.prompt_logprobs],
-                [None, *output.prompt_alternatives],
-            )
+            skipped = (first or 0) - (self.request.computed_logprobs.prompt_start or 0)
+            logprobs = [None, *output.prompt_logprobs[skipped:]]
+            alternatives = [None, *output.prompt_alternatives[skipped:]]
+            self._inputs = self._rows("input", scored[: len(logprobs)], logprobs, alternatives)
         new = self._rows("output", output.tokens, output.logprobs, output.alternatives)
         for key, rows in new.items():
             self._outputs.setdefault(key, []).extend(rows)
@@ -99,20 +102,31 @@ class ReplyBuilder:
     def _rows(
         self, side: str, tokens: list[int], logprobs: list[Any], alternatives: list[Any]
     ) -> dict[str, list[Any]]:
-        def listed(pick: Callable[[Alternatives], list[tuple[float, int]]]) -> list[Any]:
-            return [
-                row and [(logprob, token, None) for logprob, token in pick(row)]
-                for row in alternatives[: len(tokens)]
-            ]
+        options, alternatives = self.request.computed_logprobs, alternatives[: len(tokens)]
 
-        pairs = zip(logprobs, tokens, strict=False)
-        rows = {f"{side}_token_logprobs": [(logprob, token, None) for logprob, token in pairs]}
-        options = self.request.logprobs
-        if options and options.top_k:
-            rows[f"{side}_top_logprobs"] = listed(lambda row: row.top)
-        if options and options.token_ids:
-            rows[f"{side}_token_ids_logprobs"] = listed(lambda row: row.named)
+        def listed(pairs: Iterable[tuple[float, int]]) -> list[Any]:
+            if options.has_texts and (tokenizer := self._tokenizer):
+                return [(x, token, tokenizer.decode([token], False, False)) for x, token in pairs]
+            return [(logprob, token, None) for logprob, token in pairs]
+
+        rows = {f"{side}_token_logprobs": listed(zip(logprobs, tokens, strict=False))}
+        if options.top_k:
+            rows[f"{side}_top_logprobs"] = [row and listed(row.top) for row in alternatives]
+        if options.token_ids:
+            rows[f"{side}_token_ids_logprobs"] = [row and listed(row.named) for row in alternatives]
+        if options.has_entropy:
+            rows[f"{side}_token_entropies"] = [row and row.entropy for row in alternatives]
         return rows
+
+    def _states_at_the_end(self, output: EngineOutput) -> dict[str, list[Any]]:
+        """As SGLang nests them: a list of the prompt's, and then each one that followed."""
+        positions = (*output.prompt_alternatives, *output.alternatives)
+        self._hidden_states += [each.hidden_state for each in positions]
+        if not output.finish_reason:
+            return {}
+        states = [np.frombuffer(each, np.float32).tolist() for each in self._hidden_states]
+        length = len(self.request.prompt)
+        return {"hidden_states": [states[:length], *states[length:]]}
 
 
 def _packed_sets(sets: list[bytes]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The calls that only read sequences: embeddings, rewards, label probabilities and logprobs."""
+"""The calls that only read sequences: embeddings, rewards, values, label scores and logprobs."""
 
 import math
 import uuid
@@ -21,7 +21,15 @@ from sidecar.models.task import Task
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.outputs import EngineOutput
 from sidecar.protocol.sampling_params import SamplingParams, parse_sampling_params
-from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score, ScoreResult, ScoringCall
+from sidecar.protocol.scoring import (
+    Encode,
+    Logprobs,
+    Reward,
+    Score,
+    ScoreResult,
+    ScoringCall,
+    Values,
+)
 
 _KINDS = {"generate": "a language model", "classify": "a classifier", "embed": "an embedding model"}
 _PAIR_ROLES = ("query", "document")
@@ -78,6 +86,8 @@ class Scoring:
                 return self._reward(call)
             case Score():
                 return self._score(call)
+            case Values():
+                return self._values(call)
         return self._logprobs(call)
 
     def _encode(self, call: Encode) -> Job:
@@ -117,21 +127,7 @@ class Scoring:
     def _logprobs(self, call: Logprobs) -> Job:
         require_task(self._task, "logprobs", "generate")
         rows, is_batch = self._reader.rows("input_ids", call.input_ids)
-        count, options = len(rows), []
-        for row, first, scale in zip(
-            rows,
-            per_prompt("start", call.start, count),
-            per_prompt("temperature", call.temperature, count),
-            strict=True,
-        ):
-            if len(row) > self._reader.context_length:  # a cut would misalign the result
-                raise RequestError(
-                    f"a sequence has {len(row)} tokens, and the context length is "
-                    f"{self._reader.context_length}"
-                )
-            params = parse_sampling_params({"temperature": scale}, 1, frozenset())
-            before = integer("start", first, 1, len(row)) - 1
-            options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
+        count, options = len(rows), self._scored_from(rows, call.start, call.temperature)
         attached = self._reader.attach(rows, call.image_data, call.video_data, is_batch)
         if any(len(new) != len(old) for (new, _), old in zip(attached, rows, strict=True)):
             raise RequestError("input_ids must have their placeholders expanded, as prompt_ids do")
@@ -142,6 +138,29 @@ class Scoring:
             adapter=adapter_names(call.lora_path, count),
             images=[images for _, images in attached],
         )
+
+    def _values(self, call: Values) -> Job:
+        """They come back in the place of a prompt's logprobs."""
+        require_task(self._task, "values", "classify")
+        if self._is_encoder or len(self._task.labels) != 1:
+            raise RequestError("values needs a decoder whose classifier has one label")
+        rows, is_batch = self._reader.rows("input_ids", call.input_ids)
+        options = self._scored_from(rows, call.start, 1.0)
+        return self._job(_Sequences(rows, is_batch), lambda _, x: x.prompt_logprobs, options)
+
+    def _scored_from(self, rows: list[array], start: Any, temperature: Any) -> list[LogprobOptions]:
+        options, firsts = [], per_prompt("start", start, len(rows))
+        scales = per_prompt("temperature", temperature, len(rows))
+        for row, first, scale in zip(rows, firsts, scales, strict=True):
+            if len(row) > self._reader.context_length:  # a cut would misalign the result
+                raise RequestError(
+                    f"a sequence has {len(row)} tokens, and the context length is "
+                    f"{self._reader.context_length}"
+                )
+            params = parse_sampling_params({"temperature": scale}, 1, frozenset())
+            before = integer("start", first, 1, len(row)) - 1
+            options.append(LogprobOptions(before, prompt_temperature=params.temperature or 1.0))
+        return options
 
     def _read(self, **forms: Any) -> _Sequences:
         given = [(name, value) for name, value in forms.items() if value is not None]
@@ -241,7 +260,7 @@ class Scoring:
         columns |= {"logprobs": options, "segments": sequences.segments}
         for index, row in enumerate(sequences.rows):
             row = self._reader.fit(row, self._reader.context_length - wants_next_token)
-            prompt = _without_end(row, self._pad)
+            prompt = row if options else _without_end(row, self._pad)
             fields = {name: column[index] for name, column in columns.items() if column}
             requests.append(EngineRequest(f"{call}_{index}", prompt, params, noise_key=0, **fields))
 

@@ -36,6 +36,9 @@ class GenerateOptions(TypedDict, total=False):
     logprob_start_len: _Integers
     top_logprobs_num: _Integers
     token_ids_logprob: Ids
+    return_entropy: PerPrompt[bool]
+    return_text_in_logprobs: PerPrompt[bool]
+    return_hidden_states: PerPrompt[bool]
     rid: _Names
     input_embeds: Annotated[Any, like(list[list[float | list[float]]])]
     custom_logit_processor: Annotated[Any, like(str | list[str | None])]
@@ -58,8 +61,7 @@ class Generate(_WithOptions):
 
     ALIASES: ClassVar = {"text": "prompt"}
     IDLE: ClassVar = {
-        "audio_data": None, "modalities": None, "priority": None, "return_hidden_states": False,
-        "return_text_in_logprobs": False, "return_entropy": False, "return_bytes": False,
+        "audio_data": None, "modalities": None, "priority": None, "return_bytes": False,
         "background": False, "no_logs": False, "log_metrics": True,
     }  # fmt: skip
 
@@ -79,10 +81,13 @@ class LogprobOptions(NamedTuple):
     top_k: int = 0
     token_ids: tuple[int, ...] = ()
     prompt_temperature: float = 1.0
+    has_entropy: bool = False
+    has_texts: bool = False
+    has_states: bool = False  # hidden ones
 
     @property
     def wants_alternatives(self) -> bool:
-        return bool(self.top_k or self.token_ids)
+        return bool(self.top_k or self.token_ids or self.has_entropy or self.has_states)
 
 
 class EngineRequest(msgspec.Struct, frozen=True):
@@ -101,6 +106,15 @@ class EngineRequest(msgspec.Struct, frozen=True):
     adapter: str | None = None
     images: PromptImages | None = None
     routes_start: int | None = None  # report the experts of the tokens from this position on
+    returns_hidden_states: bool = False
+
+    @property
+    def computed_logprobs(self) -> LogprobOptions:
+        """A prompt's hidden states come the way of its logprobs, so all of it is then scored."""
+        options = self.logprobs or LogprobOptions()
+        if self.returns_hidden_states:
+            return options._replace(prompt_start=0, has_states=True)
+        return options
 
     @property
     def prompt_ids(self) -> array:

@@ -9,10 +9,12 @@ from sidecar.protocol.replies import FinishReason
 
 
 class Alternatives(NamedTuple):
-    """Logprobs of other tokens at one position, as `(logprob, token)`."""
+    """What is asked of one position beside its token's logprob. Pairs are `(logprob, token)`."""
 
     top: list[tuple[float, int]]
     named: list[tuple[float, int]]
+    entropy: float | None = None
+    hidden_state: bytes | None = None  # of fp32
 
 
 class DraftCounts(NamedTuple):
@@ -44,6 +46,7 @@ class EngineOutput(msgspec.Struct, array_like=True):
     scores: list[float] | None  # a classifier's logits, or an embedding
     routes: bytes | None = None  # int32 [token, layer, choice], in the last report
     draft_counts: DraftCounts | None = None
+    forced: tuple[int, ...] = ()  # the places in the whole output where a budget ended a thought
 
     @staticmethod
     def joined(parts: "list[EngineOutput]") -> "EngineOutput":

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, overload
 
-TokenLogprob = tuple[float, int, None]  # and SGLang's place for the token's text
+TokenLogprob = tuple[float, int, str | None]  # with the token's text, if that was asked for
 
 
 class FinishReason(TypedDict):
@@ -39,9 +39,13 @@ class MetaInfo(TypedDict, total=False):
     output_token_logprobs: list[TokenLogprob]
     output_top_logprobs: list[list[TokenLogprob]]
     output_token_ids_logprobs: list[list[TokenLogprob]]
-    input_token_logprobs: list[tuple[float | None, int, None]]
+    input_token_logprobs: list[tuple[float | None, int, str | None]]
     input_top_logprobs: list[list[TokenLogprob] | None]
     input_token_ids_logprobs: list[list[TokenLogprob] | None]
+    output_token_entropies: list[float]
+    input_token_entropies: list[float | None]
+    hidden_states: list[Any]
+    forced_positions: list[int]
     top_p_token_ids: str
     top_p_token_offsets: str
     routed_experts: str

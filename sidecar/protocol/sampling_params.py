@@ -29,6 +29,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
 
     max_new_tokens: _Count | None = 128
     min_new_tokens: _Count = 0
+    thinking_budget: Annotated[int, msgspec.Meta(ge=1, le=_ENDLESS)] | None = None
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_SAMPLES)] = 1
     temperature: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 1.0
     top_k: Annotated[int, msgspec.Meta(ge=-1)] = -1
@@ -98,6 +99,9 @@ def parse_sampling_params(
         )
     if len(kinds := [kind for kind in GRAMMAR_KINDS if getattr(params, kind) is not None]) > 1:
         raise RequestError(f"pass only one of {' and '.join(kinds)}", kinds[0])
+    if params.thinking_budget and (kinds or params.returns_top_p_sets):
+        other = kinds[0] if kinds else TOP_P_SETS
+        raise RequestError(f"thinking_budget does not go with {other}", "thinking_budget")
     for name, ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):
         if ids:
             check_token_range(name, min(ids), max(ids), vocab_size)

@@ -70,4 +70,12 @@ class Logprobs(Call[Any]):
     verbatim: bool = False
 
 
-ScoringCall = Encode | Reward | Score | Logprobs
+class Values(Call[Any]):
+    """For a critic's output before each token of given sequences, from `start` on."""
+
+    input_ids: Ids
+    start: Annotated[Any, like(int | list[int])] = 1
+    verbatim: bool = False
+
+
+ScoringCall = Encode | Reward | Score | Logprobs | Values

@@ -13,7 +13,7 @@ from sidecar.client.codec import given_fields
 from sidecar.errors import RequestError
 from sidecar.frontend.prompts import check_name_lengths, is_list, is_nested, per_prompt
 from sidecar.protocol.generate import Generate, GenerateOptions, SequenceCall
-from sidecar.protocol.scoring import Encode, Ids, Logprobs, Reward, Score, ScoreResult
+from sidecar.protocol.scoring import Encode, Ids, Logprobs, Reward, Score, ScoreResult, Values
 from sidecar.text.seeds import seeds_of_copies
 
 _SEQUENCES: dict[type, tuple[str, ...]] = {  # the fields of each call that may hold its sequences
@@ -22,6 +22,7 @@ _SEQUENCES: dict[type, tuple[str, ...]] = {  # the fields of each call that may 
     Encode: ("prompt", "input_ids"),
     Reward: ("texts", "conversations", "input_ids"),
     Logprobs: ("input_ids",),
+    Values: ("input_ids",),
 }
 _LISTS_FOR_ALL = ("query", "label_token_ids")
 # For these options of `generate`, a flat list is one value, and is not an entry for each prompt.

@@ -1,4 +1,4 @@
-"""Grammars and callers' logit processors. They decide what is drawn, and never its logprob."""
+"""Grammars, logit processors and budgets. They decide what is drawn, and never its logprob."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -46,8 +46,13 @@ def processed(
             rows = to_device(np.array(all_rows[start : start + BLOCK_ROWS]), logits.device)
             saved.append((requests, rows, raw := logits[rows]))
             logits[rows] = _process(requests, raw)
+    if due := [row for row, x in enumerate(samplers) if x.thinking and not x.thinking.free_tokens]:
+        rows = to_device(np.array(due), logits.device)
+        saved.append(([samplers[row] for row in due], rows, logits[rows]))
+        logits.index_fill_(0, rows, -torch.inf)
+        logits[:, samplers[due[0]].thinking.tags.end].index_fill_(0, rows, 0)
     yield
-    for requests, rows, raw in saved:
+    for requests, rows, raw in reversed(saved):
         logits[rows] = raw
         logprobs = (raw.float() / temperatures(requests, raw.device)).log_softmax(1)
         tokens, drawn_logprobs = samples[rows].unbind(1)

@@ -1,4 +1,4 @@
-"""Logprobs beyond the sampled token's: of prompts, of the top k, and of named tokens."""
+"""What is asked beyond the sampled token's logprob: other logprobs, entropies, hidden states."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,14 +23,19 @@ class Block(NamedTuple):
     top_ids: torch.Tensor
     named_logprobs: torch.Tensor
     named_ids: tuple[int, ...]
+    entropies: torch.Tensor | None
+    hidden_states: torch.Tensor | None
 
     def read(self) -> list[Alternatives]:
-        rows = zip(*(tensor.tolist() for tensor in self[:3]), strict=True)
+        nothing, hidden = [None] * len(self.top_ids), self.hidden_states
+        entropies = nothing if self.entropies is None else self.entropies.tolist()
+        states = nothing if hidden is None else [row.tobytes() for row in hidden.numpy()]
+        rows = zip(*(tensor.tolist() for tensor in self[:3]), entropies, states, strict=True)
         return [
             Alternatives(
-                list(zip(top, ids, strict=True)), list(zip(named, self.named_ids, strict=True))
+                [*zip(top, ids, strict=True)], [*zip(named, self.named_ids, strict=True)], *rest
             )
-            for top, ids, named in rows
+            for top, ids, named, *rest in rows
         ]
 
 
@@ -42,8 +47,10 @@ class PromptScores(NamedTuple):
     block: Block | None
 
 
-def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> dict[tuple[int, ...], Block]:
-    """The top and named logprobs, by the rows of the step that asked for the same ones."""
+def score_outputs(
+    logits: torch.Tensor, hidden: torch.Tensor | None, samplers: list[Request]
+) -> dict[tuple[int, ...], Block]:
+    """The alternatives, by the rows of the step that asked for the same ones."""
     blocks, rows_by_options = {}, defaultdict(list)
     for row, request in enumerate(samplers):
         if request.logprob_options.wants_alternatives:
@@ -52,9 +59,10 @@ def score_outputs(logits: torch.Tensor, samplers: list[Request]) -> dict[tuple[i
         for start in range(0, len(all_rows), BLOCK_ROWS):
             rows = all_rows[start : start + BLOCK_ROWS]
             requests = [samplers[row] for row in rows]
-            scaled = logits[to_device(np.array(rows), logits.device)].float()
+            scaled = logits[picked := to_device(np.array(rows), logits.device)].float()
             scaled /= temperatures(requests, logits.device)
-            blocks[tuple(rows)] = _alternatives(scaled.log_softmax(1), options)
+            states = hidden[picked] if hidden is not None and options.has_states else None
+            blocks[tuple(rows)] = _alternatives(scaled.log_softmax(1), states, options)
     return blocks
 
 
@@ -84,13 +92,20 @@ def score_prompts(
                 if temperature != 1:
                     logits = logits.float().div_(temperature)
                 logprobs = logits.log_softmax(1, dtype=torch.float32)
-                block = _alternatives(logprobs, options) if options.wants_alternatives else None
+            if options.wants_alternatives:
+                block = _alternatives(logprobs, rows if options.has_states else None, options)
             if not exact_score:
                 scores = logprobs.gather(1, ids[:, None])[:, 0]
             yield PromptScores(span.requests, to_host(scores), block)
 
 
-def _alternatives(logprobs: torch.Tensor, options: LogprobOptions) -> Block:
+def _alternatives(
+    logprobs: torch.Tensor, hidden: torch.Tensor | None, options: LogprobOptions
+) -> Block:
     top = logprobs.topk(options.top_k)
     named = logprobs[:, to_device(np.array(options.token_ids, np.int64), logprobs.device)]
-    return Block(to_host(top.values), to_host(top.indices), to_host(named), options.token_ids)
+    entropies = torch.special.entr(logprobs.exp()).sum(1) if options.has_entropy else None
+    rest = (None if each is None else to_host(each.float()) for each in (entropies, hidden))
+    return Block(
+        to_host(top.values), to_host(top.indices), to_host(named), options.token_ids, *rest
+    )

@@ -87,6 +87,7 @@ def resolve(
         precision=resolve_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,
+        keeps_hidden_states=config.enable_return_hidden_states,
         is_deterministic=config.enable_deterministic_inference,
         speculation=speculation,
         sharding=None if rank is None else _sharding(cast(ModelSpec, spec), rank, config.tp_size),
@@ -130,7 +131,11 @@ def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
 
 
 def _check_unpaged(config: EngineConfig, spec: UnpagedSpec) -> None:
-    names = ("speculative_algorithm", "enable_deterministic_inference")
+    names = (
+        "speculative_algorithm",
+        "enable_deterministic_inference",
+        "enable_return_hidden_states",
+    )
     if asked := [name for name in names if getattr(config, name)]:
         why = spec.why_not_paged or 'model_impl is "unpaged"'
         raise ConfigError(f"{asked[0]} needs paged KV, and {why}")

@@ -48,6 +48,7 @@ class ResolvedConfig:
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool
+    keeps_hidden_states: bool
     is_deterministic: bool
     speculation: DraftConfig | None
     sharding: Sharding | None

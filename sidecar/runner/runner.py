@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from sidecar.distributed import orders
 from sidecar.kernels.ops import Ops
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
+from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, capture_sizes
 from sidecar.runner.guidance import mask_by_grammars, processed
@@ -59,6 +61,10 @@ class SamplingRunner(BaseRunner):
         self.sampler = Sampler(req_slots, draft_rows, vocab_size, kv_region)
         self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
         self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
+        self._states: torch.Tensor | None = None  # the hidden state behind each row of `logits`
+        if resolved.keeps_hidden_states:
+            shape = resolved.max_rows, cast(DecoderShape, resolved.spec).hidden_size
+            self._states = graph_region.empty(*shape, dtype=resolved.dtype)
 
     def reset(self) -> None:
         self.sampler.reset()
@@ -70,8 +76,12 @@ class SamplingRunner(BaseRunner):
         req_slots: torch.Tensor,
         positions: torch.Tensor,
         collect_previous: Callable[[], None] = lambda: None,
+        rows: torch.Tensor | None = None,
     ) -> Draws:
-        """Sample a token for each request. They also stay in `samples` until the next draw."""
+        """Sample a token for each request. They also stay in `samples` until the next draw.
+
+        If `logits` are not the first of the step's, `rows` says which they are.
+        """
         state, ops, samples = self.sampler.state, self._ops, self.samples[: len(requests)]
         guidance: AbstractContextManager[None] = nullcontext()
         if any(request.is_guided for request in requests):
@@ -86,7 +96,9 @@ class SamplingRunner(BaseRunner):
                 scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
                 scores = ops.score(logits, scales[:, 0], tokens.long())
                 drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
-        return Draws(requests, to_host(samples), score_outputs(logits, requests), top_p_sets)
+        hidden = self._states if self._states is None or rows is None else self._states[rows]
+        alternatives = score_outputs(logits, hidden, requests)
+        return Draws(requests, to_host(samples), alternatives, top_p_sets)
 
 
 class Runner(SamplingRunner):
@@ -171,8 +183,10 @@ class Runner(SamplingRunner):
             self.sampler.start(started)
         if batch.samplers:
             logits = self.logits[: len(ranks)]
-            row_logits = self._head(hidden[inputs["last_of_rows"]])
-            torch.index_select(row_logits, 0, inputs["ranks"], out=logits)
+            last = hidden[inputs["last_of_rows"]]
+            torch.index_select(self._head(last), 0, inputs["ranks"], out=logits)
+            if self._states is not None:
+                self._states[: len(ranks)] = last[inputs["ranks"]]
         return hidden, inputs
 
     def _hidden_states(self, batch: Batch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
@@ -205,6 +219,8 @@ class Runner(SamplingRunner):
         self._resolved.ranks.broadcast(token_ids)
         hidden = self.decoder.forward(self._model.embed(token_ids), plan, inputs)
         self.decoder.logits(hidden, out=self.logits[: len(hidden)])
+        if self._states is not None:
+            self._states[: len(hidden)] = hidden
 
     def _short_prefill(self, plan: Plan, inputs: Inputs) -> None:
         hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)

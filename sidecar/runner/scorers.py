@@ -9,6 +9,7 @@ import torch
 from sidecar.models.encoder import Encoder
 from sidecar.models.pooling import pool
 from sidecar.models.spec import CLASSIFIER
+from sidecar.runner.logprobs import PromptScores
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.runner import BaseRunner
 from sidecar.runner.step import Step, deliver_scores
@@ -18,7 +19,7 @@ from sidecar.scheduler.request import Request
 
 
 class DecoderScorer(BaseRunner):
-    """Pools a decoder's hidden states, for a reward or an embedding."""
+    """Pools a decoder's hidden states, for a reward or an embedding. It also gives values."""
 
     def __init__(self, decoder: PagedDecoder) -> None:
         self._decoder = decoder
@@ -30,10 +31,14 @@ class DecoderScorer(BaseRunner):
         hidden, inputs = self._decoder.prefill(batch, extra)
         model = self._decoder.model
         scores = pool(hidden, inputs["positions"], inputs["lengths"], model.spec.task)
+        values = []
         if (classifier := model.weights.get(CLASSIFIER)) is not None:
             scores = scores @ classifier.float().T
+            for requests, first, targets in batch.scored_spans:
+                row = hidden[first : first + len(targets)].float() @ classifier[0].float()
+                values.append(PromptScores(requests, to_host(row), None))
         rows = to_host(scores[inputs["rows"]])
-        return Step(hidden.device, partial(deliver_scores, batch.samplers, rows))
+        return Step(hidden.device, partial(deliver_scores, batch.samplers, rows, values))
 
     @torch.inference_mode()
     def follow(self, batch: Batch) -> None:
@@ -51,7 +56,7 @@ class EncoderScorer(BaseRunner):
     def launch(self, batch: Batch, collect_previous: Callable[[], None]) -> Step:
         requests = sorted(batch.samplers, key=lambda request: -request.prompt_len)
         scores = torch.cat([self._score(run) for run in _runs_of_similar_length(requests)])
-        return Step(self._device, partial(deliver_scores, requests, to_host(scores)))
+        return Step(self._device, partial(deliver_scores, requests, to_host(scores), []))
 
     def _score(self, requests: list[Request]) -> torch.Tensor:
         shape = (len(requests), requests[0].prompt_len)

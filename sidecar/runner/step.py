@@ -63,6 +63,22 @@ class Draws(NamedTuple):
 
 def deliver_tokens(draws: Draws, prompts: list[PromptScores], weight_version: str) -> Outcomes:
     """Give requests their prompts' logprobs, and one token each."""
+    _deliver_prompt_scores(prompts)
+    return draws.deliver(weight_version)
+
+
+def deliver_scores(
+    requests: list[Request], rows: torch.Tensor, prompts: list[PromptScores], weight_version: str
+) -> Outcomes:
+    """End each request with its row: a classifier's logits, or an embedding."""
+    _deliver_prompt_scores(prompts)
+    for request, scores in zip(requests, rows.tolist(), strict=True):
+        request.scores = scores
+        is_finite = math.isfinite(sum(scores))
+        yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
+
+
+def _deliver_prompt_scores(prompts: list[PromptScores]) -> None:
     for scores in prompts:
         logprobs = scores.logprobs.tolist()
         alternatives = scores.block.read() if scores.block else []
@@ -71,15 +87,6 @@ def deliver_tokens(draws: Draws, prompts: list[PromptScores], weight_version: st
             request.prompt_alternatives += alternatives
             if not math.isfinite(sum(logprobs)):
                 _fail_as_not_finite(request)
-    return draws.deliver(weight_version)
-
-
-def deliver_scores(requests: list[Request], rows: torch.Tensor, weight_version: str) -> Outcomes:
-    """End each request with its row: a classifier's logits, or an embedding."""
-    for request, scores in zip(requests, rows.tolist(), strict=True):
-        request.scores = scores
-        is_finite = math.isfinite(sum(scores))
-        yield request, request.length_reason() if is_finite else _fail_as_not_finite(request)
 
 
 def _fail_as_not_finite(request: Request) -> FinishReason:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.protocol.generate import EngineRequest, LogprobOptions
+from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import Alternatives, DraftCounts, EngineOutput, FinishReason, Sink
 
 NO_REQ_SLOT = NO_SLOT = -1
@@ -24,6 +24,7 @@ class Request:
         find_stop_string: Callable[[int], str | None] | None = None,
         matcher: Any = None,
         processor: Callable[..., Any] | None = None,
+        thinking: Any = None,
     ) -> None:
         self.rid = engine_request.rid
         self.parent_rids = engine_request.parent_rids
@@ -34,13 +35,14 @@ class Request:
         self.routes_start = engine_request.routes_start
         self.params = engine_request.params
         self.noise_key = engine_request.noise_key
-        self.logprob_options = engine_request.logprobs or LogprobOptions()
+        self.logprob_options = engine_request.computed_logprobs
         self.stream = engine_request.stream
         self.sink = sink
         self._find_stop_string = find_stop_string
         self.matcher = matcher  # where the output stands in its grammar
         self.processor = processor
-        self.is_guided = matcher is not None or processor is not None
+        self.thinking = thinking  # what is left of its budget
+        self.is_guided = self._needs_last_token()
         self.returns_top_p_sets = self.params.returns_top_p_sets
 
         self.tokens = engine_request.prompt[:]  # the prompt, and then the output
@@ -49,6 +51,7 @@ class Request:
         self.alternatives: list[Alternatives] = []
         self.top_p_sets: list[bytes] = []  # not yet reported
         self.top_p_bytes = 0
+        self.forced: tuple[int, ...] = ()
         self.prompt_logprobs: list[float] = []
         self.prompt_alternatives: list[Alternatives] = []
         self.scores: list[float] | None = None
@@ -113,6 +116,10 @@ class Request:
             return self.length_reason()
         if not self.version_starts or self.version_starts[-1][0] != weight_version:
             self.version_starts.append((weight_version, self.num_generated))
+        if self.thinking:
+            self.forced += () if self.thinking.free_tokens else (self.num_generated,)
+            self.thinking.advance(token)
+            self.is_guided = self._needs_last_token()
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if token in self.params.stop_token_ids:
@@ -124,6 +131,11 @@ class Request:
             if stop and self.num_generated > self.params.min_new_tokens:
                 return {"type": "stop", "matched": stop}
         return self.length_reason() if len(self.tokens) == self.max_len else None
+
+    def _needs_last_token(self) -> bool:
+        """Whether a draw may depend on the token before, which the host then has to wait for."""
+        is_due = self.thinking is not None and self.thinking.free_tokens <= 1
+        return is_due or self.matcher is not None or self.processor is not None
 
     def length_reason(self) -> FinishReason:
         return {"type": "length", "length": self.num_generated}
@@ -137,7 +149,8 @@ class Request:
                 rid=self.rid,
                 tokens=self.tokens[self.prompt_len + start :].tolist(),
                 logprobs=self.logprobs[start:],
-                alternatives=self.alternatives[start : self.num_generated],
+                # Without new tokens, the one is that of the prompt's last position.
+                alternatives=self.alternatives[start : self.num_generated or 1],
                 top_p_sets=top_p_sets,
                 prompt_logprobs=[] if start else self.prompt_logprobs,
                 prompt_alternatives=[] if start else self.prompt_alternatives,
@@ -149,5 +162,6 @@ class Request:
                 scores=self.scores,
                 routes=b"".join(map(bytes, self.routes)) if has_routes else None,
                 draft_counts=self.draft_counts if self.draft_counts.steps else None,
+                forced=self.forced,
             )
         )

@@ -129,6 +129,8 @@ class Speculator:
         proposed = self._propose(requests, scheduler, self._size)
         for request in requests:
             wanted = request.max_len - len(request.tokens)
+            if request.thinking:
+                wanted = min(wanted, max(request.thinking.free_tokens, 1))
             draft = proposed.get(request, Draft()).cut(
                 min(room, wanted - 1, scheduler.max_draft(request))
             )

@@ -77,7 +77,8 @@ class Verification:
         requests, roots, nodes = [batch.samplers[index] for index in order], rows, 0 * rows
         rounds, firsts = [], [0]
         for depth in range(depths.max() + 1):
-            rounds.append(runner.draw(requests, logits.index_select(0, rows), req_slots, positions))
+            picked = logits.index_select(0, rows)
+            rounds.append(runner.draw(requests, picked, req_slots, positions, rows=rows))
             firsts.append(firsts[-1] + len(requests))
             if count := int((depths > depth).sum()):
                 is_child = parents[:count] == nodes[:count, None]

@@ -53,6 +53,8 @@ class Tokenizer:
         self._lock = threading.Lock()  # a call sets the tokenizer's truncation, and then encodes
         added = self._tokenizer.added_tokens_decoder
         self._special = {token: each.content for token, each in added.items() if each.special}
+        self.added_ids = {each.content: token for token, each in added.items()}
+        self.special_ids = self._special.keys()
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self._size = len(self._tokenizer)
 

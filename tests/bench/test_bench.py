@@ -71,7 +71,8 @@ def test_a_hybrid_is_checked_and_gets_no_floor(command, tinies):
 def test_the_roofline_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
-        intermediate_size=8, vocab_size=10, model_type="mistral",
+        intermediate_size=8, vocab_size=10, model_type="mistral", hidden_act="silu",
+        rms_norm_eps=1e-6,
     )  # fmt: skip
     shape = ModelShape.of(config, torch.bfloat16, {})
     assert shape == ModelShape(
@@ -95,7 +96,7 @@ def test_the_floor_of_experts_in_8_bits_is_that_worked_by_hand():
     config = SimpleNamespace(
         num_hidden_layers=1, hidden_size=4, num_attention_heads=2, num_key_value_heads=1,
         intermediate_size=8, vocab_size=10, model_type="mixtral", num_local_experts=5,
-        num_experts_per_tok=2,
+        num_experts_per_tok=2, hidden_act="silu", rms_norm_eps=1e-6,
     )  # fmt: skip
     shape = ModelShape.of(
         config, torch.bfloat16, {"quantization": "fp8", "kv_cache_dtype": "fp8_e5m2"}

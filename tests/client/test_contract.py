@@ -13,7 +13,7 @@ SUITES = [
     "frontend/scoring", "frontend/sessions", "memory/release", "models/experts", "models/vision",
     "runner/guided", "runner/logprobs", "runner/profile", "runner/top_p_sets", "text/stopping",
     "weights/distributed", "weights/lora", "weights/trainer_adapter", "weights/trainer_models",
-    "weights/updates",
+    "weights/updates", "runner/hidden_states", "runner/thinking_budget", "core/stats",
 ]  # fmt: skip
 STARTERS = {"start", "start_on_cpu", "engine", "cpu_engine"}
 

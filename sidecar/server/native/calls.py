@@ -10,7 +10,7 @@ from sidecar.errors import RequestError
 from sidecar.frontend.scoring import require_task
 from sidecar.protocol import control
 from sidecar.protocol.generate import Generate
-from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score
+from sidecar.protocol.scoring import Encode, Logprobs, Reward, Score, Values
 from sidecar.server.responses import EventStream, json_response
 from sidecar.server.routing import add_route
 from sidecar.server.service import Service
@@ -67,6 +67,7 @@ add_route(router, Encode)
 add_route(router, Encode, _classify, ["/classify", "/judge"])
 add_route(router, Reward)
 add_route(router, Logprobs)
+add_route(router, Values)
 add_route(router, _ScoreOfModel, _score, [Score.path()])
 add_route(router, control.OpenSession)
 add_route(router, control.CloseSession)

@@ -1,0 +1,84 @@
+"""A thought ends at its budget, and all else is sampled as without one."""
+
+import shutil
+
+import pytest
+import transformers
+
+import sidecar
+from tests.speculative.drafters import NGRAM, total
+from tests.tiny import GREEDY, TOOL, Tiny, random_prompt
+
+OPEN, CLOSE = 259, 260
+
+
+@pytest.fixture(scope="module")
+def thinker(tinies, tmp_path_factory):
+    folder = shutil.copytree(tinies("llama").path, tmp_path_factory.mktemp("thinker") / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    return Tiny(tinies("llama").model, folder)
+
+
+def due_positions(reply, budget):
+    ids, due = reply["prompt_ids"] + reply["output_ids"], []
+    for end in range(len(reply["prompt_ids"]), len(ids)):
+        marks = [place for place in range(end) if 256 <= ids[place] <= CLOSE]
+        if marks and ids[marks[-1]] == OPEN and end - marks[-1] > budget:
+            due.append(end - len(reply["prompt_ids"]))
+    return due
+
+
+@pytest.mark.parametrize("arguments", [{}, {"max_total_tokens": 160}, NGRAM])
+def test_thoughts_end_exactly_where_they_are_due(start, thinker, arguments):
+    engine, budgets = start(thinker, **arguments), [1, 2, 3, 5, 9]
+    prompts = [random_prompt(20, n) + [OPEN] * (n % 2) + [7, 8] for n in budgets]
+    params = {"max_new_tokens": 60, "ignore_eos": True, "logit_bias": {OPEN: 4}, "sampling_seed": 1}
+    each = [params | {"thinking_budget": budget} for budget in budgets]
+    engine.generate(None, each, prompts)  # for the drafts
+    replies = engine.generate(None, each, prompts, return_logprob=True)
+    assert bool(total(replies, "spec_num_correct_drafts")) == (arguments == NGRAM)
+    frees = engine.generate(None, params, prompts)
+    for reply, budget, free in zip(replies, budgets, frees, strict=True):
+        forced = reply["meta_info"]["forced_positions"]
+        assert forced and forced == due_positions(reply, budget)
+        assert {reply["output_ids"][place] for place in forced} == {CLOSE}
+        assert reply["output_ids"][: forced[0]] == free["output_ids"][: forced[0]]
+        thinker.assert_logprobs(reply)
+
+
+@pytest.mark.parametrize("mark", [CLOSE, TOOL])
+def test_a_thought_that_the_prompt_has_closed(start, thinker, mark):
+    params = GREEDY | {"thinking_budget": 1, "logit_bias": {OPEN: -100}}
+    reply = start(thinker).generate(None, params, [OPEN, 1, 2, mark, 3], return_logprob=True)
+    assert reply["meta_info"]["forced_positions"] == []
+    thinker.assert_greedy(reply)
+
+
+@pytest.mark.in_process
+def test_the_budget_overrules_a_processor(start, thinker):
+    def only_five(logits, _):
+        logits[:, 5] += 100
+        return logits
+
+    params = GREEDY | {"thinking_budget": 2, "max_new_tokens": 4}
+    reply = start(thinker).generate(
+        None, params, [OPEN], custom_logit_processor=only_five, return_logprob=True
+    )
+    assert reply["output_ids"] == [5, 5, CLOSE, 5]
+    thinker.assert_logprobs(reply)
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        ({}, "a tokenizer with the tokens <think>"),
+        ({"thinking_budget": 0}, "thinking_budget=0"),
+        ({"regex": "a"}, "does not go with regex"),
+        ({"top_k": 3, "custom_params": {"return_top_p_token_ids": True}}, "does not go with ret"),
+    ],
+)
+def test_what_is_refused(cpu_engine, params, cause):
+    with pytest.raises(sidecar.RequestError, match=cause):
+        cpu_engine.generate("a", {"thinking_budget": 5} | params)
