@@ -1,8 +1,10 @@
 """The engine in the caller's own process."""
 
 import os
+import tempfile
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -20,23 +22,33 @@ from sidecar.tensor_parallel.lockstep.backend import LockstepBackend
 from sidecar.tensor_parallel.lockstep.joining import group_size
 from sidecar.tensor_parallel.processes import serve_as_other_node
 from sidecar.weights.checkpoint.model_files import ModelFiles
+from sidecar.weights.trainer.description import describe
 
 
 class Engine(EngineInterface):
     """A rollout engine in this process, with SGLang's interface. Any thread may call it.
 
-    `model_path` is a folder or a name on the Hugging Face Hub. `docs/engine.md` lists the other
-    arguments. With `dp_size`, the result is a `Router` over servers of its own.
+    `model_path` is a folder, a name on the Hugging Face Hub, or the trainer's module, which may
+    come with its `tokenizer`. `docs/engine.md` lists the other arguments. With `dp_size`, the
+    result is a `Router` over servers of its own.
     """
 
     def __new__(cls, *given: Any, **arguments: Any) -> Any:
         if cls is not Engine or arguments.get("dp_size") in (None, 1):
             return super().__new__(cls)
-        return LaunchedRouter(*given, **arguments)
+        return _started(LaunchedRouter, *given, **arguments)
 
     def __init__(
-        self, model_path: str | os.PathLike[str], *, process_group: Any = None, **arguments: Any
+        self,
+        model_path: str | os.PathLike[str] | torch.nn.Module,
+        *,
+        tokenizer: Any = None,
+        process_group: Any = None,
+        **arguments: Any,
     ) -> None:
+        _started(self._start, model_path, tokenizer, process_group=process_group, **arguments)
+
+    def _start(self, model_path: Any, process_group: Any = None, **arguments: Any) -> Self:
         if process_group is not None:
             size = group_size(process_group)
             arguments["tp_size"] = arguments.get("tp_size") or size
@@ -61,3 +73,23 @@ class Engine(EngineInterface):
         frontend = Frontend(config, files, backend, length, allows_paths=True)
         weakref.finalize(frontend, backend.stop)
         super().__init__(LocalChannel(frontend, backend))
+        return self
+
+
+def _started(
+    start: Callable[..., EngineInterface], model_path: Any, tokenizer: Any = None, **arguments: Any
+) -> EngineInterface:
+    """A module starts the engine from its description, and then sends it its weights."""
+    if not isinstance(model_path, torch.nn.Module):
+        if tokenizer is not None:
+            raise ConfigError("tokenizer goes with a module; with a path, pass tokenizer_path")
+        return start(model_path, **arguments)
+    with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
+        engine = start(folder, **describe(model_path, tokenizer, folder, arguments))
+    if arguments.get("load_format") != "dummy":
+        try:
+            engine.update_weights_from_model(model_path)
+        except BaseException:
+            engine.shutdown()
+            raise
+    return engine

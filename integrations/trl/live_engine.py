@@ -1,6 +1,5 @@
 """An engine for the model and the tokenizer that a trainer holds, whatever is on disk."""
 
-import tempfile
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from sidecar.engine import Engine
 from sidecar.integrations.tensor_parallel import tp_arguments
 from sidecar.integrations.trl.images import may_have_images
 from sidecar.models.vision import VISION_FAMILIES
-from sidecar.weights.trainer.same_model import config_of
 
 _FOR_EXACT_BITS = {
     "attention_backend": "triton", "tp_size": 1, "speculative_eagle_topk": 1,
@@ -20,23 +18,20 @@ _FOR_EXACT_BITS = {
 def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engine:
     """Start an engine of the trainer's architecture, with random weights until the first sync."""
     model = _plain_model(trainer)
-    config = config_of(model)
-    vars(config).pop("quantization_config", None)  # the engine gets dequantized weights
-    config.architectures = [type(model).__name__]
     device = trainer.accelerator.device
     defaults = {
         "device": str(device) if device.type == "cuda" else "cpu",
         "dtype": compute_dtype(trainer),
         "enable_deterministic_inference": is_exact and _can_be_exact(device, arguments),
         "enable_memory_saver": True,
-        "enable_multimodal": config.model_type in VISION_FAMILIES and may_have_images(trainer),
-        "load_format": "dummy",
+        "enable_multimodal": model.config.model_type in VISION_FAMILIES
+        and may_have_images(trainer),
+        "load_format": "dummy",  # accelerate has yet to wrap the model, and to set its precision
         **tp_arguments(arguments.get("tp_size")),
     }
-    with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
-        config.save_pretrained(folder)
-        trainer.processing_class.save_pretrained(folder)
-        return Engine(folder, **defaults | arguments)
+    has_own = arguments.get("tokenizer_path") or arguments.get("skip_tokenizer_init")
+    tokenizer = None if has_own else trainer.processing_class
+    return Engine(model, tokenizer=tokenizer, **defaults | arguments)
 
 
 def compute_dtype(trainer: Any) -> torch.dtype:

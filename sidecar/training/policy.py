@@ -15,9 +15,8 @@ from sidecar.models.spec import HEAD, decoder_spec, is_native
 from sidecar.models.task import Task
 from sidecar.weights.names import WRAPPER_MODULES
 from sidecar.weights.trainer import peft_layers
-from sidecar.weights.trainer.autocast_watch import is_model
 from sidecar.weights.trainer.casts import decorators_dtype
-from sidecar.weights.trainer.same_model import config_of
+from sidecar.weights.trainer.same_model import config_of, device_of, path_to_model
 from sidecar.weights.trainer.shards import parameters_of
 
 _LAYER = re.compile(r".*?\.layers\.\d+")
@@ -32,7 +31,7 @@ class Policy:
             raise ConfigError(f"expected a torch.nn.Module, not {type(root).__name__}")
         if dtype not in _DTYPES:
             raise ConfigError(f"dtype must be one of {_DTYPES}, not {dtype!r}")
-        wrappers = _path_to_model(root)
+        wrappers = path_to_model(root)
         self.model: Any = wrappers[-1]
         self.dtype = dtype
         self.modules: dict[str, Any] = {}  # of several with one name, the outermost
@@ -45,7 +44,7 @@ class Policy:
         self.outer = [*wrappers, *backbone]  # whose calls enclose the whole pass
         # Now, as accelerate has put it into a `forward` that we are about to replace.
         self.autocast = next(filter(None, map(decorators_dtype, wrappers)), None)
-        self.device = _device_of(next(self.model.parameters()))
+        self.device = device_of(next(self.model.parameters()))
 
     def part(self, name: str) -> Module:
         if name not in self.modules:
@@ -84,17 +83,10 @@ class Policy:
             raise ConfigError(f"a {kind.__name__} does not run on the engine's own layers")
         if getattr(config, "quantization_config", None):
             raise ConfigError("the model is quantized, and the training pass takes plain weights")
-        if len({*map(_device_of, parameters_of(self.model))}) > 1:
+        if len({*map(device_of, parameters_of(self.model))}) > 1:
             raise ConfigError("the model lies on several devices, and the training pass takes one")
         for name, module in [*(("", each) for each in wrappers), *self.modules.items()]:
             _check_module(name, module)
-
-
-def _device_of(parameter: Any) -> torch.device:
-    """Where it is computed with. FSDP2 may keep its shard on the host."""
-    mesh = getattr(parameter, "device_mesh", None)
-    is_offloaded = mesh is not None and mesh.device_type == "cuda" and parameter.is_cpu
-    return torch.device("cuda", torch.cuda.current_device()) if is_offloaded else parameter.device
 
 
 def _check_module(name: str, module: Any) -> None:
@@ -112,17 +104,3 @@ def _check_module(name: str, module: Any) -> None:
         peft_layers.check_peft_method(module)
     except WeightUpdateError as problem:
         raise ConfigError(str(problem)) from None
-
-
-def _path_to_model(root: Module) -> list[Module]:
-    """The modules from `root` down to the one model of transformers' within it."""
-    path = [root]
-    while not is_model(path[-1]):
-        holders = [each for each in path[-1].children() if any(map(is_model, each.modules()))]
-        if len(holders) != 1:
-            raise ConfigError(
-                f"the {type(root).__name__} holds {len(holders)} models of transformers'; pass "
-                "the one that is the policy"
-            )
-        path += holders
-    return path

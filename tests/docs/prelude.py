@@ -109,6 +109,10 @@ class Prelude:
     def policy(self):
         return copy.deepcopy(self._tiny.model)
 
+    @cached_property
+    def tokenizer(self):
+        return transformers.AutoTokenizer.from_pretrained(POLICY)
+
     @property
     def buckets(self):
         tensors = [*self.policy.state_dict().items()]

@@ -16,6 +16,7 @@ from tests.ranks import on_ranks
 from tests.small_steps import in_bf16
 from tests.tiny import with_adapter
 from tests.training.answers import assert_same_gradients, loss_of, ours, rollouts, theirs
+from tests.weights.test_engine_from_module import check_wrappers
 
 RATE = 0.5
 
@@ -137,6 +138,7 @@ def check_all(rank, tied, gemma, mixture, *others):
             print(name, type(template).__name__)  # shown if the next line fails
             assert_same_gradients(moved(model, template), expected, 1e-3)
     check_mixed_precision(rank, gemma.model)
+    check_wrappers(tied.trained())
 
 
 def test_steps_under_ddp_fsdp2_and_zero_are_those_of_one_process(tinies, tmp_path):

@@ -17,7 +17,7 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja",
 )  # fmt: skip
-_PROCESSOR_FILES = (
+PROCESSOR_FILES = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
@@ -41,7 +41,7 @@ class ModelFiles:
         )
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         if self.vision:
-            _fetch_for_transformers(self.checkpoint.folder, _PROCESSOR_FILES)
+            _fetch_for_transformers(self.checkpoint.folder, PROCESSOR_FILES)
         elif config.enable_multimodal:
             family = self.spec.hf_config.model_type
             raise ConfigError(f"enable_multimodal: the engine takes no images for {family}")

@@ -12,7 +12,7 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.weights.rounding import SIXTEEN_BITS, Rounding
-from sidecar.weights.trainer.autocast_watch import NAME_IT, AutocastWatch
+from sidecar.weights.trainer.autocast_watch import NAME_IT, AutocastWatch, autocast_dtype
 from sidecar.weights.trainer.shards import whole
 
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
@@ -112,6 +112,16 @@ class TrainerCasts:
                 "these fp32 weights keep changing in a model that runs no pass with gradients, "
                 f"such as a copy of the trainer's, {NAME_IT}"
             )
+
+
+def cast_dtype(root: Any) -> torch.dtype | None:
+    """The 16 bits that the module's wrappers, or the caller's autocast, have it compute in."""
+    for _, parameter, is_in_product, settings in _parameters(root, "", _Settings()):
+        autocast = settings.autocast or getattr(parameter, "comm_dtype", None)
+        dtype = settings.parameter_dtype or autocast or autocast_dtype(parameter.device.type)
+        if is_in_product and dtype in SIXTEEN_BITS:
+            return dtype
+    return None
 
 
 def in_products(module: Any) -> list[torch.nn.Parameter]:

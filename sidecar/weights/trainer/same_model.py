@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.weights.trainer.autocast_watch import is_model
 from sidecar.weights.trainer.shards import submodules
 
 _TOLERANCE = 1e-5  # devices differ in the last bits of a power; 16 bits differ by far more
@@ -28,6 +29,27 @@ def config_of(model: Any) -> Any:
     are_plain = isinstance(embedding, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)
     config.tie_word_embeddings = are_plain and embedding.weight is head.weight
     return config
+
+
+def path_to_model(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules from `root` down to the one model of transformers' within it."""
+    path = [root]
+    while not is_model(path[-1]):
+        holders = [each for each in path[-1].children() if any(map(is_model, each.modules()))]
+        if len(holders) != 1:
+            raise ConfigError(
+                f"the {type(root).__name__} holds {len(holders)} models of transformers'; pass "
+                "the one that is the policy"
+            )
+        path += holders
+    return path
+
+
+def device_of(parameter: Any) -> torch.device:
+    """Where it is computed with. FSDP2 may keep its shard on the host."""
+    mesh = getattr(parameter, "device_mesh", None)
+    is_offloaded = mesh is not None and mesh.device_type == "cuda" and parameter.is_cpu
+    return torch.device("cuda", torch.cuda.current_device()) if is_offloaded else parameter.device
 
 
 def check_soft_cap(ours: Any, theirs: Any) -> None:
