@@ -128,7 +128,7 @@ class LoopThread:
     async def async_run(self, work: Work) -> Any:
         is_done = asyncio.Event()
         with closing(self.job(work)) as job:
-            job.start(_from_any_thread(is_done.set))
+            job.start(from_any_thread(is_done.set))
             await is_done.wait()
             return job.result()
 
@@ -144,7 +144,7 @@ class LoopThread:
 
     async def async_iterate(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         queue, room = asyncio.Queue[Any](), asyncio.Semaphore(_EVENTS_AHEAD)
-        put = _from_any_thread(queue.put_nowait)
+        put = from_any_thread(queue.put_nowait)
         with closing(self.job(_pump(events, put, room))) as job:
             job.start(lambda: put(_DONE))
             while (event := await queue.get()) is not _DONE:
@@ -179,7 +179,7 @@ async def _pump(
             await room.acquire()
 
 
-def _from_any_thread(action: Callable[..., None]) -> Callable[..., None]:
+def from_any_thread(action: Callable[..., None]) -> Callable[..., None]:
     """`action`, run on the loop that is running now."""
     loop = asyncio.get_running_loop()
 

@@ -1,24 +1,32 @@
 """A function as a program, and the ways to run it."""
 
+import asyncio
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from threading import Event
-from typing import Any
+from contextlib import contextmanager
+from threading import Event, Thread
+from typing import Any, cast
 
 from tqdm import tqdm
 
+from sidecar.client.loop import LoopThread, from_any_thread
 from sidecar.errors import ConfigError, RequestError, suggest
 from sidecar.interface import EngineInterface
 from sidecar.lang.engine_backend import EngineBackend
 from sidecar.lang.expressions import LOGPROB_KEYS, SAMPLING_KEYS
+from sidecar.lang.loop_engine import LoopEngine
 from sidecar.lang.state import Run, State, derive_seed
 from sidecar.lang.transcript import Backend
 from sidecar.notices import warn
 
 MAX_THREADS = 2048
-_RUN_KEYS = (*SAMPLING_KEYS, *LOGPROB_KEYS, "sampling_seed")
+RUN_KEYS = (*SAMPLING_KEYS, *LOGPROB_KEYS, "sampling_seed")
+_GENERATORS = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+
+_Body = Callable[[State], Any]
 
 _default_backend: list[Backend] = []  # SGLang's API; a run reads it once, at its start
 
@@ -36,15 +44,11 @@ class Program:
     """A function that builds a conversation in a `State`, to be run alone or in a batch."""
 
     def __init__(self, func: Callable[..., Any]) -> None:
-        deferred = (
-            inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction,
-        )  # fmt: skip
-        if not callable(func) or any(is_so(func) for is_so in deferred):
-            raise RequestError(
-                "a program is a plain function, without async or yield; each run has its own thread"
-            )
+        if not callable(func) or any(is_so(func) for is_so in _GENERATORS):
+            raise RequestError("a program is a function or an async function, without yield")
         functools.update_wrapper(self, func)
         self.func = func  # one program calls another's with its own state
+        self._is_async = inspect.iscoroutinefunction(func)
 
     def bind(self, **arguments: Any) -> "Program":
         return Program(functools.partial(self.func, **arguments))
@@ -54,9 +58,8 @@ class Program:
 
         With `stream`, it returns at once, and the state's `text_iter` follows the program.
         """
-        own = inspect.signature(self.func).parameters
-        params = {key: kwargs.pop(key) for key in _RUN_KEYS if key in kwargs and key not in own}
-        body = self._body(args, kwargs)
+        params = self._take_params(kwargs)
+        body = self._blocking(self._body(args, kwargs))
         state = _new_state(_chosen(backend), params, Event(), stream)
         if stream:
             state._stream(body)
@@ -66,6 +69,14 @@ class Program:
         return state
 
     __call__ = run
+
+    async def async_run(self, *args: Any, backend: Any = None, **kwargs: Any) -> State:
+        """`run` for asyncio. An async program runs on this loop, and a plain one on a thread.
+
+        Cancelling it ends the run's samples.
+        """
+        params = self._take_params(kwargs)
+        return await self._async_run(self._body(args, kwargs), _chosen(backend), params)
 
     def run_batch(
         self,
@@ -84,8 +95,8 @@ class Program:
             isinstance(each, Mapping | list | tuple) for each in batch_kwargs
         ):
             raise RequestError("run_batch takes a list, with a dict or a tuple for each run")
-        for key in params.keys() - {*_RUN_KEYS}:
-            raise RequestError(f"run_batch does not take {key!r}{suggest(key, _RUN_KEYS)}")
+        for key in params.keys() - {*RUN_KEYS}:
+            raise RequestError(f"run_batch does not take {key!r}{suggest(key, RUN_KEYS)}")
         num_threads = MAX_THREADS if num_threads == "auto" else num_threads
         if not (isinstance(num_threads, int) and num_threads > 0):
             raise RequestError(
@@ -101,7 +112,8 @@ class Program:
         pool = ThreadPoolExecutor(num_threads, "sidecar-program")
         try:
             runs = [
-                pool.submit(each._execute, body) for each, body in zip(states, bodies, strict=True)
+                pool.submit(each._execute, self._blocking(body))
+                for each, body in zip(states, bodies, strict=True)
             ]
             for _ in tqdm(as_completed(runs), total=len(runs), disable=not progress_bar):
                 pass
@@ -116,12 +128,71 @@ class Program:
             warn(f"{len(errors)} of {len(states)} runs failed, the first with {errors[0]!r:.300}")
         return states
 
-    def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[State], Any]:
+    async def _async_run(self, body: _Body, backend: Backend, params: dict[str, Any]) -> State:
+        state = _new_state(backend, params, Event())
+        with _cancellable(state._run):
+            if self._is_async:
+                state._ret_value = await state._async_body(body)
+            else:
+                await _on_a_thread(lambda: state._execute(body))
+        state._run.forks.clear()
+        return await state
+
+    def _blocking(self, body: _Body) -> _Body:
+        """An async body as a plain one. All runs share a loop, so they can share a client."""
+
+        async def run(state: State) -> Any:
+            with _cancellable(state._run):
+                return await state._async_body(body)
+
+        loop = self._loop if self._is_async else None
+        return (lambda state: loop.run(run(state))) if loop else body
+
+    @functools.cached_property
+    def _loop(self) -> LoopThread:
+        return LoopThread(survives_forks=True)
+
+    def _take_params(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        own = inspect.signature(self.func).parameters
+        return {key: kwargs.pop(key) for key in RUN_KEYS if key in kwargs and key not in own}
+
+    def _body(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Body:
         try:
             inspect.signature(self.func).bind(None, *args, **kwargs)
         except TypeError as problem:
             raise RequestError(f"the arguments do not fit the program: {problem}") from None
         return lambda state: self.func(state, *args, **kwargs)
+
+
+async def _on_a_thread(action: Callable[[], None]) -> None:
+    """`asyncio.to_thread` has only a few threads, and a run keeps its own while it samples."""
+    has_ended = asyncio.Event()
+    wake = from_any_thread(has_ended.set)
+
+    def run() -> None:
+        action()
+        wake()
+
+    Thread(target=run, name="sidecar-program", daemon=True).start()
+    await has_ended.wait()
+
+
+@contextmanager
+def _cancellable(run: Run) -> Iterator[None]:
+    """The running loop makes the run's samples, so that they end with the scope."""
+    backend, engine = run.backend, None
+    if isinstance(backend, EngineBackend) and isinstance(backend.engine, EngineInterface):
+        run.backend = on_loop = copy.copy(backend)
+        on_loop.engine = cast(Any, engine := LoopEngine(backend.engine))
+    try:
+        yield
+    except asyncio.CancelledError:
+        run.cancelled.set()
+        raise
+    finally:
+        run.backend = backend
+        if engine:
+            engine.close()
 
 
 def _new_state(backend: Backend, given: dict, cancelled: Event, stream: bool = False) -> State:

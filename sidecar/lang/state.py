@@ -5,12 +5,21 @@ import copy
 import hashlib
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, partialmethod
 from typing import Any, Self
 
+from sidecar.client.loop import from_any_thread
 from sidecar.errors import EngineStateError, RequestError, suggest
 from sidecar.lang.expressions import Begin, End, Expression, Gen, Select, Step, steps_of, turn
 from sidecar.lang.tokens import Trajectory
@@ -28,6 +37,7 @@ class Run:
     is_streamed: bool
     cancelled: threading.Event
     forks: list["State"] = field(default_factory=list)
+    loop_thread: threading.Thread | None = None  # while an async program runs on it
 
 
 def derive_seed(seed: int | None, *place: object) -> int | None:
@@ -39,7 +49,8 @@ def derive_seed(seed: int | None, *place: object) -> int | None:
 class State:
     """The conversation and the variables of one run of a program.
 
-    A program's own state runs each step at once. A fork runs them on a thread, and its reads wait.
+    A plain program's own state runs each step at once. A fork runs them on a thread, and its reads
+    wait. So does an async program's, which awaits it, as a read must not block the event loop.
     """
 
     def __init__(self, run: Run, transcript: Transcript, seed: int | None) -> None:
@@ -50,8 +61,10 @@ class State:
         self._gathered: set[str] = set()  # the names whose values a join has set
         self._changed = threading.Condition()
         self._num_seeds = 0
-        self._is_fork = False
-        self._pending: deque[Callable[[], None]] = deque()  # a fork has a thread while it has any
+        self._is_deferred = False
+        self._pending: deque[Callable[[], None]] = deque()  # it has a thread while it has any
+        self._needs_await = False  # since a sample was added, however far that has come
+        self._wakers: list[Callable[[], None]] = []  # of the tasks that await it
         self._is_open = False  # for the caller of a streamed program, while that runs
         # A streamed gen's name and text, in a list that the clone of `_stream` shares.
         self._sampling: list[tuple[str | None, str]] = [(None, "")]
@@ -62,7 +75,14 @@ class State:
 
     def __iadd__(self, added: Expression | str) -> Self:
         for step in steps_of(added):
+            self._needs_await |= self._is_on_loop and isinstance(step, Gen | Select)
             self._submit(partial(self._run_step, step))
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """`sync` for an async program."""
+        yield from self._drained().__await__()
+        self.sync()
         return self
 
     def __getitem__(self, name: str) -> Any:
@@ -110,6 +130,7 @@ class State:
         self._wait(lambda: False)
 
     def error(self) -> BaseException | None:
+        self._require_awaited()
         with self._changed:
             self._changed.wait_for(self._is_idle)
             self._is_error_seen = self._error is not None
@@ -139,7 +160,7 @@ class State:
         states = [State(self._run, self._transcript.copy(), self._next_seed()) for _ in range(size)]
         for each in states:
             each._variables, each._meta_infos = dict(self._variables), dict(self._meta_infos)
-            each._is_fork, each._gathered = True, {*self._gathered}
+            each._is_deferred, each._gathered = True, {*self._gathered}
         self._run.forks += states
         return Forks(self, states)
 
@@ -193,10 +214,49 @@ class State:
                 if not each._is_error_seen:
                     each.sync()
         except BaseException as problem:
-            self._error = problem
-            for each in self._run.forks:  # so that they start nothing new
-                each._error = each._error or (problem if each._pending else None)
+            self._fail(problem)
         self._run.forks.clear()
+
+    async def _async_body(self, body: Callable[["State"], Awaitable[Any]]) -> Any:
+        """Run an async program on this loop, up to the end of all that it and its forks added."""
+        self._is_deferred, self._run.loop_thread = True, threading.current_thread()
+        try:
+            result = await body(self)
+            await self
+            for each in self._run.forks:
+                if not each._is_error_seen:
+                    await each
+            return result
+        except BaseException as problem:
+            self._fail(problem)
+            raise
+        finally:
+            self._is_deferred, self._run.loop_thread = False, None
+
+    def _fail(self, problem: BaseException) -> None:
+        self._error = problem
+        for each in self._run.forks:  # so that they start nothing new
+            each._error = each._error or (problem if each._pending else None)
+
+    async def _drained(self) -> None:
+        while True:
+            with self._changed:
+                if not self._pending:
+                    break
+                is_drained = asyncio.Event()
+                self._wakers.append(from_any_thread(is_drained.set))
+            await is_drained.wait()
+        self._needs_await = False
+
+    @property
+    def _is_on_loop(self) -> bool:
+        return self._run.loop_thread is threading.current_thread()
+
+    def _require_awaited(self) -> None:
+        if self._needs_await and self._is_on_loop:
+            raise RequestError(
+                "in an async program, `await s` after adding a gen or a select, and then read s"
+            )
 
     @contextmanager
     def _open_turn(self, role: str) -> Iterator[None]:
@@ -205,7 +265,7 @@ class State:
         self.__iadd__(Expression((End(role),)))
 
     def _submit(self, action: Callable[[], None]) -> None:
-        if not self._is_fork:
+        if not self._is_deferred:
             action()
             return self._notify()
         with self._changed:
@@ -221,10 +281,12 @@ class State:
                 if not self._error:
                     action()
             except BaseException as problem:
-                self._error = problem
+                self._error = self._error or problem
             with self._changed:
                 self._pending.popleft()
                 action = self._pending[0] if self._pending else None
+                while self._wakers and not action:
+                    self._wakers.pop()()
                 self._changed.notify_all()
 
     def _notify(self) -> None:
@@ -236,6 +298,7 @@ class State:
         return not (self._pending or is_awaited)
 
     def _wait(self, is_enough: Callable[[], bool]) -> None:
+        self._require_awaited()
         with self._changed:
             self._changed.wait_for(lambda: is_enough() or self._is_idle())
             if self._error:
@@ -298,6 +361,12 @@ class Forks(Sequence[State]):
 
     def __getitem__(self, index: Any) -> Any:
         return self._states[index]
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Wait for them all. A fork's error comes when that fork is read, or joined."""
+        for each in self._states:
+            yield from each._drained().__await__()
+        return self
 
     def __setitem__(self, index: int, state: State) -> None:
         """Only so that `forks[i] += ...` works."""

@@ -146,6 +146,10 @@ class Prelude:
         return lang.function(lambda s, prompt: s.user(prompt))
 
     @staticmethod
+    async def search(query):
+        return query[::-1]
+
+    @staticmethod
     def train(policy, rollouts=()):
         for parameter in policy.parameters():
             parameter.data *= 1.01

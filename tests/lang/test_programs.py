@@ -421,8 +421,7 @@ def test_errors_name_their_cause_and_spare_the_other_runs(engine):
         (lambda s: s.fork(10**6), "forks"),
         (lambda s: s.fork().join("both"), "gather_variable"),
         (lambda s, needed: None, "needed"),
-        (asyncio.sleep, "without async"),
-        (lambda s: (yield), "or yield"),
+        (lambda s: (yield), "without yield"),
         (lambda s: (fork := s.fork()[0]).error() or fork.user(lang.gen(top_p=3)), "top_p"),
     ]:
         with pytest.raises(sidecar.RequestError, match=cause):
