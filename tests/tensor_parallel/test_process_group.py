@@ -41,7 +41,7 @@ def start(tiny, **arguments):
 
 def check_rollout(engine, tiny, new_tokens=5):
     params = GREEDY | {"max_new_tokens": new_tokens}
-    replies = engine.generate(None, params, PROMPTS, return_logprob=True)
+    replies = engine.generate(None, params, PROMPTS, return_logprob=True, verbatim=True)
     for reply in replies:
         tiny.assert_greedy(reply)
     return replies
