@@ -14,6 +14,7 @@ MAX_SAMPLES = 65_536
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
 MAX_LOGIT_BIAS = 1e12
+MAX_EBNF_LENGTH = 2**15
 GRAMMAR_KINDS = ("json_schema", "regex", "ebnf")
 TOP_P_SETS = "return_top_p_token_ids"  # the one key of `custom_params` that the engine reads
 _GREEDY_BELOW = 1e-6
@@ -49,7 +50,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     stream_interval: Annotated[int, msgspec.Meta(ge=1)] = 1
     json_schema: Annotated[str, msgspec.Meta(max_length=2**17)] | None = None
     regex: Annotated[str, msgspec.Meta(max_length=2**14)] | None = None
-    ebnf: Annotated[str, msgspec.Meta(max_length=2**15)] | None = None
+    ebnf: Annotated[str, msgspec.Meta(max_length=MAX_EBNF_LENGTH)] | None = None
     custom_params: dict[str, Any] = {}
 
     @property

@@ -1,13 +1,15 @@
 """A server's own arguments. `docs/server.md` explains each one."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra
 from sidecar.protocol.parsing import check_names, parse_engine_config, parse_options
+from sidecar.text.reasoning import ReasoningParserName
+from sidecar.text.tool_formats import ToolCallParserName
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -22,7 +24,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     allowed_hosts: list[str] | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
-    tool_call_parser: Literal["qwen", "qwen25", "llama3", "mistral"] | None = None
+    tool_call_parser: ToolCallParserName | None = None
+    reasoning_parser: ReasoningParserName | None = None
     max_body_bytes: _Positive = 256 * 2**20
     max_batch_size: Annotated[int, msgspec.Meta(ge=1, le=2**20)] = 2**16
     max_queued_requests: _Positive = 2**18

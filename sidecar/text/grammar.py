@@ -16,7 +16,7 @@ _CACHED_GRAMMARS = 256
 # longest chain that a grammar's length allows takes about 70 MiB.
 _STACK_BYTES = 512 * 2**20
 # Free whitespace lets a model fill its whole answer with it.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class GrammarMatcher:
@@ -72,7 +72,7 @@ class GrammarCompiler:
 
         try:
             if kind == "json_schema":
-                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+                grammar = LLMatcher.grammar_from_json_schema(text, defaults=JSON_STYLE)
             elif kind == "regex":  # else \d would draw digits of any script
                 if (len(text) - len(text.rstrip("\\"))) % 2:
                     raise ValueError("it ends with a lone backslash")
@@ -88,6 +88,15 @@ class GrammarCompiler:
         except ValueError as problem:
             raise RequestError(f"cannot use this {kind}: {str(problem)[:500]}", kind) from None
         return state
+
+
+def named_tokens(tokenizer: Any) -> dict[str, int]:
+    """Of a transformers tokenizer, the added tokens that no text in a grammar matches."""
+    from llguidance.hf import from_tokenizer
+
+    added = tokenizer.added_tokens_decoder
+    vocabulary = from_tokenizer(tokenizer, eos_token=tokenizer.eos_token_id or 0)
+    return {each.content: i for i, each in added.items() if vocabulary.is_special_token(i)}
 
 
 def next_token_masks(matchers: list[GrammarMatcher]) -> np.ndarray:

@@ -2,51 +2,36 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-
-class ToolFormat(NamedTuple):
-    """The markers with which one family of models writes its tool calls."""
-
-    opener: str
-    closer: str = ""
-    may_be_bare: bool = False  # whether calls that start the text need no opener
-    name_end: str = ""  # if a name may also stand before the JSON, what follows it
-
-    @property
-    def markers(self) -> set[str]:
-        return {self.opener, self.closer, self.name_end} - {""}
-
-
-QWEN = ToolFormat("<tool_call>", "</tool_call>")
-LLAMA3 = ToolFormat("<|python_tag|>", may_be_bare=True)
-MISTRAL = ToolFormat("[TOOL_CALLS]", name_end="[ARGS]")
-FORMATS = {"qwen": QWEN, "qwen25": QWEN, "llama3": LLAMA3, "mistral": MISTRAL}
-REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]"}  # each opener, and its closer
+from sidecar.text.reasoning import REASONING, open_reasoning
+from sidecar.text.tagged_values import value_of
+from sidecar.text.tool_formats import MISTRAL, Signature, Tags, ToolFormat
 
 _SPACE, _SEPARATOR = re.compile(r"\s*"), re.compile(r"[\s;]*")
 _WORD = re.compile(r"[^\s\[{]*")
+_NAME, _KEY = re.compile(r'[^\s<>"]*'), re.compile(r'[^\n<>"]*')
 _CALL_ID = "[CALL_ID]"
 _MARKER_START = re.compile(r"[<\[]")
-
-
-def format_of_template(source: str) -> ToolFormat | None:
-    if MISTRAL.opener in source:
-        return MISTRAL
-    if QWEN.opener in source:  # some models put XML between the same tags
-        return None if "<function=" in source or "<arg_key>" in source else QWEN
-    return LLAMA3 if "<|start_header_id|>" in source and "ipython" in source else None
 
 
 class ToolCall(NamedTuple):
     """A function that the model asks to call."""
 
     name: str
-    arguments: str  # a JSON object, as the model wrote it
+    arguments: str  # a JSON object, as the model wrote it if it wrote JSON
+
+
+class Parsed(NamedTuple):
+    """What a piece of an answer's text has made certain."""
+
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
 
 
 class _CallJson(msgspec.Struct, forbid_unknown_fields=True):
@@ -75,16 +60,17 @@ class ToolCallParser:
     """
 
     def __init__(
-        self, form: ToolFormat, names: Collection[str], is_parallel: bool = True, begun: str = ""
+        self,
+        form: ToolFormat,
+        functions: Mapping[str, Signature],
+        is_parallel: bool = True,
+        begun: str = "",
     ) -> None:
-        self._form, self._names, self._is_parallel = form, names, is_parallel
+        self._form, self._functions, self._is_parallel = form, functions, is_parallel
         self.num_calls = 0
         self._held = ""
         self._follows_content = False
-        still_open = (
-            end for start, end in REASONING.items() if begun.rfind(start) > begun.rfind(end)
-        )
-        self._reasoning_end = next(still_open, "")
+        self._reasoning_end = REASONING.get(open_reasoning(begun), "")
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """The content and the calls that `text` makes certain."""
@@ -145,25 +131,78 @@ class ToolCallParser:
         at = _skip(_SEPARATOR if may_be_bare and self.num_calls else _SPACE, held, 0)
         if not (may_be_bare and held.startswith(("{", "["), at)):
             at = _skip(_SPACE, held, _after(form.opener, held, at))
-        name = held[at : _skip(_WORD, held, at)] if form.name_end else ""
-        if name:
-            at += len(name)
-            if held.startswith(_CALL_ID[:2], at):
-                at = _skip(_WORD, held, _after(_CALL_ID, held, at))
-            at = _skip(_SPACE, held, _after(form.name_end, held, at))
-        end = _end_of_json(held, at)
-        calls = [ToolCall(name, held[at:end])] if name else _decode(held[at:end])
+        calls, end = (self._read_json if form.is_json else self._read_spelled)(held, at)
         if not calls or not all(
-            call.name in self._names and call.arguments.startswith("{") for call in calls
+            call.name in self._functions and call.arguments.startswith("{") for call in calls
         ):
             raise _NoCall
         if self.num_calls + len(calls) > 1 and not self._is_parallel:
             raise _NoCall
-        if form.closer:
-            end = _after(form.closer, held, _skip(_SPACE, held, end))
+        end = _after_words(form.closer, held, end)
         self._held, self._follows_content = held[end:], False
         self.num_calls += len(calls)
         return calls
+
+    def _read_json(self, text: str, at: int) -> tuple[list[ToolCall], int]:
+        """A call's JSON or a list of such. Mistral's may also have the name before the JSON."""
+        name = text[at : _skip(_WORD, text, at)] if self._form.opener == MISTRAL.opener else ""
+        if name:
+            at += len(name)
+            if text.startswith(_CALL_ID[:2], at):
+                at = _skip(_WORD, text, _after(_CALL_ID, text, at))
+            at = _skip(_SPACE, text, _after(MISTRAL.after_name, text, at))
+        end = _end_of_json(text, at)
+        return [ToolCall(name, text[at:end])] if name else _decode(text[at:end]), end
+
+    def _read_spelled(self, text: str, at: int) -> tuple[list[ToolCall], int]:
+        """The calls up to the closer, each with the format's markers around its parts."""
+        form, calls = self._form, list[ToolCall]()
+        while not calls or (form.before_name and not _comes(form.closer, text, at)):
+            at = _after_words(form.before_name, text, at)
+            name = text[at : _skip(_NAME, text, at)]
+            at = _after_words(form.after_name, text, at + len(name))
+            if name not in self._functions:
+                raise _Unfinished if at == len(text) else _NoCall
+            if form.tags:
+                arguments, at = _read_tags(form.tags, self._functions[name], text, at)
+            else:
+                start = _skip(_SPACE, text, at)
+                arguments = text[start : (at := _end_of_json(text, start))]
+            calls.append(ToolCall(name, arguments))
+            at = _after_words(form.after_arguments, text, at)
+        return calls, at
+
+
+def _read_tags(tags: Tags, signature: Signature, text: str, at: int) -> tuple[str, int]:
+    """A call's arguments as JSON, and where they end."""
+    arguments, closer = {}, tags.after_value.strip()
+    while _comes(tags.before_key, text, at):
+        at = _after_words(tags.before_key, text, at)
+        key = text[at : (at := _skip(_KEY, text, at))]
+        is_json = bool(tags.after_json_key) and _comes(tags.after_json_key, text, at)
+        at = _after_words(tags.after_json_key if is_json else tags.after_key, text, at)
+        if (end := text.find(closer, at)) < 0:
+            raise _Unfinished
+        value: Any = text[at:end]
+        if tags.after_key.endswith("\n"):
+            value = value.removeprefix("\n").removesuffix("\n")
+        try:
+            if is_json:
+                value = msgspec.json.decode(value)
+            elif not tags.after_json_key:
+                value = value_of(key, signature.schema).read(value, signature.is_strict)
+        except (ValueError, RecursionError):
+            raise _NoCall from None
+        if key in arguments:
+            raise _NoCall
+        arguments[key], at = value, end + len(closer)
+    return json.dumps(arguments, ensure_ascii=False), at
+
+
+def is_json_object(text: str) -> bool:
+    with suppress(_NoCall, _Unfinished):
+        return text.startswith("{") and _end_of_json(text, 0) == len(text)
+    return False
 
 
 def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -175,6 +214,20 @@ def _after(marker: str, text: str, start: int) -> int:
     if text.startswith(marker, start):
         return start + len(marker)
     raise _Unfinished if marker.startswith(text[start : start + len(marker)]) else _NoCall
+
+
+def _after_words(marker: str, text: str, start: int) -> int:
+    """As `_after`, with any white space before each of the marker's words."""
+    for word in marker.split():
+        start = _after(word, text, _skip(_SPACE, text, start))
+    return start
+
+
+def _comes(marker: str, text: str, start: int) -> bool:
+    with suppress(_NoCall):
+        _after_words(marker, text, start)
+        return True
+    return False
 
 
 def _end_of_json(text: str, start: int) -> int:

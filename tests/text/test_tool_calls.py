@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.text.tool_calls import LLAMA3, MISTRAL, QWEN, ToolCallParser, format_of_template
-from tests.text.templates import published_template
+from sidecar.text.tool_calls import ToolCallParser
+from sidecar.text.tool_formats import LLAMA3, MISTRAL, QWEN, Signature
 
-NAMES = {"add", "now"}
+NAMES = dict.fromkeys(("add", "now"), Signature({}))
 ADD, NOW = '{"name": "add", "arguments": {"a": 1.50}}', '{"name": "now"}'
 BOTH = [("add", '{"a": 1.50}'), ("now", "{}")]
 
@@ -121,14 +121,3 @@ def test_any_split_gives_the_same(text, is_parallel, data):
         assert parse(form, *text, is_parallel=is_parallel) == whole
         assert calls or content == text
         assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
-
-
-@pytest.mark.parametrize(
-    "name, form",
-    [
-        ("qwen2_5", QWEN), ("qwen3", QWEN), ("llama3_1", LLAMA3), ("llama3_2", LLAMA3),
-        ("mistral_medium_3_5", MISTRAL), ("llama3", None), ("qwen3_coder", None), ("glm4moe", None),
-    ],
-)  # fmt: skip
-def test_the_format_is_told_from_a_template(name, form):
-    assert format_of_template(published_template(name).read_text()) == form

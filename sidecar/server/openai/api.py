@@ -10,7 +10,8 @@ from fastapi import Depends, Request
 from sidecar.media.processing import processor_template
 from sidecar.protocol.control import GetState
 from sidecar.server.openai.batches import Batches, Endpoint
-from sidecar.server.openai.chat import ChatBody, chat
+from sidecar.server.openai.chat import Chats
+from sidecar.server.openai.chat_body import ChatBody
 from sidecar.server.openai.completions import CompletionBody, complete
 from sidecar.server.openai.embeddings import EmbeddingBody, embed
 from sidecar.server.openai.files import FileStore, storage_folder
@@ -27,8 +28,15 @@ class Api:
         config, own = service.config, None
         if service.files.vision and tokenizer and options.chat_template is None:
             own = processor_template(os.path.expanduser(config.model_path), config.revision)
-        template = ChatTemplate(tokenizer, options.chat_template, options.tool_call_parser, own)
+        template = ChatTemplate(
+            tokenizer,
+            options.chat_template,
+            options.tool_call_parser,
+            own,
+            options.reasoning_parser,
+        )
         spellings = Spellings(tokenizer)
+        self.chats = Chats(service, spellings, template)
         self._service = service
         self._model = {
             "id": service.model_name,
@@ -41,14 +49,14 @@ class Api:
         def endpoint(kind: Any, handler: Callable[..., Awaitable[Any]], *parts: Any) -> Endpoint:
             async def answer(body: Any) -> Any:
                 async with service.models.finding(body.model):
-                    return await handler(service, *parts, body)
+                    return await handler(*parts, body)
 
             return Endpoint(kind, answer)
 
         self.endpoints = {
-            "/v1/completions": endpoint(CompletionBody, complete, spellings),
-            "/v1/chat/completions": endpoint(ChatBody, chat, spellings, template),
-            "/v1/embeddings": endpoint(EmbeddingBody, embed),
+            "/v1/completions": endpoint(CompletionBody, complete, service, spellings),
+            "/v1/chat/completions": endpoint(ChatBody, self.chats.answer),
+            "/v1/embeddings": endpoint(EmbeddingBody, embed, service),
         }
         self.files = FileStore(storage_folder(options))
         self.batches = Batches(

@@ -15,6 +15,7 @@ from sidecar.server.responses import EventStream
 from sidecar.server.service import Service
 
 Shape = Callable[[Reply], dict[str, Any]]  # from what is new of one sample to its choice's fields
+Shaped = tuple[Reply, dict[str, Any]]  # a reply, and the choice that was made of it
 
 
 class Kind(NamedTuple):
@@ -47,14 +48,21 @@ class Choices:
     """Runs one completion or chat request, and builds its response with a choice a sample."""
 
     def __init__(
-        self, service: Service, body: SamplingBody, kind: Kind, new_shape: Callable[[int], Shape]
+        self,
+        service: Service,
+        body: SamplingBody,
+        kind: Kind,
+        new_shape: Callable[[int], Shape],
+        watch: Callable[[list[Shaped]], None] | None = None,
     ) -> None:
+        self._watch = watch
         self._service, self._body, self._kind, self._new_shape = service, body, kind, new_shape
         self._id = body.rid if isinstance(body.rid, str) else kind.id_prefix + uuid.uuid4().hex
         self._adapter = service.models.adapter(body.model, body.lora_path)
         self._created = int(time.time())
         self._shapes: dict[int, Shape] = {}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._reasoning_tokens = 0
         self._weight_version: str | None = None
 
     async def answer(
@@ -86,10 +94,13 @@ class Choices:
             yield self._envelope(name, []) | {"usage": self._usage()}
 
     async def _shape(self, replies: Iterable[tuple[int, Reply]], is_slow: bool) -> list[Any]:
-        def choices() -> list[Any]:
-            return [self._choice(index, reply) for index, reply in replies]
+        def shape() -> list[Shaped]:
+            return [(reply, self._choice(index, reply)) for index, reply in replies]
 
-        return await asyncio.to_thread(choices) if is_slow or not self._body.stream else choices()
+        shaped = await asyncio.to_thread(shape) if is_slow or not self._body.stream else shape()
+        if self._watch:
+            self._watch(shaped)
+        return [choice for _, choice in shaped]
 
     def _choice(self, index: int, reply: Reply) -> dict[str, Any]:
         choice, info = _bare_choice(index), reply["meta_info"]
@@ -107,7 +118,9 @@ class Choices:
             if index % self._body.n == 0:  # the others share its prompt, and call all of it cached
                 self._prompt_tokens += info["prompt_tokens"]
                 self._cached_tokens += info["cached_tokens"]
-        return choice | self._shapes[index](reply)
+        choice |= self._shapes[index](reply)
+        self._reasoning_tokens += choice.pop("reasoning_tokens", 0)
+        return choice
 
     def _envelope(self, name: str, choices: Sequence[Any]) -> dict[str, Any]:
         version = self._weight_version
@@ -127,6 +140,7 @@ class Choices:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
 

@@ -92,13 +92,8 @@ class SamplingBody(msgspec.Struct, kw_only=True):
             return None
         return wanted.json_schema.schema if wanted.json_schema else {"type": "object"}
 
-    def sampling_params(
-        self, max_tokens: int | None, **schemas: dict[str, Any] | None
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        """Return the engine's sampling parameters, and our field for each that it renames.
-
-        `schemas` are JSON schemas that other fields, such as `tools`, put on the output.
-        """
+    def sampling_params(self, max_tokens: int | None) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the engine's sampling parameters, and our field for each that it renames."""
         shared = (name for name in SamplingParams.__struct_fields__ if hasattr(self, name))
         params = {name: getattr(self, name) for name in shared}
         params.update(
@@ -106,12 +101,12 @@ class SamplingBody(msgspec.Struct, kw_only=True):
         )
         renamed = {"min_new_tokens": "min_tokens", "n": "n"}
         renamed["lora_path"] = "model" if self.lora_path is None else "lora_path"
-        taken = [name for name in GRAMMAR_KINDS if params[name] is not None]
-        for field, schema in ({"response_format": self.response_schema} | schemas).items():
-            if schema is not None:
-                if taken:
-                    raise refusal(field, f"it constrains the output, and so does {taken[0]}")
-                params["json_schema"], renamed["json_schema"], taken = schema, field, [field]
+        if (schema := self.response_schema) is not None:
+            if taken := [name for name in GRAMMAR_KINDS if params[name] is not None]:
+                raise refusal(
+                    "response_format", f"it constrains the output, and so does {taken[0]}"
+                )
+            params["json_schema"], renamed["json_schema"] = schema, "response_format"
         return params, renamed
 
 
@@ -137,4 +132,5 @@ def naming_fields(renamed: Mapping[str, str]) -> Iterator[None]:
     except RequestError as problem:
         if problem.field is None or problem.field not in renamed:
             raise
-        raise refusal(renamed[problem.field], str(problem)) from None
+        reason = str(problem).removeprefix(str(refusal(problem.field, "")))
+        raise refusal(renamed[problem.field], reason) from None

@@ -1,10 +1,11 @@
 """A conversation as OpenAI's clients send it, and as chat templates read it."""
 
 import hashlib
+import json
 import re
 import secrets
 import string
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -78,6 +79,19 @@ class Message(Part):
     def parts(self) -> list[TextPart | ImagePart]:
         return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
 
+    @property
+    def text(self) -> str:
+        return "".join(each.text for each in self.parts if isinstance(each, TextPart))
+
+
+class Dialect(NamedTuple):
+    """What a chat template needs of its messages, where templates differ."""
+
+    has_short_ids: bool
+    has_parts: bool  # even for a plain text
+    has_text_arguments: bool  # and no content beside calls, where there is no text
+    has_thinking: bool  # as the name of `reasoning_content`, and beside calls no content
+
 
 def image_urls(messages: list[Message], vision: VisionSpec | None) -> list[str]:
     urls = [
@@ -101,27 +115,38 @@ def new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
 
-def for_template(message: Message, needs_short_ids: bool, needs_parts: bool) -> dict[str, Any]:
+def for_template(message: Message, dialect: Dialect) -> dict[str, Any]:
     def call_id(given: str | None) -> str | None:
-        if not (given and needs_short_ids) or re.fullmatch(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}", given):
+        is_short = re.fullmatch(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}", given or "")
+        if not (given and dialect.has_short_ids) or is_short:
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:_ID_LENGTH]
 
+    def function(called: CalledFunction) -> dict[str, Any]:
+        arguments: Any = _arguments(called)
+        if dialect.has_text_arguments:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return {"name": called.name, "arguments": arguments}
+
     calls = [
-        _present(
-            id=call_id(call.id), type="function",
-            function={"name": call.function.name, "arguments": _arguments(call.function)},
-        )
+        _present(id=call_id(call.id), type="function", function=function(call.function))
         for call in message.tool_calls or ()
-    ]  # fmt: skip
-    return _present(
+    ]
+    shown = _present(
         role="system" if message.role == "developer" else message.role,
-        content=_content(message.parts, needs_parts),
+        content=_content(message.parts, dialect.has_parts),
         name=message.name,
         reasoning_content=message.reasoning_content,
         tool_calls=calls or None,
         tool_call_id=call_id(message.tool_call_id),
     )
+    if dialect.has_text_arguments and calls and not shown["content"]:
+        shown["content"] = None
+    if dialect.has_thinking and (thinking := message.reasoning_content):
+        if calls and message.text:
+            thinking, shown["content"] = f"{thinking}\n\n{message.text}", ""
+        shown["thinking"] = thinking
+    return shown
 
 
 def _content(parts: list[TextPart | ImagePart], needs_parts: bool) -> str | list[dict[str, str]]:

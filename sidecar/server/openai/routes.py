@@ -9,7 +9,7 @@ from starlette.responses import StreamingResponse
 
 from sidecar.server.openai.api import TheApi
 from sidecar.server.openai.batches import BatchBody
-from sidecar.server.openai.chat import ChatBody
+from sidecar.server.openai.chat_body import ChatBody
 from sidecar.server.openai.completions import CompletionBody
 from sidecar.server.openai.embeddings import EmbeddingBody
 from sidecar.server.openai.fields import refusal

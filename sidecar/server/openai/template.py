@@ -1,19 +1,32 @@
 """The server's chat template. It comes from the model or from a file, never from a request."""
 
 import inspect
+import re
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError
 
-from sidecar.errors import ConfigError, suggest
+from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.notices import warn
 from sidecar.server.openai.fields import refusal
-from sidecar.server.openai.messages import Message, for_template
+from sidecar.server.openai.messages import Dialect, Message, for_template
+from sidecar.text.grammar import named_tokens
+from sidecar.text.reasoning import REASONING, ReasoningParserName
 from sidecar.text.tokenizer import Tokenizer
-from sidecar.text.tool_calls import FORMATS, MISTRAL, ToolFormat, format_of_template
+from sidecar.text.tool_formats import (
+    FORMATS,
+    HARMONY,
+    MISTRAL,
+    MISTRAL_LIST,
+    ToolCallParserName,
+    ToolFormat,
+    format_of_template,
+)
 
 _PROBE = "A plain text."
+_JOINS_ARGUMENTS = re.compile(r"\['arguments'\] \+ '(<｜tool▁call▁end｜>|\n|\\n)")  # DeepSeek's
 
 
 class ChatTemplate:
@@ -23,20 +36,60 @@ class ChatTemplate:
         self,
         tokenizer: Tokenizer | None,
         path: str | None,
-        parser: str | None,
+        parser: ToolCallParserName | None,
         of_processor: str | None = None,
+        reasoning_parser: ReasoningParserName | None = None,
     ) -> None:
+        self._reasoning_parser = reasoning_parser
         self._optional_tokenizer, self._parser = tokenizer, parser
         self._names_in = lru_cache(_names_in)
         self._given = of_processor if path is None else self._read(path)
 
     def tool_format(self) -> ToolFormat | None:
-        return FORMATS[self._parser] if self._parser else format_of_template(self._source([]))
+        found = format_of_template(self._source([]))
+        if self._parser == "mistral" and found is MISTRAL_LIST:  # one name for both of its formats
+            return found
+        if self._parser:
+            return FORMATS[self._parser]
+        return HARMONY if self._reasoning_parser == "gpt-oss" else found
+
+    def reasoning_opener(self) -> str:
+        """The marker with which the model starts to reason, if it does."""
+        source = "</think>" if self._reasoning_parser else self._source([])
+        return next((start for start, end in REASONING.items() if end in source), "")
+
+    @property
+    def splits_reasoning(self) -> bool:
+        """Whether a chat does so unasked."""
+        return bool(self._reasoning_parser) or self.tool_format() is HARMONY
+
+    def variables_for(self, effort: str | None, tools: list[Any] | None) -> dict[str, Any]:
+        """The template's variables that ask for this `reasoning_effort`."""
+        if effort is None:
+            return {}
+        source = self._source(tools)
+        names = self._names_in(source)
+        switches = ["enable_thinking"] if "enable_thinking" in names else []
+        if not switches and "thinking is defined" in source:  # DeepSeek's
+            switches = ["thinking"]
+        variables: dict[str, Any] = dict.fromkeys(switches, effort != "none")
+        if "reasoning_effort" in names and not (switches and effort == "none"):
+            variables["reasoning_effort"] = "low" if effort == "none" else effort
+        if not variables and (effort != "none" or self.reasoning_opener()):
+            warn(f"the chat template has no setting for a reasoning effort of {effort!r}")
+        return variables
 
     @cached_property
-    def special_tokens(self) -> set[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
-        return {each.content for each in added if each.special}
+    def special_tokens(self) -> dict[str, int]:
+        added = self._tokenizer.added_tokens_decoder
+        return {each.content: token for token, each in added.items() if each.special}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, int]:
+        try:
+            return named_tokens(self._tokenizer)
+        except ValueError as problem:
+            raise RequestError(f"the tokenizer takes no grammar: {problem}") from None
 
     def render(
         self,
@@ -44,22 +97,32 @@ class ChatTemplate:
         tools: list[Any] | None,
         continues: bool,
         variables: dict[str, Any],
+        opens_answer: bool = True,
     ) -> str:
         source = self._source(tools)
         self._check_variables(source, variables)
-        needs_short_ids = format_of_template(source) is MISTRAL
-        conversation = [for_template(each, needs_short_ids, self._needs_parts) for each in messages]
+        dialect = Dialect(
+            has_short_ids=MISTRAL.opener in source,
+            has_parts=self._needs_parts,
+            has_text_arguments=bool(_JOINS_ARGUMENTS.search(source)),
+            has_thinking=format_of_template(source) is HARMONY,
+        )
+        conversation = [for_template(each, dialect) for each in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 conversation, tools=tools, chat_template=source, tokenize=False,
-                add_generation_prompt=not continues, continue_final_message=continues, **variables,
+                add_generation_prompt=opens_answer and not continues,
+                continue_final_message=continues, **variables,
             )  # fmt: skip
         except Exception as problem:
             raise refusal("messages", f"the chat template fails on them: {problem}") from None
 
     def check_history(self, messages: list[Message], tools: list[Any] | None) -> None:
-        if any(each.tool_calls for each in messages) and "tool_calls" not in self._source(tools):
+        source, most = self._source(tools), max(len(each.tool_calls or ()) for each in messages)
+        if most and "tool_calls" not in source:
             raise refusal("messages", "the chat template would leave their tool_calls out")
+        if most > 1 and format_of_template(source) is HARMONY:
+            raise refusal("messages", "the chat template shows only one call in each")
 
     @cached_property
     def _needs_parts(self) -> bool:

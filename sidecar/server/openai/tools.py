@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from sidecar.server.openai.fields import Part, refusal
+from sidecar.text.tool_formats import Signature
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
@@ -56,9 +57,15 @@ def callable_functions(tools: Any, choice: ToolChoice) -> dict[str, Function]:
         return {name: functions[name]}
     if choice == "required" and not functions:
         raise refusal("tool_choice", "a call is required, and there are no tools")
-    if choice == "auto" and any(each.strict for each in functions.values()):
-        raise refusal("tools", "strict needs a tool_choice that is 'required' or names a function")
     return {} if choice == "none" else functions
+
+
+def signature_of(function: Function, must_call: bool) -> Signature:
+    """A call that is forced is also held to its schema."""
+    schema, is_strict = function.parameters or _NO_PARAMETERS, must_call or bool(function.strict)
+    if is_strict and schema.get("type", "object") != "object":
+        raise refusal("tools", f"the parameters of {function.name!r} must have the type object")
+    return Signature(schema, is_strict)
 
 
 def schema_of_calls(functions: dict[str, Function], allows_several: bool) -> dict[str, Any]:
@@ -71,8 +78,6 @@ def _schema_of_call(index: int, function: Function) -> dict[str, Any]:
     arguments: dict[str, Any] = {"$id": f"urn:tool:{index}", "type": "object"}
     arguments |= function.parameters or _NO_PARAMETERS
     arguments.pop("$schema", None)  # older drafts overlook an id that stands beside a reference
-    if arguments["type"] != "object":
-        raise refusal("tools", f"the parameters of {function.name!r} must have the type object")
     return {
         "type": "object",
         "properties": {"name": {"const": function.name}, "arguments": arguments},

@@ -15,7 +15,8 @@ from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Offsets, Spellings
 from sidecar.server.openai.tools import Function, schema_of_calls
 from sidecar.text.tokenizer import Tokenizer
-from sidecar.text.tool_calls import LLAMA3, ToolCallParser
+from sidecar.text.tool_calls import ToolCallParser
+from sidecar.text.tool_formats import LLAMA3
 from tests.text.templates import published_template
 from tests.tiny import VOCAB, save_byte_tokenizer
 

@@ -273,11 +273,12 @@ CHAT_REFUSALS = [
     {"chat_template": "x"}, {"chat_template_kwargs": {"chat_template": "x"}},
     {"tool_choice": "required"}, {"tools": TOOLS * 2}, {"tools": [{"type": "custom"}]},
     {"tool_choice": {"function": {"name": "other"}}, "tools": TOOLS},
-    {"tools": [{"function": {"name": "f", "strict": True}}]},
+    {"tools": [{"function": {"name": "f", "strict": True}}], "regex": "a"},
+    {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": "string"}}}]},
+    {"reasoning_effort": "some"},
     {"tools": TOOLS, "tool_choice": "required", "regex": "a"},
     {"tools": [{"function": {"name": "f", "parameters": {"$ref": "#/a"}}}],
      "tool_choice": "required"},
-    {"response_format": {"type": "json_object"}, "tools": TOOLS},
     {"skip_special_tokens": True, "tools": TOOLS},
 ]  # fmt: skip
 
