@@ -1,6 +1,6 @@
 """The engine's arguments. `docs/engine.md` explains each one."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -22,6 +22,12 @@ _SPECULATIVE_ARGUMENTS = {
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The arguments as they were given, checked. `ResolvedConfig` has what follows from them."""
+
+    ALIASES: ClassVar = {
+        "cuda_graph_max_bs_decode": "cuda_graph_max_bs",
+        "disable_decode_cuda_graph": "disable_cuda_graph",
+        "max_device_loras": "max_loras_per_batch",
+    }
 
     model_path: Annotated[str, msgspec.Meta(min_length=1)]
     tokenizer_path: str | None = None
@@ -64,6 +70,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     enable_mixed_chunk: bool = False
     cuda_graph_max_bs: _Positive | None = None
     disable_cuda_graph: bool = False
+    disable_prefill_cuda_graph: bool = False
     disable_radix_cache: bool = False
     attention_backend: Literal["triton", "flashinfer", "torch_native"] | None = None
     incremental_streaming_output: bool = False
@@ -92,8 +99,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("nnodes must divide tp_size, and node_rank be less than nnodes")
         if self.nnodes > 1:
             _ = self.init_address
-        elif self.dist_init_addr:
-            raise ValueError("dist_init_addr needs nnodes")
         if self.quantization and self.torchao_config:
             raise ValueError("quantization does not go with torchao_config")
         if self.quantization_param_path and self.kv_cache_dtype == "auto":

@@ -13,7 +13,8 @@ from sidecar.memory.residency import parse_tags
 from sidecar.protocol import control, scoring, weights
 from sidecar.protocol.channel import Channel
 from sidecar.protocol.generate import Generate, GenerateOptions
-from sidecar.protocol.parsing import check_names, parse_options
+from sidecar.protocol.idle import idle_fields
+from sidecar.protocol.parsing import only_known, parse_options
 from sidecar.protocol.replies import FlushResult, LoRAUpdateResult, Replies, Reply
 from sidecar.protocol.stats import Stats, stats_of
 from sidecar.weights.named_tensors import NamedTensors, check_format
@@ -395,7 +396,8 @@ class EngineInterface:
 
     def _generate_call(self, *arguments: Any, **options: Any) -> Generate:
         with self._channel.checking():
-            check_names(options, Generate.__struct_fields__, "argument", RequestError)
+            known, idle = Generate.__struct_fields__, idle_fields(Generate)
+            options = only_known(options, known, idle, "argument", RequestError)
         return Generate(*arguments, **options)
 
 

@@ -12,20 +12,29 @@ from msgspec import inspect
 
 from sidecar.bench.flags import add_benchmarks
 from sidecar.cli.check_env import check_env
+from sidecar.cli.sglang_flags import take_sglangs_flags
 from sidecar.config import EngineConfig
 from sidecar.errors import SidecarError, suggest
 from sidecar.server.options import ServerOptions, parse_arguments
 from sidecar.tensor_parallel.processes import serve_as_other_node
 from sidecar.version import __version__
 
-_ALIASES = {"model_path": ["--model"], "tp_size": ["--tp", "--tensor-parallel-size"]}
-_ALWAYS_ON = ("--enable-metrics", "--enable-cache-report")  # SGLang's launch scripts pass them
+_ALIASES = {
+    "model_path": ["--model"],
+    "tp_size": ["--tp", "--tensor-parallel-size"],
+    "dp_size": ["--dp", "--data-parallel-size"],
+    "dist_init_addr": ["--nccl-init-addr"],
+    "speculative_draft_model_path": ["--speculative-draft-model"],
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parsed, unknown = make_parser().parse_known_args(arguments)
     given = vars(parsed)
     run, command = given.pop("run"), given.pop("parser")
+    if run is _serve:
+        others, unknown = take_sglangs_flags(unknown)
+        given |= others
     if unknown:
         flag = unknown[0].partition("=")[0]
         flags = re.findall(r"--[\w-]+", command.format_usage())
@@ -67,7 +76,6 @@ def _check_env(_: dict[str, Any]) -> None:
 
 
 def _serve(arguments: dict[str, Any]) -> None:
-    del arguments["always_on"]
     arguments["custom_logit_processors"] = dict(arguments["custom_logit_processors"] or ())
     if arguments["api_key"] is None:
         arguments["api_key"] = os.environ.get("SIDECAR_API_KEY")
@@ -89,7 +97,6 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(
                 *flags, dest=field.name, required=field.required, **_argparse_options(field)
             )
-    parser.add_argument(*_ALWAYS_ON, dest="always_on", action="store_true", help="always on")
 
 
 def _argparse_options(field: inspect.Field) -> dict[str, Any]:

@@ -133,6 +133,7 @@ class Backend:
             "dtype": str(resolved.dtype).removeprefix("torch."),
             "attention_backend": resolved.backend,
             "context_length": resolved.context_length,
+            "page_size": PAGE_SIZE,
             "max_running_requests": resolved.num_req_slots,
             "chunked_prefill_size": resolved.chunk_tokens,
             "cuda_graph_max_bs": resolved.max_graph_rows * self._has_graphs,

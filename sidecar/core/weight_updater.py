@@ -13,6 +13,7 @@ import torch
 from sidecar.config import EngineConfig
 from sidecar.core.core_thread import CoreThread
 from sidecar.core.engine_core import EngineCore
+from sidecar.core.weight_checker import WeightChecker
 from sidecar.distributed import orders
 from sidecar.errors import ConfigError, EngineStateError, RequestError, WeightUpdateError
 from sidecar.memory.device import free_bytes, gib
@@ -37,6 +38,8 @@ from sidecar.weights.transfer.update_group import PeerGroup, parse_announcement
 from sidecar.weights.verify import differing
 from sidecar.weights.writer import UpdateOptions, WeightWriter
 
+_MayAbort = calls.WeightUpdate | calls.UpdateWeightsFromDisk | calls.UpdateWeightVersion
+
 
 class WeightUpdater:
     """Serves the calls that write or read weights, on the caller's thread and stream."""
@@ -49,6 +52,7 @@ class WeightUpdater:
         self._layout, self._names = self._matcher.layout, self._matcher.names
         self._rounding = self._matcher.rounding
         self._groups: dict[str, PeerGroup] = {}
+        self._checker = WeightChecker(core)
 
     def call(self, call: Call[Any]) -> Any:
         match call:
@@ -83,6 +87,16 @@ class WeightUpdater:
                 return self._differing(named_tensors, self._rounding)
             case calls.GetWeightsByName(name, count):
                 return self._first_rows(name, count)
+            case calls.CheckWeights():
+                return self._checker.call(call)
+            case calls.UpdateWeightVersion(new):
+                self._abort_if_asked(call)
+                self._label(new)
+                return {
+                    "success": True,
+                    "message": f"the version is {new}",
+                    "new_version": str(new),
+                }
             case Relabel():
                 return self._label(call.version)
         raise TypeError(f"a weight updater does not serve {call.path()}")
@@ -104,6 +118,7 @@ class WeightUpdater:
                     self._label(version)
                 return "the bucket is empty"
         with drain_on_error(given):
+            self._abort_if_asked(call)
             terms = UpdateOptions(self._rounding, call.partial, version, call.has_adapter)
             return self._apply(partial(WeightWriter.apply, named_tensors=given), terms)
 
@@ -130,6 +145,7 @@ class WeightUpdater:
         # A GGUF file is no trainer's master copy: its fp32 values are the model.
         rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
         terms = UpdateOptions(rounding, version=version, has_adapter=checkpoint.has_adapter)
+        self._abort_if_asked(call)
         return self._apply(
             partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids
         )
@@ -147,6 +163,7 @@ class WeightUpdater:
                 raise WeightUpdateError(f"the shapes add up to {gib(num_bytes)}, past the model's")
             sizes = [num_bytes] if load_format else [each.num_bytes for each in announced]
             is_split = self._resolved.ranks.size > 1
+            self._abort_if_asked(call)
             # A step's collectives and the sender's could wait for each other.
             with self._core.borrow() if is_split else nullcontext():
                 self._resolved.ranks.tell(orders.ReceiveBroadcasts(group_name, sizes))
@@ -199,6 +216,10 @@ class WeightUpdater:
     def leave_all_groups(self) -> None:
         for name in list(self._groups):
             self._leave_group(name)
+
+    def _abort_if_asked(self, call: _MayAbort) -> None:
+        if call.abort_all_requests:
+            self._core.call(lambda core: core.abort(None))
 
     def _label(self, version: Any) -> None:
         self._core.call(lambda core: core.weights.versions.label(str(version)))

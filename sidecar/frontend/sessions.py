@@ -182,6 +182,6 @@ def _history(parent: _Turn | None, params: SessionParams) -> array:
     tokens = parent.tokens() if parent else array("i")
     if parent and params.drop_previous_output:
         del tokens[parent.prompt_len :]
-    if abs(params.offset) > len(tokens):
+    if abs(params.offset) > len(tokens) and params.offset != -1:  # sent with a first turn too
         raise RequestError(f"offset is {params.offset}, and the session has {len(tokens)} tokens")
     return tokens[: params.offset or None]

@@ -23,7 +23,8 @@ class Call(msgspec.Struct, Generic[Result], tag=_snake_case):
     METHOD: ClassVar[str] = "POST"
     ERROR: ClassVar[type[SidecarError]] = RequestError  # for a body with a bad field
     ALIASES: ClassVar[dict[str, str]] = {}  # other names that a body may have for a field
-    IDLE: ClassVar[dict[str, Any]] = {}  # fields that we lack, at values that ask for nothing
+    # Fields that we lack, at values that ask for nothing. A subclass adds its own. See `idle.py`.
+    IDLE: ClassVar[dict[str, Any]] = {"rid": None, "http_worker_ipc": None}
     REPLY: ClassVar[dict[str, Any]] = {}  # the constant part of a reply that wraps its result
     RESULT_KEY: ClassVar[str | None] = None  # under which such a reply has the result
 

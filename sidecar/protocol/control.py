@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from sidecar.protocol.call import Call, like
+from sidecar.protocol.idle import OneOf
 
 PauseMode = Literal["abort", "retract", "in_place"]
 _Tags = Annotated[Any, like(list[Literal["weights", "kv_cache", "cuda_graph"]])]
@@ -12,6 +13,8 @@ _Tags = Annotated[Any, like(list[Literal["weights", "kv_cache", "cuda_graph"]])]
 
 class OpenSession(Call[str | None]):
     """Opens a session. The result is its id, or None if that is taken."""
+
+    IDLE: ClassVar = {"streaming": False, "timeout": None}
 
     session_id: str | None = None
     capacity_of_str_len: int | None = None  # SGLang's clients send it, and it binds nothing there
@@ -26,6 +29,7 @@ class CloseSession(Call[None]):
 class PauseGeneration(Call[None]):
     """Holds generation back. `mode` says what becomes of running requests."""
 
+    IDLE: ClassVar = {"control_id": None}
     REPLY: ClassVar = {"message": "generation is paused", "status": "ok"}
 
     mode: Annotated[Any, like(PauseMode)] = "abort"
@@ -34,11 +38,17 @@ class PauseGeneration(Call[None]):
 class ContinueGeneration(Call[None]):
     """Ends a pause."""
 
+    IDLE: ClassVar = {"control_id": None, "torch_empty_cache": OneOf(True, False)}
     REPLY: ClassVar = {"message": "generation goes on", "status": "ok"}
 
 
 class AbortRequest(Call[int]):
     """Ends the samples of `rid`, or all. The result is their number."""
+
+    IDLE: ClassVar = {
+        "finished_reason": None, "abort_message": None, "weight_versions": None,
+        "prefill_weight_versions": None, "from_non_owner": False,
+    }  # fmt: skip
 
     rid: str | None = None
     abort_all: bool = False
@@ -63,7 +73,11 @@ class ResumeMemoryOccupation(Call[None]):
 class StartProfile(Call[None], kw_only=True):
     """Starts torch's profiler on the engine's steps."""
 
-    IDLE: ClassVar = {"profile_by_stage": False}
+    IDLE: ClassVar = {
+        "profile_by_stage": False, "profile_id": None, "merge_profiles": False,
+        "profile_prefix": None, "profile_stages": None, "detailed_annotations": False,
+        "req_type": 1,
+    }  # fmt: skip
     REPLY: ClassVar = {"success": True, "message": "the profile has started"}
 
     output_dir: str = "."

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from sidecar.protocol.call import Call, fields_of, like
+from sidecar.protocol.idle import ANY
 from sidecar.protocol.images import PromptImages
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.protocol.scoring import Ids, Images, ScoringCall, Texts, Videos
@@ -21,6 +22,8 @@ _Names = Annotated[PerPrompt[str], like(str | list[str | None])]
 
 class SessionParams(msgspec.Struct, kw_only=True):
     """Where a prompt joins its session."""
+
+    IDLE: ClassVar = {"share_history": False}
 
     id: str
     rid: str | None = None  # the turn to go on from
@@ -55,15 +58,34 @@ class GenerateOptions(TypedDict, total=False):
 
 _WithOptions: Any = fields_of(GenerateOptions, Call)
 
+# SGLang's fields that we lack, by their default.
+_UNSET = """
+    audio_data bidir_prefix_len bootstrap_host bootstrap_pair_key bootstrap_port bootstrap_room
+    cache_salt conversation_id custom_labels data_parallel_rank decision_layout decode_tp_size
+    disagg_prefill_dp_rank encoder_handoff encoder_urls external_trace_header extra_key
+    image_max_dynamic_patch images_config kv_hints lora_id max_dynamic_patch max_thinking_tokens
+    min_dynamic_patch mm_content_hashes mm_hashes mm_processor_kwargs mm_routing_labels modalities
+    multi_item_delimiter_indices num_items_assigned positional_embed_overrides priority
+    received_time routed_dp_rank routing_key sampling_logprobs_mode session_id
+    token_ids_logprob_rows token_indices_to_pool video_config video_max_dynamic_patch watermark
+"""
+_OFF = """
+    background need_wait_for_mm_inputs require_reasoning return_bytes
+    return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask
+    return_flat_raw_sampling_mask_b64 return_flat_raw_top_logprobs return_flat_raw_top_logprobs_b64
+    return_indexer_topk return_prompt_token_ids return_sampling_mask use_audio_in_video
+"""
+
 
 class Generate(_WithOptions):
     """The arguments as the caller gave them, with None for each option that was left out."""
 
     ALIASES: ClassVar = {"text": "prompt"}
-    IDLE: ClassVar = {
-        "audio_data": None, "modalities": None, "priority": None, "return_bytes": False,
-        "background": False, "no_logs": False, "log_metrics": True,
-    }  # fmt: skip
+    IDLE: ClassVar = (
+        dict.fromkeys(_UNSET.split())
+        | dict.fromkeys(_OFF.split(), False)
+        | {"log_metrics": True, "no_logs": ANY}
+    )
 
     prompt: Texts = None
     sampling_params: Annotated[Any, like(SamplingParams | list[SamplingParams])] = None

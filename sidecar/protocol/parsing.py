@@ -10,6 +10,8 @@ import msgspec
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, SidecarError, suggest
+from sidecar.protocol import launch_arguments as launch
+from sidecar.protocol.idle import describe, idle_fields, without_idle
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
@@ -17,8 +19,17 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 def parse_options(
     given: Mapping[str, Any], kind: type[_Struct], noun: str, error: type[SidecarError]
 ) -> _Struct:
-    """Refuse unknown names and bad values by name. `None` asks for the default."""
-    check_names(given, (*kind.__struct_fields__, *getattr(kind, "ALIASES", ())), noun, error)
+    """Refuse unknown names and bad values by name. `None` asks for the default.
+
+    The struct may have `IDLE` and `ALIASES`, as `Call` describes them.
+    """
+    aliases = getattr(kind, "ALIASES", {})
+    given = only_known(given, (*kind.__struct_fields__, *aliases), idle_fields(kind), noun, error)
+    for alias, name in aliases.items():
+        if (each := given.pop(alias, None)) is not None:
+            if given.get(name) is not None:
+                raise error(f"pass either {alias} or {name}", alias)
+            given[name] = each
     values = {name: _plain(value) for name, value in given.items() if value is not None}
     try:
         return msgspec.convert(values, kind, str_keys=True)
@@ -36,23 +47,54 @@ def parse_options(
         raise error(f"bad {noun} {name}={given[name]!r:.80}: {reason}", name) from None
 
 
+def only_known(
+    given: Mapping[str, Any],
+    known: Collection[str],
+    idle: Mapping[str, Any],
+    noun: str,
+    error: type[SidecarError],
+) -> dict[str, Any]:
+    """Leave out what asks for nothing, and refuse any other name that is not `known`."""
+    asking = without_idle(given, idle)
+    for name in asking:
+        if name not in known:
+            hint = describe(idle[name]) if name in idle else suggest(name, known)
+            raise error(f"unsupported {noun} {name!r}{hint}", str(name)[:100])
+    return asking
+
+
 def check_names(
     names: Iterable[str], known: Collection[str], noun: str, error: type[SidecarError]
 ) -> None:
-    for name in names:
-        if name not in known:
-            raise error(f"unsupported {noun} {name!r}{suggest(name, known)}", str(name)[:100])
+    only_known(dict.fromkeys(names), known, {}, noun, error)
 
 
-def parse_engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
-    """The result has a `random_seed`."""
-    given = dict(arguments)
+def parse_engine_config(arguments: Mapping[str, Any], beside: Collection[str] = ()) -> EngineConfig:
+    """The result has a `random_seed`. `beside` names the arguments that are someone else's."""
+    given = {name: value for name, value in arguments.items() if name not in beside}
+    for phase in ("prefill", "decode"):
+        if given.get(name := f"cuda_graph_backend_{phase}") == "disabled":
+            given |= {name: None, f"disable_{phase}_cuda_graph": True}
+    known = (*EngineConfig.__struct_fields__, *EngineConfig.ALIASES, *beside)
+    noun = "argument" if beside else "engine argument"
+    given = only_known(given, known, _idle_arguments(given), noun, ConfigError)
     for name in ("dtype", "trainer_dtype", "device", "log_level"):
         if isinstance(value := given.get(name), str) or type(value).__module__ == "torch":
             given[name] = str(value).lower().removeprefix("torch.")
     if given.get("random_seed") is None:
         given["random_seed"] = secrets.randbits(63)
     return parse_options(given, EngineConfig, "engine argument", ConfigError)
+
+
+def _idle_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    idle = dict(launch.IDLE_ARGUMENTS)
+    if not (given.get("enable_lora") or given.get("lora_paths")):
+        idle |= launch.IDLE_WITHOUT_LORA
+    if given.get("speculative_algorithm") != "NGRAM":
+        idle |= launch.IDLE_WITHOUT_NGRAMS
+    if given.get("nnodes") in (None, 1):
+        idle |= launch.IDLE_ON_ONE_MACHINE
+    return idle
 
 
 def _choices(kind: type, name: str) -> list[str]:

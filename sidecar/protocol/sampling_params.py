@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -27,6 +27,10 @@ _StopString = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_STOP_LENG
 
 class SamplingParams(msgspec.Struct, kw_only=True):
     """The `sampling_params` of one prompt, checked."""
+
+    IDLE: ClassVar = {
+        "structural_tag": None, "stop_regex": None, "watermark": None, "beam_width": 1,
+    }  # fmt: skip
 
     max_new_tokens: _Count | None = 128
     min_new_tokens: _Count = 0
@@ -69,17 +73,13 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         return is_truncated and bool(self.custom_params.get(TOP_P_SETS))
 
 
-# SGLang's callers often pass these as None, which asks for nothing.
-_UNSUPPORTED = ("structural_tag", "stop_regex")
-
-
 def parse_sampling_params(
     given: Mapping[str, Any] | None, vocab_size: int, eos_ids: frozenset[int]
 ) -> SamplingParams:
     """Check a caller's dict. In the result, `stop_token_ids` has the EOS ids that apply."""
     if not isinstance(given, Mapping | None):
         raise RequestError(f"sampling_params must be a dict, not {type(given).__name__}")
-    values = {k: v for k, v in (given or {}).items() if v is not None or k not in _UNSUPPORTED}
+    values = dict(given or {})
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     if values.get("json_schema") is not None:

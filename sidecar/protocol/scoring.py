@@ -9,6 +9,14 @@ Ids = Annotated[Any, like(list[int | list[int]])]
 Images = Annotated[Any, like(str | list[str | list[str] | None])]
 Videos = Annotated[Any, like(list[str | list[str | list[str]] | None])]
 _Messages = dict[str, str] | list[dict[str, str]]
+# SGLang's fields that we lack, and that it leaves unset.
+_UNSET_IN_ENCODE = """
+    audio_data decision_layout dimensions embed_override_token_id embed_overrides
+    embedding_add_special_tokens embedding_max_tokens embedding_truncate external_trace_header
+    image_data input_embeds lora_id lora_path modalities multi_item_delimiter_indices
+    positional_embed_overrides priority received_time routing_key sampling_params
+    token_indices_to_pool video_data
+"""
 
 
 class ScoreResult(NamedTuple):
@@ -22,6 +30,10 @@ class Encode(Call[Any]):
     """For each sequence's embedding, or a classifier's logits."""
 
     ALIASES: ClassVar = {"text": "prompt", "conv": "prompt"}
+    IDLE: ClassVar = dict.fromkeys(_UNSET_IN_ENCODE.split()) | {
+        "is_cross_encoder_request": False, "background": False, "return_prompt_token_ids": False,
+        "return_pooled_hidden_states": False, "log_metrics": True, "encoding_format": "float",
+    }  # fmt: skip
 
     prompt: Annotated[Any, like(str | list[str | _Messages])] = None
     input_ids: Ids = None
@@ -40,6 +52,12 @@ class Reward(Call[Any]):
 
 class Score(Call[ScoreResult], tag="v1/score"):
     """For the probability of each label as the token after the query and an item."""
+
+    IDLE: ClassVar = {
+        "embed_override_token_id": None, "query_embed_overrides": None, "temperature": 1,
+        "item_embed_overrides": None, "return_token_logprobs": False,
+        "return_pooled_hidden_states": False, "score_extraction_token": None,
+    }  # fmt: skip
 
     query: Annotated[Any, like(str | list[int])]
     items: Annotated[Any, like(str | list[str | list[int]])]

@@ -1,6 +1,6 @@
 """The calls that change or read weights and adapters. `interface.py` says what each does."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -8,7 +8,9 @@ from sidecar.errors import WeightUpdateError
 from sidecar.protocol.call import Call, Result, like
 
 GROUP_NAME = "weight_update_group"
-Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)] | None
+_Version = Annotated[str, msgspec.Meta(max_length=256)] | Annotated[int, msgspec.Meta(ge=0)]
+Version = _Version | None
+_Path = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]+$")]
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
 _Text = Annotated[Any, like(str)]
 
@@ -23,11 +25,12 @@ class StatusCall(Call[str]):
 class WeightUpdate(StatusCall, kw_only=True):
     """A call that writes the model's weights."""
 
-    IDLE: ClassVar = {"abort_all_requests": False}
+    IDLE: ClassVar = {"selector": "all", "torch_empty_cache": False}
 
     load_format: str | None = None
     flush_cache: bool = True  # SGLang's clients send it; old KV is never hit, whatever it says
     weight_version: Version = None
+    abort_all_requests: bool = False
 
 
 class UpdateWeightsFromTensor(WeightUpdate):
@@ -59,12 +62,31 @@ class DiskStatus(TypedDict):
 class UpdateWeightsFromDisk(Call[DiskStatus]):
     """Writes all weights from a checkpoint that the engine's machine can read."""
 
-    IDLE: ClassVar = WeightUpdate.IDLE
+    IDLE: ClassVar = {
+        "is_async": False, "torch_empty_cache": False, "keep_pause": False,
+        "recapture_cuda_graph": False, "token_step": 0, "manifest": None,
+    }  # fmt: skip
 
     model_path: _Text = None
     load_format: str | None = None
     flush_cache: bool = True
     weight_version: Version = None
+    abort_all_requests: bool = False
+
+
+class UpdateWeightVersion(Call[dict[str, Any]]):
+    """Gives the weights another version, and changes nothing else about them."""
+
+    new_version: _Version
+    abort_all_requests: bool = True
+
+
+class PullWeights(StatusCall):
+    """Brings a folder on the server's machine to a version that a trainer has published."""
+
+    local_checkpoint_dir: _Path
+    source_dir: _Path
+    target_version: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class InitWeightsUpdateGroup(StatusCall):
@@ -113,6 +135,25 @@ class VerifyWeights(Call[list[str]]):
     named_tensors: Any = None
 
 
+class WeightsReport(TypedDict):
+    """The result of `CheckWeights`. Only a checksum has the last two."""
+
+    success: bool
+    message: str
+    ranks: NotRequired[list[dict[str, Any]]]
+    per_engine_checksum: NotRequired[str]
+
+
+class CheckWeights(Call[WeightsReport], tag="weights_checker"):
+    """Hashes the weights, remembers or compares those hashes, or marks all tensors as lost."""
+
+    IDLE: ClassVar = {
+        "allow_quant_error": False, "skip_tensor_list": None, "selector": "all", "names": None,
+    }  # fmt: skip
+
+    action: Literal["checksum", "snapshot", "reset_tensors", "compare"] = "checksum"
+
+
 class GetWeightsByName(Call[list[Any] | None]):
     """For a tensor's first rows, or None if there is no such tensor."""
 
@@ -141,9 +182,7 @@ class LoadLoraAdapter(AdapterCall):
 class LoadLoraAdapterFromTensors(AdapterCall):
     """Serves an adapter from the tensors that come with the call."""
 
-    IDLE: ClassVar = AdapterCall.IDLE | {
-        "added_tokens_config": {}, "expected_checksums": None, "load_format": None,
-    }  # fmt: skip
+    IDLE: ClassVar = dict.fromkeys(("added_tokens_config", "expected_checksums", "load_format"))
 
     named_tensors: Any = None
     config_dict: Annotated[Any, like(dict[str, Any])] = None
@@ -182,5 +221,5 @@ TensorCall = (
 WeightCall = (
     TensorCall | UpdateWeightsFromDistributed | UpdateWeightsFromDisk | InitWeightsUpdateGroup
     | DestroyWeightsUpdateGroup | BeginWeightUpdate | EndWeightUpdate | GetWeightsByName
-    | LoadLoraAdapter | UnloadLoraAdapter
+    | LoadLoraAdapter | UnloadLoraAdapter | UpdateWeightVersion | CheckWeights
 )  # fmt: skip

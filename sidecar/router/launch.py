@@ -20,8 +20,8 @@ class LaunchedRouter(Router):
     """A router over servers that end at `shutdown` or with this process, and need `api_key`."""
 
     def __init__(self, model_path: Any, **arguments: Any) -> None:
-        for name in ("process_group", "dist_init_addr"):
-            if arguments.get(name) is not None:
+        for name in ("process_group", "nnodes"):
+            if arguments.get(name) not in (None, 1):
                 raise ConfigError(
                     f"dp_size does not go with {name}; start servers, and a Router over them"
                 )

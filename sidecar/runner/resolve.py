@@ -84,6 +84,7 @@ def resolve(
         max_rows=max_rows,
         chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
         max_graph_rows=min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0,
+        has_prefill_graphs=backend == "triton" and not config.disable_prefill_cuda_graph,
         precision=resolve_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,

@@ -45,6 +45,7 @@ class ResolvedConfig:
     max_rows: int  # of a decode step, drafts included
     chunk_tokens: int
     max_graph_rows: int  # 0 without graphs
+    has_prefill_graphs: bool  # if there are graphs at all
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool

@@ -109,7 +109,7 @@ class Runner(SamplingRunner):
         super().__init__(resolved, decoder.model.ops, kv_region, graph_region)
         self.decoder, self._model = decoder, decoder.model
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
-            prefill_tokens = resolved.chunk_tokens if resolved.backend == "triton" else 0
+            prefill_tokens = resolved.chunk_tokens if resolved.has_prefill_graphs else 0
             sizes = capture_sizes(rows, prefill_tokens, bool(drafts and drafts.branches > 1))
             longest, hidden_size = max(sizes[PREFILL], default=1), self._model.spec.hidden_size
             self._hidden = graph_region.empty(longest, hidden_size, dtype=resolved.dtype)

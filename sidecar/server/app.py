@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from sidecar.server.access import Access
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
-from sidecar.server.native import calls, routers, status, weights
+from sidecar.server.native import calls, routers, status, texts, weights
 from sidecar.server.openai import routes as openai
 from sidecar.server.openai.api import Api
 from sidecar.server.openai.fields import refusal
@@ -15,7 +15,7 @@ from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 from sidecar.version import __version__
 
-ROUTERS = [each.router for each in (calls, weights, status, routers, openai)]
+ROUTERS = [each.router for each in (calls, texts, weights, status, routers, openai)]
 
 
 def make_app(service: Service) -> FastAPI:

@@ -73,15 +73,4 @@ def parse_body(value: Any, kind: type[_Body]) -> _Body:
     """By the struct's fields, and its `IDLE`, `ALIASES` and `ERROR` as `Call` describes them."""
     if not isinstance(value, dict):
         raise RequestError(f"the body must be a JSON object, not {type(value).__name__}")
-    idle, aliases = getattr(kind, "IDLE", {}), getattr(kind, "ALIASES", {})
-    given = {
-        name: each
-        for name, each in value.items()
-        if name not in idle or each not in (None, idle[name])
-    }
-    for alias, name in aliases.items():
-        if (each := given.pop(alias, None)) is not None:
-            if given.get(name) is not None:
-                raise RequestError(f"pass either {alias} or {name}", alias)
-            given[name] = each
-    return parse_options(given, kind, "field", getattr(kind, "ERROR", RequestError))
+    return parse_options(value, kind, "field", getattr(kind, "ERROR", RequestError))

@@ -7,7 +7,7 @@ import msgspec
 
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError, require_extra
-from sidecar.protocol.parsing import check_names, parse_engine_config, parse_options
+from sidecar.protocol.parsing import parse_engine_config, parse_options
 from sidecar.text.reasoning import ReasoningParserName
 from sidecar.text.tool_formats import ToolCallParserName
 
@@ -48,9 +48,8 @@ def check_api_key(key: Any) -> None:
 def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerOptions]:
     require_extra("server", "fastapi", "prometheus_client", "python_multipart", "uvicorn")
     own = ServerOptions.__struct_fields__
-    check_names(arguments, (*EngineConfig.__struct_fields__, *own), "argument", ConfigError)
     ours = {key: value for key, value in arguments.items() if key in own}
-    config = parse_engine_config({key: arguments[key] for key in arguments if key not in ours})
+    config = parse_engine_config(arguments, beside=own)
     if config.dp_size > 1:
         raise ConfigError(
             "a server is one replica, so it takes no dp_size; start one for each base_gpu_id, and "

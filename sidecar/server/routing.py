@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
-from sidecar.errors import SidecarError
+from sidecar.errors import RequestError, SidecarError
 from sidecar.protocol.call import schema_of
 from sidecar.protocol.control import FlushCache, StartProfile, StopProfile
-from sidecar.protocol.weights import AdapterCall, StatusCall, UpdateWeightsFromDisk
+from sidecar.protocol.weights import AdapterCall, CheckWeights, StatusCall, UpdateWeightsFromDisk
 from sidecar.server.bodies import parse_body, parse_json, parsed
 from sidecar.server.responses import error_reply, json_response
 from sidecar.server.service import Service
@@ -18,7 +18,8 @@ _Body = TypeVar("_Body", bound=msgspec.Struct)
 # SGLang refuses these with 400 whatever the cause.
 _REFUSED_WITH_400 = (
     StatusCall | AdapterCall | UpdateWeightsFromDisk | FlushCache | StartProfile | StopProfile
-)
+    | CheckWeights
+)  # fmt: skip
 
 
 async def _service(request: Request) -> Service:
@@ -28,10 +29,28 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def read_body(request: Request, kind: type[_Body]) -> _Body:
+async def read_body(request: Request, kind: type[_Body], reads_url: bool = False) -> _Body:
     """No body at all is an empty object."""
-    data = await request.body() or b"{}"
-    return await parsed(data, lambda data: parse_body(parse_json(data), kind))
+
+    def parse(data: bytes) -> _Body:
+        fields = parse_json(data)
+        if reads_url and isinstance(fields, dict):
+            fields = _url_fields(request) | fields
+        return parse_body(fields, kind)
+
+    return await parsed(await request.body() or b"{}", parse)
+
+
+def _url_fields(request: Request) -> dict[str, Any]:
+    """A query's entries, each as JSON if it is that, and as text if not."""
+
+    def value(text: str) -> Any:
+        try:
+            return parse_json(text.encode())
+        except RequestError:
+            return text
+
+    return {name: value(text) for name, text in request.query_params.items()}
 
 
 def takes(kind: type[msgspec.Struct]) -> dict[str, Any]:
@@ -55,7 +74,7 @@ def add_route(
     """A route whose body is a `kind`. Without a handler, the service gets it as it is."""
 
     async def endpoint(request: Request) -> Response:
-        body = await read_body(request, kind)
+        body = await read_body(request, kind, reads_url=also_get)
         return await respond(kind, handler(request.app.state.service, body))
 
     description = None if handler is Service.call else handler.__doc__

@@ -62,5 +62,7 @@ def _key_of(call: Any) -> str | None:
     """What the call changes, if that has a stamp."""
     if isinstance(call, weights.AdapterCall) and is_adapter_name(call.lora_name):
         return call.lora_name
+    if isinstance(call, weights.CheckWeights):
+        return WEIGHTS if call.action == "reset_tensors" else None
     is_update = isinstance(call, weights.WeightUpdate | weights.UpdateWeightsFromDisk)
     return WEIGHTS if is_update else None

@@ -51,6 +51,14 @@ def test_random_branching_agrees_with_a_plain_record_of_each_turn(cpu_engine):
             replies[reply["meta_info"]["id"]], parents[reply["meta_info"]["id"]] = reply, rid
 
 
+def test_a_first_turn_may_ask_to_cut_the_last_token(cpu_engine):
+    session = {"id": cpu_engine.open_session(), "offset": -1}
+    first = cpu_engine.generate(None, GREEDY, [1, 2], session_params=session)
+    after = session | {"rid": first["meta_info"]["id"]}
+    second = cpu_engine.generate(None, GREEDY, [3], session_params=after)
+    assert (first["prompt_ids"], second["prompt_ids"]) == ([1, 2], [*whole(first)[:-1], 3])
+
+
 def test_a_batch_may_replace_turns_under_their_own_names(cpu_engine):
     session = {"id": cpu_engine.open_session(), "replace": True}
     for prompts in ([[1], [2]], [[3], [4]]):

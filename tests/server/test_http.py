@@ -93,7 +93,7 @@ def test_bad_bodies_are_refused_by_name(server, tiny):
         (b'{"txt": "a"}', "did you mean 'text'"),
         (b'{"text": 5}', "prompt must be a string"),
         (b'{"text": "a", "stream": "no"}', "bad field stream"),
-        (b'{"text": "a", "return_hidden_states": true}', "unsupported field 'return_hidden"),
+        (b'{"text": "a", "priority": 1}', "unsupported field 'priority', unless it is null"),
         (b'{"text": "a", "sampling_params": {"top_p": NaN}}', "top_p"),
         (b'{"text": "a", "sampling_params": {"n": 65537}}', "parameter n="),
         (b'{"text": ["a", "b"], "sampling_params": {"n": 40000}}', "the limit is 65536"),

@@ -19,14 +19,16 @@ UNDONE_BY = {
 }
 
 
-def keep_at_home(case, folder):
-    """The server must not call a host or read a folder that was made up."""
+def keep_at_home(case, folder, scratch):
+    """The server must not call a host, or read or write a folder, that was made up."""
     if isinstance(case.body, dict):
         safe = {"master_address": "127.0.0.1", "master_port": free_port(), "timeout": 0.01}
         safe = safe if "master_address" in case.body else {}
         safe |= {"model_path": str(folder)} if isinstance(case.body.get("model_path"), str) else {}
         if case.path == "/load_lora_adapter":
             safe |= {"lora_path": str(folder)}
+        if case.path == "/pull_weights":
+            safe |= {"source_dir": str(folder), "local_checkpoint_dir": str(scratch / "pulled")}
         case.body = case.body | safe
 
 
@@ -42,13 +44,15 @@ def fuzz(server, folder, settings=SETTINGS):
         @settings
         @hypothesis.given(hypothesis.strategies.one_of(kinds))
         def send(case):
-            keep_at_home(case, folder)
+            keep_at_home(case, folder, server.service.scratch)
             response = case.call(timeout=120)
             case.validate_response(response, checks=[not_a_server_error])
             assert b"InternalError" not in response.content  # as within a stream
             statuses.append(response.status_code)
             if case.path == "/begin_weight_update" and response.status_code == 200:
                 server.end_weight_update(partial=True)
+            if case.path == "/weights_checker" and response.status_code == 200:
+                server.update_weights_from_disk(folder)
             UNDONE_BY.get(case.path, lambda _: None)(server)
 
         send()

@@ -1,12 +1,15 @@
 """Routes that generate, score and steer. Most hand their body to the service as it is."""
 
+import asyncio
+import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
+import msgspec
 from fastapi import APIRouter, Response
 from msgspec.structs import replace
 
-from sidecar.errors import RequestError
+from sidecar.errors import NotFlushed, RequestError
 from sidecar.frontend.scoring import require_task
 from sidecar.protocol import control
 from sidecar.protocol.generate import Generate
@@ -15,6 +18,8 @@ from sidecar.server.responses import EventStream, json_response
 from sidecar.server.routing import add_route
 from sidecar.server.service import Service
 
+_FLUSH_RETRY_S = 0.05
+
 
 class _ScoreOfModel(Score):
     """The body of `/v1/score`, which may also name the model."""
@@ -22,10 +27,27 @@ class _ScoreOfModel(Score):
     model: str | None = None
 
 
-async def _generate(service: Service, body: Generate) -> Any:
-    if not body.stream:
-        return await service.call(body)
-    replies = await service.stream(body)
+class _GenerateOfModel(Generate):
+    """The body of `/generate`, which may also name the model or an adapter, as a router's does."""
+
+    model: str | None = None
+
+
+class _PatientFlush(control.FlushCache):
+    """The body of `/flush_cache`, which may wait some seconds for requests to finish."""
+
+    ALIASES: ClassVar = {"timeout_s": "timeout"}
+    IDLE: ClassVar = {"pp_probe": False}
+
+    timeout: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 0
+
+
+async def _generate(service: Service, body: _GenerateOfModel) -> Any:
+    async with service.models.finding(body.model):
+        body.lora_path = service.models.adapter(body.model, body.lora_path)
+        if not body.stream:
+            return await service.call(body)
+        replies = await service.stream(body)
     return EventStream(replies, replies)
 
 
@@ -46,8 +68,15 @@ async def _abort(service: Service, body: control.AbortRequest) -> Response:
     return Response(headers={"Sidecar-Aborted": str(await service.call(body))})
 
 
-async def _flush_cache(service: Service, body: control.FlushCache) -> Response:
-    return Response(await service.call(body), media_type="text/plain")
+async def _flush_cache(service: Service, body: _PatientFlush) -> Response:
+    deadline = time.monotonic() + body.timeout
+    while True:
+        try:
+            return Response(await service.call(control.FlushCache()), media_type="text/plain")
+        except NotFlushed:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(_FLUSH_RETRY_S)
 
 
 async def _start_profile(service: Service, body: control.StartProfile) -> None:
@@ -62,7 +91,7 @@ async def _start_profile(service: Service, body: control.StartProfile) -> None:
 
 
 router = APIRouter()
-add_route(router, Generate, _generate)
+add_route(router, _GenerateOfModel, _generate, [Generate.path()])
 add_route(router, Encode)
 add_route(router, Encode, _classify, ["/classify", "/judge"])
 add_route(router, Reward)
@@ -74,7 +103,7 @@ add_route(router, control.CloseSession)
 add_route(router, control.PauseGeneration)
 add_route(router, control.ContinueGeneration)
 add_route(router, control.AbortRequest, _abort)
-add_route(router, control.FlushCache, _flush_cache, also_get=True)
+add_route(router, _PatientFlush, _flush_cache, [control.FlushCache.path()], also_get=True)
 add_route(router, control.ReleaseMemoryOccupation)
 add_route(router, control.ResumeMemoryOccupation)
 add_route(router, control.StartProfile, _start_profile, also_get=True)

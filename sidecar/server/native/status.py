@@ -81,6 +81,18 @@ async def loads(service: TheService) -> Response:
     return json_response({"loads": [{"dp_rank": 0, **counts}]})
 
 
+@router.get("/get_load")
+async def load(service: TheService) -> Response:
+    """What SGLang's router balances by: `num_tokens`, the tokens that hold KV."""
+    state = await service.call(GetState())
+    counts = {
+        "num_reqs": state["num_running_reqs"] + state["num_waiting_reqs"],
+        "num_waiting_reqs": state["num_waiting_reqs"],
+        "num_tokens": state["num_used_tokens"],
+    }
+    return json_response([{"dp_rank": 0, **counts}])
+
+
 @router.get("/get_tokenizer_files")
 async def tokenizer_files(service: TheService) -> Response:
     """Each file that transformers saves of the tokenizer, by name, in base64."""

@@ -19,8 +19,9 @@ from sidecar.protocol.call import schema_of
 from sidecar.server.access import carries_tensors
 from sidecar.server.bodies import parse_body, parse_json
 from sidecar.server.native.uploads import save_files
-from sidecar.server.routing import TheService, read_body, respond, takes
+from sidecar.server.routing import TheService, add_route, read_body, respond, takes
 from sidecar.server.service import Service
+from sidecar.weights.checkpoint.local_copy import pull
 from sidecar.weights.named_tensors import unchanged_on_error
 from sidecar.weights.transfer.bucket import FLATTENED
 from sidecar.weights.transfer.payload import Handles, Payload
@@ -112,6 +113,14 @@ def _payload(body: _Handles, is_bucket: bool) -> Payload:
     )
 
 
+async def _pull(service: Service, body: weights.PullWeights) -> str:
+    """Only files change. `/update_weights_from_disk` then loads them."""
+    local, source = (Path(each).absolute() for each in (body.local_checkpoint_dir, body.source_dir))
+    await asyncio.to_thread(pull, local, source, body.target_version, service.files.checkpoint)
+    return f"{local} holds version {body.target_version}"
+
+
+add_route(router, weights.PullWeights, _pull)
 for kind in get_args(weights.WeightCall):
     _add_route(kind, kind.path())
 _add_route(weights.UpdateWeightsFromDisk, "/update_weights")

@@ -2,12 +2,13 @@
 
 import asyncio
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
 
 from sidecar.frontend.scoring import require_task
+from sidecar.protocol.openai_extensions import IDLE_IN_EMBEDDINGS
 from sidecar.protocol.scoring import Encode
 from sidecar.server.openai.fields import Prompts, naming_fields, refusal, texts_or_ids
 from sidecar.server.service import Service
@@ -15,6 +16,8 @@ from sidecar.server.service import Service
 
 class EmbeddingBody(msgspec.Struct):
     """The body of `/v1/embeddings`."""
+
+    IDLE: ClassVar = IDLE_IN_EMBEDDINGS
 
     input: Prompts
     model: str | None = None

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from sidecar.errors import RequestError
 from sidecar.protocol.call import like
+from sidecar.protocol.openai_extensions import IDLE_EXTENSIONS
 from sidecar.protocol.sampling_params import GRAMMAR_KINDS, SamplingParams
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -51,6 +52,8 @@ class ResponseFormat(Part):
 
 class SamplingBody(msgspec.Struct, kw_only=True):
     """The fields of both completion and chat requests. The engine checks its own for range."""
+
+    IDLE: ClassVar[dict[str, Any]] = IDLE_EXTENSIONS
 
     model: str | None = None
     lora_path: str | list[str | None] | None = None
