@@ -149,6 +149,12 @@ def test_large_states_lower_the_default_number_of_running_requests(start_on_cpu,
     assert info["max_running_requests"] == int(2**18 / each / 1.25) == 12
 
 
+def test_nemotron_under_an_older_transformers(start_on_cpu, tinies, monkeypatch):
+    monkeypatch.setattr("sidecar.models.families.mamba_hybrids.version", lambda _: "5.10.1")
+    with pytest.raises(sidecar.ConfigError, match="needs transformers 5.17"):
+        start_on_cpu(tinies("nemotron-h"))
+
+
 def test_what_is_refused(start_on_cpu, tinies, tiny, tmp_path):
     head = str(Head(tinies("llama").model).save(tmp_path))
     with pytest.raises(sidecar.ConfigError, match="states cannot branch"):

@@ -1,8 +1,12 @@
 """Granite 4, Bamba, Falcon-H1 and Nemotron-H, which mix Mamba-2 with attention."""
 
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
+from packaging.version import Version
+
+from sidecar.errors import ConfigError
 from sidecar.kernels.routing import Routing
 from sidecar.models.architecture import Architecture, Layer, Sublayer
 from sidecar.models.blocks.attention import Attention
@@ -77,6 +81,11 @@ def falcon_h1(config: Any) -> Architecture:
 
 def nemotron_h(config: Any) -> Architecture:
     """Each layer is one block."""
+    if Version(version("transformers")) < Version("5.17"):
+        raise ConfigError(
+            "Nemotron-H needs transformers 5.17 or later: an earlier one's layer clamps its steps "
+            "otherwise, so a trainer could disagree with the engine"
+        )
     mlp = MLP(
         config.hidden_size, config.intermediate_size,
         activation_of(config.mlp_hidden_act, is_gated=False), config.mlp_bias, "mixer", "up_proj",
