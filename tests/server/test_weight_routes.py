@@ -205,5 +205,9 @@ def test_a_refused_pull_changes_no_file(publisher, server, tiny):
     assert publisher.pull(1).json()["error"]["param"] == "target_version"
     (publisher.delta(1, tiny.trained(1)) / "changes.safetensors").unlink()
     assert "changes.safetensors" in refusal(publisher.pull(1), 400)
+    (publisher.source / "weight_v000002").symlink_to(publisher.local)
+    assert "copied from" in refusal(publisher.pull(2), 400)
     server.update_weights_from_disk(publisher.local)
     tiny.assert_served_by(server)
+    publisher.local /= "config.json"
+    assert publisher.pull(0).json()["error"]["param"] == "local_checkpoint_dir"

@@ -53,7 +53,7 @@ def pull(local: Path, source: Path, version: int, base: Checkpoint) -> None:
             while first not in (0, start) and is_delta(published(first)):
                 first -= 1
             deltas = [Delta(published(each), each) for each in range(first + 1, version + 1)]
-            files = [] if first == start else _checkpoint_files(published(first))
+            files = [] if first == start else _checkpoint_files(published(first), local)
 
             (local / _STATE).write_bytes(b"")
             if files:
@@ -65,7 +65,11 @@ def pull(local: Path, source: Path, version: int, base: Checkpoint) -> None:
             (local / _HIDDEN_CONFIG).rename(local / _CONFIG)
             (local / _STATE).write_bytes(msgspec.json.encode(_State(1, version, origin)))
     except (OSError, SafetensorError) as problem:
-        raise WeightUpdateError(f"cannot pull version {version}: {problem}") from None
+        is_read = not isinstance(problem, OSError) or str(source) in str(problem.filename)
+        field = "source_dir" if is_read else "local_checkpoint_dir"
+        raise WeightUpdateError(
+            f"cannot pull version {version}: {field}: {problem}", field
+        ) from None
 
 
 @contextmanager
@@ -96,7 +100,12 @@ def _origin(folder: Path) -> list[tuple[str, int, int]]:
     return [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in _files(folder)]
 
 
-def _checkpoint_files(folder: Path) -> list[Path]:
+def _checkpoint_files(folder: Path, local: Path) -> list[Path]:
+    if folder.samefile(local):
+        raise WeightUpdateError(
+            f"local_checkpoint_dir is {folder}, which it would be copied from",
+            "local_checkpoint_dir",
+        )
     files = _files(folder)
     if folder / _CONFIG not in files or all(each.suffix != ".safetensors" for each in files):
         raise WeightUpdateError(f"{folder} must have a {_CONFIG} and safetensors")
