@@ -1,54 +1,51 @@
 """GRPO over two turns: a small chat model learns to call a calculator, and to pass on its result.
 
-The trainer learns only from the tokens that the model sampled, and not from the calculator's.
-It needs the `trl` extra.
+The agent is an async program, so one that waits for its tool holds up no other. The trainer learns
+only from the tokens that the model sampled, and not from the calculator's.
 """
 
 import argparse
+import asyncio
 import random
 import re
-import tempfile
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from datasets import Dataset
-from trl import GRPOConfig, GRPOTrainer
+from transformers import AutoModelForCausalLM
 
 import sidecar
-from sidecar import lang
-from sidecar.integrations.trl import make_rollout_func
+from sidecar import lang, training
+from sidecar.rollouts import GroupSampler
+
+GROUPS_PER_STEP = 2
 
 
-def calculator(call: str) -> int | None:
+def factors(seed: int) -> Iterator[tuple[int, int]]:
+    rng = random.Random(seed)
+    while True:
+        yield rng.randint(13, 99), rng.randint(13, 99)
+
+
+async def calculator(call: str) -> str:
+    await asyncio.sleep(0.1)  # as a sandbox or a search would
     found = re.fullmatch(r"calc\((\d{1,9}) ?\* ?(\d{1,9})\)", call.strip())
-    return found and int(found[1]) * int(found[2])
+    return str(int(found[1]) * int(found[2])) if found else "error"
 
 
 @lang.function
-def solve(s: lang.State, question: str) -> dict[str, Any]:
+async def agent(s: lang.State, pair: tuple[int, int]) -> None:
     s += lang.system("Use the calculator.")
     s += lang.user("What is 12 times 30?") + lang.assistant("calc(12 * 30)")
     s += lang.user("Calculator: 360") + lang.assistant("360")
-    s += lang.user(question) + lang.assistant(lang.gen("call", max_tokens=12))
-    result = calculator(s["call"])
-    s += lang.user(f"Calculator: {'error' if result is None else result}")
-    s += lang.assistant(lang.gen("reply", max_tokens=8))
-    return {"result": result, "reply": s["reply"]}
+    s += lang.user(f"What is {pair[0]} times {pair[1]}?") + lang.assistant(lang.gen("call", 12))
+    await s
+    s["result"] = await calculator(s["call"])
+    s += lang.user(f"Calculator: {s['result']}") + lang.assistant(lang.gen("reply", 8))
 
 
-def called_right(result: list[int | None], product: list[int], **_: Any) -> list[float]:
-    return [float(ours == right) for ours, right in zip(result, product, strict=True)]
-
-
-def answered_right(reply: list[str], product: list[int], **_: Any) -> list[float]:
-    return [float(ours.strip() == str(right)) for ours, right in zip(reply, product, strict=True)]
-
-
-def products(count: int, seed: int) -> Dataset:
-    rng = random.Random(seed)
-    pairs = [(rng.randint(13, 99), rng.randint(13, 99)) for _ in range(count)]
-    questions = [f"What is {a} times {b}?" for a, b in pairs]
-    return Dataset.from_dict({"prompt": questions, "product": [a * b for a, b in pairs]})
+def reward(pair: tuple[int, int], s: lang.State) -> float:
+    """Half for the right call, and half for the right answer."""
+    return [s["result"], s["reply"].strip()].count(str(pair[0] * pair[1])) / 2
 
 
 def main() -> None:
@@ -58,20 +55,33 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    has_gpu = torch.cuda.is_available()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    policy = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=2e-5, fused=True)
+    params = {"n": 8, "sampling_seed": args.seed}
     with (
-        sidecar.Engine(args.model, enable_memory_saver=True) as engine,
-        tempfile.TemporaryDirectory() as output_dir,
+        sidecar.Engine(policy, enable_memory_saver=True) as engine,
+        GroupSampler(engine, factors(args.seed), params, program=agent, reward=reward) as sampler,
     ):
-        config = GRPOConfig(
-            output_dir, max_steps=args.steps, learning_rate=2e-5, lr_scheduler_type="constant",
-            per_device_train_batch_size=16, num_generations=8, seed=args.seed, bf16=has_gpu,
-            use_cpu=not has_gpu, logging_steps=1, save_strategy="no", report_to="none",
-        )  # fmt: skip
-        GRPOTrainer(
-            args.model, [called_right, answered_right], config, products(2 * args.steps, args.seed),
-            rollout_func=make_rollout_func(engine, program=solve),
-        ).train()  # fmt: skip
+        for step in range(1, args.steps + 1):
+            groups = sampler.take(GROUPS_PER_STEP)
+            with sampler.handover(policy):
+                for group in groups:
+                    rewards = torch.tensor(group.rewards, device=device)
+                    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+                    means = torch.stack(
+                        [x.mean() for x in training.logprobs(policy, group.samples)]
+                    )
+                    (-(advantages * means).mean() / GROUPS_PER_STEP).backward()
+                torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+            shown = groups[0].states[0]
+            print(
+                f"step {step:2}  mean_reward {sampler.stats()['mean_reward']:.2f}  "
+                f"{groups[0].row} {shown['call']!r} {shown['reply']!r}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A rollout engine for RL on language models, on the trainer's GPU.
 
-The names here, in `sidecar.lang` and in the packages of `sidecar.integrations` are public. All else
-is private.
+The names here, in `sidecar.lang`, `sidecar.rollouts`, `sidecar.training` and the packages of
+`sidecar.integrations` are public. All else is private.
 """
 
 from sidecar.client.broadcaster import Broadcaster

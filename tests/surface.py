@@ -16,6 +16,7 @@ from sidecar.server.options import ServerOptions
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 PACKAGES = {
     "sidecar": "engine.md",
+    "sidecar.rollouts": "rollouts.md",
     "sidecar.training": "training.md",
     "sidecar.lang": "programs.md",
     "sidecar.integrations.trl": "trl.md",

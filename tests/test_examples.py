@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from tests.integrations.watched import make_tokenizer
@@ -32,7 +33,7 @@ def arguments(tmp_path_factory):
     [
         ("grpo", False, "logprob gap"),
         ("ppo", True, "sentiment"),
-        ("tool_use", False, "rewards/called_right/mean"),
+        ("tool_use", False, "mean_reward"),
         ("trl_grpo", False, "sidecar/logprob_gap"),
         ("trl_grpo_lora", True, "rewards/sentiment/mean"),
     ],
@@ -41,6 +42,18 @@ def test_an_example_in_one_process(arguments, name, has_judge, line, monkeypatch
     monkeypatch.setattr(sys, "argv", [name, *(arguments if has_judge else arguments[:4])])
     runpy.run_path(str(CHECKOUT / "examples" / f"{name}.py"), run_name="__main__")
     assert capsys.readouterr().out.count(line) == 2
+
+
+def test_dapo_goes_on_from_its_checkpoint(arguments, tmp_path, monkeypatch, capsys):
+    main = runpy.run_path(str(CHECKOUT / "examples" / "dapo.py"))["main"]
+    main.__globals__["reward"] = lambda row, reply: sum(reply["output_ids"]) % 7  # it cannot add
+    for steps in "12":
+        more = ["--steps", steps, "--checkpoint", str(tmp_path / "dapo.pt")]
+        monkeypatch.setattr(sys, "argv", ["dapo", *arguments[:4], *more])
+        main()
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["1", "2"]
+    state = torch.load(tmp_path / "dapo.pt")["sampler"]
+    assert state["num_rows"] - len(state["pending"]) == 8
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")

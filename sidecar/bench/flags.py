@@ -17,7 +17,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
 
     def add(name: str, summary: str) -> Callable[..., Any]:
         one = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        _add_common(one.add_argument, only_generates=name not in ("step", "handover"))
+        _add_common(one.add_argument, only_generates=name in ("rollout", "one-batch", "serving"))
         one.set_defaults(parser=one)
         return one.add_argument
 
@@ -46,6 +46,12 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     flag("--request-rate", **rate)
     flag("--prompts", default=(), **file)
     flag("--loras", help="random adapters, which the prompts take in turn", **count)
+
+    flag = add("carry-over", "compare plain calls with over-sampling that carries samples over")
+    flag("--workload", **workloads("tail"))
+    flag("--steps", default=8, help="rollouts, each with a handover; default: 8", **count)
+    flag("--oversample", help="groups beyond a step's; default: as many again", **count)
+    flag("--max-staleness", default=1, help="default: 1", **count)
 
     flag = add("one-batch", "time the prefill and a decode step of one batch")
     flag("--batch-size", nargs="+", help="default: 1 8 64 512, up to max_running_requests", **count)

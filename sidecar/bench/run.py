@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from sidecar.bench import handover, one_batch, rollout, serving
+from sidecar.bench import carry_over, handover, one_batch, rollout, serving
 from sidecar.bench.harness import Figures, Harness
 from sidecar.bench.model import ModelSource
 from sidecar.bench.prompt_file import read_prompts
@@ -25,6 +25,7 @@ _SET_BY_THE_BENCHMARK = [
 _NO_ROOFLINE = {"tb_per_s": None, "tflop_per_s": None}
 _BENCHMARKS = {
     "rollout": rollout.measure,
+    "carry-over": carry_over.measure,
     "one-batch": one_batch.measure,
     "handover": handover.measure,
     "serving": serving.measure,
@@ -85,6 +86,7 @@ def _check_flags(flags: Namespace) -> None:
         ],
         "--engine transformers": ["handover", "serving", "--request-rate", "--profile"],
         "step": ["--engine sglang", "--kv-gib", "--tb-per-s", "--tflop-per-s"],
+        "carry-over": ["--engine sglang", "--engine transformers"],
         "--loras": ["--url", "--engine sglang", "--engine transformers"],
         "--prompts": ["--prompt-tokens"],
         "--kv-gib": ["--set max_total_tokens"],

@@ -62,6 +62,8 @@ class EngineBackend:
             for span in meta_info["weight_versions"]
             for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
         ]
+        for place in meta_info.get("forced_positions", ()):
+            tokens[place] = Token(tokens[place].id)
         matched = ending.get("matched")
         if matched is not None and params.get("no_stop_trim"):
             # The text skips a special token even so, and a turn's end would then come twice.

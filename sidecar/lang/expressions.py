@@ -12,7 +12,7 @@ from sidecar.lang.choices import ChoicesMethod, token_length_normalized
 SAMPLING_KEYS = (
     "max_new_tokens", "min_new_tokens", "temperature", "top_p", "top_k", "min_p", "stop",
     "stop_token_ids", "no_stop_trim", "ignore_eos", "repetition_penalty", "frequency_penalty",
-    "presence_penalty", "logit_bias", "regex", "json_schema", "ebnf",
+    "presence_penalty", "logit_bias", "regex", "json_schema", "ebnf", "thinking_budget",
 )  # fmt: skip
 LOGPROB_KEYS = ("return_logprob", "logprob_start_len", "top_logprobs_num")
 _PATTERNS = {

@@ -14,7 +14,7 @@ import sidecar
 from sidecar.bench.prompt_file import read_prompts
 from sidecar.bench.roofline import ModelShape, Roofline
 from sidecar.bench.serving import token_gaps
-from sidecar.bench.workloads import WORKLOADS, arrival_times
+from sidecar.bench.workloads import WORKLOADS, arrival_times, parse_workload
 from sidecar.cli.main import main
 from tests.server.threaded import ThreadedServer
 from tests.tiny import routes_of
@@ -60,6 +60,14 @@ def test_a_whole_step_is_the_same_work_with_and_without_the_exact_pass(command, 
     assert exact["exact"] and exact["s"] == pytest.approx(exact["rollout_s"] + exact["train_s"])
     with pytest.raises(SystemExit, match="multiple of --micro-batch 4"):
         command("step", *flags, "--micro-batch", 4)
+
+
+def test_carrying_over_finishes_the_tokens_of_the_plain_calls(bench, tiny):
+    (row,) = bench("carry-over", "--workload", f"tail:{SMALL}", "--steps", 2)
+    requests = parse_workload(f"tail:{SMALL},prompts=4").draw(tiny.model.config.vocab_size, 0)
+    assert row["output_tokens"] == sum(each.params["max_new_tokens"] for each in requests)
+    assert row["speedup"] == pytest.approx(row["tokens_per_s"] / row["plain_tokens_per_s"])
+    assert row["gap"] < 1e-4 and row["oversample"] == 2
 
 
 def test_a_hybrid_is_checked_and_gets_no_floor(command, tinies):
