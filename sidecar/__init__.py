@@ -6,6 +6,7 @@ The names here, in `sidecar.lang`, `sidecar.rollouts`, `sidecar.training` and th
 
 from sidecar.client.broadcaster import Broadcaster
 from sidecar.client.client import Client
+from sidecar.client.episode import Episode
 from sidecar.client.runtime import Runtime
 from sidecar.engine import Engine
 from sidecar.errors import (
@@ -25,6 +26,7 @@ __all__ = [
     "ConfigError",
     "Engine",
     "EngineStateError",
+    "Episode",
     "Reply",
     "RequestError",
     "Router",

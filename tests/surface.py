@@ -24,7 +24,7 @@ PACKAGES = {
 }
 _AS_THE_ENGINE = (sidecar.Client, sidecar.Router, sidecar.Runtime)
 _TAKE_ARGUMENTS = (sidecar.Engine, sidecar.Runtime)
-_NEVER_CONSTRUCTED = ("Program", "State")  # by a caller
+_NEVER_CONSTRUCTED = ("Episode", "Program", "State")  # by a caller
 
 
 def callables(package):

@@ -1,8 +1,13 @@
 """The public client of a server."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from sidecar.client.channel import HttpChannel
+from sidecar.client.episode import Episode
 from sidecar.errors import require_extra
 from sidecar.interface import EngineInterface
+from sidecar.protocol.episodes import OpenEpisode
 
 
 class Client(EngineInterface):
@@ -28,3 +33,13 @@ class Client(EngineInterface):
     @property
     def url(self) -> str:
         return self._connection.url
+
+    def open_episode(
+        self, sampling_params: Mapping[str, Any] | None = None, lora_path: str | None = None
+    ) -> Episode:
+        """Base URLs for one run of an agent, under which the server records what it samples.
+
+        Each request is sampled by `sampling_params` and `lora_path`, whatever the agent asks for.
+        """
+        params: Any = sampling_params
+        return Episode(self._channel, self.url, self._channel.call(OpenEpisode(params, lora_path)))

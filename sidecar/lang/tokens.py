@@ -5,19 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from sidecar.protocol.episodes import Trajectory as Trajectory
 from sidecar.text.continuation import Continuation, trailing_space
 from sidecar.text.length_check import overflow_end
 
 _MAX_CHARACTER_BYTES = 4
-
-
-class Trajectory(NamedTuple):
-    """Four lists of one length. Where `mask` is 0, the logprob is 0 and the version is None."""
-
-    token_ids: list[int]
-    mask: list[int]  # 1 where the policy sampled the token, after exactly those before it
-    logprobs: list[float]
-    weight_versions: list[str | None]
 
 
 class Token(NamedTuple):

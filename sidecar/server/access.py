@@ -42,7 +42,7 @@ class Access:
         if not refusal and int(headers.get("content-length", 0)) > limit:
             refusal = too_large
         if refusal:
-            return await error_response(refusal)(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         num_received = 0
 
         async def receive_within_limit() -> Message:
@@ -62,10 +62,11 @@ class Access:
         if key is None:
             problem = self._sign_of_a_web_page(headers)
             return HTTPException(403, problem) if problem else None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), key.encode()):
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if any(hmac.compare_digest(each.encode(), key.encode()) for each in given):
             return None
-        problem = "the Authorization header must be 'Bearer' and the server's api_key"
+        problem = "send the server's api_key after 'Bearer' in Authorization, or in x-api-key"
         return HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 
     def _sign_of_a_web_page(self, headers: Headers) -> str | None:

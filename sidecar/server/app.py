@@ -5,6 +5,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from sidecar.server.access import Access
+from sidecar.server.anthropic import routes as anthropic
+from sidecar.server.episodes import routes as episodes
+from sidecar.server.episodes.registry import Episodes
 from sidecar.server.exchange import Exchanges
 from sidecar.server.metrics import Metrics, Timing
 from sidecar.server.native import calls, routers, status, texts, weights
@@ -15,7 +18,9 @@ from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 from sidecar.version import __version__
 
-ROUTERS = [each.router for each in (calls, texts, weights, status, routers, openai)]
+ROUTERS = [
+    each.router for each in (calls, texts, weights, status, routers, openai, anthropic, episodes)
+]
 
 
 def make_app(service: Service) -> FastAPI:
@@ -23,6 +28,7 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="sidecar", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.metrics = service, Metrics()
     app.state.openai = Api(service)
+    app.state.episodes = Episodes(service, app.state.openai.chats)
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, _refuse)
@@ -38,4 +44,4 @@ async def _refuse(request: Request, problem: Exception) -> Response:
     if isinstance(problem, RequestValidationError):
         first = problem.errors()[0]
         problem = refusal(str(first["loc"][-1]), first["msg"])
-    return error_response(problem)
+    return error_response(problem, request.scope["path"])

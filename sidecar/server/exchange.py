@@ -57,7 +57,7 @@ class _Exchange:
                 return
             if self._has_started:
                 raise
-            await error_response(problem)(scope, self._receive, self._send)
+            await error_response(problem, scope["path"])(scope, self._receive, self._send)
         finally:
             self._has_ended = True
             self._is_over.set()

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import peft
 import PIL.Image
+import pytest
 import torch
 import transformers
 
@@ -173,7 +174,19 @@ class _Vision(Prelude):
     model_path = "vision"
 
 
-PRELUDES = {"lora.md": _Lora, "models.md": _Experts, "vision.md": _Vision}
+class _Agents(Prelude):
+    prompts = QUESTIONS[:1]
+
+    @property
+    def agent(self):
+        return pytest.importorskip("agents").Agent("helper")
+
+    @staticmethod
+    def grade(question, answer):
+        return float(len(answer))
+
+
+PRELUDES = {"agents.md": _Agents, "lora.md": _Lora, "models.md": _Experts, "vision.md": _Vision}
 
 
 class _Names(dict):

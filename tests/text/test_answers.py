@@ -153,7 +153,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(vocabularies, form, 
         must_call, begun = walk % 2, "<think>" * (walk % 3 == 0)
         answer = AnswerForm(form, {"put": STRICT["put"]}, walk % 4 < 2, "<think>", True, begun)
         matcher, ids = compiler.matcher("ebnf", AnswerGrammar(answer, tokens).text(must_call)), []
-        while EOS not in ids[-1:] and len(ids) < 2000:
+        while EOS not in ids[-1:] and len(ids) < 6000:
             mask = np.unpackbits(next_token_masks([matcher]).view(np.uint8), bitorder="little")
             allowed, phrase = np.flatnonzero(mask).tolist(), rng.choice(phrases)
             if matcher.state.validate_tokens(phrase) < len(phrase) or rng.random() < 0.2:
@@ -162,7 +162,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(vocabularies, form, 
             for token in phrase:
                 matcher.advance(token)
             ids += phrase
-        assert ids[-1] == EOS and not matcher.problem
+        assert ids[-1] == EOS and not matcher.problem, tokenizer.decode(ids, False, False)
         _, content, calls = parse(answer, tokenizer.decode(ids[:-1], False, False))
         assert not must_call or (calls and (form is HARMONY or not content))
         for call in calls:

@@ -15,13 +15,14 @@ from sidecar.server.openai.chat_body import ChatBody
 from sidecar.server.openai.completions import CompletionBody, complete
 from sidecar.server.openai.embeddings import EmbeddingBody, embed
 from sidecar.server.openai.files import FileStore, storage_folder
+from sidecar.server.openai.response_store import ResponseStore
 from sidecar.server.openai.template import ChatTemplate
 from sidecar.server.openai.tokens import Spellings
 from sidecar.server.service import Service
 
 
 class Api:
-    """The OpenAI API of one server: its endpoints, model list, files and batches."""
+    """The OpenAI API of one server: its endpoints, models, responses, files and batches."""
 
     def __init__(self, service: Service) -> None:
         tokenizer, options = service.files.tokenizer, service.options
@@ -58,6 +59,8 @@ class Api:
             "/v1/chat/completions": endpoint(ChatBody, self.chats.answer),
             "/v1/embeddings": endpoint(EmbeddingBody, embed, service),
         }
+        self.chat = self.endpoints["/v1/chat/completions"].answer
+        self.responses = ResponseStore()
         self.files = FileStore(storage_folder(options))
         self.batches = Batches(
             self.files, self.endpoints, lambda: service.has_stopped or bool(service.worker.death)

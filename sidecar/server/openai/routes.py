@@ -14,6 +14,8 @@ from sidecar.server.openai.completions import CompletionBody
 from sidecar.server.openai.embeddings import EmbeddingBody
 from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.records import find
+from sidecar.server.openai.response_body import ResponseBody
+from sidecar.server.openai.responses import create_response
 from sidecar.server.responses import json_response
 from sidecar.server.routing import read_body, takes
 
@@ -46,6 +48,24 @@ async def create(api: TheApi, request: Request) -> Response:
     kind, answer = api.endpoints[request.scope["path"]]
     result = await answer(await read_body(request, kind))
     return result if isinstance(result, Response) else json_response(result)
+
+
+@router.post("/responses", openapi_extra=takes(ResponseBody))
+async def responses(api: TheApi, request: Request) -> Response:
+    return await create_response(api.chat, api.responses, await read_body(request, ResponseBody))
+
+
+@router.get("/responses/{response_id}")
+async def retrieve_response(api: TheApi, response_id: str, stream: bool = False) -> Response:
+    if stream:
+        raise refusal("stream", "a stored response is sent whole")
+    return json_response(api.responses.get(response_id))
+
+
+@router.delete("/responses/{response_id}")
+async def delete_response(api: TheApi, response_id: str) -> Response:
+    api.responses.delete(response_id)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.post(
