@@ -9,14 +9,13 @@ import torch
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl.grouping import is_trls_own, keep_groups_together
 from sidecar.integrations.trl.images import may_have_images
+from sidecar.integrations.trl.kinds import SCORE
 from sidecar.integrations.trl.live_engine import compute_dtype
 from sidecar.integrations.trl.logprob_gap import in_mode
 from sidecar.integrations.trl.rollouts import RolloutManager
 from sidecar.protocol.replies import output_logprobs
 from sidecar.training.padded import PaddedScores, score_padded
 from sidecar.training.policy import Policy
-
-SCORE = "_get_per_token_logps_and_entropies"
 
 
 def obstacle_to_exact_pass(
@@ -30,7 +29,7 @@ def obstacle_to_exact_pass(
     obstacles = {
         f"the trainer has its own {SCORE}": not is_trls_own(trainer, SCORE),
         "the prompts may have images": may_have_images(trainer),
-        "with top_k, logprobs are over the sampled sets": has_sampling_mask,
+        "with top_k, top_p or min_p, logprobs are over the sampled sets": has_sampling_mask,
         "neftune_noise_alpha adds noise": trainer.args.neftune_noise_alpha,
         f"the engine computes in {ours}, and the trainer in {trainers}": ours != trainers,
     }

@@ -1,6 +1,5 @@
 """Hooks an engine into TRL's trainers, by replacing their generation methods, mostly private."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -11,48 +10,64 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl import settings, tokenizing
+from sidecar.integrations.trl.asynchronous import use_server
 from sidecar.integrations.trl.exact_pass import log_once, obstacle_to_exact_pass, use_exact_pass
+from sidecar.integrations.trl.gkd import sample_for_gkd
 from sidecar.integrations.trl.images import model_inputs
+from sidecar.integrations.trl.kinds import check_hooks, hooks_moved, kind_of, teaches_itself
 from sidecar.integrations.trl.live_engine import engine_for
-from sidecar.integrations.trl.rollouts import RolloutManager, sampling_mask_of
+from sidecar.integrations.trl.rollouts import RolloutManager
+from sidecar.integrations.trl.teacher import TeacherClient, check_teacher
 from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.protocol.replies import output_logprobs
 
-_SUPPORTED_VERSIONS = "trl>=1.20,<1.22"
 _VERIFY_EVERY = 10
-
-# For each trainer, the parameters of its `_generate`, and the attributes that are read or set.
-_GRPO_ATTRIBUTES = ["generation_kwargs", "use_vllm", "_generate_single_turn", "_tokenize_prompts"]
-_HOOKS = {
-    "GRPOTrainer": (["prompts"], _GRPO_ATTRIBUTES),
-    "RLOOTrainer": (["prompts"], _GRPO_ATTRIBUTES),
-    "OnlineDPOTrainer": (["model", "prompts", "images"], ["generation_kwargs"]),
-}
 
 
 def use_sidecar(
     trainer: Any,
     engine: EngineInterface | None = None,
     *,
+    teacher: EngineInterface | None = None,
     exact: bool = True,
     verify_every: int = _VERIFY_EVERY,
     **engine_args: Any,
 ) -> EngineInterface:
-    """Make a `GRPOTrainer`, `RLOOTrainer` or `OnlineDPOTrainer` generate with an engine.
+    """Make one of TRL's online or distillation trainers generate with an engine.
 
     Without `engine`, one is made for the trainer's model, from `engine_args`. Its weights are
     compared with the trainer's at every `verify_every`-th sync; 0 is never. The trainer computes
-    its logprobs with the engine's forward pass where it can, unless `exact` is False.
+    its logprobs with the engine's forward pass where it can, unless `exact` is False. `teacher`
+    takes the place of a teacher's server.
     """
-    kind = _check_hooks(trainer)
+    kind = check_hooks(trainer)
+    _check_options(verify_every, exact)
+    asks_itself = teaches_itself(type(trainer)) and trainer.use_teacher_server
+    if teacher is not None:
+        _check_teacher(trainer, teacher)
+    if kind.way == "server":
+        if engine_args:
+            raise ConfigError(f"the server exists already, so {engine_args} would have no effect")
+        return use_server(trainer, engine, verify_every)
     rollouts = _attach(trainer, engine, verify_every, engine_args, exact)
-    if kind == "OnlineDPOTrainer":
+    if kind.way == "pairs":
         trainer._generate = partial(_generate_pairs, trainer, rollouts)
+    elif kind.way == "gkd":
+        sample_for_gkd(trainer, rollouts)
+    elif kind.way == "batch":
+        _replace_vllm(trainer, rollouts)
+        theirs = trainer.vllm_generation.generate
+        trainer.vllm_generation.generate = partial(_generate_once, theirs, rollouts)
+        trainer.vllm_sync_frequency, trainer._last_vllm_sync_step = 1, -1
     else:
         _replace_vllm(trainer, rollouts)
         trainer._tokenize_prompts = tokenizing.wrapped(trainer)
         trainer._generate = partial(_generate_awake, trainer._generate, trainer, rollouts)
+    if asks_itself:
+        trainer.teacher_client = TeacherClient(rollouts.engine, rollouts.awake)
+    elif teacher is not None:
+        trainer.teacher_client = TeacherClient(teacher)
     return rollouts.engine
 
 
@@ -65,6 +80,7 @@ def make_rollout_func(
     """
     if not isinstance(program, Program | None):
         raise ConfigError("program must be a function that is decorated with @lang.function")
+    _check_options(verify_every, False)
     attached: dict[Any, RolloutManager] = {}
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -73,7 +89,7 @@ def make_rollout_func(
                 raise ConfigError("TRL's tool turns bypass a rollout_func; call use_sidecar")
             attached[trainer] = _attach(trainer, engine, verify_every, {}, exact=False)
             if trainer.args.vllm_importance_sampling_correction:
-                _check_hooks(trainer)
+                check_hooks(trainer)
                 _replace_vllm(trainer, attached[trainer])
         with attached[trainer].awake():
             if program:
@@ -98,10 +114,6 @@ def _attach(
 ) -> RolloutManager:
     if any(isinstance(each, RolloutManager) for each in trainer.callback_handler.callbacks):
         raise ConfigError("this trainer generates with sidecar already")
-    if not (isinstance(verify_every, int) and verify_every >= 0):
-        raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
-    if not isinstance(exact, bool):
-        raise ConfigError(f"exact must be True or False, not {exact!r}")
     if getattr(trainer.accelerator.parallelism_config, "tp_size", 1) > 1:
         raise ConfigError(
             "parallelism_config splits the trainer's tensors, and such ranks need the same "
@@ -111,6 +123,7 @@ def _attach(
     params = settings.sampling_params(trainer)
     params |= settings.importance_sampling_params(trainer, params)
     dtype = engine.get_server_info()["dtype"] if engine else arguments.get("dtype")
+    exact = exact and not kind_of(type(trainer)).is_distillation  # its loss needs the logits
     if exact and (reason := obstacle_to_exact_pass(trainer, dtype, "custom_params" in params)):
         log_once(trainer, f"the trainer keeps TRL's forward pass: {reason}")
         exact = False
@@ -126,30 +139,22 @@ def _attach(
     return rollouts
 
 
-def _check_hooks(trainer: Any) -> str:
-    kinds = [each.__name__ for each in type(trainer).__mro__ if each.__name__ in _HOOKS]
-    if not kinds:
+def _check_options(verify_every: Any, exact: Any) -> None:
+    if not (isinstance(verify_every, int) and verify_every >= 0):
+        raise ConfigError(f"verify_every must be an integer of at least 0, not {verify_every!r}")
+    if not isinstance(exact, bool):
+        raise ConfigError(f"exact must be True or False, not {exact!r}")
+
+
+def _check_teacher(trainer: Any, teacher: EngineInterface) -> None:
+    asks_a_server = getattr(trainer, "use_teacher_server", hasattr(trainer, "teacher_client"))
+    if teaches_itself(type(trainer)) or not asks_a_server:
         raise ConfigError(
-            f"expected one of TRL's {', '.join(_HOOKS)}, not {type(trainer).__name__}"
+            f"this {type(trainer).__name__} would not ask teacher. ServerDistillationTrainer "
+            "does, and IWOPDTrainer with use_teacher_server; AsyncDistillationTrainer takes "
+            "teacher_server_urls"
         )
-    if trainer.args.use_vllm:
-        raise ConfigError("use_vllm=True starts vLLM; leave it off to generate with sidecar")
-    parameters, attributes = _HOOKS[kinds[0]]
-    for name in ["_generate", *attributes]:
-        if not hasattr(trainer, name):
-            raise _hooks_moved(f"{kinds[0]} has no {name}")
-    if list(inspect.signature(type(trainer)._generate).parameters)[1:] != parameters:
-        raise _hooks_moved(f"{kinds[0]}._generate does not take {parameters}")
-    return kinds[0]
-
-
-def _hooks_moved(detail: str) -> ConfigError:
-    import trl
-
-    return ConfigError(
-        f"the hooks that sidecar needs have moved in TRL {trl.__version__}, or in a subclass: "
-        f"{detail}. They are known for {_SUPPORTED_VERSIONS}."
-    )
+    check_teacher(trainer, teacher)
 
 
 def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
@@ -157,11 +162,12 @@ def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
 
     def generate(prompts: list[list[int]], images: Any = None, **_: Any) -> tuple[Any, ...]:
         replies = rollouts.generate(prompts, images)
-        logprobs = [[*zip(output_logprobs(reply))] for reply in replies]  # lists would feed the GC
-        sets = [*map(sampling_mask_of, replies)]
         outputs = [reply["output_ids"] for reply in replies]
-        return prompts, outputs, logprobs, None, None if None in sets else sets
+        logprobs = [[*zip(output_logprobs(reply))] for reply in replies]  # lists would feed the GC
+        ids = [[*zip(each)] for each in outputs] if needs_ids else None
+        return prompts, outputs, logprobs, ids, rollouts.masks and rollouts.masks.add(replies)
 
+    needs_ids = kind_of(type(trainer)).way == "batch"
     info = rollouts.engine.get_server_info()
     if info["gather_prompts"]:  # so that a rank without tool calls still joins each turn
         trainer.args.vllm_tensor_parallel_size = info["tp_size"]
@@ -170,9 +176,15 @@ def _replace_vllm(trainer: Any, rollouts: RolloutManager) -> None:
         generate=generate,
         sync_weights=lambda: None,  # `RolloutManager.awake` does both
         sleep=lambda: None,
+        lora_sync=False,
         llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits)),
     )
     trainer.use_vllm, trainer._last_loaded_step = True, -1
+
+
+def _generate_once(generate: Any, rollouts: RolloutManager, **arguments: Any) -> Any:
+    with rollouts.awake():
+        return generate(**arguments)
 
 
 def _generate_awake(
@@ -182,7 +194,7 @@ def _generate_awake(
     with rollouts.awake():
         result = generate(prompts)
         if not (rollouts.gap_sample or getattr(trainer, "rollout_func", None)):
-            raise _hooks_moved("the trainer generated without calling vllm_generation")
+            raise hooks_moved("the trainer generated without calling vllm_generation")
     if getattr(trainer.args, "vllm_importance_sampling_correction", False) and result[4] is None:
         raise ConfigError(
             "the rollout_func gave no logprobs; set vllm_importance_sampling_correction=False"

@@ -20,7 +20,7 @@ class Sample(NamedTuple):
     output_ids: list[int]
     logprobs: list[float]  # the engine's
     images: list[Any] | None = None
-    sampling_mask: list[list[int]] | None = None  # over which each logprob is normalised
+    sampling_mask: list[Any] | None = None  # over which each logprob is normalised
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def _last_logprobs(trainer: Any, ids: torch.Tensor, count: int, sample: Sample) 
         elif images:
             inputs = {**inputs_for_sequence(trainer, ids, images), "num_images": [len(images)]}
         if sample.sampling_mask:
-            sets = pad_sequence([*map(torch.tensor, sample.sampling_mask[:count])], True, -1)
+            sets = pad_sequence([*map(torch.tensor, sample.sampling_mask[:count])], True, -1).long()
             inputs["sampling_mask"] = sets[None].to(ids.device)
         return score(trainer.model, ids, torch.ones_like(ids), count, **inputs)[0][0].float()
     inputs = inputs_for_sequence(trainer, ids[:, :-1], images)

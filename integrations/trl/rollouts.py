@@ -1,6 +1,5 @@
 """The engine's part in a trainer's step: wake, take the weights, sample, and give memory back."""
 
-import base64
 import statistics
 import time
 from collections import defaultdict
@@ -8,19 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import TrainerCallback
 
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.aborts import AbortRetrier
+from sidecar.integrations.trl.kinds import kind_of, teaches_itself
 from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
 from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
+from sidecar.integrations.trl.sampling_masks import SamplingMasks
 from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
 from sidecar.protocol.replies import output_logprobs
+from sidecar.server.vllm.kept_sets import kept_sets
 
 _Metrics = dict[str, list[float]]
 
@@ -56,6 +57,7 @@ class RolloutManager(TrainerCallback):
                 "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
                 "trainer's; pass dtype='float32', or turn the setting off"
             )
+        self.masks = SamplingMasks(trainer) if "custom_params" in params else None
         self._shared = SharedEngine(engine, trainer.accelerator)
         self._shared.release()
         trainer.add_callback(self)
@@ -66,6 +68,8 @@ class RolloutManager(TrainerCallback):
         """In the scope, the engine has memory and current weights. All ranks enter it together."""
         is_new = not self._has_weights
         self.gap_sample, self.replies = None, []
+        if self.masks:
+            self.masks.begin_rollout()
         try:
             self._wake()
             self._shared.wait_for_all()
@@ -107,9 +111,7 @@ class RolloutManager(TrainerCallback):
         for reply, own_images in zip(replies, images or [None] * len(replies), strict=True):
             if not self.gap_sample or (own_images and not self.gap_sample.images):
                 ids = reply["prompt_ids"], reply["output_ids"]
-                self.gap_sample = Sample(
-                    *ids, output_logprobs(reply), own_images, sampling_mask_of(reply)
-                )
+                self.gap_sample = Sample(*ids, output_logprobs(reply), own_images, kept_sets(reply))
         return replies
 
     def run(self, program: Program, prompts: list[Any]) -> dict[str, list[Any]]:
@@ -159,9 +161,15 @@ class RolloutManager(TrainerCallback):
         self._shared.release()
 
     def _generates_again_in_this_step(self) -> bool:
-        args = self._trainer.args
-        batches = getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)
-        return not self._trainer.model.training or batches < args.gradient_accumulation_steps
+        """A trainer that is its own teacher comes back for each micro-batch."""
+        args, kind = self._trainer.args, type(self._trainer)
+        whole = args.gradient_accumulation_steps
+        batches = getattr(
+            args, "steps_per_generation", 1 if kind_of(kind).way == "pairs" else whole
+        )
+        batches *= getattr(args, "num_iterations", 1)
+        asks_itself = teaches_itself(kind) and args.use_teacher_server
+        return not self._trainer.model.training or batches < whole or asks_itself
 
     def _next_seed(self) -> int | None:
         """From the rank and the step, so a resumed run draws what the first would have."""
@@ -183,14 +191,3 @@ class RolloutManager(TrainerCallback):
         logs |= {f"{prefix}/{key}": statistics.fmean(row) for key, row in metrics.items()}
         metrics.clear()
         self._trainer_log(logs, *arguments, **options)
-
-
-def sampling_mask_of(reply: dict[str, Any]) -> list[list[int]] | None:
-    """Each draw's candidates, over which its logprob is normalised. None if not asked for."""
-    if "top_p_token_ids" not in (meta_info := reply["meta_info"]):
-        return None
-    ids, offsets = (
-        np.frombuffer(base64.b64decode(meta_info[key]), "<i4").tolist()
-        for key in ("top_p_token_ids", "top_p_token_offsets")
-    )
-    return [ids[start:end] for start, end in zip(offsets, offsets[1:], strict=False)]

@@ -1,12 +1,14 @@
 """A trainer's generation settings as the engine's. Each one is honoured or refused."""
 
 import dataclasses
+import json
 import math
+import re
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError, suggest
 from sidecar.notices import warn
-from sidecar.protocol.sampling_params import TOP_P_SETS, parse_sampling_params
+from sidecar.protocol.sampling_params import GRAMMAR_KINDS, TOP_P_SETS, parse_sampling_params
 
 # The keys of `generation_kwargs`, in transformers' spelling and in vLLM's.
 _SAMPLING_KEYS = {
@@ -37,15 +39,18 @@ _RESHAPING: dict[str, Any] = {
     "top_k": -1, "top_p": 1, "min_p": 0, "logit_bias": {}, "min_new_tokens": 0,
     "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0,
 }  # fmt: skip
-_ONLY_TRUNCATING = ("top_k", "top_p", "min_p", "min_new_tokens")
-_MAX_MASK_TOKENS = 1024  # TRL pads every token's set to the largest, in int64 on the GPU
+_TRUNCATIONS = ("top_k", "top_p", "min_p")  # with any of these, the engine can report the kept sets
+_ONLY_TRUNCATING = (*_TRUNCATIONS, "min_new_tokens")
+_GRAMMARS = {"regex": "regex", "json": "json_schema", "grammar": "ebnf"}  # vLLM's names, and ours
 
 _ENGINE_ARGUMENTS = {
     "vllm_gpu_memory_utilization": "mem_fraction_static",
     "vllm_max_model_length": "context_length",
     "vllm_tensor_parallel_size": "tp_size",
 }
-_HONOURED_ELSEWHERE = ("vllm_importance_sampling_", "vllm_enable_sleep_mode")
+_HONOURED_ELSEWHERE = (
+    "vllm_importance_sampling_", "vllm_enable_sleep_mode", "vllm_structured_outputs_regex",
+)  # fmt: skip
 _OTHER_BACKENDS = ("vllm_", "use_vllm", "use_transformers_", "cache_implementation")
 
 
@@ -65,6 +70,10 @@ def engine_arguments(args: Any) -> dict[str, Any]:
 
 def sampling_params(trainer: Any) -> dict[str, Any]:
     given = {key: value for key, value in trainer.generation_kwargs.items() if value is not None}
+    if "eos_token_id" not in trainer.generation_kwargs:  # GKD, GOLD and IW-OPD keep it apart
+        processor, own = trainer.processing_class, trainer.generation_config.eos_token_id
+        eos = getattr(processor, "tokenizer", processor).eos_token_id if own is None else own
+        given["eos_token_id"] = [] if eos is None else eos
     stops = [given.pop(key, []) for key in ("eos_token_id", "stop_token_ids")]
     stops = [[ids] if isinstance(ids, int) else list(ids) for ids in stops]
     if given.pop("ignore_eos", False):
@@ -72,6 +81,7 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     banned = dict.fromkeys(given.pop("suppress_tokens", ()), -math.inf)
 
     params: dict[str, Any] = {"ignore_eos": True, "stop_token_ids": stops[0] + stops[1]}
+    params |= _grammar(trainer.args, given.pop("structured_outputs", None))
     for key, value in given.items():
         if key in _SAMPLING_KEYS:
             params[_SAMPLING_KEYS[key]] = value
@@ -94,6 +104,28 @@ def sampling_params(trainer: Any) -> dict[str, Any]:
     return params
 
 
+def _grammar(args: Any, given: Any) -> dict[str, Any]:
+    """vLLM's `structured_outputs` as a sampling parameter."""
+    if (regex := getattr(args, "vllm_structured_outputs_regex", None)) is not None:
+        if given is not None:
+            raise ConfigError("pass either vllm_structured_outputs_regex or structured_outputs")
+        return {"regex": regex}
+    if given is None:
+        return {}
+    wanted = [(k, v) for k, v in given.items() if v is not None] if isinstance(given, dict) else []
+    match wanted:
+        case [(key, value)] if key in _GRAMMARS:
+            return {_GRAMMARS[key]: value}
+        case [("choice", [_, *_] as texts)] if all(isinstance(each, str) for each in texts):
+            return {"regex": "|".join(map(re.escape, texts))}
+        case [("json_object", True)]:
+            return {"json_schema": json.dumps({"type": "object"})}
+    raise ConfigError(
+        f"structured_outputs={given!r:.80} is not a dict with one of "
+        f"{', '.join(_GRAMMARS)}, choice and json_object"
+    )
+
+
 def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:
     """What TRL's importance correction adds to `params`. TRL checks this only for vLLM."""
     args = trainer.args
@@ -106,7 +138,14 @@ def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str
     # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
     placeholder = getattr(trainer.processing_class, "image_token_id", None)
     bias = {k: v for k, v in params["logit_bias"].items() if k != placeholder}
-    has_mask = 0 < params["top_k"] <= _MAX_MASK_TOKENS and not trainer.rollout_func
+    is_truncated = any(params.get(k, _RESHAPING[k]) != _RESHAPING[k] for k in _TRUNCATIONS)
+    has_mask = is_truncated and not trainer.rollout_func
+    if not has_mask and params.keys() & {*GRAMMAR_KINDS}:
+        raise ConfigError(
+            "with structured output, the importance ratio needs each draw's set of tokens, which "
+            "use_sidecar gives with top_k, top_p or min_p; set one, or "
+            "vllm_importance_sampling_correction=False"
+        )
     if has_mask:  # it leaves out what is banned
         bias = {token: value for token, value in bias.items() if value != -math.inf}
     given = params | {"logit_bias": bias}
@@ -114,7 +153,7 @@ def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str
     if names := [name for name in names if not (has_mask and name in _ONLY_TRUNCATING)]:
         warn(
             f"with {', '.join(names)}, samples do not follow their logprobs. As in TRL's own "
-            "generation, the importance ratio does not correct for that. With use_sidecar and a "
-            f"top_k of at most {_MAX_MASK_TOKENS}, it corrects for truncation and banned tokens"
+            "generation, the importance ratio does not correct for that. With use_sidecar and "
+            "top_k, top_p or min_p, it corrects for truncation and banned tokens"
         )
     return {"custom_params": {TOP_P_SETS: True}} if has_mask else {}

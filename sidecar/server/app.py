@@ -16,10 +16,12 @@ from sidecar.server.openai.api import Api
 from sidecar.server.openai.fields import refusal
 from sidecar.server.responses import error_response
 from sidecar.server.service import Service
+from sidecar.server.vllm import routes as vllm
 from sidecar.version import __version__
 
 ROUTERS = [
-    each.router for each in (calls, texts, weights, status, routers, openai, anthropic, episodes)
+    each.router
+    for each in (vllm, calls, texts, weights, status, routers, openai, anthropic, episodes)
 ]
 
 

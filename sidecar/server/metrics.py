@@ -10,6 +10,8 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sidecar.server.vllm.gauges import vllm_gauges
+
 _BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _CLIENT_LEFT = 499  # as nginx logs it
 _GAUGES = {
@@ -57,6 +59,7 @@ class Metrics(Collector):
         for reason in ("stop", "length", "abort"):
             finished.add_metric([reason], state["totals"].get(f"finished_by_{reason}", 0))
         yield finished
+        yield from vllm_gauges(state)
 
 
 class Timing:

@@ -21,6 +21,8 @@ NOT_RUN = {
     "tp_size=4": "four GPUs",
     "process_group=dist.group.WORLD": "several ranks under torchrun",
     "deepspeed.initialize(": "DeepSpeed's launcher",
+    "with_sidecar(AsyncGRPOTrainer": "FlashAttention, and a second GPU",
+    "with_sidecar(ServerDistillationTrainer": "a whole training run",
     "dist.ProcessGroupNCCL(": "two processes, with a GPU each",
 }
 EXAMPLES = blocks("python", "py")

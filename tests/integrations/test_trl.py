@@ -330,8 +330,8 @@ def test_generation_settings_take_effect(new_trainer, watch):
         "suppress_tokens": [token for token in range(264) if token not in allowed],
         "stop_token_ids": [3], "min_tokens": 2, "max_tokens": 9,
     }  # fmt: skip
-    trainer = new_trainer(generation_kwargs=kwargs, top_p=0.99, vllm_max_model_length=99)
-    with pytest.warns(UserWarning, match="top_p, logit_bias, min_new_tokens.*does not correct"):
+    trainer = new_trainer(generation_kwargs=kwargs, vllm_max_model_length=99)
+    with pytest.warns(UserWarning, match="logit_bias, min_new_tokens.*does not correct"):
         watched = watch(trainer)
     trainer.train()
     assert watched.engine.get_server_info()["context_length"] == 99
@@ -349,7 +349,9 @@ def test_generation_settings_take_effect(new_trainer, watch):
         ({"generation_kwargs": {"top_pp": 0.5}}, {}, "did you mean 'top_p'"),
         ({"vllm_tensor_parallel_size": 3}, {}, "tp_size=3"),
         ({"vllm_mode": "server"}, {}, "vllm_mode='server'"),
-        ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
+        ({"vllm_structured_outputs_regex": "a+"}, {}, "needs each draw's set"),
+        ({"generation_kwargs": {"structured_outputs": {"choice": []}}}, {}, "not a dict with one"),
+        ({}, {"teacher": object()}, "would not ask teacher"),
         ({"cache_implementation": "static"}, {}, "cache_implementation"),
         ({"cast_lm_head_to_fp32": True}, {"dtype": "bfloat16"}, "needs an engine in float32"),
         ({"loss_type": "vespo"}, {}, "token_truncate"),

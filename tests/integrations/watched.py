@@ -4,6 +4,7 @@ import copy
 import importlib.util
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -12,6 +13,7 @@ from tests.tiny import Tiny, save_byte_tokenizer
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # or each trainer reports to the Hub
 
 KINDS = ["grpo", "rloo"]
 if importlib.util.find_spec("trl.experimental.online_dpo"):  # gone in TRL 1.21
@@ -102,6 +104,8 @@ class Watch:
 
         def checked_generate(*arguments, **options):
             replies = generate(*arguments, **options)
+            if not replies[0]["output_ids"]:  # a teacher's scores
+                return replies
             with torch.random.fork_rng():
                 oracle = Tiny(snapshot(), None)
             gap = max(oracle.gaps(reply, TEMPERATURE).max().item() for reply in replies)

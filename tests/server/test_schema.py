@@ -15,6 +15,7 @@ SETTINGS = hypothesis.settings(
 # After these, later requests would wait, or all be refused.
 UNDONE_BY = {
     "/pause_generation": lambda server: server.continue_generation(),
+    "/pause": lambda server: server.continue_generation(),
     "/release_memory_occupation": lambda server: server.resume_memory_occupation(),
 }
 
@@ -25,7 +26,7 @@ def keep_at_home(case, folder, scratch):
         safe = {"master_address": "127.0.0.1", "master_port": free_port(), "timeout": 0.01}
         safe = safe if "master_address" in case.body else {}
         safe |= {"model_path": str(folder)} if isinstance(case.body.get("model_path"), str) else {}
-        if case.path == "/load_lora_adapter":
+        if case.path.endswith("/load_lora_adapter"):
             safe |= {"lora_path": str(folder)}
         if case.path == "/pull_weights":
             safe |= {"source_dir": str(folder), "local_checkpoint_dir": str(scratch / "pulled")}

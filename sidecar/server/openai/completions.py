@@ -15,6 +15,7 @@ from sidecar.server.openai.fields import (
 )
 from sidecar.server.openai.tokens import Offsets, Spellings
 from sidecar.server.service import Service
+from sidecar.server.vllm.prompt_logprobs import prompt_logprobs
 from sidecar.text.tokenizer import Tokenizer
 
 _KIND = Kind("cmpl-", "text_completion", "text_completion")
@@ -30,6 +31,8 @@ class CompletionBody(SamplingBody, kw_only=True):
     prompt: Prompts
     echo: bool = False
     logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
+    cache_salt: str | None = None  # vLLM's; KV of older weights is never hit, with or without it
     verbatim: bool = False
 
 
@@ -41,6 +44,7 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
         raise refusal(field, "without a tokenizer, pass token ids and set return_token_ids")
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     params, renamed = body.sampling_params(max_tokens)
+    params["top_k"] = params["top_k"] or None  # vLLM's clients turn it off with 0
     given = Generate(
         texts, params, ids, return_logprob=has_logprobs, top_logprobs_num=body.logprobs,
         logprob_start_len=0 if body.echo and has_logprobs else None, verbatim=body.verbatim,
@@ -48,9 +52,11 @@ async def complete(service: Service, spellings: Spellings, body: CompletionBody)
 
     def new_shape(index: int) -> Shape:
         prompt = texts[index // body.n] if isinstance(texts, list) else texts
-        return _Completion(body, tokenizer, spellings, prompt).add
+        add = _Completion(body, tokenizer, spellings, prompt).add
+        return (lambda reply: add(reply) | scores[index // body.n]) if scores else add
 
     with naming_fields(renamed | _RENAMED):
+        scores = await prompt_logprobs(service, body, given)
         return await Choices(service, body, _KIND, new_shape).answer(given)
 
 
