@@ -29,3 +29,10 @@ IDLE_EXTENSIONS: dict[str, Any] = (
 IDLE_IN_EMBEDDINGS: dict[str, Any] = dict.fromkeys(
     ("rid", "priority", "lora_path", "embed_override_token_id", "embed_overrides")
 )
+
+IDLE_IN_RESPONSES: dict[str, Any] = {
+    "bootstrap_host": None, "bootstrap_port": None, "bootstrap_room": None, "routed_dp_rank": None,
+    "disagg_prefill_dp_rank": None, "session_id": None, "extra_key": None, "cache_salt": None,
+    "stop": None, "priority": 0, "frequency_penalty": 0, "presence_penalty": 0, "top_k": -1,
+    "min_p": 0, "repetition_penalty": 1,
+}  # fmt: skip

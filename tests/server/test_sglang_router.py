@@ -98,10 +98,13 @@ def test_openais_routes(client, servers, tiny):
     tiny.assert_greedy(expected := servers[0].generate(None, params, ids, return_logprob=True))
     terms = {"model": "policy", "temperature": 0, "max_tokens": 8}
     chat = terms | {"messages": [{"role": "user", "content": "Hello"}]}
+    assert call(servers[0], "/tokenize", {"messages": chat["messages"]}).json()["tokens"] == ids
+    asked = {"model": "policy", "input": "Hello", "temperature": 0, "max_output_tokens": 8}
     chunks = client.chat.completions.create(**chat, stream=True)
     assert {
         client.completions.create(**terms, prompt=prompt).choices[0].text,
         client.chat.completions.create(**chat).choices[0].message.content,
+        client.responses.create(**asked).output_text,
         "".join(each.choices[0].delta.content or "" for each in chunks),
     } == {expected["text"]}
 

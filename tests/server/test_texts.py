@@ -70,6 +70,9 @@ def test_rerank(server, judge, tokenizer):
     [
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": 5}, "prompt"),
+        ("/tokenize", {"prompt": "a", "messages": []}, "prompt"),
+        ("/tokenize", {"prompt": "a", "reasoning_effort": "low"}, "reasoning_effort"),
+        ("/tokenize", {"messages": [{"content": "a"}]}, "messages"),
         ("/tokenize", {"prompt": ["a"] * 9}, "prompt"),
         ("/tokenize", {"prompt": "a" * (MAX_CHARACTERS + 1)}, "prompt"),
         ("/tokenize", {"prompt": "a", "add_specials": True}, "add_specials"),

@@ -24,7 +24,7 @@ async def create_message(chat: Chat, body: MessagesBody) -> Response:
 
 async def count_tokens(chats: Chats, body: CountBody) -> Response:
     with naming_fields(RENAMED):
-        count = await asyncio.to_thread(lambda: chats.count_tokens(body.as_chat()))
+        count = await asyncio.to_thread(lambda: len(chats.prompt_ids(body.as_chat())))
     return json_response({"input_tokens": count})
 
 

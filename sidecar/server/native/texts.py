@@ -4,7 +4,7 @@ import asyncio
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
 
 from sidecar.errors import RequestError, blaming
 from sidecar.frontend.prompts import is_nested
@@ -12,12 +12,20 @@ from sidecar.frontend.scoring import require_task
 from sidecar.protocol.call import Call
 from sidecar.protocol.idle import ANY
 from sidecar.protocol.scoring import Encode, Ids
-from sidecar.server.routing import add_route
+from sidecar.server.bodies import parse_body
+from sidecar.server.openai.api import TheApi
+from sidecar.server.openai.chat_body import ChatBody
+from sidecar.server.responses import json_response
+from sidecar.server.routing import TheService, add_route, read_body, takes
 from sidecar.server.service import Service
 
 # A text may be longer than the context, since callers count its tokens to find that out.
 MAX_CHARACTERS = 2**21  # in one text; the tokenizer takes up to 200 bytes for each
 MAX_CHARACTERS_IN_ALL = MAX_TOKENS_IN_ALL = 2**24
+_OF_A_CHAT = (
+    "messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs",
+    "continue_final_message",
+)  # fmt: skip
 
 
 class _OfModel(Call[Any], kw_only=True):
@@ -27,16 +35,18 @@ class _OfModel(Call[Any], kw_only=True):
 
 
 class Tokenize(_OfModel):
-    """For the token ids of a text, or of each of several."""
+    """For the token ids of a text, of each of several, or of the prompt of a chat request."""
 
-    IDLE: ClassVar = {
-        "messages": None, "tools": None, "tool_choice": None, "reasoning_effort": None,
-        "chat_template_kwargs": None, "add_generation_prompt": None,
-        "continue_final_message": False,
-    }  # fmt: skip
+    IDLE: ClassVar = {"add_generation_prompt": True}
 
-    prompt: str | list[str]
-    add_special_tokens: bool = True
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool = True  # to a `prompt`; a chat template has its own
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
 
 class Detokenize(_OfModel):
@@ -58,23 +68,36 @@ class Rerank(_OfModel, tag="v1/rerank"):
     return_documents: bool = True
 
 
-async def _tokenize(service: Service, body: Tokenize) -> dict[str, Any]:
-    tokenizer, reader = service.frontend.require_tokenizer(), service.frontend.reader
-    is_batch = isinstance(body.prompt, list)
-    texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+async def _tokenize(service: TheService, api: TheApi, request: Request) -> Response:
+    body = await read_body(request, Tokenize)
+    chat = {name: each for name in _OF_A_CHAT if (each := getattr(body, name)) is not None}
+
+    def encode() -> list[list[int]]:
+        if body.prompt is None and body.messages is not None:
+            return [api.chats.prompt_ids(parse_body(chat, ChatBody)).tolist()]
+        if body.prompt is None or body.messages is not None:
+            raise RequestError("pass either prompt or messages", "prompt")
+        if asking := [name for name, each in chat.items() if each]:
+            raise RequestError(f"{asking[0]} needs messages", asking[0])
+        texts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+        return _encode(service, texts, body.add_special_tokens)
+
+    rows, is_batch = await asyncio.to_thread(encode), isinstance(body.prompt, list)
+    reply = {
+        "tokens": rows if is_batch else rows[0],
+        "count": [*map(len, rows)] if is_batch else len(rows[0]),
+        "max_model_len": service.frontend.reader.context_length,
+    }
+    return json_response(reply)
+
+
+def _encode(service: Service, texts: list[str], adds_special_tokens: bool) -> list[list[int]]:
+    """One text at a time, so that other calls get the tokenizer too."""
+    tokenizer = service.frontend.require_tokenizer()
     _check_size(service, "prompt", texts, MAX_CHARACTERS_IN_ALL, "characters")
     if max(map(len, texts), default=0) > MAX_CHARACTERS:
         raise RequestError(f"prompt has a text of over {MAX_CHARACTERS} characters", "prompt")
-
-    def encode() -> list[list[int]]:  # one at a time, so that other calls get the tokenizer too
-        return [tokenizer.encode([each], None, body.add_special_tokens)[0].ids for each in texts]
-
-    rows = await asyncio.to_thread(encode)
-    return {
-        "tokens": rows if is_batch else rows[0],
-        "count": [*map(len, rows)] if is_batch else len(rows[0]),
-        "max_model_len": reader.context_length,
-    }
+    return [tokenizer.encode([each], None, adds_special_tokens)[0].ids for each in texts]
 
 
 async def _detokenize(service: Service, body: Detokenize) -> dict[str, Any]:
@@ -121,6 +144,7 @@ async def _rerank(service: Service, body: Rerank) -> list[dict[str, Any]]:
 
 
 router = APIRouter()
-add_route(router, Tokenize, _tokenize, ["/tokenize", "/v1/tokenize"])
+for path in ("/tokenize", "/v1/tokenize"):
+    router.post(path, name=path.strip("/"), openapi_extra=takes(Tokenize))(_tokenize)
 add_route(router, Detokenize, _detokenize, ["/detokenize", "/v1/detokenize"])
 add_route(router, Rerank, _rerank)

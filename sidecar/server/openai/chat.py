@@ -59,11 +59,11 @@ class Chats:
         with naming_fields(plan.renamed):
             return await choices.answer(given, opening)
 
-    def count_tokens(self, body: ChatBody) -> int:
-        """The length of the prompt. Call it off the event loop."""
+    def prompt_ids(self, body: ChatBody) -> array:
+        """What the model would read. Call it off the event loop."""
         plan, ids, images = self._prepare(body, None)
         with naming_fields(plan.renamed):
-            return len(self._service.frontend.reader.attach([ids], images, None, False)[0][0])
+            return self._service.frontend.reader.attach([ids], images, None, False)[0][0]
 
     def _prepare(
         self, body: ChatBody, recorder: Recorder | None

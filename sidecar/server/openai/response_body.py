@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from sidecar.protocol.call import like
+from sidecar.protocol.openai_extensions import IDLE_IN_RESPONSES
 from sidecar.server.openai.chat_body import ChatBody, Effort, Verbosity
 from sidecar.server.openai.fields import (
     Count,
@@ -134,7 +135,7 @@ class ReasoningOptions(Part):
 class ResponseBody(msgspec.Struct, kw_only=True):
     """The body of `/v1/responses`."""
 
-    IDLE: ClassVar = {
+    IDLE: ClassVar[dict[str, Any]] = IDLE_IN_RESPONSES | {
         "background": False, "truncation": "disabled", "service_tier": "auto", "top_logprobs": 0,
         "conversation": None, "prompt": None, "max_tool_calls": None, "context_management": [],
         "moderation": None, "prompt_cache_options": None, "prompt_cache_retention": None,
