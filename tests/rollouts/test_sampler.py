@@ -14,7 +14,8 @@ import torch
 import sidecar
 from sidecar import lang
 from sidecar.rollouts import GroupSampler, rewards_differ
-from tests.tiny import assert_idle, random_prompt, state_of
+from tests.tiny import GREEDY, assert_idle, random_prompt, state_of
+from tests.tiny_vision import FIRST, make_tiny_vision
 
 on_each_kind = pytest.mark.parametrize("engine", ["engine", "client", "router"], indirect=True)
 SHORT = {"n": 2, "max_new_tokens": 3}
@@ -96,7 +97,9 @@ def test_no_row_is_lost_or_counted_twice(engine, policy, seed):
             assert num_updates - steps[first] <= group.staleness <= limit
 
     sampler, saved = start(), None
-    while len(settled) < len(rows):
+    for _ in range(300):
+        if len(settled) >= len(rows):
+            break
         count, oversample, choice = rng.randint(1, 4), rng.randint(0, 5), rng.random()
         try:
             if choice < 0.25:
@@ -272,6 +275,15 @@ def test_a_row_is_a_text_ids_or_messages(engine):
     texts = engine.get_tokenizer().batch_decode([each["prompt_ids"] for each in firsts])
     assert texts == ["<s>ab", "()", "*", *["<s>[Be brief.]user: Hi</s>\nassistant: "] * 2]
     assert firsts[0]["meta_info"]["output_token_entropies"]
+
+
+def test_a_row_brings_its_image(tmp_path, start_on_cpu):
+    tiny = make_tiny_vision(tmp_path, "llava")
+    engine, ids = start_on_cpu(tiny), [1, tiny.model.config.image_token_id, 2]
+    with GroupSampler(engine, [{"prompt": ids, "image_data": FIRST}], GREEDY | {"n": 2}) as sampler:
+        (group,) = sampler.take(1)
+    expected = engine.generate(None, GREEDY, ids, image_data=FIRST)["output_ids"]
+    assert [each["output_ids"] for each in group.samples] == [expected] * 2
 
 
 def test_a_step_that_raises_loses_nothing(engine, policy):
