@@ -18,6 +18,7 @@ _ANY = "/(?s:.*)/"
 _GAP = r"/\n{1,2}/?"  # free white space would let a model fill its answer with it
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_NAME, _KEY = re.compile(r"[\w.:/-]+"), re.compile(r'[^\n<>"]+')
 _MAPS = ("properties", "patternProperties", *DEFINITIONS)
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -110,6 +111,8 @@ class AnswerGrammar:
 
     def _arguments(self, name: str, signature: Signature, tags: Tags | None) -> str:
         root = signature.schema
+        if not _NAME.fullmatch(name):
+            raise RequestError(f"the name {name!r:.80} cannot be written in the model's format")
         if tags is None:
             return self._json({"type": "object"} | (root if signature.is_strict else {}))
         if not signature.is_strict:
@@ -129,6 +132,8 @@ class AnswerGrammar:
         )
 
     def _argument(self, key: str, schema: Any, root: dict[str, Any], tags: Tags) -> str:
+        if not (_KEY.fullmatch(key) and isinstance(schema, dict | bool)):
+            raise RequestError(f"the parameter {key!r:.80} cannot be written between tags")
         value, options = value_of(key, root), []
         start = self._literal(tags.before_key + key + tags.after_key)
         if value.is_any_text:

@@ -233,9 +233,17 @@ def test_gpt_oss_messages(text, reasoning, content, calls):
     assert parse(answer, text) == parse(answer, *text) == (reasoning, content, calls)
 
 
-def test_tags_cannot_hold_arguments_to_a_schema_that_does_more_than_list_them():
-    functions = {"f": Signature({"anyOf": [PARAMETERS]}, True)}
-    with pytest.raises(RequestError, match="'f' may only list"):
+@pytest.mark.parametrize(
+    "name, schema, problem",
+    [
+        ("f", {"anyOf": [PARAMETERS]}, "'f' may only list"), ("a b", {}, "name 'a b'"),
+        ("f", {"required": ["a"]}, "no property"), ("f", {"properties": {"<": {}}}, "between tags"),
+        ("f", {"properties": {"a": {"$ref": "#"}}}, "only refer"),
+    ],
+)  # fmt: skip
+def test_what_tags_cannot_hold_is_refused(name, schema, problem):
+    functions = {name: Signature(schema, True)}
+    with pytest.raises(RequestError, match=problem):
         AnswerGrammar(AnswerForm(formats.GLM47, functions), {}).text(False)
 
 

@@ -57,7 +57,7 @@ class Chats:
         watch = recorder.watch if recorder else None
         choices = Choices(self._service, body, _KIND, new_shape, watch)
         with naming_fields(plan.renamed):
-            return await choices.answer(given, opening)
+            return await choices.answer(given, opening, body.has_logprobs)
 
     def prompt_ids(self, body: ChatBody) -> array:
         """What the model would read. Call it off the event loop."""

@@ -39,11 +39,11 @@ class ChatPlan:
         self.params, self.renamed = body.sampling_params(body.max_new_tokens)
         self.renamed |= _RENAMED
         self.answer = self._answer_form(functions)
-        if not (self.answer.opener or template.tool_format() is HARMONY):
-            self.params["thinking_budget"] = None  # a model that never thinks keeps to any
         self.prompt = self._prompt(len(functions))
         if self.prompt.text.rstrip().endswith(tuple(REASONING.values())):  # thinking is off
             self.answer = self.answer._replace(opener="")
+        if not (self.answer.opener or template.tool_format() is HARMONY):
+            self.params["thinking_budget"] = None  # a model that does not think keeps to any
         if not (body.regex or body.ebnf or body.json_schema):  # which bind from the first token
             self.answer = self.answer._replace(begun=_begun(body, self.prompt.text))
         elif body.continue_final_message:

@@ -66,7 +66,7 @@ class Choices:
         self._weight_version: str | None = None
 
     async def answer(
-        self, given: Generate, opening: dict[str, Any] | None = None
+        self, given: Generate, opening: dict[str, Any] | None = None, shows_logprobs: bool = True
     ) -> dict[str, Any] | EventStream:
         """Return the response, or a stream in which each choice starts with `opening`."""
         body = self._body
@@ -74,7 +74,9 @@ class Choices:
         given = replace(given, rid=rid, stream=body.stream, lora_path=self._adapter)
         if body.stream:
             source = await self._service.stream(given, is_incremental=True)
-            return EventStream(self._chunks(source, opening, given.return_logprob), source)
+            return EventStream(
+                self._chunks(source, opening, shows_logprobs and given.return_logprob), source
+            )
         result = await self._service.call(given)
         replies = enumerate(result if isinstance(result, list) else [result])
         choices = await self._shape(replies, given.return_logprob)

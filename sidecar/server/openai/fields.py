@@ -23,11 +23,9 @@ class StreamOptions(Part):
     """What a stream sends beside its choices."""
 
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.include_obfuscation:
-            raise ValueError("include_obfuscation is not supported")
+    include_obfuscation: Literal[False] | None = None
+    continuous_usage_stats: Literal[False] | None = None
+    include_internal_content: Literal[False] | None = None
 
 
 class NamedSchema(Part):

@@ -68,6 +68,10 @@ class Message(Part):
     function_call: None = None
     annotations: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
     parsed: Any = None
+    # SGLang's.
+    phase: None = None
+    prefix: None = None
+    tools: None = None
 
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":

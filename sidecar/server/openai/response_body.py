@@ -83,6 +83,7 @@ class _ResultItem(_Item, tag="function_call_output"):
 
 
 _AnyItem = _MessageItem | _ReasoningItem | _CallItem | _ResultItem
+_Named = tuple[str, _AnyItem]  # with its place in the request
 
 
 class FunctionTool(Part):
@@ -170,10 +171,13 @@ class ResponseBody(msgspec.Struct, kw_only=True):
         return read_part(self.input, list, "input")
 
     def as_chat(self, earlier_items: list[Any]) -> ChatBody:
-        messages = [Message("system", self.instructions)] if self.instructions else []
+        items: list[_Named] = (
+            [("", _MessageItem("system", self.instructions))] if self.instructions else []
+        )
         for index, item in enumerate([*earlier_items, *self.items], -len(earlier_items)):
             where = f"input[{index}]"
-            _add(messages, read_part(item, _AnyItem, where, type="message"), where)
+            items.append((where, read_part(item, _AnyItem, where, type="message")))
+        messages = [*map(_message, _grouped(items))]
         if not messages:
             raise refusal("input", "it is empty")
         listed = enumerate(read_part(self.tools, list, "tools"))
@@ -199,32 +203,42 @@ def _response_format(form: TextFormat) -> ResponseFormat:
     return ResponseFormat(form.type, None if form.schema is None else NamedSchema(form.schema))
 
 
-def _add(messages: list[Message], item: _AnyItem, where: str) -> None:
-    """The items of one answer become one message. So do the instructions at the start."""
-    last = messages[-1] if messages else None
-    if isinstance(item, _ResultItem):
-        output = _parts(item.output, f"{where}.output")
-        return messages.append(Message("tool", output, tool_call_id=item.call_id))
-    if isinstance(item, _MessageItem) and item.role != "assistant":
-        parts = _parts(item.content, f"{where}.content")
-        role: Any = "system" if item.role == "developer" else item.role
-        if last and len(messages) == 1 and last.role == role == "system":
-            last.content = [*last.parts, TextPart("\n\n"), *parts]
+def _grouped(items: list[_Named]) -> list[list[_Named]]:
+    """The items of one answer make one message. So do the instructions at the start."""
+    groups: list[list[_Named]] = []
+    for named in items:
+        item, last = named[1], groups[-1][-1][1] if groups else None
+        role = _role(item)
+        is_second_text = isinstance(item, _MessageItem) and isinstance(last, _MessageItem)
+        joins = not is_second_text if role == "assistant" else role == "system" and len(groups) == 1
+        if last and _role(last) == role and joins:
+            groups[-1].append(named)
         else:
-            messages.append(Message(role, parts))
-        return None
-    if not (last and last.role == "assistant") or (
-        isinstance(item, _MessageItem) and last.text and not last.tool_calls
-    ):
-        messages.append(last := Message("assistant", []))
+            groups.append([named])
+    return groups
+
+
+def _role(item: _AnyItem) -> Any:
     if isinstance(item, _MessageItem):
-        last.content = [*last.parts, *_parts(item.content, f"{where}.content")]
-    elif isinstance(item, _ReasoningItem):
-        thought = "".join(each.text for each in item.content or item.summary)
-        last.reasoning_content = (last.reasoning_content or "") + thought
-    else:
-        last.tool_calls = last.tool_calls or []
-        last.tool_calls.append(EarlierCall(CalledFunction(item.name, item.arguments), item.call_id))
+        return "system" if item.role == "developer" else item.role
+    return "tool" if isinstance(item, _ResultItem) else "assistant"
+
+
+def _message(group: list[_Named]) -> Message:
+    where, first = group[0]
+    if isinstance(first, _ResultItem):
+        return Message("tool", _parts(first.output, f"{where}.output"), tool_call_id=first.call_id)
+    role, parts, thoughts, calls = _role(first), list[TextPart | ImagePart](), [], []
+    for where, item in group:
+        if isinstance(item, _MessageItem):
+            parts += [TextPart("\n\n")] if parts and role == "system" else []
+            parts += _parts(item.content, f"{where}.content")
+        elif isinstance(item, _ReasoningItem):
+            thoughts += [each.text for each in item.content or item.summary]
+        elif isinstance(item, _CallItem):
+            calls.append(EarlierCall(CalledFunction(item.name, item.arguments), item.call_id))
+    thought = "".join(thoughts)
+    return Message(role, parts, reasoning_content=thought or None, tool_calls=calls or None)
 
 
 def _parts(content: str | list[Any], where: str) -> list[TextPart | ImagePart]:

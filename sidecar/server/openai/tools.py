@@ -17,6 +17,7 @@ class Function(Part):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: Literal[False] | None = None
 
 
 class Tool(Part):
@@ -24,6 +25,7 @@ class Tool(Part):
 
     function: Function
     type: Literal["function"] = "function"
+    defer_loading: Literal[False] | None = None
 
 
 class FunctionName(Part):

@@ -19,6 +19,7 @@ from sidecar.server.episodes import registry
 from tests.server.agents.scripted import ASK, KEY, TOOLS, WORD, thought
 from tests.server.agents.test_apis import MESSAGE_TOOLS, RESPONSE_TOOLS, SEPARATE
 from tests.tiny import Tiny
+from tests.weights.adapters import adapted
 
 pytestmark = pytest.mark.xdist_group("agents")
 
@@ -136,6 +137,32 @@ def test_the_episode_decides_how_to_sample(server, tiny):
         first, second = episode.trajectories()
     assert sampled(first) != sampled(second) and len(sampled(first)) == 6
     assert_rescored(tiny, first)
+
+
+def test_the_episode_decides_the_adapter(tiny, serve_on_threads, tmp_path):
+    policy = adapted(tiny)
+    policy.model.save_pretrained(tmp_path)
+    server = serve_on_threads(tiny, enable_lora=True, lora_paths={"mine": str(tmp_path)})
+    with server.open_episode(lora_path="mine") as episode:
+        client = openai.OpenAI(base_url=episode.openai_base_url, api_key="none")
+        assert chat(client, max_tokens=4).model == "mine"
+    assert_rescored(policy, *episode.trajectories())
+
+
+def test_weights_may_change_within_a_turn(server, tiny):
+    with server.open_episode() as episode, server.openai(episode) as client:
+        server.update_weights_from_model(tiny.model, weight_version="old")
+        stream = chat(client, stream=True, max_tokens=150, extra_body={"ignore_eos": True})
+        assert next(stream) and next(stream)
+        server.pause_generation("retract")
+        server.update_weights_from_model(tiny.model, weight_version="new")
+        server.continue_generation()
+        spans = [*stream][-1].choices[0].weight_versions
+    versions = [*filter(None, episode.trajectories()[0].weight_versions)]
+    assert versions == [
+        each["version"] for each in spans for _ in range(each["start"], each["end"])
+    ]
+    assert (len(versions), versions[0]) == (150, "old")
 
 
 def test_a_forced_token_is_not_in_the_mask(server):

@@ -253,8 +253,8 @@ def test_extras_do_what_the_engines_parameters_do(client, server, given):
 
 SHARED_REFUSALS = [
     {"best_of": 2}, {"nonsense": 1}, {"max_tokens": -1}, {"min_tokens": 9, "max_tokens": 1},
-    {"n": 0}, {"n": QUEUE + 1}, {"temperature": 10**400}, {"top_k": 0}, {"stop": [""]},
-    {"logit_bias": {"x": 1}}, {"logit_bias": {"999": 1}}, {"stop_token_ids": [2**70]}, {"rid": ""},
+    {"n": 0}, {"n": QUEUE + 1}, {"temperature": 10**400}, {"top_k": -2}, {"stop": [""]},
+    {"logit_bias": {"x": 1}}, {"logit_bias": {"999": 1}}, {"stop_token_ids": [2**70]}, {"rid": 1},
     {"regex": "("}, {"stream_options": {"include_obfuscation": True}},
     {"response_format": {"type": "json_schema"}},
     {"response_format": {"type": "json_object"}, "regex": "a"},
