@@ -23,6 +23,12 @@ class Sample(NamedTuple):
     sampling_mask: list[Any] | None = None  # over which each logprob is normalised
 
 
+def can_measure_gap(trainer: Any) -> bool:
+    """`DistillationTrainer` never calls its head, and ZeRO-3 loses the weight once we have."""
+    is_zero3 = hasattr(next(trainer.model.parameters()), "ds_id")
+    return not (is_zero3 and getattr(trainer, "teacher_models", None))
+
+
 @torch.no_grad()
 def logprob_gap(trainer: Any, sample: Sample) -> float:
     """The mean distance in nats. With a sharded model, every rank must call it."""

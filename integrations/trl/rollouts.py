@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from sidecar.errors import ConfigError, EngineStateError, SidecarError, name_some
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.trl.kinds import kind_of, teaches_itself
-from sidecar.integrations.trl.logprob_gap import Sample, logprob_gap
+from sidecar.integrations.trl.logprob_gap import Sample, can_measure_gap, logprob_gap
 from sidecar.integrations.trl.programs import TrainerBackend, as_rollout
 from sidecar.integrations.trl.sampling_masks import SamplingMasks
 from sidecar.integrations.trl.sharing import SharedEngine
@@ -84,7 +84,7 @@ class RolloutManager(TrainerCallback):
         self._shared.release(["kv_cache", "cuda_graph"])
         if not self._generates_again_in_this_step():
             self._drop_weights()
-        if is_new and self.gap_sample:
+        if is_new and self.gap_sample and can_measure_gap(self._trainer):
             self._metrics["logprob_gap"].append(logprob_gap(self._trainer, self.gap_sample))
 
     def generate(self, prompts: list[list[int]], images: list[Any] | None) -> list[Any]:

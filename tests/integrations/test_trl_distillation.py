@@ -52,31 +52,35 @@ def teacher(tinies):
         yield server
 
 
+def make_distiller(
+    model, teacher_path, tokenizer, folder, name, wrap=lambda kind: kind, extras=(), **settings
+):
+    module, columns, own = TRAINERS[name]
+    config, kind = (
+        getattr(importlib.import_module(module), name + each) for each in ("Config", "Trainer")
+    )
+    common = {
+        "output_dir": str(folder), "max_steps": 2, "learning_rate": 0.02, "bf16": False,
+        "temperature": TEMPERATURE, "per_device_train_batch_size": 2, "logging_steps": 1,
+        "gradient_accumulation_steps": 2, "report_to": "none", "save_strategy": "no",
+        "disable_tqdm": True, "use_cpu": True, "gradient_checkpointing": False,
+        "max_new_tokens" if name == "GKD" else "max_completion_length": 6,
+    }  # fmt: skip
+    extras = {"reward_funcs": reward} | dict(extras) if name == "SDPO" else dict(extras)
+    if name[:2] != "SD" and "teacher_model_server_url" not in settings:
+        extras["teacher_model"] = str(teacher_path)
+    return wrap(kind)(
+        model=model, args=config(**common | own | settings),
+        train_dataset=datasets.Dataset.from_dict(columns), processing_class=tokenizer, **extras,
+    )  # fmt: skip
+
+
 @pytest.fixture
 def build(tiny, teacher, tmp_path):
-    tokenizer = make_tokenizer(tmp_path / "tokenizer")
-
-    def make(name, wrap=lambda kind: kind, extras=(), **settings):
-        module, columns, own = TRAINERS[name]
-        config, kind = (
-            getattr(importlib.import_module(module), name + each) for each in ("Config", "Trainer")
-        )
-        common = {
-            "output_dir": str(tmp_path), "max_steps": 2, "learning_rate": 0.02, "bf16": False,
-            "temperature": TEMPERATURE, "per_device_train_batch_size": 2, "logging_steps": 1,
-            "gradient_accumulation_steps": 2, "report_to": "none", "save_strategy": "no",
-            "disable_tqdm": True, "use_cpu": True, "gradient_checkpointing": False,
-            "max_new_tokens" if name == "GKD" else "max_completion_length": 6,
-        }  # fmt: skip
-        extras = {"reward_funcs": reward} | dict(extras) if name == "SDPO" else dict(extras)
-        if name[:2] != "SD" and "teacher_model_server_url" not in settings:
-            extras["teacher_model"] = str(teacher.tiny.path)
-        return wrap(kind)(
-            model=tiny.trained().model, args=config(**common | own | settings),
-            train_dataset=datasets.Dataset.from_dict(columns), processing_class=tokenizer, **extras,
-        )  # fmt: skip
-
-    return make
+    parts = teacher.tiny.path, make_tokenizer(tmp_path / "tokenizer"), tmp_path
+    return lambda *given, **settings: make_distiller(
+        tiny.trained().model, *parts, *given, **settings
+    )
 
 
 def note_batches(trainer):

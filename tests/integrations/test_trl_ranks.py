@@ -12,6 +12,7 @@ from accelerate.state import AcceleratorState
 import sidecar
 from sidecar.integrations.trl import use_sidecar
 from tests.integrations.sharded import from_all_ranks, plain_copy, start_deepspeed
+from tests.integrations.test_trl_distillation import make_distiller
 from tests.integrations.watched import (
     KINDS,
     QUESTIONS,
@@ -98,6 +99,17 @@ def train_each(rank, tiny, roomy, folder, strategies, url):
         wrapper = {"dd": "DistributedDataParallel", "fs": "FSDP", "ze": "DeepSpeedEngine"}
         assert wrapper[strategy[:2]] in type(trainer.model_wrapped).__name__
         assert (plain_copy(model, tiny.model).lm_head.weight != tiny.model.lm_head.weight).any()
+    if "zero3" in strategies:  # the last, whose settings still hold
+        AcceleratorState._reset_state(reset_partial_state=True)
+        model, settings = copy.deepcopy(tiny.model), settings_for("zero3")
+        trainer = make_distiller(
+            model, tiny.path, tokenizer, folder, "Distillation", gradient_accumulation_steps=1,
+            **settings,
+        )  # fmt: skip
+        with use_sidecar(trainer, max_total_tokens=2048) as engine:
+            watched = Watch(trainer, engine, partial(plain_copy, model, tiny.model))
+            trainer.train()
+        assert watched.steps == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,17 @@ def test_a_loss_that_leaves_the_sets_out_is_refused(tiny, tokenizer, tmp_path):
         trainer.train()
 
 
+def test_gmpo_is_on_policy_as_a_subclass_of_grpo(tiny, tokenizer, tmp_path, monkeypatch):
+    gmpo = pytest.importorskip("trl.experimental.gmpo")
+    monkeypatch.setattr(trl, "GRPOConfig", gmpo.GMPOConfig)
+    monkeypatch.setattr(trl, "GRPOTrainer", gmpo.GMPOTrainer)
+    trainer = make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, max_steps=2)
+    with use_sidecar(trainer, **SMALL) as engine:
+        watched = Watch(trainer, engine)
+        trainer.train()
+    assert watched.steps == [0, 1] and trainer.state.log_history[0]["grad_norm"] > 0
+
+
 def structured(**wanted):
     return {"generation_kwargs": {"structured_outputs": wanted}}
 
