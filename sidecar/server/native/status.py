@@ -1,7 +1,7 @@
 """Routes that describe the server and its state."""
 
 import asyncio
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -11,6 +11,7 @@ from sidecar.protocol.control import GetServerInfo, GetState, Probe
 from sidecar.server.responses import json_response
 from sidecar.server.routing import TheService
 from sidecar.server.service import Service
+from sidecar.server.vllm.config import vllm_config
 
 router = APIRouter()
 
@@ -36,8 +37,11 @@ async def health_generate(service: TheService) -> Response:
 
 @router.get("/get_server_info")
 @router.get("/server_info")
-async def server_info(service: TheService) -> Response:
-    return json_response(await _info(service))
+async def server_info(
+    service: TheService, config_format: Literal["json"] | None = None
+) -> Response:
+    info = await _info(service)
+    return json_response({"vllm_config": vllm_config(info)} if config_format else info)
 
 
 @router.get("/get_server_args")

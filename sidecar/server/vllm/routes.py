@@ -1,13 +1,12 @@
 """The routes by which TRL describes, pauses and samples from a server, and loads its adapters."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from fastapi import APIRouter, Response
 
 from sidecar.errors import RequestError
 from sidecar.protocol import control, weights
-from sidecar.server.native import status
 from sidecar.server.responses import json_response
 from sidecar.server.routing import TheService, add_route
 from sidecar.server.service import Service
@@ -41,16 +40,6 @@ async def version() -> Response:
 @router.get("/get_world_size")
 async def world_size(service: TheService) -> Response:
     return json_response({"world_size": service.config.tp_size})
-
-
-@router.get("/server_info", include_in_schema=False)
-async def server_info(
-    service: TheService, config_format: Literal["json"] | None = None
-) -> Response:
-    """SGLang has a route of this name too, which answers unless vLLM's parameter is there."""
-    if config_format is None:
-        return await status.server_info(service)
-    return json_response({"vllm_config": _vllm_config(await service.call(control.GetServerInfo()))})
 
 
 @router.post("/pause")
@@ -100,22 +89,6 @@ async def _unload(service: Service, body: _Unload) -> Response:
 async def _change(service: Service, call: weights.AdapterCall) -> Response:
     with service.stamps.writing(call, None):
         return json_response(call.to_body(await service.call(call)))
-
-
-def _vllm_config(info: dict[str, Any]) -> dict[str, Any]:
-    lora = {"max_lora_rank": info["max_lora_rank"], "max_loras": info["max_loras_per_batch"]}
-    return {
-        "model_config": {
-            "dtype": f"torch.{info['dtype']}",
-            "max_model_len": info["context_length"],
-            "quantization": info["quantization"] or info["torchao_config"] or None,
-            "logprobs_mode": "processed_logprobs",
-            "return_sampling_mask": True,
-        },
-        "parallel_config": {"tensor_parallel_size": info["tp_size"], "data_parallel_size": 1},
-        "lora_config": lora if lora["max_loras"] else None,
-        "weight_transfer_config": None,
-    }
 
 
 add_route(router, TokensBody, _generate, ["/inference/v1/generate"])
