@@ -4,6 +4,7 @@ import base64
 import copy
 import pickle
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -262,6 +263,15 @@ def save_byte_tokenizer(path, adds_bos=False):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>"
     ).save_pretrained(path)
+
+
+def with_thinking_tags(tiny, folder):
+    """`<think>` is 259, and `</think>` 260."""
+    shutil.copytree(tiny.path, folder, dirs_exist_ok=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    return Tiny(tiny.model, folder)
 
 
 def random_prompt(length, seed=0):

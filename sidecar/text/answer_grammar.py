@@ -144,7 +144,7 @@ class AnswerGrammar:
             options.append(f"{start} ({listed})")
         if tags.after_json_key or not options:
             start = self._literal(tags.before_key + key + (tags.after_json_key or tags.after_key))
-            if '"$ref"' in json.dumps(schema):
+            if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
                 schema = {name: root[name] for name in DEFINITIONS if name in root} | schema
             if _OTHER_REFERENCE.search(json.dumps(schema)):
                 raise RequestError(f"the parameter {key!r} may only refer to $defs")

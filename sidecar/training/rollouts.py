@@ -56,7 +56,9 @@ def sequence_of(ids: np.ndarray, mask: np.ndarray, spec: ModelSpec) -> Sequence:
 def _ids_and_mask(rollout: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(rollout, Mapping) and {"prompt_ids", "output_ids"} <= rollout.keys():
         prompt, output = _integers(rollout["prompt_ids"]), _integers(rollout["output_ids"])
-        return np.concatenate([prompt, output]), np.arange(len(prompt) + len(output)) >= len(prompt)
+        forced = _integers(rollout.get("meta_info", {}).get("forced_positions", ()))
+        is_sampled = ~np.isin(np.arange(len(output)), forced)
+        return np.concatenate([prompt, output]), np.pad(is_sampled, (len(prompt), 0))
     if not (isinstance(rollout, tuple | list) and (len(rollout) == 2 or hasattr(rollout, "mask"))):
         raise RequestError("expected a reply, a trajectory, or a pair of ids and a mask")
     ids, mask = map(_integers, rollout[:2])

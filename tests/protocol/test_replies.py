@@ -7,19 +7,21 @@ import msgspec
 import sidecar
 from sidecar.interface import EngineInterface
 from sidecar.protocol.replies import Reply
-from tests.tiny import GREEDY
+from tests.tiny import GREEDY, with_thinking_tags
 
 
-def test_a_reply_has_the_keys_and_the_types_that_are_declared(start_on_cpu, tinies):
+def test_a_reply_has_the_keys_and_the_types_that_are_declared(start_on_cpu, tinies, tmp_path):
     engine = start_on_cpu(
-        tinies("qwen3-moe"), enable_return_routed_experts=True, speculative_algorithm="NGRAM",
+        with_thinking_tags(tinies("qwen3-moe"), tmp_path), enable_return_routed_experts=True,
+        enable_return_hidden_states=True, speculative_algorithm="NGRAM",
         disable_adaptive_speculation=True,
     )  # fmt: skip
     everything = {
         "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2,
-        "token_ids_logprob": [1], "return_routed_experts": True,
+        "token_ids_logprob": [1], "return_routed_experts": True, "return_entropy": True,
+        "return_hidden_states": True, "return_text_in_logprobs": True,
     }  # fmt: skip
-    repeats = GREEDY | {"logit_bias": {97: 100}, "max_new_tokens": 24}
+    repeats = GREEDY | {"logit_bias": {97: 100}, "max_new_tokens": 24, "thinking_budget": 9}
     sets = GREEDY | {"custom_params": {"return_top_p_token_ids": True}}
     replies = [*engine.generate(["a" * 20, "b"], [repeats, sets], stream=True, **everything)]
     # Converting drops each key that is not declared.

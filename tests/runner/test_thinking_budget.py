@@ -1,24 +1,19 @@
 """A thought ends at its budget, and all else is sampled as without one."""
 
-import shutil
 
 import pytest
-import transformers
 
 import sidecar
+from sidecar import training
 from tests.speculative.drafters import NGRAM, total
-from tests.tiny import GREEDY, TOOL, Tiny, random_prompt
+from tests.tiny import GREEDY, TOOL, random_prompt, with_thinking_tags
 
 OPEN, CLOSE = 259, 260
 
 
 @pytest.fixture(scope="module")
 def thinker(tinies, tmp_path_factory):
-    folder = shutil.copytree(tinies("llama").path, tmp_path_factory.mktemp("thinker") / "model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.save_pretrained(folder)
-    return Tiny(tinies("llama").model, folder)
+    return with_thinking_tags(tinies("llama"), tmp_path_factory.mktemp("thinker"))
 
 
 def due_positions(reply, budget):
@@ -68,6 +63,14 @@ def test_the_budget_overrules_a_processor(start, thinker):
     )
     assert reply["output_ids"] == [5, 5, CLOSE, 5]
     thinker.assert_logprobs(reply)
+
+
+def test_a_forced_token_is_not_trained_on(start_on_cpu, thinker):
+    params = GREEDY | {"thinking_budget": 2, "max_new_tokens": 4, "logit_bias": {5: 100}}
+    reply = start_on_cpu(thinker).generate(None, params, [OPEN], return_logprob=True)
+    sampled = [row[0] for row in reply["meta_info"]["output_token_logprobs"] if row[1] == 5]
+    (trained,) = training.logprobs(thinker.model, [reply])
+    assert len(sampled) == 3 and trained.tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 @pytest.mark.parametrize(
