@@ -1,6 +1,5 @@
 """A thought ends at its budget, and all else is sampled as without one."""
 
-
 import pytest
 
 import sidecar
