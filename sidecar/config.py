@@ -49,6 +49,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers", "unpaged"] = "auto"
     enable_multimodal: bool = False
+    enable_fp32_lm_head: bool = False
     quantization: Literal["fp8", "w8a8_int8"] | None = None
     torchao_config: str | None = None
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = "auto"

@@ -84,7 +84,8 @@ class SidecarRollout(RolloutEngine):
         """The trainer's values for `batch.logprobs`, with gradients. It is the forward pass."""
         if len(starts := batch.response_start_idx.unique().tolist()) != 1:
             raise RequestError(f"the responses must start in one column, and not in {starts}")
-        policy = Policy(self._trainer, getattr(torch, self.engine.get_server_info()["dtype"]))
+        info = self.engine.get_server_info()
+        policy = Policy(self._trainer, getattr(torch, info["dtype"]), info["enable_fp32_lm_head"])
         width = batch.input_ids.shape[1] - starts[0]
         return score_padded(policy, batch.input_ids, batch.attention_mask, width, temperature)[0]
 

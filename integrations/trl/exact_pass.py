@@ -13,14 +13,13 @@ from sidecar.integrations.trl.kinds import SCORE
 from sidecar.integrations.trl.live_engine import compute_dtype
 from sidecar.integrations.trl.logprob_gap import in_mode
 from sidecar.integrations.trl.rollouts import RolloutManager
+from sidecar.integrations.trl.sampling_masks import require_sets
 from sidecar.protocol.replies import output_logprobs
 from sidecar.training.padded import PaddedScores, score_padded
 from sidecar.training.policy import Policy
 
 
-def obstacle_to_exact_pass(
-    trainer: Any, engine_dtype: object, has_sampling_mask: bool
-) -> str | None:
+def obstacle_to_exact_pass(trainer: Any, engine_dtype: object) -> str | None:
     """Why TRL must keep its own pass. It follows from settings alone, so all ranks agree."""
     if not hasattr(trainer, SCORE):
         return f"a {type(trainer).__name__} computes its logprobs in another way"
@@ -29,7 +28,6 @@ def obstacle_to_exact_pass(
     obstacles = {
         f"the trainer has its own {SCORE}": not is_trls_own(trainer, SCORE),
         "the prompts may have images": may_have_images(trainer),
-        "with top_k, top_p or min_p, logprobs are over the sampled sets": has_sampling_mask,
         "neftune_noise_alpha adds noise": trainer.args.neftune_noise_alpha,
         f"the engine computes in {ours}, and the trainer in {trainers}": ours != trainers,
     }
@@ -69,17 +67,23 @@ def _score(
     **others: Any,
 ) -> tuple[Any, ...]:
     """It has the signature of TRL's method, for the policy's, the old and the reference pass."""
+    if masks := rollouts.masks:
+        require_sets("sampling_mask" in others)
+    sampling_mask = others.pop("sampling_mask", None) if masks else None
     if given := [name for name, value in others.items() if value is not None]:
         raise ConfigError(f"the exact pass does not take TRL's {given[0]}; pass exact=False")
-    policy, size = Policy(model, rollouts.dtype), batch_size or len(input_ids)
+    policy, size = Policy(model, rollouts.dtype, rollouts.fp32_head), batch_size or len(input_ids)
     settings = logits_to_keep, trainer.temperature, compute_entropy, compute_aux_loss
 
-    def score(ids: torch.Tensor, mask: torch.Tensor) -> PaddedScores:
+    def score(rows: slice) -> PaddedScores:
+        mask, sets = attention_mask[rows], None
+        if masks and sampling_mask is not None:
+            sets = masks.look_up(sampling_mask[rows][mask[:, -logits_to_keep:].bool()])
         with trainer.accelerator.autocast():
-            return score_padded(policy, ids, mask, *settings)
+            return score_padded(policy, input_ids[rows], mask, *settings, sets)
 
-    first, *rest = zip(input_ids.split(size), attention_mask.split(size), strict=True)
-    parts = [score(*first)]
+    first, *rest = (slice(start, start + size) for start in range(0, len(input_ids), size))
+    parts = [score(first)]
     wants_values_alone = not (torch.is_grad_enabled() or compute_entropy or compute_aux_loss)
     if rest and wants_values_alone and model is trainer.model:
         # The first part shows whether this pass would give the sampled values once more.
@@ -87,7 +91,7 @@ def _score(
         is_same = (sampled[:size] == parts[0].logprobs).all() & parts[0].logprobs.any()
         if trainer.accelerator.gather(is_same & ~sampled.isnan().any()).all():
             return sampled, None, None
-    logprobs, entropies, losses = zip(*parts, *(score(*each) for each in rest), strict=True)
+    logprobs, entropies, losses = zip(*parts, *map(score, rest), strict=True)
     return (
         torch.cat(logprobs),
         torch.cat(entropies) if compute_entropy else None,

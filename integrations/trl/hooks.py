@@ -124,7 +124,7 @@ def _attach(
     params |= settings.importance_sampling_params(trainer, params)
     dtype = engine.get_server_info()["dtype"] if engine else arguments.get("dtype")
     exact = exact and not kind_of(type(trainer)).is_distillation  # its loss needs the logits
-    if exact and (reason := obstacle_to_exact_pass(trainer, dtype, "custom_params" in params)):
+    if exact and (reason := obstacle_to_exact_pass(trainer, dtype)):
         log_once(trainer, f"the trainer keeps TRL's forward pass: {reason}")
         exact = False
     if engine is None:

@@ -7,6 +7,7 @@ import torch
 from sidecar.engine import Engine
 from sidecar.integrations.tensor_parallel import tp_arguments
 from sidecar.integrations.trl.images import may_have_images
+from sidecar.models.spec import is_native
 from sidecar.models.vision import VISION_FAMILIES
 
 _FOR_EXACT_BITS = {
@@ -23,6 +24,8 @@ def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engin
         "device": str(device) if device.type == "cuda" else "cpu",
         "dtype": compute_dtype(trainer),
         "enable_deterministic_inference": is_exact and _can_be_exact(device, arguments),
+        "enable_fp32_lm_head": getattr(trainer.args, "cast_lm_head_to_fp32", False)
+        and is_native(model.config),
         "enable_memory_saver": True,
         "enable_multimodal": model.config.model_type in VISION_FAMILIES
         and may_have_images(trainer),

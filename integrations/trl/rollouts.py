@@ -20,8 +20,8 @@ from sidecar.integrations.trl.sharing import SharedEngine
 from sidecar.interface import EngineInterface
 from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
+from sidecar.protocol.kept_sets import kept_sets
 from sidecar.protocol.replies import output_logprobs
-from sidecar.server.vllm.kept_sets import kept_sets
 
 _Metrics = dict[str, list[float]]
 
@@ -52,10 +52,12 @@ class RolloutManager(TrainerCallback):
 
         info = engine.get_server_info()
         self.dtype, self._gathers = getattr(torch, info["dtype"]), info["gather_prompts"]
-        if getattr(trainer.args, "cast_lm_head_to_fp32", False) and self.dtype != torch.float32:
+        self.fp32_head = getattr(trainer.args, "cast_lm_head_to_fp32", False)
+        has_it = info["enable_fp32_lm_head"]
+        if has_it != self.fp32_head and (has_it or self.dtype != torch.float32):
             raise ConfigError(
-                "cast_lm_head_to_fp32 needs an engine in float32, whose head is computed as the "
-                "trainer's; pass dtype='float32', or turn the setting off"
+                f"the trainer has cast_lm_head_to_fp32={self.fp32_head}, so the engine needs "
+                f"enable_fp32_lm_head={self.fp32_head}"
             )
         self.masks = SamplingMasks(trainer) if "custom_params" in params else None
         self._shared = SharedEngine(engine, trainer.accelerator)

@@ -1,7 +1,7 @@
 """Hands `GRPOTrainer` the set of tokens that each draw chose among, to normalise its logprobs over.
 
 TRL pads all sets of a rollout to the largest, and under top-p one may hold most of the vocabulary.
-So it gets a reference to each set, and they are padded only for one micro-batch at a time.
+So it gets a reference to each set. Its own pass has them padded for one micro-batch at a time.
 """
 
 from functools import update_wrapper
@@ -12,7 +12,8 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.integrations.trl.kinds import SCORE
-from sidecar.server.vllm.kept_sets import kept_sets
+from sidecar.protocol.kept_sets import kept_sets
+from sidecar.training.token_sets import TokenSets
 
 _REFERENCE = 2**40  # and above: a place in the store. Below, an entry is a token id.
 
@@ -22,7 +23,7 @@ class SamplingMasks:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._theirs = trainer, getattr(trainer, SCORE)
-        self._stores: dict[bool, np.ndarray] = {}
+        self._stores = {is_training: np.zeros(0, np.int32) for is_training in (True, False)}
         setattr(trainer, SCORE, update_wrapper(lambda *a, **k: self._score(*a, **k), self._theirs))
 
     def begin_rollout(self) -> None:
@@ -43,28 +44,37 @@ class SamplingMasks:
         self._stores[is_training] = np.concatenate(parts)
         return references
 
+    def look_up(self, entries: torch.Tensor) -> TokenSets:
+        """Each row is a reference, or ids with -1 behind them, as for a tool's token."""
+        given, store = entries.numpy(force=True), self._stores[self._trainer.model.training]
+        is_stored = given[:, 0] >= _REFERENCE
+        sizes = np.where(is_stored, given[:, -1], (given >= 0).sum(1))
+        rows = np.arange(len(given)).repeat(sizes)
+        columns, stored = np.arange(len(rows)) - (sizes.cumsum() - sizes)[rows], is_stored[rows]
+        ids = given[rows, np.where(stored, 0, columns)]
+        ids[stored] = store[(ids + columns - _REFERENCE)[stored]]
+        return TokenSets(sizes, ids)
+
     def _score(self, model: Any, *arguments: Any, **options: Any) -> tuple[Any, ...]:
-        if "sampling_mask" not in options and torch.is_grad_enabled():
-            raise ConfigError(
-                f"the trainer's loss calls {SCORE} without sampling_mask, so its logprobs are not "
-                "those of the samples; pass inputs['sampling_mask'], or set "
-                "vllm_importance_sampling_correction=False"
-            )
-        with model.register_forward_pre_hook(self._look_up, prepend=True, with_kwargs=True):
+        require_sets("sampling_mask" in options)
+        with model.register_forward_pre_hook(self._padded, prepend=True, with_kwargs=True):
             return self._theirs(model, *arguments, **options)
 
-    def _look_up(self, _: Any, arguments: Any, inputs: dict[str, Any]) -> Any:
+    def _padded(self, _: Any, arguments: Any, inputs: dict[str, Any]) -> Any:
         """TRL gives a micro-batch's sets to the model, as `support_ids`."""
         given = inputs.get("support_ids")
         if given is None or given.max() < _REFERENCE:
             return None
-        store = torch.from_numpy(self._stores[self._trainer.model.training])
-        firsts, seconds = given.flatten(0, 1).cpu().unbind(1)
-        sizes = seconds * (firsts >= _REFERENCE)
-        rows = torch.repeat_interleave(sizes)
-        columns = torch.arange(len(rows), device="cpu") - (sizes.cumsum(0) - sizes)[rows]
-        ids = store[firsts[rows] - _REFERENCE + columns]
-        sets = given.new_full((len(sizes), int(sizes.max())), -1)
-        sets[:, 0] = given[..., 0].flatten()  # a tool's token is a set of its own
-        sets[rows.to(sets.device), columns.to(sets.device)] = ids.to(sets)
+        sizes, ids = (given.new_tensor(each) for each in self.look_up(given.flatten(0, 1)))
+        is_id = torch.arange(int(sizes.max()), device=given.device) < sizes[:, None]
+        sets = given.new_full(is_id.shape, -1).masked_scatter_(is_id, ids)
         return arguments, inputs | {"support_ids": sets.unflatten(0, given.shape[:2])}
+
+
+def require_sets(are_given: bool) -> None:
+    if not are_given and torch.is_grad_enabled():
+        raise ConfigError(
+            f"the trainer's loss calls {SCORE} without sampling_mask, so its logprobs are not "
+            "those of the samples; pass inputs['sampling_mask'], or set "
+            "vllm_importance_sampling_correction=False"
+        )

@@ -112,6 +112,7 @@ class Decoder:
         return self._add_and_norm(stream, self.weights.get(f"{self.spec.final_norm}.weight"))
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        hidden = hidden.float() if self.spec.has_fp32_head else hidden
         if self._ranks.is_group:
             own = self.ops.linear(hidden, self.weights[HEAD])
             logits = collectives.join_logits(own, self.spec.vocab_size, self._ranks, out)
@@ -125,7 +126,7 @@ class Decoder:
         return logits * cap if logits.requires_grad else logits.mul_(cap)
 
     def _look_up(self, ids: torch.Tensor, table: str, size: int, scale: float) -> torch.Tensor:
-        x = collectives.embed(ids, self.weights[table], size, self._ranks)
+        x = collectives.embed(ids, self.weights[table], size, self._ranks).to(self._dtype)
         if scale == 1:
             return x
         return x.mul_(torch.tensor(scale, dtype=x.dtype, device="cpu").item())  # as the trainer's

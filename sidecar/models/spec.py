@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -117,6 +117,10 @@ class ModelSpec(DecoderShape):
     def final_norm(self) -> str:
         return f"{self.root}.{self.architecture.final_norm}"
 
+    @cached_property
+    def has_fp32_head(self) -> bool:
+        return hasattr(self.hf_config, "enable_fp32_lm_head")
+
     @property
     def rope_dims(self) -> list[int]:
         return [x.attention.rope_dim if x.attention else 0 for x in self.architecture.layers]
@@ -182,7 +186,9 @@ class ModelSpec(DecoderShape):
     @cached_property
     def layout(self) -> Layout:
         architecture, hidden = self.architecture, self.hidden_size
-        parameters = [plain(self.embedding, self.vocab_size, hidden, cut=BY_TOKENS)]
+        table, is_fp32 = partial(plain, cut=BY_TOKENS), self.has_fp32_head
+        is_tied = self.hf_config.tie_word_embeddings
+        parameters = [table(self.embedding, self.vocab_size, hidden, is_fp32=is_fp32 and is_tied)]
         if inputs := architecture.per_layer_inputs:
             parameters += inputs.shared_parameters(self.root)
         parameters += [*self._layer_parameters(), plain(f"{self.final_norm}.weight", hidden)]
@@ -196,9 +202,9 @@ class ModelSpec(DecoderShape):
             parameters.append(plain(CLASSIFIER, len(self.task.labels), hidden))
         if self.task.kind != "generate":
             return Layout(parameters, {}, "model", (HEAD, *unused), renames)
-        if self.hf_config.tie_word_embeddings:
+        if is_tied:
             return Layout(parameters + tower, {HEAD: self.embedding}, "model", unused, renames)
-        parameters.append(plain(HEAD, self.vocab_size, hidden, cut=BY_TOKENS))
+        parameters.append(table(HEAD, self.vocab_size, hidden, is_fp32=is_fp32))
         return Layout(parameters + tower, {}, "model", unused, renames)
 
     def _layer_parameters(self) -> Iterator[Parameter]:

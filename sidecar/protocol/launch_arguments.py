@@ -51,7 +51,7 @@ _OFF = """
     enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_elastic_expert_backup
     enable_encoder_swa_bounded_replay enable_eplb enable_expert_distribution_metrics
     enable_flashindexer enable_flashinfer_allreduce_fusion enable_flashmla_prefill_token_packing
-    enable_flexkv enable_forward_pass_metrics enable_fp32_lm_head enable_fp4_indexer
+    enable_flexkv enable_forward_pass_metrics enable_fp4_indexer
     enable_fused_moe_sum_all_reduce enable_fused_qk_norm_rope enable_hi_engram
     enable_hierarchical_cache enable_hisparse enable_http2 enable_http_worker_reuseport
     enable_int8_mamba_checkpoint enable_kv_cache_sharding enable_layernorm_sp

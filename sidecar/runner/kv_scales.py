@@ -55,10 +55,10 @@ def read_scales(
 
 @torch.inference_mode()
 def measure_scales(
-    model: Decoder | TransformersDecoder, dtype: torch.dtype, length: int
+    model: Decoder | TransformersDecoder, like: torch.Tensor, dtype: torch.dtype, length: int
 ) -> torch.Tensor:
     """`[cache, 2]` powers of two, from a pass over fixed tokens, so the weights decide them."""
-    spec, like = model.spec, model.weights[next(iter(model.weights))]
+    spec = model.spec
     positions = torch.arange(min(_TRIAL_TOKENS, length), dtype=torch.int32, device=like.device)
     ids = positions.long() * 7919 % min(spec.vocab_size, 30_000)  # common tokens come first
     first: Any = getattr(spec.hf_config.get_text_config(), "bos_token_id", None)

@@ -39,7 +39,8 @@ class LoadedModel:
         precision = self.resolved.precision
         if self.kv_scales is None or precision.kv_scales:
             return False
-        scales = measure_scales(self.model, precision.kv_dtype, self.resolved.context_length)
+        like, length = self.kv_scales.to(self.resolved.dtype), self.resolved.context_length
+        scales = measure_scales(self.model, like, precision.kv_dtype, length)
         has_changed = not torch.equal(scales, self.kv_scales)
         self.kv_scales.copy_(scales)
         return has_changed
@@ -50,6 +51,6 @@ def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | Transfor
     if isinstance(spec, TransformersSpec):
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
-    like = store.tensors[spec.embedding]
+    like = torch.empty(0, dtype=resolved.dtype, device=resolved.device)
     ropes = rope_tables(spec.text_config, spec.rope_dims, resolved.context_length, like)
     return Decoder(spec, store.tensors, store.matrices(), ops, ropes, resolved.ranks)

@@ -124,6 +124,12 @@ def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
         )
     if config.serves_lora and spec.task.kind != "generate":
         raise ConfigError("LoRA adapters are served for a model that generates")
+    is_ours = isinstance(spec, ModelSpec) and spec.task.kind == "generate"
+    if config.enable_fp32_lm_head and not is_ours:
+        raise ConfigError(
+            "enable_fp32_lm_head needs a model that generates on our own layers; pass "
+            'dtype="float32"'
+        )
     has_experts = isinstance(spec, ModelSpec) and spec.experts
     if config.enable_return_routed_experts and not (has_experts and spec.task.kind == "generate"):
         raise ConfigError(

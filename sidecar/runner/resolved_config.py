@@ -97,6 +97,11 @@ class ResolvedConfig:
         return is_unpaged or self.spec.task.pooling != LAST_TOKEN
 
     @property
+    def logits_dtype(self) -> torch.dtype:
+        is_wide = isinstance(self.spec, ModelSpec) and self.spec.has_fp32_head
+        return torch.float32 if is_wide else self.dtype
+
+    @property
     def useful_pages(self) -> int:
         """The most pages that could be in use at once. Scoring holds two steps' worth."""
         context_pages = pages_for(self.context_length)
@@ -109,7 +114,7 @@ class ResolvedConfig:
         workspace = _WORKSPACE_BYTES if self.device.type == "cuda" else 0
         if self.sharding and self.generates:  # a rank's own logits, and those of all
             rows = min(num_tokens, self.max_rows)
-            workspace += 2 * rows * self.spec.vocab_size * self.dtype.itemsize
+            workspace += 2 * rows * self.spec.vocab_size * self.logits_dtype.itemsize
         return 2 * num_tokens * self.spec.activation_width * self.dtype.itemsize + workspace
 
     def footprint(self) -> Footprint:
@@ -119,13 +124,14 @@ class ResolvedConfig:
         if not self.cache_layout:
             return Footprint(page=1, slots=0, activations=activations)
         num_logits = spec.vocab_size if self.generates else 0
+        logit_size = self.logits_dtype.itemsize
         page = page_bytes(self.cache_layout, self.precision.kv_dtype) or 1  # without attention
         if isinstance(spec, ModelSpec) and spec.experts and self.records_routes:
             page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices
         if isinstance(spec, ModelSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
-            activations += self.max_rows * num_logits * (size + 12 * bool(drafts.head))
+            activations += self.max_rows * num_logits * (logit_size + 12 * bool(drafts.head))
             if head := drafts.head:
                 page += page_bytes(CacheLayout(head.cache_specs, 0), self.dtype)
                 page += PAGE_SIZE * head.hidden_size * size
@@ -133,6 +139,6 @@ class ResolvedConfig:
             page=page,
             slots=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)
             + (self.num_states + 1) * state_bytes(self.cache_layout.recurrent, self.dtype)
-            + (self.max_rows + 1) * num_logits * size,
+            + (self.max_rows + 1) * num_logits * logit_size,
             activations=activations + BLOCK_ROWS * num_logits * (8 + size),
         )

@@ -59,7 +59,7 @@ class SamplingRunner(BaseRunner):
         req_slots, vocab_size = resolved.num_req_slots, resolved.spec.vocab_size
         draft_rows = resolved.max_rows if resolved.speculation else 0
         self.sampler = Sampler(req_slots, draft_rows, vocab_size, kv_region)
-        self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.dtype)
+        self.logits = graph_region.empty(resolved.max_rows, vocab_size, dtype=resolved.logits_dtype)
         self.samples = graph_region.empty(resolved.max_rows, 2, dtype=torch.float32)
         self._states: torch.Tensor | None = None  # the hidden state behind each row of `logits`
         if resolved.keeps_hidden_states:
@@ -164,7 +164,8 @@ class Runner(SamplingRunner):
 
     @torch.inference_mode()
     def follow_head(self, num_rows: int) -> None:
-        self._head(self.logits.new_empty(num_rows, self._model.spec.hidden_size))
+        shape = num_rows, self._model.spec.hidden_size
+        self._head(self.logits.new_empty(shape, dtype=self._resolved.dtype))
 
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         self._resolved.ranks.tell(orders.ComputeLogits(len(hidden)))

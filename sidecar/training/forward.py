@@ -28,6 +28,7 @@ from sidecar.training.hooks import Tensors, within
 from sidecar.training.policy import Policy
 from sidecar.training.prefix_tree import pack
 from sidecar.training.rollouts import Sequence
+from sidecar.training.token_sets import TokenSets
 from sidecar.training.weights import PartWeights, Precision, Weights
 from sidecar.weights.trainer.autocast_watch import autocast_dtype
 from sidecar.weights.trainer.shards import submodules
@@ -65,6 +66,7 @@ class TrainingPass:
             "targets": np.concatenate([*(each.targets for each in sequences), [0]]),
         }
         self._inputs = upload(arrays, self._device)
+        self._sets = TokenSets.joined([*(each.sets for each in sequences), TokenSets.whole(1)])
 
     def run(self, temperature: float, has_entropy: bool, has_balance_loss: bool = False) -> Scores:
         """A temperature of 0 counts as 1, as it does for the engine's logprobs."""
@@ -111,6 +113,8 @@ class TrainingPass:
         embedding: Any = self._policy.part(names[0])
         embedding, spec = getattr(embedding, "base_layer", embedding), self._spec
         trainers = autocast or embedding.weight.dtype
+        if spec.has_fp32_head and trainers == torch.float32:  # perhaps only as it is tied to that
+            trainers = next(self._policy.part(spec.final_norm).parameters()).dtype
         self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
         like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
         self._ropes = rope_tables(spec.text_config, spec.rope_dims, length + 1, like)
@@ -166,12 +170,17 @@ class TrainingPass:
         """In blocks of rows. The backward pass computes the logits of all but the last again."""
         decoder = self._decoder(self._weights(name).read())
 
-        def score(rows: torch.Tensor, targets: torch.Tensor) -> Tensors:
-            return self._backend.score(decoder.logits(rows), targets, temperature, has_entropy)
+        def score(rows: torch.Tensor, targets: torch.Tensor, sets: TokenSets) -> Tensors:
+            logits = decoder.logits(rows)
+            logprobs, entropies = self._backend.score(logits, targets, temperature, has_entropy)
+            if len(sets.ids):
+                logprobs = sets.renormalised(logprobs, logits, targets, temperature)
+            return logprobs, entropies
 
         size = max(LOGITS_AT_ONCE // self._spec.vocab_size, 1)
-        targets = self._inputs["targets"].long()
-        *blocks, last = zip(hidden.split(size), targets.split(size), strict=True)
+        targets = self._inputs["targets"].long().split(size)
+        sets = self._sets.split([*map(len, targets)])
+        *blocks, last = zip(hidden.split(size), targets, sets, strict=True)
         results = [*(_recomputed(score, *block) for block in blocks), score(*last)]
         logprobs, entropies = zip(*results, strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if has_entropy else None

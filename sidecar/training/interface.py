@@ -19,6 +19,7 @@ def logprobs(
     temperature: float = ...,
     *,
     dtype: torch.dtype | None = ...,
+    fp32_head: bool = ...,
     return_entropy: Literal[False] = ...,
     return_hidden_states: Literal[False] = ...,
 ) -> _Rows: ...
@@ -29,6 +30,7 @@ def logprobs(
     temperature: float = ...,
     *,
     dtype: torch.dtype | None = ...,
+    fp32_head: bool = ...,
     return_entropy: bool = ...,
     return_hidden_states: bool = ...,
 ) -> tuple[_Rows, ...]: ...
@@ -39,6 +41,7 @@ def logprobs(
     temperature: float = 1.0,
     *,
     dtype: torch.dtype | None = None,
+    fp32_head: bool = False,
     return_entropy: bool = False,
     return_hidden_states: bool = False,
 ) -> _Rows | tuple[_Rows, ...]:
@@ -48,7 +51,7 @@ def logprobs(
     once. `dtype` is that of the computation, and by default the model's own or its autocast's.
     Entropies and hidden states come after the logprobs, in a tuple, if they are asked for.
     """
-    policy = Policy(model, dtype)
+    policy = Policy(model, dtype, fp32_head)
     sequences = read_rollouts(rollouts, policy.spec)
     scores = TrainingPass(policy, sequences).run(temperature, return_entropy)
     columns = [scores.logprobs, scores.entropies, scores.hidden_states][: 2 + return_hidden_states]

@@ -8,6 +8,7 @@ import torch
 from sidecar.training.forward import TrainingPass
 from sidecar.training.policy import Policy
 from sidecar.training.rollouts import sequence_of
+from sidecar.training.token_sets import TokenSets
 
 
 class PaddedScores(NamedTuple):
@@ -26,12 +27,17 @@ def score_padded(
     temperature: float,
     has_entropy: bool = False,
     has_balance_loss: bool = False,
+    sets: TokenSets | None = None,
 ) -> PaddedScores:
-    """The responses are the last `width` columns."""
+    """The responses are the last `width` columns. `sets` are for their tokens, row by row."""
     start, is_token = ids.shape[1] - width, attention_mask.bool()
     is_response = np.arange(ids.shape[1]) >= start
-    rows = zip(ids.numpy(force=True), is_token.numpy(force=True), strict=True)
-    sequences = [sequence_of(row[kept], is_response[kept], policy.spec) for row, kept in rows]
+    masks = is_token.numpy(force=True)
+    all_sets = sets.split(masks[:, start:].sum(1)) if sets else [None] * len(ids)
+    sequences = [
+        sequence_of(row[kept], is_response[kept], policy.spec, own)
+        for row, kept, own in zip(ids.numpy(force=True), masks, all_sets, strict=True)
+    ]
     if not has_balance_loss:  # which also counts the tokens that predict nothing
         sequences = [each.trimmed() for each in sequences]
     scores = TrainingPass(policy, sequences).run(temperature, has_entropy, has_balance_loss)

@@ -26,7 +26,9 @@ _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 class Policy:
     """A trainer's model, with its modules under the engine's names."""
 
-    def __init__(self, root: Module, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, root: Module, dtype: torch.dtype | None = None, fp32_head: bool = False
+    ) -> None:
         if not isinstance(root, Module):
             raise ConfigError(f"expected a torch.nn.Module, not {type(root).__name__}")
         if dtype not in _DTYPES:
@@ -38,7 +40,10 @@ class Policy:
         self._name_modules("", self.model)
         self._check(wrappers)
         self.part("lm_head")
-        self.spec = replace(decoder_spec(config_of(self.model), Task("generate")), vision=None)
+        config = config_of(self.model)
+        if fp32_head:
+            config.enable_fp32_lm_head = True
+        self.spec = replace(decoder_spec(config, Task("generate")), vision=None)
         steps = self.spec.root.split(".")
         backbone = [self.part(".".join(steps[: depth + 1])) for depth in range(len(steps))]
         self.outer = [*wrappers, *backbone]  # whose calls enclose the whole pass
@@ -58,7 +63,9 @@ class Policy:
         for each in layout.parameters:
             layer = _LAYER.match(each.name)
             parts[layer[0] if layer else each.name.removesuffix(".weight")].append(each)
-        return parts | {"lm_head": [plain(HEAD, *layout.shapes[HEAD])]}
+        return parts | {
+            "lm_head": [plain(HEAD, *layout.shapes[HEAD], is_fp32=self.spec.has_fp32_head)]
+        }
 
     @cached_property
     def adapted_kinds(self) -> set[str]:

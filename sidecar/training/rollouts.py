@@ -9,6 +9,8 @@ import torch
 from sidecar.errors import RequestError
 from sidecar.models.spec import ModelSpec
 from sidecar.models.wrappers import placeholder_ids
+from sidecar.protocol.kept_sets import kept_sets
+from sidecar.training.token_sets import TokenSets
 
 
 class Sequence(NamedTuple):
@@ -17,6 +19,7 @@ class Sequence(NamedTuple):
     ids: np.ndarray  # that go through the model
     positions: np.ndarray  # whose logits are scored
     targets: np.ndarray  # the token that followed each of those
+    sets: TokenSets  # and the tokens that it was drawn among
 
     def trimmed(self) -> "Sequence":
         """Without the last tokens, which predict nothing that is scored."""
@@ -30,7 +33,7 @@ def read_rollouts(rollouts: Iterable[Any], spec: ModelSpec) -> list[Sequence]:
     sequences = []
     for index, rollout in enumerate(rollouts):
         try:
-            sequences.append(sequence_of(*_ids_and_mask(rollout), spec).trimmed())
+            sequences.append(sequence_of(*_ids_and_mask(rollout), spec, _sets(rollout)).trimmed())
         except RequestError as problem:
             raise RequestError(f"rollout {index}: {problem}") from None
     if not sequences:
@@ -38,7 +41,9 @@ def read_rollouts(rollouts: Iterable[Any], spec: ModelSpec) -> list[Sequence]:
     return sequences
 
 
-def sequence_of(ids: np.ndarray, mask: np.ndarray, spec: ModelSpec) -> Sequence:
+def sequence_of(
+    ids: np.ndarray, mask: np.ndarray, spec: ModelSpec, sets: TokenSets | None = None
+) -> Sequence:
     if len(ids) != len(mask):
         raise RequestError(f"it has {len(ids)} ids and a mask of {len(mask)}")
     if not len(ids) or mask[0]:
@@ -50,7 +55,15 @@ def sequence_of(ids: np.ndarray, mask: np.ndarray, spec: ModelSpec) -> Sequence:
     if np.isin(ids[~mask], placeholder_ids(spec.hf_config)).any():
         raise RequestError("it has an image or a video, and the training pass takes only text")
     scored = np.flatnonzero(mask)
-    return Sequence(ids, scored - 1, ids[scored])
+    if sets:
+        sets.check(ids[scored], spec.vocab_size)
+    return Sequence(ids, scored - 1, ids[scored], sets or TokenSets.whole(len(scored)))
+
+
+def _sets(rollout: Any) -> TokenSets | None:
+    is_reply = isinstance(rollout, Mapping) and "meta_info" in rollout
+    sets = kept_sets(rollout) if is_reply else None
+    return TokenSets(np.array([*map(len, sets)]), np.concatenate(sets)) if sets else None
 
 
 def _ids_and_mask(rollout: Any) -> tuple[np.ndarray, np.ndarray]:

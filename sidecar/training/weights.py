@@ -43,8 +43,9 @@ class PartWeights:
         self._policy, self._precision = policy, precision
         self._rounding = Rounding(layout, precision.ours, None)
         self._cast: set[int] = set()
-        if precision.autocast:  # which casts a tied embedding as the head
-            is_tied = layout.aliases.get(HEAD) == f"{name}.weight"
+        is_tied = layout.aliases.get(HEAD) == f"{name}.weight"  # and so is cast as the head is
+        is_fp32 = policy.spec.has_fp32_head and (is_tied or name == "lm_head")
+        if precision.autocast and not is_fp32:
             self._cast = {*map(id, module.parameters() if is_tied else in_products(module))}
         found = ModuleSources(module, f"{name}.", self._read)
         for refusal in found.refusals.values():

@@ -14,6 +14,7 @@ SUITES = [
     "runner/guided", "runner/logprobs", "runner/profile", "runner/top_p_sets", "text/stopping",
     "weights/distributed", "weights/lora", "weights/trainer_adapter", "weights/trainer_models",
     "weights/updates", "runner/hidden_states", "runner/thinking_budget", "core/stats",
+    "runner/fp32_head",
 ]  # fmt: skip
 STARTERS = {"start", "start_on_cpu", "engine", "cpu_engine"}
 

@@ -353,7 +353,7 @@ def test_generation_settings_take_effect(new_trainer, watch):
         ({"generation_kwargs": {"structured_outputs": {"choice": []}}}, {}, "not a dict with one"),
         ({}, {"teacher": object()}, "would not ask teacher"),
         ({"cache_implementation": "static"}, {}, "cache_implementation"),
-        ({"cast_lm_head_to_fp32": True}, {"dtype": "bfloat16"}, "needs an engine in float32"),
+        ({}, {"enable_fp32_lm_head": True}, "needs enable_fp32_lm_head=False"),
         ({"loss_type": "vespo"}, {}, "token_truncate"),
         ({"top_p": 2.0}, {}, "top_p=2.0"),
         ({}, {"verify_every": -1}, "verify_every"),
@@ -384,6 +384,20 @@ def test_a_head_in_fp32_and_a_second_call(new_trainer, watch, cpu_engine):
         watch(trainer)
     trainer.train()
     assert watched.steps == [0, 1, 2]
+
+
+def test_a_16_bit_engine_follows_a_head_in_fp32(new_trainer):
+    trainer = new_trainer(cast_lm_head_to_fp32=True, bf16=True)
+    with use_sidecar(trainer, dtype="bfloat16", **SMALL) as engine:
+        trainer.train()
+        engine.resume_memory_occupation()
+        engine.update_weights_from_model(trainer.model)
+        for name, dtype in (
+            ("lm_head", torch.float32),
+            ("model.layers.0.mlp.up_proj", torch.bfloat16),
+        ):
+            weight = trainer.model.get_submodule(name).weight.to(dtype)
+            assert engine.get_weights_by_name(f"{name}.weight", 300) == weight.tolist()
 
 
 def test_hooks_that_have_moved_name_the_supported_versions(new_trainer, watch, monkeypatch):

@@ -47,15 +47,17 @@ def nucleus_loss(model, batch, top_p):
 
 
 @pytest.mark.filterwarnings("error:.*importance ratio")
+@pytest.mark.parametrize("exact", [True, False])
 def test_with_top_p_the_gradient_is_that_of_the_distribution_that_was_sampled(
-    tiny, tokenizer, tmp_path
+    tiny, tokenizer, tmp_path, exact, caplog
 ):
     settings = {"top_p": 0.6, "max_steps": 1, "max_grad_norm": 0, "optim": "sgd"}
     trainer = make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, **settings)
     batches, compute_loss, plain = [], trainer.compute_loss, tiny.trained().model
     trainer.compute_loss = lambda m, x, **rest: batches.append(x) or compute_loss(m, x, **rest)
-    with use_sidecar(trainer, **SMALL):
+    with use_sidecar(trainer, exact=exact, **SMALL):
         trainer.train()
+    assert "keeps TRL's forward pass" not in caplog.text
     assert batches[0]["sampling_mask"].shape[2] == 2  # not the largest set's size
     nucleus_loss(plain, batches[0], 0.6).backward()
     for name in ("lm_head.weight", "model.norm.weight"):
@@ -90,24 +92,27 @@ def test_the_sets_outlast_an_evaluation_between_two_uses_of_a_rollout(tiny, toke
 
 
 @pytest.mark.filterwarnings("ignore:.*does not correct")
-def test_sets_across_tool_calling_turns(tinies, tokenizer, tmp_path):
+@pytest.mark.parametrize("exact", [True, False])
+def test_sets_across_tool_calling_turns(tinies, tokenizer, tmp_path, exact):
     _, settings = tool_calling(tokenizer, calls := [])
     model = tinies("llama", max_position_embeddings=2048).trained().model
     trainer = make_trainer(
         "grpo", model, tokenizer, tmp_path, CHATS, max_steps=1, top_p=0.9, **settings
     )
-    with use_sidecar(trainer, **SMALL):
+    with use_sidecar(trainer, exact=exact, **SMALL):
         trainer.train()
     logs = trainer.state.log_history[0]
     assert calls and logs["sampling/sampling_logp_difference/max"] < 1e-4
 
 
-def test_a_loss_that_leaves_the_sets_out_is_refused(tiny, tokenizer, tmp_path):
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_loss_that_leaves_the_sets_out_is_refused(tiny, tokenizer, tmp_path, exact):
     trainer = make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, top_p=0.9)
     trainer._compute_loss = lambda model, inputs: trainer._get_per_token_logps_and_entropies(
         model, inputs["prompt_ids"], inputs["prompt_mask"], 1
     )
-    with use_sidecar(trainer, **SMALL), pytest.raises(sidecar.ConfigError, match="sampling_mask"):
+    engine = use_sidecar(trainer, exact=exact, **SMALL)
+    with engine, pytest.raises(sidecar.ConfigError, match="sampling_mask"):
         trainer.train()
 
 

@@ -236,6 +236,7 @@ def check_memory(rank, tinies):
 
 def check_features(rank, tinies):
     from tests.runner.rounding import is_explained_by_rounding
+    from tests.runner.test_fp32_head import assert_head_in_fp32
     from tests.weights.adapters import adapted, parts_of
 
     tiny = tinies["dense"]
@@ -250,6 +251,9 @@ def check_features(rank, tinies):
         for judge, reply in zip([policy, tiny], replies, strict=True):
             judge.assert_greedy(reply)
         assert engine.unload_lora_adapter("a").loaded_adapters == {}
+    wide = {"dtype": "bfloat16", "enable_fp32_lm_head": True, "enable_return_hidden_states": True}
+    with start(tiny, tp_size=2, **wide) as engine:
+        assert_head_in_fp32(engine, tiny.model)
     with start(tiny, tp_size=2, kv_cache_dtype="fp8_e4m3") as engine:
         replies = engine.generate(None, GREEDY, PROMPTS, return_logprob=True)
         assert is_explained_by_rounding(replies, tiny)

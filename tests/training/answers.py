@@ -30,11 +30,11 @@ ONE_LAYER = {
 }  # fmt: skip
 
 
-def one_layer(folder, family):
+def one_layer(folder, family, **overrides):
     """A model that is small enough for Triton's interpreter."""
     sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1, "num_attention_heads": 2}
     save_byte_tokenizer(folder)
-    return make_tiny(folder, family, **sizes | ONE_LAYER[family])
+    return make_tiny(folder, family, **sizes | ONE_LAYER[family] | overrides)
 
 
 def rollouts(seed=0, scale=1):

@@ -77,6 +77,19 @@ def test_in_the_interpreter(start_on_cpu, tmp_path, family, kind, interpreted, s
         assert_exact(model, replies, dtype=dtype)
 
 
+@pytest.mark.parametrize("kind", ["autocast", "lora"])
+def test_with_a_tied_head_in_fp32(start_on_cpu, tmp_path, kind, interpreted, sums_in_order):
+    tiny, dtype = one_layer(tmp_path, "qwen3", tie_word_embeddings=True), torch.float16
+    model, scope, engine = trainer_and_engine(
+        start_on_cpu, tiny, kind, dtype, "cpu", enable_fp32_lm_head=True
+    )
+    if kind == "lora":  # as TRL widens it
+        model.get_output_embeddings().float()
+    replies = sample(engine, [random_prompt(3)], 1, 2)
+    with scope:
+        assert_exact(model, replies, dtype=dtype, fp32_head=True)
+
+
 def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
     """As TRL's defaults have it on the CPU. Each layer rounds its sum to the trainer's dtype."""
     model, engine = with_adapter(tiny.model, SOME_LORA), start_on_cpu(tiny)

@@ -5,8 +5,11 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
+import sidecar
 from sidecar import training
+from sidecar.protocol.replies import output_logprobs
 from sidecar.training import forward
 from sidecar.training.checkpointing import Checkpointing
 from tests.tiny import (
@@ -20,6 +23,7 @@ from tests.tiny import (
 )
 from tests.training.answers import (
     ONE_LAYER,
+    assert_same_gradients,
     assert_same_pass,
     gradients,
     one_layer,
@@ -111,6 +115,25 @@ def test_checkpointed_layers_and_blocks_of_logits(tinies, family, plan, device, 
     monkeypatch.setattr(forward, "choose_checkpointing", lambda *_: plan)
     monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 10)
     assert_same_pass(copy.deepcopy(tinies(family).model).to(device), rollouts())
+
+
+def test_replies_with_top_p_sets_are_scored_over_those(start, tiny, device, monkeypatch):
+    monkeypatch.setattr(forward, "LOGITS_AT_ONCE", 264 * 5)
+    plain = {"temperature": 0.7, "max_new_tokens": 7, "ignore_eos": True}
+    sets = plain | {"top_p": 0.6, "custom_params": {"return_top_p_token_ids": True}}
+    replies = start(tiny).generate(None, [sets, plain, sets], [[1, 2]] * 3, return_logprob=True)
+    model, expected = copy.deepcopy(tiny.model).to(device), []
+    for reply, top_p in zip(replies, (0.6, 1.0, 0.6), strict=True):
+        logits = model(torch.tensor([[1, 2, *reply["output_ids"]]], device=device)).logits[0, 1:-1]
+        rows = transformers.TopPLogitsWarper(top_p)(None, logits / 0.7).log_softmax(1)
+        expected.append(rows[range(7), reply["output_ids"]])
+    actual = training.logprobs(model, replies, 0.7)
+    sampled = [torch.tensor(output_logprobs(each), device=device) for each in replies]
+    torch.testing.assert_close(actual, sampled, atol=1e-4, rtol=0)
+    assert_same_gradients(*(gradients(model, (x, x)) for x in (actual, expected)))
+    for ids, cause in (([3] * 7, "not in its own top-p set"), ([3], "not those of its tokens")):
+        with pytest.raises(sidecar.RequestError, match=cause):
+            training.logprobs(model, [replies[0] | {"output_ids": ids}])
 
 
 def saved_shapes(model, replies):

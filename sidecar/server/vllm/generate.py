@@ -8,10 +8,10 @@ import msgspec
 
 from sidecar.errors import RequestError
 from sidecar.protocol.generate import Generate
+from sidecar.protocol.kept_sets import kept_sets
 from sidecar.protocol.replies import Reply
 from sidecar.protocol.sampling_params import TOP_P_SETS
 from sidecar.server.service import Service
-from sidecar.server.vllm.kept_sets import kept_sets
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _MOST_RANKS_SEARCHED = 64  # for the sampled token, beyond the top logprobs that were asked for

@@ -22,6 +22,8 @@ PROCESSOR_FILES = (
     "chat_template.json",
 )  # fmt: skip
 _ALSO_READ = ("config.json", "vocab.json", "vocab.txt", "merges.txt")
+# These arguments go into the config, so that other ranks and clients read the same spec.
+_SHAPING_THE_MODEL = ("enable_multimodal", "enable_fp32_lm_head")
 
 
 class ModelFiles:
@@ -32,9 +34,8 @@ class ModelFiles:
             config.model_path, config.revision, config.load_format, config.model_overrides,
             config.model_impl,
         )  # fmt: skip
-        model_config = self.checkpoint.config
-        if config.enable_multimodal:  # here, so that other ranks and clients read the same spec
-            model_config = model_config | {"enable_multimodal": True}
+        asked = {name: True for name in _SHAPING_THE_MODEL if getattr(config, name)}
+        model_config = self.checkpoint.config | asked
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         self.spec = read_spec(
             model_config, self._read_source, config.is_embedding, config.model_impl

@@ -4,7 +4,7 @@ Such a trainer computes with weights rounded to nearest, and the engine must get
 accelerate and DeepSpeed leave their settings on the module. Otherwise `AutocastWatch` tells.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +44,12 @@ class TrainerCasts:
         self.is_for_an_update = False
 
     def find(
-        self, root: Any, models: Sequence[Any], parameters: Sequence[Any], rounding: Rounding
+        self,
+        root: Any,
+        models: Sequence[Any],
+        parameters: Sequence[Any],
+        rounding: Rounding,
+        outside_autocast: Collection[int],
     ) -> None:
         """Find the casts of the policy's `parameters`. `models` are the policy and its backbone."""
         wide = {id(each) for each in parameters if each.is_floating_point() and each.itemsize > 2}
@@ -59,6 +64,7 @@ class TrainerCasts:
         for name, parameter, is_in_product, settings in _parameters(root, "", outermost):
             if id(parameter) not in wide:
                 continue
+            is_in_product &= id(parameter) not in outside_autocast
             # DeepSpeed marks the parameters of the layers that its autocast covers.
             autocast = settings.autocast or getattr(parameter, "comm_dtype", None)
             if dtype := settings.parameter_dtype or (is_in_product and autocast):

@@ -9,6 +9,7 @@ import torch
 
 from sidecar.errors import WeightUpdateError
 from sidecar.memory.residency import WEIGHTS
+from sidecar.models.spec import HEAD
 from sidecar.weights.lora.unmerged import named_factors
 from sidecar.weights.named_tensors import drain_on_error
 from sidecar.weights.rounding import Rounding
@@ -47,7 +48,11 @@ class ModuleTensors(ModuleSources):
             m for path, m in self.configured.items() if path.startswith(prefix) and is_model(m)
         ]
         parameters = [each for path in wanted for each in self.sources[path].parameters]
-        self.casts.find(self._root, models, parameters, rounding)
+        layout = rounding.layout
+        heads = {HEAD, layout.aliases.get(HEAD)} if HEAD not in layout.offsets else set()
+        in_fp32 = (self.sources[path] for path, name in wanted.items() if name in heads)
+        outside_autocast = {id(each) for source in in_fp32 for each in source.parameters}
+        self.casts.find(self._root, models, parameters, rounding, outside_autocast)
 
     def keep_adapters_apart(self, adaptable: Collection[str]) -> None:
         """Send LoRA factors unmerged, for the `adaptable` weights that compute in 16 bits."""
