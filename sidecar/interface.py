@@ -89,9 +89,10 @@ class EngineInterface:
         return await self._channel.async_call(call)
 
     def open_session(
-        self, capacity_of_str_len: int | None = None, session_id: str | None = None
+        self, capacity_of_str_len: int | None = None, session_id: str | None = None, **idle: Any
     ) -> str | None:
         """The id for `session_params`, or None if it is taken. As in SGLang, no capacity binds."""
+        self._only_known(control.OpenSession, idle)
         return self._channel.call(control.OpenSession(session_id))
 
     def close_session(self, session_id: str) -> None:
@@ -114,14 +115,18 @@ class EngineInterface:
         """End the samples of `rid`, or all, and return how many. Each replies with what it has."""
         return self._channel.call(control.AbortRequest(rid, abort_all))
 
-    def encode(self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False) -> Any:
+    def encode(
+        self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False, **idle: Any
+    ) -> Any:
         """`{embedding, meta_info}`, or a list of them. A classifier's embedding is its logits."""
+        self._only_known(scoring.Encode, idle)
         return self._channel.call(scoring.Encode(prompt, input_ids, verbatim))
 
     async def async_encode(
-        self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False
+        self, prompt: Any = None, *, input_ids: Any = None, verbatim: bool = False, **idle: Any
     ) -> Any:
         """`encode` for asyncio."""
+        self._only_known(scoring.Encode, idle)
         return await self._channel.async_call(scoring.Encode(prompt, input_ids, verbatim))
 
     def reward(
@@ -145,8 +150,10 @@ class EngineInterface:
         item_first: bool = False,
         *,
         verbatim: bool = False,
+        **idle: Any,
     ) -> scoring.ScoreResult:
         """For each item, the probability of each label as the token after query and item."""
+        self._only_known(scoring.Score, idle)
         return self._channel.call(
             scoring.Score(query, items, label_token_ids, apply_softmax, item_first, verbatim)
         )
@@ -395,10 +402,13 @@ class EngineInterface:
         self.shutdown()
 
     def _generate_call(self, *arguments: Any, **options: Any) -> Generate:
+        return Generate(*arguments, **self._only_known(Generate, options))
+
+    def _only_known(self, kind: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """Without those of SGLang's keywords that ask for nothing. Other strangers are refused."""
+        known, idle = kind.__struct_fields__, idle_fields(kind)
         with self._channel.checking():
-            known, idle = Generate.__struct_fields__, idle_fields(Generate)
-            options = only_known(options, known, idle, "argument", RequestError)
-        return Generate(*arguments, **options)
+            return only_known(options, known, idle, "argument", RequestError)
 
 
 def _labelled(version: Any) -> dict[str, Any]:

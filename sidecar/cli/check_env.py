@@ -34,6 +34,7 @@ RANGES = {
     "hosted": {"anthropic": ">=0.77", "openai": ">=2"},
     "trl": {"trl": ">=1.20,<2"},
     "deepspeed": {"deepspeed": ">=0.20.3"},
+    "slime": {"blake3": ">=1", "xxhash": ">=3.4", "zstandard": ">=0.22"},
 }  # fmt: skip
 TRL_WITH_KNOWN_HOOKS = ">=1.20,<1.22"
 _ALSO_SHOWN = ("accelerate", "kernels", "sglang")

@@ -2,11 +2,13 @@
 
 import operator
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sidecar.client.channel import HttpChannel
 from sidecar.client.client import Client
-from sidecar.errors import ConfigError, require_extra
+from sidecar.client.episode import Episode
+from sidecar.errors import ConfigError, RequestError, require_extra
 from sidecar.frontend.prompts import is_list
 from sidecar.interface import EngineInterface
 
@@ -46,6 +48,12 @@ class Router(Client):
             channel.close()
             raise
         EngineInterface.__init__(self, channel)
+
+    def open_episode(
+        self, sampling_params: Mapping[str, Any] | None = None, lora_path: str | None = None
+    ) -> Episode:
+        """Refused: an episode lives on one server."""
+        raise RequestError("an episode lives on one server; open it on a Client of one of urls")
 
     @property
     def urls(self) -> list[str]:

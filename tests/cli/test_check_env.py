@@ -34,7 +34,7 @@ def conflicts(capsys):
 
 
 def test_the_ranges_are_those_of_the_project():
-    from sidecar.integrations.trl.hooks import _SUPPORTED_VERSIONS
+    from sidecar.integrations.trl.kinds import _SUPPORTED_VERSIONS
 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     groups = {"": project["dependencies"]} | project["optional-dependencies"]

@@ -81,4 +81,6 @@ def test_the_client_has_the_engines_methods():
         members = inspect.getmembers(kind, inspect.isfunction)
         return {name: inspect.signature(each) for name, each in members if name[0] != "_"}
 
-    assert methods(sidecar.Client) == methods(sidecar.Engine) != {}
+    ours = methods(sidecar.Client)
+    del ours["open_episode"]  # an episode is a URL, which only a server has
+    assert ours == methods(sidecar.Engine) != {}

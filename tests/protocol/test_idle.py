@@ -114,6 +114,9 @@ def test_bodies_and_sampling_parameters_follow_the_same_rule(serve_on_threads, t
         assert call(server, path, asking).json()["error"]["param"] == field
     with pytest.raises(sidecar.RequestError, match="'log_metrics', unless it is true"):
         server.generate("a", log_metrics=False)
+    assert server.open_session(8, streaming=False) and server.score("a", "b", [1], temperature=1)
+    with pytest.raises(sidecar.RequestError, match="'dimensions', unless it is null"):
+        server.encode("a", image_data=None, dimensions=4)
 
 
 def test_flags_follow_the_same_rule(capsys):

@@ -96,7 +96,7 @@ def test_the_router_has_the_engines_methods():
         members = inspect.getmembers(kind, inspect.isfunction)
         return {name: inspect.signature(each) for name, each in members if name[0] != "_"}
 
-    assert methods(sidecar.Router) == methods(sidecar.Engine) != {}
+    assert methods(sidecar.Router) == methods(sidecar.Client) != {}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
@@ -104,6 +104,8 @@ def test_replicas_match_transformers_across_updates_and_a_release(route, tinies,
     tiny = tinies(family)
     router, servers = route(tiny)
     first, second = tiny.trained(1), tiny.trained(2)
+    with pytest.raises(sidecar.RequestError, match="lives on one server"):
+        router.open_episode()
     assert_serves(router, tiny, "default")
     router.update_weights_from_tensor(first.model.named_parameters())
     router.generate("only one replica ends its round", GREEDY)
