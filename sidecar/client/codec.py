@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
@@ -160,7 +160,7 @@ def _as_builtin(value: Any) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, set | frozenset | range):
+    if isinstance(value, Sequence | Set) and not isinstance(value, bytes | bytearray):
         return list(value)
     if callable(value):
         raise TypeError("a server runs only what custom_logit_processors names at its start")

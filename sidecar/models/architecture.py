@@ -70,6 +70,7 @@ class Architecture:
     logit_softcap: float | None = None
     unused: tuple[str, ...] = ()  # how the names start of what checkpoints have beside the model
     renames: Renames = ()
+    fused_modules: tuple[str, ...] = ()  # see `Layout`
 
     @property
     def kv_sources(self) -> dict[int, int]:

@@ -62,6 +62,7 @@ class Layout:
     backbone: str  # the submodule under the head
     unused: tuple[str, ...]  # how the names of other tasks' heads start
     renames: Renames = ()  # from the names in published checkpoints
+    fused_modules: tuple[str, ...] = ()  # such as "qkv_proj", if the model fuses it as we do
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -198,14 +198,15 @@ class ModelSpec(DecoderShape):
         # Last, so that the text model is rounded alike with it and without.
         tower = self.vision.parameters() if self.vision else []
         renames += self.vision.renames if self.vision else ()
+        names = renames, architecture.fused_modules
         if self.task.kind == "classify":
             parameters.append(plain(CLASSIFIER, len(self.task.labels), hidden))
         if self.task.kind != "generate":
-            return Layout(parameters, {}, "model", (HEAD, *unused), renames)
+            return Layout(parameters, {}, "model", (HEAD, *unused), *names)
         if is_tied:
-            return Layout(parameters + tower, {HEAD: self.embedding}, "model", unused, renames)
+            return Layout(parameters + tower, {HEAD: self.embedding}, "model", unused, *names)
         parameters.append(table(HEAD, self.vocab_size, hidden, is_fp32=is_fp32))
-        return Layout(parameters + tower, {}, "model", unused, renames)
+        return Layout(parameters + tower, {}, "model", unused, *names)
 
     def _layer_parameters(self) -> Iterator[Parameter]:
         for index, layer in enumerate(self.architecture.layers):

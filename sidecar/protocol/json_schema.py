@@ -1,6 +1,7 @@
 """A caller's JSON schema, as text from which the grammar compiler makes only valid output."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from sidecar.errors import RequestError
@@ -15,7 +16,9 @@ _ANNOTATIONS = ("default", "examples")
 def schema_text(given: Any) -> str:
     try:
         schema = json.loads(
-            given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(given)
+            given.removeprefix("\ufeff")
+            if isinstance(given, str)
+            else json.dumps(given, default=_builtin)
         )
         if _depth(schema) <= MAX_SCHEMA_DEPTH:
             return json.dumps(_enforceable(schema), allow_nan=False)
@@ -26,6 +29,11 @@ def schema_text(given: Any) -> str:
     except (TypeError, ValueError, OverflowError) as problem:
         raise RequestError(f"json_schema is not JSON: {problem}") from None
     raise RequestError(f"json_schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+
+
+def _builtin(value: Any) -> Any:
+    """For other containers than dict and list, such as OmegaConf's."""
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 def _depth(node: Any) -> int:

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -111,6 +111,6 @@ def _plain(value: Any, depth: int = 1) -> Any:
         return value.tolist()
     if depth and isinstance(value, Mapping):
         return {_plain(key, 0): _plain(item, 0) for key, item in value.items()}
-    if depth and isinstance(value, list | tuple | set | frozenset | range):
+    if depth and isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
         return [item if type(item) is int else _plain(item, 0) for item in value]
     return value

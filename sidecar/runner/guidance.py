@@ -21,6 +21,7 @@ def mask_by_grammars(samplers: list[Request], state: SamplingState) -> None:
     if not requests:
         return
     masks = next_token_masks([request.matcher for request in requests])
+    masks = np.ascontiguousarray(masks[:, : state.allowed.shape[1]])
     req_slots = to_device(
         np.array([request.req_slot for request in requests]), state.allowed.device
     )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError
+from sidecar.text.grammar_vocabulary import GrammarVocabulary
 from sidecar.text.large_stack import call_on_large_stack
 from sidecar.text.tokenizer import Tokenizer
 
@@ -51,7 +52,7 @@ class GrammarCompiler:
 
     def matcher(self, kind: str, text: str) -> GrammarMatcher:
         with self._lock:
-            return GrammarMatcher(self._compiled(kind, text), self._executor, self._vocab_size)
+            return GrammarMatcher(self._compiled(kind, text), self._executor, self._vocabulary.size)
 
     @functools.cached_property
     def _executor(self) -> Any:
@@ -60,15 +61,14 @@ class GrammarCompiler:
         return LLExecutor()
 
     @functools.cached_property
-    def _vocabulary(self) -> Any:
-        from llguidance.hf import from_tokenizer
-
+    def _vocabulary(self) -> GrammarVocabulary:
         if self._tokenizer is None or not self._eos_ids:
             raise ValueError("the engine needs a tokenizer and an EOS token for that")
-        return from_tokenizer(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
+        return GrammarVocabulary(self._tokenizer.for_callers, self._vocab_size, self._eos_ids)
 
     def _compile(self, kind: Any, text: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits, grammar_from, regex_to_lark
+        from llguidance.gbnf_to_lark import is_lark_syntax
 
         try:
             if kind == "json_schema":
@@ -80,7 +80,8 @@ class GrammarCompiler:
             else:
                 grammar = grammar_from(kind, text)
             limits = LLParserLimits(verbose_errors=False)
-            state = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+            tokens = self._vocabulary.for_grammar(text, kind == "ebnf" and is_lark_syntax(text))
+            state = LLMatcher(tokens, grammar, log_level=0, limits=limits)
             state.compute_bitmask()  # shows a grammar that nothing matches
             if state.is_error():
                 is_empty = state.get_error().startswith("NoExtension")
@@ -100,7 +101,10 @@ def named_tokens(tokenizer: Any) -> dict[str, int]:
 
 
 def next_token_masks(matchers: list[GrammarMatcher]) -> np.ndarray:
-    """A row of int32 words for each matcher, with a bit set for each token that it allows."""
+    """A row of int32 words for each matcher, with a bit set for each token that it allows.
+
+    It also has the ids of a tokenizer that has more than its model.
+    """
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
     first = matchers[0]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from sidecar.models.layout import Layout
 
@@ -37,7 +38,16 @@ class WeightNames:
         self.parts_of: dict[str, tuple[str, ...]] = {part: (part,) for part in self.parts}
         self.parts_of |= {each.name: tuple(each.parts) for each in layout.parameters}
         self.parts_of |= {alias: (name,) for alias, name in layout.aliases.items()}
-        self._unused, self._renames = layout.unused, layout.renames
+        self._unused, self._renames, self._layout = layout.unused, layout.renames, layout
+
+    @cached_property
+    def in_the_model(self) -> list[str]:
+        """Without the names that only we fuse or split."""
+        names = [*self.aliases]
+        for each in self._layout.parameters:
+            is_fused = not {*each.name.split(".")}.isdisjoint(self._layout.fused_modules)
+            names += [each.name] if is_fused else each.parts
+        return names
 
     def resolve(self, given: str) -> str | None:
         if given in self.parts_of:
@@ -58,6 +68,15 @@ class WeightNames:
     def is_unused(self, given: str) -> bool:
         names = (name.removeprefix(self.backbone) for name in self._spellings(given))
         return any(name.endswith(_DERIVED) or name.startswith(self._unused) for name in names)
+
+    def is_beside_the_model(self, given: str) -> bool:
+        """Whether it is of a module that the model lacks altogether, such as a value head."""
+        return self._roots.isdisjoint(name.partition(".")[0] for name in self._spellings(given))
+
+    @cached_property
+    def _roots(self) -> set[str]:
+        names = (form for x in self.parts_of for form in (x, x.removeprefix(self.backbone)))
+        return {name.partition(".")[0] for name in names}
 
     def _spellings(self, given: str) -> Iterator[str]:
         yield (name := unwrapped_name(given))

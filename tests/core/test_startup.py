@@ -64,7 +64,7 @@ def test_bad_arguments(start_on_cpu, tiny, arguments, cause):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope type 'dynamic'"),
         ({"intermediate_size": 32}, "does not fit its config.*shape"),
         ({"num_hidden_layers": 3}, "lacks tensors.*model.layers.2"),
-        ({"tie_word_embeddings": True}, "differ, but the model's config ties"),
+        ({"num_hidden_layers": 1}, "unknown tensor 'model.layers.1"),
     ],
 )
 def test_checkpoints_that_would_be_computed_wrongly(start_on_cpu, folder, changes, cause):

@@ -68,7 +68,7 @@ def mistral(config: Any) -> Architecture:
 
 
 def phi3(config: Any) -> Architecture:
-    return replace(mistral(config), turns_part=True)
+    return replace(mistral(config), turns_part=True, fused_modules=("qkv_proj", "gate_up_proj"))
 
 
 def mixtral(config: Any) -> Architecture:

@@ -44,7 +44,7 @@ def granite4(config: Any) -> Architecture:
     return llama_like(
         config, [Scaled(each, scale) for each in mixers], Scaled(block, scale),
         input_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling,
-        renames=_GRANITE_RENAMES,
+        renames=_GRANITE_RENAMES, fused_modules=("input_linear",),
     )  # fmt: skip
 
 

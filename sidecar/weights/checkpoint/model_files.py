@@ -37,9 +37,13 @@ class ModelFiles:
         asked = {name: True for name in _SHAPING_THE_MODEL if getattr(config, name)}
         model_config = self.checkpoint.config | asked
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
-        self.spec = read_spec(
-            model_config, self._read_source, config.is_embedding, config.model_impl
-        )
+        reading = self._read_source, config.is_embedding, config.model_impl
+        self.spec = read_spec(model_config, *reading)
+        if config.load_format != "dummy" and self.checkpoint.has_own_head(self.spec.layout):
+            self.spec_sources["config.json"] = untied = model_config | {
+                "tie_word_embeddings": False
+            }
+            self.spec = read_spec(untied, *reading)
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         if self.vision:
             _fetch_for_transformers(self.checkpoint.folder, PROCESSOR_FILES)

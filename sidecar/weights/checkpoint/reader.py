@@ -1,5 +1,6 @@
 """Reads a checkpoint from a folder, a GGUF file or the Hugging Face Hub."""
 
+import logging
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,7 +12,9 @@ import torch
 from sidecar.errors import ConfigError, WeightUpdateError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.json_types import check_types
+from sidecar.models.layout import Layout
 from sidecar.models.overrides import with_overrides
+from sidecar.models.spec import HEAD
 from sidecar.models.transformers_layout import TransformersLayout
 from sidecar.notices import warn
 from sidecar.weights.checkpoint.conversion import converted
@@ -19,6 +22,7 @@ from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
 from sidecar.weights.folder import Folder, read_tensors
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
+from sidecar.weights.names import WeightNames
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
 from sidecar.weights.writer import UpdateOptions, WeightWriter
@@ -51,6 +55,7 @@ class Checkpoint:
         if not self.is_gguf and (is_named_so or load_format == "gguf"):
             raise ConfigError(f"there is no GGUF file at {self.path!r}; pass a local file's path")
         self._gguf = GgufFile(self.folder.local) if self.is_gguf else None
+        self._passed_over: set[str] = set()
         self._adapter_config = self.read_json(ADAPTER_CONFIG)
         self.has_adapter = self._adapter_config is not None
         self.base = self._base_of_adapter() if self.has_adapter else self.folder
@@ -90,7 +95,20 @@ class Checkpoint:
         stored = (pair for file in self.weight_files() for pair in read_tensors(file))
         if isinstance(rounding.layout, TransformersLayout):
             stored = converted(stored, rounding.layout)
+        stored = self._without_other_heads(stored, WeightNames(rounding.layout))
         return self._merge.apply(stored, rounding) if self._merge else stored
+
+    def has_own_head(self, layout: Layout) -> bool:
+        """Whether its head differs from the embedding that its config ties it to.
+
+        A sample of rows tells. If only others differ, the load refuses them.
+        """
+        if self._gguf or HEAD not in layout.aliases:
+            return False
+        names, tied = WeightNames(layout), {HEAD, layout.aliases[HEAD]}
+        stored = (pair for file in self.weight_files() for pair in read_tensors(file))
+        rows = [x[:: len(x) // 256 + 1] for name, x in stored if names.resolve(name) in tied]
+        return len(rows) == 2 and not torch.equal(*rows)
 
     def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
         """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
@@ -121,6 +139,18 @@ class Checkpoint:
             f"{chosen or 'model.safetensors or pytorch_model.bin'}; "
             'pass load_format="dummy" to start without weights'
         )
+
+    def _without_other_heads(
+        self, stored: Iterator[tuple[str, torch.Tensor]], names: WeightNames
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Within the model, a stray tensor is a sign of the wrong config, and stays an error."""
+        for name, tensor in stored:
+            is_stray = torch.is_tensor(tensor) and names.is_beside_the_model(name)
+            if not is_stray or names.is_unused(name):
+                yield name, tensor
+            elif name not in self._passed_over:
+                self._passed_over.add(name)
+                logging.getLogger("sidecar").warning("%s: %r is left unread", self.path, name)
 
     @cached_property
     def _merge(self) -> LoraMerge | None:

@@ -119,7 +119,7 @@ def _expected_modules(config: LoraConfig, weights: _ByModule, names: WeightNames
     is_bare = any(name == f"{names.backbone}{module}.weight" for module, name in weights.items())
     return {
         name.removeprefix(names.backbone * is_bare).removesuffix(".weight"): name
-        for name in names.parts_of
+        for name in names.in_the_model
         if name.endswith(".weight") and ".experts." not in name
     }
 

@@ -1,0 +1,91 @@
+"""What transformers and PEFT load gives the same model here."""
+
+import json
+import re
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import sidecar
+from tests.tiny import GREEDY, Tiny, with_adapter, with_thinking_tags
+
+PROJECTIONS = [f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+def as_loaded(folder):
+    return Tiny(transformers.AutoModelForCausalLM.from_pretrained(folder), folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_value_head_is_left_unread_in_a_checkpoint_alone(
+    start_on_cpu, tinies, tmp_path, family, caplog
+):
+    shutil.copytree(tinies(family).path, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(file := tmp_path / "model.safetensors") | {"v_head.weight": torch.ones(2)}
+    save_file(tensors, file, {"format": "pt"})
+    engine = start_on_cpu(tmp_path)
+    engine.update_weights_from_disk(tmp_path)
+    as_loaded(tmp_path).assert_served_by(engine)
+    assert caplog.text.count("'v_head.weight' is left unread") == 2
+    with pytest.raises(sidecar.WeightUpdateError, match="unknown tensor 'v_head"):
+        engine.update_weights_from_tensor(tensors)
+
+
+@pytest.mark.parametrize("family", ["llama", "stablelm"])
+def test_a_head_of_its_own_under_a_config_that_ties_it(serve_on_threads, tinies, tmp_path, family):
+    shutil.copytree(tinies(family).path, tmp_path, dirs_exist_ok=True)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    file.write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    server, tiny = serve_on_threads(tmp_path), as_loaded(tmp_path)
+    tiny.assert_served_by(server)
+    server.update_weights_from_model((trained := tiny.trained()).model)
+    trained.assert_served_by(server)
+    server.update_weights_from_disk(str(tmp_path))
+    tiny.assert_served_by(server)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("phi3", PROJECTIONS), ("granite4", PROJECTIONS), ("llama", ["qkv_proj", "o_proj"])],
+)
+def test_an_adapter_that_also_targets_what_its_model_lacks(
+    start_on_cpu, tinies, tmp_path, family, targets
+):
+    model = with_adapter(tinies(family).model, peft.LoraConfig(r=4, target_modules=targets))
+    model.save_pretrained(tmp_path)
+    engine = start_on_cpu(tinies(family), enable_lora=True)
+    engine.load_lora_adapter("a", tmp_path)
+    reply = engine.generate(None, GREEDY, [1, 2], lora_path="a", return_logprob=True)
+    Tiny(model, None).assert_greedy(reply)
+
+
+@pytest.mark.parametrize("more_ids", [0, 40])
+def test_grammars_with_added_tokens(start_on_cpu, tiny, tmp_path, more_ids):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(with_thinking_tags(tiny, tmp_path).path)
+    tokenizer.add_tokens(["two words", *(f"x{index}" for index in range(more_ids))])
+    tokenizer.save_pretrained(tmp_path)
+    engine, thought = start_on_cpu(tmp_path), "<think>[ab]{2}</think>two words"
+    for grammar, pattern in [
+        ({"regex": "[a-z][0-9]{3}"}, "[a-z][0-9]{3}"),
+        ({"regex": thought}, thought),
+        ({"ebnf": 'root ::= "<think>" [ab] [ab] "</think>two words"'}, thought),
+        ({"ebnf": 'start: <think> /[ab]{2}/ </think> "two words"'}, thought),
+        ({"json_schema": {"const": "<think>"}}, '"<think>"'),
+    ]:
+        for reply in engine.generate("a", grammar | {"n": 8}):
+            assert re.fullmatch(pattern, reply["text"])
+            assert (259 in reply["output_ids"]) == ("<think>" in pattern)
+
+
+def test_any_mapping_or_sequence_holds_parameters(cpu_engine, serve_on_threads, tiny):
+    create = pytest.importorskip("omegaconf").OmegaConf.create
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}
+    params = GREEDY | {"stop": ["zz"], "stop_token_ids": [3], "json_schema": schema}
+    expected = cpu_engine.generate(None, params, [1, 2])["output_ids"]
+    for engine in (cpu_engine, serve_on_threads(tiny)):
+        (reply,) = engine.generate(None, create([params]), create([[1, 2]]))
+        assert reply["output_ids"] == expected
