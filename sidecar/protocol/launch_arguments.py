@@ -23,6 +23,7 @@ _ANYWAY = {
     "port": ANY,
     "page_size": PAGE_SIZE,
     "grammar_backend": "llguidance",
+    "sampling_defaults": OneOf("model", "openai"),  # we never read a checkpoint's
     "schedule_policy": OneOf("fcfs", "lpm"),
 }
 
@@ -203,7 +204,7 @@ _DEFAULTS = {
     "prefill_kv_cache_dequant_dtype": "auto", "priority_scheduling_preemption_threshold": 10,
     "qsa_indexer_dtype": "auto", "radix_eviction_policy": "lru",
     "remote_instance_weight_loader_backend": "nccl", "retraction_policy": "length",
-    "sampling_defaults": "model", "sampling_mask_max_tokens": 4096,
+    "sampling_mask_max_tokens": 4096,
     "schedule_conservativeness": 1.0, "scheduler_recv_interval": 1,
     "shortest_prefill_aging_factor": 0.0, "sm_group_num": 8,
     "speculative_accept_threshold_acc": 1.0, "speculative_accept_threshold_single": 1.0,

@@ -15,6 +15,7 @@ from sidecar.server.responses import error_response
 from sidecar.server.service import Service
 
 _OPEN_PATHS = ("/health", "/health_generate")
+_AGENT_PATHS = "/episodes/"  # the secret id that follows is the key, and each route checks it
 _TENSOR_PATHS = [each.path() for each in get_args(TensorCall)]
 
 
@@ -57,7 +58,7 @@ class Access:
 
     def _refusal(self, path: str, headers: Headers) -> HTTPException | None:
         key = self._service.options.api_key
-        if path in _OPEN_PATHS:
+        if path in _OPEN_PATHS or path.startswith(_AGENT_PATHS):
             return None
         if key is None:
             problem = self._sign_of_a_web_page(headers)

@@ -43,6 +43,10 @@ class ModelNames:
             )
         return named
 
+    def is_adapter(self, model: str | None) -> bool:
+        """Whether it names one that is or was loaded."""
+        return self._named_in(model) in self._of_adapters
+
     def require_base(self, model: str | None) -> None:
         if (named := self.adapter(model)) is not None:
             raise RequestError(

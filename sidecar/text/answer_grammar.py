@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from sidecar.errors import RequestError
 from sidecar.protocol.json_schema import schema_text
+from sidecar.protocol.sampling_params import MAX_EBNF_LENGTH
 from sidecar.text import harmony
 from sidecar.text.answers import AnswerForm
 from sidecar.text.grammar import JSON_STYLE
@@ -17,7 +19,7 @@ from sidecar.text.tool_formats import HARMONY, MISTRAL_LIST, Signature, Tags, To
 _ANY = "/(?s:.*)/"
 _GAP = r"/\n{1,2}/?"  # free white space would let a model fill its answer with it
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_REFERENCE = re.compile(r'"\$ref": "(?:#/(\$defs|definitions)/([^/"]*))?')
 _NAME, _KEY = re.compile(r"[\w.:/-]+"), re.compile(r'[^\n<>"]+')
 _MAPS = ("properties", "patternProperties", *DEFINITIONS)
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -34,6 +36,7 @@ class AnswerGrammar:
         longest_first = sorted(tokens, key=len, reverse=True)
         self._token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}  # of the rules, by their kind and body
+        self._least_length = 0  # of the text, from what is written so far
 
     def text(self, must_call: bool, schema: dict[str, Any] | None = None) -> str:
         """Unless the answer `must_call`, it may be text, or JSON that fits `schema`."""
@@ -41,7 +44,8 @@ class AnswerGrammar:
         lines = [f"start: {write(must_call, schema)}"]
         for (kind, body), name in self._names.items():
             lines.append(f"{name}{'[lazy]' * (kind == 'lazy')}: {body}")
-        return "\n".join(lines)
+        _check_length(len(text := "\n".join(lines)))
+        return text
 
     def _start(self, must_call: bool, schema: dict[str, Any] | None) -> str:
         form, is_free = self._answer.form, not must_call and schema is None
@@ -136,6 +140,8 @@ class AnswerGrammar:
             raise RequestError(f"the parameter {key!r:.80} cannot be written between tags")
         value, options = value_of(key, root), []
         start = self._literal(tags.before_key + key + tags.after_key)
+        self._least_length += len(start)
+        _check_length(self._least_length)  # early, as each argument may read all definitions
         if value.is_any_text:
             options.append(f"{start} {self._any_value(tags)}")
         elif value.is_listed and value.choices:
@@ -144,10 +150,8 @@ class AnswerGrammar:
             options.append(f"{start} ({listed})")
         if tags.after_json_key or not options:
             start = self._literal(tags.before_key + key + (tags.after_json_key or tags.after_key))
-            if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
-                schema = {name: root[name] for name in DEFINITIONS if name in root} | schema
-            if _OTHER_REFERENCE.search(json.dumps(schema)):
-                raise RequestError(f"the parameter {key!r} may only refer to $defs")
+            if isinstance(schema, dict):
+                schema = _definitions_for(key, schema, root) | schema
             options.append(f"{start} {self._json(schema)} {self._literal(tags.after_value)}")
         return " | ".join(options)
 
@@ -185,6 +189,26 @@ class AnswerGrammar:
     def _rule(self, body: str, kind: str = "rule") -> str:
         """The name of a rule with this body. In Lark, a name in capitals is a terminal's."""
         return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_EBNF_LENGTH:
+        raise RequestError(f"the schemas make a grammar of over {MAX_EBNF_LENGTH} characters")
+
+
+def _definitions_for(key: str, schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """Only those that one argument needs, since each argument's rule has a copy."""
+    needed: dict[str, Any] = {}
+    unread = [schema]
+    while unread:
+        for kind, spelled in _REFERENCE.findall(json.dumps(unread.pop(), ensure_ascii=False)):
+            if not kind:
+                raise RequestError(f"the parameter {key!r} may only refer to $defs")
+            name, known = unquote(spelled).replace("~1", "/").replace("~0", "~"), root.get(kind)
+            if isinstance(known, dict) and name in known and name not in needed.get(kind, ()):
+                needed.setdefault(kind, {})[name] = known[name]
+                unread.append(known[name])
+    return needed
 
 
 def _quoted(text: str) -> str:

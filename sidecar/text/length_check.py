@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sized
 
+MAX_WHOLE_CHARACTERS = 2**21  # of a text that is tokenized whole, though too long, to count it
 _CHUNK_CHARACTERS = 2**16
 _TOKENS_PER_CUT = 128  # that cutting a word in two can add, at most
 _USUAL_CHARACTERS_PER_TOKEN = 6  # a text below this much for each token is not worth two passes

@@ -23,5 +23,9 @@ def seeds_of_copies(seed: int, prompts: Iterable[Hashable]) -> Iterator[int]:
     """Spread one seed over a batch: a prompt keeps it, and each later copy gets another."""
     seen: Counter[Hashable] = Counter()
     for prompt in prompts:
-        yield noise_key(noise_source(seed), seen[prompt]) if seen[prompt] else seed
+        yield seed_of_copy(seed, seen[prompt])
         seen[prompt] += 1
+
+
+def seed_of_copy(seed: int, num_earlier: int) -> int:
+    return noise_key(noise_source(seed), num_earlier) if num_earlier else seed

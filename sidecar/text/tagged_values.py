@@ -1,6 +1,9 @@
 """Arguments that a model writes between tags, where only the schema tells "1" from 1."""
 
+import ast
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -48,7 +51,7 @@ class TaggedValue:
         except (ValueError, RecursionError):
             if is_json:
                 raise ValueError(text) from None
-            return text
+            return _python_literal(text) if types and "string" not in types else text
         kinds = _TYPES[type(value)]
         return value if is_json or kinds & types or (kinds and "string" not in types) else text
 
@@ -67,6 +70,14 @@ class TaggedValue:
             self.is_listed &= all(isinstance(each, str) for each in values)
         else:
             self.is_listed = False
+
+
+def _python_literal(text: str) -> Any:
+    """A list or a dict as Jinja prints it, and so as some models learn to. Or else the text."""
+    if text.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return msgspec.json.decode(json.dumps(ast.literal_eval(text.strip())))
+    return text
 
 
 def value_of(key: str, parameters: dict[str, Any]) -> TaggedValue:

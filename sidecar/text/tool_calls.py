@@ -17,6 +17,7 @@ _WORD = re.compile(r"[^\s\[{]*")
 _NAME, _KEY = re.compile(r'[^\s<>"]*'), re.compile(r'[^\n<>"]*')
 _CALL_ID = "[CALL_ID]"
 _MARKER_START = re.compile(r"[<\[]")
+_LONG_CALL = 1024  # characters, from which an open call is read again only once it has grown by 1/8
 
 
 class ToolCall(NamedTuple):
@@ -69,12 +70,15 @@ class ToolCallParser:
         self._form, self._functions, self._is_parallel = form, functions, is_parallel
         self.num_calls = 0
         self._held = ""
+        self._awaited_length = 0
         self._follows_content = False
         self._reasoning_end = REASONING.get(open_reasoning(begun), "")
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """The content and the calls that `text` makes certain."""
         self._held += text
+        if len(self._held) < self._awaited_length and not is_last:
+            return "", []
         content, calls = "", []
         while self._held:
             if self._reasoning_end:
@@ -89,6 +93,7 @@ class ToolCallParser:
                 if isinstance(reason, _Unfinished) and not is_last:
                     break
                 content += self._take_content()
+        self._awaited_length = len(self._held) * 9 // 8 if len(self._held) > _LONG_CALL else 0
         return content, calls
 
     def _opens_reasoning(self) -> bool:

@@ -164,6 +164,7 @@ def test_limits_on_the_body_and_the_queue(serve_on_threads, tiny):
 def test_the_api_key_guards_all_but_health(serve_on_threads, tiny):
     server = serve_on_threads(tiny, api_key="s3cret")
     paths = {*server.app.openapi()["paths"], "/openapi.json"}
+    paths = {each for each in paths if "{episode_id}" not in each}  # that id is their key
     with httpx.Client(base_url=server.url, trust_env=False) as http:
         for headers in ({}, {"Authorization": "Bearer s3cre"}, {"Authorization": b"Bearer \xe9"}):
             reached = {path for path in paths if http.get(path, headers=headers).status_code != 401}

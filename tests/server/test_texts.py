@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from sidecar.server.native.texts import MAX_CHARACTERS
+from sidecar.text.length_check import MAX_WHOLE_CHARACTERS
 from tests.server.calls import call
 from tests.server.threaded import ThreadedServer
 from tests.tiny import BOS, SMALL, VOCAB, make_tiny, save_byte_tokenizer
@@ -74,7 +74,7 @@ def test_rerank(server, judge, tokenizer):
         ("/tokenize", {"prompt": "a", "reasoning_effort": "low"}, "reasoning_effort"),
         ("/tokenize", {"messages": [{"content": "a"}]}, "messages"),
         ("/tokenize", {"prompt": ["a"] * 9}, "prompt"),
-        ("/tokenize", {"prompt": "a" * (MAX_CHARACTERS + 1)}, "prompt"),
+        ("/tokenize", {"prompt": "a" * (MAX_WHOLE_CHARACTERS + 1)}, "prompt"),
         ("/tokenize", {"prompt": "a", "add_specials": True}, "add_specials"),
         ("/detokenize", {}, "tokens"),
         ("/detokenize", {"tokens": "a"}, "tokens"),

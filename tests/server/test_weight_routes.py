@@ -130,7 +130,8 @@ class Publisher:
         before, changes, sums = self.policies[version - 1].model.state_dict(), {}, {}
         for name, tensor in policy.model.state_dict().items():
             old, new = (each.numpy().ravel().view("u1") for each in (before[name], tensor))
-            places = np.flatnonzero(old != new).astype("<u4")
+            if not len(places := np.flatnonzero(old != new).astype("<u4")):
+                continue
             listed = len(places).to_bytes(4, "little") + places.tobytes() + new[places].tobytes()
             packed = zstandard.compress((old ^ new).tobytes() if encoding == "xor" else listed)
             changes[name], sums[name] = np.frombuffer(packed, "u1"), digest(new.tobytes())
@@ -193,6 +194,22 @@ def test_a_delta_from_another_base_leaves_nothing_to_load(publisher, server, tin
     publisher.policies[0] = tiny
     publisher.delta(1, tiny.trained(1))
     publisher.assert_arrives(1)
+
+
+def test_deltas_are_not_applied_to_another_runs_version(publisher, tiny):
+    publisher.delta(1, tiny.trained(1))
+    publisher.assert_arrives(1)
+    shutil.rmtree(publisher.source)
+    publisher.delta(1, tiny)
+    publisher.delta(2, tiny)  # it changes no tensor, so no checksum could tell
+    publisher.assert_arrives(2)
+
+
+def test_a_pull_expands_the_home_folder(publisher, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    publisher.local = "~/local"
+    publisher.assert_arrives(0)
 
 
 def test_a_refused_pull_changes_no_file(publisher, server, tiny):

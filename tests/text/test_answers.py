@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from unittest.mock import Mock
 
 import jsonschema
 import msgspec
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from sidecar.errors import RequestError
 from sidecar.server.openai.messages import Message
 from sidecar.server.openai.template import ChatTemplate
+from sidecar.text import tool_calls
 from sidecar.text import tool_formats as formats
 from sidecar.text.answer_grammar import AnswerGrammar
 from sidecar.text.answers import AnswerForm
@@ -196,6 +198,14 @@ def test_any_split_gives_the_whole_parse(form, data, is_parallel, splits, begun)
     assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
 
 
+def test_a_long_call_is_not_read_again_for_each_token(monkeypatch):
+    monkeypatch.setattr(tool_calls, "_end_of_json", read := Mock(wraps=tool_calls._end_of_json))
+    arguments = json.dumps({"code": "{a}" * 10_000})
+    text = f'<tool_call>{{"name": "put", "arguments": {arguments}}}</tool_call>So.'
+    assert parse(AnswerForm(formats.QWEN, LOOSE), *text) == ("", "So.", [("put", arguments)])
+    assert sum(len(each.args[0]) for each in read.call_args_list) < 40 * len(text)
+
+
 @pytest.mark.parametrize(
     "schema, text, value",
     [
@@ -204,6 +214,8 @@ def test_any_split_gives_the_whole_parse(form, data, is_parallel, splits, begun)
         ({"type": "integer"}, "seven", "seven"), ({}, "[1]", [1]), ({}, '"a"', '"a"'),
         ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
         ({"enum": ["1", 2]}, "1", "1"), ({"enum": ["1", 2]}, "2", 2), (True, "\n\n", "\n\n"),
+        ({"type": "array"}, "['x', None]", ["x", None]), ({"type": "array"}, "[f()]", "[f()]"),
+        ({"type": "string"}, "['x']", "['x']"), ({"type": "object"}, "{1}", "{1}"),
     ],
 )  # fmt: skip
 def test_the_schema_types_a_tagged_value(schema, text, value):
@@ -239,12 +251,24 @@ def test_gpt_oss_messages(text, reasoning, content, calls):
         ("f", {"anyOf": [PARAMETERS]}, "'f' may only list"), ("a b", {}, "name 'a b'"),
         ("f", {"required": ["a"]}, "no property"), ("f", {"properties": {"<": {}}}, "between tags"),
         ("f", {"properties": {"a": {"$ref": "#"}}}, "only refer"),
+        ("f", {"properties": {f"k{n}": {} for n in range(999)} | {"<": {}}}, "32768 characters"),
     ],
 )  # fmt: skip
 def test_what_tags_cannot_hold_is_refused(name, schema, problem):
     functions = {name: Signature(schema, True)}
     with pytest.raises(RequestError, match=problem):
         AnswerGrammar(AnswerForm(formats.GLM47, functions), {}).text(False)
+
+
+def test_an_argument_costs_only_the_definitions_that_it_needs(vocabularies):
+    keys = [f"k{index}" for index in range(40)]
+    definitions = {f"{key}/list": {"items": {"$ref": f"#/$defs/{key}"}} for key in keys}
+    definitions |= {key: {"const": index} for index, key in enumerate(keys)}
+    properties = {key: {"$ref": f"#/$defs/{key}~1list"} for key in keys}
+    signature = Signature({"properties": properties, "$defs": definitions}, True)
+    answer = AnswerForm(formats.GLM47, {"f": signature})
+    call = "<tool_call>f<arg_key>k7</arg_key><arg_value>[{}]</arg_value></tool_call>"
+    assert [allows(vocabularies(True), answer, call.format(n)) for n in (7, 8)] == [True, False]
 
 
 @pytest.mark.parametrize(

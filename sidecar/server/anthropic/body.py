@@ -161,7 +161,7 @@ class CountBody(msgspec.Struct, kw_only=True):
         if self.thinking and self.thinking.type == "disabled":
             effort = "none"
         elif self.thinking:
-            effort, budget = effort or "high", self.thinking.budget_tokens
+            effort, budget = effort or "default", self.thinking.budget_tokens
         return ChatBody(
             model=self.model,
             messages=messages,
@@ -214,8 +214,10 @@ def _messages(turn: Turn, where: str) -> list[Message]:
 
 def _result(block: _ToolResult, where: str) -> Message:
     parts = _parts(_blocks(block.content, _Text | _Image, f"{where}.content"))
-    flag = [TextPart("Error: ")] if block.is_error else []  # templates have no place for it
-    return Message("tool", [*flag, *parts], tool_call_id=block.tool_use_id)
+    if block.is_error:  # templates have no place for that
+        first = parts.pop(0) if parts and isinstance(parts[0], TextPart) else None
+        parts.insert(0, TextPart(f"Error: {first.text if isinstance(first, TextPart) else ''}"))
+    return Message("tool", parts, tool_call_id=block.tool_use_id)
 
 
 def _blocks(content: str | list[Any], kind: Any, where: str) -> list[Any]:

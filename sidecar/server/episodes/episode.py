@@ -3,9 +3,11 @@
 import asyncio
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from sidecar.errors import RequestError
@@ -20,6 +22,7 @@ from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.messages import ImagePart
 from sidecar.server.responses import EventStream
 from sidecar.server.service import Service
+from sidecar.text.seeds import seed_of_copy
 
 MAX_TURNS = 2**14
 MAX_TOKENS = 2**24
@@ -48,7 +51,9 @@ class Episode:
         )
         self._fields = {field: getattr(self._params, name) for name, field in _DECIDED.items()}
         self._fields["lora_path"] = call.lora_path
+        self.model_name = call.lora_path or service.model_name
         self._overridden: set[str] = set()
+        self._num_copies = Counter[int]()  # of each conversation, by its hash, if there is a seed
         self.trajectories = Trajectories()
         self.num_unfinished = 0
         self.last_used = time.monotonic()
@@ -58,6 +63,7 @@ class Episode:
         if any(isinstance(part, ImagePart) for each in body.messages for part in each.parts):
             raise refusal("messages", "they have an image, and an episode records only text")
         self._check_room(body.n, 1)
+        self._check_adapter(body)
         recorder = TurnRecorder(self._service, self.trajectories, body, self._add)
         self.num_unfinished += body.n
         try:
@@ -97,6 +103,20 @@ class Episode:
         if self.trajectories.num_tokens + num_tokens > MAX_TOKENS:
             raise RequestError(f"an episode holds at most {MAX_TOKENS} tokens", "episode_id")
 
+    def _check_adapter(self, body: ChatBody) -> None:
+        """A trainer who forgot `lora_path` would train the adapter on the base model's samples."""
+        names_one = body.lora_path or self._service.models.is_adapter(body.model)
+        if names_one and self._fields["lora_path"] is None:
+            problem = "it names an adapter, and the episode was opened without a lora_path"
+            raise refusal("lora_path" if body.lora_path else "model", problem)
+
+    def _seed(self, body: ChatBody) -> int | None:
+        """With one seed for all, an agent that retries or votes would get one answer each time."""
+        if (seed := self._params.sampling_seed) is None:
+            return None
+        self._num_copies[key := hash(msgspec.json.encode(body.messages))] += 1
+        return seed_of_copy(seed, self._num_copies[key] - 1)
+
     def _decided(self, body: ChatBody) -> ChatBody:
         """The trainer must know what each token was drawn from, so the agent has no say in it."""
         self._overridden |= {
@@ -104,8 +124,9 @@ class Episode:
             for field, value in self._fields.items()
             if getattr(body, field) not in (None, value)
         }
+        fields = self._fields | {"seed": self._seed(body)}
         return replace(
-            body, **self._fields, model=None, max_completion_tokens=None,
+            body, **fields, model=None, max_completion_tokens=None,
             max_tokens=_least(body.max_new_tokens, self._params.max_new_tokens),
             thinking_budget=_least(body.thinking_budget, self._params.thinking_budget),
         )  # fmt: skip

@@ -39,7 +39,7 @@ def text_after(prompt: Prompt, messages: list[Message], index: int, stop: str) -
     mark = secrets.token_hex(16)
     probe = _ending_with(answer, mark)
     try:
-        _, found, tail = prompt.render([*before, probe, *later], True).rpartition(mark)
+        _, found, tail = prompt.render_request([*before, probe, *later]).rpartition(mark)
         # Between the mark and the stop, only the markers that close a call were sampled.
         closers = (
             prompt.render([*before, probe], False).rpartition(mark)[2] if probe.tool_calls else ""

@@ -36,10 +36,10 @@ class TurnRecorder:
         self._is_guided |= plan.is_guided
         trajectories, messages = self._trajectories, self._body.messages
         whole = messages[:-1] if self._body.continue_final_message else messages
-        _, *keys = all_keys = [*history_keys(plan.prompt, whole)]
-        self._key = all_keys[-1]
-        for index in reversed(range(len(keys))):
-            if parent := trajectories.find(keys[index]):
+        keys = [*history_keys(plan.prompt, whole)]
+        self._key = keys[-1]
+        for index in reversed(range(len(whole))):
+            if parent := trajectories.find(keys[index + 1]):
                 return self._carry(plan, index, parent)
         return None
 

@@ -1,4 +1,7 @@
-"""The FastAPI routes that manage episodes, and those under an episode's base URL."""
+"""The FastAPI routes that manage episodes, and those under an episode's base URL.
+
+The latter need no `api_key`, so each must depend on its episode being open.
+"""
 
 from typing import Annotated
 
@@ -69,9 +72,14 @@ async def episode_message(episode: TheEpisode, request: Request) -> Response:
     return await create_message(episode.chat, await read_body(request, MessagesBody))
 
 
-# These sample nothing, so an episode has them as they are.
+@router.get(f"{_BASE}/models")
+async def episode_models(episode: TheEpisode, api: TheApi) -> Response:
+    models = [each for name, each in (await api.models()).items() if name == episode.model_name]
+    return json_response({"object": "list", "data": models})
+
+
+# These sample nothing, and a response's id is a secret too, so an episode has them as they are.
 for method, path, endpoint, spec in (
-    ("GET", "/models", openai.list_models, None),
     ("GET", "/responses/{response_id}", openai.retrieve_response, None),
     ("DELETE", "/responses/{response_id}", openai.delete_response, None),
     ("POST", "/messages/count_tokens", anthropic.count_message_tokens, takes(CountBody)),

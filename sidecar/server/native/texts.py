@@ -18,9 +18,8 @@ from sidecar.server.openai.chat_body import ChatBody
 from sidecar.server.responses import json_response
 from sidecar.server.routing import TheService, add_route, read_body, takes
 from sidecar.server.service import Service
+from sidecar.text.length_check import MAX_WHOLE_CHARACTERS
 
-# A text may be longer than the context, since callers count its tokens to find that out.
-MAX_CHARACTERS = 2**21  # in one text; the tokenizer takes up to 200 bytes for each
 MAX_CHARACTERS_IN_ALL = MAX_TOKENS_IN_ALL = 2**24
 _OF_A_CHAT = (
     "messages", "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs",
@@ -95,8 +94,8 @@ def _encode(service: Service, texts: list[str], adds_special_tokens: bool) -> li
     """One text at a time, so that other calls get the tokenizer too."""
     tokenizer = service.frontend.require_tokenizer()
     _check_size(service, "prompt", texts, MAX_CHARACTERS_IN_ALL, "characters")
-    if max(map(len, texts), default=0) > MAX_CHARACTERS:
-        raise RequestError(f"prompt has a text of over {MAX_CHARACTERS} characters", "prompt")
+    if max(map(len, texts), default=0) > MAX_WHOLE_CHARACTERS:
+        raise RequestError(f"prompt has a text of over {MAX_WHOLE_CHARACTERS} characters", "prompt")
     return [tokenizer.encode([each], None, adds_special_tokens)[0].ids for each in texts]
 
 

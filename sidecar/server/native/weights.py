@@ -4,6 +4,7 @@ Tensors come as safetensors files in the body, or as CUDA IPC handles in its JSO
 """
 
 import asyncio
+import os
 import re
 import tempfile
 from contextlib import ExitStack
@@ -115,7 +116,8 @@ def _payload(body: _Handles, is_bucket: bool) -> Payload:
 
 async def _pull(service: Service, body: weights.PullWeights) -> str:
     """Only files change. `/update_weights_from_disk` then loads them."""
-    local, source = (Path(each).absolute() for each in (body.local_checkpoint_dir, body.source_dir))
+    given = body.local_checkpoint_dir, body.source_dir
+    local, source = (Path(os.path.expanduser(each)).absolute() for each in given)
     await asyncio.to_thread(pull, local, source, body.target_version, service.files.checkpoint)
     return f"{local} holds version {body.target_version}"
 

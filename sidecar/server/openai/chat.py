@@ -19,6 +19,7 @@ from sidecar.server.openai.tokens import Spellings
 from sidecar.server.responses import EventStream
 from sidecar.server.service import Service
 from sidecar.text.answers import AnswerForm
+from sidecar.text.length_check import MAX_WHOLE_CHARACTERS
 
 _KIND = Kind("chatcmpl-", "chat.completion", "chat.completion.chunk")
 
@@ -60,29 +61,38 @@ class Chats:
             return await choices.answer(given, opening, body.has_logprobs)
 
     def prompt_ids(self, body: ChatBody) -> array:
-        """What the model would read. Call it off the event loop."""
-        plan, ids, images = self._prepare(body, None)
+        """What the model would read, even if that is too long. Call it off the event loop."""
+        frontend, (plan, images) = self._service.frontend, self._plan(body)
+        if not images and len(text := plan.prompt.text) <= MAX_WHOLE_CHARACTERS:
+            (encoded,) = frontend.require_tokenizer().encode([text], None, self._adds_bos(text))
+            return array("i", encoded.ids)
         with naming_fields(plan.renamed):
-            return self._service.frontend.reader.attach([ids], images, None, False)[0][0]
+            ids = self._tokenize(plan.prompt.text, len(images))
+            return frontend.reader.attach([ids], images, None, False)[0][0]
+
+    def _plan(self, body: ChatBody) -> tuple[ChatPlan, list[str]]:
+        require_task(self._service.files.spec.task, "chat", "generate")
+        images = image_urls(body.messages, self._service.files.vision)
+        return ChatPlan(self._template, body), images
 
     def _prepare(
         self, body: ChatBody, recorder: Recorder | None
     ) -> tuple[ChatPlan, array, list[str]]:
-        require_task(self._service.files.spec.task, "chat", "generate")
-        images = image_urls(body.messages, self._service.files.vision)
-        plan = ChatPlan(self._template, body)
+        plan, images = self._plan(body)
         with naming_fields(plan.renamed):
             carried = recorder and recorder.carried_ids(plan)
             return plan, carried or self._tokenize(plan.prompt.text, len(images)), images
 
-    def _tokenize(self, text: str, num_images: int) -> array:
-        """Tokenize a rendered chat. A vision model's processor adds a BOS if the text has none."""
-        files, reader = self._service.files, self._service.frontend.reader
+    def _adds_bos(self, text: str) -> bool:
+        """A vision model's processor adds one to a rendered chat that has none."""
+        files = self._service.files
         bos = files.tokenizer and files.tokenizer.for_callers.bos_token
-        adds_bos = bool(files.vision) and not (bos and text.startswith(bos))
-        (ids,) = reader.texts("messages", [text], adds_bos)
+        return bool(files.vision) and not (bos and text.startswith(bos))
+
+    def _tokenize(self, text: str, num_images: int) -> array:
+        (ids,) = self._service.frontend.reader.texts("messages", [text], self._adds_bos(text))
         # The engine allows more than one placeholder an image, but here a user typed those.
-        vision = files.vision
+        vision = self._service.files.vision
         count = ids.count(vision.placeholder_ids["image"]) if vision and num_images else 0
         if count != num_images:
             raise refusal(

@@ -9,7 +9,7 @@ from sidecar.server.openai.fields import Count, SamplingBody, refusal
 from sidecar.server.openai.messages import Message
 from sidecar.server.openai.tools import Tool, ToolChoice
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "default", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]  # a hint, which the Agents SDK sends by default
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sidecar.errors import RequestError
 from sidecar.notices import warn
-from sidecar.protocol.sampling_params import GRAMMAR_KINDS, MAX_EBNF_LENGTH
+from sidecar.protocol.sampling_params import GRAMMAR_KINDS
 from sidecar.server.openai.chat_body import ChatBody
 from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.messages import Message
@@ -27,6 +27,7 @@ class Prompt(NamedTuple):
     tools: list[Any] | None  # that the model sees
     variables: dict[str, Any]
     render: Callable[[list[Message], bool], str]  # with or without the start of an answer
+    render_request: Callable[[list[Message]], str]  # as `text` is, so it may go on with the last
 
 
 class ChatPlan:
@@ -81,15 +82,15 @@ class ChatPlan:
         tools = body.tools if num_functions else None
         variables = template.variables_for(body.reasoning_effort, tools) | body.chat_template_kwargs
 
-        def whole(tools: list[Any] | None) -> str:
-            return template.render(body.messages, tools, body.continue_final_message, variables)
+        def render_request(messages: list[Message], tools: list[Any] | None = tools) -> str:
+            return template.render(messages, tools, body.continue_final_message, variables)
 
         def render(messages: list[Message], opens_answer: bool) -> str:
             return template.render(messages, tools, False, variables, opens_answer)
 
         template.check_history(body.messages, tools)
-        text = whole(tools)
-        if tools and text == whole(None):
+        text = render_request(body.messages)
+        if tools and text == render_request(body.messages, None):
             if not self._must_call or num_functions > 1:
                 raise refusal(
                     "tools",
@@ -99,15 +100,14 @@ class ChatPlan:
             warn(
                 "the chat template does not show tools to the model; they only constrain its output"
             )
-        return Prompt(text, tools, variables, render)
+        return Prompt(text, tools, variables, render, render_request)
 
     def _constrain(self, functions: dict[str, Function]) -> None:
         """Put strict arguments, forced calls and the `response_format` into one grammar."""
         body, answer, schema = self._body, self.answer, self._body.response_schema
         if not answer.splits and (self._must_call or schema is not None):
-            answer = self.answer = answer._replace(
-                opener="", begun=""
-            )  # content has no room for it
+            # Such content has no room for a thought.
+            answer = self.answer = answer._replace(opener="", begun="")
         is_strict = any(each.is_strict for each in answer.functions.values())
         if not (is_strict or (schema is not None and (answer.form or answer.opener))):
             return
@@ -129,16 +129,8 @@ class ChatPlan:
     def _grammar(self) -> str:
         if self._must_call and self.answer.form is None:
             raise RequestError("the model's format for calls is not known")
-        grammar = AnswerGrammar(self.answer, self._template.named_tokens)
-        text = grammar.text(
-            self._must_call, None if self._must_call else self._body.response_schema
-        )
-        if len(text) > MAX_EBNF_LENGTH:
-            raise RequestError(
-                f"the schemas make a grammar of {len(text)} characters, and the limit is "
-                f"{MAX_EBNF_LENGTH}"
-            )
-        return text
+        schema = None if self._must_call else self._body.response_schema
+        return AnswerGrammar(self.answer, self._template.named_tokens).text(self._must_call, schema)
 
     def _keep_markers(self) -> None:
         """The parser reads text, so that must have the special tokens that it looks for."""

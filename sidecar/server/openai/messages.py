@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import string
+from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -81,7 +82,18 @@ class Message(Part):
 
     @property
     def parts(self) -> list[TextPart | ImagePart]:
-        return self.content if isinstance(self.content, list) else [TextPart(self.content or "")]
+        if not isinstance(self.content, list):
+            return [TextPart(self.content or "")]
+        if self.role != "tool":
+            return self.content
+        # An MCP tool gives each entry of a list as a text of its own, and 1, 2 must not read as 12.
+        return [
+            TextPart(f"\n{each.text}")
+            if isinstance(each, TextPart) and isinstance(before, TextPart)
+            else each
+            for before, each in pairwise([None, *self.content])
+            if each
+        ]
 
     @property
     def text(self) -> str:

@@ -26,6 +26,8 @@ from sidecar.text.tool_formats import (
 )
 
 _PROBE = "A plain text."
+_EFFORT_OF_NONE = re.compile(r"""reasoning_effort.*['"]none['"]""")
+_THINKING_SWITCH = re.compile(r"(?<![\w.])thinking is defined")  # DeepSeek's
 _JOINS_ARGUMENTS = re.compile(r"\['arguments'\] \+ '(<｜tool▁call▁end｜>|\n|\\n)")  # DeepSeek's
 
 
@@ -64,18 +66,23 @@ class ChatTemplate:
         return bool(self._reasoning_parser) or self.tool_format() is HARMONY
 
     def variables_for(self, effort: str | None, tools: list[Any] | None) -> dict[str, Any]:
-        """The template's variables that ask for this `reasoning_effort`."""
+        """The variables that ask for this `reasoning_effort`. "default" only turns thinking on."""
         if effort is None:
             return {}
         source = self._source(tools)
         names = self._names_in(source)
         switches = ["enable_thinking"] if "enable_thinking" in names else []
-        if not switches and "thinking is defined" in source:  # DeepSeek's
+        if not switches and _THINKING_SWITCH.search(source):
             switches = ["thinking"]
         variables: dict[str, Any] = dict.fromkeys(switches, effort != "none")
-        if "reasoning_effort" in names and not (switches and effort == "none"):
-            variables["reasoning_effort"] = "low" if effort == "none" else effort
-        if not variables and (effort != "none" or self.reasoning_opener()):
+        if "reasoning_effort" in names:
+            if effort not in ("none", "default"):
+                variables["reasoning_effort"] = effort
+            elif not switches and _EFFORT_OF_NONE.search(source):  # the effort is the switch
+                variables["reasoning_effort"] = "none" if effort == "none" else "high"
+            elif not switches and effort == "none":
+                variables["reasoning_effort"] = "low"
+        elif not switches and (effort != "none" or self.reasoning_opener()):
             warn(f"the chat template has no setting for a reasoning effort of {effort!r}")
         return variables
 

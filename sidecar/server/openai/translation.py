@@ -40,12 +40,15 @@ async def translated(chat: Chat, body: ChatBody, writer: Writer) -> Response:
         return result.with_named_events(_events(result.events, writer))
     (choice,), usage = result["choices"], result["usage"]
     [*writer.start(result["model"], usage["prompt_tokens"])]
-    [*_written(choice, choice["message"], writer), *writer.finish(choice, usage)]
+    [*_texts(choice, choice["message"], writer)]
+    [*_end(choice, choice["message"].get("tool_calls", []), usage, writer)]
     return json_response(writer.reply)
 
 
 async def _events(chunks: AsyncIterator[Any], writer: Writer) -> AsyncIterator[Event]:
+    """Calls come last, as in a whole reply, though the model may write text behind one."""
     choice: dict[str, Any] = {}
+    calls: list[Any] = []
     try:
         async for chunk in chunks:
             if chunk["choices"]:
@@ -53,23 +56,28 @@ async def _events(chunks: AsyncIterator[Any], writer: Writer) -> AsyncIterator[E
                 if "prompt_token_ids" in choice:
                     for event in writer.start(chunk["model"], len(choice["prompt_token_ids"])):
                         yield event
-                events = _written(choice, choice["delta"], writer)
+                calls += choice["delta"].get("tool_calls", ())
+                events = _texts(choice, choice["delta"], writer)
             else:
-                events = writer.finish(choice, chunk["usage"])
+                events = _end(choice, calls, chunk["usage"], writer)
             for event in events:
                 yield event
     except Exception as problem:
         yield writer.failure(problem)
 
 
-def _written(choice: dict[str, Any], message: dict[str, Any], writer: Writer) -> Iterator[Event]:
+def _texts(choice: dict[str, Any], message: dict[str, Any], writer: Writer) -> Iterator[Event]:
     if choice["finish_reason"] == "abort":  # these APIs would show it as a finished answer
         raise aborted()
     for key in ("reasoning_content", "content"):
         if message.get(key):
             yield from writer.text(message[key], is_reasoning=key != "content")
-    for call in message.get("tool_calls", ()):
+
+
+def _end(choice: dict[str, Any], calls: list[Any], usage: Any, writer: Writer) -> Iterator[Event]:
+    for call in calls:
         yield from writer.call(call["id"], **call["function"])
+    yield from writer.finish(choice, usage)
 
 
 def aborted() -> Unavailable:

@@ -7,7 +7,7 @@ Version 0 is the engine's own checkpoint.
 import fcntl
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -30,16 +30,28 @@ class _State(msgspec.Struct):
     weight_version: int
     origin: list[tuple[str, int, int]]  # each published file's path, size and time
 
+    def is_of(self, version: int, folder: Path) -> bool:
+        """Whether it is this run's version, whose files the trainer may since have deleted.
+
+        A delta's checksums would miss another run's values in the tensors that it leaves alone.
+        """
+        if self.weight_version != version or {Path(x[0]).parent for x in self.origin} != {folder}:
+            return False
+        with suppress(FileNotFoundError):
+            return {*_origin(folder)} <= {*self.origin}
+        return True
+
 
 def pull(local: Path, source: Path, version: int, base: Checkpoint) -> None:
     """Servers on one machine may share `local`. While it is not whole, it has no config.json."""
 
-    def published(number: int) -> Path:
+    def folder_of(number: int) -> Path:
         if not number and base.has_adapter:
             raise WeightUpdateError("version 0 is model_path, which must not hold an adapter")
-        if not number:
-            return base.weight_files()[0].parent
-        if not (folder := source / f"weight_v{number:06d}").is_dir():
+        return source / f"weight_v{number:06d}" if number else base.weight_files()[0].parent
+
+    def published(number: int) -> Path:
+        if not (folder := folder_of(number)).is_dir():
             raise WeightUpdateError(f"source_dir has no {folder.name}", "target_version")
         return folder
 
@@ -48,12 +60,12 @@ def pull(local: Path, source: Path, version: int, base: Checkpoint) -> None:
         with _locked(local) as held:
             if held and (held.weight_version, held.origin) == (version, origin):
                 return
-            start = held.weight_version if held and held.weight_version < version else None
-            first = version
-            while first not in (0, start) and is_delta(published(first)):
+            first, is_held = version, False
+            while first and not is_held and is_delta(published(first)):
                 first -= 1
+                is_held = held is not None and held.is_of(first, folder_of(first))
             deltas = [Delta(published(each), each) for each in range(first + 1, version + 1)]
-            files = [] if first == start else _checkpoint_files(published(first), local)
+            files = [] if is_held else _checkpoint_files(published(first), local)
 
             (local / _STATE).write_bytes(b"")
             if files:

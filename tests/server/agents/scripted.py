@@ -97,14 +97,17 @@ class ScriptedServer(ThreadedServer):
         )
 
     def openai(self, episode=None):
-        url = episode.openai_base_url if episode else f"{self.url}/v1"
-        return openai.OpenAI(base_url=url, api_key=KEY, max_retries=0)
+        return openai.OpenAI(**self._for_openai(episode), max_retries=0)
 
     def anthropic(self, episode=None, api_key=KEY):
-        url = episode.anthropic_base_url if episode else self.url
-        return anthropic.Anthropic(base_url=url, api_key=api_key, max_retries=0)
+        url, key = (episode.anthropic_base_url, "none") if episode else (self.url, api_key)
+        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
 
     def run_config(self, episode=None, use_responses=True):
-        url = episode.openai_base_url if episode else f"{self.url}/v1"
-        provider = agents.OpenAIProvider(base_url=url, api_key=KEY, use_responses=use_responses)
+        provider = agents.OpenAIProvider(**self._for_openai(episode), use_responses=use_responses)
         return agents.RunConfig(model_provider=provider)
+
+    def _for_openai(self, episode):
+        """An episode's agent does not get the key."""
+        url, key = (episode.openai_base_url, "none") if episode else (f"{self.url}/v1", KEY)
+        return {"base_url": url, "api_key": key}

@@ -4,13 +4,18 @@ import json
 
 import agents
 import anthropic
+import msgspec
 import openai
 import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from sidecar.server.anthropic.body import CountBody
 from sidecar.server.openai import response_store
+from sidecar.server.openai.chat_plan import ChatPlan
+from sidecar.server.openai.template import ChatTemplate
 from tests.server.agents.scripted import ASK, PARAMETERS, TOOLS, call, thought
+from tests.text.templates import published_template
 
 pytestmark = pytest.mark.xdist_group("agents")
 
@@ -207,6 +212,56 @@ def test_a_messages_options_take_effect(server, claude):
     assert server.last_prompt == server.rendered(ASK, enable_thinking=False)
     forced = create(thinking=off, tools=MESSAGE_TOOLS, tool_choice={"type": "tool", "name": "add"})
     assert forced.content[-1].input in ({"n": 1}, {"n": 2})
+
+
+def test_text_behind_a_call_is_streamed_as_it_is_sent_whole(server, client, claude):
+    server.will_say(*['A<tool_call>{"name":"add"}</tool_call>B'] * 4)
+    given = {"model": "x", "input": "a", "tools": RESPONSE_TOOLS}
+    *_, last = client.responses.create(stream=True, **given)
+    assert outline(last.response) == outline(client.responses.create(**given))
+    given = {"model": "x", "messages": ASK, "max_tokens": 99, "tools": MESSAGE_TOOLS}
+    with claude.messages.stream(**given) as stream:
+        replies = stream.get_final_message(), claude.messages.create(**given)
+    for text, use in (each.content for each in replies):
+        assert (text.text, use.input) == ("AB", {})
+
+
+def test_the_texts_of_a_tools_result_do_not_run_together(server, client, claude):
+    def texts(kind):
+        return [{"type": kind, "text": each} for each in "12"]
+
+    result = {"role": "tool", "content": texts("text")}
+    client.chat.completions.create(model="x", messages=[result], max_tokens=0)
+    assert "\n1\n2\n" in server.last_prompt
+    result = {"type": "function_call_output", "call_id": "a", "output": texts("input_text")}
+    client.responses.create(model="x", input=[result], max_output_tokens=0)
+    assert "\n1\n2\n" in server.last_prompt
+    result = {"type": "tool_result", "tool_use_id": "a", "content": texts("text"), "is_error": True}
+    claude.messages.create(model="x", messages=user(result), max_tokens=0)
+    assert "\nError: 1\n2\n" in server.last_prompt
+
+
+def test_a_conversation_beyond_the_context_is_counted(server, claude):
+    messages = [{"role": "user", "content": "a" * 3000}]
+    count = claude.messages.count_tokens(model="x", messages=messages).input_tokens
+    assert count == len(server.tokenizer.encode(server.rendered(messages)))
+
+
+@pytest.mark.parametrize(
+    "name, on, off",
+    [
+        ("qwen3_8", {}, {"enable_thinking": False}), ("gptoss", {}, {"reasoning_effort": "low"}),
+        ("glm5_3", {}, {"reasoning_effort": "low"}),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, {}),
+    ],
+)  # fmt: skip
+def test_thinking_is_switched_as_the_template_spells_it(server, name, on, off):
+    file = published_template(name)
+    template = ChatTemplate(server.service.files.tokenizer, str(file), None)
+    for kind, variables in (("adaptive", on), ("disabled", off)):
+        body = msgspec.convert({"messages": ASK, "thinking": {"type": kind}}, CountBody).as_chat()
+        expected = server.rendered(ASK, chat_template=file.read_text(), **variables)
+        assert ChatPlan(template, body).prompt.text == expected
 
 
 def test_anthropics_client_gets_its_own_errors(server, claude):

@@ -146,7 +146,35 @@ def test_the_episode_decides_the_adapter(tiny, serve_on_threads, tmp_path):
     with server.open_episode(lora_path="mine") as episode:
         client = openai.OpenAI(base_url=episode.openai_base_url, api_key="none")
         assert chat(client, max_tokens=4).model == "mine"
+        assert [each.id for each in client.models.list()] == ["mine"]
     assert_rescored(policy, *episode.trajectories())
+    with server.open_episode() as episode:
+        client = client.with_options(base_url=episode.openai_base_url)
+        for field in ("model", "lora_path"):
+            with pytest.raises(openai.BadRequestError, match=f"{field}: it names an adapter"):
+                chat(client, extra_body={field: "mine"})
+
+
+def test_a_seed_repeats_an_episode_and_not_its_retries(server):
+    def run():
+        with server.open_episode({"sampling_seed": 1}) as episode, server.openai(episode) as client:
+            for _ in range(3):
+                chat(client, max_tokens=6)
+        return [tuple(sampled(each)) for each in episode.trajectories()]
+
+    assert len({*(samples := run())}) == 3 and run() == samples
+
+
+def test_answers_that_the_agent_begins_are_one_trajectory(server, tiny):
+    said, begun = server.will_say(f" a{WORD}", f" b{WORD}"), {"role": "assistant", "content": "So"}
+    with server.open_episode() as episode, server.anthropic(episode) as client:
+        first = client.messages.create(model="x", max_tokens=9, messages=[*ASK, begun])
+        answer = begun | {"content": f"So{first.content[0].text}"}
+        client.messages.create(model="x", max_tokens=9, messages=[*ASK, answer, *ASK, begun])
+    (trajectory,) = episode.trajectories()
+    assert sampled(trajectory) == said[0] + said[1]
+    assert server.tokenizer.decode(trajectory.token_ids).endswith(f"So b{WORD}<|im_end|>")
+    assert_rescored(tiny, trajectory)
 
 
 def test_weights_may_change_within_a_turn(server, tiny):
@@ -272,6 +300,23 @@ def test_a_closed_episodes_urls_are_gone(server):
         chat(server.openai(episode))
     with pytest.raises(anthropic.NotFoundError, match="episode_id"):
         server.anthropic(episode).messages.count_tokens(model="x", messages=ASK)
+
+
+def test_an_episodes_url_is_the_key_to_its_own_routes_alone(server):
+    with server.open_episode() as episode, httpx.Client(base_url=server.url) as keyless:
+        for path, methods in server.app.openapi()["paths"].items():
+            url = path.replace("{episode_id}", "0" * 32)
+            for method in methods.keys() if not path.startswith("/health") else ():
+                reply = keyless.request(method, url, json={"episode_id": episode.id})
+                if url == path:
+                    assert reply.status_code == 401, path
+                else:
+                    assert (reply.status_code, reply.json()["error"]["param"]) == (
+                        404,
+                        "episode_id",
+                    )
+        for path in ("/get_episode", "/v1/completions", "/v1/%2e%2e/%2e%2e/%2e%2e/flush_cache"):
+            assert keyless.post(episode.anthropic_base_url + path).status_code == 404
 
 
 @pytest.mark.parametrize(
