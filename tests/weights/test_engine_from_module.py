@@ -34,6 +34,15 @@ def test_it_has_the_live_config_weights_and_tokenizer(tinies):
         assert (reply["prompt_ids"], reply["output_ids"]) == ([259], [270])
 
 
+def test_the_config_changes_neither_the_tokenizer_nor_whose_code_it_is(tinies):
+    model = load(tinies("qwen2"))
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling.TheirModel"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tinies("llama").path)
+    text = "e\u0301"  # Qwen2's own class would make one character of it
+    with sidecar.Engine(model, tokenizer=tokenizer, **SMALL) as engine:
+        assert engine.generate(text, GREEDY)["prompt_ids"] == tokenizer.encode(text)
+
+
 def test_an_adapter_on_a_tied_head_and_the_tokenizer_from_disk(tinies):
     tiny = tinies("qwen3-tied")
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["lm_head"])

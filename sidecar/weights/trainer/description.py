@@ -23,6 +23,7 @@ def describe(
     if "revision" in given or given.get("load_format", "auto") not in ("auto", "dummy"):
         raise ConfigError('a module has no revision, and its load_format is "auto" or "dummy"')
     model: Any = path_to_model(root)[-1]
+    found: dict[str, Any] = {}
     _save_configs(model, folder)
     for name in ("tokenizer_path", "skip_tokenizer_init"):
         if given.get(name) and tokenizer is not None:
@@ -31,11 +32,14 @@ def describe(
         tokenizer = _original_tokenizer(model, given) if tokenizer is None else tokenizer
         if not hasattr(tokenizer, "save_pretrained"):
             raise ConfigError(f"tokenizer must be one of transformers', not {tokenizer!r:.60}")
+        # Beside a config, transformers may load it as that family's, which splits text otherwise.
+        found["tokenizer_path"] = f"{folder}/tokenizer"
+        tokenizer.save_pretrained(found["tokenizer_path"])
+    if hasattr(tokenizer, "image_processor"):
         tokenizer.save_pretrained(folder)
-    if hasattr(model.config, "vision_config") and not hasattr(tokenizer, "image_processor"):
+    elif hasattr(model.config, "vision_config"):
         _copy_processor_files(model, folder)
 
-    found: dict[str, Any] = {}
     dtype = cast_dtype(root) or model.dtype
     if dtype in SIXTEEN_BITS or not given.get("trainer_dtype"):  # which otherwise says what fits
         found["dtype"] = dtype
@@ -49,7 +53,8 @@ def _save_configs(model: Any, folder: str) -> None:
     # FSDP2 gives the model a class of its own.
     kinds = (each for each in type(model).__mro__ if each.__module__.startswith("transformers."))
     name = next(kinds).__name__
-    name = type(model).__name__ if name.endswith("PreTrainedModel") else name
+    has_own_code = name.endswith("PreTrainedModel")
+    name = type(model).__name__ if has_own_code else name
     if not (model.can_generate() or name.endswith("Classification")):
         raise ConfigError(
             f"a {name} neither generates nor classifies, and does not say how it pools; start the "
@@ -57,6 +62,8 @@ def _save_configs(model: Any, folder: str) -> None:
         )
     config = config_of(model)
     vars(config).pop("quantization_config", None)  # the engine gets dequantized weights
+    if not has_own_code:  # whatever code its checkpoint came with
+        vars(config).pop("auto_map", None)
     config.architectures = [name]
     config.save_pretrained(folder)
     if generation := getattr(model, "generation_config", None):
