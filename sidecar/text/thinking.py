@@ -25,6 +25,7 @@ class ThinkingBudget:
     def __init__(self, tags: ThinkingTags, budget: int, prompt: array) -> None:
         self.tags, self._budget = tags, budget
         self._used: int | None = None  # None outside a thought
+        self._has_output = False
         for used, token in enumerate(reversed(prompt)):
             if token in tags.marks:
                 self._used = used if token == tags.start else None
@@ -36,7 +37,11 @@ class ThinkingBudget:
         return self._budget + 1 if self._used is None else max(self._budget - self._used, 0)
 
     def advance(self, token: int) -> None:
-        if token in self.tags.marks:
-            self._used = 0 if token == self.tags.start else None
+        """A second `<think>` buys no more, unless the prompt may only have mentioned the first."""
+        if token == self.tags.start:
+            self._used = self._used + 1 if self._has_output and self._used is not None else 0
+        elif token in self.tags.marks:
+            self._used = None
         elif self._used is not None:
             self._used += 1
+        self._has_output = True

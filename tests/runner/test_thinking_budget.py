@@ -16,11 +16,12 @@ def thinker(tinies, tmp_path_factory):
 
 
 def due_positions(reply, budget):
-    ids, due = reply["prompt_ids"] + reply["output_ids"], []
-    for end in range(len(reply["prompt_ids"]), len(ids)):
-        marks = [place for place in range(end) if 256 <= ids[place] <= CLOSE]
-        if marks and ids[marks[-1]] == OPEN and end - marks[-1] > budget:
-            due.append(end - len(reply["prompt_ids"]))
+    ids, due, first = reply["prompt_ids"] + reply["output_ids"], [], len(reply["prompt_ids"])
+    for end in range(first, len(ids)):
+        ends = [place for place in range(end) if 256 <= ids[place] <= CLOSE and ids[place] != OPEN]
+        opens = [place for place in range(max(ends, default=0), end) if ids[place] == OPEN]
+        if opens and end - (first if first in opens else opens[0]) > budget:
+            due.append(end - first)
     return due
 
 
@@ -40,6 +41,12 @@ def test_thoughts_end_exactly_where_they_are_due(start, thinker, arguments):
         assert {reply["output_ids"][place] for place in forced} == {CLOSE}
         assert reply["output_ids"][: forced[0]] == free["output_ids"][: forced[0]]
         thinker.assert_logprobs(reply)
+
+
+def test_opening_a_thought_again_buys_no_more_tokens(start_on_cpu, thinker):
+    params = GREEDY | {"thinking_budget": 2, "max_new_tokens": 4, "logit_bias": {OPEN: 100}}
+    reply = start_on_cpu(thinker).generate(None, params, [7])
+    assert reply["output_ids"] == [OPEN, OPEN, OPEN, CLOSE]
 
 
 @pytest.mark.parametrize("mark", [CLOSE, TOOL])
