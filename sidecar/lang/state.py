@@ -210,6 +210,9 @@ class State:
         """Run a program on this thread. A fork's error that it has not seen is its own."""
         try:
             self._ret_value = body(self)
+            if asyncio.iscoroutine(self._ret_value):  # none of its steps has run
+                self._ret_value.close()
+                raise RequestError("a program that returns a coroutine must be an `async def`")
             for each in self._run.forks:
                 if not each._is_error_seen:
                     each.sync()

@@ -83,7 +83,12 @@ def test_errors_reach_the_caller(engine):
     async def fork_fails(s):
         s.fork()[0].user(lang.gen(top_p=3))
 
-    for body, cause in [(unawaited, "await s"), (last_step_fails, "top_p"), (fork_fails, "top_p")]:
+    for body, cause in [
+        (unawaited, "await s"),
+        (last_step_fails, "top_p"),
+        (fork_fails, "top_p"),
+        (lambda s: unawaited(s), "async def"),  # as behind a plain decorator
+    ]:
         with pytest.raises(sidecar.RequestError, match=cause):
             lang.function(body).run(backend=engine)
         with pytest.raises(sidecar.RequestError, match=cause):
