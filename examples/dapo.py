@@ -36,7 +36,7 @@ def reward(row: dict[str, Any], reply: sidecar.Reply) -> float:
 
 def summed_loss(policy: Any, group: Group) -> torch.Tensor:
     batch = collate([group], device=policy.device)
-    logits = policy(**batch.model_inputs()).logits[:, :-1]
+    logits = policy(**batch.model_inputs(policy)).logits[:, :-1]
     mask = batch.loss_mask[:, 1:]
     logprobs = logits[mask].float().log_softmax(1).gather(1, batch.input_ids[:, 1:][mask, None])
     ratios = (logprobs[:, 0] - batch.logprobs[:, 1:][mask]).exp()  # not 1 for carried tokens

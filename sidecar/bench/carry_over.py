@@ -63,7 +63,7 @@ def _by_sampler(
     finished: dict[int, list[Any]] = {}
     with GroupSampler(harness.engine, rows, max_staleness=max_staleness, verbatim=True) as sampler:
         for _ in range(0, len(groups), size):
-            finished |= {each.index: each.samples for each in sampler.groups(size, oversample)}
+            finished |= {each.index: each.samples for each in sampler.take(size, oversample)}
             with sampler.handover(harness.trainer):
                 pass
     return [reply for index in sorted(finished) for reply in finished[index]]

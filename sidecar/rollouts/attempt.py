@@ -15,19 +15,19 @@ Reward = Callable[[Any, Any], Any]  # of a row, and one reply or state
 
 
 class Attempt:
-    """Samples a row in the background. It has `outputs` or an `error` once it `is_done`."""
+    """Samples a row in the background. In the end it `has_outputs`, or an `error`."""
 
     def __init__(self, index: int, row: Any, reward: Reward | None, num_updates: int) -> None:
         self.index, self.row, self._reward = index, row, reward
         self.started_at = num_updates
-        self.is_done = False
+        self.has_outputs = False
         self.error: BaseException | None = None
         self._outputs: list[Any] = []
         self._rewards: list[Any] | None = None
 
     def start(self, loop: LoopThread, sampler: RowSampler, wake: Callable[[], None]) -> None:
         def end() -> None:
-            self.is_done = True
+            self.has_outputs = self.error is None
             wake()
 
         self.job = loop.job(self._run(sampler))

@@ -8,7 +8,10 @@ import numpy as np
 import torch
 
 from sidecar.errors import RequestError
+from sidecar.models.wrappers import placeholder_ids
 from sidecar.rollouts.group import Group
+from sidecar.rollouts.packing import check_packing
+from sidecar.weights.trainer.same_model import path_to_model
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,24 @@ class Batch:
     rewards: torch.Tensor | None  # for each rollout, if all came in groups with rewards
     group_ids: torch.Tensor | None  # for each rollout, if all came in groups
 
-    def model_inputs(self) -> dict[str, Any]:
-        """For a model of transformers', which sees packed rollouts apart only without a cache."""
-        return {
-            "input_ids": self.input_ids, "attention_mask": self.attention_mask,
-            "position_ids": self.position_ids, "use_cache": False,
-        }  # fmt: skip
+    def model_inputs(self, model: torch.nn.Module, **media: Any) -> dict[str, Any]:
+        """The arguments for `model`, which is one of transformers' or wraps one.
+
+        `media`, such as `pixel_values`, join them. It raises if `model` would misread the batch.
+        """
+        config: Any = path_to_model(model)[-1].config
+        places = self.input_ids.new_tensor(placeholder_ids(config))
+        has_media = len(places) and torch.isin(self.input_ids[~self.loss_mask], places).any()
+        if has_media and (not media or self.attention_mask is None):
+            raise RequestError(
+                "these rollouts have images or videos, and a batch holds no pixels: leave it "
+                "unpacked, and give model_inputs the processor's pixel_values and the like"
+            )
+        inputs = {"input_ids": self.input_ids, "use_cache": False} | media
+        if self.attention_mask is not None:  # some models count positions in a way of their own
+            return inputs | {"attention_mask": self.attention_mask}
+        check_packing(model, self.input_ids.device)
+        return inputs | {"position_ids": self.position_ids}
 
 
 class _Tokens(NamedTuple):
@@ -110,7 +125,7 @@ def _read_all(given: list[Any], versions: dict[str, int]) -> Iterator[_Tokens]:
                 raise ValueError("its lists differ in length")
             if not len(tokens.ids) or tokens.mask[0]:
                 raise ValueError("it needs a prompt, as nothing predicts the first token")
-        except (TypeError, ValueError, KeyError, OverflowError) as problem:
+        except (TypeError, ValueError, LookupError, OverflowError) as problem:
             cause = f"it lacks {problem}" if isinstance(problem, KeyError) else problem
             raise RequestError(f"rollout {index}: {cause}") from None
         yield tokens
@@ -139,11 +154,17 @@ def _read_reply(reply: Mapping[str, Any], versions: dict[str, int]) -> _Tokens:
         number = versions.setdefault(span["version"], len(versions))
         numbers[start + span["start"] : start + span["end"]] = number
 
-    def after_prompt(values: Any) -> np.ndarray | None:
-        return None if values is None else np.array([0.0] * start + [*values], np.float32)
-
     mask = np.arange(len(ids)) >= start
-    mask[[start + each for each in meta_info.get("forced_positions", ())]] = False
+    forced = [start + each for each in meta_info.get("forced_positions", ())]
+    mask[forced], numbers[forced] = False, -1
+
+    def after_prompt(values: Any) -> np.ndarray | None:
+        if values is None:
+            return None
+        whole = np.array([0.0] * start + [*values], np.float32)
+        whole[forced] = 0
+        return whole
+
     scored = meta_info.get("output_token_logprobs")
     return _Tokens(
         np.array(ids, np.int64), mask,

@@ -29,6 +29,8 @@ class RowReader:
             isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
         ):
             raise ConfigError(f"rows must be a dataset, a list or an iterator, not {rows!r:.60}")
+        if hasattr(rows, "itertuples"):  # iterating it gives the names of its columns
+            raise ConfigError('rows must not be a DataFrame; pass its to_dict("records")')
         self._rows = iter(rows)
         self.num_read = self._checksum = 0
 

@@ -1,6 +1,7 @@
 """Keeps an engine busy with a dataset's rows, and hands out their groups step by step."""
 
 import asyncio
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -51,6 +52,8 @@ class GroupSampler:
         for name, function in (("reward", reward), ("keep", keep)):
             if not (function is None or callable(function)):
                 raise ConfigError(f"{name} must be a function, not {function!r:.60}", name)
+        if inspect.iscoroutinefunction(keep):  # its result would always be true
+            raise ConfigError("keep must be a plain function; only reward may be async", "keep")
         self._engine, self._reward, self._keep = engine, reward, keep
         self._max_staleness = _integer("max_staleness", max_staleness, 0)
         self._max_dropped = _integer("max_dropped", max_dropped, 1)
@@ -71,7 +74,7 @@ class GroupSampler:
         Those stay under way for the next call. It yields fewer only if the rows run out, or once
         `keep` has dropped `max_dropped` in a row.
         """
-        return self._deliver(*_sizes(count, oversample), {})
+        return self._deliver(*_sizes(count, oversample), None)
 
     def take(self, count: int, oversample: int = 0) -> list[Group]:
         """`groups` as a list, in the rows' order. If it raises, all of them are still pending."""
@@ -99,7 +102,7 @@ class GroupSampler:
         Unfinished samples then go on from their tokens, whose KV is computed again.
         """
         self._require_usable()
-        self._notice_update(self._engine.get_server_info())
+        self._ask_engine()
         self._has_paused = self._is_updating = True
         try:
             self._engine.pause_generation("retract")
@@ -153,54 +156,70 @@ class GroupSampler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _deliver(self, count: int, oversample: int, taken: dict[Attempt, Group]) -> Iterator[Group]:
+    def _deliver(
+        self, count: int, oversample: int, taken: dict[Attempt, Group] | None
+    ) -> Iterator[Group]:
+        """Without `taken`, the caller runs between two groups, and may update the weights."""
         num_dropped = 0
-        while count and (attempt := self._next_finished(count, oversample)):
-            with self._blaming(attempt):
-                group = attempt.group(self._num_updates)
-                is_kept = self._keep is None or self._keep(group)
-            self._count(group, "groups" if is_kept else "dropped_groups", 1)
-            if is_kept:
-                taken[attempt] = group
-            self._settle(attempt)
-            if is_kept:
-                count, num_dropped = count - 1, 0
-                yield group
-            elif (num_dropped := num_dropped + 1) == self._max_dropped:
-                return warn(f"keep has dropped {num_dropped} groups in a row, so the batch ends")
+        self._go_on()
+        while count and (finished := self._wait_for_finished(count, oversample)):
+            num_updates = self._num_updates
+            for attempt in finished:
+                if self._num_updates != num_updates or attempt.index not in self._attempts:
+                    break
+                with self._blaming(attempt):
+                    group = attempt.group(num_updates)
+                    is_kept = self._keep is None or self._keep(group)
+                self._count(group, "groups" if is_kept else "dropped_groups", 1)
+                if is_kept and taken is not None:
+                    taken[attempt] = group
+                self._settle(attempt)
+                if is_kept:
+                    count, num_dropped = count - 1, 0
+                    yield group
+                    if count and taken is None:
+                        self._go_on()
+                elif (num_dropped := num_dropped + 1) < self._max_dropped:
+                    self._start_up_to(count + oversample)
+                else:
+                    warn(f"keep has dropped {num_dropped} groups in a row, so the batch ends")
+                    return
 
-    def _next_finished(self, count: int, oversample: int) -> Attempt | None:
-        """Wait for a group that may take one of `count` places. None if no row is left."""
+    def _go_on(self) -> None:
         self._require_usable()
         self._continue()
+        if self._ask_engine()["is_paused"]:
+            warn("the engine is paused, and the sampler waits for continue_generation()")
+
+    def _wait_for_finished(self, count: int, oversample: int) -> list[Attempt]:
+        """Groups that may all take one of `count` places. There are none if no row is left."""
         while True:
             while not self._wakes.empty():
                 self._wakes.get()
-            info = self._engine.get_server_info()
-            self._notice_update(info)
             self._raise_first_error()
             self._start_up_to(count + oversample)
-            if not self._attempts:
-                return None
-            if found := next((x for x in self._eligible(count) if x.is_done and not x.error), None):
-                return found
-            if info["internal_states"][0]["is_paused"]:
-                warn("the engine is paused, and the sampler waits for continue_generation()")
+            if (finished := self._with_places(count)) or not self._attempts:
+                return finished
             self._wakes.get()
+            self._ask_engine()
 
-    def _eligible(self, count: int) -> list[Attempt]:
+    def _with_places(self, count: int) -> list[Attempt]:
         """Groups that another update would make too stale have their places kept for them.
 
         If faster groups took those, long samples would be thrown away, and never trained on.
         """
         attempts = [self._attempts[index] for index in sorted(self._attempts)]
-        due = [x for x in attempts if self._num_updates - x.started_at >= self._max_staleness]
-        return attempts if len(due) < count else due[:count]
+        oldest = self._num_updates - self._max_staleness
+        due = [x for x in attempts if x.started_at <= oldest][:count]
+        others = [x for x in attempts if x.started_at > oldest and x.has_outputs]
+        return [x for x in due if x.has_outputs] + others[: count - len(due)]
 
     def _start_up_to(self, limit: int) -> None:
+        has_idle = len(self._pending) > len(self._attempts)
+        idle = sorted(self._pending.keys() - self._attempts.keys()) if has_idle else []
         for index, row in self._reader.read(max(limit - len(self._pending), 0)):
             self._pending[index] = row
-        idle = sorted(self._pending.keys() - self._attempts.keys())
+            idle.append(index)
         for index in idle[: max(limit - len(self._attempts), 0)]:
             attempt = Attempt(index, self._pending[index], self._reward, self._num_updates)
             attempt.start(self._loop, self._sampler, partial(self._wakes.put, None))
@@ -234,11 +253,17 @@ class GroupSampler:
     def _settle(self, attempt: Attempt) -> None:
         del self._attempts[attempt.index], self._pending[attempt.index]
 
-    def _notice_update(self, info: Mapping[str, Any]) -> None:
-        """One that was made outside `updating` shows only in the version."""
+    def _ask_engine(self) -> Mapping[str, Any]:
+        """Its state, whose version alone shows an update that was made outside `updating`.
+
+        A busy engine answers after its step. So asking for each group would let one row start in
+        each step, and the batch would run dry.
+        """
+        info = self._engine.get_server_info()
         if info["weight_version"] != self._version:
             self._count_update()
             self._version = info["weight_version"]
+        return info["internal_states"][0]
 
     def _count_update(self) -> None:
         self._num_updates += 1

@@ -44,6 +44,8 @@ class RowSampler:
         """Replies, or the states of a program's runs."""
         calls = self._calls(row)
         if self._program:
+            if isinstance(row, Mapping) and row.get("lora_path") is not None:
+                raise RequestError("a program samples without an adapter", "lora_path")
             calls = [each for each in calls for _ in range(_check_for_a_program(each))]
         for place, each in enumerate(calls):
             seed = derive_seed(each.get("sampling_seed"), index, place)

@@ -1,12 +1,18 @@
 """Batches, held to transformers' forward pass over them."""
 
+import copy
+from contextlib import nullcontext
+
 import pytest
 import torch
+import transformers
 
 import sidecar
 from sidecar import lang, training
 from sidecar.rollouts import GroupSampler, collate
+from tests.models.architectures import make_small
 from tests.runner.test_thinking_budget import CLOSE, OPEN, thinker  # noqa: F401
+from tests.tiny import random_prompt
 
 
 @lang.function
@@ -16,7 +22,7 @@ def two_turns(s):
 
 
 def distributions(model, batch):
-    return model(**batch.model_inputs()).logits[:, :-1].log_softmax(-1)
+    return model(**batch.model_inputs(model)).logits[:, :-1].log_softmax(-1)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -65,9 +71,42 @@ def test_a_token_that_a_budget_forces_is_not_trained_on(thinker, start_on_cpu): 
     engine = start_on_cpu(thinker)
     params = {"max_new_tokens": 4, "thinking_budget": 2, "logit_bias": {5: 100}}
     state = lang.function(lambda s: s.__iadd__("<think>" + lang.gen(**params))).run(backend=engine)
-    batch = collate([engine.generate("<think>", params), state])
+    batch = collate([engine.generate("<think>", params, return_logprob=True), state])
     assert batch.input_ids.tolist() == [[OPEN, 5, 5, CLOSE, 5]] * 2
     assert batch.loss_mask.tolist() == [[False, True, True, False, True]] * 2
+    assert torch.equal(batch.logprobs != 0, batch.loss_mask)
+    assert torch.equal(batch.version_ids >= 0, batch.loss_mask)
+
+
+def given(*sequences):
+    return [lang.Trajectory(x, [0] * len(x), [0.0] * len(x), [None] * len(x)) for x in sequences]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3-moe", "qwen3.5", "bloom"])
+def test_a_packed_batch_is_right_or_refused(tinies, tmp_path, family):
+    tiny = make_small(family, tmp_path) if family == "bloom" else tinies(family)
+    sequences = [random_prompt(9), random_prompt(5, 1)]
+    model, batch = copy.deepcopy(tiny.model), collate(given(*sequences), packed=True)
+    logits = model(batch.input_ids, position_ids=batch.position_ids, use_cache=False).logits[0]
+    is_right = (logits - torch.cat([*map(tiny.logits, sequences)])).abs().max() < 1e-4
+    assert is_right or family not in ("gpt2", "qwen3-moe")
+    with nullcontext() if is_right else pytest.raises(sidecar.RequestError, match="than alone"):
+        batch.model_inputs(model.train())  # in which GPT-2 has dropout
+    assert all(each.training for each in model.modules())
+
+
+def test_a_batch_with_an_image_needs_its_pixels():
+    config = transformers.LlavaConfig(image_token_id=9)
+    config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 0
+    with torch.device("meta"):
+        model = transformers.LlavaForConditionalGeneration(config)
+    rollouts, pixels = given([1, 9, 2]), {"pixel_values": torch.ones(1)}
+    for packed, media in [(False, {}), (True, pixels)]:
+        with pytest.raises(sidecar.RequestError, match="holds no pixels"):
+            collate(rollouts, packed=packed).model_inputs(model, **media)
+    inputs = collate(rollouts).model_inputs(model, **pixels)
+    # Given positions, Qwen's models would not lay an image out in rows and columns.
+    assert "pixel_values" in inputs and "position_ids" not in inputs
 
 
 def test_bad_rollouts_are_named(engine):

@@ -8,6 +8,7 @@ import random
 import threading
 from contextlib import suppress
 
+import pandas
 import pytest
 import torch
 
@@ -304,6 +305,25 @@ def test_a_step_that_raises_loses_nothing(engine, policy):
         assert [len(each.samples[0]["output_ids"]) for each in sampler.take(1)] == [100]
 
 
+def test_finished_groups_do_not_each_wait_for_the_engine(engine, monkeypatch):
+    asks, ask = [], engine.get_server_info
+    rows = [row(index, 1) for index in range(20)]
+    with GroupSampler(engine, rows, keep=lambda group: group.index % 2 == 0) as sampler:
+        sampler.take(1, oversample=19)
+        engine.generate(None, GREEDY, [1])  # behind all of them
+        monkeypatch.setattr(engine, "get_server_info", lambda: asks.append(1) or ask())
+        assert indexes(sampler.take(9)) == [*range(2, 20, 2)] and len(asks) == 1
+
+
+def test_an_update_between_two_yields_is_noticed(engine, policy):
+    with GroupSampler(engine, [row(0, 1), row(1, 1), row(2, 1)]) as sampler:
+        sampler.take(1, oversample=2)
+        engine.generate(None, GREEDY, [1])
+        next(groups := sampler.groups(2))
+        engine.update_weights_from_model(policy.model, weight_version="newer")
+        assert next(groups).samples[0]["meta_info"]["weight_version"] == "newer"
+
+
 def test_a_filter_that_keeps_nothing_ends_the_batch(engine):
     rows, options = itertools.repeat("a"), {"keep": lambda group: False, "max_dropped": 5}
     with GroupSampler(engine, rows, SHORT, **options) as sampler:
@@ -338,6 +358,9 @@ def test_bad_input_names_its_cause(engine):
         (["a"], {"stream": True}, 1, "'stream'"),
         (["a"], {"max_staleness": -1}, 1, "max_staleness"),
         (["a"], {"reward": 1}, 1, "reward must be a function"),
+        (["a"], {"keep": asyncio.sleep}, 1, "keep must be a plain function"),
+        (pandas.DataFrame({"prompt": ["a"]}), {}, 1, "DataFrame"),
+        ([{"lora_path": "x"}], {"program": program}, 1, "without an adapter"),
         (["a"], {"program": print}, 1, "lang.function"),
         (["a"], {"program": program, "lora_path": "x"}, 1, "lora_path"),
         (["a"], {"program": program, "sampling_params": {"stream_interval": 2}}, 1, "of a program"),
