@@ -80,6 +80,11 @@ class _Writer:
         if self._pieces:
             block = self._blocks[-1]
             block[block["type"]], self._pieces = "".join(self._pieces), []
+            if "signature" in block:  # LiteLLM sends no thought back that lacks one
+                block["signature"] = signature = secrets.token_hex(16)
+                yield self._event(
+                    "delta", delta={"type": "signature_delta", "signature": signature}
+                )
             yield self._event("stop")
 
     def _event(self, step: str, **fields: Any) -> Event:

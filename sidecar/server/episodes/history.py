@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sidecar.errors import RequestError
 from sidecar.server.openai.chat_plan import Prompt
 from sidecar.server.openai.messages import CalledFunction, EarlierCall, Message
+from sidecar.text.reasoning import REASONING
 
 
 def history_keys(prompt: Prompt, messages: list[Message]) -> Iterator[bytes]:
@@ -27,7 +28,11 @@ def key_after(key: bytes, message: Message) -> bytes:
     if message.role != "assistant":
         return _digest(key, [message.role, message.name, message.text])
     calls = [(each.function.name, _arguments(each.function)) for each in message.tool_calls or ()]
-    return _digest(key, [(message.reasoning_content or "").strip(), message.text.strip(), calls])
+    thought, text = message.reasoning_content or "", message.text
+    for opener, closer in REASONING.items():  # LiteLLM moves a thought out of the content
+        if not thought and closer in text:
+            thought, _, text = text.lstrip().removeprefix(opener).partition(closer)
+    return _digest(key, [thought.strip(), text.strip(), calls])
 
 
 def text_after(prompt: Prompt, messages: list[Message], index: int, stop: str) -> str | None:

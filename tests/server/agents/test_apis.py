@@ -185,6 +185,7 @@ def test_a_message_streams_and_goes_on(server, claude):
             {"n": 1},
         )
         assert (reply.stop_reason, reply.usage.input_tokens) == ("tool_use", num_tokens)
+        assert thinking.signature
         result = {"type": "tool_result", "tool_use_id": use.id, "content": "2", "is_error": True}
         turns = [
             {"role": "assistant", "content": reply.content},

@@ -130,6 +130,16 @@ def test_a_template_that_drops_reasoning_starts_a_trajectory(server, extra, role
     assert ("Secret" in server.last_prompt) == (role == "tool")
 
 
+@pytest.mark.parametrize("kept, num_trajectories", [("Hm", 1), ("Other", 2), (None, 2)])
+def test_a_thought_may_be_moved_out_of_the_content(server, kept, num_trajectories):
+    server.will_say(thought("Hm") + "A", "B")
+    answer = {"role": "assistant", "content": "A", "reasoning_content": kept}
+    with server.open_episode() as episode, server.openai(episode) as client:
+        chat(client)
+        chat(client, [*ASK, answer, {"role": "tool", "content": "On"}])
+    assert len(episode.trajectories()) == num_trajectories
+
+
 def test_the_episode_decides_how_to_sample(server, tiny):
     with server.open_episode({"max_new_tokens": 6}) as episode:
         chat(server.openai(episode), temperature=0, top_p=0.1, seed=1, n=2, max_tokens=9)
