@@ -120,8 +120,7 @@ class EngineCore:
         if speculator:
             speculator.measure(batch, self.scheduler)
         self.profiler.after_step()
-        counts = len(self.scheduler.running), len(self._requests)
-        self._totals.add_step(perf_counter_ns() - started, *counts)
+        self._count_time_since(started)
 
     def probe(self) -> bool:
         """Show that a step works. An engine that is busy, held or being updated is left alone."""
@@ -224,7 +223,10 @@ class EngineCore:
                 self._end(too_long, self._outgrown)
 
     def state(self) -> dict[str, Any]:
-        self._collect()
+        if self._in_flight:  # the wait for it is part of its time
+            started = perf_counter_ns()
+            self._collect()
+            self._count_time_since(started)
         pool, running = self.scheduler.pool, len(self.scheduler.running)
         return {
             "weight_version": self.weights.version,
@@ -244,6 +246,10 @@ class EngineCore:
         self.fail(EngineStateError("the engine was shut down"))
         self.profiler.close()
         self.executor.close()
+
+    def _count_time_since(self, started: int) -> None:
+        counts = len(self.scheduler.running), len(self._requests)
+        self._totals.add_step(perf_counter_ns() - started, *counts)
 
     def _drop_all_kv(self) -> None:
         self._collect()

@@ -45,7 +45,9 @@ def check_rope_types(config: Any) -> None:
 def check_rope(config: Any, turns_part: bool) -> None:
     for rope in _by_layer_type(config).values():
         if (kind := rope.get("rope_type", "default")) not in _ROPE_TYPES:
-            raise ConfigError(f"rope type {kind!r} is not supported; use {_ROPE_TYPES}")
+            raise ConfigError(
+                f'rope type {kind!r} is not among {_ROPE_TYPES}; pass model_impl="transformers"'
+            )
         if rope.get("partial_rotary_factor", 1) != 1 and not (turns_part or kind == "proportional"):
             raise ConfigError(f"partial_rotary_factor is not supported for {config.model_type}")
 

@@ -11,7 +11,17 @@ from safetensors.torch import load_file
 
 import sidecar
 from tests.internals import core_of
-from tests.tiny import FAMILIES, GREEDY, YARN, assert_idle, make_tiny, random_prompt, saved
+from tests.tiny import (
+    FAMILIES,
+    GREEDY,
+    LINEAR_ROPE,
+    YARN,
+    assert_idle,
+    make_tiny,
+    random_prompt,
+    save_byte_tokenizer,
+    saved,
+)
 from tests.tiny_vision import CONFIGS as VISION_FAMILIES
 from tests.tiny_vision import make_tiny_vision, random_image
 from tests.xverse import make_tiny_xverse
@@ -117,8 +127,12 @@ def test_gpt_oss_clamps_its_experts(start, tinies):
     tiny.assert_served_by(engine)
 
 
-def test_an_activation_that_we_lack_runs_on_the_layers_of_transformers(start_on_cpu, tinies):
-    tiny = tinies("llama", hidden_act="relu")
+@pytest.mark.parametrize(
+    "change",
+    [{"hidden_act": "relu"}, {"rope_parameters": LINEAR_ROPE | {"rope_type": "dynamic"}}],
+)
+def test_what_we_lack_runs_on_the_layers_of_transformers(start_on_cpu, tmp_path, change):
+    save_byte_tokenizer((tiny := make_tiny(tmp_path, "llama", **change)).path)
     with pytest.raises(sidecar.ConfigError, match='model_impl="transformers"'):
         start_on_cpu(tiny)
     tiny.assert_served_by(start_on_cpu(tiny, model_impl="transformers"))
