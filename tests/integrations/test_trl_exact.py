@@ -88,6 +88,7 @@ def assert_same_training(train, kind, **settings):
         ("grpo", {"loss_type": "dr_grpo", "num_iterations": 2}),
         ("grpo", {"loss_type": "luspo", "importance_sampling_level": "sequence"}),
         ("grpo", {"loss_type": "cispo", "beta": 0.5, "extras": {"peft_config": LORA}}),
+        ("grpo", {"top_k": 5, "beta": 0.5, "num_iterations": 2}),
         ("rloo", {"beta": 0.5}),
     ],
 )
@@ -141,7 +142,6 @@ def test_tool_turns_and_samples_that_are_masked_whole(train, tinies, tokenizer):
     ("family", "settings", "reason"),
     [
         ("gpt-neox", {}, "does not run on the engine's own layers"),
-        ("llama", {"top_k": 5}, "top_k"),
         ("llama", {"neftune_noise_alpha": 1.0}, "neftune_noise_alpha"),
         ("llama", {"engine_args": {"dtype": "bfloat16"}}, "engine computes in torch.bfloat16"),
         ("llama", {"extras": {"peft_config": peft.LoraConfig(lora_dropout=0.1)}}, "dropout"),
