@@ -44,12 +44,14 @@ def transformers_layout(config: Any, task: Task) -> TransformersLayout:
     _check_tensors(meta_model, task, owners)
     parameters = [
         _as_experts(name, shapes)
-        or plain(name, *shapes[name])._replace(is_fp32=_stays_in_fp32(name, meta_model))
+        or plain(name, *shapes[name], is_fp32=_stays_in_fp32(name, meta_model))
         for name in shapes
     ]
     parameters += [
-        plain(name, *each.shape)._replace(
-            is_fp32=each.dtype == torch.float32 and not name.endswith(IN_MODELS_DTYPE)
+        plain(
+            name,
+            *each.shape,
+            is_fp32=each.dtype == torch.float32 and not name.endswith(IN_MODELS_DTYPE),
         )
         for name, each in meta_model.state_dict().items()
         if name not in owners  # a buffer that checkpoints have, such as a router's bias

@@ -78,9 +78,8 @@ def transformers_spec(
     except AttributeError as problem:
         reason = f"it has no attention of the usual shape: {problem}"
         raise not_pageable(whole_config, reason) from None
-    if skipped_positions(
-        layout.meta_model
-    ):  # in 16 bits, the trial pass could miss so small a shift
+    # In 16 bits, the trial pass could miss so small a shift.
+    if skipped_positions(layout.meta_model):
         raise not_pageable(
             whole_config, "it counts positions from its pad id, and skips that token"
         )

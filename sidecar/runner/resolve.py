@@ -130,8 +130,7 @@ def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:
             "enable_fp32_lm_head needs a model that generates on our own layers; pass "
             'dtype="float32"'
         )
-    has_experts = isinstance(spec, ModelSpec) and spec.experts
-    if config.enable_return_routed_experts and not (has_experts and spec.task.kind == "generate"):
+    if config.enable_return_routed_experts and not (is_ours and cast(ModelSpec, spec).experts):
         raise ConfigError(
             "enable_return_routed_experts needs experts that generate on our own layers"
         )

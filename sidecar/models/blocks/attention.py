@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from sidecar.errors import ConfigError
 from sidecar.kv_cache.layout import CacheSpec, Full, Window
-from sidecar.models.blocks.block import Block
+from sidecar.models.blocks.block import Block, split_heads
 from sidecar.models.blocks.context import Context
 from sidecar.models.layout import (
     BY_INPUTS,
@@ -70,12 +69,9 @@ class Attention(Block):
         return (Window(*heads, self.window) if self.window else Full(*heads),)
 
     def split(self, ranks: int) -> Self:
-        if self.heads % ranks or (self.kv_heads % ranks and ranks % self.kv_heads):
-            raise ConfigError(
-                f"tp_size={ranks} must divide the model's {self.heads} query heads, and divide "
-                f"its {self.kv_heads} KV heads or be a multiple of them"
-            )
-        return replace(self, heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
+        nouns = "the model's {} query heads", "its {} KV heads"
+        heads, kv_heads = split_heads(ranks, self.heads, self.kv_heads, nouns)
+        return replace(self, heads=heads, kv_heads=kv_heads)
 
     def parameters(self, layer: str) -> list[Parameter]:
         block, width = f"{layer}.{self.name}", self.heads * self.head_dim

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 
 import torch
 
+from sidecar.errors import ConfigError
 from sidecar.kv_cache.layout import CacheSpec
 from sidecar.models.blocks.context import Context
 from sidecar.models.layout import Parameter
@@ -89,3 +90,16 @@ class Scaled(Block):
 
     def leaves(self) -> Iterator[Block]:
         return self.block.leaves()
+
+
+def split_heads(ranks: int, heads: int, groups: int, nouns: tuple[str, str]) -> tuple[int, int]:
+    """One rank's heads, and the groups that they share. If those are too few, ranks repeat them.
+
+    `nouns` name the two in a refusal, each with `{}` for its number.
+    """
+    if heads % ranks or (groups % ranks and ranks % groups):
+        raise ConfigError(
+            f"tp_size={ranks} must divide {nouns[0].format(heads)}, and divide "
+            f"{nouns[1].format(groups)} or be a multiple of them"
+        )
+    return heads // ranks, max(groups // ranks, 1)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import ScanWeights
 from sidecar.kv_cache.layout import Recurrent, ring_rows
-from sidecar.models.blocks.block import Block
+from sidecar.models.blocks.block import Block, split_heads
 from sidecar.models.blocks.context import Context
 from sidecar.models.blocks.convolution import convolution, convolve
 from sidecar.models.layout import (
@@ -88,12 +88,9 @@ class Mamba2(Block):
         return Recurrent((), rows, self.channels), scan
 
     def split(self, ranks: int) -> Self:
-        if self.heads % ranks or (self.groups % ranks and ranks % self.groups):
-            raise ConfigError(
-                f"tp_size={ranks} must divide the recurrent layers' {self.heads} heads, and divide "
-                f"their {self.groups} groups or be a multiple of them"
-            )
-        return replace(self, heads=self.heads // ranks, groups=max(self.groups // ranks, 1))
+        nouns = "the recurrent layers' {} heads", "their {} groups"
+        heads, groups = split_heads(ranks, self.heads, self.groups, nouns)
+        return replace(self, heads=heads, groups=groups)
 
     def parameters(self, layer: str) -> list[Parameter]:
         block, sections, biases = f"{layer}.{self.name}", self.sections, self.biases

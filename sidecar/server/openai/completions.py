@@ -13,9 +13,9 @@ from sidecar.server.openai.fields import (
     refusal,
     texts_or_ids,
 )
+from sidecar.server.openai.prompt_logprobs import prompt_logprobs
 from sidecar.server.openai.tokens import Offsets, Spellings
 from sidecar.server.service import Service
-from sidecar.server.vllm.prompt_logprobs import prompt_logprobs
 from sidecar.text.tokenizer import Tokenizer
 
 _KIND = Kind("cmpl-", "text_completion", "text_completion")

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from sidecar.errors import RequestError
 from sidecar.protocol.generate import Generate
 from sidecar.protocol.kept_sets import kept_sets
 from sidecar.protocol.replies import Reply
 from sidecar.protocol.sampling_params import TOP_P_SETS
+from sidecar.server.openai.fields import naming_fields
 from sidecar.server.service import Service
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -64,14 +64,9 @@ async def generate_tokens(service: Service, body: TokensBody) -> dict[str, Any]:
         return_logprob=given.logprobs is not None,
         top_logprobs_num=_num_ranks(given, service.frontend.reader.vocab_size),
     )  # fmt: skip
-    try:
+    with naming_fields(_RENAMED):
         async with service.models.finding(body.model):
             result = await service.call(call)
-    except RequestError as problem:
-        if problem.field not in _RENAMED:
-            raise
-        field = _RENAMED[problem.field]
-        raise RequestError(f"bad field {field}: {problem}", field) from None
 
     def choices() -> list[dict[str, Any]]:
         replies = result if isinstance(result, list) else [result]

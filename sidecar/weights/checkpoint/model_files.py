@@ -40,10 +40,8 @@ class ModelFiles:
         reading = self._read_source, config.is_embedding, config.model_impl
         self.spec = read_spec(model_config, *reading)
         if config.load_format != "dummy" and self.checkpoint.has_own_head(self.spec.layout):
-            self.spec_sources["config.json"] = untied = model_config | {
-                "tie_word_embeddings": False
-            }
-            self.spec = read_spec(untied, *reading)
+            model_config["tie_word_embeddings"] = False
+            self.spec = read_spec(model_config, *reading)
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         if self.vision:
             _fetch_for_transformers(self.checkpoint.folder, PROCESSOR_FILES)

@@ -91,8 +91,7 @@ class Checkpoint:
         """Read them one at a time. Only those that the adapter is merged into are rounded."""
         if self._gguf:
             return self._gguf.tensors()
-        stored: Iterator[tuple[str, torch.Tensor]]
-        stored = (pair for file in self.weight_files() for pair in read_tensors(file))
+        stored = self._stored()
         if isinstance(rounding.layout, TransformersLayout):
             stored = converted(stored, rounding.layout)
         stored = self._without_other_heads(stored, WeightNames(rounding.layout))
@@ -106,8 +105,9 @@ class Checkpoint:
         if self._gguf or HEAD not in layout.aliases:
             return False
         names, tied = WeightNames(layout), {HEAD, layout.aliases[HEAD]}
-        stored = (pair for file in self.weight_files() for pair in read_tensors(file))
-        rows = [x[:: len(x) // 256 + 1] for name, x in stored if names.resolve(name) in tied]
+        rows = [
+            x[:: len(x) // 256 + 1] for name, x in self._stored() if names.resolve(name) in tied
+        ]
         return len(rows) == 2 and not torch.equal(*rows)
 
     def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
@@ -139,6 +139,9 @@ class Checkpoint:
             f"{chosen or 'model.safetensors or pytorch_model.bin'}; "
             'pass load_format="dummy" to start without weights'
         )
+
+    def _stored(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return (pair for file in self.weight_files() for pair in read_tensors(file))
 
     def _without_other_heads(
         self, stored: Iterator[tuple[str, torch.Tensor]], names: WeightNames

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from sidecar.errors import EngineStateError, RequestError
+from sidecar.errors import EngineStateError
 from sidecar.protocol.generate import Generate
 from sidecar.protocol.scoring import Logprobs
+from sidecar.server.openai.fields import naming_fields, refusal
 from sidecar.server.service import Service
 
 _Position = dict[str, dict[str, Any]] | None  # by token id; a prompt's first token has none
@@ -15,20 +16,14 @@ async def prompt_logprobs(service: Service, body: Any, given: Generate) -> list[
     if body.prompt_logprobs is None:
         return []
     if body.stream:
-        raise RequestError(
-            "bad field prompt_logprobs: it does not go with stream", "prompt_logprobs"
-        )
+        raise refusal("prompt_logprobs", "it does not go with stream")
     adapter = service.models.adapter(body.model, body.lora_path)
     call = Generate(
         given.prompt, {"max_new_tokens": 0}, given.input_ids, lora_path=adapter,
         logprob_start_len=0, top_logprobs_num=body.prompt_logprobs, verbatim=given.verbatim,
     )  # fmt: skip
-    try:
+    with naming_fields({"top_logprobs_num": "prompt_logprobs"}):
         result = await service.call(call)
-    except RequestError as problem:
-        if problem.field != "top_logprobs_num":
-            raise
-        raise RequestError(f"bad field prompt_logprobs: {problem}", "prompt_logprobs") from None
     replies = result if isinstance(result, list) else [result]
     if any(reply["meta_info"]["finish_reason"]["type"] == "abort" for reply in replies):
         raise EngineStateError("the prompt's scoring was aborted")
