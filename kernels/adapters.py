@@ -45,17 +45,19 @@ def _shrink(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _expand(
     low_ptr, up_ptr, tiles_ptr, out_ptr, num_tokens,
-    SECOND: tl.constexpr, THIRD: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
+    WIDTHS: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr,
     RANKS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     DEPTH: tl.constexpr, PARTS: tl.constexpr, SUM_DTYPE: tl.constexpr, DROPPED: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """`SECOND` and `THIRD` are where those widths of outputs start."""
+    """`WIDTHS` are those of the matrix's parts, each of which has ranks of its own."""
     let_next_start(OVERLAPS)
     slot, tokens = _open_tile(tiles_ptr, BLOCK_M)
     width, ranks = tl.program_id(1), tl.arange(0, DEPTH)
-    start = (width == 1) * SECOND + (width == 2) * THIRD
-    end = (width == 0) * SECOND + (width == 1) * THIRD + (width == 2) * OUTPUTS
+    start, end = 0, 0
+    for each in tl.static_range(len(WIDTHS)):
+        start += (width > each) * WIDTHS[each]
+        end += (width >= each) * WIDTHS[each]
     columns = start + tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     end = tl.where(slot >= 0, end, 0)
     inside, live = columns < end, (tokens >= 0)[:, None]
@@ -104,7 +106,7 @@ def add_adapters(
     block = min(256, 2**15 // (rank * x.element_size()))
     dropped = DROPPED_BITS.get(parts.dtype, 0) if factors.sum_dtype == torch.float32 else 0
     _expand[cdiv(max(widths), block), len(widths), len(tiles)](
-        low, factors.up, tiles, parts, num_tokens, widths[0], sum(widths[:2]), outputs, rank, ranks,
+        low, factors.up, tiles, parts, num_tokens, widths, outputs, rank, ranks,
         splits, per_tile, block, min(rank, 512 // x.element_size()), len(parts),
         DTYPES[factors.sum_dtype], dropped, **overlapping(x),
     )  # fmt: skip

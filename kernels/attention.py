@@ -278,10 +278,15 @@ def block_dim(cache: LayerCache) -> int:
     return max(next_power_of_2(cache.value_dim), 32 if cache.format else 16)
 
 
-def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
+def _output(q: torch.Tensor, cache: LayerCache, given: torch.Tensor | None) -> torch.Tensor:
+    return q.new_empty(*q.shape[:2], cache.value_dim) if given is None else given
+
+
+def prefill_attention(
+    q: torch.Tensor, cache: LayerCache, work: Work, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
-    out = q.new_empty(*q.shape[:2], cache.value_dim)
-    _launch(q, cache, work, out)
+    _launch(q, cache, work, out := _output(q, cache, out))
     return out
 
 
@@ -291,6 +296,7 @@ def invariant_attention(
     work: Work,
     shared: Work | None = None,
     lse: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
 
@@ -299,21 +305,23 @@ def invariant_attention(
     """
     # Prefill gets a carry too, so that both compile to the same arithmetic.
     sums = len(q) if shared else 1, q.shape[1], block_dim(cache) + _CARRIED_SUMS.value
-    out, carry = q.new_empty(*q.shape[:2], cache.value_dim), q.new_empty(sums, dtype=torch.float32)
+    out, carry = _output(q, cache, out), q.new_empty(sums, dtype=torch.float32)
     if shared:
         _launch(q, cache, shared, out, carry=carry)
     _launch(q, cache, work, out, lse, carry)
     return out
 
 
-def decode_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
+def decode_attention(
+    q: torch.Tensor, cache: LayerCache, work: Work, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
     (rows, heads, _), dim = q.shape, cache.value_dim
     max_parts = work.tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
     _launch(q, cache, work, partial, lse)
-    out = q.new_empty(*q.shape[:2], cache.value_dim)
+    out = _output(q, cache, out)
     # Few rows are cut into many parts, and many rows into few.
     block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
     _merge_parts[rows, heads](

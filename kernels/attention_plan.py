@@ -13,6 +13,7 @@ import numpy as np
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 
 ITEM_FIELDS = 6
+FINE = [512, 3]
 _SHORTEST_PIECE = 8  # blocks; each piece's sums go through memory
 _ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
@@ -47,13 +48,15 @@ class Tiling:
         return replace(self, narrow_lanes=narrow, wide_lanes=wide, keys=keys)
 
     def max_items(self, rows: int) -> int:
-        return rows + rows // 2 + self.target_items
+        return rows + rows // 2 + FINE[1] * self.target_items
 
     def max_parts(self, rows: int) -> int:
-        return 2 * rows + self.target_items * min(rows, self.tokens_per_tile)
+        return 2 * rows + FINE[1] * self.target_items * min(rows, self.tokens_per_tile)
 
 
-def prefill_tiling(group: int, dim: int, itemsize: int) -> Tiling:
+def prefill_tiling(group: int, dim: int, itemsize: int, is_hopper: bool = False) -> Tiling:
+    if is_hopper and 128 < dim <= 256 and itemsize == 2 and group <= 128:
+        return Tiling(group, 128, 128, keys=32, warps=8, stages=5)
     is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
     lanes = max(128 if is_small else 32 if dim <= 256 else 16, next_power_of_2(group))
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
@@ -66,16 +69,19 @@ def invariant_tiling(group: int, dim: int, itemsize: int) -> Tiling:
     return Tiling(group, lanes, lanes, 128 if is_small else 32, 4, stages=2 if is_small else 1)
 
 
-def hopper_tilings(group: int, few_rows: int, rows: int | None) -> tuple[Tiling, Tiling]:
-    """For own keys and for shared ones; a prefill has no `rows`. Measured on an H200.
+def hopper_tilings(group: int, dim: int, few_rows: int, rows: int | None) -> tuple[Tiling, Tiling]:
+    """For own keys and for shared ones; a prefill has no `rows`. Measured on an H100.
 
-    With 16 bits and heads of up to 128, Hopper gives the same bits in any tile of 128 keys. With
+    With 16 bits and heads of up to 256, Hopper gives the same bits in any tile of 64 KiB. With
     `few_rows`, each program has a multiprocessor to itself. Two fit with 3 stages, three with 2.
     """
 
     def tiling(lanes: int, tokens: int, stages: int) -> Tiling:
         lanes = max(lanes, next_power_of_2(tokens * group))
-        return Tiling(group, lanes, lanes, keys=128, warps=8 if lanes > 64 else 4, stages=stages)
+        stages = min(stages, 3) if lanes >= 64 else stages  # whose buffers hold one more block
+        return Tiling(
+            group, lanes, lanes, 128 if dim <= 128 else 64, 8 if lanes > 64 else 4, stages
+        )
 
     if rows is None:
         return (tiling(128, 1, stages=3),) * 2
@@ -95,14 +101,16 @@ def decode_tiling(
     """Measured on an H100. A program of one warp needs no barriers, if its tile fits registers."""
     narrow = max(16, next_power_of_2(group))
     wide = max(narrow, 32) if dim <= 128 else narrow
-    if dim > 128 or itemsize > 2:
+    if 128 < dim <= 256 and kv_itemsize == 2:
+        keys, warps, stages, wide = 64, 4, 2, max(narrow, 32)
+    elif dim > 128 or itemsize > 2:
         keys, warps, stages = 32, 4, 1
     elif dim <= 64:
         keys, warps, stages = 32, 1, 2
     elif kv_itemsize == 1:
         keys, warps, stages, wide = 32, 1, 5, wide if group > 4 else narrow
     else:
-        keys, warps, stages = 64, 4, 2
+        keys, warps, stages, wide = 64, 4, 3, wide if group > 2 else narrow
     # Beside the short items of many rows, a long shared one would end last.
     target_items = max(4 * multiprocessors // kv_heads, 1) * (2 if rows >= 256 else 1)
     return Tiling(group, narrow, wide, keys, warps, stages, target_items)
@@ -134,14 +142,19 @@ def plan_decode(
     Rows come in groups of `group_sizes`, which share their first `shared_lens` tokens. Those are
     read once for a tile of rows, and the rest once for each row.
     """
-    rows, (shared, tiles, tile_rows) = len(kv_lens), _share(group_sizes, shared_lens, tiling)
+    # Tiles then have at least two rows on average.
+    shared_lens = np.where((group_sizes > 1) & tiling.can_share, shared_lens, 0)
+    rows, (shared, tiles, tile_rows) = len(kv_lens), _tiles(group_sizes, shared_lens, tiling)
     first = np.concatenate([tiles, np.arange(rows)])
     count = np.concatenate([tile_rows, np.ones(rows, np.int64)])
     start = np.concatenate([np.zeros_like(tiles), shared])
     end = np.concatenate([shared[tiles], kv_lens])
 
     length = end - start
-    longest = _ceil_div(length.sum(), tiling.target_items * tiling.keys) * tiling.keys
+    even = length.sum() / tiling.target_items
+    longest = (
+        _ceil_div(int(max(min(even, FINE[0]), even / FINE[1], 1)) + 1, tiling.keys) * tiling.keys
+    )
     pieces = _ceil_div(length, longest)
     piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
     shared_parts = _ceil_div(shared, longest)
@@ -168,16 +181,28 @@ def plan_invariant_decode(
     tiling: Tiling,
     padded_rows: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Items for the whole blocks that groups share, and an item for the rest of each row."""
-    shared, tiles, tile_rows = _share(group_sizes, shared_lens - shared_lens % tiling.keys, tiling)
-    rows, items = np.arange(len(kv_lens)), np.zeros((2, padded_rows, ITEM_FIELDS), np.int32)
-    items[0, : len(tiles)] = _longest_first(
+    """Items for the whole blocks that groups share, and an item for the rest of each row.
+
+    They are two launches, each as slow as its longest item. So a row without relatives does as
+    many keys in the first as a group does. Of too many such items, the least useful are dropped.
+    """
+    longest = shared_lens[group_sizes > 1].max(initial=0)
+    before_last = kv_lens[group_sizes.cumsum() - 1] - 1
+    lens = np.where(group_sizes > 1, shared_lens, np.minimum(before_last, longest))
+    shared, tiles, tile_rows = _tiles(group_sizes, lens - lens % tiling.keys, tiling)
+    first = np.zeros((_most_shared_items(padded_rows), ITEM_FIELDS), np.int32)
+    kept = np.argsort(-shared[tiles] * tile_rows, kind="stable")[: len(first)]
+    tiles, tile_rows, is_kept = tiles[kept], tile_rows[kept], np.zeros(len(shared), bool)
+    tile, rank = _enumerate(tile_rows)
+    is_kept[tiles[tile] + rank] = True
+    first[: len(tiles)] = _longest_first(
         tiles, tile_rows, 0 * tiles, shared[tiles], tiles * table_width, np.ones_like(tiles)
     )
-    items[1, : len(rows)] = _longest_first(
-        rows, np.ones_like(rows), shared, kv_lens, rows * table_width, 0 * rows
+    rows, second = np.arange(len(kv_lens)), np.zeros((padded_rows, ITEM_FIELDS), np.int32)
+    second[: len(rows)] = _longest_first(
+        rows, np.ones_like(rows), shared * is_kept, kv_lens, rows * table_width, 0 * rows
     )
-    return items[0, : padded_rows // 2], items[1]
+    return first, second
 
 
 def plan_branches(query_lens: np.ndarray, kv_lens: np.ndarray, tiling: Tiling) -> np.ndarray:
@@ -218,15 +243,17 @@ def cut_lists(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([owner, first, last], axis=1), np.append(0, pieces.cumsum())
 
 
-def _share(
+def _most_shared_items(rows: int) -> int:
+    """Each that is padding still takes a multiprocessor for a moment."""
+    return min(rows, max(rows // 4, 64))
+
+
+def _tiles(
     group_sizes: np.ndarray, shared_lens: np.ndarray, tiling: Tiling
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's shared keys, and the first row and the size of each tile that reads some.
-
-    Tiles have at least two rows on average.
-    """
+    """Each row's shared keys, and the first row and the size of each tile that reads some."""
     per_tile, (group, rank) = tiling.tokens_per_tile, _enumerate(group_sizes)
-    shared = np.where((group_sizes > 1) & tiling.can_share, shared_lens, 0)[group]
+    shared = shared_lens[group]
     tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
     return shared, tiles, np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
 

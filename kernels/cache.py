@@ -44,7 +44,8 @@ class LayerCache(NamedTuple):
 class StateCache(NamedTuple):
     """What one recurrent layer keeps for each state slot."""
 
-    states: torch.Tensor  # [slot, head, key, value] in fp32, at the end of a page
+    # [slot, head, key, value] in fp32, at a page's end. A kernel may order a head's cells its way.
+    states: torch.Tensor
     rings: torch.Tensor  # [slot, row, input]: the last tokens' inputs, by position modulo rows
 
 

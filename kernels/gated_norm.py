@@ -5,13 +5,17 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.blocks import next_power_of_2
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 
 @triton.jit
 def _gated_norm(
     x_ptr, gate_ptr, weight_ptr, out_ptr, gate_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(OVERLAPS)
+    await_inputs(OVERLAPS)
     token = tl.program_id(0).to(tl.int64)
     heads, dims = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     columns, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
@@ -47,7 +51,9 @@ def gated_norm(
     """Each head's RMS norm, times `silu(gate)`, as one row for each token."""
     (tokens, heads, dim), out = x.shape, torch.empty_like(x).flatten(1)
     blocks = map(next_power_of_2, (heads, dim))
-    _gated_norm[(tokens,)](x, gate, weight, out, gate.stride(0), eps, heads, dim, *blocks)
+    _gated_norm[(tokens,)](
+        x, gate, weight, out, gate.stride(0), eps, heads, dim, *blocks, **overlapping(x)
+    )
     return out
 
 

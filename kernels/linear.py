@@ -5,6 +5,8 @@ ready and fetches its band into the L2 cache meanwhile, so memory stays busy dur
 kernels between two products. All else goes to cuBLAS, if that knows the weight's form.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,7 @@ from torch.nn import functional
 from sidecar.kernels import chip
 from sidecar.kernels.activation import HAS_GATE, activate, has_gate
 from sidecar.kernels.blocks import cdiv, next_power_of_2
+from sidecar.kernels.large_product import can_take, large_product
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
@@ -30,6 +33,7 @@ _TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from 
 _SHARED_BYTES = 228 * 1024  # of one of Hopper's multiprocessors
 
 # Measured on an H100.
+_LARGE_INVARIANT, _LARGE_GATED = 129, 1024  # tokens from which `large_product` is the fastest
 INVARIANT_TILINGS = (
     Tiling(64, 16, 128, 8), Tiling(64, 32, 128, 8), Tiling(64, 64, 128, 6), Tiling(128, 64, 128, 4),
     Tiling(128, 128, 64, 4, warps=8), Tiling(128, 256, 64, 4, warps=8),
@@ -100,12 +104,18 @@ def invariant_linear(
     return _multiply(x, Matrix(weight), "", True, None if out is None else out[None])[0]
 
 
+def linear(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """As `invariant_linear`, in the fastest way."""
+    is_ours = _hopper_multiprocessors(x) and _are_few(x)
+    return invariant_linear(x, weight, out) if is_ours else torch.mm(x, weight.T, out=out)
+
+
 def choose_tiling(x: torch.Tensor, matrix: Matrix, activation: str) -> Tiling | None:
     """For few rows: about a program for each multiprocessor, as a second wave would be slow."""
     is_gated = has_gate(activation)
-    (rows, inputs), (bands, rest) = x.shape, divmod(matrix.outputs >> is_gated, _BAND)
+    (rows, inputs), bands = x.shape, cdiv(matrix.outputs >> is_gated, _BAND)
     cores, longest = _hopper_multiprocessors(x), 256 // matrix.values.element_size()
-    if not (cores and _are_few(x)) or rest or inputs % longest or group_of(matrix):
+    if not (cores and _are_few(x)) or inputs % longest or group_of(matrix):
         return None
     splits = [n for n in (2, 4, 8) if bands * n <= 1.5 * cores and inputs % (longest * n) == 0]
     parts = 1 if activation else max(splits, default=1)  # an activation needs the whole sum
@@ -154,6 +164,9 @@ def _multiply(
     halves: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), has_gate(activation)
+    fewest = _LARGE_INVARIANT if batch_invariant else _LARGE_GATED if is_gated else math.inf
+    if len(x) >= fewest and can_take(x, matrix, activation, out):
+        return large_product(x, matrix, activation, out, halves)
     tiling = None if batch_invariant else choose_tiling(x, matrix, activation)
     whole = None if tiling or batch_invariant else _by_cublas(x, x_scales, matrix, given.dtype)
     if whole is not None:

@@ -13,7 +13,10 @@ class Scheme(NamedTuple):
     group: int = 0
 
     def shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Those of the values and the scales. A group's scales are its step and its minimum."""
+        """Those of the values and the scales. A group's scales are its step and its minimum.
+
+        The low bits of a group's bytes hold its first half, and the high bits its second.
+        """
         *rows, inputs = shape
         if self.group:
             return (*rows, inputs // 2), (*rows, 2 * inputs // self.group)
@@ -44,8 +47,8 @@ def quantize(tensor: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         groups = tensor.float().unflatten(-1, (-1, scheme.group))
         low, high = groups.aminmax(dim=-1, keepdim=True)
         step = ((high - low) / 15).clamp_min(tiny)
-        nibbles = ((groups - low) / step).round_().to(torch.uint8).flatten(-2)
-        return nibbles[..., ::2] | nibbles[..., 1::2] << 4, torch.cat([step, low], -1).flatten(-2)
+        first, second = ((groups - low) / step).round_().to(torch.uint8).chunk(2, -1)
+        return (first | second << 4).flatten(-2), torch.cat([step, low], -1).flatten(-2)
     low, high = tensor.aminmax(dim=-1, keepdim=True)
     scales = (high.maximum(-low).float() / largest(scheme.storage)).clamp_min(tiny)
     scaled = tensor / scales
@@ -57,6 +60,6 @@ def quantize(tensor: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
 def dequantize(values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     if not scheme.group:
         return values.float() * scales
-    nibbles = torch.stack([values & 15, values >> 4], -1).flatten(-2)
+    pairs = values.unflatten(-1, (-1, scheme.group // 2))
     step, low = scales.unflatten(-1, (-1, 2)).split(1, -1)
-    return (nibbles.unflatten(-1, (-1, scheme.group)) * step + low).flatten(-2)
+    return (torch.cat([pairs & 15, pairs >> 4], -1) * step + low).flatten(-2)

@@ -32,6 +32,7 @@ class Ops(NamedTuple):
     scan: Callable[..., torch.Tensor]
     sample: Callable[..., None]
     score: Callable[..., torch.Tensor]
+    rescore: Callable[..., None]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -53,6 +54,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         recurrence.scan,
         sampling.sample_each_alone if batch_invariant else sampling.sample,
         sampling.score,
+        sampling.rescore,
         sampling.nucleus,
     )
 
@@ -64,20 +66,20 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.experts import mix_experts
     from sidecar.kernels.gated_norm import gated_group_norm, gated_norm
     from sidecar.kernels.latent import latent_attention
-    from sidecar.kernels.linear import gate, invariant_linear, project
+    from sidecar.kernels.linear import gate, invariant_linear, linear, project
     from sidecar.kernels.norm import add_rms_norm
     from sidecar.kernels.nucleus import nucleus
     from sidecar.kernels.rings import convolve
     from sidecar.kernels.rope import rope_and_store
     from sidecar.kernels.sampling import sample
     from sidecar.kernels.scan import scan
-    from sidecar.kernels.scoring import score
+    from sidecar.kernels.scoring import rescore, score
 
     return Ops(
         add_rms_norm,
         rope_and_store,
         partial(project, batch_invariant=batch_invariant),
-        invariant_linear if batch_invariant else layers.linear,
+        invariant_linear if batch_invariant else linear,
         partial(gate, batch_invariant=batch_invariant),
         activate,
         partial(mix_experts, batch_invariant=batch_invariant),
@@ -90,5 +92,6 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         scan,
         sample,
         score,
+        rescore,
         nucleus,
     )

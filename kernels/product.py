@@ -33,7 +33,7 @@ def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -
     band = 128 if tokens == 128 and not is_gated else 64
     depth = (256 if tokens <= 32 and not is_gated else 128) // x.element_size()
     if matrix.scheme and matrix.scheme.group:
-        depth = min(depth, matrix.scheme.group)
+        depth = matrix.scheme.group
     return Tiling(band, tokens, depth, stages=3, warps=8 if tokens == 128 else 4)
 
 
@@ -45,21 +45,35 @@ def prefetch_band(weight_ptr, rows, first, INPUTS: tl.constexpr, RANGE: tl.const
 
 
 @triton.jit
-def _load_band(
-    weight_ptr, scales_ptr, rows, start,
+def _add_band(
+    total, x_ptr, live, weight_ptr, scales_ptr, rows, start,
     INPUTS: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr,
 ):  # fmt: skip
-    steps = tl.arange(0, BLOCK_K)[None, :]
+    """Add the product over `BLOCK_K` inputs from `start`."""
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     if GROUP:
-        steps = tl.arange(0, BLOCK_K // 2)[None, :]
-        pairs = tl.load(weight_ptr + rows * (INPUTS // 2) + start // 2 + steps)
-        scales_ptr += 2 * (rows * (INPUTS // GROUP) + start // GROUP)
-        band = tl.interleave(pairs & 15, pairs >> 4) * tl.load(scales_ptr) + tl.load(scales_ptr + 1)
-    elif INPUTS % BLOCK_K:
-        band = tl.load(weight_ptr + rows * INPUTS + start + steps, start + steps < INPUTS, 0.0)
+        HALF: tl.constexpr = GROUP // 2
+        for group in tl.static_range(BLOCK_K // GROUP):
+            first, steps = start + group * GROUP, tl.arange(0, HALF)
+            pairs = tl.load(weight_ptr + rows * (INPUTS // 2) + first // 2 + steps[None, :])
+            own_ptr = scales_ptr + 2 * (rows * (INPUTS // GROUP) + first // GROUP)
+            step, least = tl.load(own_ptr), tl.load(own_ptr + 1)
+            for half in tl.static_range(2):
+                # As the bits of 16 + n, since a conversion is four times slower than a sum.
+                bits = pairs.to(tl.int32) << 19 - 4 * half & 0x780000 | 0x41800000
+                band = bits.to(tl.float32, bitcast=True) * step + (least - 16 * step)
+                x = tl.load(x_ptr + (first + half * HALF + steps)[:, None], live, 0.0)
+                total = tl.dot(band.to(DTYPE), x, total, input_precision="ieee")
     else:
-        band = tl.load(weight_ptr + rows * INPUTS + start + steps, eviction_policy=EVICTION)
-    return band
+        steps = start + tl.arange(0, BLOCK_K)
+        if INPUTS % BLOCK_K:
+            x = tl.load(x_ptr + steps[:, None], live & (steps < INPUTS)[:, None], 0.0)
+            band = tl.load(weight_ptr + rows * INPUTS + steps[None, :], steps < INPUTS, 0.0)
+        else:
+            x = tl.load(x_ptr + steps[:, None], live, 0.0)
+            band = tl.load(weight_ptr + rows * INPUTS + steps[None, :], eviction_policy=EVICTION)
+        total = tl.dot(band.to(DTYPE), x, total, input_precision="ieee", out_dtype=total.dtype)
+    return total
 
 
 @triton.jit
@@ -84,21 +98,15 @@ def multiply(
     before its activation, for a backward pass."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32  # noqa: SIM300
-    rows, steps = rows.to(tl.int64)[:, None], tl.arange(0, BLOCK_K)[:, None]
-    x_ptr += tokens.to(tl.int64)[None, :] * INPUTS + steps
+    rows = rows.to(tl.int64)[:, None]
+    operands = x_ptr + tokens.to(tl.int64)[None, :] * INPUTS, live[None, :], weight_ptr, scales_ptr
     gate = tl.zeros([rows.shape[0], tokens.shape[0]], SUM)
     up = tl.zeros([rows.shape[0], tokens.shape[0]], SUM)
     for offset in range(0, RANGE, BLOCK_K):
         start = first + offset
-        wanted = live[None, :] & (start + steps < INPUTS) if INPUTS % BLOCK_K else live[None, :]
-        x = tl.load(x_ptr + start, wanted, 0.0)
-        band = _load_band(weight_ptr, scales_ptr, rows, start, INPUTS, GROUP, BLOCK_K, EVICTION)
-        gate = tl.dot(band.to(DTYPE), x, gate, input_precision="ieee", out_dtype=SUM)
+        gate = _add_band(gate, *operands, rows, start, INPUTS, GROUP, BLOCK_K, EVICTION)
         if HAS_GATE(ACTIVATION):
-            band = _load_band(
-                weight_ptr, scales_ptr, rows + OUTPUTS, start, INPUTS, GROUP, BLOCK_K, EVICTION
-            )
-            up = tl.dot(band.to(DTYPE), x, up, input_precision="ieee", out_dtype=SUM)
+            up = _add_band(up, *operands, rows + OUTPUTS, start, INPUTS, GROUP, BLOCK_K, EVICTION)
     let_next_start(OVERLAPS)  # any earlier, and the next product's fetches would slow ours
 
     token_scales = 1.0

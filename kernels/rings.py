@@ -1,4 +1,4 @@
-"""Reads a recurrent layer's inputs: new ones from the step, and earlier ones from the ring.
+"""The rings that hold a recurrent layer's last inputs, and the convolution over them.
 
 A row of a step's `state_rows` holds a request's state slot, the pages that its state covers, the
 position and the number of its new tokens, and the place of the first among the step's tokens.
@@ -10,9 +10,10 @@ import triton.language as tl
 
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.blocks import cdiv
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_CHANNELS = 128  # of one program
+_CONVOLVED, _COPIED = 128, 2048  # columns of one program
 
 
 @triton.jit
@@ -37,22 +38,13 @@ def locate(new_ptr, ring_ptr, positions, start, end, WIDTH: tl.constexpr, RING: 
 
 
 @triton.jit
-def load_columns(rows, exist, columns, inside):
-    return tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
+def only_if(condition, mask):
+    return tl.where(condition, mask, False)  # the interpreter cannot `&` a scalar with a mask
 
 
 @triton.jit
-def convolved(
-    new_ptr, ring_ptr, taps_ptr, positions, start, end, columns, inside,
-    WIDTH: tl.constexpr, RING: tl.constexpr, TAPS: tl.constexpr,
-):  # fmt: skip
-    total = tl.zeros([_PAGE, columns.shape[0]], tl.float32)
-    for tap in tl.static_range(TAPS):
-        seen = positions + (tap + 1 - TAPS)
-        rows, exist = locate(new_ptr, ring_ptr, seen, start, end, WIDTH, RING)
-        x = load_columns(rows, exist, columns, inside)
-        total += x * tl.load(taps_ptr + columns * TAPS + tap, inside, 0.0).to(tl.float32)[None, :]
-    return total
+def load_columns(rows, exist, columns, inside):
+    return tl.load(rows[:, None] + columns[None, :], exist[:, None] & inside[None, :], 0.0)
 
 
 @triton.jit
@@ -61,6 +53,30 @@ def softplus(x):
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (0.5 - small / 3))
     return tl.maximum(x, 0.0) + tl.where(small < 0.02, series, tl.log(1 + small))
+
+
+@triton.jit
+def _remember(
+    x_ptr, rings_ptr, rows_ptr,
+    WIDTH: tl.constexpr, RING: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAPS)
+    await_inputs(OVERLAPS)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row_ptr, count = find_row(rows_ptr, tl.program_id(1))
+    slot, _, start, first_token = read_row(row_ptr)
+    for rank in range(tl.maximum(count - RING, 0), count):
+        x = tl.load(x_ptr + (first_token + rank) * WIDTH + columns, columns < WIDTH)
+        cells = (slot * RING + (start + rank) % RING) * WIDTH + columns
+        tl.store(rings_ptr + cells, x, columns < WIDTH)
+
+
+def remember(x: torch.Tensor, rings: torch.Tensor, rows: torch.Tensor) -> None:
+    """Put each row's last tokens in its ring. It is a launch of its own, after all that read it."""
+    _, ring, width = rings.shape
+    _remember[cdiv(width, _COPIED), len(rows)](
+        x, rings, rows, width, ring, _COPIED, **overlapping(x)
+    )
 
 
 @triton.jit
@@ -75,8 +91,12 @@ def _convolve(
     ring_ptr = rings_ptr + slot * (RING * WIDTH)
     for first in range(start, end, _PAGE):
         positions = first + tl.arange(0, _PAGE)
-        source = x_ptr + offset, ring_ptr, taps_ptr, positions, start, end
-        out = convolved(*source, columns, inside, WIDTH, RING, TAPS)
+        out = tl.zeros([_PAGE, BLOCK], tl.float32)
+        for tap in tl.static_range(TAPS):
+            seen = positions + (tap + 1 - TAPS)
+            rows, exist = locate(x_ptr + offset, ring_ptr, seen, start, end, WIDTH, RING)
+            weights = tl.load(taps_ptr + columns * TAPS + tap, inside, 0.0).to(tl.float32)
+            out += load_columns(rows, exist, columns, inside) * weights[None, :]
         if bias_ptr is not None:
             out += tl.load(bias_ptr + columns, inside, 0.0)[None, :]
         cells = offset + (positions - start)[:, None] * WIDTH + columns[None, :]
@@ -90,9 +110,10 @@ def convolve(
     rings: torch.Tensor,
     rows: torch.Tensor,
 ) -> torch.Tensor:
-    """A causal convolution of each channel, with `[channel, 1, tap]`. It leaves `rings` alone."""
-    out, width = torch.zeros_like(x), x.shape[1]  # a graph's padding is in no row
-    _convolve[cdiv(width, _CHANNELS), len(rows)](
-        x, taps, bias, rings, rows, out, width, rings.shape[1], taps.shape[2], _CHANNELS
+    """A causal convolution of each channel, with `[channel, 1, tap]`. It updates `rings`."""
+    out, width = torch.empty_like(x), x.shape[1]
+    _convolve[cdiv(width, _CONVOLVED), len(rows)](
+        x, taps, bias, rings, rows, out, width, rings.shape[1], taps.shape[2], _CONVOLVED
     )
+    remember(x, rings, rows)
     return out

@@ -1,6 +1,6 @@
 """Mamba-2's selective scan, for prefill, decode and drafts alike.
 
-Like `delta_rule`, a program starts from the state at a page's end, replays the tokens since from
+A program starts from the state at a page's end, replays the tokens since from
 the ring, and writes the state once a page.
 """
 
@@ -11,8 +11,15 @@ import triton.language as tl
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.cache import ScanWeights, StateCache
-from sidecar.kernels.rings import find_row, load_columns, locate, read_row, softplus
-from sidecar.kernels.states import advanced, load_state
+from sidecar.kernels.rings import (
+    find_row,
+    load_columns,
+    locate,
+    only_if,
+    read_row,
+    remember,
+    softplus,
+)
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _STATE_CELLS = 8192  # of one program, whose registers hold its part of the state
@@ -37,8 +44,9 @@ def _scan(
     keys, values = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
     is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
     k_columns = HEADS * VALUE_DIM + head // (HEADS // GROUPS) * KEY_DIM + keys
-    own = slot * HEADS + head
-    state_cells, state = load_state(states_ptr, own, first_page, keys, values, KEY_DIM, VALUE_DIM)
+    states_ptr += ((slot * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
+    in_state = is_key[:, None] & is_value[None, :]
+    state = tl.load(states_ptr, only_if(first_page > 0, in_state), 0.0)
     rate = tl.exp(tl.load(log_rates_ptr + head).to(tl.float32))
     step_bias, skip = tl.load(step_bias_ptr + head), tl.load(skips_ptr + head)
     places = tl.arange(0, _PAGE)
@@ -60,9 +68,11 @@ def _scan(
         cells = ((first_token + positions - start) * HEADS + head)[:, None] * VALUE_DIM + values
         tl.store(out_ptr + cells, out, (live & (positions >= start))[:, None] & is_value[None, :])
         if page < last_page:
-            state = advanced(state, k, updates, decays, PRECISION)
+            last = tl.min(decays)
+            faded = tl.trans(k * tl.exp(last - decays)[:, None])
+            state = tl.exp(last) * state + tl.dot(faded, updates, input_precision=PRECISION)
     if last_page > first_page:
-        tl.store(state_cells, state, is_key[:, None] & is_value[None, :])
+        tl.store(states_ptr, state, in_state)
 
 
 def scan(
@@ -74,16 +84,17 @@ def scan(
 ) -> torch.Tensor:
     """`[token, head, value]` in fp32, from rows that hold Mamba's x, B, C and each head's step.
 
-    It advances the states to each row's last page. The caller then adds `x` to the rings.
+    It advances the states to each row's last page, and adds `x` to the rings.
     """
     _, heads, key_dim, value_dim = cache.states.shape
     groups = (x.shape[1] - heads * value_dim - heads) // (2 * key_dim)
     block_k = max(next_power_of_2(key_dim), 16)
     block_v = max(min(next_power_of_2(value_dim), _STATE_CELLS // block_k), 16)
     if out is None:
-        out = cache.states.new_zeros(len(x), heads, value_dim)  # a graph's padding is in no row
+        out = cache.states.new_empty(len(x), heads, value_dim)
     _scan[cdiv(value_dim, block_v), heads, len(rows)](
         x, *weights, *cache, rows, out, groups, heads, key_dim, value_dim, cache.rings.shape[1],
         block_k, block_v, "ieee" if x.itemsize == 4 else "tf32", num_warps=8, num_stages=1,
     )  # fmt: skip
+    remember(x, cache.rings, rows)
     return out

@@ -68,7 +68,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_total_tokens: Annotated[int, msgspec.Meta(ge=PAGE_SIZE)] | None = None
     max_running_requests: Annotated[int, msgspec.Meta(ge=1, le=16_384)] | None = None
     chunked_prefill_size: Annotated[int, msgspec.Meta(ge=-1)] | None = None
-    enable_mixed_chunk: bool = False
+    enable_mixed_chunk: bool = True
     cuda_graph_max_bs: _Positive | None = None
     disable_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False

@@ -109,13 +109,12 @@ def _by_depth(
     cache: StateCache,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """A launch for each depth, whose runs go on from the states that the depth before left."""
-    states = cache.states.new_empty(len(prefills.rows), *cache.states.shape[1:])
-    filled, sizes = StateCache(states, x[prefills.earlier]), prefills.sizes
-    out = x.new_empty(len(x), *states.shape[1::2], dtype=dtype)
-    for rows, before, theirs in zip(
-        *(each.split(sizes) for each in (prefills.rows, prefills.before, states)), strict=True
-    ):
-        theirs.copy_(states[before])
-        kernel(x, weights, filled, rows.clone(), out)  # aligned as the engine's
+    """A launch for each depth, whose runs go on from the slots that the depth before left."""
+    slots = StateCache(*(each.new_empty(len(prefills.rows), *each.shape[1:]) for each in cache))
+    out = x.new_empty(len(x), *slots.states.shape[1::2], dtype=dtype)
+    of_runs = prefills.rows, prefills.before, *slots
+    for rows, before, *theirs in zip(*(x.split(prefills.sizes) for x in of_runs), strict=True):
+        for own, whole in zip(theirs, slots, strict=True):
+            own.copy_(whole[before])
+        kernel(x, weights, slots, rows.clone(), out)  # aligned as the engine's
     return out

@@ -1,4 +1,4 @@
-"""References of `delta_rule`, `scan`, `gated_norm` and the convolution of `rings`."""
+"""References of `delta_rule`, `scan`, `gated_norm` and `rings`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +15,8 @@ _Page = tuple[torch.Tensor, torch.Tensor]  # the outputs of its tokens, and the 
 def delta_rule(
     x: torch.Tensor, weights: DeltaWeights, cache: StateCache, rows: torch.Tensor
 ) -> torch.Tensor:
+    """It replays the rings' inputs, so it has no use for their other columns."""
+    cache, x = cache._replace(rings=cache.rings[..., : x.shape[1]]), x.to(cache.rings.dtype)
     return _by_pages(partial(_delta_page, weights), x, cache, rows).to(x.dtype)
 
 
@@ -38,7 +40,15 @@ def convolve(
     old = torch.where(positions[..., None] >= 0, rings[slots, positions % rings.shape[1]], 0)
     inputs = torch.where((seen >= firsts)[..., None], x[seen.clamp(min=0)], old)
     out = (inputs.float() * taps[:, 0].T).sum(1) + (0 if bias is None else bias)
+    remember(x, rings, rows)
     return functional.pad(out.to(x.dtype), (0, 0, 0, len(x) - len(out)))
+
+
+def remember(x: torch.Tensor, rings: torch.Tensor, rows: torch.Tensor) -> None:
+    slots, _, starts, counts, firsts = rows.long().T[..., None]
+    ranks = counts + torch.arange(-rings.shape[1], 0, device=rows.device)
+    cells, tokens = slots * rings.shape[1] + (starts + ranks) % rings.shape[1], firsts + ranks
+    rings.flatten(0, 1)[cells[ranks >= 0]] = x[tokens[ranks >= 0]]
 
 
 def gated_norm(
@@ -85,6 +95,7 @@ def _by_pages(
             each[goes_on] for each in (slots, pages + 1, starts, counts, firsts)
         )
         cache.states[slots[:, 0]] = states[goes_on]
+    remember(x, cache.rings, rows)
     return out
 
 

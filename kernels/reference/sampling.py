@@ -71,6 +71,15 @@ def score(logits: torch.Tensor, temperatures: torch.Tensor, tokens: torch.Tensor
     return torch.stack([(row.float() / scale).log_softmax(0)[token] for row, scale, token in rows])
 
 
+def rescore(
+    logits: torch.Tensor, req_slots: torch.Tensor, state: SamplingState, samples: torch.Tensor
+) -> None:
+    scales = [Settings(*row).temperature or 1.0 for row in state.settings[req_slots].tolist()]
+    tokens, drawn = samples.unbind(1)
+    scores = score(logits, samples.new_tensor(scales), tokens.long())
+    drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
+
+
 def nucleus(
     logits: torch.Tensor, req_slots: torch.Tensor, positions: torch.Tensor, state: SamplingState
 ) -> tuple[torch.Tensor, torch.Tensor]:

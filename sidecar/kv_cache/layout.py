@@ -50,6 +50,12 @@ def ring_rows(taps: int) -> int:
     return PAGE_SIZE + taps - 1
 
 
+def delta_cache(key_heads: int, heads: int, key_dim: int, value_dim: int, rows: int) -> Recurrent:
+    """The gated delta rule keeps each token's unit keys and updates beside its input."""
+    keys, values = key_heads * key_dim, heads * value_dim
+    return Recurrent((heads, key_dim, value_dim), rows, 3 * keys + 2 * values + 2 * heads)
+
+
 def stored_shape(layer: Full | Window | Latent, pages: int, page_size: int) -> tuple[int, ...]:
     """`[keys and values, page, head, token, dim]`. Latents stand for both."""
     if isinstance(layer, Latent):

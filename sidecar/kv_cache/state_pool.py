@@ -13,7 +13,7 @@ import numpy as np
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.page_pool import KeyOf, PagePool
 
-SCRATCH_STATE = 0  # takes the inputs that nothing will replay; it is never handed out
+SCRATCH_STATE = 0  # that of a graph's padding; it is never handed out
 _Count = TypeVar("_Count", int, np.ndarray)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from sidecar.kv_cache.layout import Recurrent
-from sidecar.kv_cache.state_pool import SCRATCH_STATE
 from sidecar.kv_cache.storage import copy_along
 from sidecar.memory.region import Region
 
@@ -23,7 +22,7 @@ class StateStorage:
     def __init__(
         self, layers: Sequence[Recurrent], num_states: int, dtype: torch.dtype, region: Region
     ) -> None:
-        slabs, (self.ring_rows,) = {}, {each.rows for each in layers}
+        slabs = {}
         for kind, count in Counter(layers).items():
             states = region.empty(count, num_states + 1, *kind.shape, dtype=torch.float32)
             rings = region.empty(count, num_states + 1, kind.rows, kind.width, dtype=dtype)
@@ -37,19 +36,7 @@ class StateStorage:
         copy_along(1, self._slabs, copies)
 
 
-def plan_states(
-    rows: np.ndarray, ring_rows: int, num_rows: int, size: int
-) -> dict[str, np.ndarray]:
-    """From a batch's `state_rows`, the arrays of a forward pass of `num_rows` and `size` tokens.
-
-    Each row gets the place of its first token, and each token a cell in the rings.
-    """
-    slots, _, starts, counts = rows.T
-    firsts, row = counts.cumsum() - counts, np.arange(len(rows)).repeat(counts)
-    rank = np.arange(len(row)) - firsts[row]
-    is_kept = counts[row] - rank <= ring_rows
-    own = slots[row] * ring_rows + (starts[row] + rank) % ring_rows
-    cells = np.full(size, SCRATCH_STATE * ring_rows)
-    cells[: len(row)][is_kept] = own[is_kept]
-    padded = np.pad(np.column_stack([rows, firsts]), ((0, num_rows - len(rows)), (0, 0)))
-    return {"state_rows": padded, "ring_cells": cells}
+def plan_states(rows: np.ndarray, num_rows: int) -> np.ndarray:
+    """A batch's `state_rows`, each with the place of its first token, padded to `num_rows`."""
+    firsts = rows[:, 3].cumsum() - rows[:, 3]
+    return np.pad(np.column_stack([rows, firsts]), ((0, num_rows - len(rows)), (0, 0)))

@@ -20,16 +20,10 @@ class ForwardBatch(NamedTuple):
     routes: torch.Tensor | None = None  # [slot, layer, choice], to note each token's experts in
     adapters: Mapping[str, Factors] = {}  # by the name of the matrix
     adapter_tiles: torch.Tensor | None = None
-    state_rows: torch.Tensor | None = None  # these two are from `plan_states`
-    ring_cells: torch.Tensor | None = None
-
-    def remember(self, x: torch.Tensor, cache: StateCache) -> None:
-        """Add a recurrent layer's inputs to its rings. A training pass has none."""
-        if self.ring_cells is not None:
-            cache.rings.flatten(0, 1)[self.ring_cells] = x
+    state_rows: torch.Tensor | None = None  # from `plan_states`
 
     @classmethod
     def of_one_sequence(cls, positions: torch.Tensor, *fields: Any) -> "ForwardBatch":
         """All its tokens at once, over `blank_caches`."""
         rows = positions.new_tensor([[0, 0, 0, len(positions), 0]])
-        return cls(positions, *fields)._replace(state_rows=rows, ring_cells=0 * positions)
+        return cls(positions, *fields)._replace(state_rows=rows)

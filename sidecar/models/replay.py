@@ -12,6 +12,7 @@ import torch
 
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.cache import StateCache
+from sidecar.kernels.reference.recurrence import remember
 from sidecar.kv_cache.layout import Recurrent
 from sidecar.models.agreement import agree
 from sidecar.models.meta_model import not_pageable
@@ -49,6 +50,7 @@ def replay(x: torch.Tensor, layer: Any, cache: StateCache, rows: torch.Tensor) -
         rows[steps == count, 1] += count
     for some in rows.split(_MOST_PAGES // _PAGES_OF_A_CHUNK):
         _run_pages(x, layer, cache, some, 1, out)
+    remember(x, cache.rings, rows)
     return out
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from sidecar.config import PAGE_SIZE
 from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCache
 from sidecar.kernels.ops import Ops
-from sidecar.kv_cache.layout import Recurrent
+from sidecar.kv_cache.layout import Recurrent, delta_cache
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.meta_model import not_pageable
 from sidecar.models.replay import is_replayable, replay_cache
@@ -36,8 +36,7 @@ def recurrent_caches(model: Any) -> list[list[Recurrent]]:
         if stand_in is _replayed:
             yield replay_cache(x, rows)
         elif stand_in is _gated_delta:
-            state = x.num_v_heads, x.head_k_dim, x.head_v_dim
-            yield Recurrent(state, rows, channels + 2 * x.num_v_heads)
+            yield delta_cache(x.num_k_heads, x.num_v_heads, x.head_k_dim, x.head_v_dim, rows)
         else:
             yield Recurrent((), rows, channels)
         if stand_in is _mamba2:
@@ -120,15 +119,13 @@ class Mixers:
 
     def convolve(self, x: torch.Tensor, layer: Any) -> torch.Tensor:
         x, cache = self._next_state(x)
-        out = self._ops.convolve(x, layer.weight, layer.bias, cache.rings, self._batch.state_rows)
-        self._batch.remember(x, cache)
-        return out
+        return self._ops.convolve(x, layer.weight, layer.bias, cache.rings, self._batch.state_rows)
 
     def scan(self, x: torch.Tensor, weights: ScanWeights) -> torch.Tensor:
         return self._recur(self._ops.scan, x, weights)
 
     def delta_rule(self, x: torch.Tensor, weights: DeltaWeights) -> torch.Tensor:
-        return self._recur(self._ops.delta_rule, x, weights)
+        return self._ops.delta_rule(x, weights, next(self._states), self._batch.state_rows)
 
     def replay(self, x: torch.Tensor, layer: Any) -> torch.Tensor:
         return self._recur(self._replay, x, layer)
@@ -137,9 +134,7 @@ class Mixers:
         self, op: Callable[..., torch.Tensor], x: torch.Tensor, weights: Any
     ) -> torch.Tensor:
         x, cache = self._next_state(x)
-        out = op(x, weights, cache, self._batch.state_rows)
-        self._batch.remember(x, cache)
-        return out
+        return op(x, weights, cache, self._batch.state_rows)
 
     def _next_state(self, x: torch.Tensor) -> tuple[torch.Tensor, StateCache]:
         cache = next(self._states, None)

@@ -9,11 +9,12 @@ import torch
 from sidecar.memory.region import Region
 from sidecar.memory.workspace import capture_stream
 from sidecar.runner.transfer import Arrays, Inputs, pack, packed_size, unpack
+from sidecar.scheduler.batch import Batch
 
 PREFILL, DECODE, TREES = "prefill", "decode", "trees"  # the last is a decode with an ancestry
-MAX_PREFILL_ROWS = 32
+MAX_PREFILL_ROWS, MAX_MIXED_ROWS = 32, 256  # in a graph of a prefill; the latter decode
 # A longer prefill keeps the GPU busy for as long as Python takes to launch its kernels.
-_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024)
+_PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 
 
 def capture_sizes(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str, list[int]]:
@@ -25,6 +26,11 @@ def capture_sizes(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> di
         DECODE: rows,
         TREES: rows if has_trees else [],
     }
+
+
+def decode_rows_beside_prefill(batch: Batch, graph_tokens: int | None, most: int) -> int:
+    """With their padding."""
+    return min(graph_tokens, most) if graph_tokens else batch.num_decode_rows
 
 
 class Graphs:

@@ -20,7 +20,7 @@ from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, ByKVShape, Plan
 from sidecar.runner.attention.torch_backend import TorchAttention
-from sidecar.runner.graphs import MAX_PREFILL_ROWS
+from sidecar.runner.graphs import MAX_PREFILL_ROWS, decode_rows_beside_prefill
 from sidecar.runner.image_features import image_spans, rope_positions
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
@@ -85,10 +85,7 @@ class PagedDecoder:
         """
         plan = self.plan(batch)
         inputs = upload({**extra, **plan.arrays}, self._device)
-        if last_tokens is not None and (count := batch.num_decode_rows):
-            sampled = last_tokens.index_select(0, inputs["token_ids"][:count])
-            inputs["token_ids"][:count] = self.resolved.ranks.broadcast(sampled)
-        embedded = self.model.embed(inputs["token_ids"])
+        embedded = self.embed(inputs, last_tokens)
         for first, rows in batch.embedded_spans:
             embedded[first : first + len(rows)] = to_device(rows, self._device)
         if self._loaded.features:
@@ -99,6 +96,14 @@ class PagedDecoder:
         self.copy_pages(batch)
         return hidden, inputs
 
+    def embed(self, inputs: Inputs, last_tokens: torch.Tensor | None) -> torch.Tensor:
+        """The tokens of a batch that has prefill rows. A decode row's is -1 until now."""
+        if last_tokens is not None and (req_slots := inputs.get("decode_slots")) is not None:
+            sampled = self.resolved.ranks.broadcast(last_tokens.index_select(0, req_slots))
+            ids = inputs["token_ids"][: len(sampled)]
+            torch.where(ids < 0, sampled, ids, out=ids)
+        return self.model.embed(inputs["token_ids"])
+
     def plan(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
         """The forward pass's arrays and attention. A graph's padding writes to the scratch page."""
         attention = self._attention.plan(batch, graph_tokens)
@@ -108,9 +113,15 @@ class PagedDecoder:
             "positions": pad(positions, size, 0),
             "slots": pad(slots, size, SCRATCH_PAGE * PAGE_SIZE),
         }
-        if not batch.is_decode_only:  # a decode row's request slot stands in for its token
-            token_ids = np.concatenate([batch.req_slots[: batch.num_decode_rows], batch.token_ids])
-            arrays["token_ids"] = pad(token_ids, size, 0)
+        most_rows = size
+        if not batch.is_decode_only:
+            count = batch.num_decode_rows
+            arrays["token_ids"] = pad(np.append(np.full(count, -1), batch.token_ids), size, 0)
+            if room := decode_rows_beside_prefill(
+                batch, graph_tokens, self.resolved.max_mixed_rows
+            ):
+                arrays["decode_slots"] = pad(batch.req_slots[:count], room, 0)
+            most_rows = room + MAX_PREFILL_ROWS
         if self._loaded.features and self._loaded.features.has_rope_positions:
             turned = arrays["rope_positions"] = np.zeros((size, 3), np.int32)
             turned[: len(positions)] = batch.extras.get("rope_positions", 0)
@@ -121,9 +132,8 @@ class PagedDecoder:
                 token_slots, size, bank.limits.num_slots, self.resolved.is_deterministic
             )
         if self._recurrent:
-            most = size if batch.is_decode_only else MAX_PREFILL_ROWS
-            rows, ring_rows = batch.state_rows, self._recurrent.ring_rows
-            arrays |= plan_states(rows, ring_rows, most if graph_tokens else len(rows), size)
+            rows = batch.state_rows
+            arrays["state_rows"] = plan_states(rows, most_rows if graph_tokens else len(rows))
         return Plan({**arrays, **attention.arrays}, attention.attend)
 
     def copy_pages(self, batch: Batch) -> None:
@@ -149,7 +159,6 @@ class PagedDecoder:
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
             bank.factors if bank else {}, inputs.get("adapter_tiles"), inputs.get("state_rows"),
-            inputs.get("ring_cells"),
         )  # fmt: skip
         hidden = self.model.forward(embedded, batch)
         if self.states:
@@ -183,7 +192,12 @@ def _make_backend(resolved: ResolvedConfig, spec: DecoderShape, region: Region) 
         from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 
         kind = BatchInvariantAttention if resolved.is_deterministic else TritonAttention
-        settings = resolved.dtype, resolved.precision.kv_dtype, resolved.device
+        settings = (
+            resolved.dtype,
+            resolved.precision.kv_dtype,
+            resolved.device,
+            resolved.max_mixed_rows,
+        )
         backends: dict[tuple[int, ...], AttentionBackend] = {
             (heads, dim): kind(replace(spec, num_kv_heads=heads, head_dim=dim), *settings)
             for heads, dim in spec.kv_shapes

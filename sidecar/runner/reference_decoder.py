@@ -6,20 +6,12 @@ import torch
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention
 from sidecar.kv_cache.state_pool import pages_in_state
-from sidecar.kv_cache.state_storage import plan_states
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.paged_decoder import PagedDecoder
-from sidecar.runner.transfer import Arrays, Inputs
+from sidecar.runner.transfer import Inputs
 from sidecar.scheduler.batch import Batch
 
-_OF_EACH_TOKEN = (
-    "positions",
-    "slots",
-    "rope_positions",
-    "adapter_tiles",
-    "state_rows",
-    "ring_cells",
-)
+_OF_EACH_TOKEN = ("positions", "slots", "rope_positions", "adapter_tiles", "state_rows")
 
 
 class ReferenceDecoder(PagedDecoder):
@@ -31,7 +23,7 @@ class ReferenceDecoder(PagedDecoder):
         if "adapter_tiles" in arrays:
             arrays["adapter_tiles"] = np.stack([batch.extras["adapter_slots"][rows], 0 * rows], 1)
         if "state_rows" in arrays:
-            arrays |= self._states_of_each_token(batch)
+            arrays["state_rows"] = _states_of_each_token(batch)
         return Plan(arrays, _attend_alone)
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
@@ -46,14 +38,13 @@ class ReferenceDecoder(PagedDecoder):
         """A copy of a row is aligned as any other is, which some products depend on."""
         return torch.cat([self.model.logits(row[None].clone()) for row in hidden], out=out)
 
-    def _states_of_each_token(self, batch: Batch) -> Arrays:
-        slots, pages, _, _ = batch.state_rows.repeat(batch.state_rows[:, 3], axis=0).T
-        positions, ring_rows = batch.token_places()[0], self.model.spec.recurrent_specs[0].rows
-        pages = np.maximum(pages, pages_in_state(positions))
-        rows = np.column_stack([slots, pages, positions, np.ones_like(slots)])
-        arrays = plan_states(rows, ring_rows, len(rows), len(rows))
-        arrays["state_rows"][:, -1] = 0  # each token is the first of its own pass
-        return arrays
+
+def _states_of_each_token(batch: Batch) -> np.ndarray:
+    """Each token is the first of its own pass."""
+    slots, pages, _, _ = batch.state_rows.repeat(batch.state_rows[:, 3], axis=0).T
+    positions, ones = batch.token_places()[0], np.ones_like(slots)
+    pages = np.maximum(pages, pages_in_state(positions))
+    return np.column_stack([slots, pages, positions, ones, 0 * ones])
 
 
 def _attend_alone(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:

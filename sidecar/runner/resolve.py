@@ -19,6 +19,7 @@ from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.models.unpaged import UnpagedSpec
 from sidecar.runner.draft_config import resolve_draft_config
+from sidecar.runner.graphs import MAX_MIXED_ROWS
 from sidecar.runner.precision import resolve_precision
 from sidecar.runner.resolved_config import SLOTS_FOR_EACH_SNAPSHOT, ResolvedConfig
 from sidecar.weights.lora.bank import LoraLimits
@@ -73,6 +74,7 @@ def resolve(
     chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
     has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
     has_graphs &= spec.task.kind == "generate"
+    graph_rows = min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0
     return ResolvedConfig(
         spec=spec,
         device=device,
@@ -83,7 +85,8 @@ def resolve(
         num_req_slots=num_req_slots,
         max_rows=max_rows,
         chunk_tokens=context_length if chunk_tokens < 0 else chunk_tokens,
-        max_graph_rows=min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0,
+        max_graph_rows=graph_rows,
+        max_mixed_rows=min(graph_rows, MAX_MIXED_ROWS) if config.enable_mixed_chunk else 0,
         has_prefill_graphs=backend == "triton" and not config.disable_prefill_cuda_graph,
         precision=resolve_precision(config, spec, device, dtype, rank or 0),
         lora=lora if config.serves_lora else None,

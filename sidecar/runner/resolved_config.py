@@ -46,6 +46,7 @@ class ResolvedConfig:
     chunk_tokens: int
     max_graph_rows: int  # 0 without graphs
     has_prefill_graphs: bool  # if there are graphs at all
+    max_mixed_rows: int  # that decode within the graph of a prefill
     precision: Precision
     lora: LoraLimits | None
     records_routes: bool

@@ -16,7 +16,7 @@ from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, capture_sizes
 from sidecar.runner.guidance import mask_by_grammars, processed
-from sidecar.runner.logprobs import score_outputs, score_prompts, temperatures
+from sidecar.runner.logprobs import score_outputs, score_prompts
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.sampler import Sampler
@@ -93,9 +93,7 @@ class SamplingRunner(BaseRunner):
             with guidance:
                 ops.sample(logits, req_slots, positions, state, samples)
             if self._resolved.is_deterministic:
-                scales, (tokens, drawn) = temperatures(requests, self._device), samples.unbind(1)
-                scores = ops.score(logits, scales[:, 0], tokens.long())
-                drawn.copy_(torch.where(drawn.isnan(), drawn, scores))
+                ops.rescore(logits, req_slots[: len(requests)], state, samples)
         hidden = self._states if self._states is None or rows is None else self._states[rows]
         alternatives = score_outputs(logits, hidden, requests)
         return Draws(requests, to_host(samples), alternatives, top_p_sets)
@@ -118,7 +116,7 @@ class Runner(SamplingRunner):
                 for kind, each in sizes.items()
                 if each
             )
-            page_table = max(rows, MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
+            page_table = (rows + MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
             self.graphs = Graphs(sizes, fixed + page_table, graph_region)
 
     def reset(self) -> None:
@@ -191,9 +189,13 @@ class Runner(SamplingRunner):
         return hidden, inputs
 
     def _hidden_states(self, batch: Batch, extra: Arrays) -> tuple[torch.Tensor, Inputs]:
-        is_plain = not batch.num_decode_rows and "has_embeddings" not in batch.extras
-        fits_a_graph = is_plain and len(batch.kv_lens) <= MAX_PREFILL_ROWS
-        size = self.graphs.size_for(PREFILL, len(batch.token_ids)) if self.graphs else None
+        decoding = batch.num_decode_rows
+        fits_a_graph = (
+            decoding <= self._resolved.max_mixed_rows
+            and len(batch.kv_lens) - decoding <= MAX_PREFILL_ROWS
+            and "has_embeddings" not in batch.extras
+        )
+        size = self.graphs.size_for(PREFILL, batch.query_lens.sum()) if self.graphs else None
         if not (self.graphs and size and fits_a_graph):
             return self.decoder.prefill(batch, extra, self.sampler.state.last_tokens)
         self.graphs.replay(PREFILL, size, self.decoder.plan(batch, size).arrays)
@@ -224,7 +226,8 @@ class Runner(SamplingRunner):
             self._states[: len(hidden)] = hidden
 
     def _short_prefill(self, plan: Plan, inputs: Inputs) -> None:
-        hidden = self.decoder.forward(self._model.embed(inputs["token_ids"]), plan, inputs)
+        embedded = self.decoder.embed(inputs, self.sampler.state.last_tokens)
+        hidden = self.decoder.forward(embedded, plan, inputs)
         self._hidden[: len(hidden)] = hidden
 
     def _padding_plan(self, kind: str, size: int) -> Plan:

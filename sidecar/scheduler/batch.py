@@ -33,6 +33,8 @@ class Batch(msgspec.Struct):
     owners: list[Request] = []  # whose tokens each row has
     samplers: list[Request] = []  # each gets one token from this step
     req_slots: np.ndarray = _EMPTY  # the samplers', which start with those of the decode rows
+    group_sizes: np.ndarray = _EMPTY  # runs of adjacent decode rows
+    shared_lens: np.ndarray = _EMPTY  # leading tokens for which a run has the same pages
     extras: dict[str, np.ndarray] = {}  # what the forward pass needs to know of the owners
     page_moves: np.ndarray = _EMPTY  # from `SlidingWindowPool.take_moves`
     # If layers are recurrent, for each request: its state slot, the pages that the state covers,
@@ -48,9 +50,6 @@ class Batch(msgspec.Struct):
     scored_spans: list[PromptSpan] = []
     embedded_spans: list[tuple[int, np.ndarray]] = []  # a first token, and embeddings from there on
 
-    # If there are none:
-    group_sizes: np.ndarray = _EMPTY  # runs of adjacent rows
-    shared_lens: np.ndarray = _EMPTY  # leading tokens for which a run has the same pages
     # Where drafts branch: a first key, two words with a bit for each key from there on that the row
     # sees, and its position, which is then less than its place in the pages.
     ancestry: np.ndarray | None = None

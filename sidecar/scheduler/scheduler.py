@@ -349,6 +349,7 @@ class Scheduler:
                     page_copies += [(source, target) for target in targets]
 
         req_slots = np.array([request.req_slot for request in samplers], np.int64)
+        group_sizes, shared_lens = self._groups() if len(decoding) else (decoding, decoding)
         self._start_decoding(req_slots[len(decoding) :])
         row_req_slots = [owner.req_slot for owner in owners]
         kv_lens = self._num_computed[row_req_slots]
@@ -367,6 +368,8 @@ class Scheduler:
             block_copies=copies,
             scored_spans=spans,
             embedded_spans=embedded,
+            group_sizes=group_sizes,
+            shared_lens=shared_lens,
         )
 
     def _start_decoding(self, req_slots: np.ndarray) -> None:
@@ -407,8 +410,14 @@ class Scheduler:
     def _decode_batch(self, req_slots: np.ndarray) -> Batch:
         kv_lens = self._num_computed[req_slots]
         page_table = self._table[req_slots, : pages_for(kv_lens.max())]
-        if self._decode_groups is None:
-            self._decode_groups = find_groups(page_table, kv_lens)
         samplers = [self.running[req_slot] for req_slot in req_slots.tolist()]
         rows = np.ones_like(req_slots), kv_lens, page_table, samplers, samplers, req_slots
-        return Batch(*rows, group_sizes=self._decode_groups[0], shared_lens=self._decode_groups[1])
+        return Batch(*rows, *self._groups())
+
+    def _groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the decoding requests: the size of each run of relatives, and its shared tokens."""
+        if self._decode_groups is None:
+            kv_lens = self._num_computed[self._decoding]
+            page_table = self._table[self._decoding, : pages_for(kv_lens.max())]
+            self._decode_groups = find_groups(page_table, kv_lens)
+        return self._decode_groups

@@ -23,11 +23,13 @@ from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCa
 from sidecar.kernels.fetch import fetch
 from sidecar.kernels.gradients.ops import gradient_ops
 from sidecar.kernels.gradients.scoring import Score
+from sidecar.kernels.linear import invariant_gate_with_halves
 from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.ops import triton_ops
 from sidecar.kernels.rounding import round_dithered
 from sidecar.kernels.routing import Factors, Mixture, Routing, plan_adapters
 from sidecar.kernels.sampling_state import SamplingState
+from sidecar.kv_cache.layout import delta_cache
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
 from sidecar.training.prefix_tree import pack
@@ -60,6 +62,12 @@ def products(dtype, scheme, rows, batch_invariant):
     ops, x = triton_ops(batch_invariant), torch.zeros(rows, WIDTH, dtype=dtype)
     ops.gate(x, matrix(dtype, scheme, 6144, WIDTH), "silu")
     ops.project(x, matrix(dtype, scheme, WIDTH, WIDTH)._replace(bias=x[0]))
+
+
+def large_products(dtype):
+    x, weight = torch.zeros(4096, WIDTH, dtype=dtype), matrix(dtype, None, 8192, WIDTH)
+    for activation in ("silu", "relu2"):
+        invariant_gate_with_halves(x, weight._replace(bias=x), activation)
 
 
 def experts(dtype, scheme, rows, batch_invariant):
@@ -115,6 +123,7 @@ def the_rest(dtype):
     ops.sample(logits, INTS, INTS, state, FLOATS)
     ops.nucleus(logits, INTS, INTS, state)
     ops.score(logits, FLOATS, INTS.long())
+    ops.rescore(logits, INTS, state, FLOATS)
 
 
 def training_pass(dtype, dim, group, **options):
@@ -152,7 +161,9 @@ def squared_relu(dtype, scheme, rows, batch_invariant):
 def recurrence(dtype, dim):
     ops, x = triton_ops(), torch.zeros(4, 8 * dim + 8, dtype=dtype)
     weights = DeltaWeights(x.new_zeros(8 * dim, 1, 4), FLOATS, FLOATS)
-    out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), x[None]), INTS)
+    rings = x.new_zeros(1, 19, delta_cache(2, 4, dim, dim, 19).width)
+    for rows in (INTS, INTS[:1]):  # decode, and a prefill
+        out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), rings), rows)
     ops.gated_norm(out, x, x, 1e-6)
     wide = torch.zeros(4, 8192)
     ops.gated_group_norm(wide, x, x, 1, 1e-6, dtype != FULL)
@@ -221,7 +232,8 @@ def some_cases(card):
         yield partial(the_rest, dtype)
     if card.is_hopper:
         yield from (partial(products, dtype, None, rows, False) for rows in (4, 64))
-        yield partial(products, dtype, None, 4, True)
+        yield from (partial(products, dtype, None, rows, True) for rows in (4, 200))
+        yield partial(large_products, dtype)
         yield partial(products, dtype, "int4-weights", 200, False)
         yield partial(experts, dtype, None, 4, False)
         yield partial(squared_relu, dtype, None, 4, False)

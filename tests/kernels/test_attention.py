@@ -9,7 +9,7 @@ from torch.nn import functional
 
 pytest.importorskip("triton")
 
-from sidecar.kernels import attention, attention_plan
+from sidecar.kernels import attention, attention_plan, chip
 from sidecar.kernels.attention import Work
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
@@ -81,7 +81,8 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     positions = np.concatenate(
         [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
     )
-    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size())
+    is_hopper = chip.of(q.device).is_hopper
+    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size(), is_hopper)
     items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
     out = attention.prefill_attention(
         q, kv, Work(tiling, table, target.ints(positions), target.ints(items))
@@ -125,7 +126,7 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
 def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     target, sums_in_order, heads, kv_heads, dim, options
 ):
-    kv_lens, sizes, shared = map(np.array, ([3, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
+    kv_lens, sizes, shared = map(np.array, ([150, 145, 146, 200, 147, 148], [1, 5], [0, 144]))
     kv, table = paged_cache(target, kv_heads, dim, kv_lens, sizes, shared, **options)
     q, width = target.randn(6, heads, kv.kv.shape[-1]), table.shape[1]
     spec = SimpleNamespace(num_heads=heads, num_kv_heads=kv_heads, head_dim=dim)
@@ -147,6 +148,24 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
     assert torch.equal(attention.invariant_attention(chunk, kv, Work(tiling, *places))[10], out[3])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_two_invariant_launches_meet_each_key_of_each_row_once(seed):
+    rng, tiling = np.random.default_rng(seed), attention_plan.invariant_tiling(2, 128, 2)
+    sizes = rng.choice([1, 1, 2, 3, 20], rng.integers(1, 150))
+    shared = rng.integers(0, 60, len(sizes)) * 16 * (sizes > 1)
+    kv_lens = shared.repeat(sizes) + rng.integers(1, 900, sizes.sum())
+    plan = attention_plan.plan_invariant_decode(kv_lens, sizes, shared, 1, tiling, len(kv_lens))
+    done, is_alone = 0 * kv_lens, (sizes == 1).repeat(sizes)
+    for launch, hands_on in zip(plan, (1, 0), strict=True):
+        for first, count, start, end, _, goes_on in launch[launch[:, 1] > 0]:
+            assert (done[first : first + count] == start).all() and start < end
+            assert start % tiling.keys == 0 and goes_on == hands_on
+            assert count == 1 or end <= shared.repeat(sizes)[first]
+            assert not is_alone[first] or count == 1
+            done[first : first + count] = end
+    assert (done == kv_lens).all()
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

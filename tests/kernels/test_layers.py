@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from sidecar.kernels import activation, linear, norm, rope
+from sidecar.kernels import activation, large_product, linear, norm, rope
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.gradients.ops import gradient_ops
 from sidecar.kernels.matrix import Matrix, dequantize
@@ -82,6 +82,10 @@ def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation
     if not linear._hopper_multiprocessors(x):
         pytest.skip("other GPUs have one fixed tiling")
     matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
+    for tile in large_product.GATED_TILES if activation else large_product.TILES:
+        monkeypatch.setattr(large_product, "choose_tile", lambda *_, tile=tile: tile)
+        outs.append(large_product.large_product(x, matrix, activation)[0])
+    monkeypatch.setattr(linear, "can_take", lambda *_: False)
     for tiling in linear.INVARIANT_GATED_TILINGS if activation else linear.INVARIANT_TILINGS:
         monkeypatch.setattr(linear, "invariant_tiling", lambda *_, tiling=tiling: tiling)
         outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
@@ -90,6 +94,21 @@ def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation
         exact = torch.nn.functional.gelu(exact[:, :600], approximate="tanh") * exact[:, 600:]
     assert relative_error(outs[0], exact) < 3e-3
     assert all(torch.equal(each, outs[0]) for each in outs)
+
+
+@pytest.mark.parametrize("activation", ["", "silu", "relu2"])
+def test_the_large_product_and_its_halves(target, activation):
+    if target.device == "cuda" and not linear._hopper_multiprocessors(target.randn(1)):
+        pytest.skip("it is for 16 bits on Hopper")
+    x, weight, bias = target.randn(1100, 72), target.randn(272, 72) / 9, target.randn(272)
+    halves = x.new_empty(1100, 272) if activation else None
+    out = large_product.large_product(x, Matrix(weight, bias), activation, halves=halves)
+    exact = x.double() @ weight.double().T + bias
+    if activation:
+        target.assert_close(halves, exact)
+        gate, up = exact.chunk(2, 1)
+        exact = gate * gate.sigmoid() * up if activation == "silu" else exact.relu() ** 2
+    target.assert_close(out[0], exact)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -9,6 +9,7 @@ from sidecar.kernels.cache import DeltaWeights, ScanWeights, StateCache
 from sidecar.kernels.ops import torch_ops, triton_ops
 from sidecar.kernels.recurrence_plan import plan_chunks, plan_prefills
 from sidecar.kernels.reference import tree_recurrence
+from sidecar.kv_cache.layout import delta_cache
 from sidecar.kv_cache.state_storage import plan_states
 from sidecar.runner.transfer import upload
 from sidecar.training.prefix_tree import pack
@@ -38,22 +39,26 @@ def by_the_rule(x, weights, key_dim, value_dim):
     return torch.stack(outputs)
 
 
+def ring_width(x, weights, dims):
+    is_delta = isinstance(weights, DeltaWeights)
+    return delta_cache(KEY_HEADS, HEADS, *dims, RING).width if is_delta else x.shape[1]
+
+
 def in_steps(target, layer, sequences, weights, dims, steps):
     """Each step gives the number of new tokens of each sequence. Memory starts as NaN."""
     states = torch.full((3, HEADS, *dims), torch.nan, device=target.device)
-    cache = StateCache(states, target.randn(3, RING, sequences[0].shape[1]) * torch.nan)
+    width = ring_width(sequences[0], weights, dims)
+    cache = StateCache(states, target.randn(3, RING, width) * torch.nan)
     done, outputs = np.zeros(2, int), [[], []]
     for counts in map(np.array, steps):
         rows = np.column_stack([[2, 1], np.maximum(done - 1, 0) // 16, done, counts])[counts > 0]
         parts = [x[start : start + n] for x, start, n in zip(sequences, done, counts, strict=True)]
         x = torch.cat([*parts, sequences[0][:1]])  # with a token and a row of padding
-        plan = {k: target.ints(v) for k, v in plan_states(rows, RING, 3, len(x)).items()}
-        out = layer(x, weights, cache, plan["state_rows"])
-        cache.rings.flatten(0, 1)[plan["ring_cells"]] = x
-        assert not out[-1].any()
+        out = layer(x, weights, cache, target.ints(plan_states(rows, len(rows) + 1)))
         for own, part in zip(outputs, out[:-1].split(counts.tolist()), strict=True):
             own.append(part)
         done += counts
+    assert cache.rings[0].isnan().all() and cache.states[0].isnan().all()
     return [torch.cat(each) for each in outputs]
 
 
@@ -80,7 +85,7 @@ def test_decode_has_the_bits_of_prefill(target, sums_in_order):
     sequences, weights = inputs(target, *dims, (34, 2))
     whole, stepped = (
         in_steps(target, triton_ops().delta_rule, sequences, weights, dims, steps)
-        for steps in ([(34, 2)], [(15, 1), (1, 1), (1, 0), (17, 0)])
+        for steps in ([(34, 2)], [(15, 1), (1, 1), (1, 0), (15, 0), (1, 0), (1, 0)])
     )
     torch.testing.assert_close(stepped, whole, rtol=0, atol=0)
 
@@ -100,8 +105,9 @@ def random_tree(target, seed):
     return tree, *(kind(sizes, **upload(arrays, device)) for kind, (arrays, sizes) in plans)
 
 
-def no_slots(x, dims):
-    return StateCache(x.new_empty(0, HEADS, *dims, dtype=torch.float32), x[:0])
+def no_slots(x, weights, dims):
+    rings = x.new_empty(0, RING, ring_width(x, weights, dims))
+    return StateCache(x.new_empty(0, HEADS, *dims, dtype=torch.float32), rings)
 
 
 def assert_follows_each_path(target, tree, out, formula, leaves):
@@ -112,11 +118,14 @@ def assert_follows_each_path(target, tree, out, formula, leaves):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_tree_of_tokens_has_the_values_and_gradients_of_its_sequences(target, seed):
+def test_a_tree_of_tokens_has_the_values_and_gradients_of_its_sequences(
+    target, sums_in_order, seed
+):
     (tree, *plans), dims = random_tree(target, seed), (12, 8)
     (x,), weights = inputs(target, *dims, [len(tree.ids)])
     leaves = [each.requires_grad_() for each in (x, *weights)]
-    out = recurrence.delta_rule(*plans, x, weights, no_slots(x, dims), None)
+    out = recurrence.delta_rule(*plans, x, weights, no_slots(x, weights, dims), None)
+    assert_has_the_engines_bits(target, tree, out, triton_ops().delta_rule, x, weights, dims)
     assert_follows_each_path(target, tree, out, lambda x: by_the_rule(x, weights, *dims), leaves)
 
 
@@ -161,7 +170,8 @@ def test_mambas_scan_over_a_tree(target, sums_in_order, monkeypatch, seed, group
     x = target.randn(len(tree.ids), HEADS * dims[1] + 2 * groups * dims[0] + HEADS) / 2
     rates, bias = torch.tensor([[1.0, -0.5], [-5.0, -1.0]], device=target.device)
     leaves = [each.requires_grad_() for each in (x, rates, bias, target.randn(HEADS))]
-    weights, cache = ScanWeights(*leaves[1:], 0.004, 0.5), no_slots(x, dims)
+    weights = ScanWeights(*leaves[1:], 0.004, 0.5)
+    cache = no_slots(x, weights, dims)
     ours = recurrence.scan(prefills, chunks, x, weights, cache, None)
     assert_has_the_engines_bits(target, tree, ours, triton_ops().scan, x, weights, dims)
     for out in (ours, tree_recurrence.scan(chunks, x, weights, cache, None)):

@@ -71,7 +71,7 @@ def test_gemma_holds_32_windows_in_under_30_percent_of_their_whole_kv(start, tmp
     ("family", "arguments"),
     [
         ("gemma3", {"chunked_prefill_size": 40}),
-        ("gemma3", {"enable_mixed_chunk": True, "chunked_prefill_size": 23}),
+        ("gemma3", {"enable_mixed_chunk": False, "chunked_prefill_size": 23}),
         ("gemma3", {"speculative_algorithm": "NGRAM", "disable_adaptive_speculation": True}),
         ("gemma3", {"model_impl": "transformers"}),
         ("mistral", {}),

@@ -26,7 +26,7 @@ def small(model_type, folder, **fields):
 @pytest.mark.parametrize("model_type", ["olmo_hybrid", "jamba", "mamba2", "qwen3_5_text"])
 def test_states_are_shared_cached_and_preempted(start_on_cpu, tmp_path, model_type):
     tiny = small(model_type, tmp_path)
-    engine = start_on_cpu(tiny, max_total_tokens=304, enable_mixed_chunk=True, **PAGED)
+    engine = start_on_cpu(tiny, max_total_tokens=304, **PAGED)
     check_rollout(engine, tiny)
     assert check_rollout(engine, tiny)[-1]["cached_tokens"] >= 48
     with engine.handover((trained := tiny.trained()).model):

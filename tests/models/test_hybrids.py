@@ -35,7 +35,7 @@ def test_the_tiny_model_remembers_across_pages(tinies, family, name):
     assert (layer(x)[0, -1] - layer(x[:, 16:])[0, -1]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("arguments", [{}, {"enable_mixed_chunk": True, "chunked_prefill_size": 9}])
+@pytest.mark.parametrize("arguments", [{"enable_mixed_chunk": False}, {"chunked_prefill_size": 9}])
 @EACH_KIND
 def test_each_later_turn_computes_little_more_than_its_new_tokens(start, tinies, family, arguments):
     tiny = tinies(family)
@@ -145,8 +145,8 @@ def test_a_published_checkpoint_takes_a_trainer_with_or_without_its_wrapper(
 def test_large_states_lower_the_default_number_of_running_requests(start_on_cpu, tiny, monkeypatch):
     monkeypatch.setattr("sidecar.runner.resolve.total_bytes", lambda _: 2**20)
     info = start_on_cpu(tiny, max_running_requests=None).get_server_info()
-    each = 2 * 4 * (4 * 12 * 8 + 19 * 88)  # two layers in fp32: the heads' states, and the ring
-    assert info["max_running_requests"] == int(2**18 / each / 1.25) == 12
+    each = 2 * 4 * (4 * 12 * 8 + 19 * 144)  # two layers in fp32: the heads' states, and the ring
+    assert info["max_running_requests"] == int(2**18 / each / 1.25) == 8
 
 
 def test_nemotron_under_an_older_transformers(start_on_cpu, tinies, monkeypatch):

@@ -29,7 +29,7 @@ SUMS = 'root ::= term ("+" term){1,2}\nterm ::= [0-9] | "(" [a-c] ")"'
 
 
 def test_each_kind_of_grammar_holds_in_one_batch_with_free_requests(start, tiny):
-    engine = start(tiny, max_total_tokens=192, chunked_prefill_size=16)
+    engine = start(tiny, max_total_tokens=176, chunked_prefill_size=16)
     common = {"n": 4, "max_new_tokens": 150, "temperature": 0.8}
     grammars = [{"json_schema": SCHEMA}, {"json_schema": json.dumps(SCHEMA)}, {"regex": PATTERN}]
     params = [common | each for each in [*grammars, {"ebnf": SUMS}]] + [GREEDY]

@@ -22,7 +22,7 @@ def assert_states(tiny, reply):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3.5", "gpt2"])
 def test_states_in_groups_chunks_and_after_preemption(start, tinies, family):
-    small = {"max_total_tokens": 208, "chunked_prefill_size": 30, "enable_mixed_chunk": True}
+    small = {"max_total_tokens": 208, "chunked_prefill_size": 30}
     engine = start(tiny := tinies(family), **STATES | small)
     engine.generate(None, GREEDY, PROMPTS[0])  # a cached prompt has no states
     params = {"n": 2, "max_new_tokens": 60, "ignore_eos": True}

@@ -1,15 +1,19 @@
 """Steps that hold decode rows beside prefill rows."""
 
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
 from sidecar.runner.runner import Runner
+from sidecar.scheduler.batch import Batch
 from tests.tiny import GREEDY, WIDE_HEADS, assert_idle, random_prompt
 from tests.tiny_vision import FIRST, SECOND, make_tiny_vision
 from tests.weights.adapters import adapted
 
-MIXED = {"enable_mixed_chunk": True, "chunked_prefill_size": 20}
+MIXED = {"chunked_prefill_size": 20}
 PROMPTS = [[1, 5, 7], [2, *random_prompt(30)], [3, *random_prompt(45, seed=1)]]
 
 
@@ -55,6 +59,25 @@ def test_the_triton_kernels(start, tinies, mixed):
         tiny.assert_greedy(reply)
 
 
+@pytest.mark.parametrize("kind", ["TritonAttention", "BatchInvariantAttention"])
+def test_a_graphs_arrays_keep_their_shapes_with_any_mix_of_rows(kind):
+    backends = pytest.importorskip("sidecar.runner.attention.triton_backend")
+    spec, rng = SimpleNamespace(num_heads=4, num_kv_heads=2, head_dim=64), np.random.default_rng(0)
+    backend = getattr(backends, kind)(spec, torch.half, torch.half, torch.device("cpu"), 24)
+    shapes = set()
+    for decoding in range(25):
+        counts = np.append(np.ones(decoding, int), rng.integers(1, 3, rng.integers(1, 20)))
+        batch = Batch(counts, counts + rng.integers(0, 9000, len(counts)), 0 * counts[:, None])
+        batch.token_ids, batch.group_sizes = (
+            counts[decoding:].repeat(counts[decoding:]),
+            counts[:decoding],
+        )
+        batch.shared_lens = 0 * batch.group_sizes
+        *fixed, _ = backend.plan(batch, 64).arrays.items()
+        shapes.add(tuple((name, each.shape) for name, each in fixed))
+    assert len(shapes) == 1
+
+
 @pytest.mark.gpu
 def test_flashinfer(start_on_cpu, tinies, mixed):
     pytest.importorskip("flashinfer")
@@ -77,7 +100,7 @@ def test_mixing_changes_no_bit_with_penalties_and_grammars(start, tiny, mixed, d
         start(tiny, enable_deterministic_inference=True, **arguments).generate(
             None, params, PROMPTS, return_logprob=True
         )
-        for arguments in ({}, MIXED | drafts | always)
+        for arguments in ({"enable_mixed_chunk": False}, MIXED | drafts | always)
     )
     for reply, expected in zip(replies, plain, strict=True):
         key = "output_token_logprobs"

@@ -13,7 +13,6 @@ from sidecar.kv_cache.layout import Full
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.kv_cache.sliding_window_pool import SlidingWindowPool
 from sidecar.kv_cache.state_pool import SCRATCH_STATE, StatePool
-from sidecar.kv_cache.state_storage import plan_states
 from sidecar.protocol.generate import EngineRequest, LogprobOptions
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
@@ -105,7 +104,7 @@ class Simulation:
 
         scores = []
         if self.recurrent:
-            self.recur(batch, prefixes, sequences)
+            self.recur(batch, sequences)
         if not batch.is_decode_only:
             assert len(tokens) <= self.scheduler.config.chunk_tokens
             size = PAGE_SIZE * (self.layout.block_width if self.layout else 1)
@@ -116,8 +115,7 @@ class Simulation:
                 before = prefixes[span.first_token :]
                 scores.append((span.requests, list(zip(before, span.targets, strict=False))))
             sequences = [sequences[row] for row in batch.sampler_rows]
-        else:
-            self.check_groups(batch)
+        self.check_groups(batch)
         samples = []
         for request, req_slot, sequence in zip(
             batch.samplers, batch.req_slots, sequences, strict=True
@@ -126,7 +124,7 @@ class Simulation:
             samples.append((request, self.last_tokens[req_slot]))
         return samples, scores
 
-    def recur(self, batch, prefixes, sequences):
+    def recur(self, batch, sequences):
         """Each row must find its own state, and all inputs that it replays or convolves."""
         size, rows = self.recurrent[0].rows, batch.state_rows
         self.copy_states(batch.state_loads)
@@ -137,9 +135,8 @@ class Simulation:
             for position in range(max(pages * PAGE_SIZE + PAGE_SIZE - size, 0), start):
                 assert self.rings[slot * size + position % size] == sequence[: position + 1]
             self.states[slot] = sequence[: (len(sequence) - 1) // PAGE_SIZE * PAGE_SIZE]
-        cells = plan_states(rows, size, len(rows), len(prefixes))["ring_cells"]
-        assert len({*cells[cells >= size]}) == (cells >= size).sum()
-        self.rings |= zip(cells.tolist(), prefixes, strict=True)
+            for position in range(start, start + count):
+                self.rings[slot * size + position % size] = sequence[: position + 1]
         self.copy_states(batch.state_saves)
 
     def copy_states(self, copies):
@@ -164,7 +161,7 @@ class Simulation:
         return prefix
 
     def check_groups(self, batch):
-        assert batch.group_sizes.sum() == len(batch.req_slots)
+        assert batch.group_sizes.sum() == batch.num_decode_rows
         ends = batch.group_sizes.cumsum()
         for end, size, shared in zip(ends, batch.group_sizes, batch.shared_lens, strict=True):
             pages = batch.page_table[end - size : end, : shared // PAGE_SIZE]

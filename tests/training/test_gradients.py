@@ -174,7 +174,8 @@ def test_in_bf16_gradients_are_as_near_to_fp32s_as_transformers(
     sizes = WIDE_LAYERS | {"moe_intermediate_size": 256} if device == "cuda" else {}
     if family == "qwen3-moe":  # one route that rounding flips would outweigh all other errors
         sizes |= {"num_experts": 3, "num_experts_per_tok": 3}
-    wide, replies = tinies(family, **sizes).model, rollouts(scale=6 if device == "cuda" else 2)
+    wide = tinies(family, **sizes).model
+    batches = [rollouts(seed, scale=6 if device == "cuda" else 2) for seed in range(3)]
     # A large adapter makes wide layers chaotic: the rounding of a few scores then decides.
     adapter = peft.LoraConfig(**LORA), 0.025 if device == "cuda" else 0.1
     wide = with_adapter(wide, *adapter) if has_adapter else copy.deepcopy(wide)
@@ -182,10 +183,10 @@ def test_in_bf16_gradients_are_as_near_to_fp32s_as_transformers(
     for target, source in zip(narrow.parameters(), wide.parameters(), strict=True):
         target.data = target.data.bfloat16()
         source.data = target.data.float()
-    expected = gradients(wide, theirs(wide, replies))
-
-    def distance(score):
-        actual = gradients(narrow, score(narrow, replies))
-        return sum((actual[name] - each).square().sum() for name, each in expected.items())
-
-    assert distance(ours) <= distance(theirs)
+    distances = {ours: 0, theirs: 0}
+    for replies in batches:  # one batch's errors vary by a factor of two
+        expected = gradients(wide, theirs(wide, replies))
+        for score in distances:
+            actual = gradients(narrow, score(narrow, replies))
+            distances[score] += sum((actual[k] - x).square().sum() for k, x in expected.items())
+    assert distances[ours] <= distances[theirs]

@@ -63,6 +63,4 @@ def convolution(name: str, channels: int, taps: int, has_bias: bool, cut: Cut) -
 
 def convolve(x: torch.Tensor, name: str, cache: StateCache, context: Context) -> torch.Tensor:
     taps, bias = context.weight(f"{name}.weight"), context.find(f"{name}.bias")
-    out = context.ops.convolve(x, taps, bias, cache.rings, context.batch.state_rows)
-    context.batch.remember(x, cache)
-    return out
+    return context.ops.convolve(x, taps, bias, cache.rings, context.batch.state_rows)

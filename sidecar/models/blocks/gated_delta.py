@@ -7,7 +7,7 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import DeltaWeights
-from sidecar.kv_cache.layout import Recurrent, ring_rows
+from sidecar.kv_cache.layout import Recurrent, delta_cache, ring_rows
 from sidecar.models.blocks.block import Block
 from sidecar.models.blocks.context import Context
 from sidecar.models.layout import (
@@ -58,8 +58,8 @@ class GatedDelta(Block):
 
     @property
     def cache_specs(self) -> tuple[Recurrent]:
-        shape = self.heads, self.key_dim, self.value_dim
-        return (Recurrent(shape, ring_rows(self.taps), sum(self.widths) + 2 * self.heads),)
+        sizes = self.key_heads, self.heads, self.key_dim, self.value_dim
+        return (delta_cache(*sizes, ring_rows(self.taps)),)
 
     def split(self, ranks: int) -> Self:
         if self.key_heads % ranks:
@@ -70,16 +70,14 @@ class GatedDelta(Block):
 
     def parameters(self, layer: str) -> list[Parameter]:
         block, channels, values = f"{layer}.linear_attn", sum(self.widths), self.widths[2]
-        wide = {"in_proj_qkv": channels, "in_proj_z": values}
-        narrow = {"in_proj_b": self.heads, "in_proj_a": self.heads}
-        wide_cut = by_heads = Cut(OUTPUTS, tuple(Section(x, self.key_heads) for x in self.widths))
+        parts = {"qkv": channels, "b": self.heads, "a": self.heads, "z": values}
+        cut = by_heads = Cut(OUTPUTS, tuple(Section(x, self.key_heads) for x in self.widths))
         if self.is_interleaved:
-            wide, narrow = {"in_proj_qkvz": channels + values}, {"in_proj_ba": 2 * self.heads}
-            wide_cut = BY_OUTPUTS
+            parts, cut = {"qkvz": channels + values, "ba": 2 * self.heads}, BY_OUTPUTS
+        widths = {f"in_proj_{name}": width for name, width in parts.items()}
         rates = (f"{block}.{name}" for name in ("A_log", "dt_bias"))
         return [
-            *linear(block, "in_proj_qkvz", self.hidden, False, wide_cut, **wide),
-            *linear(block, "in_proj_ba", self.hidden, False, BY_OUTPUTS, **narrow),
+            *linear(block, "in_proj", self.hidden, False, cut, **widths),
             plain(f"{block}.conv1d.weight", channels, 1, self.taps, cut=by_heads),
             *(plain(name, self.heads, cut=BY_OUTPUTS, is_fp32=True) for name in rates),
             plain(f"{block}.norm.weight", self.value_dim),
@@ -87,17 +85,22 @@ class GatedDelta(Block):
         ]
 
     def forward(self, x: torch.Tensor, context: Context) -> torch.Tensor:
-        ops, batch, (cache,) = context.ops, context.batch, context.states
-        qkvz, ba = (context.project_whole(x, f"linear_attn.in_proj_{y}") for y in ("qkvz", "ba"))
-        *qkv, z = self._columns(qkvz, (*self.widths, self.widths[2]))
-        x = torch.cat([*qkv, *self._columns(ba, (self.heads, self.heads))], dim=1)
+        ops, (cache,) = context.ops, context.states
+        parts = context.project(x, "linear_attn.in_proj")
+        x = parts[0] if len(parts) == 1 else parts.sum(0)
+        x, z = self._ungrouped(x) if self.is_interleaved else x.tensor_split([-self.widths[2]], 1)
         own = (context.weight(f"linear_attn.{y}") for y in ("conv1d.weight", "A_log", "dt_bias"))
-        out = ops.delta_rule(x, DeltaWeights(*own), cache, batch.state_rows)
-        batch.remember(x, cache)
+        out = ops.delta_rule(x, DeltaWeights(*own), cache, context.batch.state_rows)
         out = ops.gated_norm(out, z, context.weight("linear_attn.norm.weight"), context.norming[0])
         return context.project(out, "linear_attn.out_proj")
 
-    def _columns(self, x: torch.Tensor, sizes: tuple[int, ...]) -> list[torch.Tensor]:
-        groups = self.key_heads if self.is_interleaved else 1
-        parts = x.unflatten(1, (groups, -1)).split([size // groups for size in sizes], dim=2)
-        return [each.flatten(1) for each in parts]
+    def _ungrouped(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The delta rule's inputs, and the gate."""
+
+        def columns(x: torch.Tensor, *sizes: int) -> list[torch.Tensor]:
+            own = [size // self.key_heads for size in sizes]
+            return [each.flatten(1) for each in x.unflatten(1, (self.key_heads, -1)).split(own, 2)]
+
+        qkvz, ba = x.tensor_split([-2 * self.heads], 1)
+        *qkv, z = columns(qkvz, *self.widths, self.widths[2])
+        return torch.cat([*qkv, *columns(ba, self.heads, self.heads)], dim=1), z

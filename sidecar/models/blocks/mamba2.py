@@ -117,7 +117,6 @@ class Mamba2(Block):
         rates, bias, skips = (context.weight(f"{self.name}.{name}") for name in _OF_EACH_HEAD)
         weights = ScanWeights(rates, bias, skips, *self.step_limits)
         out = context.ops.scan(x, weights, cache, batch.state_rows).flatten(1)
-        batch.remember(x, cache)
         return context.project(self._gated(out, gate, context), f"{self.name}.out_proj")
 
     def _gated(self, x: torch.Tensor, gate: torch.Tensor, context: Context) -> torch.Tensor:

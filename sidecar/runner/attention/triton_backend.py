@@ -12,38 +12,71 @@ from sidecar.kernels.attention_plan import Tiling
 from sidecar.kernels.cache import LayerCache
 from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.graphs import MAX_PREFILL_ROWS
+from sidecar.runner.graphs import MAX_PREFILL_ROWS, decode_rows_beside_prefill
 from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import Batch
 
-_Kernel = Callable[[torch.Tensor, LayerCache, Work], torch.Tensor]
+_Launch = Callable[[Inputs, torch.Tensor, LayerCache, torch.Tensor], object]  # the last is `out`
 
 
 class TritonAttention:
     """The default on a GPU. Decode cuts long rows into parts, to fill all multiprocessors."""
 
     def __init__(
-        self, spec: DecoderShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+        self,
+        spec: DecoderShape,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        device: torch.device,
+        max_mixed_rows: int = 0,
     ) -> None:
         self._shape = (spec.num_heads // spec.num_kv_heads, spec.head_dim, dtype.itemsize)
         self._kv, self._gpu = (kv_dtype.itemsize, spec.num_kv_heads), chip.of(device)
         self._few_rows = self._gpu.multiprocessors // spec.num_kv_heads * self._gpu.is_hopper
+        self._max_mixed_rows = max_mixed_rows
 
     def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
+        if batch.is_decode_only:
+            rows = graph_tokens or len(batch.kv_lens)
+        else:
+            rows = decode_rows_beside_prefill(batch, graph_tokens, self._max_mixed_rows)
+        arrays, decode = self._plan_decode(batch, rows) if rows else ({}, None)
         if not batch.is_decode_only:
-            tiling = self._fitted(attention_plan.prefill_tiling(*self._shape))
-            return _plan_prefill(prefill_attention, tiling, batch, graph_tokens)
-        rows, width = graph_tokens or len(batch.kv_lens), batch.page_table.shape[1]
+            tiling = self._prefill_tiling()
+            arrays = {**arrays, "prefill_items": _plan_prefill(tiling, batch, graph_tokens)}
+
+        def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            out = q.new_empty(*q.shape[:2], cache.value_dim)
+            if decode:  # first, as its padding lies over prefill tokens
+                decode(inputs, q[:rows], cache, out)
+            if "prefill_items" in arrays:
+                self._prefill(q, cache, _work(tiling, inputs, "prefill_items"), out=out)
+            return out
+
+        return Plan({**arrays, "page_table": batch.page_table}, attend)
+
+    _prefill: Callable[..., torch.Tensor] = staticmethod(prefill_attention)
+
+    def _prefill_tiling(self) -> Tiling:
+        return self._fitted(attention_plan.prefill_tiling(*self._shape, self._gpu.is_hopper))
+
+    def _plan_decode(self, batch: Batch, rows: int) -> tuple[Arrays, _Launch]:
+        kv_lens, width = batch.kv_lens[: batch.num_decode_rows], batch.page_table.shape[1]
         tiling = self._fitted(
             attention_plan.decode_tiling(*self._shape, *self._kv, self._gpu.multiprocessors, rows)
         )
         items, part_starts = attention_plan.plan_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens, width, tiling, rows
+            kv_lens, batch.group_sizes, batch.shared_lens, width, tiling, rows
         )
         arrays = {"items": items, "part_starts": part_starts}
         if batch.ancestry is not None:
             arrays["ancestry"] = _pad_rows(batch.ancestry, rows)
-        return _plan(decode_attention, tiling, batch, arrays)
+        names = [*arrays]
+
+        def launch(inputs: Inputs, q: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
+            decode_attention(q, cache, _work(tiling, inputs, *names), out)
+
+        return arrays, launch
 
     def _fitted(self, tiling: Tiling) -> Tiling:
         return tiling.within(self._gpu.shared_kib, *self._shape[1:])
@@ -52,52 +85,48 @@ class TritonAttention:
 class BatchInvariantAttention(TritonAttention):
     """The deterministic mode's: a query meets its keys in the same blocks in any kind of step."""
 
-    def plan(self, batch: Batch, graph_tokens: int | None) -> Plan:
-        if not batch.is_decode_only:
-            return _plan_prefill(invariant_attention, self.tilings(None)[0], batch, graph_tokens)
-        rows, width = graph_tokens or len(batch.kv_lens), batch.page_table.shape[1]
-        tiling, sharing = self.tilings(rows)
-        # Few rows get what they share from the L2 cache, sooner than from one more launch.
-        shares = sharing.can_share and rows > max(self._few_rows, 1)
-        shared_items, items = attention_plan.plan_invariant_decode(
-            batch.kv_lens, batch.group_sizes, batch.shared_lens * shares, width, sharing, rows
-        )
-
-        def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            places = inputs["page_table"], inputs["positions"]
-            shared = Work(sharing, *places, inputs["shared_items"]) if shares else None
-            return invariant_attention(q, cache, Work(tiling, *places, inputs["items"]), shared)
-
-        arrays = {"items": items, "shared_items": shared_items, "page_table": batch.page_table}
-        return Plan(arrays, attend)
+    _prefill = staticmethod(invariant_attention)
 
     def tilings(self, rows: int | None) -> tuple[Tiling, Tiling]:
         """For a row's own keys and for shared ones. A prefill has no `rows`."""
         group, dim, itemsize = self._shape
         plain = self._fitted(attention_plan.invariant_tiling(*self._shape))
-        if not (self._few_rows and dim <= 128 and itemsize == 2):
+        if not (self._few_rows and dim <= 256 and itemsize == 2):
             return plain, plain
-        own, sharing = attention_plan.hopper_tilings(group, self._few_rows, rows)
+        own, sharing = attention_plan.hopper_tilings(group, dim, self._few_rows, rows)
         # Keys of 8 bits are widened in an order that may depend on the lanes.
         return (own, sharing) if self._kv[0] == 2 else (replace(plain, stages=own.stages),) * 2
 
+    def _prefill_tiling(self) -> Tiling:
+        return self.tilings(None)[0]
 
-def _plan_prefill(kernel: _Kernel, tiling: Tiling, batch: Batch, graph_tokens: int | None) -> Plan:
+    def _plan_decode(self, batch: Batch, rows: int) -> tuple[Arrays, _Launch]:
+        kv_lens, width = batch.kv_lens[: batch.num_decode_rows], batch.page_table.shape[1]
+        tiling, sharing = self.tilings(rows)
+        # Few rows get what they share from the L2 cache, sooner than from one more launch.
+        shares = sharing.can_share and rows > max(self._few_rows, 1)
+        shared_items, items = attention_plan.plan_invariant_decode(
+            kv_lens, batch.group_sizes, batch.shared_lens * shares, width, sharing, rows
+        )
+
+        def launch(inputs: Inputs, q: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
+            shared = _work(sharing, inputs, "shared_items") if shares else None
+            invariant_attention(q, cache, _work(tiling, inputs, "items"), shared, out=out)
+
+        return {"items": items, "shared_items": shared_items}, launch
+
+
+def _plan_prefill(tiling: Tiling, batch: Batch, graph_tokens: int | None) -> np.ndarray:
     width = batch.page_table.shape[1]
     items = attention_plan.plan_prefill(batch.query_lens, batch.kv_lens, width, tiling)
+    items = items[items[:, 0] >= batch.num_decode_rows]
     if graph_tokens:
-        items = _pad_rows(items, graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS)
-    return _plan(kernel, tiling, batch, {"items": items})
+        return _pad_rows(items, graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS)
+    return items
 
 
-def _plan(kernel: _Kernel, tiling: Tiling, batch: Batch, arrays: Arrays) -> Plan:
-    """`arrays` are named as the fields of `Work`."""
-
-    def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-        own = {name: inputs[name] for name in arrays}
-        return kernel(q, cache, Work(tiling, inputs["page_table"], inputs["positions"], **own))
-
-    return Plan({**arrays, "page_table": batch.page_table}, attend)
+def _work(tiling: Tiling, inputs: Inputs, *names: str) -> Work:
+    return Work(tiling, *(inputs[name] for name in ("page_table", "positions", *names)))
 
 
 def _pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
