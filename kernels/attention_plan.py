@@ -13,7 +13,7 @@ import numpy as np
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 
 ITEM_FIELDS = 6
-FINE = [512, 3]
+_SHORTEST_FINE_PART = 512  # keys
 _SHORTEST_PIECE = 8  # blocks; each piece's sums go through memory
 _ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
@@ -28,7 +28,10 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    target_items: int = 0  # a decode step is cut into about this many items, to fill the GPU
+    # A decode step is cut into about so many items, to fill the GPU. Long rows are cut into up to
+    # so many waves of them, as the last wave leaves most of the GPU idle.
+    target_items: int = 0
+    waves: int = 1
 
     @property
     def tokens_per_tile(self) -> int:
@@ -48,10 +51,10 @@ class Tiling:
         return replace(self, narrow_lanes=narrow, wide_lanes=wide, keys=keys)
 
     def max_items(self, rows: int) -> int:
-        return rows + rows // 2 + FINE[1] * self.target_items
+        return rows + rows // 2 + self.waves * self.target_items
 
     def max_parts(self, rows: int) -> int:
-        return 2 * rows + FINE[1] * self.target_items * min(rows, self.tokens_per_tile)
+        return 2 * rows + self.waves * self.target_items * min(rows, self.tokens_per_tile)
 
 
 def prefill_tiling(group: int, dim: int, itemsize: int, is_hopper: bool = False) -> Tiling:
@@ -109,11 +112,12 @@ def decode_tiling(
         keys, warps, stages = 32, 1, 2
     elif kv_itemsize == 1:
         keys, warps, stages, wide = 32, 1, 5, wide if group > 4 else narrow
+    elif group <= (2 if rows >= 256 else 4):  # without a wide tile, one more program fits
+        keys, warps, stages, wide = 64, 4, 3, narrow
     else:
-        keys, warps, stages, wide = 64, 4, 3, wide if group > 2 else narrow
-    # Beside the short items of many rows, a long shared one would end last.
-    target_items = max(4 * multiprocessors // kv_heads, 1) * (2 if rows >= 256 else 1)
-    return Tiling(group, narrow, wide, keys, warps, stages, target_items)
+        keys, warps, stages = 64, 4, 2
+    target_items, waves = max(4 * multiprocessors // kv_heads, 1), 6 if rows <= 128 else 3
+    return Tiling(group, narrow, wide, keys, warps, stages, target_items, waves)
 
 
 def plan_prefill(
@@ -151,10 +155,9 @@ def plan_decode(
     end = np.concatenate([shared[tiles], kv_lens])
 
     length = end - start
-    even = length.sum() / tiling.target_items
-    longest = (
-        _ceil_div(int(max(min(even, FINE[0]), even / FINE[1], 1)) + 1, tiling.keys) * tiling.keys
-    )
+    even = int(_ceil_div(length.sum(), tiling.target_items))
+    longest = max(min(even, _SHORTEST_FINE_PART), cdiv(even, tiling.waves), 1)
+    longest = cdiv(longest, tiling.keys) * tiling.keys
     pieces = _ceil_div(length, longest)
     piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
     shared_parts = _ceil_div(shared, longest)

@@ -9,10 +9,12 @@ import triton.language as tl
 from sidecar.kernels.activation import HAS_GATE, gated, squared_relu
 from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.eight_bits import to_e4m3
-from sidecar.kernels.matrix import Matrix, largest
+from sidecar.kernels.matrix import LONGEST_SPAN, Matrix, largest
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
+from sidecar.kernels.packed_weights import unpack_bytes, unpack_nibbles
 
 _PREFETCHED_LINES = tl.constexpr(4)  # of each row; fetching more gained nothing
+_LONGEST_SPAN = tl.constexpr(LONGEST_SPAN)
 INVARIANT_TOKENS = 64  # in a tile, where a token's result must not depend on how many there are
 
 
@@ -32,9 +34,11 @@ def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -
     tokens = min(max(next_power_of_2(tokens), 16), 128)
     band = 128 if tokens == 128 and not is_gated else 64
     depth = (256 if tokens <= 32 and not is_gated else 128) // x.element_size()
+    stages = 3
     if matrix.scheme and matrix.scheme.group:
-        depth = matrix.scheme.group
-    return Tiling(band, tokens, depth, stages=3, warps=8 if tokens == 128 else 4)
+        span = min(matrix.scheme.group, LONGEST_SPAN)
+        depth, stages = span, stages if span <= depth else 1
+    return Tiling(band, tokens, depth, stages, warps=8 if tokens == 128 else 4)
 
 
 @triton.jit
@@ -51,19 +55,32 @@ def _add_band(
 ):  # fmt: skip
     """Add the product over `BLOCK_K` inputs from `start`."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    STORAGE: tl.constexpr = weight_ptr.dtype.element_ty
     if GROUP:
-        HALF: tl.constexpr = GROUP // 2
-        for group in tl.static_range(BLOCK_K // GROUP):
-            first, steps = start + group * GROUP, tl.arange(0, HALF)
-            pairs = tl.load(weight_ptr + rows * (INPUTS // 2) + first // 2 + steps[None, :])
+        COUNT: tl.constexpr = 4 if GROUP > 32 else 2  # in a cell; a product needs 16 cells
+        cells_ptr = weight_ptr.to(tl.pointer_type(tl.int16)) if COUNT == 4 else weight_ptr
+        SPAN: tl.constexpr = GROUP if GROUP < _LONGEST_SPAN else _LONGEST_SPAN
+        for span in tl.static_range(BLOCK_K // SPAN):
+            first, steps = start + span * SPAN, tl.arange(0, SPAN // COUNT)
+            cells = tl.load(cells_ptr + rows * (INPUTS // COUNT) + first // COUNT + steps[None, :])
             own_ptr = scales_ptr + 2 * (rows * (INPUTS // GROUP) + first // GROUP)
             step, least = tl.load(own_ptr), tl.load(own_ptr + 1)
-            for half in tl.static_range(2):
-                # As the bits of 16 + n, since a conversion is four times slower than a sum.
-                bits = pairs.to(tl.int32) << 19 - 4 * half & 0x780000 | 0x41800000
-                band = bits.to(tl.float32, bitcast=True) * step + (least - 16 * step)
-                x = tl.load(x_ptr + (first + half * HALF + steps)[:, None], live, 0.0)
-                total = tl.dot(band.to(DTYPE), x, total, input_precision="ieee")
+            for index in tl.static_range(COUNT):
+                x = tl.load(x_ptr + (first + index * (SPAN // COUNT) + steps)[:, None], live, 0.0)
+                band = unpack_nibbles(cells, index, step, least, DTYPE)
+                total = tl.dot(band, x, total, input_precision="ieee")
+    elif STORAGE != DTYPE:
+        steps = tl.multiple_of(start // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
+        cells_ptr = weight_ptr.to(tl.pointer_type(tl.int16)) + rows * (INPUTS // 2) + steps[None, :]
+        if INPUTS % BLOCK_K:
+            cells = tl.load(cells_ptr, steps < INPUTS // 2, 0)
+            live &= (steps < INPUTS // 2)[:, None]
+        else:
+            cells = tl.load(cells_ptr, eviction_policy=EVICTION)
+        for index in tl.static_range(2):
+            x = tl.load(x_ptr + (index * (INPUTS // 2) + steps)[:, None], live, 0.0)
+            band = unpack_bytes(cells, index, STORAGE, DTYPE)
+            total = tl.dot(band, x, total, input_precision="ieee")
     else:
         steps = start + tl.arange(0, BLOCK_K)
         if INPUTS % BLOCK_K:
@@ -72,7 +89,7 @@ def _add_band(
         else:
             x = tl.load(x_ptr + steps[:, None], live, 0.0)
             band = tl.load(weight_ptr + rows * INPUTS + steps[None, :], eviction_policy=EVICTION)
-        total = tl.dot(band.to(DTYPE), x, total, input_precision="ieee", out_dtype=total.dtype)
+        total = tl.dot(band, x, total, input_precision="ieee", out_dtype=total.dtype)
     return total
 
 

@@ -130,10 +130,10 @@ class WeightStore:
         scheme = self._scheme
         if not (scheme and parameter.is_projection):
             return [(parameter.shape, torch.float32 if parameter.is_fp32 else self.dtype)]
-        if scheme.group and parameter.shape[-1] % scheme.group:
+        if parameter.shape[-1] % (group := scheme.group or 2 - scheme.quantizes_inputs):
             raise ConfigError(
                 f"{parameter.name} has {parameter.shape[-1]} inputs, which make no whole groups of "
-                f"{scheme.group}"
+                f"{group}"
             )
         return [*zip(scheme.shapes(parameter.shape), (scheme.storage, torch.float32), strict=True)]
 

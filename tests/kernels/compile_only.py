@@ -234,7 +234,8 @@ def some_cases(card):
         yield from (partial(products, dtype, None, rows, False) for rows in (4, 64))
         yield from (partial(products, dtype, None, rows, True) for rows in (4, 200))
         yield partial(large_products, dtype)
-        yield partial(products, dtype, "int4-weights", 200, False)
+        yield partial(products, dtype, "int4-wide", 200, False)
+        yield partial(products, dtype, "fp8-weights", 64, False)
         yield partial(experts, dtype, None, 4, False)
         yield partial(squared_relu, dtype, None, 4, False)
         for kind in ("prefill", "invariant", "decode"):

@@ -6,7 +6,8 @@ pytest.importorskip("triton")
 from sidecar.kernels import activation, large_product, linear, norm, rope
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.gradients.ops import gradient_ops
-from sidecar.kernels.matrix import Matrix, dequantize
+from sidecar.kernels.linear_tilings import INVARIANT_GATED_TILINGS, INVARIANT_TILINGS
+from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
 from sidecar.kernels.ops import torch_ops
 from sidecar.kernels.reference import layers as reference
 from tests.kernels.matrices import (
@@ -48,8 +49,9 @@ def test_products_of_few_rows(target, monkeypatch, rows, inputs, outputs, has_bi
     x = target.randn(rows, inputs)
     weight = target.randn(2 * outputs, inputs) / inputs**0.5
     matrix = Matrix(weight, target.randn(2 * outputs) if has_bias else None)
-    if target.device == "cpu" or linear._hopper_multiprocessors(x):
-        monkeypatch.setattr(linear, "_hopper_multiprocessors", lambda _: 3 * outputs // 64)
+    if target.device == "cpu" or linear.hopper_multiprocessors(x):
+        where = "sidecar.kernels.linear_tilings.hopper_multiprocessors"
+        monkeypatch.setattr(where, lambda _: 3 * outputs // 64)
         assert bool(linear.choose_tiling(x, matrix, "silu")) == (rows <= 64)
     exact = x.double() @ weight.double().T + (matrix.bias.double() if has_bias else 0)
     target.assert_close(linear.project(x, matrix).sum(0), exact)
@@ -79,14 +81,14 @@ def test_invariant_logits_take_no_memory_beside_their_buffer(target, monkeypatch
 @pytest.mark.parametrize("activation", ["", "gelu"])
 def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation):
     x, weight = torch.randn(2, 1200, 1072, dtype=dtype, device="cuda")
-    if not linear._hopper_multiprocessors(x):
+    if not linear.hopper_multiprocessors(x):
         pytest.skip("other GPUs have one fixed tiling")
     matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
     for tile in large_product.GATED_TILES if activation else large_product.TILES:
         monkeypatch.setattr(large_product, "choose_tile", lambda *_, tile=tile: tile)
         outs.append(large_product.large_product(x, matrix, activation)[0])
     monkeypatch.setattr(linear, "can_take", lambda *_: False)
-    for tiling in linear.INVARIANT_GATED_TILINGS if activation else linear.INVARIANT_TILINGS:
+    for tiling in INVARIANT_GATED_TILINGS if activation else INVARIANT_TILINGS:
         monkeypatch.setattr(linear, "invariant_tiling", lambda *_, tiling=tiling: tiling)
         outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
     exact = x.double() @ matrix.values.double().T + matrix.bias
@@ -98,7 +100,7 @@ def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation
 
 @pytest.mark.parametrize("activation", ["", "silu", "relu2"])
 def test_the_large_product_and_its_halves(target, activation):
-    if target.device == "cuda" and not linear._hopper_multiprocessors(target.randn(1)):
+    if target.device == "cuda" and not linear.hopper_multiprocessors(target.randn(1)):
         pytest.skip("it is for 16 bits on Hopper")
     x, weight, bias = target.randn(1100, 72), target.randn(272, 72) / 9, target.randn(272)
     halves = x.new_empty(1100, 272) if activation else None
@@ -131,6 +133,31 @@ def test_quantized_products(target, scheme, rows, inputs, outputs):
         (linear.gate(x, matrix, "relu2"), exact.relu() ** 2),
     ]:
         assert relative_error(actual, expected) < (1e-5 if target.device == "cpu" else 6e-3)
+
+
+@pytest.mark.parametrize(("group", "rows"), [(64, 3), (128, 3), (128, 300), (256, 9), (256, 200)])
+def test_4_bits_in_long_groups_are_within_half_a_step(target, group, rows):
+    scheme, inputs = Scheme(torch.uint8, group=group), 512
+    x, weight = target.randn(rows, inputs), target.randn(128, inputs) / inputs**0.5
+    values, scales = quantize(weight, scheme)
+    held, steps = dequantize(values, scales, scheme), scales[:, ::2].repeat_interleave(group, 1)
+    assert ((held - weight).abs() <= 0.5001 * steps).all()
+    spans = weight.float().unflatten(1, (-1, group))
+    assert (scales[:, ::2] < (spans.amax(2) - spans.amin(2)) / 14.5).all()
+    matrix, exact = Matrix(values, None, scales, scheme), x.double() @ held.double().T
+    target.assert_close(linear.project(x, matrix).sum(0), exact)
+    gate, up = exact.chunk(2, 1)
+    target.assert_close(linear.gate(x, matrix, "silu"), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize("storage", [torch.int8, torch.float8_e4m3fn])
+def test_each_8_bit_weight_is_unpacked_exactly(target, storage):
+    scheme, codes = Scheme(storage), torch.arange(256, dtype=torch.uint8)
+    codes[(codes % 128 == 127) & storage.is_floating_point] = 0  # NaN
+    weight = torch.stack([codes.roll(shift) for shift in (0, 128)]).view(storage).to(target.device)
+    matrix = Matrix(scheme.pack(weight), None, torch.ones(2, 1, device=target.device), scheme)
+    picks = torch.eye(256, dtype=target.dtype, device=target.device)
+    assert torch.equal(linear.project(picks, matrix).sum(0).float(), weight.float().T)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])

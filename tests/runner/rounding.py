@@ -12,7 +12,8 @@ def round_rows(x, form):
     if form == "int4":
         groups = x.unflatten(-1, (-1, 32))
         low = groups.amin(-1, keepdim=True)
-        step = (groups.amax(-1, keepdim=True) - low) / 15
+        low = (low - low.abs() / 128).bfloat16().double()
+        step = ((groups.amax(-1, keepdim=True) - low) / 15 * 129 / 128).bfloat16().double()
         return (((groups - low) / step).round() * step + low).flatten(-2).float()
     scale = x.abs().amax(-1, keepdim=True) / (448 if form == "fp8" else 127)
     steps = (x / scale).to(torch.float8_e4m3fn).double() if form == "fp8" else (x / scale).round()
