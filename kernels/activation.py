@@ -1,10 +1,13 @@
-"""The MLP's activation: "silu" or "gelu" in its tanh form, which are gated, or "relu2"."""
+"""The MLP's activation, and the gate behind attention.
+
+An activation is "silu" or "gelu" in its tanh form, which are gated, or "relu2".
+"""
 
 import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.blocks import cdiv
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 
 _BLOCK = 1024
@@ -69,4 +72,29 @@ def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torc
     _activate[tokens, cdiv(width, _BLOCK)](
         gate_up, out, width, parts, activation, _BLOCK, **overlapping(out)
     )
+    return out
+
+
+@triton.jit(do_not_specialize=["part_stride"])
+def _gate_heads(
+    x_ptr, gate_ptr, out_ptr, part_stride,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAPS)
+    await_inputs(OVERLAPS)
+    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    gate_ptr += token * TOKEN_STRIDE + head * HEAD_STRIDE + dims
+    opening = tl.sigmoid(sum_parts(gate_ptr, dims < DIM, part_stride, PARTS))
+    cells = (token * HEADS + head) * DIM + dims
+    tl.store(out_ptr + cells, tl.load(x_ptr + cells, dims < DIM) * opening, dims < DIM)
+
+
+def gate_heads(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """`x * sigmoid(gate)`, of `[token, head, dim]`. The gate comes in parts."""
+    (tokens, heads, dim), out = x.shape, x.new_empty(x.shape)
+    _gate_heads[tokens, heads](
+        x.contiguous(), gate, out, *gate.stride()[:3], heads, dim, len(gate), next_power_of_2(dim),
+        num_warps=1, **overlapping(x),
+    )  # fmt: skip
     return out

@@ -22,6 +22,7 @@ class Ops(NamedTuple):
     linear: Callable[..., torch.Tensor]  # whole, and of a weight that is never quantized
     gate: Callable[..., torch.Tensor]
     activate: Callable[..., torch.Tensor]
+    gate_heads: Callable[..., torch.Tensor]
     mix_experts: Callable[..., torch.Tensor]
     add_adapters: Callable[..., None]
     latent_attention: Callable[..., torch.Tensor]
@@ -44,6 +45,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         layers.linear,
         layers.gate,
         layers.activate,
+        layers.gate_heads,
         layers.mix_experts,
         layers.add_adapters,
         layers.latent_attention,
@@ -60,7 +62,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
 
 
 def triton_ops(batch_invariant: bool = False) -> Ops:
-    from sidecar.kernels.activation import activate
+    from sidecar.kernels.activation import activate, gate_heads
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.delta_rule import delta_rule
     from sidecar.kernels.experts import mix_experts
@@ -82,6 +84,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         invariant_linear if batch_invariant else linear,
         partial(gate, batch_invariant=batch_invariant),
         activate,
+        gate_heads,
         partial(mix_experts, batch_invariant=batch_invariant),
         partial(add_adapters, batch_invariant=batch_invariant),
         latent_attention,

@@ -1,7 +1,12 @@
 """The third set of `Ops`: the deterministic mode's kernels, with gradients."""
 
+from functools import partial
+
+from sidecar.kernels.activation import gate_heads
 from sidecar.kernels.gradients import activation, experts, norm, products, recurrence, rope
+from sidecar.kernels.gradients.formula import ByFormula
 from sidecar.kernels.ops import Ops, triton_ops
+from sidecar.kernels.reference import layers
 
 
 def gradient_ops() -> Ops:
@@ -12,6 +17,7 @@ def gradient_ops() -> Ops:
         linear=products.linear,
         gate=products.gate,
         activate=activation.Activate.apply,
+        gate_heads=partial(ByFormula.apply, gate_heads, layers.gate_heads),
         mix_experts=experts.mix_experts,
         add_adapters=products.add_adapters,
         gated_norm=recurrence.gated_norm,

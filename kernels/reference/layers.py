@@ -50,6 +50,10 @@ def activate(gate_up: torch.Tensor, activation: str, dtype: torch.dtype) -> torc
     return gate.mul_(up).to(dtype)
 
 
+def gate_heads(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return (x * gate.sum(0, dtype=torch.float32).sigmoid()).to(x.dtype)
+
+
 def clamped_swiglu(gate_up: torch.Tensor, slope: float, limit: float) -> torch.Tensor:
     gate, up = gate_up.float().unflatten(1, (-1, 2)).unbind(2)
     gate = gate.clamp(max=limit)

@@ -165,6 +165,7 @@ def recurrence(dtype, dim):
     for rows in (INTS, INTS[:1]):  # decode, and a prefill
         out = ops.delta_rule(x, weights, StateCache(torch.zeros(1, 4, dim, dim), rings), rows)
     ops.gated_norm(out, x, x, 1e-6)
+    ops.gate_heads(out, out[None])
     wide = torch.zeros(4, 8192)
     ops.gated_group_norm(wide, x, x, 1, 1e-6, dtype != FULL)
     ops.convolve(x, weights.convolution, x[0], x[None], INTS)

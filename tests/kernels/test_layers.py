@@ -176,6 +176,15 @@ def test_activate(target, width, parts, kind):
     target.assert_close(activation.activate(*arguments), reference.activate(*arguments))
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_gate_behind_attention(target, parts):
+    x, wider = target.randn(5, 3, 24), in_parts(target, parts, 5, 3, 2, 24)
+    leaves, gate = [x.requires_grad_(), wider.requires_grad_()], wider[..., 1, :]
+    actual, expected = gradient_ops().gate_heads(x, gate), x * gate.double().sum(0).sigmoid()
+    target.assert_close(actual, expected)
+    assert_same_gradients(actual, expected, leaves)
+
+
 @pytest.mark.parametrize("ops", [torch_ops, gradient_ops])
 def test_squared_relu_and_its_gradients(target, ops):
     leaves = [each.requires_grad_() for each in (target.randn(5, 48), target.randn(40, 48) / 7)]

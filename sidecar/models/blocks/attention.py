@@ -110,5 +110,5 @@ class Attention(Block):
         )  # fmt: skip
         x = batch.attend(x, cache)
         if gate is not None:
-            x = (x * gate.sum(0, dtype=torch.float32).sigmoid()).to(x.dtype)
+            x = context.ops.gate_heads(x, gate)
         return context.project(x.flatten(1), f"{self.name}.{self.output}")
