@@ -4,6 +4,7 @@ It is about as fast as cuBLAS, has its activation fused in, and gives the bits o
 invariant product.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -87,12 +88,12 @@ def can_take(x: torch.Tensor, matrix: Matrix, activation: str, out: torch.Tensor
     return not any(each % 16 for each in (*starts, *(2 * width for width in widths)))
 
 
-def choose_tile(x: torch.Tensor, outputs: int, is_gated: bool) -> Tile:
+@functools.lru_cache(64)  # a training pass waits for the host, and its layers ask alike
+def choose_tile(tokens: int, outputs: int, is_gated: bool, cores: int) -> Tile:
     def cost(tile: Tile) -> int:
         """The waves of programs, times the rows that each one loads."""
-        programs = cdiv(outputs, tile.band) * cdiv(len(x), tile.tokens)
-        waves = cdiv(programs, chip.of(x.device).multiprocessors)
-        return waves * ((tile.band << is_gated) + tile.tokens)
+        programs = cdiv(outputs, tile.band) * cdiv(tokens, tile.tokens)
+        return cdiv(programs, cores) * ((tile.band << is_gated) + tile.tokens)
 
     return min(GATED_TILES if is_gated else TILES, key=cost)
 
@@ -107,12 +108,13 @@ def large_product(
     """`[1, token, output]`. `halves` gets the product before its activation."""
     is_gated = has_gate(activation)
     (tokens, inputs), outputs = x.shape, matrix.outputs >> is_gated
-    tile, describe = choose_tile(x, outputs, is_gated), TensorDescriptor.from_tensor
+    cores, describe = chip.of(x.device).multiprocessors, TensorDescriptor.from_tensor
+    tile = choose_tile(tokens, outputs, is_gated, cores)
     out = x.new_empty(1, tokens, outputs) if out is None else out
     written = [out[0], *(() if halves is None else halves.split(outputs, 1))]
     targets = [describe(each, [tile.tokens, tile.band]) for each in written]
     jobs, depth = cdiv(tokens, tile.tokens) * cdiv(outputs, tile.band), _DEPTH.value
-    _large_product[(min(jobs, chip.of(x.device).multiprocessors) if tile.stays else jobs,)](
+    _large_product[(min(jobs, cores) if tile.stays else jobs,)](
         describe(x, [tile.tokens, depth]), describe(matrix.values, [tile.band, depth]),
         matrix.bias, *targets, *[None] * (3 - len(targets)), tokens, inputs, outputs, activation,
         tile.tokens, tile.band, tile.stays, num_warps=tile.warps, num_stages=tile.stages,

@@ -28,8 +28,11 @@ def choose_checkpointing(policy: Policy, tokens: int, itemsize: int) -> Checkpoi
         return Checkpointing(spec.num_layers * is_on)
     untouched = (p for p in policy.model.parameters() if p.requires_grad and p.grad is None)
     gradients = sum(getattr(each, "_local_tensor", each).nbytes for each in untouched)
-    room = (1 - _SPARE_SHARE) * (usable_bytes(policy.device) - gradients)
-    return fitted(policy, tokens, itemsize, room)
+    for measure in (_unreserved_bytes, usable_bytes):  # the second takes milliseconds
+        room = (1 - _SPARE_SHARE) * (measure(policy.device) - gradients)
+        if not (plan := fitted(policy, tokens, itemsize, room)).layers:
+            break
+    return plan
 
 
 def fitted(policy: Policy, tokens: int, itemsize: int, room: float) -> Checkpointing:
@@ -53,9 +56,7 @@ def usable_bytes(device: torch.device) -> int:
 
     Torch's totals would mislead: they still count the pools that a memory saver has released.
     """
-    free, total = torch.cuda.mem_get_info(device)
-    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-        free = min(free, int(share * total) - torch.cuda.memory_reserved(device))
+    free = _unreserved_bytes(device)
     if torch.cuda.get_allocator_backend() != "native":  # no snapshot, and no saver's pools
         return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return free + sum(
@@ -63,3 +64,10 @@ def usable_bytes(device: torch.device) -> int:
         for each in torch.cuda.memory_snapshot(include_traces=False)
         if each["device"] == device.index and not any(each["segment_pool_id"])
     )
+
+
+def _unreserved_bytes(device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        return min(free, int(share * total) - torch.cuda.memory_reserved(device))
+    return free

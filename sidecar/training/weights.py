@@ -16,6 +16,7 @@ from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.lora.unmerged import named_factors
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer.casts import in_products
+from sidecar.weights.trainer.shards import parameters_of
 from sidecar.weights.trainer.sources import ModuleSources
 
 
@@ -45,7 +46,8 @@ class PartWeights:
         self._cast: set[int] = set()
         is_tied = layout.aliases.get(HEAD) == f"{name}.weight"  # and so is cast as the head is
         is_fp32 = policy.spec.has_fp32_head and (is_tied or name == "lm_head")
-        if precision.autocast and not is_fp32:
+        may_cast = precision.autocast and not is_fp32
+        if may_cast and any(each.dtype != precision.autocast for each in parameters_of(module)):
             self._cast = {*map(id, module.parameters() if is_tied else in_products(module))}
         found = ModuleSources(module, f"{name}.", self._read)
         for refusal in found.refusals.values():
