@@ -70,6 +70,11 @@ CONFIGS = {
         "text_config": _TEXT | {"model_type": "llama"}, "image_token_index": IMAGE,
         "vision_config": _LLAVA_TOWER | {"model_type": "clip_vision_model"}, "image_seq_length": 9,
     },
+    "llava_next": {
+        "text_config": _TEXT | {"model_type": "mistral"}, "image_token_index": IMAGE,
+        "vision_config": _LLAVA_TOWER | {"model_type": "clip_vision_model"},
+        "image_grid_pinpoints": _PINPOINTS,
+    },
     "llava_onevision": {
         "text_config": _TEXT | {"model_type": "qwen2"}, "image_token_index": IMAGE,
         "video_token_index": VIDEO, "image_grid_pinpoints": _PINPOINTS,
@@ -105,6 +110,16 @@ _PROCESSOR_FILES = {
         "processor": {
             "processor_class": "LlavaProcessor", "patch_size": 4, "num_additional_image_tokens": 1,
             "vision_feature_select_strategy": "default",
+        },
+    },
+    "llava_next": {
+        "preprocessor": {
+            "image_processor_type": "LlavaNextImageProcessor", "size": {"shortest_edge": 12},
+            "crop_size": _TILE, "image_grid_pinpoints": _PINPOINTS,
+        },
+        "processor": {
+            "processor_class": "LlavaNextProcessor", "patch_size": 4,
+            "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default",
         },
     },
     "llava_onevision": {

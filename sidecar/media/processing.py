@@ -42,7 +42,7 @@ class Processors:
         output = self._process("image", [sample])
         if self.spec.is_qwen:
             return self._image("image", pixels=output.pixel_values, grid=output.image_grid_thw)
-        sizes = {"sizes": output.image_sizes[:1]} if self.spec.is_onevision else {}
+        sizes = {"sizes": output.image_sizes[:1]} if self.spec.has_tiles else {}
         return self._image("image", pixels=output.pixel_values[:1], **sizes)
 
     def video(self, frames: np.ndarray) -> ProcessedImage:
@@ -99,7 +99,7 @@ class Processors:
         config = self.spec.hf_config
         if self.spec.is_qwen and processor.merge_size != config.vision_config.spatial_merge_size:
             raise ConfigError("its merge_size is not the model's spatial_merge_size")
-        if self.spec.is_onevision and kind == "image":
+        if self.spec.has_tiles and kind == "image":
             ours, theirs = config.image_grid_pinpoints, processor.image_grid_pinpoints
             if not np.array_equal(ours, theirs):
                 raise ConfigError("its image_grid_pinpoints are not the model's")

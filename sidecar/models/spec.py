@@ -233,7 +233,8 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     if config is not whole_config and whole_config.model_type not in GEMMA4_WRAPPERS:
         architecture = replace(architecture, logit_softcap=None)  # the wrapper's head has no cap
     check_rope(config, architecture.turns_part)
-    has_vision = takes_images(whole_config)
+    embeds_text = whole_config.model_type == "llava_next" and task.kind != "generate"
+    has_vision = takes_images(whole_config) and not embeds_text
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
     shape = shape_of(whole_config, layer_config(config, 0), task, slides=False)

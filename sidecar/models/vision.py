@@ -18,6 +18,7 @@ from sidecar.protocol.images import ProcessedImage
 # Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
 VISION_FAMILIES = {
     "llava": ("LlavaModel", "LlavaMultiModalProjector"),
+    "llava_next": ("LlavaNextModel", "LlavaNextMultiModalProjector"),
     "llava_onevision": ("LlavaOnevisionModel", "LlavaOnevisionMultiModalProjector"),
     "qwen2_vl": ("Qwen2VLModel", "Qwen2VisionTransformerPretrainedModel"),
     "qwen2_5_vl": ("Qwen2_5_VLModel", "Qwen2_5_VisionTransformerPretrainedModel"),
@@ -52,7 +53,7 @@ class VisionSpec:
         layers, depth = config.vision_feature_layer, vision.num_hidden_layers
         if not all(-depth - 1 <= layer <= depth for layer in np.atleast_1d(layers)):
             raise ConfigError(f"vision_feature_layer {layers} is outside the {depth} layers")
-        if self.is_onevision and self._tile_tokens != self._tile_side**2:
+        if self.has_tiles and self._tile_tokens != self._tile_side**2:
             raise ConfigError(
                 f"vision_feature_select_strategy {config.vision_feature_select_strategy!r} "
                 f"leaves no square of features from {vision.model_type}"
@@ -78,8 +79,13 @@ class VisionSpec:
         return self.hf_config.model_type == "llava_onevision"
 
     @property
+    def has_tiles(self) -> bool:
+        """Whether the tower gets an image whole, and again in tiles of a grid that fits it."""
+        return self.hf_config.model_type in ("llava_next", "llava_onevision")
+
+    @property
     def placeholder_ids(self) -> dict[str, int]:
-        kinds = ("image",) if self.hf_config.model_type == "llava" else ("image", "video")
+        kinds = ("image", "video") if self.is_qwen or self.is_onevision else ("image",)
         return {kind: getattr(self.hf_config, f"{kind}_token_id") for kind in kinds}
 
     @property
@@ -111,11 +117,11 @@ class VisionSpec:
             patch = 4 * floats + itemsize * (floats + 3 * mlp + (1 + self.deep_layers) * text)
             return num_tokens * vision.spatial_merge_size**2 * patch
         patches = num_tokens + 2
-        if self.is_onevision:
+        if self.has_tiles:
             # Frames are pooled four to one. An image loses its padding, and may be shrunk.
             area = max(height * width for height, width in config.image_grid_pinpoints)
             most = (1 + area // vision.image_size**2) * (self._tile_tokens + 1)
-            patches = max(4 * patches, most)
+            patches = max(4 * patches, most) if self.is_onevision else most
         states = (vision.num_hidden_layers + 9) * vision.hidden_size  # each layer's may be kept
         width = pixels + states + 3 * vision.intermediate_size + 4 * text
         return patches * (4 * pixels + itemsize * width)
@@ -132,13 +138,17 @@ class VisionSpec:
             )
         if self.is_qwen:
             return shape[0] // vision.spatial_merge_size**2
-        if not self.is_onevision:
+        if not self.has_tiles:
             return self._tile_tokens
         if kind == "video":
             return shape[1] * ((self._tile_side + 1) // 2) ** 2 + 1
         tiles = torch.zeros(shape[1], self._tile_tokens, 1)
+        option = "vision_aspect_ratio" if self.is_onevision else "vision_feature_select_strategy"
         packed, _ = self._weightless.pack_image_features(
-            [tiles], inputs["sizes"], torch.zeros(1), config.vision_aspect_ratio
+            [tiles],
+            inputs["sizes"],
+            image_newline=torch.zeros(1),
+            **{option: getattr(config, option)},
         )
         return len(packed[0])
 
@@ -190,7 +200,7 @@ class VisionSpec:
             else:
                 module.vision_tower = towers[type(config.vision_config)](config.vision_config)
                 module.multi_modal_projector = part(config)
-            if self.is_onevision:
+            if self.has_tiles:
                 newline = torch.empty(config.text_config.hidden_size)
                 module.image_newline = torch.nn.Parameter(newline)
         return module.eval().requires_grad_(False)
@@ -227,9 +237,10 @@ class VisionTower:
         if "grid" in inputs:
             extra[f"{image.kind}_grid_thw"] = torch.tensor(inputs["grid"], device=self._device)
         if "sizes" in inputs:
+            extra["image_sizes"] = torch.tensor(inputs["sizes"])
+        if "sizes" in inputs and self.spec.is_onevision:
             # A lone tile is what an image gets when its prompt has others.
             extra["batch_num_images"] = [2 if pixels.shape[1] == 1 else 1]
-            extra["image_sizes"] = torch.tensor(inputs["sizes"])
         features = module.get_video_features if is_video else module.get_image_features
         out = features(pixels, return_dict=True, **extra)
         rows = out.pooler_output[0]

@@ -39,6 +39,7 @@ TEXT_ONLY_WRAPPERS = GEMMA4_WRAPPERS | {
     "qwen3_5_moe": _QWEN_WRAPPER,
 }
 OTHER_NAMES = TEXT_ONLY_WRAPPERS | {
+    "llava_next": _LLAVA_LIKE._replace(unused=(*_LLAVA_LIKE.unused, "image_newline")),
     "qwen3_5_moe_text": _QWEN_TEXT,
     "qwen3_5_text": _QWEN_TEXT,
     "qwen3_next": Names(("mtp.",)),
