@@ -7,33 +7,28 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
-MODELS = ("Qwen3-1.7B", "Qwen3-8B")
+ENGINES = {"sidecar": "#1f6fb2", "vLLM": "#7a7a7a", "SGLang": "#c0c0c0"}
+ROW = r"\| `([\w-]+)`[^|]*\| ([\d.]+) \|[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|"
 
 
 def read_table() -> dict[str, np.ndarray]:
-    """For each workload and model, sidecar's and SGLang's time over the floor."""
-    rows = {}
-    for line in (DOCS / "performance.md").read_text().splitlines():
-        if found := re.fullmatch(r"\| `([\w-]+)`[^|]*((?:\| [\d.]+ ){6})\|", line):
-            figures = np.array(found[2].split("|")[1:], float).reshape(len(MODELS), 3)
-            rows[found[1]] = figures[:, :2] / figures[:, 2:]
-    return rows
+    """For each workload, each engine's time over the floor."""
+    found = re.findall(f"^{ROW}$", (DOCS / "performance.md").read_text(), re.MULTILINE)
+    return {name: np.array(times, float) / float(floor) for name, *times, floor in found}
 
 
 def main() -> None:
     rows = read_table()
-    places = np.arange(len(rows))
-    figure, panels = plt.subplots(1, len(MODELS), figsize=(9, 3.4), sharex=True, sharey=True)
-    for model, (name, panel) in enumerate(zip(MODELS, panels, strict=True)):
-        for engine, (label, colour) in enumerate([("sidecar", "#1f6fb2"), ("SGLang", "#b0b0b0")]):
-            ratios = [each[model, engine] for each in rows.values()]
-            bars = panel.barh(places + 0.4 * engine - 0.2, ratios, 0.4, label=label, color=colour)
-            panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=name, xlabel="time over the H100's floor", xlim=(0, 3.3))
-    panels[0].set_yticks(places, list(rows))
-    panels[0].invert_yaxis()
-    panels[-1].legend(loc="lower right")
+    places, (figure, panel) = np.arange(len(rows)), plt.subplots(figsize=(7, 4))
+    for engine, (label, colour) in enumerate(ENGINES.items()):
+        ratios = [each[engine] for each in rows.values()]
+        bars = panel.barh(places + 0.28 * (engine - 1), ratios, 0.28, label=label, color=colour)
+        panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set(title="Qwen3-1.7B", xlabel="time over the H100's floor", xlim=(0, 3.3))
+    panel.set_yticks(places, list(rows))
+    panel.invert_yaxis()
+    panel.legend(loc="lower right")
     figure.tight_layout()
     figure.savefig(DOCS / "rollouts.png", dpi=110)
 

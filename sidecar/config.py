@@ -46,6 +46,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     dist_timeout: Annotated[float, msgspec.Meta(ge=1, le=7 * 86_400)] = 600
     gather_prompts: bool = False
     dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
+    enable_dp_attention: bool = False  # makes `dp_size` stand for `attn_dp_size`
+    attn_dp_size: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     load_format: Literal["auto", "dummy", "gguf"] = "auto"
     model_impl: Literal["auto", "transformers", "unpaged"] = "auto"
     enable_multimodal: bool = False
@@ -98,6 +100,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("chunked_prefill_size must be positive, or -1 for the context length")
         if self.tp_size % self.nnodes or self.node_rank >= self.nnodes:
             raise ValueError("nnodes must divide tp_size, and node_rank be less than nnodes")
+        if self.tp_size % self.attn_dp_size:
+            name = (
+                "with enable_dp_attention, dp_size" if self.enable_dp_attention else "attn_dp_size"
+            )
+            raise ValueError(f"{name} must divide tp_size")
         if self.nnodes > 1:
             _ = self.init_address
         if self.quantization and self.torchao_config:

@@ -34,7 +34,8 @@ class Engine(EngineInterface):
     """
 
     def __new__(cls, *given: Any, **arguments: Any) -> Any:
-        if cls is not Engine or arguments.get("dp_size") in (None, 1):
+        is_one = arguments.get("dp_size") in (None, 1) or arguments.get("enable_dp_attention")
+        if cls is not Engine or is_one:
             return super().__new__(cls)
         return _started(LaunchedRouter, *given, **arguments)
 

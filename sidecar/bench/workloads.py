@@ -77,6 +77,7 @@ WORKLOADS = {
     "tail": Workload(8, 8, 512, 1000, 3072),
     "unshared": Workload(256, 1, 512, 256, 1024, top_p=0.95),
     "single": Workload(1, 1, 128, 512, 512),
+    "reasoning": Workload(12, 8, 256, 2500, 7680),
     "math": Workload(16, 8, 250, 500, 2048),
     "context": Workload(8, 16, 4000, 250, 1024),
 }

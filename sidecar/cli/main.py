@@ -23,6 +23,7 @@ _ALIASES = {
     "model_path": ["--model"],
     "tp_size": ["--tp", "--tensor-parallel-size"],
     "dp_size": ["--dp", "--data-parallel-size"],
+    "attn_dp_size": ["--attention-data-parallel-size"],
     "dist_init_addr": ["--nccl-init-addr"],
     "speculative_draft_model_path": ["--speculative-draft-model"],
 }
@@ -104,6 +105,8 @@ def _argparse_options(field: inspect.Field) -> dict[str, Any]:
     has_default = field.default not in (None, msgspec.NODEFAULT)
     shown = {"help": f"default: {field.default}"} if has_default else {}
     match kind:
+        case inspect.BoolType() if field.default:
+            return {"action": argparse.BooleanOptionalAction, "default": True}
         case inspect.BoolType():
             return {"action": "store_true"}
         case inspect.LiteralType():

@@ -14,7 +14,6 @@ _SPELLINGS = {
     "--ep": "ep_size",
     "--expert-parallel-size": "ep_size",
     "--decode-context-parallel-size": "dcp_size",
-    "--attention-data-parallel-size": "attn_dp_size",
     "--attention-context-parallel-size": "attn_cp_size",
     "--moe-data-parallel-size": "moe_dp_size",
     "--fp8-gemm-backend": "fp8_gemm_runner_backend",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, cast
 
 from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core.totals import Totals
@@ -19,6 +19,7 @@ from sidecar.runner.executor import Executor
 from sidecar.runner.profiler import Profiler
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.step import Step
+from sidecar.scheduler.attention_groups import GroupSchedulers
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
 from sidecar.scheduler.unfinished import UnfinishedRequests
@@ -100,8 +101,8 @@ class EngineCore:
             self.resume({KV_CACHE})
         if self.executor.catch_up_with_weights():
             self._drop_all_kv()
-        speculator = self._speculator
-        if speculator and speculator.plan(self.scheduler.num_decoding):
+        speculator, scheduler = self._speculator, cast(Scheduler, self.scheduler)  # if it has one
+        if speculator and speculator.plan(scheduler.num_decoding):
             self._collect()
         batch = self.scheduler.schedule(can_preempt=not self._in_flight)
         launched = None
@@ -112,13 +113,13 @@ class EngineCore:
             self.profiler.before_step()
             with self._ranks.in_step():
                 if speculator:
-                    launched = speculator.launch(batch, self.scheduler, self._collect)
+                    launched = speculator.launch(batch, scheduler, self._collect)
                 else:
                     launched = self.executor.runner.launch(batch, self._collect)
         self._collect()
         self._in_flight = launched
         if speculator:
-            speculator.measure(batch, self.scheduler)
+            speculator.measure(batch, scheduler)
         self.profiler.after_step()
         self._count_time_since(started)
 
@@ -227,7 +228,7 @@ class EngineCore:
             started = perf_counter_ns()
             self._collect()
             self._count_time_since(started)
-        pool, running = self.scheduler.pool, len(self.scheduler.running)
+        pools, running = self.scheduler.pools, len(self.scheduler.running)
         return {
             "weight_version": self.weights.version,
             "released_tags": self.executor.memory.released,
@@ -235,9 +236,9 @@ class EngineCore:
             "is_update_open": self.weight_manager.is_update_open,
             "num_running_reqs": running,
             "num_waiting_reqs": len(self._requests) - running,
-            "max_total_num_tokens": pool.num_pages * PAGE_SIZE,
-            "num_used_tokens": (pool.num_pages - pool.num_available) * PAGE_SIZE,
-            "num_cached_tokens": pool.num_cached * PAGE_SIZE,
+            "max_total_num_tokens": sum(x.num_pages for x in pools) * PAGE_SIZE,
+            "num_used_tokens": sum(x.num_pages - x.num_available for x in pools) * PAGE_SIZE,
+            "num_cached_tokens": sum(x.num_cached for x in pools) * PAGE_SIZE,
             "lora_adapters": self.weight_manager.loaded_adapters(),
             "totals": self._totals.read(self._requests),
         }
@@ -273,24 +274,23 @@ class EngineCore:
         else:
             self.executor.require_ready()
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self) -> Scheduler | GroupSchedulers:
         resolved = self._resolved
-        return Scheduler(
-            SchedulerConfig(
-                num_pages=self.executor.num_pages,
-                num_req_slots=resolved.num_req_slots,
-                context_length=resolved.context_length,
-                chunk_tokens=resolved.chunk_tokens,
-                shares_prefixes=not (
-                    self._config.disable_radix_cache or resolved.needs_whole_prompts
-                ),
-                splits_prompts=not resolved.needs_whole_prompts,
-                mixes_chunks=self._config.enable_mixed_chunk,
-                layout=resolved.cache_layout,
-                num_states=resolved.num_states,
-            ),
-            self.executor.collect_routes if resolved.records_routes else None,
+        config = SchedulerConfig(
+            num_pages=self.executor.num_pages,
+            num_req_slots=resolved.num_req_slots,
+            context_length=resolved.context_length,
+            chunk_tokens=resolved.chunk_tokens,
+            shares_prefixes=not (self._config.disable_radix_cache or resolved.needs_whole_prompts),
+            splits_prompts=not resolved.needs_whole_prompts,
+            mixes_chunks=self._config.enable_mixed_chunk,
+            layout=resolved.cache_layout,
+            num_states=resolved.num_states,
         )
+        on_leave = self.executor.collect_routes if resolved.records_routes else None
+        if (groups := resolved.attention_groups) > 1:
+            return GroupSchedulers(config, groups, on_leave)
+        return Scheduler(config, on_leave)
 
     def _too_long(self, num_tokens: int) -> str:
         return (

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar
 
 from sidecar.kv_cache.layout import CacheSpec
 from sidecar.models.blocks.attention import Attention
@@ -12,6 +12,10 @@ from sidecar.models.blocks.per_layer_inputs import PerLayerInputs
 from sidecar.models.layout import Parameter, Renames, plain
 
 _Kind = TypeVar("_Kind")
+
+
+def is_attention(block: Block) -> TypeGuard[Attention | LatentAttention]:
+    return isinstance(block, Attention | LatentAttention)
 
 
 class Sublayer(NamedTuple):
@@ -34,7 +38,7 @@ class Layer(NamedTuple):
 
     @property
     def attention(self) -> Attention | LatentAttention | None:
-        return next((x for x in self.blocks if isinstance(x, Attention | LatentAttention)), None)
+        return next(filter(is_attention, self.blocks), None)
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

@@ -9,6 +9,14 @@ from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kernels.routing import Factors
 
 
+class OwnTokens(NamedTuple):
+    """With data-parallel attention, the tokens that this rank attends for."""
+
+    tokens: torch.Tensor  # their places in the step; padding has the place after the last
+    slots: torch.Tensor
+    adapter_tiles: torch.Tensor | None
+
+
 class ForwardBatch(NamedTuple):
     """A step's tensors on the device, with the layers' caches and the attention to run."""
 
@@ -21,6 +29,7 @@ class ForwardBatch(NamedTuple):
     adapters: Mapping[str, Factors] = {}  # by the name of the matrix
     adapter_tiles: torch.Tensor | None = None
     state_rows: torch.Tensor | None = None  # from `plan_states`
+    own: OwnTokens | None = None
 
     @classmethod
     def of_one_sequence(cls, positions: torch.Tensor, *fields: Any) -> "ForwardBatch":

@@ -1,6 +1,6 @@
 """Tensor parallelism: which shard of each weight a rank holds, at load, update and for LoRA."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,10 +24,22 @@ def vocabulary_span(vocab_size: int, rank: int, size: int) -> tuple[int, int]:
 
 
 class Sharding:
-    """One rank's shards. `whole` is the model's layout, and `own` has this rank's shapes."""
+    """One rank's shards. `whole` is the model's layout, and `own` has this rank's shapes.
 
-    def __init__(self, whole: Layout, rank: int, size: int) -> None:
+    With several `attention_groups`, the weights named in `attention` are split within each.
+    """
+
+    def __init__(
+        self,
+        whole: Layout,
+        rank: int,
+        size: int,
+        attention_groups: int = 1,
+        attention: Collection[str] = (),
+    ) -> None:
         self.whole, self._rank, self.size = whole, rank, size
+        self.attention_groups, self._attention = attention_groups, attention
+        self.attention_group = rank * attention_groups // size
         self.specs: dict[str, ShardSpec] = {}
         self.own = replace(whole, parameters=[*map(self._split, whole.parameters)])
         self.specs |= {alias: self.specs[name] for alias, name in whole.aliases.items()}
@@ -43,11 +55,12 @@ class Sharding:
         if not (cut := parameter.cut):
             return parameter
         own, spans, offset, axis, sections = {}, [], 0, cut.axis, iter(cut.sections)
+        size = self.size // (self.attention_groups if parameter.name in self._attention else 1)
         for part, shape in parameter.parts.items():
             if cut.is_vocabulary:
                 held = [vocabulary_span(shape[axis], self._rank, self.size)]
             else:
-                held = [*self._spans(part, shape[axis], sections)]
+                held = [*self._spans(part, shape[axis], sections, size)]
             self.specs[part] = ShardSpec(axis, held)
             own[part] = (*shape[:axis], sum(length for _, length in held), *shape[axis + 1 :])
             spans += [(offset + start, length) for start, length in held]
@@ -57,13 +70,15 @@ class Sharding:
         self.specs[parameter.name] = ShardSpec(axis, spans)
         return parameter._replace(parts=own)
 
-    def _spans(self, part: str, end: int, sections: Iterator[Section]) -> Iterator[tuple[int, int]]:
+    def _spans(
+        self, part: str, end: int, sections: Iterator[Section], size: int
+    ) -> Iterator[tuple[int, int]]:
         """Takes as many of `sections` as the part has."""
-        start = 0
+        start, rank = 0, self._rank % size
         while start < end:
             length, units, repeats = next(sections, Section(end, end))
-            pieces = min(self.size, units) if repeats else self.size
+            pieces = min(size, units) if repeats else size
             if units % pieces:
                 raise ConfigError(f"tp_size={self.size} does not divide the width {end} of {part}")
-            yield start + self._rank * pieces // self.size * (length // pieces), length // pieces
+            yield start + rank * pieces // size * (length // pieces), length // pieces
             start += length

@@ -10,7 +10,9 @@ import torch
 from sidecar.errors import ConfigError
 from sidecar.kernels.cache import LayerCache, StateCache
 from sidecar.kv_cache.layout import CacheSpec, Full, Recurrent, Window, stored_shape
-from sidecar.models.architecture import Architecture
+from sidecar.models.architecture import Architecture, is_attention
+from sidecar.models.blocks.block import Block
+from sidecar.models.blocks.data_parallel import ForOwnTokens
 from sidecar.models.blocks.experts import Experts
 from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.models.layer_config import layer_config, varying_fields
@@ -178,10 +180,24 @@ class ModelSpec(DecoderShape):
             token_ids = token_ids.masked_fill(token_ids == each, self.text_config.pad_token_id)
         return token_ids
 
-    def split(self, ranks: int) -> Self:
+    def split(self, ranks: int, attention_groups: int = 1) -> Self:
         """With the head counts of one tensor-parallel rank. Its `layout` is then of no use."""
-        own = self.architecture.mapped(lambda block: block.split(ranks))
+
+        def split(block: Block) -> Block:
+            if attention_groups > 1 and any(map(is_attention, block.leaves())):
+                return ForOwnTokens(block.split(ranks // attention_groups), attention_groups)
+            return block.split(ranks)
+
+        own = self.architecture.mapped(split)
         return replace(self, architecture=own, **_attention_shape(own))
+
+    @property
+    def attention_weights(self) -> set[str]:
+        layers = enumerate(self.architecture.layers)
+        found = (
+            x.attention.parameters(f"{self.root}.layers.{i}") for i, x in layers if x.attention
+        )
+        return {each.name for parameters in found for each in parameters}
 
     @cached_property
     def layout(self) -> Layout:

@@ -46,7 +46,7 @@ _OFF = """
     enable_aiter_allreduce_fusion enable_amd_monokernel enable_attn_tp_input_scattered
     enable_broadcast_mm_inputs_process enable_cp_decode_attn_tp enable_cp_tp_group_sharing
     enable_cudagraph_gc enable_decoder_swa_bounded_replay enable_deepep_waterfill
-    enable_deepseek_v4_fp4_indexer enable_dense_mlp_attn_tp enable_dp_attention
+    enable_deepseek_v4_fp4_indexer enable_dense_mlp_attn_tp
     enable_dp_attention_local_control_broadcast enable_dp_lm_head enable_dsa_cache_layer_split
     enable_dsa_fp4_indexer enable_dsa_fused_indexer enable_dsa_prefill_context_parallel
     enable_dynamic_batch_tokenizer enable_dynamic_chunking enable_elastic_expert_backup
@@ -152,7 +152,7 @@ _UNSET = """
 
 _DEFAULTS = {
     "allow_local_media_files": True, "asr_max_buffer_seconds": 60,
-    "asr_max_concurrent_sessions": 32, "attn_cp_size": 1, "attn_dp_size": 1,
+    "asr_max_concurrent_sessions": 32, "attn_cp_size": 1,
     "batch_notify_size": 16, "bf16_gemm_backend": "auto", "boundary_reduction": "auto",
     "c128_page_size": 16, "cpu_offload_gb": 0, "dcp_size": 1, "decode_log_interval": 40,
     "decoupled_spec_role": "null", "deepep_dispatcher_output_dtype": "auto", "deepep_mode": "auto",

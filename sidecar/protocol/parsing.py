@@ -75,6 +75,10 @@ def parse_engine_config(arguments: Mapping[str, Any], beside: Collection[str] = 
     for phase in ("prefill", "decode"):
         if given.get(name := f"cuda_graph_backend_{phase}") == "disabled":
             given |= {name: None, f"disable_{phase}_cuda_graph": True}
+    if given.get("enable_dp_attention") and (groups := given.get("dp_size")) not in (None, 1):
+        if given.get("attn_dp_size") not in (None, 1, groups):
+            raise ConfigError("with enable_dp_attention, dp_size and attn_dp_size must agree")
+        given |= {"dp_size": 1, "attn_dp_size": groups}
     known = (*EngineConfig.__struct_fields__, *EngineConfig.ALIASES, *beside)
     noun = "argument" if beside else "engine argument"
     given = only_known(given, known, _idle_arguments(given), noun, ConfigError)

@@ -17,6 +17,7 @@ from sidecar.models.encoder import Encoder, EncoderSpec
 from sidecar.models.unpaged import UnpagedSpec
 from sidecar.models.unpaged_trial import TriedDecoder, tried_decoder
 from sidecar.runner.draft_head import DraftHead
+from sidecar.runner.group_decoder import GroupDecoder
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.reference_decoder import ReferenceDecoder
@@ -250,6 +251,7 @@ class Executor:
         if loaded:
             is_one_by_one = resolved.is_deterministic and resolved.backend == "torch_native"
             kind = ReferenceDecoder if is_one_by_one else PagedDecoder
+            kind = GroupDecoder if resolved.attention_groups > 1 else kind
             decoder = self._decoder = kind(loaded, num_pages, *regions)
             if self.draft_head:
                 self.draft_head.attach(decoder, num_pages, *regions)

@@ -44,10 +44,11 @@ class PagedDecoder:
         if layers := spec.recurrent_specs:
             self._recurrent = StateStorage(layers, resolved.num_states, resolved.dtype, kv_region)
         self._caches = [*self._layer_caches()]
-        self._attention = _make_backend(resolved, spec, graph_region)
+        self.attention = _make_backend(resolved, spec, graph_region).plan
         self.routes = None
         if resolved.records_routes and isinstance(spec, ModelSpec):
-            self.routes = RoutedExperts(spec, num_pages, kv_region)
+            of_all_groups = (num_pages + 1) * resolved.attention_groups - 1
+            self.routes = RoutedExperts(spec, of_all_groups, kv_region)
         self.states = None
         if resolved.speculation and resolved.speculation.head:
             self.states = HiddenStates(spec.hidden_size, resolved.dtype, num_pages, kv_region)
@@ -105,8 +106,12 @@ class PagedDecoder:
         return self.model.embed(inputs["token_ids"])
 
     def plan(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
-        """The forward pass's arrays and attention. A graph's padding writes to the scratch page."""
-        attention = self._attention.plan(batch, graph_tokens)
+        """The forward pass's arrays and attention."""
+        arrays, attend = self.attention(batch, graph_tokens)
+        return Plan({**self.token_arrays(batch, graph_tokens), **arrays}, attend)
+
+    def token_arrays(self, batch: Batch, graph_tokens: int | None) -> dict[str, np.ndarray]:
+        """A graph's padding writes to the scratch page."""
         positions, slots = batch.token_places()
         size = graph_tokens or len(slots)
         arrays = {
@@ -134,14 +139,18 @@ class PagedDecoder:
         if self._recurrent:
             rows = batch.state_rows
             arrays["state_rows"] = plan_states(rows, most_rows if graph_tokens else len(rows))
-        return Plan({**arrays, **attention.arrays}, attention.attend)
+        return arrays
 
     def copy_pages(self, batch: Batch) -> None:
         self._copy_states(batch.state_saves)
         if batch.block_copies.size:
-            self.storage.copy_blocks(copies := to_device(batch.block_copies.copy(), self._device))
+            self.copy_kv(batch.block_copies)
             for table in self._tables:
-                table[copies[1]] = table[copies[0]]
+                sources, targets = to_device(batch.block_copies.copy(), self._device)
+                table[targets] = table[sources]
+
+    def copy_kv(self, copies: np.ndarray) -> None:
+        self.storage.copy_blocks(to_device(copies.copy(), self._device))
 
     @torch.inference_mode()
     def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
@@ -154,16 +163,18 @@ class PagedDecoder:
             torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
+        hidden = self.model.forward(embedded, self.forward_batch(plan, inputs))
+        if self.states:
+            self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
+        return hidden
+
+    def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:
         bank = self._loaded.adapters
-        batch = ForwardBatch(
+        return ForwardBatch(
             inputs["positions"], inputs["slots"], self._caches, partial(plan.attend, inputs),
             inputs.get("rope_positions"), self.routes.table.flatten(0, 1) if self.routes else None,
             bank.factors if bank else {}, inputs.get("adapter_tiles"), inputs.get("state_rows"),
         )  # fmt: skip
-        hidden = self.model.forward(embedded, batch)
-        if self.states:
-            self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
-        return hidden
 
     def logits(self, hidden: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return self.model.logits(hidden, out)

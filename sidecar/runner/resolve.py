@@ -94,7 +94,7 @@ def resolve(
         keeps_hidden_states=config.enable_return_hidden_states,
         is_deterministic=config.enable_deterministic_inference,
         speculation=speculation,
-        sharding=None if rank is None else _sharding(cast(ModelSpec, spec), rank, config.tp_size),
+        sharding=None if rank is None else _sharding(cast(ModelSpec, spec), rank, config),
     )
 
 
@@ -112,9 +112,17 @@ def _default_req_slots(
     return min(max(int(total / 4 / each / (1 + 1 / SLOTS_FOR_EACH_SNAPSHOT)), 1), usual)
 
 
-def _sharding(spec: ModelSpec, rank: int, size: int) -> Sharding:
-    spec.split(size)  # first, as its errors name the head counts
-    return Sharding(spec.layout, rank, size)
+def _sharding(spec: ModelSpec, rank: int, config: EngineConfig) -> Sharding:
+    size, groups = config.tp_size, config.attn_dp_size
+    obstacles = {
+        "a model that generates": spec.task.kind != "generate",
+        "a model without recurrent layers": spec.recurrent_specs,
+        "an engine without speculative_algorithm": config.speculative_algorithm,
+    }
+    if groups > 1 and (need := next((x for x, is_missing in obstacles.items() if is_missing), "")):
+        raise ConfigError(f"data-parallel attention needs {need}")
+    spec.split(size, groups)  # first, as its errors name the head counts
+    return Sharding(spec.layout, rank, size, groups, spec.attention_weights)
 
 
 def _check_features(config: EngineConfig, spec: Spec, is_split: bool) -> None:

@@ -60,8 +60,12 @@ class ResolvedConfig:
     def own_spec(self) -> Spec:
         """The model's spec, with head counts divided over the tensor-parallel ranks."""
         if self.sharding and isinstance(self.spec, ModelSpec):
-            return self.spec.split(self.sharding.size)
+            return self.spec.split(self.sharding.size, self.attention_groups)
         return self.spec
+
+    @property
+    def attention_groups(self) -> int:
+        return self.sharding.attention_groups if self.sharding else 1
 
     @property
     def num_states(self) -> int:
@@ -80,7 +84,8 @@ class ResolvedConfig:
         # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
         has_head = isinstance(spec, EagleSpec) or (self.speculation and self.speculation.head)
         keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
-        frees_windows = self.generates and not (keeps_pages or spec.recurrent_specs)
+        is_plain = not spec.recurrent_specs and self.attention_groups == 1
+        frees_windows = self.generates and is_plain and not keeps_pages
         return CacheLayout(spec.cache_specs, self.context_length if frees_windows else 0)
 
     def ops(self) -> Ops:
@@ -128,7 +133,7 @@ class ResolvedConfig:
         logit_size = self.logits_dtype.itemsize
         page = page_bytes(self.cache_layout, self.precision.kv_dtype) or 1  # without attention
         if isinstance(spec, ModelSpec) and spec.experts and self.records_routes:
-            page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices
+            page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices * self.attention_groups
         if isinstance(spec, ModelSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32

@@ -52,13 +52,18 @@ class _Chunk:
 class Scheduler:
     """Chooses the requests of each step, and gives them request slots and pages of KV."""
 
-    def __init__(self, config: SchedulerConfig, on_leave: OnLeave | None = None) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        on_leave: OnLeave | None = None,
+        free_req_slots: list[int] | None = None,
+    ) -> None:
         self.config, self._on_leave = config, on_leave
         self.waiting = WaitingQueue(forms_groups=config.shares_prefixes)
         self.running: dict[int, Request] = {}  # by request slot, oldest first
         self._prefilling: list[Request] = []  # the group whose prompt is partly computed
 
-        self._free_req_slots = list(range(config.num_req_slots))[::-1]
+        self._free_req_slots = free_req_slots or [*range(config.num_req_slots)][::-1]
         self._table = np.zeros((config.num_req_slots, pages_for(config.context_length)), np.int32)
         self._num_pages = np.zeros(config.num_req_slots, np.int64)
         self._num_computed = np.zeros(config.num_req_slots, np.int64)
@@ -77,11 +82,18 @@ class Scheduler:
     def num_decoding(self) -> int:
         return len(self._decoding)
 
+    @property
+    def pools(self) -> list[PagePool]:
+        return [self.pool]
+
+    def num_cached_pages(self, request: Request) -> int:
+        return self._match(request)[1]
+
     def add(self, requests: Iterable[Request]) -> None:
         """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
         groups = list(self.waiting.group(requests).items())
         if self.config.shares_prefixes:
-            groups.sort(key=lambda item: (-self._match(item[1][0])[1], item[1][0].tokens))
+            groups.sort(key=lambda item: (-self.num_cached_pages(item[1][0]), item[1][0].tokens))
         elif not self.config.splits_prompts:  # an encoder pads to the longest
             groups.sort(key=lambda item: len(item[1][0].tokens))
         for key, group in groups:

@@ -74,9 +74,9 @@ class ShardedStore(WeightStore):
         """Where the ranks' products are summed, only the first adds the bias."""
         matrices, cuts = super().matrices(), self._sharding.specs
         for module, matrix in matrices.items():
-            if self._ranks.rank and matrix.bias is not None:
-                is_summed = (cut := cuts.get(f"{module}.weight")) and cut.axis == INPUTS
-                matrices[module] = matrix._replace(bias=None) if is_summed else matrix
+            cut = cuts.get(f"{module}.weight")
+            if cut and cut.axis == INPUTS and cut.spans[0][0]:
+                matrices[module] = matrix._replace(bias=None)
         return matrices
 
     def wait_for_writes(self) -> None:

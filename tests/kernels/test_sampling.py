@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from sidecar.kernels import sampling
+from sidecar.kernels import sampling, scoring
 from sidecar.kernels.nucleus import nucleus
 from sidecar.kernels.reference import sampling as reference
 from sidecar.kernels.sampling_state import SamplingState, Settings, words_for
@@ -99,3 +99,17 @@ def test_a_row_that_is_not_finite_gives_nan_and_a_valid_token(target, sample, po
     assert out[0, 1].isfinite()
     assert out[1:, 1].isnan().all()
     assert not out[1:, 0].any()
+
+
+@pytest.mark.parametrize("module", [scoring, reference])
+@pytest.mark.parametrize("vocab", [61, 20_000])
+def test_a_sample_is_rescored_to_the_bits_of_score(target, module, vocab):
+    state, logits = make_state(CASES[:4], vocab, target.device), 3 * target.randn(4, vocab)
+    logits[:, 7], tokens = -math.inf, target.ints([3, vocab - 1, 0, 5]).long()
+    samples = torch.stack([tokens.float(), logits.new_tensor([0, 0, 0, math.nan]).float()], 1)
+    module.rescore(logits, target.ints([2, 0, 1, 1]), state, samples)
+    temperatures = samples.new_tensor([0.6, 1, 1, 1])
+    assert samples[3, 1].isnan() and torch.equal(samples[:, 0], tokens.float())
+    assert torch.equal(samples[:3, 1], module.score(logits, temperatures, tokens)[:3])
+    exact = (logits.double() / temperatures[:, None]).log_softmax(1)[range(3), tokens[:3]]
+    torch.testing.assert_close(samples[:3, 1].double(), exact, atol=2e-5, rtol=1e-6)

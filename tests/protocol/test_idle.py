@@ -125,6 +125,8 @@ def test_flags_follow_the_same_rule(capsys):
         "--schedule-policy lpm --disaggregation-mode null --enable-cache-report --dp 1"
     )
     assert served(*idle.split(), "--cuda-graph-max-bs-decode", "4") == config(cuda_graph_max_bs=4)
+    assert served("--no-enable-mixed-chunk") == config(enable_mixed_chunk=False)
+    assert served("--tp", "4", "--dp", "2", "--enable-dp-attention").attn_dp_size == 2
     for flags in (["--ep-size", "2"], ["--ep-size"], ["--ep-size", "1", "2"]):
         with pytest.raises(SystemExit, match="unsupported argument 'ep_size', unless it is 1"):
             served(*flags)

@@ -44,7 +44,8 @@ def describe(
     if dtype in SIXTEEN_BITS or not given.get("trainer_dtype"):  # which otherwise says what fits
         found["dtype"] = dtype
     device = device_of(next(model.parameters()))
-    if device.type == "cuda" and "base_gpu_id" not in given and given.get("dp_size", 1) == 1:
+    is_one = given.get("dp_size", 1) == 1 or given.get("enable_dp_attention")
+    if device.type == "cuda" and "base_gpu_id" not in given and is_one:
         found["device"] = str(device)
     return found | given | {"load_format": "dummy"}
 
