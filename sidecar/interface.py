@@ -37,21 +37,21 @@ class EngineInterface:
         self._totals: Counter[str] = Counter()  # at the last call of `stats`
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None, *,
-        stream: Literal[True], **options: Unpack[GenerateOptions],
+    def generate(
+        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None,
+        *logprob_options: Any, stream: Literal[True], **options: Unpack[GenerateOptions],
     ) -> Iterator[Reply]: ...  # fmt: skip
     @overload
     def generate(
-        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None, *,
-        stream: bool = False, **options: Unpack[GenerateOptions],
+        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None,
+        *logprob_options: Any, stream: bool = False, **options: Unpack[GenerateOptions],
     ) -> Replies: ...  # fmt: skip
     def generate(
         self,
         prompt: Prompts = None,
         sampling_params: Params = None,
         input_ids: Any = None,
-        *,
+        *logprob_options: Any,
         stream: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> Any:
@@ -59,30 +59,33 @@ class EngineInterface:
 
         One sample returns `{text, prompt_ids, output_ids, meta_info}`. A batch or `n > 1` returns
         a flat list, prompt by prompt. With `stream`, an iterator yields replies as they grow.
+        `return_logprob`, `logprob_start_len` and `top_logprobs_num` may also come by position.
         """
+        options = _by_name(logprob_options, options)
         call = self._generate_call(prompt, sampling_params, input_ids, stream, **options)
         return self._channel.stream(call) if stream else self._channel.call(call)
 
     @overload
-    async def async_generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None, *,
-        stream: Literal[True], **options: Unpack[GenerateOptions],
+    async def async_generate(
+        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None,
+        *logprob_options: Any, stream: Literal[True], **options: Unpack[GenerateOptions],
     ) -> AsyncIterator[Reply]: ...  # fmt: skip
     @overload
     async def async_generate(
-        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None, *,
-        stream: bool = False, **options: Unpack[GenerateOptions],
+        self, prompt: Prompts = None, sampling_params: Params = None, input_ids: Any = None,
+        *logprob_options: Any, stream: bool = False, **options: Unpack[GenerateOptions],
     ) -> Replies: ...  # fmt: skip
     async def async_generate(
         self,
         prompt: Prompts = None,
         sampling_params: Params = None,
         input_ids: Any = None,
-        *,
+        *logprob_options: Any,
         stream: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> Any:
         """`generate` for asyncio. With `stream`, await it and then iterate with `async for`."""
+        options = _by_name(logprob_options, options)
         call = self._generate_call(prompt, sampling_params, input_ids, stream, **options)
         if stream:
             return await self._channel.async_stream(call)
@@ -409,6 +412,14 @@ class EngineInterface:
         known, idle = kind.__struct_fields__, idle_fields(kind)
         with self._channel.checking():
             return only_known(options, known, idle, "argument", RequestError)
+
+
+def _by_name(logprob_options: tuple[Any, ...], options: GenerateOptions) -> Any:
+    """In SGLang 0.4's order. In 1.0's an image comes first, which `return_logprob` refuses."""
+    names = "return_logprob", "logprob_start_len", "top_logprobs_num"
+    if len(logprob_options) > len(names):
+        raise TypeError(f"the arguments after {names[-1]} must be passed by name")
+    return dict(**dict(zip(names, logprob_options, strict=False)), **options)
 
 
 def _labelled(version: Any) -> dict[str, Any]:

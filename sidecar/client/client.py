@@ -1,5 +1,6 @@
 """The public client of a server."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ class Client(EngineInterface):
     """The engine's methods, errors and warnings, for the server at `url`. Any thread may call it.
 
     A call that hears nothing for `timeout` seconds raises `EngineStateError`, and its requests end.
+    Behind a proxy, `auth_token` is the proxy's bearer token, and `verify` is a PEM file of the
+    authorities to trust in place of the system's.
     """
 
     def __init__(
@@ -23,11 +26,13 @@ class Client(EngineInterface):
         api_key: str | None = None,
         timeout: float | None = 3600,
         weights_transport: str = "auto",
+        auth_token: str | None = None,
+        verify: str | os.PathLike[str] | None = None,
     ) -> None:
         require_extra("client", "aiohttp")
         from sidecar.client.connection import Connection
 
-        self._connection = Connection(url, api_key, timeout)
+        self._connection = Connection(url, api_key, timeout, auth_token, verify)
         super().__init__(HttpChannel(self._connection, weights_transport, is_router=False))
 
     @property

@@ -1,7 +1,9 @@
 """HTTP calls to one server, on asyncio."""
 
 import asyncio
+import os
 import secrets
+import ssl
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -33,7 +35,14 @@ class Connection:
 
     num_servers = 1
 
-    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        timeout: float | None,
+        auth_token: str | None = None,
+        verify: str | os.PathLike[str] | None = None,
+    ) -> None:
         try:
             parsed = yarl.URL(url)
         except (ValueError, TypeError):
@@ -52,6 +61,13 @@ class Connection:
         if api_key is not None:
             check_api_key(api_key)
             self._headers["Authorization"] = f"Bearer {api_key}"
+        if auth_token is not None:
+            check_api_key(auth_token, "auth_token")
+            self._headers |= {"X-API-Key": api_key} if api_key else {}
+            self._headers["Authorization"] = f"Bearer {auth_token}"
+        if verify is not None and parsed.scheme != "https":
+            raise ConfigError(f"verify needs a url with https, not {url!r:.80}")
+        self._trusted: ssl.SSLContext | bool = True if verify is None else _authorities(verify)
 
     def call(self, call: Call[Any], headers: dict[str, str] | None = None) -> Work:
         if isinstance(call, TensorCall):
@@ -100,7 +116,7 @@ class Connection:
                     response = await session.request(
                         call.METHOD, self.url + call.path(), params=query, allow_redirects=False,
                         data=self._paced(body, deadline) if query is not None else body,
-                        headers=headers | (more_headers or {}),
+                        headers=headers | (more_headers or {}), ssl=self._trusted,
                     )  # fmt: skip
                 async with response:
                     refusal = b"" if response.status == 200 else await response.read()
@@ -148,3 +164,14 @@ class Connection:
         for each in left:
             with suppress(ValueError):
                 self._left.remove(each)
+
+
+def _authorities(file: str | os.PathLike[str]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(os.path.expanduser(file))
+    except (OSError, TypeError, ValueError) as problem:
+        raise ConfigError(
+            f"verify must be a PEM file of certificates, in ASCII, unlike {file!r:.200}: {problem}"
+        ) from None
+    return context

@@ -175,7 +175,7 @@ class InputProcessor:
         options = LogprobOptions(None if start < 0 else start, top_k, own.token_ids_logprob)
         options = options._replace(has_entropy=_flag("return_entropy", own.return_entropy))
         has_texts = _flag(name := "return_text_in_logprobs", own.return_text_in_logprobs)
-        if not own.return_logprob and options == LogprobOptions():
+        if not _flag("return_logprob", own.return_logprob) and options == LogprobOptions():
             return None
         if has_texts and self._config.skip_tokenizer_init:
             raise RequestError(f"{name} needs a tokenizer", name)

@@ -22,7 +22,14 @@ from sidecar.lang.expressions import (
     user_end,
 )
 from sidecar.lang.hosted import Anthropic, OpenAI
-from sidecar.lang.program import Program, function, set_default_backend
+from sidecar.lang.program import (
+    Program,
+    flush_cache,
+    function,
+    get_server_args,
+    get_server_info,
+    set_default_backend,
+)
 from sidecar.lang.state import State
 from sidecar.lang.tokens import Trajectory
 
@@ -38,8 +45,11 @@ __all__ = [
     "assistant_begin",
     "assistant_end",
     "chat",
+    "flush_cache",
     "function",
     "gen",
+    "get_server_args",
+    "get_server_info",
     "greedy_token_selection",
     "image",
     "select",

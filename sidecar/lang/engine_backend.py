@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from sidecar.client.client import Client
-from sidecar.errors import EngineStateError, RequestError
+from sidecar.errors import ConfigError, EngineStateError, NotFlushed, RequestError
 from sidecar.interface import EngineInterface
 from sidecar.lang.expressions import Select
-from sidecar.lang.template import TokenizerTemplate
+from sidecar.lang.named_templates import named_template
+from sidecar.lang.template import Template, TokenizerTemplate
 from sidecar.lang.tokens import Encoder, Token, TokenBuffer, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
 
@@ -27,10 +28,18 @@ class EngineBackend:
         *,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_name: str | None = None,
     ) -> None:
-        self.engine, tokenizer = engine, engine.get_tokenizer()
-        self._template = TokenizerTemplate(tokenizer, chat_template, chat_template_kwargs or {})
-        self._encoder = _encoder_of(engine)
+        self.engine, self._encoder = engine, _encoder_of(engine)
+        if chat_template_name and (chat_template or chat_template_kwargs):
+            raise ConfigError("chat_template_name goes with no chat_template or its kwargs")
+        self._template: Template = (
+            named_template(chat_template_name, self._encoder.decode(self._encoder.opening))
+            if chat_template_name
+            else TokenizerTemplate(
+                engine.get_tokenizer(), chat_template, chat_template_kwargs or {}
+            )
+        )
         info = engine.get_server_info()
         self._is_incremental = info["incremental_streaming_output"]
         self._context_length = info["context_length"]
@@ -43,7 +52,7 @@ class EngineBackend:
     ) -> Output:
         assert transcript.tokens
         self._check_length(transcript.tokens.overflows(self._context_length))
-        context, params = transcript.tokens.context(), dict(params)
+        context, params = transcript.tokens.context(), self._template.with_stops(params)
         if not context:
             raise RequestError("gen needs some text before it")
         self._check_length(len(context) >= self._context_length)
@@ -102,6 +111,25 @@ class EngineBackend:
             [each.weight_version for each in tokens],
         )
 
+    def cache_prefix(self, prefix_str: str) -> None:
+        """Compute the KV of a text now, for the programs that will start with it."""
+        if not (isinstance(prefix_str, str) and prefix_str):
+            raise RequestError(f"cache_prefix takes some text, not {prefix_str!r:.40}")
+        (tokens := TokenBuffer(self._encoder)).add_text(prefix_str, False)
+        self._check_length(tokens.overflows(self._context_length))
+        self.engine.generate(None, {"max_new_tokens": 0}, tokens.context(), verbatim=True)
+
+    def flush_cache(self) -> bool:
+        """Empty the radix cache. It raises while requests are under way."""
+        if not (result := self.engine.flush_cache()).success:
+            raise NotFlushed(result.message)
+        return True
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self.engine.get_server_info()
+
+    get_server_args = get_server_info
+
     def _check_length(self, is_too_long: bool) -> None:
         """Even under `allow_auto_truncate`, as a trajectory must be what the model saw."""
         if is_too_long:
@@ -155,10 +183,20 @@ class EngineBackend:
 
 
 class RuntimeEndpoint(EngineBackend):
-    """A sidecar server as a backend. The options are `EngineBackend`'s."""
+    """A sidecar server as a backend. The arguments are `Client`'s and `EngineBackend`'s."""
 
-    def __init__(self, base_url: str, api_key: str | None = None, **options: Any) -> None:
-        super().__init__(Client(base_url, api_key=api_key), **options)
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None = None,
+        verify: str | os.PathLike[str] | None = None,
+        chat_template_name: str | None = None,
+        *,
+        auth_token: str | None = None,
+        **options: Any,
+    ) -> None:
+        client = Client(base_url, api_key=api_key, auth_token=auth_token, verify=verify)
+        super().__init__(client, chat_template_name=chat_template_name, **options)
 
 
 def _encoder_of(engine: EngineInterface) -> Encoder:

@@ -3,12 +3,15 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-from sidecar.errors import EngineStateError, RequestError, require_extra
+from sidecar.errors import ConfigError, EngineStateError, RequestError, require_extra
 from sidecar.lang.choices import token_length_normalized
 from sidecar.lang.expressions import Select
+from sidecar.lang.named_templates import named_template
 from sidecar.lang.template import Template
 from sidecar.lang.tokens import Trajectory
 from sidecar.lang.transcript import Message, OnText, Output, Transcript
@@ -19,20 +22,22 @@ _CHOICE_TOKENS = 1024
 _REFUSALS = ("refusal", "content_filter")  # as reasons why an answer ends
 _FAILURES = (None, "schema_enforcement_failed")
 _OUT_OF_TOKENS = ("length", "max_tokens", "model_context_window_exceeded")
+_COMPLETION_MODELS = ("gpt-3.5-turbo-instruct", "davinci-002", "babbage-002")  # as names start
 
 
 class _Hosted:
-    """What the backends for chat APIs share. Each supplies `_NAMES` and `_complete`."""
+    """What the backends for hosted APIs share. Each supplies `_NAMES` and `_complete`."""
 
     _NAMES: Mapping[str, str]  # the parameters that it takes, and the API's names for them
+    _template = Template()
 
     def new_transcript(self) -> Transcript:
-        return Transcript(Template(), None)
+        return Transcript(self._template, None)
 
     def generate(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
     ) -> Output:
-        params = {"max_new_tokens": _DEFAULT_MAX_TOKENS} | params
+        params = {"max_new_tokens": _DEFAULT_MAX_TOKENS} | self._template.with_stops(params)
         params.pop("sampling_seed", None)
         for key in params.keys() - self._NAMES.keys():
             raise RequestError(f"{type(self).__name__} does not take {key}")
@@ -63,6 +68,9 @@ class _Hosted:
     def trajectory(self, transcript: Transcript) -> Trajectory:
         raise RequestError(f"{type(self).__name__} gives no token ids, and so no trajectory")
 
+    def cache_prefix(self, prefix_str: str) -> None:
+        """The host decides what it caches."""
+
     def _complete(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
     ) -> Output:
@@ -70,7 +78,10 @@ class _Hosted:
 
 
 class OpenAI(_Hosted):
-    """A chat completions backend. `client_arguments` go to `openai.OpenAI` or `AzureOpenAI`."""
+    """A chat model, or a completion model, which continues a program's text.
+
+    `client_arguments` go to `openai.OpenAI` or `AzureOpenAI`.
+    """
 
     _NAMES = {
         "max_new_tokens": "max_completion_tokens", "temperature": "temperature", "top_p": "top_p",
@@ -78,14 +89,80 @@ class OpenAI(_Hosted):
         "presence_penalty": "presence_penalty", "json_schema": "response_format",
     }  # fmt: skip
 
-    def __init__(self, model_name: str, *, is_azure: bool = False, **client_arguments: Any) -> None:
+    def __init__(
+        self,
+        model_name: str,
+        is_chat_model: bool | None = None,
+        *,
+        chat_template_name: str | None = None,
+        is_azure: bool = False,
+        **client_arguments: Any,
+    ) -> None:
         require_extra("hosted", "openai")
         import openai
 
         self._client: Any = (openai.AzureOpenAI if is_azure else openai.OpenAI)(**client_arguments)
-        self._model = model_name
+        if is_chat_model is None:
+            is_chat_model = not model_name.startswith(_COMPLETION_MODELS)
+        self._model, self.is_chat_model = model_name, is_chat_model
+        if not is_chat_model:
+            self._template = named_template(chat_template_name or "default")
+            self._NAMES = self._NAMES | {"max_new_tokens": "max_tokens"}
+            del self._NAMES["json_schema"]
+        elif chat_template_name:
+            raise ConfigError("a chat model's host has its template; pass is_chat_model=False")
+
+    def select(self, transcript: Transcript, request: Select) -> Output:
+        """A completion model scores each choice, from where its tokens differ from the text's."""
+        if self.is_chat_model:
+            return super().select(transcript, request)
+        text = _plain_text(transcript)
+        echoes = self._echoes([text + each for each in ("", *request.choices)])
+        shared = os.path.commonprefix([each.tokens for each in echoes])
+        start = min(len(shared), *(len(each.tokens) - 1 for each in echoes[1:]))
+        if start < 1:
+            raise RequestError("select needs more text before it")
+        given = [each.token_logprobs[start:] for each in echoes[1:]]
+
+        def alone() -> list[list[float]]:
+            return [[0.0, *each.token_logprobs[1:]] for each in self._echoes(request.choices)]
+
+        ranks = request.method(given, alone)
+        best = request.choices[max(range(len(ranks)), key=ranks.__getitem__)]
+        return Output(best, {"normalized_prompt_logprobs": [*map(fmean, given)]})
+
+    def _echoes(self, texts: Sequence[str]) -> list[Any]:
+        """Each text's tokens and their logprobs."""
+        answer = self._client.completions.create(
+            model=self._model, prompt=[*texts], max_tokens=0, echo=True, logprobs=1
+        )
+        echoes = [each.logprobs for each in sorted(answer.choices, key=lambda each: each.index)]
+        if not all(each and each.tokens for each in echoes):
+            raise RequestError("select needs the logprobs of a prompt, and the host gave none")
+        return echoes
 
     def _complete(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        return (self._chat if self.is_chat_model else self._continue)(transcript, params, on_text)
+
+    def _continue(
+        self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
+    ) -> Output:
+        answer = self._client.completions.create(
+            model=self._model, prompt=_plain_text(transcript), stream=bool(on_text), **params
+        )
+        if not on_text:
+            (choice,) = answer.choices
+            return _output(choice.text, choice.finish_reason, None)
+        text, ending = "", None
+        with answer:
+            for choice in (choice for chunk in answer for choice in chunk.choices):
+                on_text(text := text + (choice.text or ""))
+                ending = choice.finish_reason or ending
+        return _output(text, ending, None)
+
+    def _chat(
         self, transcript: Transcript, params: dict[str, Any], on_text: OnText | None
     ) -> Output:
         *messages, open_turn = _conversation(transcript)
@@ -183,6 +260,12 @@ def _conversation(transcript: Transcript) -> list[Message]:
             "a hosted model takes only turns: put text in system or user, and gen in assistant"
         )
     return transcript.messages
+
+
+def _plain_text(transcript: Transcript) -> str:
+    if transcript.images or not transcript.text:
+        raise RequestError("a completion model needs text before gen or select, and no image")
+    return transcript.text
 
 
 def _png(data: Any) -> str:

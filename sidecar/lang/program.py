@@ -35,6 +35,19 @@ def set_default_backend(backend: Backend | EngineInterface | None) -> None:
     _default_backend[:] = [] if backend is None else [_as_backend(backend)]
 
 
+def flush_cache(backend: Any = None) -> bool:
+    """Empty the radix cache of a backend, or of the default one. Return whether there is one."""
+    return chosen.flush_cache() if (chosen := _on_an_engine(backend)) else False
+
+
+def get_server_info(backend: Any = None) -> dict[str, Any] | None:
+    """That of a backend's engine, or of the default one's, if there is an engine."""
+    return chosen.get_server_info() if (chosen := _on_an_engine(backend)) else None
+
+
+get_server_args = get_server_info  # its name before SGLang 0.4
+
+
 def function(func: Callable[..., Any]) -> "Program":
     """Make a program of a function whose first parameter is the state."""
     return Program(func)
@@ -205,6 +218,11 @@ def _chosen(backend: Any) -> Backend:
     if backend is None and not (backend := next(iter(_default_backend), None)):
         raise ConfigError("there is no backend; pass one, or call set_default_backend")
     return _as_backend(backend)
+
+
+def _on_an_engine(backend: Any) -> EngineBackend | None:
+    chosen = next(iter(_default_backend), None) if backend is None else _as_backend(backend)
+    return chosen if isinstance(chosen, EngineBackend) else None
 
 
 def _as_backend(given: Any) -> Backend:

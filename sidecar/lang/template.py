@@ -1,7 +1,7 @@
 """What a chat template puts around each turn, found by rendering it with markers for the turns."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,14 @@ class Template:
     """The text between turns. This plain form only makes a hosted backend's state readable."""
 
     image = "<image>"
+    stops: tuple[str, ...] = ()  # they end a turn, beside the model's EOS
+
+    def with_stops(self, params: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a `gen`'s parameters, with which it also stops at a turn's end."""
+        given = params.get("stop") or []
+        given = [given] if isinstance(given, str) else given
+        is_added = self.stops and isinstance(given, Sequence)  # the backend refuses any other
+        return params | ({"stop": [*given, *self.stops]} if is_added else {})
 
     def between(self, roles: Roles, role: str, is_given: bool) -> str:
         """From the end of the last turn's content, or from the start, to the new turn's content."""

@@ -39,10 +39,10 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
             check_api_key(self.api_key)
 
 
-def check_api_key(key: Any) -> None:
+def check_api_key(key: Any, name: str = "api_key") -> None:
     """An empty key, as from an unset shell variable, must not leave a server open."""
     if not (isinstance(key, str) and key and all("!" <= each <= "~" for each in key)):
-        raise ConfigError("api_key must be printable ASCII without spaces, and not empty")
+        raise ConfigError(f"{name} must be printable ASCII without spaces, and not empty")
 
 
 def parse_arguments(arguments: Mapping[str, Any]) -> tuple[EngineConfig, ServerOptions]:

@@ -70,6 +70,7 @@ def add_route(
     handler: Callable[[Service, Any], Awaitable[Any]] = Service.call,
     paths: Sequence[str] = (),
     also_get: bool = False,
+    also_put: bool = False,
 ) -> None:
     """A route whose body is a `kind`. Without a handler, the service gets it as it is."""
 
@@ -83,6 +84,8 @@ def add_route(
         router.post(path, openapi_extra=takes(kind), **named)(endpoint)
         if also_get:
             router.get(path, **named)(endpoint)
+        if also_put:  # as SGLang's is; the schema has it once
+            router.put(path, include_in_schema=False)(endpoint)
 
 
 async def respond(kind: Any, handling: Awaitable[Any]) -> Response:

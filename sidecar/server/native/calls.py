@@ -91,9 +91,9 @@ async def _start_profile(service: Service, body: control.StartProfile) -> None:
 
 
 router = APIRouter()
-add_route(router, _GenerateOfModel, _generate, [Generate.path()])
-add_route(router, Encode)
-add_route(router, Encode, _classify, ["/classify", "/judge"])
+add_route(router, _GenerateOfModel, _generate, [Generate.path()], also_put=True)
+add_route(router, Encode, also_put=True)
+add_route(router, Encode, _classify, ["/classify", "/judge"], also_put=True)
 add_route(router, Reward)
 add_route(router, Logprobs)
 add_route(router, Values)

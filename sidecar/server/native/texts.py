@@ -146,4 +146,4 @@ router = APIRouter()
 for path in ("/tokenize", "/v1/tokenize"):
     router.post(path, name=path.strip("/"), openapi_extra=takes(Tokenize))(_tokenize)
 add_route(router, Detokenize, _detokenize, ["/detokenize", "/v1/detokenize"])
-add_route(router, Rerank, _rerank)
+add_route(router, Rerank, _rerank, also_put=True)
