@@ -67,7 +67,9 @@ class GroupSchedulers:
         """If one group must preempt, all wait until no tokens are in flight."""
         if self._is_blocked and not can_preempt:
             return None
-        batches = [each.schedule(can_preempt=can_preempt) for each in self.groups]
+        in_turn = sorted(self.groups, key=lambda each: len(each.running))  # for free request slots
+        made = {each: each.schedule(can_preempt=can_preempt) for each in in_turn}
+        batches = [made[each] for each in self.groups]
         pairs = zip(self.groups, batches, strict=True)
         self._is_blocked = any(each.num_decoding and not batch for each, batch in pairs)
         found = {self._first_page(index): each for index, each in enumerate(batches) if each}

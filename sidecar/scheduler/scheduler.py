@@ -106,7 +106,8 @@ class Scheduler:
         """
         if self._windows:
             self._windows.slide(self._num_computed)
-        mixes = self.config.mixes_chunks
+        # More decode rows would leave prompts too little of the chunk to be admitted.
+        mixes = self.config.mixes_chunks and 2 * len(self._decoding) <= self.config.chunk_tokens
         decoding = self._schedule_decode(can_preempt) if mixes else self._decoding[:0]
         if chunks := self._schedule_prefill(self.config.chunk_tokens - len(decoding)):
             batch = self._batch_with_prefill(decoding, chunks)

@@ -196,3 +196,11 @@ def test_a_retracted_request_goes_on_from_its_state():
     simulation.run()
     assert prefilled_tokens(simulation) <= 20 + 17
     simulation.check_results()
+
+
+def test_decode_rows_that_fill_a_chunk_keep_no_prompt_out():
+    simulation = Simulation(num_pages=500, num_req_slots=32, chunk_tokens=8, mixes_chunks=True)
+    simulation.scheduler.add([simulation.request([first, 1], 60) for first in range(32)])
+    for _ in range(20):
+        simulation.step()
+    assert simulation.scheduler.num_decoding == 32
