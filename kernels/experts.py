@@ -5,6 +5,8 @@ starts a new one. So nothing is sorted, and only the experts in use are read. Th
 varies from run to run, and no result depends on it.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -15,7 +17,14 @@ from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.linear import invariant_linear
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
-from sidecar.kernels.product import INVARIANT_TOKENS, group_of, inputs_for, multiply, plain_tiling
+from sidecar.kernels.product import (
+    INVARIANT_TOKENS,
+    form_of,
+    group_of,
+    inputs_for,
+    multiply,
+    plain_tiling,
+)
 from sidecar.kernels.routing import Mixture
 
 _FIRST_REAL_SLOT = tl.constexpr(PAGE_SIZE)  # padding tokens write to page 0, and get no expert
@@ -101,11 +110,11 @@ def _route(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _expert_product(
-    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, out_ptr, weights_ptr, counts_ptr, lists_ptr,
-    tiles_ptr, num_tokens,
+    x_ptr, x_scales_ptr, weight_ptr, scales_ptr, order_ptr, out_ptr, weights_ptr, counts_ptr,
+    lists_ptr, tiles_ptr, num_tokens,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    FORM: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """With an activation it reads a row for each token, and otherwise one for each pair."""
     await_inputs(OVERLAPS)
@@ -120,7 +129,7 @@ def _expert_product(
         out = multiply(
             x_ptr, x_scales_ptr, pairs % num_tokens if IS_FIRST else pairs, live, weight_ptr,
             scales_ptr, None, rows, 0, INPUTS, INPUTS, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, "",
-            OVERLAPS,
+            OVERLAPS, None, FORM, None if order_ptr is None else order_ptr + expert * INPUTS,
         )  # fmt: skip
         if not IS_FIRST:
             out *= tl.load(weights_ptr + pairs, live, 0.0)[None, :]
@@ -130,9 +139,11 @@ def _expert_product(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _transposed_product(
-    x_ptr, weight_ptr, bias_ptr, out_ptr, weights_ptr, counts_ptr, lists_ptr, tiles_ptr, num_tokens,
+    x_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, weights_ptr, counts_ptr, lists_ptr, tiles_ptr,
+    num_tokens,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SLOPE: tl.constexpr,
     LIMIT: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
     """`_expert_product` for a mixture with a `clamp`. With a `SLOPE`, it is the gate's."""
     if tl.program_id(1) < tl.load(counts_ptr + EXPERTS):
@@ -141,15 +152,26 @@ def _transposed_product(
         live = first % num_tokens + lanes < tl.load(counts_ptr + expert)
         pairs = tl.load(lists_ptr + first + lanes, live, 0).to(tl.int64)
         columns = tl.program_id(0) * BAND + tl.arange(0, BAND)[None, :]
-        rows = x_ptr + (pairs % num_tokens if SLOPE > 0 else pairs) * INPUTS
-        band = weight_ptr + expert * INPUTS * OUTPUTS + columns
-        total = tl.zeros([BLOCK_M, BAND], tl.float32)
-        for start in range(0, INPUTS, BLOCK_K):
-            steps = start + tl.arange(0, BLOCK_K)
-            x = tl.load(rows + steps[None, :], live & (steps < INPUTS)[None, :], 0.0)
-            inside = (steps < INPUTS)[:, None] & (columns < OUTPUTS)
-            weight = tl.load(band + steps[:, None] * OUTPUTS, inside, 0.0)
-            total = tl.dot(x, weight, total, input_precision="ieee")
+        if GROUP:  # packed weights are not transposed
+            places = tl.arange(0, BLOCK_M)
+            is_live = first % num_tokens + places < tl.load(counts_ptr + expert)
+            own = tl.load(lists_ptr + first + places, is_live, 0)
+            outputs = tl.minimum(tl.program_id(0) * BAND + tl.arange(0, BAND), OUTPUTS - 1)
+            total = tl.trans(multiply(
+                x_ptr, None, own % num_tokens if SLOPE > 0 else own, is_live, weight_ptr,
+                scales_ptr, None, expert * OUTPUTS + outputs, 0, INPUTS, INPUTS, OUTPUTS, "", GROUP,
+                BLOCK_K, "", False, None, FORM,
+            ))  # fmt: skip
+        else:
+            rows = x_ptr + (pairs % num_tokens if SLOPE > 0 else pairs) * INPUTS
+            band = weight_ptr + expert * INPUTS * OUTPUTS + columns
+            total = tl.zeros([BLOCK_M, BAND], tl.float32)
+            for start in range(0, INPUTS, BLOCK_K):
+                steps = start + tl.arange(0, BLOCK_K)
+                x = tl.load(rows + steps[None, :], live & (steps < INPUTS)[None, :], 0.0)
+                inside = (steps < INPUTS)[:, None] & (columns < OUTPUTS)
+                weight = tl.load(band + steps[:, None] * OUTPUTS, inside, 0.0)
+                total = tl.dot(x, weight, total, input_precision="ieee")
         if bias_ptr is not None:
             total += tl.load(bias_ptr + expert * OUTPUTS + columns, columns < OUTPUTS, 0.0)
         if SLOPE > 0:
@@ -209,18 +231,22 @@ def mix_experts(
         outputs = matrix.outputs >> has_gate(activation)
         out = given.new_empty(num_pairs, outputs)
         _expert_product[cdiv(outputs, tiling.band), max_tiles](
-            rows, scales, matrix.values, matrix.scales, out, *routes, num_tokens, num_experts,
-            rows.shape[1], outputs, activation, group_of(matrix), tiling.band, per_tile,
-            tiling.depth, num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
+            rows, scales, matrix.values, matrix.scales, matrix.order, out, *routes, num_tokens,
+            num_experts, rows.shape[1], outputs, activation, group_of(matrix), tiling.band,
+            per_tile, tiling.depth, form_of(matrix), num_warps=tiling.warps,
+            num_stages=tiling.stages, **overlapping(x),
         )  # fmt: skip
         return out
 
     def transposed(given: torch.Tensor, matrix: Matrix, slope: float, limit: float) -> torch.Tensor:
-        _, inputs, outputs = matrix.values.shape
+        inputs, outputs, depth = given.shape[1], matrix.values.shape[2], 128 // x.itemsize
+        if group := group_of(matrix):
+            outputs, depth = matrix.outputs, max(group, math.gcd(inputs, depth))
         out = given.new_empty(num_pairs, outputs >> bool(slope))
         _transposed_product[cdiv(outputs, _BAND), max_tiles](
-            given, matrix.values, matrix.bias, out, *routes, num_tokens, num_experts, inputs,
-            outputs, slope, limit, _BAND, per_tile, 128 // x.itemsize, num_stages=3,
+            given, matrix.values, matrix.scales, matrix.bias, out, *routes, num_tokens, num_experts,
+            inputs, outputs, slope, limit, _BAND, per_tile, depth, group, form_of(matrix),
+            num_stages=3,
         )  # fmt: skip
         return out
 

@@ -24,6 +24,7 @@ from sidecar.kernels.linear_tilings import (
 from sidecar.kernels.matrix import Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
+    form_of,
     group_of,
     inputs_for,
     multiply,
@@ -40,7 +41,7 @@ def _product(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, halves_ptr, num_tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GROUP: tl.constexpr,
     PARTS: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
+    EVICTION: tl.constexpr, FORM: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     RANGE: tl.constexpr = INPUTS // PARTS
     part, sweep = tl.program_id(2) % PARTS, tl.program_id(2) // PARTS
@@ -51,7 +52,7 @@ def _product(
         wanted &= (rows < OUTPUTS)[:, None]
         rows = tl.minimum(rows, OUTPUTS - 1)
     if OVERLAPS:
-        WIDTH: tl.constexpr = INPUTS // 2 if GROUP else INPUTS
+        WIDTH: tl.constexpr = INPUTS // 2 if weight_ptr.dtype.element_ty == tl.uint8 else INPUTS
         for half in tl.static_range(1 + HAS_GATE(ACTIVATION)):
             own = rows + half * OUTPUTS
             prefetch_band(weight_ptr, own, part * (WIDTH // PARTS), WIDTH, WIDTH // PARTS)
@@ -59,7 +60,7 @@ def _product(
     out = multiply(
         x_ptr, x_scales_ptr, tokens, tokens < num_tokens, weight_ptr, scales_ptr, bias_ptr, rows,
         part * RANGE, INPUTS, RANGE, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, EVICTION, OVERLAPS,
-        halves_ptr,
+        halves_ptr, FORM,
     )  # fmt: skip
     cells = (part * num_tokens + tokens.to(tl.int64))[None, :] * OUTPUTS + rows[:, None]
     tl.store(out_ptr + cells, out, wanted)
@@ -130,7 +131,7 @@ def _multiply(
     _product[cdiv(tiles, sweeps), cdiv(outputs, tiling.band), sweeps * tiling.parts](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, halves, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
-        "evict_first" if are_few(x) else "",
+        "evict_first" if are_few(x) else "", form_of(matrix),
         num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
     )  # fmt: skip
     return out
@@ -139,7 +140,7 @@ def _multiply(
 def _by_cublas(
     x: torch.Tensor, x_scales: torch.Tensor | None, matrix: Matrix, dtype: torch.dtype
 ) -> torch.Tensor | None:
-    weight, bias, scales, _ = matrix
+    weight, bias, scales = matrix[:3]
     if scales is None:
         return functional.linear(x, weight, bias)
     is_known = x.dtype == torch.float8_e4m3fn and dtype == torch.bfloat16

@@ -7,6 +7,8 @@ matrix units. `Scheme.pack` says which inputs share a cell.
 import triton
 import triton.language as tl
 
+from sidecar.kernels.matrix import CODE_BOOKS
+
 _MINUS_ONE = "mov.b32 m, 0xbf80bf80; fma.rn.bf16x2 $0, u, m, t;}"
 # Each takes `t`, with a value in the low bits of each half. An integer becomes the bits of 128 + n.
 _INT4 = "lop3.b32 t, t, 0x000f000f, 0x43004300, 0xea; mov.b32 u, 0x43004300;" + _MINUS_ONE
@@ -33,6 +35,27 @@ def _is_fast(cell, dtype):
     return dtype.is_bf16() and cell.is_int16() and not triton.knobs.runtime.interpret
 
 
+@triton.constexpr_function
+def _from_zero_point(dtype, shift):
+    """`(base + n + $2) * $3`, where `base + n` is made of bits."""
+    kind, base, one = ("bf16", "4300", "3f80") if dtype.is_bf16() else ("f16", "6400", "3c00")
+    return (
+        f"{{.reg .b32 t, m; shr.b32 t, $1, {shift}; lop3.b32 t, t, 0x000f000f, 0x{base * 2}, 0xea;"
+        f"mov.b32 m, 0x{one * 2}; fma.rn.{kind}x2 t, t, m, $2;"
+        f"mov.b32 m, 0x80008000; fma.rn.{kind}x2 $0, t, $3, m;}}"
+    )
+
+
+@triton.constexpr_function
+def _comes_in_pairs(cell, dtype):
+    return not dtype.is_fp32() and cell.is_int16() and not triton.knobs.runtime.interpret
+
+
+@triton.constexpr_function
+def _code(book, index):
+    return CODE_BOOKS[book][index]
+
+
 @triton.jit
 def _on_pairs(CODE: tl.constexpr, cells):
     return tl.inline_asm_elementwise(CODE, "=r,r", [cells], tl.bfloat16, True, 2)
@@ -56,3 +79,46 @@ def unpack_nibbles(cells, INDEX: tl.constexpr, step, least, DTYPE: tl.constexpr)
         return tl.inline_asm_elementwise(_FMA, "=r,r,r,r", terms, tl.bfloat16, True, 2)
     else:
         return ((cells >> 4 * INDEX & 15).to(tl.float32) * step + least).to(DTYPE)
+
+
+@triton.jit
+def _look_up(n, BOOK: tl.constexpr, FIRST: tl.constexpr, BIT: tl.constexpr):
+    """Among the `2 * BIT` codes from `FIRST`. The book stays in the instructions."""
+    if BIT == 1:
+        return tl.where((n & 1) != 0, _code(BOOK, FIRST + 1), _code(BOOK, FIRST))
+    else:
+        low = _look_up(n, BOOK, FIRST, BIT // 2)
+        return tl.where((n & BIT) != 0, _look_up(n, BOOK, FIRST + BIT, BIT // 2), low)
+
+
+@triton.jit
+def unpack_group(
+    cells, INDEX: tl.constexpr, step, offset, STORAGE: tl.constexpr, FORM: tl.constexpr,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
+    """One weight of each cell, with its group's scales. `offset` is a minimum or a zero point."""
+    if tl.uint8 != STORAGE:
+        values = unpack_bytes(cells, INDEX, STORAGE, DTYPE).to(tl.float32)
+        if FORM == "zero_points":
+            values -= offset.to(tl.float32)
+        return (values * step.to(tl.float32)).to(DTYPE)
+    elif FORM == "":
+        return unpack_nibbles(cells, INDEX, step, offset, DTYPE)
+    elif FORM == "zero_points":
+        # The difference is exact, so a weight is rounded once, and zero stays zero.
+        if _comes_in_pairs(cells.dtype, DTYPE):
+            BASE: tl.constexpr = 128.0 if DTYPE == tl.bfloat16 else 1024.0  # noqa: SIM300
+            terms = [cells, (-BASE - offset.to(tl.float32)).to(DTYPE), step]
+            CODE: tl.constexpr = _from_zero_point(DTYPE, 4 * INDEX)
+            return tl.inline_asm_elementwise(CODE, "=r,r,r,r", terms, step.dtype, True, 2)
+        else:
+            values = (cells >> 4 * INDEX & 15).to(tl.float32) - offset.to(tl.float32)
+            return (values * step.to(tl.float32)).to(DTYPE)
+    elif FORM == "mxfp4":
+        # Its sign, exponent and mantissa move into an fp16, which is then 2**14 too small.
+        n = cells.to(tl.int32) >> 4 * INDEX
+        small = ((n & 7) << 9 | (n & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+        scale = (step.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
+        return (small.to(tl.float32) * scale).to(DTYPE)
+    else:
+        return (_look_up(cells.to(tl.int32) >> 4 * INDEX, FORM, 0, 8) * step).to(DTYPE)

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from sidecar.kernels.activation import HAS_GATE, gated, squared_relu
-from sidecar.kernels.blocks import next_power_of_2
+from sidecar.kernels.blocks import cdiv, next_power_of_2
 from sidecar.kernels.eight_bits import to_e4m3
 from sidecar.kernels.matrix import LONGEST_SPAN, Matrix, largest
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
-from sidecar.kernels.packed_weights import unpack_bytes, unpack_nibbles
+from sidecar.kernels.packed_weights import unpack_bytes, unpack_group
 
 _PREFETCHED_LINES = tl.constexpr(4)  # of each row; fetching more gained nothing
 _LONGEST_SPAN = tl.constexpr(LONGEST_SPAN)
@@ -49,25 +49,38 @@ def prefetch_band(weight_ptr, rows, first, INPUTS: tl.constexpr, RANGE: tl.const
 
 
 @triton.jit
+def _in_order(order_ptr, columns, INPUTS: tl.constexpr):
+    """The inputs that the columns take. A graph may be captured before the order is written."""
+    return tl.minimum(tl.maximum(tl.load(order_ptr + columns), 0), INPUTS - 1)
+
+
+@triton.jit
 def _add_band(
-    total, x_ptr, live, weight_ptr, scales_ptr, rows, start,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr,
+    total, x_ptr, live, weight_ptr, scales_ptr, order_ptr, rows, start,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, FORM: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVICTION: tl.constexpr,
 ):  # fmt: skip
     """Add the product over `BLOCK_K` inputs from `start`."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     STORAGE: tl.constexpr = weight_ptr.dtype.element_ty
     if GROUP:
-        COUNT: tl.constexpr = 4 if GROUP > 32 else 2  # in a cell; a product needs 16 cells
-        cells_ptr = weight_ptr.to(tl.pointer_type(tl.int16)) if COUNT == 4 else weight_ptr
+        NIBBLES: tl.constexpr = STORAGE == tl.uint8  # noqa: SIM300
+        COUNT: tl.constexpr = 4 if NIBBLES and GROUP > 32 else 2  # in a cell; a product needs 16
+        IS_BYTE: tl.constexpr = NIBBLES and COUNT == 2
+        SCALES: tl.constexpr = 2 if FORM == "zero_points" or (NIBBLES and FORM == "") else 1
+        cells_ptr = weight_ptr if IS_BYTE else weight_ptr.to(tl.pointer_type(tl.int16))
         SPAN: tl.constexpr = GROUP if GROUP < _LONGEST_SPAN else _LONGEST_SPAN
         for span in tl.static_range(BLOCK_K // SPAN):
             first, steps = start + span * SPAN, tl.arange(0, SPAN // COUNT)
             cells = tl.load(cells_ptr + rows * (INPUTS // COUNT) + first // COUNT + steps[None, :])
-            own_ptr = scales_ptr + 2 * (rows * (INPUTS // GROUP) + first // GROUP)
-            step, least = tl.load(own_ptr), tl.load(own_ptr + 1)
+            own_ptr = scales_ptr + SCALES * (rows * (INPUTS // GROUP) + first // GROUP)
+            step, offset = tl.load(own_ptr), tl.load(own_ptr + (SCALES - 1))
             for index in tl.static_range(COUNT):
-                x = tl.load(x_ptr + (first + index * (SPAN // COUNT) + steps)[:, None], live, 0.0)
-                band = unpack_nibbles(cells, index, step, least, DTYPE)
+                columns = first + index * (SPAN // COUNT) + steps
+                if order_ptr is not None:
+                    columns = _in_order(order_ptr, columns, INPUTS)
+                x = tl.load(x_ptr + columns[:, None], live, 0.0)
+                band = unpack_group(cells, index, step, offset, STORAGE, FORM, DTYPE)
                 total = tl.dot(band, x, total, input_precision="ieee")
     elif STORAGE != DTYPE:
         steps = tl.multiple_of(start // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)
@@ -108,7 +121,7 @@ def multiply(
     x_ptr, x_scales_ptr, tokens, live, weight_ptr, scales_ptr, bias_ptr, rows, first,
     INPUTS: tl.constexpr, RANGE: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
-    halves_ptr=None,
+    halves_ptr=None, FORM: tl.constexpr = "", order_ptr=None,
 ):  # fmt: skip
     """`[row, token]` in fp32, over `RANGE` inputs from `first`. With a gated activation, `rows`
     are those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets the product
@@ -121,9 +134,22 @@ def multiply(
     up = tl.zeros([rows.shape[0], tokens.shape[0]], SUM)
     for offset in range(0, RANGE, BLOCK_K):
         start = first + offset
-        gate = _add_band(gate, *operands, rows, start, INPUTS, GROUP, BLOCK_K, EVICTION)
+        gate = _add_band(
+            gate, *operands, order_ptr, rows, start, INPUTS, GROUP, FORM, BLOCK_K, EVICTION
+        )
         if HAS_GATE(ACTIVATION):
-            up = _add_band(up, *operands, rows + OUTPUTS, start, INPUTS, GROUP, BLOCK_K, EVICTION)
+            up = _add_band(
+                up,
+                *operands,
+                order_ptr,
+                rows + OUTPUTS,
+                start,
+                INPUTS,
+                GROUP,
+                FORM,
+                BLOCK_K,
+                EVICTION,
+            )
     let_next_start(OVERLAPS)  # any earlier, and the next product's fetches would slow ours
 
     token_scales = 1.0
@@ -163,9 +189,25 @@ def _quantize_rows(
     tl.store(scales_ptr + tl.program_id(0), scale)
 
 
+@triton.jit
+def _reorder(
+    x_ptr, order_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr
+):
+    let_next_start(OVERLAPS)
+    row = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = _in_order(order_ptr, tl.minimum(columns, WIDTH - 1), WIDTH)
+    await_inputs(OVERLAPS)
+    tl.store(out_ptr + row + columns, tl.load(x_ptr + row + sources), columns < WIDTH)
+
+
 def inputs_for(x: torch.Tensor, matrix: Matrix) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`x` as the matrix takes it, and its tokens' scales if it has any."""
     x, scheme = x.contiguous(), matrix.scheme
+    if matrix.order is not None and matrix.order.ndim == 1:  # experts reorder within their product
+        out, (rows, width) = torch.empty_like(x), x.shape
+        _reorder[rows, cdiv(width, 1024)](x, matrix.order, out, width, 1024, **overlapping(x))
+        return out, None
     if not (scheme and scheme.quantizes_inputs):
         return x, None
     out = torch.empty_like(x, dtype=scheme.storage)
@@ -179,3 +221,7 @@ def inputs_for(x: torch.Tensor, matrix: Matrix) -> tuple[torch.Tensor, torch.Ten
 
 def group_of(matrix: Matrix) -> int:
     return matrix.scheme.group if matrix.scheme else 0
+
+
+def form_of(matrix: Matrix) -> str:
+    return matrix.scheme.form if matrix.scheme else ""

@@ -33,8 +33,8 @@ class Mixture(NamedTuple):
     activation: str
     bias: torch.Tensor | None = None  # added to the sigmoids for the choice alone
     router_bias: torch.Tensor | None = None  # added to the logits
-    # gpt-oss's SwiGLU, in place of `activation`: its slope and its limit. The matrices are then
-    # `[expert, input, output]`, with biases, and the outputs of gate and up take turns.
+    # gpt-oss's SwiGLU, in place of `activation`: its slope and its limit. The matrices then have
+    # biases, are `[expert, input, output]` unless packed, and gate's and up's outputs take turns.
     clamp: tuple[float, float] | None = None
     expert_scales: torch.Tensor | None = None  # each one's factor on its normalized weight
 

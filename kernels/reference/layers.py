@@ -25,11 +25,11 @@ def add_rms_norm(
 
 
 def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    weight, bias, scales, scheme = matrix
+    weight, bias, scales, scheme, order = matrix
     if scheme is None or scales is None:
         return functional.linear(x, weight, bias)[None]
     inputs = dequantize(*quantize(x, scheme), scheme) if scheme.quantizes_inputs else x.float()
-    out = inputs @ dequantize(weight, scales, scheme).T
+    out = inputs @ dequantize(weight, scales, scheme, order).T
     return (out if bias is None else out + bias).to(x.dtype)[None]
 
 
@@ -184,9 +184,10 @@ def _turned(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 
 
 def _expert(matrix: Matrix, expert: int, mixture: Mixture) -> Matrix:
-    bias, scales = (None if each is None else each[expert] for each in (matrix.bias, matrix.scales))
-    values = matrix.values[expert]
-    return Matrix(values.T if mixture.clamp else values, bias, scales, matrix.scheme)
+    stacked = matrix.bias, matrix.scales, matrix.order
+    bias, scales, order = (None if each is None else each[expert] for each in stacked)
+    values, is_transposed = matrix.values[expert], mixture.clamp and not matrix.scheme
+    return Matrix(values.T if is_transposed else values, bias, scales, matrix.scheme, order)
 
 
 def _summed(parts: torch.Tensor) -> torch.Tensor:

@@ -56,7 +56,7 @@ class ModelShape:
             attention_flop=flop,
             kv_bytes=cached * (dtype.itemsize if given.kv_cache_dtype == "auto" else 1),
             itemsize=dtype.itemsize,
-            layer_itemsize=(0.5 if scheme.group else 1) if scheme else dtype.itemsize,
+            layer_itemsize=(0.5 if scheme.has_nibbles else 1) if scheme else dtype.itemsize,
             layer_flop=1 if scheme and scheme.quantizes_inputs else 2,
         )
 

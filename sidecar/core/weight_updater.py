@@ -134,17 +134,22 @@ class WeightUpdater:
             if replace(theirs.task, max_length=None) != replace(ours.task, max_length=None):
                 raise ConfigError(f"the checkpoint is for {theirs.task}, not {ours.task}")
             eos_ids = checkpoint.eos_ids(ours.vocab_size) if self._resolved.generates else None
+            _ = checkpoint.quantization  # which may be refused
             checkpoint.weight_files()  # downloads them before the engine is parked
 
-        def read() -> Iterator[tuple[str, torch.Tensor]]:
+        weights = self._core.call(lambda core: core.weights)
+
+        def read() -> Iterator[tuple[str, Any]]:
             try:
-                yield from checkpoint.tensors(self._rounding)
+                yield from checkpoint.tensors(self._rounding, weights)
             except ConfigError as problem:
                 raise WeightUpdateError(str(problem)) from problem
 
         # A GGUF file is no trainer's master copy: its fp32 values are the model.
         rounding = self._matcher.for_modules if checkpoint.is_gguf else self._rounding
-        terms = UpdateOptions(rounding, version=version, has_adapter=checkpoint.has_adapter)
+        terms = UpdateOptions(
+            rounding, version=version, has_adapter=checkpoint.has_adapter, is_checkpoint=True
+        )
         self._abort_if_asked(call)
         return self._apply(
             partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids

@@ -31,6 +31,7 @@ class WriteWeight(Order):
     """Keep your shard of the tensor that is broadcast next."""
 
     name: str
+    is_quantized: bool = False  # then its values come, and its scales
 
 
 class CompareWeight(Order):

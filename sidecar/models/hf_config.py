@@ -106,12 +106,6 @@ def parse_config(config_json: dict[str, Any]) -> Any:
     family, known = config_json.get("model_type"), [*CONFIG_MAPPING.keys(), *_READ_AS_LLAMA]
     if not isinstance(family, str) or family not in known:
         raise ConfigError(f"transformers has no model type {family!r}{suggest(family, known)}")
-    if quantization := config_json.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ConfigError(
-            f"checkpoints quantized with {method or 'quantization_config'} are not supported; "
-            'load the unquantized one, with quantization="fp8" if you like'
-        )
     if family == "mistral" and "layer_types" in config_json:
         family = "ministral"  # as transformers reads it
     try:

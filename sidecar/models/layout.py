@@ -42,6 +42,7 @@ class Parameter(NamedTuple):
     num_experts: int = 0  # if any, an axis in front tells them apart
     is_fp32: bool = False  # kept in fp32 whatever the engine's dtype
     cut: Cut | None = None  # or else each rank holds it whole
+    is_transposed: bool = False  # `[expert, input, output]`, which only a checkpoint quantizes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -137,11 +138,13 @@ def packed_experts(
 
 
 def transposed_experts(block: str, count: int, hidden: int, width: int) -> list[Parameter]:
-    """gpt-oss's, as checkpoints and trainers have them. They are never quantized."""
+    """gpt-oss's, as checkpoints and trainers have them."""
     pairs = (Section(2 * width, width),)
+    gate_up = plain(f"{block}.gate_up_proj", count, hidden, 2 * width, cut=Cut(2, pairs))
+    down = plain(f"{block}.down_proj", count, width, hidden, cut=Cut(1))
     return [
-        plain(f"{block}.gate_up_proj", count, hidden, 2 * width, cut=Cut(2, pairs)),
+        gate_up._replace(is_transposed=True),
         plain(f"{block}.gate_up_proj_bias", count, 2 * width, cut=Cut(1, pairs)),
-        plain(f"{block}.down_proj", count, width, hidden, cut=Cut(1)),
+        down._replace(is_transposed=True),
         plain(f"{block}.down_proj_bias", count, hidden),
     ]

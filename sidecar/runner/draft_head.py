@@ -34,7 +34,7 @@ class DraftHead:
         else:
             self.store.fill_randomly()
         own = replace(
-            resolved, spec=spec, precision=Precision(None, dtype, None), lora=None,
+            resolved, spec=spec, precision=Precision({}, dtype, None), lora=None,
             records_routes=False, is_deterministic=False, speculation=None,
         )  # fmt: skip
         self._loaded, self._fusion = LoadedModel(own, self.store), self.store.matrices()[FUSION]

@@ -205,11 +205,11 @@ class Executor:
     def _start(self, config: EngineConfig, load: Callable[[WeightStore], None]) -> None:
         resolved, spec, layout = self.resolved, self.resolved.own_spec, self.resolved.spec.layout
         empty_cache(resolved.device)
-        region, scheme = self.memory.new_region(WEIGHTS), resolved.precision.scheme
+        region, schemes = self.memory.new_region(WEIGHTS), resolved.precision.schemes
         self.weights = (
-            ShardedStore(resolved.sharding, resolved.dtype, region, scheme, self._ranks)
+            ShardedStore(resolved.sharding, resolved.dtype, region, schemes, self._ranks)
             if resolved.sharding
-            else WeightStore(layout, resolved.dtype, region, scheme)
+            else WeightStore(layout, resolved.dtype, region, schemes)
         )
         if resolved.lora:
             self.adapters = self._new_bank(resolved.lora)

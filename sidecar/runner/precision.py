@@ -1,5 +1,7 @@
-"""Checks the arguments that quantize the weights and the KV cache."""
+"""Decides how the weights and the KV cache are quantized, by the arguments and the checkpoint."""
 
+import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -7,11 +9,14 @@ import torch
 from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.kernels import chip
-from sidecar.kernels.matrix import Scheme
+from sidecar.kernels.matrix import SHORTEST_GROUP, Scheme
 from sidecar.kv_cache.layout import Latent
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
+from sidecar.models.layout import Layout
+from sidecar.models.sharding import Sharding
 from sidecar.runner.kv_scales import read_scales
+from sidecar.weights.checkpoint.quantization_config import PACKED, read_quantization
 
 _FP8, _INT8 = torch.float8_e4m3fn, torch.int8
 _QUANTIZATIONS = {"fp8": Scheme(_FP8, True), "w8a8_int8": Scheme(_INT8, True)}
@@ -28,7 +33,7 @@ _KV_DTYPES = {"fp8_e4m3": _FP8, "fp8_e5m2": torch.float8_e5m2}
 class Precision(NamedTuple):
     """The formats in which the weights and the KV cache are stored."""
 
-    scheme: Scheme | None  # of the layers' projections
+    schemes: dict[str, Scheme]  # of the parameters that are quantized
     kv_dtype: torch.dtype
     kv_scales: tuple[float, ...] | None  # for each layer, if they are not to be measured
 
@@ -45,16 +50,35 @@ def weight_scheme(config: EngineConfig) -> Scheme | None:
 
 
 def resolve_precision(
-    config: EngineConfig, spec: Spec, device: torch.device, dtype: torch.dtype, rank: int
+    config: EngineConfig,
+    spec: Spec,
+    device: torch.device,
+    dtype: torch.dtype,
+    rank: int,
+    sharding: Sharding | None,
 ) -> Precision:
-    scheme = weight_scheme(config)
+    layout, scheme = sharding.own if sharding else spec.layout, weight_scheme(config)
     capability = chip.of(device).capability  # 0 on the CPU
+    if published := read_quantization(getattr(spec.hf_config, "quantization_config", None)):
+        if scheme and (config.torchao_config or scheme.storage != published.scheme.storage):
+            argument = "torchao_config" if config.torchao_config else "quantization"
+            raise ConfigError(
+                f"the checkpoint is quantized by {published.method}; leave {argument} out"
+            )
+        scheme = (
+            published.scheme._replace(quantizes_inputs=True)
+            if scheme and not published.scheme.group
+            else published.scheme
+        )
+        schemes = _as_published(scheme, getattr(spec.hf_config, PACKED, ()), spec.layout, layout)
+    else:
+        schemes = _for_projections(scheme, layout) if scheme else {}
     if scheme == Scheme(_INT8, True) and 0 < capability < 80:
         raise ConfigError('int8 inputs need Ampere or later; use torchao_config="int8wo"')
-    if scheme and scheme.storage == _FP8 and 0 < capability < 89:
+    if scheme and schemes and scheme.storage == _FP8 and 0 < capability < 89:
         raise ConfigError('fp8 weights need Ada, Hopper or later; use quantization="w8a8_int8"')
     if config.kv_cache_dtype == "auto":
-        return Precision(scheme, dtype, None)
+        return Precision(schemes, dtype, None)
     if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
         raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
     if not spec.kv_shapes:
@@ -63,4 +87,40 @@ def resolve_precision(
         raise ConfigError("a cache of latents has the engine's dtype; leave kv_cache_dtype out")
     kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
     scales = read_scales(path, spec.num_layers, kv_dtype, rank, config.tp_size) if path else None
-    return Precision(scheme, kv_dtype, scales)
+    return Precision(schemes, kv_dtype, scales)
+
+
+def _for_projections(scheme: Scheme, layout: Layout) -> dict[str, Scheme]:
+    projections = [each for each in layout.parameters if each.is_projection]
+    for each in projections:
+        if each.shape[-1] % (group := scheme.group or 2 - scheme.quantizes_inputs):
+            raise ConfigError(
+                f"{each.name} has {each.shape[-1]} inputs, which make no whole groups of {group}"
+            )
+    return {each.name: scheme for each in projections}
+
+
+def _as_published(
+    scheme: Scheme, packed: Collection[str], whole: Layout, own: Layout
+) -> dict[str, Scheme]:
+    """A group that does not divide a rank's inputs is held as several, with the same scales."""
+    schemes, least = {}, SHORTEST_GROUP if scheme.group else 2
+    for parameter, shard in zip(whole.parameters, own.parameters, strict=True):
+        if parameter.name not in packed:
+            continue
+        inputs, own_inputs = (x.shape[-2 if x.is_transposed else -1] for x in (parameter, shard))
+        if inputs % least:  # such a rare width is dequantized
+            continue
+        if scheme.is_reordered and own is not whole:
+            raise ConfigError(
+                "tp_size must be 1 for a checkpoint in activation order (desc_act, actorder), "
+                "whose groups span the ranks"
+            )
+        if own_inputs % least:
+            raise ConfigError(
+                f"tp_size leaves each rank {own_inputs} inputs of {parameter.name}, and its "
+                f"quantized weights need a multiple of {least}"
+            )
+        group = scheme.group and math.gcd(scheme.group, own_inputs)
+        schemes[parameter.name] = scheme._replace(group=group)
+    return schemes

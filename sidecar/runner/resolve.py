@@ -75,6 +75,7 @@ def resolve(
     has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
     has_graphs &= spec.task.kind == "generate"
     graph_rows = min(config.cuda_graph_max_bs or max_rows, max_rows) if has_graphs else 0
+    sharding = None if rank is None else _sharding(cast(ModelSpec, spec), rank, config)
     return ResolvedConfig(
         spec=spec,
         device=device,
@@ -88,13 +89,13 @@ def resolve(
         max_graph_rows=graph_rows,
         max_mixed_rows=min(graph_rows, MAX_MIXED_ROWS) if config.enable_mixed_chunk else 0,
         has_prefill_graphs=backend == "triton" and not config.disable_prefill_cuda_graph,
-        precision=resolve_precision(config, spec, device, dtype, rank or 0),
+        precision=resolve_precision(config, spec, device, dtype, rank or 0, sharding),
         lora=lora if config.serves_lora else None,
         records_routes=config.enable_return_routed_experts,
         keeps_hidden_states=config.enable_return_hidden_states,
         is_deterministic=config.enable_deterministic_inference,
         speculation=speculation,
-        sharding=None if rank is None else _sharding(cast(ModelSpec, spec), rank, config),
+        sharding=sharding,
     )
 
 

@@ -71,8 +71,9 @@ class Follower:
                 assert isinstance(self._executor.runner, Runner)
                 with self._links.in_step():
                     self._executor.runner.follow_head(num_rows)
-            case orders.WriteWeight(name):
-                self.weights.write(name, self.weights.blank(name))
+            case orders.WriteWeight(name, is_quantized):
+                blank = self.weights.blank_quantized if is_quantized else self.weights.blank
+                self.weights.write(name, blank(name))
             case orders.CompareWeight(name):
                 self.weights.holds(name, self.weights.blank(name))
             case orders.ReadWeight(name, num_rows):

@@ -1,13 +1,13 @@
 """One rank's shards of the weights, behind the names and shapes of the whole model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
 from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
-from sidecar.kernels.matrix import Matrix, Scheme
+from sidecar.kernels.matrix import Matrix, Quantized, Scheme
 from sidecar.memory.region import Region
 from sidecar.models.layout import INPUTS
 from sidecar.models.sharding import Sharding
@@ -22,10 +22,10 @@ class ShardedStore(WeightStore):
         sharding: Sharding,
         dtype: torch.dtype,
         region: Region,
-        scheme: Scheme | None,
+        schemes: Mapping[str, Scheme],
         ranks: Ranks,
     ) -> None:
-        super().__init__(sharding.own, dtype, region, scheme)
+        super().__init__(sharding.own, dtype, region, schemes)
         self._sharding, self._ranks, self._is_alone = sharding, ranks, False
         self.shapes, self.takes_batches = sharding.whole.shapes, False
 
@@ -42,7 +42,15 @@ class ShardedStore(WeightStore):
         """The tensor that a follower passes, for rank 0's broadcast to fill."""
         return torch.empty(self.shapes[name], dtype=self._dtype_of(name), device=self.device)
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
+    def blank_quantized(self, name: str) -> Quantized:
+        scheme, shape = self.schemes[name], self._upright(name, self.shapes[name])
+        values = torch.empty(shape, dtype=scheme.storage, device=self.device)
+        return Quantized(scheme, values, self._scales[name].new_empty(scheme.shapes(shape)[1]))
+
+    def write(self, name: str, tensor: torch.Tensor | Quantized) -> None:
+        if isinstance(tensor, Quantized):
+            with self._ranks.in_step():
+                return super().write(name, self._own_quantized_shard(name, tensor))
         if not self._is_alone:
             tensor = tensor.to(self.device, self._dtype_of(name)).contiguous()
         with self._ranks.in_step():
@@ -98,3 +106,24 @@ class ShardedStore(WeightStore):
             self._ranks.tell(order)
             self._ranks.broadcast(tensor)
         return self._sharding.shard(order.name, tensor)
+
+    def _own_quantized_shard(self, name: str, whole: Quantized) -> Quantized:
+        scheme, values, scales, _ = whole.regrouped(self.schemes[name])
+        values, scales = values.contiguous(), scales.to(self._scales[name]).contiguous()
+        if not self._is_alone:
+            self._ranks.tell(orders.WriteWeight(name, is_quantized=True))
+            for each in (values, scales):
+                self._ranks.broadcast(each.view(torch.uint8))
+        if name not in self._sharding.specs:
+            return Quantized(scheme, values, scales)
+        axis, spans = self._sharding.specs[name]
+        axis = 3 - axis if self._parameters[name].is_transposed else axis
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            size, length = tensor.shape[axis], values.shape[axis]
+            own = (tensor.narrow(axis, a * size // length, n * size // length) for a, n in spans)
+            return torch.cat([*own], axis)
+
+        has_one_scale = axis == values.ndim - 1 and not scheme.group
+        own_values = cut(values.view(torch.uint8)).view(scheme.storage)
+        return Quantized(scheme, own_values, scales if has_one_scale else cut(scales))

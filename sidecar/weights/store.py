@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from sidecar.errors import ConfigError, name_some
-from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
+from sidecar.errors import name_some
+from sidecar.kernels.matrix import MXFP4, Matrix, Quantized, Scheme, dequantize, quantize
 from sidecar.memory.region import Region
 from sidecar.models.layout import Layout, Parameter
 from sidecar.weights.names import WeightNames
@@ -23,17 +23,27 @@ class WeightStore:
     """Holds all weights as views of one slab, and knows which of them have valid data.
 
     A part is a tensor as a checkpoint has it. `tensors` has parts, fused weights and tied names.
+    `schemes` says which parameters are quantized, and how.
     """
 
     def __init__(
-        self, layout: Layout, dtype: torch.dtype, region: Region, scheme: Scheme | None = None
+        self,
+        layout: Layout,
+        dtype: torch.dtype,
+        region: Region,
+        schemes: Mapping[str, Scheme] | None = None,
     ) -> None:
-        self.dtype, self.device, self._scheme = dtype, region.device, scheme
+        self.dtype, self.device, schemes = dtype, region.device, schemes or {}
+        packed = [each for each in layout.parameters if each.name in schemes]
+        self._parameters = {name: each for each in packed for name in (each.name, *each.parts)}
+        self.schemes = {name: schemes[each.name] for name, each in self._parameters.items()}
+        self.is_frozen = any(each.form for each in schemes.values())  # we cannot quantize so
         self.names = WeightNames(layout)
-        self.num_writes, self.takes_batches = 0, not scheme
-        self.shapes = layout.shapes
+        self.num_writes, self.takes_batches = 0, not schemes
+        self.shapes = self._own_shapes = layout.shapes
         self.tensors: dict[str, torch.Tensor] = {}
         self._scales: dict[str, torch.Tensor] = {}  # of those that are quantized
+        self._orders: dict[str, torch.Tensor] = {}
         forms = [form for each in layout.parameters for form in self._forms(each)]
         sizes = [math.prod(shape) * kind.itemsize for shape, kind in forms]
         padded = [(size + -size % _ALIGNMENT) // dtype.itemsize for size in sizes]
@@ -44,11 +54,13 @@ class WeightStore:
         )
         for parameter in layout.parameters:
             self.tensors |= _with_parts(parameter, next(views))
-            if scheme and parameter.is_projection:
+            if scheme := schemes.get(parameter.name):
                 self._scales |= _with_parts(parameter, next(views))
+                if scheme.is_reordered:
+                    self._orders |= _shared_by_parts(parameter, next(views))
         for alias, name in layout.aliases.items():
             self.tensors[alias] = self.tensors[name]
-        self._projections = {p.name: p.shape for p in layout.parameters if p.is_projection}
+        self._projections = [p for p in layout.parameters if p.is_projection or p.name in schemes]
         self.invalid = set(self.names.parts)
         self.adapted: set[str] = set()  # the parts last sent by a model with a LoRA adapter
         self.mark_as_initial()
@@ -57,7 +69,21 @@ class WeightStore:
     def version(self) -> str:
         return self.versions.version
 
-    def write(self, name: str, tensor: torch.Tensor) -> None:
+    def can_hold(self, name: str, weight: Quantized) -> bool:
+        """Whether it can be written as it is, with no value changed."""
+        if not (ours := self.schemes.get(name)):
+            return False
+        theirs, shape = weight.scheme, self._upright(name, self.shapes[name])
+        divides = theirs.group % ours.group == 0 if ours.group and theirs.group else False
+        kinds = [(each.storage, each.form, each.is_reordered) for each in (ours, theirs)]
+        fits = divides or ours.group == theirs.group
+        return fits and kinds[0] == kinds[1] and weight.values.shape == shape
+
+    def place_of_order(self, name: str) -> int:
+        """It is the same for the parts that must share an order of their inputs."""
+        return int(self._orders[name].storage_offset())
+
+    def write(self, name: str, tensor: torch.Tensor | Quantized) -> None:
         self._write(self.names.parts_of[name], lambda: self._store(name, tensor))
 
     def write_all(self, tensors: Mapping[str, torch.Tensor], rounding: Rounding) -> None:
@@ -70,20 +96,26 @@ class WeightStore:
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         """Whether writing `tensor` would change nothing."""
         is_valid = self.invalid.isdisjoint(self.names.parts_of[name])
-        pairs = zip(self._held(name), self._encoded(name, tensor), strict=True)
-        return is_valid and all(torch.equal(held, new.to(held)) for held, new in pairs)
+        if name not in self.schemes:
+            return is_valid and torch.equal(held := self.tensors[name], tensor.to(held))
+        if not is_valid or tensor.shape != self._own_shapes[name]:
+            return False
+        if self.schemes[name].form:
+            return torch.equal(self._dequantized(name, len(tensor)).to(tensor), tensor)
+        return all(torch.equal(held, new) for held, new in self._encoded(name, tensor))
 
     def first_rows(self, name: str, count: int) -> torch.Tensor:
-        values, *scales = (each[:count] for each in self._held(name))
-        return dequantize(values, scales[0], self._scheme) if scales and self._scheme else values
+        return (
+            self._dequantized(name, count) if name in self.schemes else self.tensors[name][:count]
+        )
 
     def matrices(self) -> dict[str, Matrix]:
         """The layers' projections, by the names of their modules."""
-        modules = {name: name.removesuffix(".weight") for name in self._projections}
+        modules = {each.name: each.name.removesuffix(".weight") for each in self._projections}
         return {
             module: Matrix(
                 self.tensors[name], self.tensors.get(f"{module}.bias"), self._scales.get(name),
-                self._scheme,
+                self.schemes.get(name), self._orders.get(name),
             )
             for name, module in modules.items()
         }  # fmt: skip
@@ -110,9 +142,12 @@ class WeightStore:
         for each in self.tensors.values():
             if each.dtype == torch.float32 != self.dtype:
                 each.zero_()
-        for name, shape in self._projections.items() if self._scheme else ():
-            noise = torch.empty(shape, dtype=self.dtype, device=self.device)
-            self._store(name, noise.normal_(0, 0.02, generator=generator))
+        for name in (each.name for each in self._projections if each.name in self.schemes):
+            if self.schemes[name].form:
+                self._fill_with_codes(name, generator)
+            else:
+                noise = torch.empty(self._own_shapes[name], dtype=self.dtype, device=self.device)
+                self._store(name, noise.normal_(0, 0.02, generator=generator))
         self.invalid.clear()
 
     def mark_as_initial(self) -> None:
@@ -126,36 +161,74 @@ class WeightStore:
         copy()
         self.invalid.difference_update(parts)
 
+    def _upright(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A quantized weight's shape with its inputs last, as it is held."""
+        return (shape[0], shape[2], shape[1]) if self._parameters[name].is_transposed else shape
+
     def _forms(self, parameter: Parameter) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        scheme = self._scheme
-        if not (scheme and parameter.is_projection):
+        if not (scheme := self.schemes.get(parameter.name)):
             return [(parameter.shape, torch.float32 if parameter.is_fp32 else self.dtype)]
-        if parameter.shape[-1] % (group := scheme.group or 2 - scheme.quantizes_inputs):
-            raise ConfigError(
-                f"{parameter.name} has {parameter.shape[-1]} inputs, which make no whole groups of "
-                f"{group}"
-            )
-        return [*zip(scheme.shapes(parameter.shape), (scheme.storage, torch.float32), strict=True)]
+        shape = self._upright(parameter.name, parameter.shape)
+        values, scales = scheme.shapes(shape)
+        forms = [(values, scheme.storage), (scales, scheme.scales_dtype(self.dtype))]
+        return forms + [((*shape[:-2], shape[-1]), torch.int32)] * scheme.is_reordered
 
-    def _held(self, name: str) -> list[torch.Tensor]:
-        return [self.tensors[name], *([self._scales[name]] if name in self._scales else [])]
+    def _dequantized(self, name: str, count: int) -> torch.Tensor:
+        values, order = self.tensors[name][:count], self._orders.get(name)
+        if not count:
+            return values.float()
+        order = order[:count] if order is not None and order.ndim > 1 else order
+        weight = dequantize(values, self._scales[name][:count], self.schemes[name], order)
+        return weight.mT if self._parameters[name].is_transposed else weight
 
-    def _encoded(self, name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if self._scheme and name in self._scales:
-            return quantize(tensor.to(self.device, self.dtype), self._scheme)
-        return (tensor,)
+    def _encoded(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Pairs of what is held and what would be. Quantizing takes several times the memory."""
+        scheme, parameter = self.schemes[name], self._parameters[name]
+        tensor = tensor.mT if parameter.is_transposed else tensor
+        held = (each.flatten(0, -2) for each in (self.tensors[name], self._scales[name], tensor))
+        heights = [self._own_shapes[part][0] for part in self.names.parts_of[name]]
+        if parameter.is_transposed:
+            heights = [tensor.shape[1]] * len(tensor)
+        if not any(height % scheme.block_rows for height in heights):  # no block spans two parts
+            heights = [sum(heights)]
+        step = max(_QUANTIZED_AT_ONCE // tensor.shape[-1] // scheme.block_rows, 1)
+        for part in zip(*(each.split(heights) for each in held), strict=True):
+            pieces = (each.split(step * scheme.block_rows) for each in part)
+            for *targets, rows in zip(*pieces, strict=True):
+                made = quantize(rows.to(self.device, self.dtype), scheme)
+                yield from zip(targets, made, strict=True)
 
-    def _store(self, name: str, tensor: torch.Tensor) -> None:
-        if name not in self._scales:
+    def _store(self, name: str, tensor: torch.Tensor | Quantized) -> None:
+        if isinstance(tensor, Quantized):
+            scheme, values, scales, order = tensor.regrouped(self.schemes[name])
+            self.tensors[name].copy_(scheme.pack(values))
+            self._scales[name].copy_(scales)
+            if order is not None:
+                self._orders[name].copy_(order)
+        elif name in self.schemes:
+            for held, new in self._encoded(name, tensor):
+                held.copy_(new)
+        else:
             self.tensors[name].copy_(tensor)
-            return
-        # Some rows at a time, as quantizing takes several times their memory.
-        step = max(_QUANTIZED_AT_ONCE // tensor[0].numel(), 1)
-        for *held, rows in zip(
-            *(each.split(step) for each in (*self._held(name), tensor)), strict=True
-        ):
-            for target, source in zip(held, self._encoded(name, rows), strict=True):
-                target.copy_(source)
+
+    def _fill_with_codes(self, name: str, generator: torch.Generator) -> None:
+        scheme, scales = self.schemes[name], self._scales[name]
+        self.tensors[name].view(torch.uint8).random_(generator=generator)
+        scales.fill_(120 if scheme.form == MXFP4 else 0.04)
+        if scheme.scales_per_group == 2:
+            step, zero = (0.004, 8) if scheme.has_nibbles else (0.0003, 0)
+            scales[..., ::2], scales[..., 1::2] = step, zero
+        if (order := self._orders.get(name)) is not None:
+            order.copy_(torch.arange(order.shape[-1]))
+
+
+def _shared_by_parts(parameter: Parameter, order: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The parts of one matrix, or of one expert's, read the same inputs in the same order."""
+    rows = order.view(-1, order.shape[-1])
+    each = len(parameter.parts) // len(rows)
+    return {part: rows[i // each] for i, part in enumerate(parameter.parts)} | {
+        parameter.name: order
+    }
 
 
 def _with_parts(parameter: Parameter, whole: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sidecar.errors import WeightsIncomplete, WeightUpdateError, name_some, suggest
+from sidecar.kernels.matrix import Quantized
 from sidecar.weights.lora.unmerged import is_factor
 from sidecar.weights.named_tensors import (
     UNCHANGED,
@@ -18,6 +19,12 @@ from sidecar.weights.named_tensors import (
 )
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
+
+_FROZEN = (
+    "the engine holds a checkpoint's packed weights, in a format that it cannot quantize to. Load "
+    "a LoRA adapter on top, or a checkpoint of the same format with update_weights_from_disk. To "
+    "send a trainer's weights, start from an unquantized or an FP8 checkpoint"
+)
 
 
 class Consensus(AbstractContextManager[Any]):
@@ -37,6 +44,7 @@ class UpdateOptions(NamedTuple):
     is_partial: bool = False  # leaving tensors out is meant
     version: Any = None
     has_adapter: bool = False  # a LoRA adapter is merged into them, or its factors are among them
+    is_checkpoint: bool = False  # they come from files, so they may be `Quantized`
 
 
 class WeightWriter:
@@ -111,7 +119,7 @@ class WeightWriter:
 
     def _write(self, batch: Iterable[tuple[str | None, Any]]) -> None:
         store, rounding = self._store, self._options.rounding
-        if not (tensors := {name: item[1].detach() for name, item in batch if name}):
+        if not (tensors := {name: _detached(item[1]) for name, item in batch if name}):
             return
         self.written.update(parts := [p for name in tensors for p in store.names.parts_of[name]])
         self._before_write(parts, is_first=not self._names)
@@ -119,7 +127,8 @@ class WeightWriter:
             store.write_all(tensors, rounding)
         else:
             for name, tensor in tensors.items():
-                store.write(name, self._rounded(name, tensor))
+                is_quantized = isinstance(tensor, Quantized)
+                store.write(name, tensor if is_quantized else self._rounded(name, tensor))
         self._names += tensors
 
     def _rounded(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -134,7 +143,9 @@ class WeightWriter:
                 names.append(name := self._check_item(item))
                 if name is None:
                     continue
-                tensor = item[1].detach()
+                if isinstance(tensor := _detached(item[1]), Quantized):
+                    extremes[name] = tensor.scales.float().abs().amax()
+                    continue
                 is_batched = are_held and tensor.is_cuda  # else its two ends stand in for it
                 extremes[name] = tensor if is_batched else torch.stack(tensor.aminmax())
                 if rounding and rounding.is_ambiguous(name, tensor):
@@ -170,8 +181,11 @@ class WeightWriter:
             raise _untied(name := min(self._unequal), self._store.names.tied_to[name])
 
     def _check_item(self, item: Any) -> str | None:
-        given, tensor = check_pair(item)
         store, names = self._store, self._store.names
+        if store.is_frozen and not self._options.is_checkpoint:
+            raise WeightUpdateError(_FROZEN)
+        is_quantized = self._options.is_checkpoint and isinstance(item[1], Quantized)
+        given, tensor = item if is_quantized else check_pair(item)
         if self._options.has_adapter and is_factor(given):
             self._factors[given] = tensor
             return None
@@ -184,12 +198,19 @@ class WeightWriter:
             if names.is_unused(given):
                 return None
             raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
-        require_data(given, tensor, store.shapes[name])
+        if not is_quantized:
+            require_data(given, tensor, store.shapes[name])
+            if name in store.schemes and store.schemes[name].form:
+                raise WeightUpdateError(f"{given} is not quantized as the engine's is: {_FROZEN}")
         for part in (name,) if name in names.aliases else names.parts_of[name]:
             if part in self._given:
                 raise WeightUpdateError(f"{part} comes twice, as {self._given[part]} and {given}")
             self._given[part] = given
         return name
+
+
+def _detached(weight: Any) -> Any:
+    return weight if isinstance(weight, Quantized) else weight.detach()
 
 
 def _unknown_precision(names: list[str], dtype: torch.dtype) -> WeightUpdateError:

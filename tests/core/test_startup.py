@@ -50,7 +50,7 @@ def test_bad_arguments(start_on_cpu, tiny, arguments, cause):
     ("changes", "cause"),
     [
         ({"model_type": "lama"}, "no model type 'lama'; did you mean 'llama'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
         ({"auto_map": "own.Model"}, "auto_map"),

@@ -33,7 +33,7 @@ from sidecar.kv_cache.layout import delta_cache
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
 from sidecar.training.prefix_tree import pack
-from tests.kernels.matrices import SCHEMES
+from tests.kernels.matrices import PUBLISHED_SCHEMES, SCHEMES
 from tests.kernels.trees import attend_over
 
 CARDS = {
@@ -48,14 +48,16 @@ CARDS = {
 HALF, FULL, FP8 = torch.float16, torch.float32, torch.float8_e4m3fn
 WIDTH = 1024
 INTS, FLOATS = torch.zeros(4, 6, dtype=torch.int32), torch.zeros(4, WIDTH)
-ALL_SCHEMES = SCHEMES | {"int4-wide": Scheme(torch.uint8, group=256)}
+ALL_SCHEMES = SCHEMES | PUBLISHED_SCHEMES | {"int4-wide": Scheme(torch.uint8, group=256)}
 
 
 def matrix(dtype, scheme, *shape):
     if scheme is None:
         return Matrix(torch.empty(shape, dtype=dtype))
     values, scales = (scheme := ALL_SCHEMES[scheme]).shapes(shape)
-    return Matrix(torch.empty(values, dtype=scheme.storage), None, torch.empty(scales), scheme)
+    scales = torch.empty(scales, dtype=scheme.scales_dtype(dtype))
+    order = INTS.new_zeros(*shape[:-2], shape[-1]) if scheme.is_reordered else None
+    return Matrix(torch.empty(values, dtype=scheme.storage), None, scales, scheme, order)
 
 
 def products(dtype, scheme, rows, batch_invariant):
@@ -77,9 +79,12 @@ def experts(dtype, scheme, rows, batch_invariant):
     triton_ops(batch_invariant).mix_experts(x, mixture, INTS, INTS.short())
 
 
-def gpt_oss(dtype, rows):
+def gpt_oss(dtype, rows, scheme=None):
     x = torch.zeros(rows, WIDTH, dtype=dtype)
     matrices = (Matrix(x.new_empty(8, WIDTH, size), x) for size in (2 * WIDTH, WIDTH))
+    if scheme:
+        packed = (matrix(dtype, scheme, 8, size, WIDTH) for size in (2 * WIDTH, WIDTH))
+        matrices = (each._replace(bias=x) for each in packed)
     mixture = Mixture(x.new_zeros(8, WIDTH), *matrices, Routing(2, True), "", clamp=(1.7, 7.0))
     triton_ops().mix_experts(x, mixture, INTS, None)
 
@@ -186,7 +191,7 @@ def deepseek(dtype):
 
 
 def all_cases(card):
-    oldest = {"fp8": 89, "fp8-weights": 89, "int8": 80}  # an engine refuses them on older cards
+    oldest = {"fp8": 89, "fp8-weights": 89, "fp8-blocks": 89, "int8": 80}  # refused on older cards
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
     for dtype in (HALF, FULL):
         for shape in itertools.product(schemes, (8, 32, 64, 200), (False, True)):
@@ -200,7 +205,8 @@ def all_cases(card):
         for shape in itertools.product((64, 128, 256), (2, 7, 32)):
             if (card.capability, dtype, shape[0]) != (75, FULL, 256):  # a documented limit
                 yield partial(training_pass, dtype, *shape)
-        yield from (partial(gpt_oss, dtype, rows) for rows in (4, 200))
+        for shape in itertools.product((4, 200), (None, "mxfp4")):
+            yield partial(gpt_oss, dtype, *shape)
         yield partial(recurrence, dtype, 128)
         if card.capability > 75 and (dtype != FULL or card.shared_kib > 99):  # another one
             yield partial(gemma4, dtype)
@@ -237,6 +243,8 @@ def some_cases(card):
         yield partial(large_products, dtype)
         yield partial(products, dtype, "int4-wide", 200, False)
         yield partial(products, dtype, "fp8-weights", 64, False)
+        yield partial(products, dtype, "int4-zeros", 4, False)
+        yield partial(gpt_oss, dtype, 4, "mxfp4")
         yield partial(experts, dtype, None, 4, False)
         yield partial(squared_relu, dtype, None, 4, False)
         for kind in ("prefill", "invariant", "decode"):

@@ -1,6 +1,6 @@
 import torch
 
-from sidecar.kernels.matrix import Matrix, Scheme, quantize
+from sidecar.kernels.matrix import MXFP4, ZERO_POINTS, Matrix, Scheme, quantize
 
 SCHEMES = {
     "fp8": Scheme(torch.float8_e4m3fn, quantizes_inputs=True),
@@ -8,6 +8,14 @@ SCHEMES = {
     "fp8-weights": Scheme(torch.float8_e4m3fn),
     "int8-weights": Scheme(torch.int8),
     "int4-weights": Scheme(torch.uint8, group=32),
+}
+PUBLISHED_SCHEMES = {
+    "fp8-blocks": Scheme(torch.float8_e4m3fn, group=128, block_rows=128),
+    "int8-zeros": Scheme(torch.int8, group=64, form=ZERO_POINTS),
+    "int4-zeros": Scheme(torch.uint8, group=128, form=ZERO_POINTS),
+    "int4-reordered": Scheme(torch.uint8, group=32, form=ZERO_POINTS, is_reordered=True),
+    "nf4": Scheme(torch.uint8, group=64, form="nf4"),
+    "mxfp4": Scheme(torch.uint8, group=32, form=MXFP4),
 }
 
 

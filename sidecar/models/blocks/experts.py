@@ -119,4 +119,5 @@ class Experts(Block):
         if not self.clamp:
             return context.matrix(name)
         has_bias = kind != "down" or not context.ranks.rank  # the sum over ranks must have it once
-        return Matrix(context.weight(name), context.weight(f"{name}_bias") if has_bias else None)
+        matrix = context.matrices.get(f"{context.path}.{name}") or Matrix(context.weight(name))
+        return matrix._replace(bias=context.weight(f"{name}_bias") if has_bias else None)

@@ -9,6 +9,7 @@ from sidecar.errors import ConfigError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
 from sidecar.text.tokenizer import Tokenizer
+from sidecar.weights.checkpoint.quantization_config import PACKED
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.folder import Folder
 
@@ -41,6 +42,10 @@ class ModelFiles:
         self.spec = read_spec(model_config, *reading)
         if config.load_format != "dummy" and self.checkpoint.has_own_head(self.spec.layout):
             model_config["tie_word_embeddings"] = False
+            self.spec = read_spec(model_config, *reading)
+        if self.checkpoint.quantization:
+            is_dummy = config.load_format == "dummy"
+            model_config[PACKED] = self.checkpoint.packed_parameters(self.spec.layout, is_dummy)
             self.spec = read_spec(model_config, *reading)
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
         if self.vision:

@@ -20,6 +20,8 @@ from sidecar.notices import warn
 from sidecar.weights.checkpoint.conversion import converted
 from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
+from sidecar.weights.checkpoint.quantization_config import Quantization, read_quantization
+from sidecar.weights.checkpoint.quantized_tensors import QuantizedTensors
 from sidecar.weights.folder import Folder, read_tensors
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
 from sidecar.weights.names import WeightNames
@@ -66,7 +68,31 @@ class Checkpoint:
         fields = self._gguf.config if self._gguf else self.base.read_json("config.json")
         if fields is None:
             raise self.base.lacks("config.json")
+        is_stated = self._gguf or fields.get("quantization_config")
+        if not is_stated and (older := self.base.read_json("hf_quant_config.json")):  # ModelOpt's
+            fields = fields | {"quantization_config": older | {"quant_method": "modelopt"}}
         return with_overrides(fields, self._overrides)
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        return read_quantization(self.config.get("quantization_config"))
+
+    def packed_parameters(self, layout: Layout, is_dummy: bool) -> list[str]:
+        """The matrices that stay quantized: those of which the files quantize every part."""
+        if not self.quantization:
+            return []
+        names = WeightNames(layout)
+        if is_dummy:
+            parts = {*filter(self.quantization.covers, names.parts)}
+        elif self.has_adapter or isinstance(layout, TransformersLayout):
+            why = "an adapter is merged in" if self.has_adapter else "transformers' layers run it"
+            warn(f"{self.path!r} is dequantized, and takes the whole model's memory, since {why}")
+            return []
+        else:
+            found = QuantizedTensors(self._stored(), self.quantization).weights
+            parts = {x for name in found for x in names.parts_of.get(names.resolve(name) or "", ())}
+        matrices = (each for each in layout.parameters if each.is_projection or each.is_transposed)
+        return [each.name for each in matrices if parts.issuperset(each.parts)]
 
     def eos_ids(self, vocab_size: int) -> frozenset[int]:
         """The EOS ids of the config, with its overrides, and of the generation config."""
@@ -87,11 +113,16 @@ class Checkpoint:
             )
         return frozenset(stated - outside)
 
-    def tensors(self, rounding: Rounding) -> Iterator[tuple[str, torch.Tensor]]:
-        """Read them one at a time. Only those that the adapter is merged into are rounded."""
+    def tensors(self, rounding: Rounding, weights: WeightStore) -> Iterator[tuple[str, Any]]:
+        """Read them one at a time. Only those that the adapter is merged into are rounded.
+
+        Quantized ones stay so where `weights` can hold them as they are.
+        """
         if self._gguf:
             return self._gguf.tensors()
-        stored = self._stored()
+        stored: Iterator[tuple[str, Any]] = self._stored()
+        if self.quantization:
+            stored = QuantizedTensors(stored, self.quantization).read(weights, not self._merge)
         if isinstance(rounding.layout, TransformersLayout):
             stored = converted(stored, rounding.layout)
         stored = self._without_other_heads(stored, WeightNames(rounding.layout))
@@ -112,9 +143,9 @@ class Checkpoint:
 
     def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
         """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
-        options = UpdateOptions(rounding if rounding.trainer_dtype else None)
+        options = UpdateOptions(rounding if rounding.trainer_dtype else None, is_checkpoint=True)
         try:
-            WeightWriter(weights, None, options).apply(self.tensors(rounding))
+            WeightWriter(weights, None, options).apply(self.tensors(rounding, weights))
         except WeightUpdateError as problem:
             raise ConfigError(f"{self.path!r} does not fit its config: {problem}") from None
         if weights.invalid:
