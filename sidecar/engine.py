@@ -4,6 +4,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import msgspec
@@ -85,8 +86,10 @@ def _started(
         if tokenizer is not None:
             raise ConfigError("tokenizer goes with a module; with a path, pass tokenizer_path")
         return start(model_path, **arguments)
-    with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sidecar-"))
         engine = start(folder, **describe(model_path, tokenizer, folder, arguments))
+        weakref.finalize(engine, stack.pop_all().close)  # the engine's info names the folder
     if arguments.get("load_format") != "dummy":
         try:
             engine.update_weights_from_model(model_path)

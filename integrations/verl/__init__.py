@@ -7,6 +7,7 @@ if importlib.util.find_spec("verl") is None:
 
 from sidecar.integrations.verl.replica import SidecarReplica
 from sidecar.integrations.verl.rollout import SidecarRollout
+from sidecar.integrations.verl.teacher import allow_top_k
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
@@ -14,3 +15,4 @@ __all__ = ["SidecarReplica", "SidecarRollout"]
 
 _ROLLOUT_REGISTRY["sidecar", "async"] = f"{__name__}.SidecarRollout"  # it has no `register`
 RolloutReplicaRegistry.register("sidecar", lambda: SidecarReplica)
+allow_top_k()

@@ -7,9 +7,10 @@ from typing import Any
 import ray
 
 from sidecar.client.runtime import Runtime
-from sidecar.errors import RequestError
+from sidecar.errors import EngineStateError, RequestError
 from sidecar.integrations.aborts import ATTEMPTS, still_aborted, why_aborted
 from sidecar.integrations.verl.settings import TAGS
+from sidecar.integrations.verl.teacher import prompt_logprobs
 from sidecar.protocol.replies import output_logprobs
 from verl.workers.rollout.replica import TokenOutput
 
@@ -56,16 +57,23 @@ class Server:
             )
         config, params = self._config, {"ignore_eos": self._config.ignore_eos} | sampling_params
         wants_logprobs = bool(params.pop("logprobs", False))
+        top_k = params.pop("prompt_logprobs", None)  # of a teacher's call
+        params.pop("detokenize", None)  # verl gets no text in any case
+        scoring = {} if top_k is None else {"logprob_start_len": 0, "top_logprobs_num": top_k}
         limit = params.pop("max_tokens", params.get("max_new_tokens"))
         if limit is None:  # later turns use up the budget for the response
             limit = config.response_length - max(len(prompt_ids) - config.prompt_length, 0)
         params["max_new_tokens"] = max(min(limit, self._context_length - len(prompt_ids)), 0)
         reply = await self._sample(
             params, prompt_ids, return_logprob=wants_logprobs, rid=request_id,
-            image_data=image_data or None,
+            image_data=image_data or None, **scoring,
         )  # fmt: skip
         meta_info = reply["meta_info"]
         version = meta_info["weight_version"]
+        if scoring and (cause := why_aborted([reply])):
+            raise EngineStateError(
+                f"a teacher's call was aborted, and verl would not retry: {cause}"
+            )
         return TokenOutput(
             token_ids=reply["output_ids"],
             log_probs=output_logprobs(reply) if wants_logprobs else None,
@@ -74,6 +82,7 @@ class Server:
             extra_fields={
                 "global_steps": int(version) if version.isdecimal() else None,
                 "num_cached_tokens": meta_info["cached_tokens"],
+                **(prompt_logprobs(meta_info, top_k) if scoring else {}),
             },
         )
 

@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from sidecar.errors import ConfigError
+from sidecar.text.encodings import wrong_encoding
 
 
 def read_prompts(path: str, vocab_size: int, load_tokenizer: Callable[[], Any]) -> list[list[int]]:
     try:
-        content = Path(path).expanduser().read_text("utf-8-sig", "surrogateescape")
+        data = Path(path).expanduser().read_bytes()
     except OSError as problem:
         raise ConfigError(f"cannot read --prompts: {problem}") from None
+    if cause := wrong_encoding(data):
+        raise ConfigError(f"{path} {cause}")
+    lines = [line.decode("utf-8-sig", "surrogateescape") for line in data.splitlines()]
     tokenizer, prompts = functools.cache(load_tokenizer), []
-    for number, line in enumerate(content.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         try:
             if line.strip():
                 prompts.append(_token_ids(json.loads(line), vocab_size, tokenizer))

@@ -16,7 +16,7 @@ from sidecar.version import __version__
 # The ranges of pyproject.toml, which a tree on PYTHONPATH has no metadata for. "" is the base.
 RANGES = {
     "": {
-        "torch": ">=2.11", "transformers": ">=5.10.1,<6", "huggingface-hub": ">=1.0",
+        "torch": ">=2.11", "transformers": ">=5.9,<6", "huggingface-hub": ">=1.0",
         "llguidance": ">=1.9", "msgspec": ">=0.22", "numpy": ">=1.26", "packaging": ">=23",
         "peft": ">=0.19", "psutil": ">=5.9", "pyzmq": ">=26", "safetensors": ">=0.6.1",
         "tqdm": ">=4.66",

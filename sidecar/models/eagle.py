@@ -14,6 +14,7 @@ from sidecar.models.blocks.block import Block
 from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.models.hf_config import parse_config
 from sidecar.models.layout import Layout, linear
+from sidecar.models.renames import transformers_renames
 from sidecar.models.spec import DecoderShape, ModelSpec, decoder_spec
 
 FUSION, FUSION_BIAS = "model.fc", "model.fc.bias"  # some heads have no bias
@@ -31,12 +32,17 @@ class EagleSpec(ModelSpec):
     def layout(self) -> Layout:
         parameters = linear("model", "fc", 2 * self.hidden_size, True, fc=self.hidden_size)
         _, *layers = self._layer_parameters()
-        return Layout([*parameters, *layers], {}, "model", ("embed_tokens.", "lm_head."))
+        renames = transformers_renames(self.hf_config.model_type) + self.architecture.renames
+        return Layout([*parameters, *layers], {}, "model", ("embed_tokens.", "lm_head."), renames)
 
 
 def eagle_spec(config_json: dict[str, Any], target: DecoderShape) -> EagleSpec:
     if "draft_vocab_size" in config_json or "Eagle3" in str(config_json.get("architectures")):
         raise ConfigError("the draft model is an EAGLE-3 head, and only EAGLE's are supported")
+    # EAGLE's head for Mixtral has Mixtral's model type, and the dense layer of the class it names.
+    is_dense = "LlamaFor" in str(config_json.get("architectures"))
+    if is_dense and config_json.get("model_type") == "mixtral":
+        config_json = config_json | {"model_type": "llama"}
     config = parse_config(config_json)
     if config.model_type not in DECODER_FAMILIES:
         raise ConfigError(f"a draft head cannot have layers of {config.model_type}")

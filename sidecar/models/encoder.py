@@ -10,6 +10,7 @@ import torch
 from sidecar.models.layout import Layout, plain
 from sidecar.models.meta_model import assign_weights, build_on_meta
 from sidecar.models.pooling import pool
+from sidecar.models.renames import transformers_renames
 from sidecar.models.task import Task
 
 _LIKE_ROBERTA = ("mpnet", "roberta", "xlm-roberta")  # they count positions from after the pad id
@@ -48,7 +49,8 @@ class EncoderSpec:
     def layout(self) -> Layout:
         model = self.meta_model()
         parameters = [plain(name, *each.shape) for name, each in model.named_parameters()]
-        return Layout(parameters, {}, model.base_model_prefix, _PRETRAINING_HEADS)
+        renames = transformers_renames(type(model).__name__, self.hf_config.model_type)
+        return Layout(parameters, {}, model.base_model_prefix, _PRETRAINING_HEADS, renames)
 
     def meta_model(self) -> Any:
         module = build_on_meta(self.hf_config, self.task.kind)

@@ -75,6 +75,7 @@ def build_with_weights(config: Any, task_kind: str, weights: Mapping[str, torch.
     drop_towers(model := build_on_meta(config, task_kind))
     for each in (model.config, model.config.get_text_config()):
         each._attn_implementation = "eager"
+        each.output_router_logits = False  # or the forward pass adds a trainer's balancing loss
     for name, buffer in assign_weights(model, weights).named_buffers():
         if name.endswith(IN_MODELS_DTYPE):
             buffer.data = buffer.to(in_engines_dtype(weights).dtype)

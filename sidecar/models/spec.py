@@ -17,6 +17,7 @@ from sidecar.models.blocks.experts import Experts
 from sidecar.models.families.table import DECODER_FAMILIES
 from sidecar.models.layer_config import layer_config, varying_fields
 from sidecar.models.layout import BY_TOKENS, Layout, Parameter, plain
+from sidecar.models.renames import transformers_renames
 from sidecar.models.rope import check_rope, usable_positions
 from sidecar.models.task import Task
 from sidecar.models.vision import VISION_FAMILIES, VisionSpec
@@ -214,6 +215,7 @@ class ModelSpec(DecoderShape):
         # Last, so that the text model is rounded alike with it and without.
         tower = self.vision.parameters() if self.vision else []
         renames += self.vision.renames if self.vision else ()
+        renames += transformers_renames(self.hf_config.model_type)
         names = renames, architecture.fused_modules
         if self.task.kind == "classify":
             parameters.append(plain(CLASSIFIER, len(self.task.labels), hidden))

@@ -21,6 +21,7 @@ from sidecar.models.meta_model import (
     refusal,
     text_model,
 )
+from sidecar.models.renames import transformers_renames
 from sidecar.models.spec import CLASSIFIER, HEAD
 from sidecar.models.task import Task
 
@@ -103,12 +104,6 @@ def _as_experts(name: str, shapes: dict[str, tuple[int, ...]]) -> Parameter | No
 
 
 def _renames(meta_model: Any) -> Renames:
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
     configs = meta_model.config, meta_model.config.get_text_config()
-    keys = dict.fromkeys([type(meta_model).__name__, *(each.model_type for each in configs)])
-    steps = [step for key in keys for step in get_checkpoint_conversion_mapping(key) or ()]
-    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-    pairs = [(step.source_patterns[0], step.target_patterns[0]) for step in renamings]
-    return *pairs, (r"^model\.language_model\.model\.", "model.language_model."), *NUMBERED_EXPERTS
+    keys = type(meta_model).__name__, *(each.model_type for each in configs)
+    return transformers_renames(*keys) + NUMBERED_EXPERTS

@@ -1,5 +1,6 @@
 """The scales of an 8-bit KV cache: read from a file, or measured whenever the weights change."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,9 +38,9 @@ def read_scales(
 ) -> tuple[float, ...]:
     """From SGLang's file: for each rank, a factor for each layer."""
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-        found = msgspec.json.decode(text, type=_ScalesFile).kv_cache
-    except (OSError, ValueError, msgspec.DecodeError) as problem:
+        fields = json.loads(Path(path).expanduser().read_bytes())
+        found = msgspec.convert(fields, _ScalesFile, str_keys=True).kv_cache
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as problem:
         raise ConfigError(f"cannot read quantization_param_path: {problem}") from None
     if getattr(torch, found.dtype) != dtype:
         raise ConfigError(f"quantization_param_path is for {found.dtype}, not {dtype}")

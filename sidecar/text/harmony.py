@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from sidecar.text.reasoning import certain_length
-from sidecar.text.tool_calls import Parsed, ToolCall, is_json_object
+from sidecar.text.tool_calls import Parsed, ToolCall, after_json_object, awaited_length
 
 START, CHANNEL, MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -26,18 +26,20 @@ class HarmonyParser:
     def __init__(self, names: Collection[str], is_parallel: bool = True) -> None:
         self._names, self._is_parallel = names, is_parallel
         self.num_calls = 0
-        self._held = ""
+        self._held, self._awaited_length = "", 0
         self._header: str | None = None  # of the message that is being read
 
     def feed(self, text: str, is_last: bool) -> Parsed:
         self._held += text
+        if len(self._held) < self._awaited_length and not is_last:
+            return Parsed("", "", [])
         reasoning, content, calls = "", "", []
         while self._read_header(is_last):
             header, held = self._header or "", self._held
-            ends, recipient = _END.finditer(held), _RECIPIENT.search(header)
-            if recipient:  # a string in its arguments may spell an end
-                ends = (each for each in ends if is_json_object(held[: each.start()].strip()))
-            end = next(ends, None)
+            if recipient := _RECIPIENT.search(header):  # a string in its arguments may spell an end
+                end = _END.match(held, after) if (after := after_json_object(held)) else None
+            else:
+                end = _END.search(held)
             if end or is_last:
                 body = held[: end.start() if end else None]
                 self._header, self._held = None, held[end.end() :] if end else ""
@@ -56,6 +58,7 @@ class HarmonyParser:
                 content += body
             if not end:
                 break
+        self._awaited_length = awaited_length(self._held)
         return Parsed(reasoning, content, calls)
 
     def _read_header(self, is_last: bool) -> bool:
@@ -72,7 +75,7 @@ class HarmonyParser:
     def _call(self, recipient: str, arguments: str) -> ToolCall | None:
         name = recipient.removeprefix("functions.")
         is_allowed = name in self._names and (self._is_parallel or not self.num_calls)
-        if not (is_allowed and is_json_object(arguments)):
+        if not (is_allowed and after_json_object(arguments) == len(arguments)):
             return None
         self.num_calls += 1
         return ToolCall(name, arguments)

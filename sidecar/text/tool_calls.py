@@ -93,7 +93,7 @@ class ToolCallParser:
                 if isinstance(reason, _Unfinished) and not is_last:
                     break
                 content += self._take_content()
-        self._awaited_length = len(self._held) * 9 // 8 if len(self._held) > _LONG_CALL else 0
+        self._awaited_length = awaited_length(self._held)
         return content, calls
 
     def _opens_reasoning(self) -> bool:
@@ -204,10 +204,17 @@ def _read_tags(tags: Tags, signature: Signature, text: str, at: int) -> tuple[st
     return json.dumps(arguments, ensure_ascii=False), at
 
 
-def is_json_object(text: str) -> bool:
+def awaited_length(held: str) -> int:
+    """A long unfinished call is read again only once it has grown by a part, to stay linear."""
+    return len(held) * 9 // 8 if len(held) > _LONG_CALL else 0
+
+
+def after_json_object(text: str) -> int | None:
+    """Where the text goes on, if it starts with an object. White space around that is skipped."""
     with suppress(_NoCall, _Unfinished):
-        return text.startswith("{") and _end_of_json(text, 0) == len(text)
-    return False
+        if text.startswith("{", start := _skip(_SPACE, text, 0)):
+            return _skip(_SPACE, text, _end_of_json(text, start))
+    return None
 
 
 def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:

@@ -32,7 +32,7 @@ class Folder:
         if os.path.isabs(name) or ".." in Path(name).parts:
             raise ConfigError(f"{self.path!r} names the file {name!r:.80}, which is outside it")
         if os.path.exists(self.local):
-            return self.local / name if (self.local / name).is_file() else None
+            return _if_there(self.local / name)
         from huggingface_hub import hf_hub_download
 
         try:
@@ -61,7 +61,7 @@ class Folder:
         if file is None:
             return None
         try:
-            content = json.loads(file.read_text(encoding="utf-8-sig"), parse_int=_number)
+            content = json.loads(file.read_bytes(), parse_int=_number)
         except ValueError as problem:
             raise ConfigError(f"{file} is not valid JSON: {problem}") from problem
         if not isinstance(content, kind):
@@ -96,6 +96,16 @@ def read_tensors(file: Path) -> Iterator[tuple[str, torch.Tensor]]:
             yield from content.items()
     except (SafetensorError, RuntimeError, OSError, EOFError, UnpicklingError) as problem:
         raise ConfigError(f"cannot read {file}: {problem}") from problem
+
+
+def _if_there(file: Path) -> Path | None:
+    """Windows and macOS would find it in any letter case, so here it must not pass for absent."""
+    if file.is_file():
+        return file
+    for other in file.parent.glob("*"):
+        if other.name.lower() == file.name.lower() and other.is_file():
+            raise ConfigError(f"{other} differs from {file.name} in letter case; rename it")
+    return None
 
 
 def _number(digits: str) -> int | float:

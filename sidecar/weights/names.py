@@ -23,8 +23,7 @@ _DERIVED = (
 
 def unwrapped_name(name: str) -> str:
     kept = ".".join(step for step in name.split(".") if step not in WRAPPER_MODULES)
-    kept = kept.replace("LayerNorm.gamma", "LayerNorm.weight")
-    return kept.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix("base_model.model.")
+    return kept.removeprefix("base_model.model.")
 
 
 class WeightNames:

@@ -63,7 +63,7 @@ def test_nightlies_missing_extras_and_a_newer_trl_are_no_conflict(installed, cap
 @pytest.mark.parametrize(
     ("name", "version", "message"),
     [
-        ("transformers", "5.5.0", "sidecar needs transformers>=5.10.1,<6, and finds 5.5.0"),
+        ("transformers", "5.5.0", "sidecar needs transformers>=5.9,<6, and finds 5.5.0"),
         ("llguidance", None, "sidecar needs llguidance>=1.9, and finds none"),
         ("trl", "2.0", "the trl extra needs trl"),
         ("sidecar", "0.7.0", "PyPI's sidecar"),

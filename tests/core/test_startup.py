@@ -110,22 +110,6 @@ def test_a_path_that_is_not_there(tmp_path):
         sidecar.Engine(tmp_path / "absent")
 
 
-def test_json_saved_on_windows_reads_the_same(start_on_cpu, tiny, folder):
-    for file in folder.glob("*.json"):
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n\r\n")
-    tiny.assert_served_by(start_on_cpu(folder, skip_tokenizer_init=True))
-
-
-@pytest.mark.parametrize(
-    "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-)
-def test_a_bom_that_transformers_would_misread_is_named(start_on_cpu, folder, name):
-    file = folder / name
-    file.write_bytes(b"\xef\xbb\xbf" + (file.read_bytes() if file.exists() else b"{{ messages }}"))
-    with pytest.raises(sidecar.ConfigError, match=f"/{name} starts with a byte order mark"):
-        start_on_cpu(folder)
-
-
 @pytest.mark.parametrize("form", ["sharded", "pickled", "with rope buffers"])
 def test_other_forms_of_checkpoint(start_on_cpu, tiny, folder, form):
     tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}

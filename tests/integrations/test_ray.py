@@ -290,3 +290,46 @@ def test_an_adapter_is_served_unmerged(policy, verl_configs, serve_on_threads):
             assert output.extra_fields["global_steps"] == step
 
     asyncio.run(train())
+
+
+@pytest.mark.parametrize(("loss", "width"), [("k3", 1), ("forward_kl_topk", 5)])
+def test_verls_own_code_asks_a_teacher(policy, verl_configs, serve_on_threads, loss, width):
+    import hydra
+    import verl
+    from verl.experimental.teacher_loop.teacher_manager import AsyncTeacherLLMServerManager
+    from verl.workers.rollout.llm_server import LLMServerClient
+
+    from sidecar.integrations.verl.server import Server
+    from sidecar.integrations.verl.settings import check_supported, server_arguments
+
+    teacher = "distillation.teacher_models.teacher_model"
+    overrides = [
+        "distillation.enabled=True", "distillation.nnodes=1", "distillation.n_gpus_per_node=1",
+        f"distillation.distillation_loss.loss_mode={loss}", "distillation.distillation_loss.topk=5",
+        f"{teacher}.model_path={policy.path}", f"{teacher}.inference.name=sidecar",
+        f"{teacher}.inference.tensor_model_parallel_size=1", f"{teacher}.inference.dtype=float32",
+        "actor_rollout_ref.rollout.name=sidecar",
+    ]  # fmt: skip
+    with hydra.initialize_config_dir(f"{verl.__path__[0]}/trainer/config", version_base=None):
+        whole = hydra.compose("ppo_trainer", overrides)
+
+    class OneServer(LLMServerClient):
+        async def _acquire_server(self, request_id, **_):
+            return "", SimpleNamespace(generate=SimpleNamespace(remote=server.generate))
+
+        def _release_server(self, server_id, request_id=None):
+            pass
+
+    manager = AsyncTeacherLLMServerManager(whole, {"default": OneServer(whole)})
+    config = manager.teacher_model_configs["default"].inference
+    check_supported(config, verl_configs[1])
+    arguments = server_arguments(config, verl_configs[1], 0, is_synced=False)
+    server = Server(config, False, None)
+    server._engine = serve_on_threads(arguments.pop("model_path"), **arguments)
+    server._context_length, sequence = 64, random_prompt(40)
+    exact = policy.logits(sequence).log_softmax(1)[:-1].float()
+    for _ in ("fresh", "with the sequence cached"):
+        ids, logprobs = asyncio.run(manager.compute_teacher_logprobs_single(sequence))
+        wanted = exact.topk(width).indices if width > 1 else torch.tensor(sequence)[1:, None]
+        assert ids[:-1].tolist() == wanted.tolist()
+        torch.testing.assert_close(logprobs[:-1], exact.gather(1, wanted), atol=1e-4, rtol=0)

@@ -1,6 +1,7 @@
 """Drafts may change how many steps a sample takes, and nothing else."""
 
 import itertools
+import json
 import random
 from collections import Counter
 
@@ -266,6 +267,18 @@ def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, b
     with engine.handover(tiny.model), pytest.raises(sidecar.EngineStateError, match="released"):
         engine.update_draft_weights(head)
     assert_drafts_as(other, seed=1)  # on pages that held other tokens
+
+
+def test_a_head_for_mixtral_is_dense_as_eagles_config_has_it(start_on_cpu, tinies, tmp_path):
+    tiny = tinies("mixtral")
+    file = (head := Head(tiny.model)).save(tmp_path) / "config.json"
+    published = {"model_type": "mixtral", "architectures": ["LlamaForCausalLM"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | published))
+    engine = start_on_cpu(tiny, **eagle(str(tmp_path), **TREE | {"speculative_eagle_topk": 3}))
+    drafts = recorded_drafts(engine)
+    tiny.assert_served_by(engine)
+    tokens, draft = drafts[0]
+    assert paths_of(draft) == head.likeliest_paths(tiny.model, tokens, 4, 3, 8)
 
 
 def test_a_trained_head_is_accepted_more_often_than_a_random_one(start, few_words):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sidecar.text import harmony
 from sidecar.text.tool_calls import ToolCallParser
 from sidecar.text.tool_formats import LLAMA3, MISTRAL, QWEN, Signature
 
@@ -121,3 +122,15 @@ def test_any_split_gives_the_same(text, is_parallel, data):
         assert parse(form, *text, is_parallel=is_parallel) == whole
         assert calls or content == text
         assert all(isinstance(json.loads(call.arguments), dict) for call in calls)
+
+
+def test_a_long_call_of_gpt_oss_is_not_read_again_for_each_piece(monkeypatch):
+    lengths, read = [], harmony.after_json_object
+    monkeypatch.setattr(harmony, "after_json_object", lambda x: lengths.append(len(x)) or read(x))
+    arguments = json.dumps({"code": "<|end|> " * 20_000})
+    text = f"<|channel|>commentary to=functions.f<|message|>{arguments}<|call|>"
+    parser = harmony.HarmonyParser(["f"])
+    starts = range(0, len(text), 8)
+    parts = [parser.feed(text[at : at + 8], at == starts[-1]) for at in starts]
+    assert [call.arguments for part in parts for call in part.calls] == [arguments]
+    assert sum(lengths) < 12 * len(text)

@@ -1,6 +1,8 @@
 """`Engine(model)`, held to the forward pass of the module that it was given."""
 
 import copy
+import gc
+import os
 import threading
 
 import peft
@@ -125,3 +127,13 @@ def check_wrappers(tiny):
                 assert engine.verify_weights(model) == []
             else:
                 tiny.assert_served_by(engine)
+
+
+def test_the_folders_that_its_info_names_last_as_long_as_it_does(tiny):
+    with sidecar.Engine(load(tiny), **SMALL) as engine:
+        info = engine.get_server_info()
+        assert transformers.AutoConfig.from_pretrained(info["model_path"]).model_type == "llama"
+        assert transformers.AutoTokenizer.from_pretrained(info["tokenizer_path"]).eos_token
+    del engine
+    gc.collect()
+    assert not os.path.exists(info["model_path"])

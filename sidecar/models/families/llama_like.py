@@ -74,8 +74,8 @@ def phi3(config: Any) -> Architecture:
 def mixtral(config: Any) -> Architecture:
     shape = config.num_local_experts, config.intermediate_size
     experts = experts_of(config, *shape, Routing(config.num_experts_per_tok, True))
-    renames = (r"\.block_sparse_moe\.", ".mlp."), *NUMBERED_EXPERTS
-    return llama_like(config, sliding(config, Attention.of(config)), experts, renames=renames)
+    attention = sliding(config, Attention.of(config))
+    return llama_like(config, attention, experts, renames=NUMBERED_EXPERTS)
 
 
 def gpt_oss(config: Any) -> Architecture:

@@ -108,5 +108,4 @@ def nemotron_h(config: Any) -> Architecture:
     return Architecture(
         tuple(Layer((Sublayer("norm", each),)) for each in by_type(config.layer_types, kinds)),
         config.layer_norm_epsilon, embedding="embeddings", final_norm="norm_f", unused=("mtp.",),
-        renames=((r"^backbone\.", "model."),),
     )  # fmt: skip

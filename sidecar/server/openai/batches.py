@@ -19,6 +19,7 @@ from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.files import File, FileStore
 from sidecar.server.openai.records import Records, find, new_id, writing
 from sidecar.server.responses import error_reply
+from sidecar.text.encodings import wrong_encoding
 
 MAX_LINES = 100_000
 MAX_RUNNING_BATCHES = 64
@@ -295,6 +296,8 @@ def _count_requests(source: BinaryIO) -> int:
     count = 0
     with source:
         for number, line in enumerate(source, 1):
+            if number == 1 and (cause := wrong_encoding(line)):
+                raise refusal("input_file_id", f"the file {cause}")
             if number > MAX_LINES:
                 raise refusal("input_file_id", f"the file has more than {MAX_LINES} lines")
             count += not _is_blank(line)

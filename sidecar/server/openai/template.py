@@ -12,6 +12,7 @@ from sidecar.errors import ConfigError, RequestError, suggest
 from sidecar.notices import warn
 from sidecar.server.openai.fields import refusal
 from sidecar.server.openai.messages import Dialect, Message, for_template
+from sidecar.text.encodings import wrong_encoding
 from sidecar.text.grammar import named_tokens
 from sidecar.text.reasoning import REASONING, ReasoningParserName
 from sidecar.text.tokenizer import Tokenizer
@@ -177,7 +178,9 @@ class ChatTemplate:
         if self._optional_tokenizer is None:
             raise ConfigError("chat_template needs a tokenizer, which skip_tokenizer_init omits")
         try:
-            source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+            if cause := wrong_encoding(data := Path(path).expanduser().read_bytes()):
+                raise ValueError(f"it {cause}")
+            source = data.decode("utf-8-sig")  # Jinja reads any line end as "\n"
             if "messages" not in source:
                 raise ValueError("it does not read the variable messages")
             self._compile(source)

@@ -1,6 +1,5 @@
 """What an engine reads from its model's folder, apart from the weights."""
 
-import codecs
 import os
 from typing import Any
 
@@ -8,6 +7,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
+from sidecar.text.encodings import wrong_encoding
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint.quantization_config import PACKED
 from sidecar.weights.checkpoint.reader import Checkpoint
@@ -36,7 +36,7 @@ class ModelFiles:
             config.model_impl,
         )  # fmt: skip
         asked = {name: True for name in _SHAPING_THE_MODEL if getattr(config, name)}
-        model_config = self.checkpoint.config | asked
+        model_config = _with_floats_spelled(self.checkpoint.config) | asked
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         reading = self._read_source, config.is_embedding, config.model_impl
         self.spec = read_spec(model_config, *reading)
@@ -73,16 +73,30 @@ class ModelFiles:
         for folder in dict.fromkeys(folders):
             if _fetch_for_transformers(folder, _TOKENIZER_FILES):
                 break
+        if (folder.read_json("config.json") or {}).get("auto_map", {}) is None:
+            raise ConfigError(
+                f"{folder.path!r}: transformers loads no tokenizer beside a config.json with "
+                '"auto_map": null; remove that field'
+            )
         path = os.path.expanduser(folder.path)
         return Tokenizer(path, folder.revision, config.trust_remote_code)
+
+
+def _with_floats_spelled(config: dict[str, Any]) -> dict[str, Any]:
+    """As transformers saves `Infinity`, which the JSON that goes to a client cannot hold."""
+    from transformers import PreTrainedConfig
+
+    return PreTrainedConfig._encode_special_floats(config)
 
 
 def _fetch_for_transformers(folder: Folder, names: tuple[str, ...]) -> bool:
     """Return whether any is there. transformers fails on a BOM, or takes it for text."""
     found = [file for name in names if (file := folder.find(name))]
-    beside = [found[0].with_name(name) for name in _ALSO_READ if found]
-    for file in filter(os.path.isfile, found + beside):
+    local = Folder(found[0].parent if found else folder.local)  # so that nothing more is fetched
+    beside = [x for name in _ALSO_READ if local.local.is_dir() and (x := local.find(name))]
+    beside += folder.local.glob("additional_chat_templates/*.jinja")
+    for file in found + beside:
         with file.open("rb") as stream:
-            if stream.read(3) == codecs.BOM_UTF8:
-                raise ConfigError(f"{file} starts with a byte order mark (BOM); save it without")
+            if problem := wrong_encoding(stream.read(4), takes_bom=False):
+                raise ConfigError(f"{file} {problem}")
     return bool(found)
