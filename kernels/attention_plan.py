@@ -133,6 +133,11 @@ def plan_prefill(
     return _longest_first(first, count, zero, end, row * table_width, zero)
 
 
+def reach_ahead(items: np.ndarray, last_keys: np.ndarray) -> None:
+    """Lengthen prefill items to the `last_keys` that their tokens see, which ascend in a row."""
+    items[:, 3] = last_keys[items[:, 0] + items[:, 1] - 1] + 1
+
+
 def plan_decode(
     kv_lens: np.ndarray,
     group_sizes: np.ndarray,

@@ -14,6 +14,7 @@ from PIL import Image
 from tests.tiny import (
     BOS,
     EOS,
+    FAMILIES,
     HYBRID,
     SHARED_EXPERT,
     VOCAB,
@@ -66,6 +67,30 @@ CONFIGS = {
     "qwen3_5_moe": _QWEN | {
         "text_config": _HYBRID_TEXT | SHARED_EXPERT, "vision_config": _QWEN3_TOWER,
     },
+    # An image has more tokens than a page, and than a window.
+    "gemma3-images": {
+        "text_config": _TEXT | FAMILIES["gemma3"][1] | {
+            "head_dim": 16, "vocab_size": VOCAB + 8, "final_logit_softcapping": None,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "num_hidden_layers": 3,  # what images see in the last layer reaches no later token
+        },
+        "vision_config": _LLAVA_TOWER | {"image_size": 48, "vision_use_head": False},
+        "mm_tokens_per_image": 36, "image_token_index": IMAGE, "boi_token_index": VISION_START,
+        "eoi_token_index": VISION_END, "initializer_range": 0.15,
+    },
+    "gemma4-images": {
+        "text_config": _TEXT | FAMILIES["gemma4"][1] | {
+            "head_dim": 16, "use_bidirectional_attention": "vision", "initializer_range": 0.05,
+        },
+        "vision_config": {
+            "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16,
+            "num_attention_heads": 2, "num_key_value_heads": 2, "patch_size": 2,
+            "pooling_kernel_size": 2, "position_embedding_size": 64, "standardize": True,
+            "use_clipped_linears": True, "initializer_range": 0.15,
+        },
+        "image_token_id": IMAGE, "video_token_id": VIDEO, "boi_token_id": VISION_START,
+        "eoi_token_id": VISION_END,
+    },
     "llava": {
         "text_config": _TEXT | {"model_type": "llama"}, "image_token_index": IMAGE,
         "vision_config": _LLAVA_TOWER | {"model_type": "clip_vision_model"}, "image_seq_length": 9,
@@ -102,6 +127,21 @@ _PROCESSOR_FILES = {
     "qwen2_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2VLProcessor"}},
     "qwen2_5_vl": _QWEN_PARTS | {"processor": {"processor_class": "Qwen2_5_VLProcessor"}},
     **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen3_5_moe"], _QWEN3_PARTS),
+    "gemma3-images": {
+        "preprocessor": {
+            "image_processor_type": "Gemma3ImageProcessor", "size": {"height": 48, "width": 48},
+        },
+        "processor": {"processor_class": "Gemma3Processor", "image_seq_length": 36},
+    },
+    "gemma4-images": {
+        "preprocessor": {
+            "image_processor_type": "Gemma4ImageProcessor", "patch_size": 2,
+            "pooling_kernel_size": 2, "max_soft_tokens": 70,
+            "feature_extractor_type": "Gemma4AudioFeatureExtractor",
+        },
+        "video_preprocessor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "processor": {"processor_class": "Gemma4Processor"},
+    },
     "llava": {
         "preprocessor": {
             "image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 12},
@@ -153,14 +193,18 @@ class TinyVision(Tiny):
     videos: tuple = ()
 
     @property
+    def family(self):
+        return self.model.config.model_type
+
+    @property
     def is_qwen(self):
-        return self.model.config.model_type.startswith("qwen")
+        return self.family.startswith("qwen")
 
     def prompt_with(self, images=(), videos=(), seed=0):
         """Text around one placeholder for each image. The images come first."""
         ids = random_prompt(5, seed)
         for index, token in enumerate([IMAGE] * len(images) + [VIDEO] * len(videos)):
-            ids += [VISION_START, token, VISION_END] if self.is_qwen else [token]
+            ids += [VISION_START, token, VISION_END] if "llava" not in self.family else [token]
             ids += random_prompt(3, 1000 * (index + 1) + seed)
         return ids
 
@@ -183,7 +227,8 @@ class TinyVision(Tiny):
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(self.path)  # needs no torchvision
-        return dict(processor([list(self.images)], return_tensors="pt"))
+        inputs = processor([list(self.images)], return_tensors="pt")
+        return {name: each for name, each in inputs.items() if not name.startswith("num_")}
 
     @torch.no_grad()
     def logits(self, ids, prompt_length=None):
@@ -192,12 +237,19 @@ class TinyVision(Tiny):
             return super().logits(ids)
         ids = torch.tensor([list(ids)], device=self.model.device)
         embedding = self.model.get_input_embeddings()
+        if self.family == "gemma4":  # it reads any placeholder as padding, which is 0
+            sampled = ids[:, prompt_length or ids.shape[1] :]
+            sampled[sampled == IMAGE] = 0
+            inputs = self.pixel_inputs | {"mm_token_type_ids": (ids == IMAGE).long()}
+            return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].double()
         embedded = embedding(ids)
         if prompt_length is not None:
             ids[:, prompt_length:] = 0
         inputs = {name: each.to(ids.device) for name, each in self.pixel_inputs.items()}
         if self.is_qwen:
             inputs["mm_token_type_ids"] = (ids == IMAGE) + 2 * (ids == VIDEO)
+        if self.family == "gemma3":
+            inputs["token_type_ids"] = (ids == IMAGE).long()
         with embedding.register_forward_hook(lambda *_: embedded):
             return self.model(input_ids=ids, use_cache=False, **inputs).logits[0].double().cpu()
 
@@ -209,15 +261,20 @@ class TinyVision(Tiny):
 
 def tiny_vision_config(family, **overrides):
     settings = json.loads(json.dumps(CONFIGS[family] | overrides))  # configs change what they get
-    return transformers.AutoConfig.for_model(family, **settings)
+    return transformers.AutoConfig.for_model(family.removesuffix("-images"), **settings)
 
 
 def make_tiny_vision(path, family, **overrides):
     config = tiny_vision_config(family, **overrides)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for name, each in model.state_dict().items():  # as initialised, these do nothing
+        if name.endswith(("put_min", "put_max")):
+            each.fill_(2.0 if name.endswith("max") else -2.0)
+        elif name.endswith(("mm_input_projection_weight", "position_embedding_table")):
+            each.normal_(std=0.15)
     tiny = TinyVision(saved(model, path).model, path)
-    _save_tokenizer(path, tiny.is_qwen)
+    _save_tokenizer(path, tiny.family)
     for name, settings in _PROCESSOR_FILES[family].items():
         (path / f"{name}_config.json").write_text(json.dumps(settings))
     return tiny
@@ -228,13 +285,22 @@ def random_image(width, height, seed=0):
     return Image.fromarray(pixels)
 
 
-def _save_tokenizer(path, is_qwen):
+def _save_tokenizer(path, family):
+    is_qwen = family.startswith("qwen")
     image, video = ("<|image_pad|>", "<|video_pad|>") if is_qwen else ("<image>", "<video>")
     start, end = "<|vision_start|>", "<|vision_end|>"
     save_byte_tokenizer(path)
     core = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json"))
     core.add_special_tokens([image, video, start, end])
+    if family == "gemma3":  # as in its own, a run of line breaks is one token
+        core.add_tokens(["\n" * count for count in range(2, 7)])
     core.save(str(path / "tokenizer.json"))
+    if family.startswith("gemma"):
+        names = {"image_token": image, "boi_token": start, "eoi_token": end}
+        names |= dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<tool>")
+        settings = json.loads((path / "tokenizer_config.json").read_text())
+        (path / "tokenizer_config.json").write_text(json.dumps(settings | names))
+        image = start if family == "gemma3" else image
     if is_qwen:
         image, video = start + image + end, start + video + end
     template = _TEMPLATE.replace("IMAGE", image).replace("VIDEO", video)

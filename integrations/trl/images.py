@@ -7,7 +7,14 @@ import torch
 from transformers import ProcessorMixin
 
 # What TRL hands to the models that the engine runs.
-_MODEL_INPUTS = ("pixel_values", "image_grid_thw", "image_sizes", "mm_token_type_ids")
+_MODEL_INPUTS = (
+    "pixel_values",
+    "image_grid_thw",
+    "image_sizes",
+    "mm_token_type_ids",
+    "token_type_ids",
+    "image_position_ids",
+)
 
 
 def may_have_images(trainer: Any) -> bool:
@@ -42,6 +49,8 @@ def inputs_for_sequence(trainer: Any, ids: torch.Tensor, images: Any) -> dict[st
     processor = trainer.processing_class
     loaded = processor.image_processor.fetch_images(images)  # a dataset may give paths
     processed = dict(processor.image_processor(images=[loaded], return_tensors="pt"))
-    if "image_grid_thw" in processed:  # M-RoPE
+    if "num_crops" in processed:  # Gemma 3's image tokens see each other
+        processed["token_type_ids"] = (ids == processor.tokenizer.image_token_id).long()
+    if "image_grid_thw" in processed or "image_position_ids" in processed:  # M-RoPE, or Gemma 4
         processed["mm_token_type_ids"] = (ids == processor.image_token_id).long()
     return model_inputs(trainer, processed)

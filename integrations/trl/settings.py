@@ -136,8 +136,9 @@ def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str
             "loss_type='vespo' needs vllm_importance_sampling_mode 'token_truncate' or 'token_mask'"
         )
     # TRL bans the image placeholder by itself, to which a trained model gives next to nothing.
-    placeholder = getattr(trainer.processing_class, "image_token_id", None)
-    bias = {k: v for k, v in params["logit_bias"].items() if k != placeholder}
+    sources = trainer.processing_class, getattr(trainer.processing_class, "tokenizer", None)
+    placeholders = [getattr(each, "image_token_id", None) for each in sources]
+    bias = {k: v for k, v in params["logit_bias"].items() if k not in placeholders}
     is_truncated = any(params.get(k, _RESHAPING[k]) != _RESHAPING[k] for k in _TRUNCATIONS)
     has_mask = is_truncated and not trainer.rollout_func
     if not has_mask and params.keys() & {*GRAMMAR_KINDS}:

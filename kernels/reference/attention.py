@@ -22,11 +22,13 @@ def locate_keys(
     query_len: int,
     window: int | None,
     ancestry: torch.Tensor | None = None,
+    last_keys: torch.Tensor | None = None,
 ) -> Gather:
     _, _, kv_heads, page_size, _ = kv.shape
     keys = torch.arange(int(kv_lens.max()), device=kv.device)
     positions = kv_lens[:, None] + torch.arange(-query_len, 0, device=kv.device)
-    visible = keys <= positions[:, None, :, None]
+    last = positions if last_keys is None else last_keys.view(positions.shape)
+    visible = keys <= last[:, None, :, None]
     if ancestry is not None:
         first, low, high, positions = ancestry.split(1, dim=1)
         nodes = keys - first

@@ -286,6 +286,7 @@ class EngineCore:
             mixes_chunks=self._config.enable_mixed_chunk,
             layout=resolved.cache_layout,
             num_states=resolved.num_states,
+            longest_span=resolved.longest_span,
         )
         on_leave = self.executor.collect_routes if resolved.records_routes else None
         if (groups := resolved.attention_groups) > 1:

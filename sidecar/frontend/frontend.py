@@ -39,6 +39,7 @@ class Frontend:
         self.reader = PromptReader(config, files, context_length, max_samples, allows_paths)
         text_config = files.spec.hf_config.get_text_config()
         placeholders = placeholder_ids(files.spec.hf_config)
+        placeholders += [files.vision.image_mark] if files.vision else []
         self._strays = StrayTokens(files.tokenizer, text_config, files.eos_ids, placeholders)
         self.pauses, self.sessions = PauseTracker(), Sessions()
         self._scoring = Scoring(files.spec, self.reader)

@@ -118,7 +118,12 @@ class PromptReader:
     ) -> list[Attached]:
         """Each prompt with its placeholders expanded, which must leave `room` for an answer."""
         if self._processors:
-            reader = ImageReader(self._processors, self._allows_paths, self.context_length - room)
+            reader = ImageReader(
+                self._processors,
+                self._files.tokenizer,
+                self._allows_paths,
+                self.context_length - room,
+            )
             return reader.attach(prompts, images, videos, is_batch)
         if has_images(images) or has_images(videos):
             family = self._files.spec.hf_config.model_type

@@ -16,11 +16,14 @@ class SlidingWindowPool(PagePool):
     cached, and wait among the evictable pages under the negative of their page's number.
     """
 
-    def __init__(self, num_pages: int, layout: CacheLayout, table: np.ndarray) -> None:
+    def __init__(
+        self, num_pages: int, layout: CacheLayout, table: np.ndarray, longest_span: int = 0
+    ) -> None:
+        """A step must have room for `longest_span` tokens beyond a window."""
         super().__init__(layout.max_pages(num_pages))
         self.num_pages, self._layout, self._table = num_pages, layout, table
         self._full, self._sliding = layout.full_blocks, layout.window_blocks
-        self._window_pages = pages_for(layout.window - 1) + 1
+        self._window_pages = pages_for(layout.window - 1) + 1 + pages_for(longest_span)
         self.blocks = np.zeros((len(self.holders), layout.num_blocks(1)), np.int32)  # 0 for none
         self._free_blocks = array("i", range(layout.num_blocks(num_pages), 0, -1))
         self._window_holders = np.zeros_like(self.holders)

@@ -42,6 +42,10 @@ class Processors:
         output = self._process("image", [sample])
         if self.spec.is_qwen:
             return self._image("image", pixels=output.pixel_values, grid=output.image_grid_thw)
+        if "image_position_ids" in output:
+            return self._image(
+                "image", pixels=output.pixel_values, positions=output.image_position_ids
+            )
         sizes = {"sizes": output.image_sizes[:1]} if self.spec.has_tiles else {}
         return self._image("image", pixels=output.pixel_values[:1], **sizes)
 
@@ -103,6 +107,12 @@ class Processors:
             ours, theirs = config.image_grid_pinpoints, processor.image_grid_pinpoints
             if not np.array_equal(ours, theirs):
                 raise ConfigError("its image_grid_pinpoints are not the model's")
+        if getattr(processor, "do_pan_and_scan", None):
+            raise ConfigError("do_pan_and_scan is not supported; crop the images yourself")
+        if config.model_type == "gemma4":
+            for name in ("patch_size", "pooling_kernel_size"):
+                if getattr(processor, name) != getattr(config.vision_config, name):
+                    raise ConfigError(f"its {name} is not the model's")
         return processor
 
     def _process(self, kind: str, batch: list[Any], **options: Any) -> Any:

@@ -8,8 +8,10 @@ import numpy as np
 
 from sidecar.errors import RequestError, blaming
 from sidecar.media.decoding import open_image
+from sidecar.media.framing import check_frames, framed
 from sidecar.media.processing import Processors, digest_of
 from sidecar.protocol.images import ProcessedImage, PromptImages
+from sidecar.text.tokenizer import Tokenizer
 
 Attached = tuple[array, PromptImages | None]
 
@@ -21,8 +23,14 @@ MAX_VIDEO_PIXELS = 2**30
 class ImageReader:
     """Attaches the images and videos of one call, and processes each distinct one only once."""
 
-    def __init__(self, processors: Processors, allows_paths: bool, max_tokens: int) -> None:
-        self._spec, self._processors = processors.spec, processors
+    def __init__(
+        self,
+        processors: Processors,
+        tokenizer: Tokenizer | None,
+        allows_paths: bool,
+        max_tokens: int,
+    ) -> None:
+        self._spec, self._processors, self._tokenizer = processors.spec, processors, tokenizer
         self._allows_paths, self._max_tokens = allows_paths, max_tokens
         self._by_source: dict[Hashable, list[ProcessedImage]] = {}
         self._by_pixels: dict[bytes, list[ProcessedImage]] = {}
@@ -43,6 +51,8 @@ class ImageReader:
     def _attach_to(self, prompt: array, given: dict[str, list[Any]]) -> Attached:
         ids = np.frombuffer(prompt, np.int32)
         tokens = self._spec.placeholder_ids
+        if (frame := self._spec.frame) and given["image"]:
+            ids = framed(ids, frame, tokens["image"], len(given["image"]), self._tokenizer)
         slots = {kind: np.flatnonzero(ids == token) for kind, token in tokens.items()}
         num_slots, count = sum(map(len, slots.values())), sum(map(len, given.values()))
         if not count:
@@ -53,9 +63,10 @@ class ImageReader:
             if sources:
                 self._processors.require(kind)
                 if len(slots[kind]) < len(sources):
+                    mark = frame.mark if frame else tokens[kind]
                     raise RequestError(
-                        f"the prompt has {len(slots[kind])} {kind} placeholders (token "
-                        f"{tokens[kind]}) for {len(sources)} {kind}s"
+                        f"the prompt has {(ids == mark).sum()} {kind} placeholders (token "
+                        f"{mark}) for {len(sources)} {kind}s"
                     )
         length = len(ids) - num_slots
         images: dict[str, list[ProcessedImage]] = {kind: [] for kind in slots}
@@ -104,6 +115,8 @@ class ImageReader:
             firsts.update(zip(starts.tolist(), images[kind], strict=True))
         expanded, moved = ids.repeat(repeats), repeats.cumsum() - repeats
         placed = tuple((int(moved[start]), firsts[start]) for start in sorted(firsts))
+        if frame := self._spec.frame:
+            check_frames(expanded, frame, placed)
         positions = self._spec.rope_positions(len(expanded), placed)
         return array("i", expanded.tobytes()), PromptImages(placed, positions)
 

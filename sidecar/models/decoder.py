@@ -59,7 +59,7 @@ class Decoder:
         If `x` has more than `embed` gives, the rest is added after the first layers.
         """
         ropes, deep = self._ropes, []
-        if self.spec.vision:
+        if self.spec.vision and self.spec.vision.deep_layers:
             x, *deep = x.split(self.spec.hidden_size, dim=1)
         stream, own_inputs = self.begin(x, batch)
         if batch.rope_positions is not None:

@@ -42,7 +42,8 @@ _COMPUTATION_FIELD = re.compile(
     r"|position_embedding_type|mamba_norm_before_gate|use_qk_norm|use_expert_bias"
     r"|deepstack_visual_indexes|mlp_layer_types|is_decoder|causal|scale_embedding|index_topk"
     r"|indexer_(budget|compress_ratio|types)|linear_allow_neg_eigval|decoder_attention_heads"
-    r"|rescale_every|attention_type"
+    r"|rescale_every|attention_type|use_bidirectional_attention|mm_tokens_per_image"
+    r"|pooling_kernel_size"
 )
 
 

@@ -15,6 +15,7 @@ from sidecar.models.blocks.block import Block
 from sidecar.models.blocks.data_parallel import ForOwnTokens
 from sidecar.models.blocks.experts import Experts
 from sidecar.models.families.table import DECODER_FAMILIES
+from sidecar.models.gemma_vision import GEMMA_VISION
 from sidecar.models.layer_config import layer_config, varying_fields
 from sidecar.models.layout import BY_TOKENS, Layout, Parameter, plain
 from sidecar.models.renames import transformers_renames
@@ -241,7 +242,7 @@ def is_native(config: Any) -> bool:
 def takes_images(config: Any) -> bool:
     """A tower that some trainers lack is loaded only on request."""
     is_wanted = config.model_type not in TEXT_ONLY_WRAPPERS or hasattr(config, "enable_multimodal")
-    return config.model_type in VISION_FAMILIES and is_wanted
+    return config.model_type in VISION_FAMILIES and is_wanted and bool(config.vision_config)
 
 
 def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
@@ -255,11 +256,12 @@ def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
     has_vision = takes_images(whole_config) and not embeds_text
     if has_vision and task.kind != "generate":
         raise ConfigError(f"a {whole_config.model_type} model generates, and does not {task.kind}")
+    tower = GEMMA_VISION.get(whole_config.model_type, VisionSpec)
     shape = shape_of(whole_config, layer_config(config, 0), task, slides=False)
     return ModelSpec(
         **shape | _attention_shape(architecture),
         architecture=architecture,
-        vision=VisionSpec(whole_config) if has_vision else None,
+        vision=tower(whole_config) if has_vision else None,
     )
 
 

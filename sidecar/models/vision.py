@@ -5,7 +5,7 @@ import functools
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from sidecar.protocol.images import ProcessedImage
 
 # Each family's classes in transformers: the backbone, and the part that leads to its hidden size.
 VISION_FAMILIES = {
+    "gemma3": ("Gemma3Model", "Gemma3MultiModalProjector"),
+    "gemma4": ("Gemma4Model", "Gemma4MultimodalEmbedder"),
     "llava": ("LlavaModel", "LlavaMultiModalProjector"),
     "llava_next": ("LlavaNextModel", "LlavaNextMultiModalProjector"),
     "llava_onevision": ("LlavaOnevisionModel", "LlavaOnevisionMultiModalProjector"),
@@ -30,6 +32,15 @@ _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}  # of LLaVA's
 _TOKEN_TYPES = {"image": 1, "video": 2}
 
 
+class Frame(NamedTuple):
+    """What a processor makes of a chat template's `mark`: placeholders between two tokens."""
+
+    start: int
+    end: int
+    mark: int
+    margin: str = ""  # line breaks on either side
+
+
 @dataclass(frozen=True)
 class VisionSpec:
     """A vision tower's config: its parameters, and the tokens and positions an image takes."""
@@ -37,10 +48,13 @@ class VisionSpec:
     hf_config: Any  # the composite one
 
     def __post_init__(self) -> None:
-        config, vision = self.hf_config, self.hf_config.vision_config
         for kind, token in self.placeholder_ids.items():
-            if not 0 <= token < config.text_config.vocab_size:
+            if not 0 <= token < self.hf_config.text_config.vocab_size:
                 raise ConfigError(f"{kind}_token_id {token} is outside the vocabulary")
+        self.check_tower()
+
+    def check_tower(self) -> None:
+        config, vision = self.hf_config, self.hf_config.vision_config
         if self.is_qwen:
             name = "hidden_size" if config.model_type == "qwen2_vl" else "out_hidden_size"
             if getattr(vision, name) != config.text_config.hidden_size:
@@ -89,6 +103,25 @@ class VisionSpec:
         return {kind: getattr(self.hf_config, f"{kind}_token_id") for kind in kinds}
 
     @property
+    def frame(self) -> Frame | None:
+        return None
+
+    @property
+    def image_mark(self) -> int:
+        """The token that a chat template writes for an image."""
+        return self.frame.mark if self.frame else self.placeholder_ids["image"]
+
+    @property
+    def sees_ahead(self) -> tuple[bool, bool]:
+        """Whether an image's tokens see its later ones: in full layers, and in sliding windows."""
+        return False, False
+
+    @property
+    def longest_span(self) -> int:
+        """If they do, the most tokens of an image, which one step must then compute to its end."""
+        return 0
+
+    @property
     def renames(self) -> Renames:
         """From the names of checkpoints and of other versions, to the installed version's."""
         shared = (
@@ -103,7 +136,7 @@ class VisionSpec:
         return *shared, (r"^model\.vision_tower\.(vision_model\.)?", f"model.vision_tower.{inner}")
 
     def parameters(self) -> list[Parameter]:
-        named = self._weightless.named_parameters(prefix="model")
+        named = self._weightless.state_dict(prefix="model.").items()
         return [plain(name, *each.shape) for name, each in named]
 
     def activation_bytes(self, num_tokens: int, itemsize: int) -> int:
@@ -185,25 +218,30 @@ class VisionSpec:
         Its own constructor is passed over: that calls `from_config`, which sets torch's default
         dtype for all threads and enters ZeRO-3's hooks.
         """
-        from transformers import MODEL_MAPPING, PreTrainedModel
+        from transformers import PreTrainedModel
 
         config, family = copy.deepcopy(self.hf_config), self.hf_config.model_type
         config._attn_implementation = "sdpa"
         source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         backbone, part = (getattr(source, name) for name in VISION_FAMILIES[family])
-        towers: Any = MODEL_MAPPING
         module = backbone.__new__(backbone)
         with torch.device("meta"):
             PreTrainedModel.__init__(module, config)
-            if self.is_qwen:
-                module.visual = part(config.vision_config)
-            else:
-                module.vision_tower = towers[type(config.vision_config)](config.vision_config)
-                module.multi_modal_projector = part(config)
-            if self.has_tiles:
-                newline = torch.empty(config.text_config.hidden_size)
-                module.image_newline = torch.nn.Parameter(newline)
+            self._add_tower(module, part)
         return module.eval().requires_grad_(False)
+
+    def _add_tower(self, module: Any, part: Any) -> None:
+        from transformers import MODEL_MAPPING
+
+        config = module.config
+        towers: Any = MODEL_MAPPING
+        if self.is_qwen:
+            module.visual = part(config.vision_config)
+        else:
+            module.vision_tower = towers[type(config.vision_config)](config.vision_config)
+            module.multi_modal_projector = part(config)
+        if self.has_tiles:
+            module.image_newline = torch.nn.Parameter(torch.empty(config.text_config.hidden_size))
 
     @functools.cached_property
     def _weightless(self) -> Any:
@@ -232,8 +270,12 @@ class VisionTower:
     def encode(self, image: ProcessedImage) -> torch.Tensor:
         """A row for each of the image's placeholders: its embedding, and then its deep features."""
         module, inputs, is_video = self._module, image.inputs, image.kind == "video"
-        pixels = torch.tensor(inputs["pixels"], device=self._device).to(self._dtype)
+        pixels = torch.tensor(inputs["pixels"], device=self._device)
         extra: dict[str, Any] = {}
+        if "positions" in inputs:  # this tower centres the pixels before it rounds them
+            extra["image_position_ids"] = torch.tensor(inputs["positions"], device=self._device)
+        else:
+            pixels = pixels.to(self._dtype)
         if "grid" in inputs:
             extra[f"{image.kind}_grid_thw"] = torch.tensor(inputs["grid"], device=self._device)
         if "sizes" in inputs:

@@ -16,6 +16,7 @@ class ImageFeatures:
 
     def __init__(self, tower: VisionTower) -> None:
         self._tower, self.has_rope_positions = tower, tower.spec.is_qwen
+        self.sees_ahead = tower.spec.sees_ahead
         self._unfinished: dict[bytes, torch.Tensor] = {}
 
     def forget(self) -> None:
@@ -30,7 +31,8 @@ class ImageFeatures:
         for first, image, rows in image_spans(batch):
             if image.digest not in known:
                 known[image.digest] = self._tower.encode(image)
-            embedded[first : first + rows.stop - rows.start] = known[image.digest][rows]
+            own = known[image.digest][rows]  # which leaves a token its per-layer inputs
+            embedded[first : first + len(own), : own.shape[1]] = own
             if rows.stop < image.num_tokens:
                 self._unfinished[image.digest] = known[image.digest]
         return embedded
@@ -43,6 +45,17 @@ def image_spans(batch: Batch) -> Iterator[tuple[int, ProcessedImage, slice]]:
             low, high = max(start, place), min(end, place + image.num_tokens)
             if low < high:
                 yield first + low - start, image, slice(low - place, high - place)
+
+
+def last_keys(batch: Batch, sees_ahead: tuple[bool, bool]) -> np.ndarray:
+    """`[2, token]`: the last key that each token sees in full layers, and in sliding windows."""
+    positions = batch.token_places()[0]
+    ahead = positions.copy()
+    for first, image, rows in image_spans(batch):
+        assert rows.stop == image.num_tokens, "a chunk ends within an image"
+        end = first + rows.stop - rows.start
+        ahead[first:end] = positions[end - 1]
+    return np.stack([ahead if each else positions for each in sees_ahead])
 
 
 def rope_positions(batch: Batch, positions: np.ndarray) -> np.ndarray:

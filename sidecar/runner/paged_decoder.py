@@ -21,7 +21,7 @@ from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, ByKVShape, Plan
 from sidecar.runner.attention.torch_backend import TorchAttention
 from sidecar.runner.graphs import MAX_PREFILL_ROWS, decode_rows_beside_prefill
-from sidecar.runner.image_features import image_spans, rope_positions
+from sidecar.runner.image_features import image_spans, last_keys, rope_positions
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.slot_tables import HiddenStates, RoutedExperts
@@ -66,6 +66,8 @@ class PagedDecoder:
             batch.extras["adapter_slots"] = slots
         if not batch.is_decode_only and (batch.embedded_spans or any(image_spans(batch))):
             batch.extras["has_embeddings"] = np.ones(1)
+            if features and any(features.sees_ahead):
+                batch.extras["last_keys"] = last_keys(batch, features.sees_ahead)
         if self.states:
             self.states.overwrite(batch)
         if self.resolved.ranks.size > 1:

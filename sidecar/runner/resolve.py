@@ -118,6 +118,7 @@ def _sharding(spec: ModelSpec, rank: int, config: EngineConfig) -> Sharding:
     obstacles = {
         "a model that generates": spec.task.kind != "generate",
         "a model without recurrent layers": spec.recurrent_specs,
+        "a model without images whose tokens see ahead": _sees_ahead(spec),
         "an engine without speculative_algorithm": config.speculative_algorithm,
     }
     if groups > 1 and (need := next((x for x, is_missing in obstacles.items() if is_missing), "")):
@@ -166,10 +167,16 @@ def _check_determinism(config: EngineConfig, spec: Spec, backend: str) -> None:
         "another attention_backend than FlashInfer": backend == "flashinfer",
         "our own layers, or else attention_backend='torch_native'": backend == "triton"
         and not isinstance(spec, ModelSpec),
+        "attention_backend='triton' for images whose tokens see ahead": backend != "triton"
+        and _sees_ahead(spec),
     }
     for need, is_missing in obstacles.items():
         if is_missing:
             raise ConfigError(f"enable_deterministic_inference needs {need}")
+
+
+def _sees_ahead(spec: Spec | DecoderShape) -> bool:
+    return isinstance(spec, ModelSpec) and bool(spec.vision and spec.vision.longest_span)
 
 
 def choose_device(config: EngineConfig) -> torch.device:
@@ -232,6 +239,8 @@ def _check_backend(backend: str, spec: DecoderShape, dtype: torch.dtype, is_cuda
         layers = spec.architecture.blocks(Attention) if isinstance(spec, ModelSpec) else []
         if not layers or spec.kv_shapes[1:] or layers[0].score_softcap or layers[0].has_sinks:
             raise ConfigError(f"{spec.hf_config.model_type} needs attention_backend='triton'")
+        if _sees_ahead(spec):
+            raise ConfigError("images whose tokens see ahead need attention_backend='triton'")
         if dtype == torch.float32 or spec.head_dim not in (64, 128, 256):
             raise ConfigError(
                 "FlashInfer takes bfloat16 or float16 and head sizes 64, 128 or 256, "

@@ -103,6 +103,12 @@ class ResolvedConfig:
         return is_unpaged or self.spec.task.pooling != LAST_TOKEN
 
     @property
+    def longest_span(self) -> int:
+        """The most tokens of an image that must be computed in one step, or 0."""
+        vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
+        return min(vision.longest_span, self.context_length) if vision else 0
+
+    @property
     def logits_dtype(self) -> torch.dtype:
         is_wide = isinstance(self.spec, ModelSpec) and self.spec.has_fp32_head
         return torch.float32 if is_wide else self.dtype
@@ -126,6 +132,7 @@ class ResolvedConfig:
     def footprint(self) -> Footprint:
         spec, size = self.own_spec, self.dtype.itemsize
         num_tokens = self.chunk_tokens + self.needs_whole_prompts * self.context_length
+        num_tokens += self.longest_span
         activations = self.activation_bytes(max(num_tokens, self.max_rows))
         if not self.cache_layout:
             return Footprint(page=1, slots=0, activations=activations)

@@ -80,6 +80,13 @@ class Request:
         tokens = self.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
         return (tokens, self.salts[index]) if index in self.salts else tokens
 
+    def image_around(self, place: int) -> tuple[int, int]:
+        """The start and end of the image that a cut at `place` would part, or `place` twice."""
+        for first, image in self.images.placed if self.images else ():
+            if first < place < first + image.num_tokens:
+                return first, first + image.num_tokens
+        return place, place
+
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt_len

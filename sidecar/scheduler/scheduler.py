@@ -38,6 +38,7 @@ class SchedulerConfig:
     mixes_chunks: bool = False  # whether decode rows join the steps that prefill
     layout: CacheLayout | None = None  # None if nothing is cached, and pages only count tokens
     num_states: int = 0  # if layers are recurrent, more than `num_req_slots`
+    longest_span: int = 0  # if images see ahead, no chunk ends in one, and may grow by so much
 
 
 @dataclass
@@ -180,7 +181,9 @@ class Scheduler:
         if layout and layout.recurrent:
             self._states = StatePool(num_pages, self.config.num_states, self.config.num_req_slots)
         elif layout and layout.window:
-            self._windows = SlidingWindowPool(num_pages, layout, self._table)
+            self._windows = SlidingWindowPool(
+                num_pages, layout, self._table, self.config.longest_span
+            )
         self.pool: PagePool = self._states or self._windows or PagePool(num_pages)
 
     def flush_cache(self) -> None:
@@ -197,6 +200,8 @@ class Scheduler:
             start = int(self._num_computed[leader.req_slot])
             end = len(leader.tokens)
             end = min(end, start + budget) if self.config.splits_prompts else end
+            if self.config.longest_span:
+                end = leader.image_around(end)[1]
             if self._windows and (end := self._hold_windows(self._windows, group, end)) <= start:
                 self._prefilling = group
                 break
@@ -221,6 +226,8 @@ class Scheduler:
         num_tokens = len(group[0].tokens)
         own_last_pages = len(siblings) if num_tokens % PAGE_SIZE else 0
         end = min(end, (windows.reach(leader) - own_last_pages) * PAGE_SIZE)
+        if self.config.longest_span:
+            end = group[0].image_around(end)[0]
         if end > self._num_computed[leader]:
             windows.extend(np.array([leader]), pages_for(end))
         if siblings and end == num_tokens:

@@ -107,8 +107,10 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
     decode = Batch(one, one, one[None], group_sizes=one, shared_lens=0 * one)
     decode.ancestry = np.zeros((1, 4), int) if kind == "tree" else None
     prefill = Batch(one, one, one[None], token_ids=one)
+    ahead = Batch(one, one, one[None], token_ids=one, extras={"last_keys": np.zeros((2, 1), int)})
+    batches = {"invariant": [decode, prefill], "prefill": [prefill], "image": [ahead]}
     backend = BatchInvariantAttention if kind == "invariant" else TritonAttention
-    for batch in {"invariant": [decode, prefill], "prefill": [prefill]}.get(kind, [decode]):
+    for batch in batches.get(kind, [decode]):
         plan = backend(spec, dtype, kv_dtype, q.device).plan(batch, None)
         inputs = {name: torch.from_numpy(each).int() for name, each in plan.arrays.items()}
         plan.attend(inputs | {"positions": INTS}, q, cache)
@@ -253,6 +255,7 @@ def some_cases(card):
         yield partial(attention, dtype, dtype, 128, 2, "decode")
         yield partial(attention, dtype, FP8, 128, 2, "prefill")
         yield partial(attention, FULL, FULL, 64, 2, "prefill", window=9)
+        yield partial(attention, dtype, dtype, 256, 2, "image", window=9)
 
 
 def shared_bytes(kernel, grid, arguments, options):

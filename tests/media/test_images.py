@@ -33,7 +33,9 @@ from tests.tiny_vision import (
 
 HAS_TORCHVISION = importlib.util.find_spec("torchvision") is not None
 needs_torchvision = pytest.mark.skipif(not HAS_TORCHVISION, reason="needs torchvision")
-each_family = pytest.mark.parametrize("family", VISION_FAMILIES)
+FAMILIES = [x for x in VISION_FAMILIES if x in CONFIGS]  # the others have test files of their own
+WITHOUT_VIDEOS = ("llava", "llava_next")
+each_family = pytest.mark.parametrize("family", FAMILIES)
 
 WIDE, TALL, LARGE = random_image(40, 17, 1), random_image(16, 33, 2), random_image(90, 61, 3)
 CLIP = [random_image(24, 16, seed) for seed in range(9)]
@@ -59,11 +61,12 @@ def models(tmp_path_factory):
 
 def attach(processors, ids, images=None, videos=None, max_tokens=512):
     prompts = [array("i", ids)]
-    return ImageReader(processors, False, max_tokens).attach(prompts, images, videos, False)[0]
+    reader = ImageReader(processors, None, False, max_tokens)
+    return reader.attach(prompts, images, videos, False)[0]
 
 
 def attach_all(processors, prompts, images, videos=None, max_tokens=99):
-    return ImageReader(processors, False, max_tokens).attach(prompts, images, videos, True)
+    return ImageReader(processors, None, False, max_tokens).attach(prompts, images, videos, True)
 
 
 def encoded(image, kind="PNG", **options):
@@ -77,12 +80,12 @@ def same(first, second):
 
 
 # Qwen3's deep features and timestamps are tested through the engine.
-@pytest.mark.parametrize("family", [x for x in VISION_FAMILIES if not x.startswith("qwen3")])
+@pytest.mark.parametrize("family", [x for x in FAMILIES if not x.startswith("qwen3")])
 @pytest.mark.parametrize(("images", "videos"), SAMPLES)
 @torch.no_grad()
 def test_features_and_positions_give_the_full_forward_pass(models, family, images, videos):
     tiny, spec, processors = models(family)
-    if videos and family == "llava":
+    if videos and family in WITHOUT_VIDEOS:
         with pytest.raises(RequestError, match="takes no videos"):
             attach(processors, tiny.prompt_with(images, videos), images, videos)
         return
@@ -109,7 +112,7 @@ def test_features_and_positions_give_the_full_forward_pass(models, family, image
 @pytest.mark.parametrize(("images", "videos"), SAMPLES)
 def test_ids_and_pixels_are_the_full_processors(models, family, images, videos):
     tiny, _, processors = models(family)
-    images, videos = (images or [TALL], []) if family == "llava" else (images, videos)
+    images, videos = (images or [TALL], []) if family in WITHOUT_VIDEOS else (images, videos)
     processor = transformers.AutoProcessor.from_pretrained(tiny.path)
     parts = [{"type": "video"}] * len(videos) + [{"type": "image"}] * len(images)
     chat = [{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}]
@@ -123,6 +126,12 @@ def test_ids_and_pixels_are_the_full_processors(models, family, images, videos):
     assert list(ids) == expected.input_ids[0].tolist()
     for kind, name in [("image", "pixel_values"), ("video", "pixel_values_videos")]:
         if ours := [each.inputs["pixels"] for _, each in attached.placed if each.kind == kind]:
+            if family == "llava_next":  # the processor pads all images to the most tiles
+                blank = [expected[name].shape[1] - x.shape[1] for x in ours]
+                ours = [
+                    np.pad(x, [(0, 0), (0, n), *[(0, 0)] * 3])
+                    for x, n in zip(ours, blank, strict=True)
+                ]
             assert same(np.concatenate(ours), expected[name])
 
 

@@ -67,7 +67,9 @@ def check_rollout(engine, tiny, **params):
 @pytest.mark.parametrize("family", [*FAMILIES, "xverse", "xverse-moe", *VISION_FAMILIES])
 def test_parity_cache_update_and_release(start, device, models, family):
     tiny = models(family)
-    options = {"enable_multimodal": family in VISION_FAMILIES, "max_total_tokens": 304}
+    # Rows of these grow slowly, as their windows are freed.
+    pool, length = (352, 200) if family.endswith("-images") else (304, 70)
+    options = {"enable_multimodal": family in VISION_FAMILIES, "max_total_tokens": pool}
     engine = start(tiny, enable_memory_saver=True, **SMALL | options)
     has_graphs = engine.get_server_info()["cuda_graph_max_bs"] > 0
     assert has_graphs == (device == "cuda" and family not in WITHOUT_GRAPHS)
@@ -80,7 +82,7 @@ def test_parity_cache_update_and_release(start, device, models, family):
     with engine.handover(trained.model):
         pass
     assert any(
-        each["num_retractions"] for each in check_rollout(engine, trained, max_new_tokens=70)
+        each["num_retractions"] for each in check_rollout(engine, trained, max_new_tokens=length)
     )
     assert engine.verify_weights(trained.model) == []
 
@@ -210,8 +212,9 @@ def test_the_text_of_a_model_with_a_vision_tower(start_on_cpu, tinies, tmp_path,
         engine.generate(None, GREEDY, [1], image_data=random_image(8, 8))
     with pytest.raises(sidecar.RequestError, match="placeholders for images"):
         engine.generate(None, GREEDY, [1, 260, 2])
-    with pytest.raises(sidecar.ConfigError, match=f"takes no images for {wrapper}"):
-        start_on_cpu(tiny, enable_multimodal=True)
+    if wrapper == "mistral3":
+        with pytest.raises(sidecar.ConfigError, match=f"takes no images for {wrapper}"):
+            start_on_cpu(tiny, enable_multimodal=True)
 
 
 def test_rope_decides_how_long_a_context_may_be(start_on_cpu, tinies):

@@ -1,5 +1,7 @@
 """Attention through the kernels' reference. It runs anywhere, but never in a CUDA graph."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -25,17 +27,22 @@ class TorchAttention:
             if (kind := (window, kv.shape[2])) not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
                 ancestry = inputs.get("ancestry")
+                lasts: Sequence[torch.Tensor | None] = [None] * len(runs)
+                if "last_keys" in arrays:
+                    lasts = inputs["last_keys"][int(bool(window))].split(token_counts)
                 gathers[kind] = [
                     attention.locate_keys(
                         kv, table[rows], kv_lens[rows], query_len, window,
-                        None if ancestry is None else ancestry[rows],
+                        None if ancestry is None else ancestry[rows], last,
                     )
-                    for rows, query_len in runs
+                    for (rows, query_len), last in zip(runs, lasts, strict=True)
                 ]  # fmt: skip
             pairs = zip(q.split(token_counts), gathers[kind], strict=True)
             return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
         arrays = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
+        if "last_keys" in batch.extras:
+            arrays["last_keys"] = batch.extras["last_keys"]
         return Plan(arrays | {"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 
 

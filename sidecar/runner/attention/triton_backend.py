@@ -44,13 +44,20 @@ class TritonAttention:
         if not batch.is_decode_only:
             tiling = self._prefill_tiling()
             arrays = {**arrays, "prefill_items": _plan_prefill(tiling, batch, graph_tokens)}
+            if "last_keys" in batch.extras:
+                lasts = batch.extras["last_keys"]
+                attention_plan.reach_ahead(arrays["prefill_items"], lasts.max(0))
+                arrays |= {"last_keys": lasts[0], "last_window_keys": lasts[1]}
 
         def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
             out = q.new_empty(*q.shape[:2], cache.value_dim)
             if decode:  # first, as its padding lies over prefill tokens
                 decode(inputs, q[:rows], cache, out)
             if "prefill_items" in arrays:
-                self._prefill(q, cache, _work(tiling, inputs, "prefill_items"), out=out)
+                work = _work(tiling, inputs, "prefill_items")
+                if (name := "last_window_keys" if cache.window else "last_keys") in arrays:
+                    work = work._replace(last_keys=inputs[name])
+                self._prefill(q, cache, work, out=out)
             return out
 
         return Plan({**arrays, "page_table": batch.page_table}, attend)

@@ -93,7 +93,7 @@ class Chats:
         (ids,) = self._service.frontend.reader.texts("messages", [text], self._adds_bos(text))
         # The engine allows more than one placeholder an image, but here a user typed those.
         vision = self._service.files.vision
-        count = ids.count(vision.placeholder_ids["image"]) if vision and num_images else 0
+        count = ids.count(vision.image_mark) if vision and num_images else 0
         if count != num_images:
             raise refusal(
                 "messages",
