@@ -36,7 +36,7 @@ def _shrink(
     if slot >= 0:
         low = multiply(
             x_ptr, None, tokens, tokens >= 0, down_ptr, None, None, rows, split * RANGE, INPUTS,
-            RANGE, RANKS, "", 0, BLOCK_K, "", False,
+            RANGE, RANKS, "", 0, BLOCK_K, "", False, "",
         )  # fmt: skip
         cells = (split * num_tokens + tokens)[None, :] * RANKS + ranks[:, None]
         tl.store(low_ptr + cells, low, (tokens >= 0)[None, :])

@@ -129,7 +129,7 @@ def _expert_product(
         out = multiply(
             x_ptr, x_scales_ptr, pairs % num_tokens if IS_FIRST else pairs, live, weight_ptr,
             scales_ptr, None, rows, 0, INPUTS, INPUTS, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, "",
-            OVERLAPS, None, FORM, None if order_ptr is None else order_ptr + expert * INPUTS,
+            OVERLAPS, FORM, None, None if order_ptr is None else order_ptr + expert * INPUTS,
         )  # fmt: skip
         if not IS_FIRST:
             out *= tl.load(weights_ptr + pairs, live, 0.0)[None, :]
@@ -160,7 +160,7 @@ def _transposed_product(
             total = tl.trans(multiply(
                 x_ptr, None, own % num_tokens if SLOPE > 0 else own, is_live, weight_ptr,
                 scales_ptr, None, expert * OUTPUTS + outputs, 0, INPUTS, INPUTS, OUTPUTS, "", GROUP,
-                BLOCK_K, "", False, None, FORM,
+                BLOCK_K, "", False, FORM,
             ))  # fmt: skip
         else:
             rows = x_ptr + (pairs % num_tokens if SLOPE > 0 else pairs) * INPUTS

@@ -60,7 +60,7 @@ def _product(
     out = multiply(
         x_ptr, x_scales_ptr, tokens, tokens < num_tokens, weight_ptr, scales_ptr, bias_ptr, rows,
         part * RANGE, INPUTS, RANGE, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, EVICTION, OVERLAPS,
-        halves_ptr, FORM,
+        FORM, halves_ptr,
     )  # fmt: skip
     cells = (part * num_tokens + tokens.to(tl.int64))[None, :] * OUTPUTS + rows[:, None]
     tl.store(out_ptr + cells, out, wanted)

@@ -4,6 +4,7 @@ They are read as cells of 16 bits, which is what a GPU moves quickly from shared
 matrix units. `Scheme.pack` says which inputs share a cell.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -22,6 +23,21 @@ _E4M3 = (  # its sign, exponent and mantissa move into place, and 2**120 mends t
     "fma.rn.bf16x2 $0, t, m, u;}"
 )
 _FMA = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
+
+
+def _picks(codes: tuple[float, ...], dtype: torch.dtype) -> str:
+    """`prmt` picks among 8 bytes: the low ones of half the book, or its high ones."""
+    octets = torch.tensor(codes, dtype=dtype, device="cpu").view(torch.uint8)
+    tables = octets.view(2, 8, 2).mT.contiguous().view(torch.uint32).flatten(0, 1).tolist()
+    pairs = zip("abcd", tables, strict=True)
+    return "".join(f"prmt.b32 {name}, {low:#x}, {high:#x}, s;" for name, (low, high) in pairs)
+
+
+_PICKS = {
+    (book, kind): _picks(codes, dtype)
+    for book, codes in CODE_BOOKS.items()
+    for kind, dtype in (("bf16", torch.bfloat16), ("f16", torch.float16))
+}
 
 
 @triton.constexpr_function
@@ -43,6 +59,19 @@ def _from_zero_point(dtype, shift):
         f"{{.reg .b32 t, m; shr.b32 t, $1, {shift}; lop3.b32 t, t, 0x000f000f, 0x{base * 2}, 0xea;"
         f"mov.b32 m, 0x{one * 2}; fma.rn.{kind}x2 t, t, m, $2;"
         f"mov.b32 m, 0x80008000; fma.rn.{kind}x2 $0, t, $3, m;}}"
+    )
+
+
+@triton.constexpr_function
+def _from_book(book, dtype, shift):
+    """`book[n] * $2`."""
+    kind = "bf16" if dtype.is_bf16() else "f16"
+    return (
+        f"{{.reg .b32 t, s, a, b, c, d; shr.b32 t, $1, {shift}; and.b32 s, t, 0x00070007;"
+        f"prmt.b32 s, s, s, 0x20; {_PICKS[book, kind]}"
+        "prmt.b32 a, a, b, 0x6240; prmt.b32 c, c, d, 0x6240;"
+        "shl.b32 t, t, 12; prmt.b32 t, t, t, 0xbb99; lop3.b32 t, t, c, a, 0xca;"  # by n's top bit
+        f"mov.b32 s, 0x80008000; fma.rn.{kind}x2 $0, t, $2, s;}}"
     )
 
 
@@ -120,5 +149,9 @@ def unpack_group(
         small = ((n & 7) << 9 | (n & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
         scale = (step.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
         return (small.to(tl.float32) * scale).to(DTYPE)
+    elif _comes_in_pairs(cells.dtype, DTYPE):
+        LOOK_UP: tl.constexpr = _from_book(FORM, DTYPE, 4 * INDEX)
+        narrow = step.to(DTYPE)
+        return tl.inline_asm_elementwise(LOOK_UP, "=r,r,r", [cells, narrow], narrow.dtype, True, 2)
     else:
         return (_look_up(cells.to(tl.int32) >> 4 * INDEX, FORM, 0, 8) * step).to(DTYPE)

@@ -121,7 +121,7 @@ def multiply(
     x_ptr, x_scales_ptr, tokens, live, weight_ptr, scales_ptr, bias_ptr, rows, first,
     INPUTS: tl.constexpr, RANGE: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
-    halves_ptr=None, FORM: tl.constexpr = "", order_ptr=None,
+    FORM: tl.constexpr, halves_ptr=None, order_ptr=None,
 ):  # fmt: skip
     """`[row, token]` in fp32, over `RANGE` inputs from `first`. With a gated activation, `rows`
     are those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets the product

@@ -245,7 +245,7 @@ def some_cases(card):
         yield partial(large_products, dtype)
         yield partial(products, dtype, "int4-wide", 200, False)
         yield partial(products, dtype, "fp8-weights", 64, False)
-        yield partial(products, dtype, "int4-zeros", 4, False)
+        yield from (partial(products, dtype, each, 4, False) for each in ("int4-zeros", "nf4"))
         yield partial(gpt_oss, dtype, 4, "mxfp4")
         yield partial(experts, dtype, None, 4, False)
         yield partial(squared_relu, dtype, None, 4, False)
