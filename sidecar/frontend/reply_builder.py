@@ -68,8 +68,10 @@ class ReplyBuilder:
             meta_info["routed_experts"] = base64.b64encode(output.routes).decode()
         if output.finish_reason:
             meta_info["e2e_latency"] = time.perf_counter() - self._started
+        # Or an incremental stream would cost the prompt's length for each token.
+        has_prompt = start == 0 or bool(output.finish_reason)
         reply: Any = {
-            "prompt_ids": self.request.prompt_ids.tolist(),
+            "prompt_ids": self.request.prompt_ids.tolist() if has_prompt else [],
             "output_ids": self.tokens[start:],
             "meta_info": meta_info,
         }

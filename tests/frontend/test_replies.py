@@ -83,6 +83,13 @@ def test_a_stream_is_cumulative_and_ends_with_the_plain_reply(engine):
         assert key in ("id", "e2e_latency") or chunks[-1]["meta_info"][key] == value
 
 
+def test_an_incremental_stream_has_the_prompt_at_its_ends(start_on_cpu, tiny):
+    engine = start_on_cpu(tiny, incremental_streaming_output=True)
+    first, *between, last = engine.generate(None, GREEDY, [1, 2], stream=True)
+    assert first["prompt_ids"] == last["prompt_ids"] == [1, 2]
+    assert between and not any(each["prompt_ids"] for each in between)
+
+
 def test_incremental_batched_streams_add_up(start_on_cpu, tiny):
     engine = start_on_cpu(tiny, incremental_streaming_output=True)
     params = SEEDED | {"n": 2, "stream_interval": 7}

@@ -100,7 +100,9 @@ class _Completion:
         if (tokenizer := self._tokenizer) is None:
             return None
         ids = reply["prompt_ids"]
-        self._offsets = self._offsets or Offsets(tokenizer, ids, self._skips_special, len(echo))
+        if self._offsets:  # a stream's later chunk
+            return self._offsets.extend(reply["output_ids"])
+        self._offsets = Offsets(tokenizer, ids, self._skips_special, len(echo))
         # A caller's own text has its special tokens, but not the BOS that the tokenizer added.
         is_text, first = self._prompt is not None, self._spellings.label(ids[0], as_id=False)
         num_added = int(is_text and ids[0] == tokenizer.bos_id and not echo.startswith(first))
