@@ -274,7 +274,7 @@ def make_tiny_vision(path, family, **overrides):
         elif name.endswith(("mm_input_projection_weight", "position_embedding_table")):
             each.normal_(std=0.15)
     tiny = TinyVision(saved(model, path).model, path)
-    _save_tokenizer(path, tiny.family)
+    save_tokenizer(path, tiny.family)
     for name, settings in _PROCESSOR_FILES[family].items():
         (path / f"{name}_config.json").write_text(json.dumps(settings))
     return tiny
@@ -285,7 +285,7 @@ def random_image(width, height, seed=0):
     return Image.fromarray(pixels)
 
 
-def _save_tokenizer(path, family):
+def save_tokenizer(path, family):
     is_qwen = family.startswith("qwen")
     image, video = ("<|image_pad|>", "<|video_pad|>") if is_qwen else ("<image>", "<video>")
     start, end = "<|vision_start|>", "<|vision_end|>"

@@ -28,6 +28,7 @@ def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engin
         and is_native(model.config),
         "enable_memory_saver": True,
         "enable_multimodal": model.config.model_type in VISION_FAMILIES
+        and is_native(model.config)
         and may_have_images(trainer),
         "load_format": "dummy",  # accelerate has yet to wrap the model, and to set its precision
         **tp_arguments(arguments.get("tp_size")),

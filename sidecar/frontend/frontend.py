@@ -61,6 +61,7 @@ class Frontend:
     def _generate(self, call: Generate, is_incremental: bool) -> PendingCall:
         require_task(self._files.spec.task, "generate", "generate")
         requests, is_batch, branches = self._input_processor.process(call)
+        self.reader.check_scored(requests)
         if not call.verbatim:
             self._strays.check(requests, {rid: len(each.history) for rid, each in branches.items()})
         builders = (ReplyBuilder(each, self._files.tokenizer, is_incremental) for each in requests)
@@ -70,6 +71,7 @@ class Frontend:
     def _score(self, call: ScoringCall) -> PendingCall:
         job = self._scoring.plan(call)
         requests = job.requests
+        self.reader.check_scored(requests)
         self.reader.check_call_size(len(requests), sum(len(each.prompt) for each in requests))
         num_labels = sum(len(each.logprobs.token_ids) for each in requests if each.logprobs)
         check_named_tokens("label_token_ids", num_labels)

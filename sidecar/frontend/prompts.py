@@ -15,6 +15,7 @@ from sidecar.media.reader import Attached, ImageReader
 from sidecar.models.spec import DecoderShape
 from sidecar.models.vision import VISION_FAMILIES
 from sidecar.notices import warn
+from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.sampling_params import check_token_range
 from sidecar.text.length_check import overflow_end
 from sidecar.text.tokenizer import Encoded, Text, Tokenizer
@@ -43,6 +44,7 @@ class PromptReader:
         self.context_length = context_length
         text_config, tokenizer = files.spec.hf_config.get_text_config(), files.tokenizer
         self.vocab_size: int = text_config.vocab_size
+        self._num_prompt_ids = files.vision.num_token_ids if files.vision else self.vocab_size
         self._hidden_size: int = getattr(text_config, "hidden_size", 0)
         has_segments = getattr(text_config, "type_vocab_size", 0) > 1
         self._pair_separator = tokenizer.sep_id if tokenizer and has_segments else None
@@ -57,7 +59,7 @@ class PromptReader:
             raise RequestError(f"{name} holds a pair, and ids carry no token types; pass its texts")
         return rows, is_batch
 
-    def token_ids(self, name: str, values: Any) -> array:
+    def token_ids(self, name: str, values: Any, size: int | None = None) -> array:
         if not is_list(values):
             raise RequestError(f"{name} must be a list of token ids, not {type(values).__name__}")
         try:
@@ -66,7 +68,7 @@ class PromptReader:
             raise RequestError(f"{name} must be a list of token ids: {problem}") from None
         if ids:
             view = np.frombuffer(ids, np.int32)
-            check_token_range(name, int(view.min()), int(view.max()), self.vocab_size)
+            check_token_range(name, int(view.min()), int(view.max()), size or self.vocab_size)
         return ids
 
     def texts(self, name: str, texts: list[str], adds_special_tokens: bool) -> list[array]:
@@ -133,6 +135,18 @@ class PromptReader:
             )
         return [(prompt, None) for prompt in prompts]
 
+    def check_scored(self, requests: Sequence[EngineRequest]) -> None:
+        """Refuse to score a token that the model reads and never predicts."""
+        for each in requests if self._num_prompt_ids > self.vocab_size else ():
+            if (start := each.computed_logprobs.prompt_start) is None:
+                continue
+            places = np.flatnonzero(np.frombuffer(each.prompt, np.int32) >= self.vocab_size)
+            if len(places) and places[-1] > start:
+                raise RequestError(
+                    f"the model gives no logprob to the image token at position {places[-1]}; "
+                    "score only the tokens after it"
+                )
+
     def fit(self, prompt: array, room: int) -> array:
         if len(prompt) <= room:
             return prompt
@@ -192,7 +206,7 @@ class PromptReader:
         for index, row in enumerate(rows):
             if id(row) not in parsed:
                 with blaming(name, index if is_batch else None):
-                    parsed[id(row)] = self.token_ids(name, row)
+                    parsed[id(row)] = self.token_ids(name, row, self._num_prompt_ids)
                     if not parsed[id(row)]:
                         raise RequestError(f"{name} has no tokens")
         return [parsed[id(row)] for row in rows]

@@ -46,6 +46,9 @@ class Processors:
             return self._image(
                 "image", pixels=output.pixel_values, positions=output.image_position_ids
             )
+        if "aspect_ratio_ids" in output:
+            tiles = {"ratio": output.aspect_ratio_ids, "tiles": output.aspect_ratio_mask}
+            return self._image("image", pixels=output.pixel_values, **tiles)
         sizes = {"sizes": output.image_sizes[:1]} if self.spec.has_tiles else {}
         return self._image("image", pixels=output.pixel_values[:1], **sizes)
 

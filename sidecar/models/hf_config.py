@@ -16,7 +16,7 @@ from sidecar.models.spec import ModelSpec, decoder_spec, is_native
 from sidecar.models.task import Task, read_task
 from sidecar.models.transformers_layout import transformers_layout
 from sidecar.models.transformers_spec import TransformersSpec, transformers_spec
-from sidecar.models.unpaged import unpaged_spec
+from sidecar.models.unpaged import cross_attends, unpaged_spec
 from sidecar.models.wrappers import WITH_OR_WITHOUT_WRAPPER
 
 Spec = ModelSpec | TransformersSpec | EncoderSpec
@@ -43,7 +43,7 @@ _COMPUTATION_FIELD = re.compile(
     r"|deepstack_visual_indexes|mlp_layer_types|is_decoder|causal|scale_embedding|index_topk"
     r"|indexer_(budget|compress_ratio|types)|linear_allow_neg_eigval|decoder_attention_heads"
     r"|rescale_every|attention_type|use_bidirectional_attention|mm_tokens_per_image"
-    r"|pooling_kernel_size"
+    r"|pooling_kernel_size|intermediate_layers_indices"
 )
 
 
@@ -89,6 +89,8 @@ def _on_transformers_layers(config: Any, task: Task, model_impl: str) -> Transfo
     layout = transformers_layout(config, task)
     if model_impl == "unpaged":
         return unpaged_spec(config, task, layout, None)
+    if cross_attends(config) and may_run_unpaged(task, model_impl):
+        return unpaged_spec(config, task, layout, "mllama reads its images by cross-attention")
     try:
         return transformers_spec(config, task, layout)
     except NotPageable as problem:

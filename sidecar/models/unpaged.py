@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.models.mllama_vision import MllamaVision
 from sidecar.models.task import Task
 from sidecar.models.transformers_layout import TransformersLayout
 from sidecar.models.transformers_spec import (
@@ -14,6 +15,8 @@ from sidecar.models.transformers_spec import (
     shape_without_attention,
     skipped_positions,
 )
+from sidecar.models.vision import VisionSpec
+from sidecar.protocol.images import PromptImages
 
 # Under these, models take their cache and give it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -24,6 +27,7 @@ class UnpagedSpec(TransformersSpec):
     """A decoder that keeps nothing in our pages, so that they only count its tokens."""
 
     why_not_paged: str | None  # None if the caller chose this
+    vision: VisionSpec | None = None
 
     @property
     def takes_embeddings(self) -> bool:
@@ -42,7 +46,16 @@ def unpaged_spec(
     shape = shape_without_attention(config, task)
     positions = shape.max_positions - skipped_positions(layout.meta_model)
     shape = replace(shape, max_positions=min([positions, *_causal_lengths(config)]))
-    return UnpagedSpec(**vars(shape), caches=(), layout=layout, why_not_paged=why_not_paged)
+    if vision := MllamaVision(config) if cross_attends(config) else None:
+        layout = replace(layout, parameters=layout.parameters + vision.parameters())
+    return UnpagedSpec(
+        **vars(shape), caches=(), layout=layout, why_not_paged=why_not_paged, vision=vision
+    )
+
+
+def cross_attends(config: Any) -> bool:
+    """Whether it is to take images, which our pages have no place for."""
+    return config.model_type == "mllama" and hasattr(config, "enable_multimodal")
 
 
 def _causal_lengths(config: Any) -> list[int]:
@@ -68,7 +81,15 @@ class UnpagedDecoder:
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), "")
         self.has_cache = has_cache and bool(self._cache_name)
 
-    def extend(self, sequence: Sequence, token_ids: torch.Tensor, num_logits: int) -> torch.Tensor:
+    def begin(
+        self, token_ids: torch.Tensor, images: PromptImages | None, known: dict[bytes, torch.Tensor]
+    ) -> Sequence:
+        """An empty sequence for a prompt. `known` has the features of images, by digest."""
+        return Sequence(token_ids[:0])
+
+    def extend(
+        self, sequence: Sequence, token_ids: torch.Tensor, num_logits: int, **inputs: Any
+    ) -> torch.Tensor:
         """Add a whole prompt or one token. Return the logits of the last `num_logits` tokens."""
         sequence.token_ids = whole = torch.cat([sequence.token_ids, token_ids])
         options: dict[str, Any] = {"use_cache": self.has_cache, "return_dict": True}
@@ -78,7 +99,7 @@ class UnpagedDecoder:
             token_ids, options["attention_mask"] = whole, torch.ones_like(whole)[None]
         else:
             options[self._cache_name] = sequence.cache
-        output = self._module(input_ids=token_ids[None], **options)
+        output = self._module(input_ids=token_ids[None], **options, **inputs)
         if self.has_cache:
             sequence.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         return output.logits[0, -num_logits:]

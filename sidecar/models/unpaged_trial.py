@@ -8,6 +8,7 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.models.agreement import EXACT, agree, error
+from sidecar.models.cross_attention import CrossAttendingDecoder
 from sidecar.models.meta_model import build_with_weights, in_engines_dtype, refusal
 from sidecar.models.transformers_spec import skipped_positions
 from sidecar.models.unpaged import Sequence, UnpagedDecoder, UnpagedSpec
@@ -38,6 +39,9 @@ def tried_decoder(spec: UnpagedSpec, weights: Mapping[str, torch.Tensor]) -> Tri
     sizes = None if skipped_positions(module) else _try_cache(module, ids, like.dtype)
     if sizes and (narrow := _with_narrow_window(spec, weights)):
         sizes = _try_cache(narrow, ids, like.dtype) and sizes
+    if spec.vision:
+        decoder = CrossAttendingDecoder(module, bool(sizes), spec.vision, weights)
+        return TriedDecoder(decoder, *sizes or ())
     return TriedDecoder(UnpagedDecoder(module, has_cache=bool(sizes)), *sizes or ())
 
 

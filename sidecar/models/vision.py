@@ -22,6 +22,7 @@ VISION_FAMILIES = {
     "llava": ("LlavaModel", "LlavaMultiModalProjector"),
     "llava_next": ("LlavaNextModel", "LlavaNextMultiModalProjector"),
     "llava_onevision": ("LlavaOnevisionModel", "LlavaOnevisionMultiModalProjector"),
+    "mllama": ("MllamaModel", "MllamaVisionModel"),
     "qwen2_vl": ("Qwen2VLModel", "Qwen2VisionTransformerPretrainedModel"),
     "qwen2_5_vl": ("Qwen2_5_VLModel", "Qwen2_5_VisionTransformerPretrainedModel"),
     "qwen3_vl": ("Qwen3VLModel", "Qwen3VLVisionModel"),
@@ -49,7 +50,7 @@ class VisionSpec:
 
     def __post_init__(self) -> None:
         for kind, token in self.placeholder_ids.items():
-            if not 0 <= token < self.hf_config.text_config.vocab_size:
+            if not 0 <= token < self.num_token_ids:
                 raise ConfigError(f"{kind}_token_id {token} is outside the vocabulary")
         self.check_tower()
 
@@ -101,6 +102,11 @@ class VisionSpec:
     def placeholder_ids(self) -> dict[str, int]:
         kinds = ("image", "video") if self.is_qwen or self.is_onevision else ("image",)
         return {kind: getattr(self.hf_config, f"{kind}_token_id") for kind in kinds}
+
+    @property
+    def num_token_ids(self) -> int:
+        """That a prompt may have, which may be more than the model predicts."""
+        return self.hf_config.text_config.vocab_size
 
     @property
     def frame(self) -> Frame | None:

@@ -141,7 +141,7 @@ class ResolvedConfig:
         page = page_bytes(self.cache_layout, self.precision.kv_dtype) or 1  # without attention
         if isinstance(spec, ModelSpec) and spec.experts and self.records_routes:
             page += PAGE_SIZE * spec.num_layers * 2 * spec.experts.choices * self.attention_groups
-        if isinstance(spec, ModelSpec) and spec.vision:
+        if isinstance(spec, ModelSpec | UnpagedSpec) and spec.vision:
             activations += spec.vision.activation_bytes(min(self.context_length, 4096), size)
         if drafts := self.speculation:  # the logits of each depth, and a head's in fp32
             activations += self.max_rows * num_logits * (logit_size + 12 * bool(drafts.head))

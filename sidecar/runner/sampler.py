@@ -74,7 +74,8 @@ class Sampler:
             counts = Counter(request.tokens[request.prompt_len :])
             cells[GENERATED] += [row + token for token in counts]
             if params.repetition_penalty != 1:
-                cells[SEEN] += [row + token for token in set(request.known_tokens)]
+                seen = set(request.known_tokens)  # an image's placeholder may have no logit
+                cells[SEEN] += [row + token for token in seen if token < self._vocab_size]
             if params.min_new_tokens:
                 cells[STOP] += [row + token for token in params.stop_token_ids]
             offsets |= {row + token: bias for token, bias in params.logit_bias.items()}

@@ -48,9 +48,11 @@ class UnpagedRunner(SamplingRunner):
         rows = torch.cat([sampled, inputs["ids"]]).long().split(batch.query_lens.tolist())
         spans = {span.requests[0]: span._replace(first_token=0) for span in batch.scored_spans}
         scores: list[PromptScores] = []
+        features: dict[bytes, torch.Tensor] = {}  # a step's rows encode an image once
         for row, (request, ids) in enumerate(zip(batch.owners, rows, strict=True)):
             if row >= num_decoding:
-                self._sequences[request.req_slot] = request, Sequence(ids[:0])
+                sequence = self._model.begin(ids, request.images, features)
+                self._sequences[request.req_slot] = request, sequence
             own = [spans[request]] if request in spans else []
             num_logits = 1 + sum(len(span.targets) for span in own)
             logits = self._model.extend(self._sequences[request.req_slot][1], ids, num_logits)

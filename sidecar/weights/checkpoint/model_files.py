@@ -7,6 +7,7 @@ from sidecar.config import EngineConfig
 from sidecar.errors import ConfigError
 from sidecar.models.hf_config import read_spec
 from sidecar.models.spec import ModelSpec
+from sidecar.models.unpaged import UnpagedSpec
 from sidecar.text.encodings import wrong_encoding
 from sidecar.text.tokenizer import Tokenizer
 from sidecar.weights.checkpoint.quantization_config import PACKED
@@ -47,7 +48,7 @@ class ModelFiles:
             is_dummy = config.load_format == "dummy"
             model_config[PACKED] = self.checkpoint.packed_parameters(self.spec.layout, is_dummy)
             self.spec = read_spec(model_config, *reading)
-        self.vision = self.spec.vision if isinstance(self.spec, ModelSpec) else None
+        self.vision = self.spec.vision if isinstance(self.spec, ModelSpec | UnpagedSpec) else None
         if self.vision:
             _fetch_for_transformers(self.checkpoint.folder, PROCESSOR_FILES)
         elif config.enable_multimodal:
