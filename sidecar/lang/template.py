@@ -7,6 +7,7 @@ from typing import Any
 
 from sidecar.errors import RequestError
 
+_IMAGE_MARKS = ("<image>\n", "<start_of_image>", "<|image|>")  # LLaVA, Gemma 3, Gemma 4 and Llama
 _MARKER = "sidecar-turn-{}-here"
 
 Roles = tuple[str, ...]
@@ -40,8 +41,9 @@ class TokenizerTemplate(Template):
     def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any]) -> None:
         self._tokenizer, self._source, self._variables = tokenizer, source, variables
         self._render = functools.lru_cache(1024)(self._render_uncached)
-        is_llava = "<image>" in tokenizer.get_added_vocab()
-        self.image = "<image>\n" if is_llava else "<|vision_start|><|image_pad|><|vision_end|>"
+        added = tokenizer.get_added_vocab()
+        marks = (each for each in _IMAGE_MARKS if each.strip() in added)
+        self.image = next(marks, "<|vision_start|><|image_pad|><|vision_end|>")
 
     def between(self, roles: Roles, role: str, is_given: bool) -> str:
         if role == "assistant" and not is_given:
