@@ -16,7 +16,7 @@ from sidecar.models.hf_config import Spec
 from sidecar.models.layout import Layout
 from sidecar.models.sharding import Sharding
 from sidecar.runner.kv_scales import read_scales
-from sidecar.weights.checkpoint.quantization_config import PACKED, read_quantization
+from sidecar.weights.checkpoint.quantization_config import PACKED, Quantization, read_quantization
 
 _FP8, _INT8 = torch.float8_e4m3fn, torch.int8
 _QUANTIZATIONS = {"fp8": Scheme(_FP8, True), "w8a8_int8": Scheme(_INT8, True)}
@@ -60,23 +60,17 @@ def resolve_precision(
     layout, scheme = sharding.own if sharding else spec.layout, weight_scheme(config)
     capability = chip.of(device).capability  # 0 on the CPU
     if published := read_quantization(getattr(spec.hf_config, "quantization_config", None)):
-        if scheme and (config.torchao_config or scheme.storage != published.scheme.storage):
-            argument = "torchao_config" if config.torchao_config else "quantization"
-            raise ConfigError(
-                f"the checkpoint is quantized by {published.method}; leave {argument} out"
-            )
-        scheme = (
-            published.scheme._replace(quantizes_inputs=True)
-            if scheme and not published.scheme.group
-            else published.scheme
-        )
+        scheme = _of_checkpoint(published, config)
         schemes = _as_published(scheme, getattr(spec.hf_config, PACKED, ()), spec.layout, layout)
     else:
         schemes = _for_projections(scheme, layout) if scheme else {}
+    instead = "load another checkpoint" if published else ""
     if scheme == Scheme(_INT8, True) and 0 < capability < 80:
-        raise ConfigError('int8 inputs need Ampere or later; use torchao_config="int8wo"')
+        instead = instead or 'use torchao_config="int8wo"'
+        raise ConfigError(f"int8 inputs need Ampere or later; {instead}")
     if scheme and schemes and scheme.storage == _FP8 and 0 < capability < 89:
-        raise ConfigError('fp8 weights need Ada, Hopper or later; use quantization="w8a8_int8"')
+        instead = instead or 'use quantization="w8a8_int8"'
+        raise ConfigError(f"fp8 weights need Ada, Hopper or later; {instead}")
     if config.kv_cache_dtype == "auto":
         return Precision(schemes, dtype, None)
     if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
@@ -98,6 +92,19 @@ def _for_projections(scheme: Scheme, layout: Layout) -> dict[str, Scheme]:
                 f"{each.name} has {each.shape[-1]} inputs, which make no whole groups of {group}"
             )
     return {each.name: scheme for each in projections}
+
+
+def _of_checkpoint(published: Quantization, config: EngineConfig) -> Scheme:
+    """`quantization` may ask for 8-bit inputs, or as in SGLang name a checkpoint in block FP8."""
+    scheme, asked = published.scheme, _QUANTIZATIONS.get(config.quantization or "")
+    if asked and asked.storage == scheme.storage and not scheme.group:
+        return asked
+    if config.torchao_config or (asked and not asked.storage == scheme.storage == _FP8):
+        argument = "quantization" if asked else "torchao_config"
+        raise ConfigError(
+            f"the checkpoint is quantized by {published.method}; leave {argument} out"
+        )
+    return scheme
 
 
 def _as_published(

@@ -201,7 +201,11 @@ def test_random_weights(start_on_cpu, published, name):
 
 def test_ranks_split_packed_weights(start_on_cpu, published):
     tiny = published("block-fp8", "qwen3-moe")  # a rank's 96 inputs end within a block
-    tiny.assert_greedy(generate(start_on_cpu(tiny, tp_size=2)))
+    engine = start_on_cpu(tiny, tp_size=2)
+    tiny.assert_greedy(generate(engine))
+    engine.update_weights_from_model((trained := tiny.trained()).model)
+    assert engine.verify_weights(trained.model) == []
+    assert trained.gaps(reply := generate(engine)).mean() < 0.5 * tiny.gaps(reply).mean()
     with pytest.raises(sidecar.ConfigError, match="tp_size must be 1.*desc_act"):
         start_on_cpu(published("gptq-act-order"), tp_size=2)
     with pytest.raises(sidecar.ConfigError, match="tp_size leaves each rank 48 inputs"):
