@@ -7,6 +7,7 @@ matrix units. `Scheme.pack` says which inputs share a cell.
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from sidecar.kernels.matrix import CODE_BOOKS
 
@@ -47,8 +48,16 @@ def _to_bf16(storage, shift):
 
 
 @triton.constexpr_function
+def _comes_in_pairs(cell, dtype):
+    """Whether one instruction can work on two values. For bf16 that takes Ampere."""
+    if dtype.is_fp32() or not cell.is_int16() or triton.knobs.runtime.interpret:
+        return False
+    return dtype.is_fp16() or cuda_capability_geq(8)
+
+
+@triton.constexpr_function
 def _is_fast(cell, dtype):
-    return dtype.is_bf16() and cell.is_int16() and not triton.knobs.runtime.interpret
+    return dtype.is_bf16() and _comes_in_pairs(cell, dtype)
 
 
 @triton.constexpr_function
@@ -73,11 +82,6 @@ def _from_book(book, dtype, shift):
         "shl.b32 t, t, 12; prmt.b32 t, t, t, 0xbb99; lop3.b32 t, t, c, a, 0xca;"  # by n's top bit
         f"mov.b32 s, 0x80008000; fma.rn.{kind}x2 $0, t, $2, s;}}"
     )
-
-
-@triton.constexpr_function
-def _comes_in_pairs(cell, dtype):
-    return not dtype.is_fp32() and cell.is_int16() and not triton.knobs.runtime.interpret
 
 
 @triton.constexpr_function

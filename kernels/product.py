@@ -139,17 +139,9 @@ def multiply(
         )
         if HAS_GATE(ACTIVATION):
             up = _add_band(
-                up,
-                *operands,
-                order_ptr,
-                rows + OUTPUTS,
-                start,
-                INPUTS,
-                GROUP,
-                FORM,
-                BLOCK_K,
+                up, *operands, order_ptr, rows + OUTPUTS, start, INPUTS, GROUP, FORM, BLOCK_K,
                 EVICTION,
-            )
+            )  # fmt: skip
     let_next_start(OVERLAPS)  # any earlier, and the next product's fetches would slow ours
 
     token_scales = 1.0

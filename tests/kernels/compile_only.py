@@ -227,6 +227,8 @@ def some_cases(card):
     if card.capability in (75, 89, 90):
         yield partial(training_pass, dtype, 128, 2)
         yield partial(gpt_oss, dtype, 200)
+    if card.capability == 75:  # a bf16 checkpoint runs there too
+        yield partial(products, torch.bfloat16, "int8-weights", 8, False)
     if card.capability in (75, 90):
         yield partial(recurrence, dtype, 128)
     if card.capability in (89, 90):
