@@ -31,6 +31,7 @@ from sidecar.weights.named_tensors import (
     unchanged_on_error,
 )
 from sidecar.weights.rounding import Rounding
+from sidecar.weights.store import WeightStore
 from sidecar.weights.trainer.matching import ModelMatcher, matched_for_update
 from sidecar.weights.trainer.module import ModuleTensors
 from sidecar.weights.transfer.bucket import FLATTENED, unflatten
@@ -137,9 +138,7 @@ class WeightUpdater:
             _ = checkpoint.quantization  # which may be refused
             checkpoint.weight_files()  # downloads them before the engine is parked
 
-        weights = self._core.call(lambda core: core.weights)
-
-        def read() -> Iterator[tuple[str, Any]]:
+        def read(weights: WeightStore) -> Iterator[tuple[str, Any]]:
             try:
                 yield from checkpoint.tensors(self._rounding, weights)
             except ConfigError as problem:
@@ -152,8 +151,9 @@ class WeightUpdater:
         )
         self._abort_if_asked(call)
         return self._apply(
-            partial(WeightWriter.apply_whole, read=read, must_cover=True), terms, eos_ids
-        )
+            lambda writer: writer.apply_whole(partial(read, writer.store), must_cover=True),
+            terms, eos_ids,
+        )  # fmt: skip
 
     def _from_group(self, call: calls.UpdateWeightsFromDistributed) -> str:
         """Whatever is wrong with the tensors, all are received, so the sender does not hang."""

@@ -63,6 +63,10 @@ class WeightWriter:
     def describe(self) -> str:
         return f"updated {len(self.written)} tensors for weight version {self._store.version}"
 
+    @property
+    def store(self) -> WeightStore:
+        return self._store
+
     def apply(self, named_tensors: Any) -> None:
         """An iterator may reuse its buffer, so each tensor is copied before the next is taken."""
         if isinstance(items := pairs_of(named_tensors), Collection):
