@@ -1,4 +1,4 @@
-"""Draws the rollout table of docs/performance.md, as times over the floor. It needs matplotlib."""
+"""Draws the step's and the rollouts' tables of docs/performance.md. It needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -7,17 +7,47 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).parents[1] / "docs"
-ENGINES = {"sidecar": "#1f6fb2", "vLLM": "#7a7a7a", "SGLang": "#c0c0c0"}
+BLUE, GREY, LIGHT_GREY = "#1f6fb2", "#7a7a7a", "#c0c0c0"
+ENGINES = {"sidecar": BLUE, "vLLM": GREY, "SGLang": LIGHT_GREY}
+PROMPTS = {"math": "250-token prompts", "context": "4,000-token prompts"}
 ROW = r"\| `([\w-]+)`[^|]*\| ([\d.]+) \|[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|"
+STEP_ROW = r"\| `(\w+)`( with `--no-exact`)? \| \**([\d.]+)\** \| ([\d.]+) \| ([\d.]+) \|[^|]*\|"
+
+
+def find_rows(pattern: str) -> list[tuple[str, ...]]:
+    return re.findall(f"^{pattern}$", (DOCS / "performance.md").read_text(), re.MULTILINE)
 
 
 def read_table() -> dict[str, np.ndarray]:
     """For each workload, each engine's time over the floor."""
-    found = re.findall(f"^{ROW}$", (DOCS / "performance.md").read_text(), re.MULTILINE)
-    return {name: np.array(times, float) / float(floor) for name, *times, floor in found}
+    return {name: np.array(times, float) / float(floor) for name, *times, floor in find_rows(ROW)}
 
 
-def main() -> None:
+def read_steps() -> dict[str, np.ndarray]:
+    """For each bar's label, the seconds of the whole step, its rollout and its training."""
+    return {
+        f"{PROMPTS[name]}, {'TRL' if no_exact else 'sidecar'}'s forward pass": np.array(s, float)
+        for name, no_exact, *s in find_rows(STEP_ROW)
+        if name in PROMPTS
+    }
+
+
+def draw_steps() -> None:
+    rows = read_steps()
+    whole, rollout, training = np.array([*rows.values()]).T
+    figure, panel = plt.subplots(figsize=(8, 2.4))
+    panel.barh(list(rows), rollout, color=LIGHT_GREY, label="rollout, by sidecar")
+    bars = panel.barh(list(rows), training, left=rollout, color=BLUE, label="training")
+    panel.bar_label(bars, [f"{each} s" for each in whole], padding=3)
+    panel.set(xlabel="seconds", xlim=(0, 1.13 * whole.max()))
+    figure.suptitle("A whole TRL GRPO step of 128 samples: Qwen3-1.7B on one H100")
+    panel.invert_yaxis()
+    panel.legend(loc="upper right")
+    figure.tight_layout()
+    figure.savefig(DOCS / "step.png", dpi=100)
+
+
+def draw_rollouts() -> None:
     rows = read_table()
     places, (figure, panel) = np.arange(len(rows)), plt.subplots(figsize=(7, 4))
     for engine, (label, colour) in enumerate(ENGINES.items()):
@@ -34,4 +64,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    draw_steps()
+    draw_rollouts()

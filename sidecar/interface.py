@@ -367,7 +367,7 @@ class EngineInterface:
     def start_profile(
         self, output_dir: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
-        """Record the engine's steps with torch's profiler. `docs/engine.md` lists the options."""
+        """Record the engine's steps with torch's profiler. See `docs/troubleshooting.md`."""
         given = {"output_dir": output_dir, **options}
         with self._channel.checking():
             self._channel.call(parse_options(given, control.StartProfile, "argument", RequestError))

@@ -1,6 +1,7 @@
-"""The public names, read from the code. `python -m tests.surface` writes docs/reference.md."""
+"""The public names and docstrings. `python -m tests.surface` writes docs/reference.md."""
 
 import argparse
+import functools
 import importlib
 import inspect
 import typing
@@ -16,11 +17,11 @@ from sidecar.server.options import ServerOptions
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 PACKAGES = {
     "sidecar": "engine.md",
-    "sidecar.rollouts": "rollouts.md",
-    "sidecar.training": "training.md",
-    "sidecar.lang": "programs.md",
+    "sidecar.rollouts": "loop.md#sample-groups-from-a-dataset",
+    "sidecar.training": "loop.md#compute-the-loss",
+    "sidecar.lang": "agents.md#write-the-agent-as-a-program",
     "sidecar.integrations.trl": "trl.md",
-    "sidecar.integrations.deepspeed": "deepspeed.md",
+    "sidecar.integrations.deepspeed": "scaling.md#deepspeed",
 }
 _AS_THE_ENGINE = (sidecar.Client, sidecar.Router, sidecar.Runtime)
 _TAKE_ARGUMENTS = (sidecar.Engine, sidecar.Runtime)
@@ -110,34 +111,42 @@ def arguments():
     return [each for kind in (EngineConfig, ServerOptions) for each in msgspec.structs.fields(kind)]
 
 
+def entry(name, function):
+    """The lines of one function: its name in bold, its parameters and its docstring."""
+    lines = ["", f"**`{name}`**`{inspect.Signature(parameters(function))}`"]
+    if function.__doc__ and not isinstance(function, functools.partial):
+        lines += ["", *map("> {}".format, inspect.cleandoc(function.__doc__).splitlines())]
+    return [line.rstrip() for line in lines]
+
+
 def reference():
     lines = [
         "# Reference",
         "",
-        "All that is public. A program that uses only this keeps working in later releases.",
-        "`python -m tests.surface` writes this page from the code, and a test keeps it in step.",
+        "This page lists every public function with its docstring, and every flag and route.",
+        "A program that uses only these keeps working in later releases. Each heading links to its",
+        "guide. `python -m tests.surface` writes the page from the code.",
     ]
     for package, guide in PACKAGES.items():
-        lines += ["", f"## [`{package}`]({guide})", "", "```text"]
+        lines += ["", f"## [`{package}`]({guide})"]
         for name, function in callables(package):
             owner, _, method = name.rpartition(".")
             if not (
                 getattr(sidecar, owner, None) in _AS_THE_ENGINE and hasattr(sidecar.Engine, method)
             ):
-                lines.append(f"{name}{inspect.Signature(parameters(function))}")
-        lines.append("```")
+                lines += entry(name, function)
         if package == "sidecar":
             lines += ["", "`Client`, `Router` and `Runtime` have all of `Engine`'s methods."]
     lines += [
         "",
-        "`sidecar.integrations.verl` has [two classes](ray.md#verl), with verl's methods.",
+        "`sidecar.integrations.verl` has [two classes](scaling.md#verl), with verl's methods.",
     ]
     lines += [
         "",
         "## Commands",
         "",
         "[The engine's arguments](engine.md#arguments) are the flags of `sidecar serve`, beside",
-        "[the server's](server.md). [Benchmarks](bench.md) has the others.",
+        "[the server's](server.md#flags). [Benchmarks](bench.md) has the others.",
         "",
         "| Command | Flags |",
         "|---|---|",
@@ -149,7 +158,7 @@ def reference():
         "",
         "## Routes",
         "",
-        "See [Routes](routes.md) and [OpenAI's API](openai.md).",
+        "[The HTTP API](http.md) describes them.",
         "",
         "| Method | Paths |",
         "|---|---|",

@@ -1,4 +1,4 @@
-"""DeepSpeed's engines as the trainer. `docs/deepspeed.md` is the guide."""
+"""DeepSpeed's engines as the trainer. `docs/scaling.md` is the guide."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""verl's rollout, as `rollout.name=sidecar`. Importing this registers it. See `docs/ray.md`."""
+"""verl's rollout, as `rollout.name=sidecar`. Importing this registers it. See `docs/scaling.md`."""
 
 import importlib.util
 

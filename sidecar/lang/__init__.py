@@ -1,4 +1,4 @@
-"""Multi-turn programs in SGLang's front-end language. `docs/programs.md` is the guide."""
+"""Multi-turn programs in SGLang's front-end language. `docs/agents.md` is the guide."""
 
 from sidecar.lang.choices import (
     greedy_token_selection,

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 
 class Stats(TypedDict):
-    """What `stats` returns. `docs/engine.md` explains each."""
+    """What `stats` returns. `docs/troubleshooting.md` explains each."""
 
     generated_tokens: int
     seconds: float

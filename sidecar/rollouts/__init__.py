@@ -1,4 +1,4 @@
-"""Groups of samples for a hand-written RL loop. `docs/rollouts.md` is the guide."""
+"""Groups of samples for a hand-written RL loop. `docs/loop.md` is the guide."""
 
 from sidecar.rollouts.batch import Batch, collate
 from sidecar.rollouts.group import Group, rewards_differ

@@ -1,4 +1,4 @@
-"""Trains on the engine's own forward pass. `docs/training.md` is the guide."""
+"""Trains on the engine's own forward pass. `docs/loop.md` is the guide."""
 
 from sidecar.training.interface import logprobs
 

@@ -10,6 +10,8 @@ CHECKOUT = Path(__file__).parents[2]
 PAGES = {
     each: each.read_text() for each in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 }
+# Each of these opens with a program that defines all that it uses.
+TASKS = ("trl.md", "loop.md", "agents.md", "server.md", "scaling.md", "troubleshooting.md")
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 
@@ -17,6 +19,10 @@ class Block(NamedTuple):
     page: Path
     line: int
     code: str
+
+    @property
+    def is_whole_program(self):
+        return self.page.name in TASKS and self.code == _FENCED.search(PAGES[self.page])[2]
 
     def __str__(self):
         return f"{self.page.name}:{self.line}"

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import peft
 import PIL.Image
-import pytest
 import torch
 import transformers
 
@@ -83,7 +82,7 @@ class Prelude:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 node.value = self._localized(node.value)
         code = compile(tree, block.page, "exec")
-        names = _Names(self)
+        names = {} if block.is_whole_program else _Names(self)
         exec(code, names)
         return names
 
@@ -174,19 +173,15 @@ class _Vision(Prelude):
     model_path = "vision"
 
 
-class _Agents(Prelude):
-    prompts = QUESTIONS[:1]
-
-    @property
-    def agent(self):
-        return pytest.importorskip("agents").Agent("helper")
-
-    @staticmethod
-    def grade(question, answer):
-        return float(len(answer))
+_BY_CODE = {
+    "peft.get_peft_model_state_dict": _Lora,
+    "return_routed_experts=True": _Experts,
+    "image_data=": _Vision,
+}
 
 
-PRELUDES = {"agents.md": _Agents, "lora.md": _Lora, "models.md": _Experts, "vision.md": _Vision}
+def prelude_for(block):
+    return next((kind for mark, kind in _BY_CODE.items() if mark in block.code), Prelude)
 
 
 class _Names(dict):

@@ -9,8 +9,8 @@ import pytest
 import sidecar
 from sidecar.cli.main import make_parser
 from tests import surface
-from tests.docs.pages import Block, blocks, commands
-from tests.docs.prelude import PRELUDES, Prelude, make_files
+from tests.docs.pages import TASKS, Block, blocks, commands
+from tests.docs.prelude import make_files, prelude_for
 from tests.tiny import SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
@@ -26,6 +26,7 @@ NOT_RUN = {
     "dist.ProcessGroupNCCL(": "two processes, with a GPU each",
 }
 EXAMPLES = blocks("python", "py")
+RUN = [each for each in EXAMPLES if not any(mark in each.code for mark in NOT_RUN)]
 
 
 @pytest.fixture(scope="module")
@@ -50,17 +51,19 @@ def run(files, serve_on_threads, monkeypatch):
     monkeypatch.setattr(sidecar, "Runtime", serve_on_threads)
     for hosted in ("OpenAI", "Anthropic"):
         monkeypatch.setattr(sidecar.lang, hosted, lambda *_, **__: pytest.fail("a paid API"))
-    yield lambda block: PRELUDES.get(block.page.name, Prelude)(tiny, serve_on_threads).run(block)
+    yield lambda block: prelude_for(block)(tiny, serve_on_threads).run(block)
     for engine in engines:
         engine.shutdown()
 
 
 @pytest.mark.xdist_group("docs")
-@pytest.mark.parametrize(
-    "block", [each for each in EXAMPLES if not any(mark in each.code for mark in NOT_RUN)], ids=str
-)
+@pytest.mark.parametrize("block", RUN, ids=str)
 def test_an_example_runs(block, run):
     run(block)
+
+
+def test_each_task_opens_with_a_whole_program_that_is_run():
+    assert sorted(each.page.name for each in RUN if each.is_whole_program) == sorted(TASKS)
 
 
 def check_calls(code):

@@ -38,6 +38,19 @@ def test_links_between_pages_lead_somewhere():
     assert broken == []
 
 
+def test_the_readme_leads_to_each_page():
+    readme = PAGES[CHECKOUT / "README.md"]
+    pages = [f"docs/{each.name}" for each in PAGES if each.parent.name == "docs"]
+    assert [each for each in pages if f"]({each})" not in readme] == []
+
+
+def test_each_page_that_the_code_names_exists():
+    folders = ("sidecar", "integrations", "examples", "benchmarks")
+    files = [each for folder in folders for each in (CHECKOUT / folder).rglob("*.py")]
+    text = "".join(each.read_text() for each in [*files, CHECKOUT / "CHANGELOG.md"])
+    assert {CHECKOUT / each for each in re.findall(r"\bdocs/[\w-]+\.md", text)} <= {*PAGES}
+
+
 def test_each_benchmark_is_named_and_each_named_script_exists():
     named = re.findall(r"\b(benchmarks|examples)[/.](\w+)", "".join(PAGES.values()))
     scripts = {CHECKOUT / folder / name for folder, name in named}

@@ -178,7 +178,8 @@ can build, {counts[RIGHT, False]} are right and {counts[REFUSED, False]} are ref
 Of the right ones, {counts[UNPAGED]} run [one sequence at a time](models.md#other-decoders),
 which is slow.
 
-It also tries the text of multimodal types whose images [we do not take](vision.md). Of those,
+It also tries the text of multimodal types whose images
+[we do not take](models.md#images-and-videos). Of those,
 {counts[RIGHT, True]} are right and {counts[REFUSED, True]} are refused. The tiny models have their
 configs' defaults, so a checkpoint with other options may be refused, or run in a slower row.
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API under `/v1`. `docs/openai.md` describes it."""
+"""The OpenAI-compatible API under `/v1`. `docs/http.md` describes it."""

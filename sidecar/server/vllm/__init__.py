@@ -1,1 +1,1 @@
-"""The part of vLLM's API that TRL's trainers call. `docs/trl.md` lists it."""
+"""The part of vLLM's API that TRL's trainers call. `docs/http.md` lists it."""
