@@ -94,7 +94,7 @@ class EngineInterface:
     def open_session(
         self, capacity_of_str_len: int | None = None, session_id: str | None = None, **idle: Any
     ) -> str | None:
-        """The id for `session_params`, or None if it is taken. As in SGLang, no capacity binds."""
+        """Start a session and return its id, or None if that id is taken. No capacity applies."""
         self._only_known(control.OpenSession, idle)
         return self._channel.call(control.OpenSession(session_id))
 
@@ -229,7 +229,7 @@ class EngineInterface:
         *,
         weight_version: str | None = None,
     ) -> tuple[bool, str, int]:
-        """Take all weights from a checkpoint. The number is that of the requests left waiting."""
+        """Load a checkpoint's weights. Return `(True, message, requests left waiting)`."""
         call = weights.UpdateWeightsFromDisk(model_path, load_format, **_labelled(weight_version))
         status = self._channel.call(call)
         return True, status["message"], status["num_paused_requests"]

@@ -23,7 +23,7 @@ from sidecar.weights.trainer.shards import BUCKET_BYTES
 def make_engine(
     model_path: str | os.PathLike[str], *, tp_size: int = 1, **arguments: Any
 ) -> Engine:
-    """Call it on every rank. Each `tp_size` ranks share an engine, and pass their own prompts."""
+    """Make this rank's engine; all ranks must. With `tp_size`, that many ranks share one."""
     split, seed = tp_arguments(tp_size), arguments.get("random_seed")
     if not split and dist.is_initialized() and isinstance(seed, int):
         arguments["random_seed"] = seed_of_rank(seed, dist.get_rank())

@@ -48,7 +48,7 @@ class SidecarRollout(RolloutEngine):
     def generate(
         self, request: RolloutRequest, sampling: SamplingConfig
     ) -> RolloutBatchWithLogprobs:
-        """It syncs first if the trainer has stepped. Only that needs the trainer's collectives."""
+        """Sample a batch, after a sync if the trainer has stepped. Only a sync uses collectives."""
         if sampling.continuous_batch_size is not None:
             raise RequestError("set the engine's max_running_requests, not continuous_batch_size")
         prompts, is_token = request.prompt_ids, request.prompt_attention_mask.bool()

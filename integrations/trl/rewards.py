@@ -13,7 +13,7 @@ def make_reward_func(
     name: str = "reward_model",
     add_special_tokens: bool | None = None,
 ) -> Callable[..., list[float]]:
-    """It scores each prompt with its completion. TRL logs the result under `name`.
+    """A reward function for TRL, which scores prompt and completion, and is logged as `name`.
 
     As in TRL, plain text gets no special tokens, unless the model is read at a CLS token.
     """

@@ -32,6 +32,7 @@ _default_backend: list[Backend] = []  # SGLang's API; a run reads it once, at it
 
 
 def set_default_backend(backend: Backend | EngineInterface | None) -> None:
+    """Set the backend of runs that name none."""
     _default_backend[:] = [] if backend is None else [_as_backend(backend)]
 
 
@@ -41,7 +42,7 @@ def flush_cache(backend: Any = None) -> bool:
 
 
 def get_server_info(backend: Any = None) -> dict[str, Any] | None:
-    """That of a backend's engine, or of the default one's, if there is an engine."""
+    """The engine's `get_server_info()`, or None if the backend has no engine."""
     return chosen.get_server_info() if (chosen := _on_an_engine(backend)) else None
 
 
@@ -64,10 +65,11 @@ class Program:
         self._is_async = inspect.iscoroutinefunction(func)
 
     def bind(self, **arguments: Any) -> "Program":
+        """The same program with some of its arguments fixed."""
         return Program(functools.partial(self.func, **arguments))
 
     def run(self, *args: Any, backend: Any = None, stream: bool = False, **kwargs: Any) -> State:
-        """Keywords that the function has go to it. The others are defaults for each `gen`.
+        """Run once. Keywords that the function lacks are defaults for each `gen`.
 
         With `stream`, it returns at once, and the state's `text_iter` follows the program.
         """

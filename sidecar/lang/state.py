@@ -112,10 +112,12 @@ class State:
         return self._meta_infos.get(name)
 
     def text(self) -> str:
+        """All of the conversation so far, as text."""
         self.sync()
         return self._transcript.text + self._transcript.closing
 
     def messages(self) -> list[dict[str, Any]]:
+        """The turns so far, each a dict with `role` and `content`."""
         self.sync()
         messages = self._transcript.messages
         return [each.as_dict(lambda data: {"type": "image", "image": data}) for each in messages]
@@ -130,6 +132,7 @@ class State:
         self._wait(lambda: False)
 
     def error(self) -> BaseException | None:
+        """Wait for the run, and return what it raised, or None."""
         self._require_awaited()
         with self._changed:
             self._changed.wait_for(self._is_idle)
@@ -188,6 +191,7 @@ class State:
         self.sync() if var_name is None else self[var_name]
 
     async def text_async_iter(self, var_name: str | None = None) -> AsyncIterator[str]:
+        """`text_iter` for asyncio."""
         pieces = self.text_iter(var_name)
         while piece := await asyncio.to_thread(next, pieces, ""):
             yield piece

@@ -16,7 +16,7 @@ from sidecar.weights.trainer.same_model import path_to_model
 
 @dataclass(frozen=True)
 class Batch:
-    """Each of the first eight is `[rollouts, longest]`, or if packed `[1, tokens]`.
+    """Rollouts as tensors. The first eight are `[rollouts, longest]`, or packed `[1, tokens]`.
 
     A place describes its own token, whose logits are those of the place before it.
     """
