@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -201,6 +202,12 @@ class Tiny:
 
     def assert_logprobs(self, reply, temperature=1.0, tolerance=1e-4):
         assert self.gaps(reply, temperature).max() < tolerance
+
+    def assert_prompt_logprobs(self, reply):
+        ids = reply["prompt_ids"]
+        expected = self.logits(ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
+        scored = [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
+        assert scored == pytest.approx(expected, abs=1e-4)
 
     def assert_greedy(self, reply, tolerance=1e-4):
         assert reply["output_ids"] == self.output_logprobs(reply).argmax(1).tolist()

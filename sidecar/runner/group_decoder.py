@@ -26,9 +26,9 @@ class GroupDecoder(PagedDecoder):
         self, loaded: LoadedModel, num_pages: int, kv_region: Region, graph_region: Region
     ) -> None:
         super().__init__(loaded, num_pages, kv_region, graph_region)
-        assert (sharding := self.resolved.sharding)
-        self._first_page = sharding.attention_group * (num_pages + 1)
-        self._pages = range(self._first_page, self._first_page + num_pages + 1)
+        assert self.resolved.sharding
+        first = self.resolved.sharding.attention_group * (num_pages + 1)
+        self._pages = range(first, first + num_pages + 1)
 
     def plan(self, batch: Batch, graph_tokens: int | None = None) -> Plan:
         is_own = self._holds(batch.page_table[:, 0])
@@ -46,7 +46,7 @@ class GroupDecoder(PagedDecoder):
 
     def copy_kv(self, copies: np.ndarray) -> None:
         if (own := copies[:, self._holds(copies[0])]).size:
-            super().copy_kv(own - self._first_page)
+            super().copy_kv(own - self._pages.start)
 
     def _holds(self, pages: np.ndarray) -> np.ndarray:
         return (pages >= self._pages.start) & (pages < self._pages.stop)
@@ -57,7 +57,7 @@ class GroupDecoder(PagedDecoder):
         return Batch(
             batch.query_lens[is_own],
             batch.kv_lens[is_own],
-            batch.page_table[is_own] - self._first_page,
+            batch.page_table[is_own] - self._pages.start,
             req_slots=batch.req_slots[:count][is_own[:count]],
             group_sizes=batch.group_sizes[is_own_run],
             shared_lens=batch.shared_lens[is_own_run],

@@ -69,9 +69,8 @@ class GroupSchedulers:
             return None
         in_turn = sorted(self.groups, key=lambda each: len(each.running))  # for free request slots
         made = {each: each.schedule(can_preempt=can_preempt) for each in in_turn}
+        self._is_blocked = any(each.num_decoding and not batch for each, batch in made.items())
         batches = [made[each] for each in self.groups]
-        pairs = zip(self.groups, batches, strict=True)
-        self._is_blocked = any(each.num_decoding and not batch for each, batch in pairs)
         found = {self._first_page(index): each for index, each in enumerate(batches) if each}
         return _joined(found) if found else None
 

@@ -42,10 +42,7 @@ def test_groups_scored_prompts_and_preemption(start, tinies, mixed, family):
     )
     for reply in replies:
         tiny.assert_logprobs(reply)
-        ids = reply["prompt_ids"]
-        expected = tiny.logits(ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
-        scored = [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
-        assert scored == pytest.approx(expected, abs=1e-4)
+        tiny.assert_prompt_logprobs(reply)
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
     assert max(batch.query_lens.sum() for batch in mixed) == 20
     assert_idle(engine)

@@ -34,10 +34,7 @@ def check_rollout(engine, tiny, new_tokens=4):
     )
     for reply in replies:
         tiny.assert_logprobs(reply)
-        ids = reply["prompt_ids"]
-        expected = tiny.logits(ids).log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
-        scored = [row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
-        assert scored == pytest.approx(expected, abs=1e-4)
+        tiny.assert_prompt_logprobs(reply)
     return replies
 
 
