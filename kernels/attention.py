@@ -74,6 +74,8 @@ def _attend_tile(
     last_keys = positions
     if last_keys_ptr is not None:
         last_keys = tl.load(last_keys_ptr + tokens, live, end)
+    if ancestry_ptr is None:  # with drafts, the host knows only an upper bound of the end
+        end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads

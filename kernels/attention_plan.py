@@ -4,6 +4,8 @@ An item is one program's job for each KV head: some adjacent query tokens agains
 keys. Its fields are the first token, the number of tokens (0 in padding), the first key, the end
 of the keys, where the page table's row starts, and which of those tokens' parts it computes. Batch-
 invariant attention has no parts: there the last field says that another item goes on from this one.
+
+A decode row's `kv_lens` may be too long. The kernel stops at the row's position on the device.
 """
 
 from dataclasses import dataclass, replace

@@ -13,7 +13,9 @@ from sidecar.kernels import attention, attention_plan, chip
 from sidecar.kernels.attention import Work
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.reference import attention as reference
-from sidecar.runner.attention.triton_backend import BatchInvariantAttention
+from sidecar.runner.attention.torch_backend import TorchAttention
+from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
+from sidecar.scheduler.batch import Batch
 from sidecar.speculative.drafts import Draft, describe_ancestry
 from sidecar.training.prefix_tree import pack
 from tests.kernels.matrices import assert_same_gradients
@@ -148,6 +150,35 @@ def test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
     items = attention_plan.plan_prefill(np.array([13]), np.array([202]), width, tiling)
     places = table[3:].clone(), target.ints(range(189, 202)), target.ints(items)
     assert torch.equal(attention.invariant_attention(chunk, kv, Work(tiling, *places))[10], out[3])
+
+
+@pytest.mark.parametrize("backend", ["torch", "split", "invariant"])
+@pytest.mark.parametrize("window", [None, 40])
+def test_decode_stops_at_the_true_position_when_the_host_has_upper_bounds(target, backend, window):
+    """The last row's bound reaches whole blocks, and whole items, that it has no key in."""
+    kv_lens, sizes, shared = map(np.array, ([129, 140, 190, 1, 70], [3, 1, 1], [128, 0, 0]))
+    cache, table = paged_cache(target, 1, 16, kv_lens + 64, sizes, shared, window=window)
+    for pages, length in zip(table.long(), kv_lens, strict=True):
+        late = torch.arange(length, length + 64, device=table.device)
+        cache.kv[:, pages[late // 16], :, late % 16] = float("nan")
+    q, ones = target.randn(5, 2, 16), np.ones(5, int)
+    spec = SimpleNamespace(num_heads=2, num_kv_heads=1, head_dim=16)
+    planner = TorchAttention()
+    if backend != "torch":
+        kind = TritonAttention if backend == "split" else BatchInvariantAttention
+        planner = kind(spec, q.dtype, q.dtype, q.device)
+        planner._few_rows = min(planner._few_rows, 1)  # so that five rows share
+
+    def attend(bounds):
+        batch = Batch(ones, bounds, table.cpu().numpy(), req_slots=ones)
+        batch.group_sizes, batch.shared_lens = sizes, shared
+        arrays, attend = planner.plan(batch, None)
+        inputs = {name: target.ints(x) for name, x in {**arrays, "positions": kv_lens - 1}.items()}
+        return attend(inputs, q, cache)
+
+    out = attend(kv_lens + np.array([64, 3, 0, 64, 64]))
+    assert_equals_reference(target, out, q, cache, table, ones, kv_lens)
+    assert backend != "invariant" or torch.equal(out, attend(kv_lens))
 
 
 @pytest.mark.parametrize("seed", range(20))

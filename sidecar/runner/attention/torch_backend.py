@@ -27,6 +27,9 @@ class TorchAttention:
             if (kind := (window, kv.shape[2])) not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
                 ancestry = inputs.get("ancestry")
+                if ancestry is None:  # with drafts, the host knows only upper bounds of these
+                    true_lens = inputs["positions"][: batch.num_decode_rows] + 1
+                    kv_lens = torch.cat([true_lens, kv_lens[len(true_lens) :]])
                 lasts: Sequence[torch.Tensor | None] = [None] * len(runs)
                 if "last_keys" in arrays:
                     lasts = inputs["last_keys"][int(bool(window))].split(token_counts)
