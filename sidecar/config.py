@@ -8,15 +8,16 @@ PAGE_SIZE = 16  # tokens in a page of KV
 MAX_DRAFT_TOKENS = 64  # a tree's mask has a bit for each
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
+_WITH_HEADS = ("EAGLE", "EAGLE3", "NEXTN")
 _SPECULATIVE_ARGUMENTS = {
-    "speculative_num_draft_tokens": ("NGRAM", "EAGLE"),
-    "disable_adaptive_speculation": ("NGRAM", "EAGLE"),
+    "speculative_num_draft_tokens": ("NGRAM", *_WITH_HEADS),
+    "disable_adaptive_speculation": ("NGRAM", *_WITH_HEADS),
     "speculative_ngram_capacity": ("NGRAM",),
-    "speculative_draft_model_path": ("EAGLE",),
-    "speculative_draft_model_revision": ("EAGLE",),
-    "speculative_draft_load_format": ("EAGLE",),
-    "speculative_num_steps": ("EAGLE",),
-    "speculative_eagle_topk": ("EAGLE",),
+    "speculative_draft_model_path": _WITH_HEADS,
+    "speculative_draft_model_revision": _WITH_HEADS,
+    "speculative_draft_load_format": _WITH_HEADS,
+    "speculative_num_steps": _WITH_HEADS,
+    "speculative_eagle_topk": _WITH_HEADS,
 }
 
 
@@ -79,7 +80,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     incremental_streaming_output: bool = False
     random_seed: int | None = None
     enable_deterministic_inference: bool = False
-    speculative_algorithm: Literal["NGRAM", "EAGLE"] | None = None
+    speculative_algorithm: Literal["NGRAM", "EAGLE", "EAGLE3", "NEXTN"] | None = None
     speculative_num_draft_tokens: Annotated[int, msgspec.Meta(ge=2, le=MAX_DRAFT_TOKENS)] | None = (
         None
     )
@@ -118,8 +119,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             if not (value is None or value is False or self.speculative_algorithm in algorithms):
                 raise ValueError(f"{name} needs speculative_algorithm {' or '.join(algorithms)}")
-        if self.speculative_algorithm == "EAGLE" and not self.speculative_draft_model_path:
-            raise ValueError("EAGLE needs speculative_draft_model_path")
+        if not self.speculative_draft_model_path:
+            if self.speculative_algorithm == "EAGLE3":
+                raise ValueError("EAGLE3 needs speculative_draft_model_path")
+            if self.speculative_draft_model_revision:
+                raise ValueError("speculative_draft_model_revision needs its path")
         if len(self.adapter_paths) < len(self.lora_paths):
             raise ValueError("lora_paths has one name twice")
         try:

@@ -46,12 +46,15 @@ class Decoder:
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         """With per-layer inputs, a token's row of their table follows its embedding."""
-        spec, ids = self.spec, self.spec.embedded_ids(token_ids)
-        x = self._look_up(ids, spec.embedding, spec.vocab_size, self._architecture.embedding_scale)
+        x = self.token_embeddings(token_ids)
         if not (inputs := self._architecture.per_layer_inputs):
             return x
-        table = f"{spec.root}.{TABLE}.weight"
+        ids, table = self.spec.embedded_ids(token_ids), f"{self.spec.root}.{TABLE}.weight"
         return torch.cat([x, self._look_up(ids, table, inputs.vocab_size, inputs.width**0.5)], 1)
+
+    def token_embeddings(self, token_ids: torch.Tensor) -> torch.Tensor:
+        spec, scale = self.spec, self._architecture.embedding_scale
+        return self._look_up(spec.embedded_ids(token_ids), spec.embedding, spec.vocab_size, scale)
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """Write the tokens' keys and values to their slots, and return their hidden states.
@@ -71,7 +74,10 @@ class Decoder:
             self.layer(index, stream, caches, ropes[index], batch, own_inputs[index])
             if index < len(deep):
                 stream.total += deep[index]
-        return self.hidden_states(stream)
+        hidden = self.hidden_states(stream)
+        if (tap := batch.taps.get(self.spec.num_layers)) is not None:
+            tap.copy_(stream.total)
+        return hidden
 
     def begin(
         self, x: torch.Tensor, batch: ForwardBatch
@@ -99,8 +105,10 @@ class Decoder:
         layer = self._architecture.layers[index]
         context = self._context(f"{self.spec.root}.layers.{index}", batch, stream, rope)
         context.caches, context.index, context.own_input = caches, index, own_input
-        for norm, block, output_norm in layer.sublayers:
+        for place, (norm, block, output_norm) in enumerate(layer.sublayers):
             x = self._add_and_norm(stream, context.find(f"{norm}.weight") if norm else None)
+            if not place and index in batch.taps:  # the last layer's output has only now joined
+                batch.taps[index].copy_(stream.total)
             x = block.forward(x, context)
             stream.output = context.summed(x) if block.is_split else x
             stream.output_norm = context.weight(f"{output_norm}.weight") if output_norm else None

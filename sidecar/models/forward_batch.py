@@ -30,6 +30,7 @@ class ForwardBatch(NamedTuple):
     adapter_tiles: torch.Tensor | None = None
     state_rows: torch.Tensor | None = None  # from `plan_states`
     own: OwnTokens | None = None
+    taps: Mapping[int, torch.Tensor] = {}  # by layer, to note the stream that enters it in
 
     @classmethod
     def of_one_sequence(cls, positions: torch.Tensor, *fields: Any) -> "ForwardBatch":

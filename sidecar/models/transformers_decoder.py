@@ -44,8 +44,9 @@ class TransformersDecoder:
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         """The ids themselves, if the layers need those."""
-        if not self._takes_embeddings:
-            return token_ids.long()
+        return self.token_embeddings(token_ids) if self._takes_embeddings else token_ids.long()
+
+    def token_embeddings(self, token_ids: torch.Tensor) -> torch.Tensor:
         return self._module.get_input_embeddings()(token_ids)
 
     def forward(self, x: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:

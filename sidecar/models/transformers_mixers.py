@@ -124,8 +124,10 @@ class Mixers:
     def scan(self, x: torch.Tensor, weights: ScanWeights) -> torch.Tensor:
         return self._recur(self._ops.scan, x, weights)
 
-    def delta_rule(self, x: torch.Tensor, weights: DeltaWeights) -> torch.Tensor:
-        return self._ops.delta_rule(x, weights, next(self._states), self._batch.state_rows)
+    def delta_rule(self, x: torch.Tensor, weights: DeltaWeights, kept_beside: int) -> torch.Tensor:
+        """The ring keeps `kept_beside` more values for each token than `x` has."""
+        x, cache = self._next_state(x, kept_beside)
+        return self._ops.delta_rule(x, weights, cache, self._batch.state_rows)
 
     def replay(self, x: torch.Tensor, layer: Any) -> torch.Tensor:
         return self._recur(self._replay, x, layer)
@@ -136,9 +138,9 @@ class Mixers:
         x, cache = self._next_state(x)
         return op(x, weights, cache, self._batch.state_rows)
 
-    def _next_state(self, x: torch.Tensor) -> tuple[torch.Tensor, StateCache]:
+    def _next_state(self, x: torch.Tensor, kept_beside: int = 0) -> tuple[torch.Tensor, StateCache]:
         cache = next(self._states, None)
-        if not cache or cache.rings.shape[2] != x.shape[1]:
+        if not cache or cache.rings.shape[2] != x.shape[1] + kept_beside:
             raise not_pageable(
                 self._spec.hf_config, "it calls other convolutions than its modules have"
             )
@@ -193,7 +195,8 @@ def _gated_delta(layer: Any, hidden_states: torch.Tensor, *_: Any, **__: Any) ->
     x = hidden_states[0]
     inputs = torch.cat([layer.in_proj_qkv(x), layer.in_proj_b(x), layer.in_proj_a(x)], dim=1)
     weights = DeltaWeights(layer.conv1d.weight, layer.A_log.float(), layer.dt_bias.float())
-    out = _current.get().delta_rule(inputs, weights).flatten(0, 1)
+    keys_and_updates = layer.num_k_heads * layer.head_k_dim + layer.num_v_heads * layer.head_v_dim
+    out = _current.get().delta_rule(inputs, weights, keys_and_updates).flatten(0, 1)
     return layer.out_proj(layer.norm(out, layer.in_proj_z(x).view_as(out)).view(1, len(x), -1))
 
 

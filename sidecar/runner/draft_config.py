@@ -4,22 +4,23 @@ from typing import NamedTuple
 
 from sidecar.config import MAX_DRAFT_TOKENS, EngineConfig
 from sidecar.errors import ConfigError
-from sidecar.models.eagle import EagleSpec, eagle_spec
+from sidecar.models.drafts.spec import DraftSpec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
+from sidecar.runner.draft_source import find_head
 from sidecar.weights.checkpoint.reader import Checkpoint
 
 _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000
 
 
 class DraftConfig(NamedTuple):
-    """How large drafts may be, and what makes them: n-grams, or an EAGLE `head`."""
+    """How large drafts may be, and what makes them: n-grams, or a `head`."""
 
     max_nodes: int  # drafted tokens of one request in one step
     is_adaptive: bool
     ngram_capacity: int = 0
-    head: EagleSpec | None = None
-    checkpoint: Checkpoint | None = None
+    head: DraftSpec | None = None
+    checkpoint: Checkpoint | None = None  # without one, the head starts with random weights
     max_depth: int = 0
     branches: int = 1
 
@@ -36,17 +37,13 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
         capacity = _NGRAM_CAPACITY if capacity is None else capacity
         return DraftConfig((num_tokens or _NGRAM_TOKENS) - 1, is_adaptive, capacity)
 
-    checkpoint = Checkpoint(
-        config.speculative_draft_model_path or "", config.speculative_draft_model_revision
-    )
-    head = eagle_spec(checkpoint.config, spec)
+    head, checkpoint = find_head(config, spec)
     depth, branches = config.speculative_num_steps or 3, config.speculative_eagle_topk or 1
     most = branches + (depth - 1) * branches**2
     max_nodes = min(num_tokens - 1 if num_tokens else max(depth, 2 * branches - 1), most)
     windows = [each for each in (*spec.windows, *head.windows) if each]
     obstacles = {
         "tp_size=1": config.tp_size > 1,
-        "a model that takes input_embeds": not spec.takes_embeddings,
         f"(speculative_num_steps - 1) * speculative_eagle_topk of at most {MAX_DRAFT_TOKENS}":
             (depth - 1) * branches > MAX_DRAFT_TOKENS,
         "speculative_eagle_topk within the vocabulary": branches > spec.vocab_size,
@@ -59,8 +56,5 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
     }  # fmt: skip
     for need, is_missing in obstacles.items():
         if is_missing:
-            raise ConfigError(f"EAGLE needs {need}")
-    is_random = config.speculative_draft_load_format == "dummy"
-    return DraftConfig(
-        max_nodes, is_adaptive, 0, head, None if is_random else checkpoint, depth, branches
-    )
+            raise ConfigError(f"{config.speculative_algorithm} needs {need}")
+    return DraftConfig(max_nodes, is_adaptive, 0, head, checkpoint, depth, branches)

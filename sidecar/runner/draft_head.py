@@ -1,4 +1,4 @@
-"""An EAGLE draft head on the device. Its memory is released and resumed with the target's."""
+"""A draft head on the device. Its memory is released and resumed with the target's."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,12 +7,16 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.memory.region import Region
-from sidecar.models.eagle import FUSION, FUSION_BIAS
+from sidecar.models.drafts.model import DraftModel, Target
+from sidecar.models.drafts.spec import DRAFT_TO_TARGET, EagleSpec
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.precision import Precision
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.weights.backup import HostBackup
+from sidecar.weights.checkpoint.draft_checkpoint import storable
+from sidecar.weights.checkpoint.reader import Checkpoint
+from sidecar.weights.named_tensors import check_pair, require_data, unchanged_on_error
 from sidecar.weights.rounding import Rounding
 from sidecar.weights.store import WeightStore
 from sidecar.weights.writer import UpdateOptions, WeightWriter
@@ -21,41 +25,63 @@ from sidecar.weights.writer import UpdateOptions, WeightWriter
 class DraftHead:
     """Holds the head's weights, which are random without a checkpoint, and its decoder."""
 
-    def __init__(self, resolved: ResolvedConfig, region: Region) -> None:
+    def __init__(self, resolved: ResolvedConfig, region: Region, target: Target) -> None:
         assert resolved.speculation and resolved.speculation.head
-        spec, dtype = resolved.speculation.head, resolved.dtype
-        self.store = WeightStore(spec.layout, dtype, region)
+        self.spec = spec = resolved.speculation.head
+        self.store = WeightStore(spec.layout, resolved.dtype, region)
         if checkpoint := resolved.speculation.checkpoint:
-            self.store.write(FUSION_BIAS, torch.zeros(self.store.shapes[FUSION_BIAS]))
-            try:
-                checkpoint.load_into(Rounding(spec.layout, dtype, None), self.store)
-            except ConfigError as problem:
-                raise ConfigError(f"the draft model is no EAGLE head: {problem}") from None
+            self._load(checkpoint)
         else:
             self.store.fill_randomly()
+            if DRAFT_TO_TARGET in self.store.tensors:
+                self.store.tensors[DRAFT_TO_TARGET].zero_()
         own = replace(
-            resolved, spec=spec, precision=Precision({}, dtype, None), lora=None,
+            resolved, spec=spec, precision=Precision({}, resolved.dtype, None), lora=None,
             records_routes=False, is_deterministic=False, speculation=None,
         )  # fmt: skip
-        self._loaded, self._fusion = LoadedModel(own, self.store), self.store.matrices()[FUSION]
+        self._loaded = LoadedModel(own, self.store, target=target)
+        assert isinstance(self._loaded.model, DraftModel)
+        self.model = self._loaded.model
+        self.embed, self.logits = self.model.embed, self.model.logits
         self.backup = HostBackup(self.store.slab)  # brings the weights back after a release
         self.backup.save()
 
     def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:
         """Give the head KV in each new pool of the target's."""
         assert target.states
-        self.target, self.states = target, target.states
+        self.target, self.states, target.draft_model = target, target.states, self.model
         self.decoder = PagedDecoder(self._loaded, num_pages, *regions)
-
-    def embed(self, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        """The decoder's input, from tokens and the hidden states that they were drawn from."""
-        pairs = torch.cat([self.target.model.embed(tokens), states], dim=1)
-        return self.decoder.model.ops.project(pairs, self._fusion).sum(0).to(pairs.dtype)
 
     def update(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
         """All are checked before any is written. Those that are left out stay."""
+        with unchanged_on_error():
+            pairs = [storable(*check_pair(each)) for each in named_tensors]
+            for name, tensor in pairs:
+                if self.store.names.resolve(name) == DRAFT_TO_TARGET:
+                    _check_vocabulary(tensor, self.spec.vocab_size)
         self.states.num_consumed[:] = 0  # the head's KV is that of its old weights
-        (writer := WeightWriter(self.store, None, UpdateOptions())).apply(list(named_tensors))
+        (writer := WeightWriter(self.store, None, UpdateOptions())).apply(pairs)
         self.store.wait_for_writes()
         self.backup.save()
         return f"updated {len(writer.written)} tensors of the draft head"
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        spec, store = self.spec, self.store
+        if isinstance(spec, EagleSpec):  # some have no bias
+            store.write(f"{spec.fusion}.bias", torch.zeros(spec.hidden_size))
+        try:
+            checkpoint.load_into(Rounding(spec.layout, store.dtype, None), store)
+        except ConfigError as problem:
+            raise ConfigError(f"the draft model is no {spec.kind} head: {problem}") from None
+        if DRAFT_TO_TARGET in store.tensors:
+            _check_vocabulary(store.tensors[DRAFT_TO_TARGET], spec.vocab_size)
+
+
+def _check_vocabulary(offsets: torch.Tensor, vocab_size: int) -> None:
+    """A kernel would write out of bounds."""
+    require_data(DRAFT_TO_TARGET, offsets)
+    ids = offsets.cpu().flatten() + torch.arange(offsets.numel(), device="cpu")
+    if not (ids.min() >= 0 and ids.max() < vocab_size and len(ids.long().unique()) == len(ids)):
+        raise ConfigError(
+            f"the draft model's {DRAFT_TO_TARGET} must lead to different ids below {vocab_size}"
+        )

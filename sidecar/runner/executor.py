@@ -214,8 +214,6 @@ class Executor:
         if resolved.lora:
             self.adapters = self._new_bank(resolved.lora)
         load(self.weights)
-        if resolved.speculation and resolved.speculation.head:
-            self.draft_head = DraftHead(resolved, region)
         self._ranks.tell(orders.FinishLoading())
         if isinstance(spec, EncoderSpec):
             encoder = Encoder(spec, self.weights.tensors)
@@ -224,6 +222,8 @@ class Executor:
             self.unpaged = tried_decoder(spec, self.weights.tensors)
         else:
             self._loaded = LoadedModel(resolved, self.weights, self.adapters)
+            if resolved.speculation and resolved.speculation.head:
+                self.draft_head = DraftHead(resolved, region, self._loaded.model)
         empty_cache(resolved.device)
         num_pages = initial_pages(
             config,

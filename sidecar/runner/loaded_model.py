@@ -3,6 +3,8 @@
 import torch
 
 from sidecar.models.decoder import Decoder
+from sidecar.models.drafts.model import DRAFT_MODELS, Target
+from sidecar.models.drafts.spec import DraftSpec
 from sidecar.models.rope import rope_tables
 from sidecar.models.spec import ModelSpec
 from sidecar.models.transformers_decoder import TransformersDecoder
@@ -19,9 +21,14 @@ class LoadedModel:
     """A decoder with its adapters, vision tower and KV scales, which outlive a KV pool."""
 
     def __init__(
-        self, resolved: ResolvedConfig, store: WeightStore, adapters: AdapterBank | None = None
+        self,
+        resolved: ResolvedConfig,
+        store: WeightStore,
+        adapters: AdapterBank | None = None,
+        target: Target | None = None,  # of a draft head
     ) -> None:
-        self.resolved, self.adapters, self.model = resolved, adapters, _decoder(resolved, store)
+        self.resolved, self.adapters = resolved, adapters
+        self.model = _decoder(resolved, store, target)
         spec, self.features = self.model.spec, None
         if isinstance(spec, ModelSpec) and spec.vision:
             self.features = ImageFeatures(VisionTower(spec.vision, store.tensors))
@@ -46,11 +53,15 @@ class LoadedModel:
         return has_changed
 
 
-def _decoder(resolved: ResolvedConfig, store: WeightStore) -> Decoder | TransformersDecoder:
+def _decoder(
+    resolved: ResolvedConfig, store: WeightStore, target: Target | None
+) -> Decoder | TransformersDecoder:
     spec, ops = resolved.own_spec, resolved.ops()
     if isinstance(spec, TransformersSpec):
         return TransformersDecoder(spec, store.tensors, ops)
     assert isinstance(spec, ModelSpec)
     like = torch.empty(0, dtype=resolved.dtype, device=resolved.device)
     ropes = rope_tables(spec.text_config, spec.rope_dims, resolved.context_length, like)
+    if isinstance(spec, DraftSpec) and target:
+        return DRAFT_MODELS[type(spec)](spec, store.tensors, store.matrices(), ops, ropes, target)
     return Decoder(spec, store.tensors, store.matrices(), ops, ropes, resolved.ranks)

@@ -16,6 +16,7 @@ from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.kv_cache.state_storage import StateStorage, plan_states
 from sidecar.kv_cache.storage import KVStorage
 from sidecar.memory.region import Region
+from sidecar.models.drafts.model import DraftModel
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.spec import DecoderShape, ModelSpec
 from sidecar.runner.attention.backend import AttentionBackend, ByKVShape, Plan
@@ -50,8 +51,9 @@ class PagedDecoder:
             of_all_groups = (num_pages + 1) * resolved.attention_groups - 1
             self.routes = RoutedExperts(spec, of_all_groups, kv_region)
         self.states = None
-        if resolved.speculation and resolved.speculation.head:
-            self.states = HiddenStates(spec.hidden_size, resolved.dtype, num_pages, kv_region)
+        self.draft_model: DraftModel | None = None  # which says what `states` keeps
+        if resolved.speculation and (head := resolved.speculation.head):
+            self.states = HiddenStates(head.hidden_size, resolved.dtype, num_pages, kv_region)
         self._tables = [each.table for each in (self.routes, self.states) if each]  # [page, slot]
 
     def prepare(self, batch: Batch) -> None:
@@ -165,9 +167,11 @@ class PagedDecoder:
             torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
-        hidden = self.model.forward(embedded, self.forward_batch(plan, inputs))
-        if self.states:
-            self.states.table.flatten(0, 1)[inputs["slots"]] = hidden
+        batch = self.forward_batch(plan, inputs)
+        if not (self.states and self.draft_model):
+            return self.model.forward(embedded, batch)
+        hidden, states = self.draft_model.read_target(self.model.forward, embedded, batch)
+        self.states.table.flatten(0, 1)[inputs["slots"]] = states
         return hidden
 
     def forward_batch(self, plan: Plan, inputs: Inputs) -> ForwardBatch:

@@ -13,7 +13,7 @@ from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.kv_cache.state_storage import state_bytes
 from sidecar.kv_cache.storage import page_bytes
-from sidecar.models.eagle import EagleSpec
+from sidecar.models.drafts.spec import DraftSpec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
@@ -82,7 +82,7 @@ class ResolvedConfig:
         if isinstance(spec := self.own_spec, EncoderSpec):
             return None
         # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
-        has_head = isinstance(spec, EagleSpec) or (self.speculation and self.speculation.head)
+        has_head = isinstance(spec, DraftSpec) or (self.speculation and self.speculation.head)
         keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
         is_plain = not spec.recurrent_specs and self.attention_groups == 1
         frees_windows = self.generates and is_plain and not keeps_pages

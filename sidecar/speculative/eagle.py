@@ -65,7 +65,7 @@ class EagleDrafter:
             if level:
                 frontiers = [_frontier(tree, level, width) for tree in trees]
                 states = self._expand(requests, pages, trees, frontiers, states)
-            logits = self._head.target.logits(states).float().unflatten(0, (len(requests), -1))
+            logits = self._head.logits(states).float().unflatten(0, (len(requests), -1))
             top = (logits / scales[:, None]).log_softmax(2).nan_to_num(-1e30).topk(width)
             rows = zip(trees, frontiers, top.values.tolist(), top.indices.tolist(), strict=True)
             for row, (tree, frontier, logprobs, tokens) in enumerate(rows):

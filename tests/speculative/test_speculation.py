@@ -326,11 +326,11 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
 def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words, tmp_path):
     folder = str(Head(tiny.model).save(tmp_path))
     for arguments, cause in [
-        ({"speculative_algorithm": "EAGLE3"}, "speculative_algorithm"),
+        ({"speculative_algorithm": "STANDALONE"}, "speculative_algorithm"),
         ({"speculative_num_steps": 3}, "needs speculative_algorithm EAGLE"),
         (NGRAM | {"speculative_num_draft_tokens": 65}, "speculative_num_draft_tokens"),
         (NGRAM | {"is_embedding": True}, "generates"),
-        ({"speculative_algorithm": "EAGLE"}, "needs speculative_draft_model_path"),
+        ({"speculative_algorithm": "EAGLE3"}, "needs speculative_draft_model_path"),
         (eagle(few_words[2]), "vocab_size is 4"),
         (eagle(str(tiny.path)), "is no EAGLE head: .*unknown tensor"),
         (eagle(folder, tp_size=2), "tp_size=1"),

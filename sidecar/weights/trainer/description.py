@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from sidecar.errors import ConfigError
+from sidecar.models.drafts.mtp import has_mtp_family
+from sidecar.notices import warn
+from sidecar.weights.checkpoint.draft_checkpoint import DraftCheckpoint
 from sidecar.weights.checkpoint.model_files import PROCESSOR_FILES
 from sidecar.weights.folder import Folder
 from sidecar.weights.rounding import SIXTEEN_BITS
@@ -47,7 +50,7 @@ def describe(
     is_one = given.get("dp_size", 1) == 1 or given.get("enable_dp_attention")
     if device.type == "cuda" and "base_gpu_id" not in given and is_one:
         found["device"] = str(device)
-    return found | given | {"load_format": "dummy"}
+    return found | _published_mtp_layer(model, given) | given | {"load_format": "dummy"}
 
 
 def _save_configs(model: Any, folder: str) -> None:
@@ -96,6 +99,25 @@ def _copy_processor_files(model: Any, folder: str) -> None:
         for name in PROCESSOR_FILES if model.name_or_path else ():
             if file := origin.find(name):
                 shutil.copyfile(file, f"{folder}/{name}")
+
+
+def _published_mtp_layer(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers has dropped it from the module, so it comes from the module's checkpoint."""
+    is_wanted = (
+        given.get("speculative_algorithm") in ("EAGLE", "NEXTN")
+        and not given.get("speculative_draft_model_path")
+        and given.get("speculative_draft_load_format") != "dummy"
+    )
+    if not (is_wanted and model.name_or_path and has_mtp_family(model.config)):
+        return {}
+    path, revision = model.name_or_path, _revision(model)
+    try:
+        has_layer = DraftCheckpoint(path, revision).mtp_prefix
+    except ConfigError as problem:
+        warn(f"cannot look for an MTP layer in the model's checkpoint: {problem}")
+        return {}
+    found = {"speculative_draft_model_path": path, "speculative_draft_model_revision": revision}
+    return found if has_layer else {}
 
 
 def _revision(model: Any) -> str | None:
