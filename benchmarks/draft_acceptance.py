@@ -10,11 +10,12 @@ import json
 from array import array
 from pathlib import Path
 
+from sidecar.speculative.ngrams import NgramDrafter
+
 import sidecar
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.request import Request
-from sidecar.speculative.ngrams import NgramDrafter
 
 TASKS = {
     "word problems": [

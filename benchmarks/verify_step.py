@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-
-import sidecar
 from sidecar.speculative.drafts import Draft
 from sidecar.speculative.ngrams import NgramDrafter
+
+import sidecar
 
 PROMPT_TOKENS, SHORT, LONG, BANNED = 512, 16, 80, 0
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.reference import layers, recurrence, sampling
+from sidecar.kernels.reference import drafting, layers, recurrence, sampling
 
 
 class Ops(NamedTuple):
@@ -35,6 +35,10 @@ class Ops(NamedTuple):
     score: Callable[..., torch.Tensor]
     rescore: Callable[..., None]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    place_rows: Callable[..., None]
+    accept: Callable[..., torch.Tensor]
+    index_ngrams: Callable[..., None]
+    draft_ngrams: Callable[..., None]
 
 
 def torch_ops(batch_invariant: bool = False) -> Ops:
@@ -58,6 +62,10 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         sampling.score,
         sampling.rescore,
         sampling.nucleus,
+        drafting.place_rows,
+        drafting.accept,
+        drafting.index_ngrams,
+        drafting.draft_ngrams,
     )
 
 
@@ -65,6 +73,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate, gate_heads
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.delta_rule import delta_rule
+    from sidecar.kernels.drafting import accept, draft_ngrams, index_ngrams, place_rows
     from sidecar.kernels.experts import mix_experts
     from sidecar.kernels.gated_norm import gated_group_norm, gated_norm
     from sidecar.kernels.latent import latent_attention
@@ -97,4 +106,8 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         score,
         rescore,
         nucleus,
+        place_rows,
+        accept,
+        index_ngrams,
+        draft_ngrams,
     )

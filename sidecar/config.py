@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 PAGE_SIZE = 16  # tokens in a page of KV
-MAX_DRAFT_TOKENS = 64  # a tree's mask has a bit for each
+MAX_DRAFT_TOKENS = 64  # of one request in one step
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _WITH_HEADS = ("EAGLE", "EAGLE3", "NEXTN")
@@ -17,7 +17,6 @@ _SPECULATIVE_ARGUMENTS = {
     "speculative_draft_model_revision": _WITH_HEADS,
     "speculative_draft_load_format": _WITH_HEADS,
     "speculative_num_steps": _WITH_HEADS,
-    "speculative_eagle_topk": _WITH_HEADS,
 }
 
 
@@ -90,7 +89,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     speculative_draft_model_revision: str | None = None
     speculative_draft_load_format: Literal["auto", "dummy"] | None = None
     speculative_num_steps: Annotated[int, msgspec.Meta(ge=1, lt=MAX_DRAFT_TOKENS)] | None = None
-    speculative_eagle_topk: Annotated[int, msgspec.Meta(ge=1, lt=MAX_DRAFT_TOKENS)] | None = None
     custom_logit_processors: dict[str, str] = {}
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False

@@ -46,21 +46,12 @@ class Head(nn.Module):
         return self
 
     @torch.no_grad()
-    def likeliest_paths(self, target, tokens, steps, branches, count):
-        """EAGLE-2's tree, with each path run from the start."""
-
-        def children(logprob, path, states):
-            after = self(states, torch.tensor([[*tokens[1:], *path]]))[:, -1:]
-            top = target.lm_head(after[0, 0]).log_softmax(0).topk(branches)
-            pairs = zip(top.values.tolist(), top.indices.tolist(), strict=True)
-            return [(logprob + p, (*path, t), torch.cat([states, after], 1)) for p, t in pairs]
-
-        def best(nodes, count):
-            return sorted(nodes, key=lambda node: -node[0])[:count]
-
+    def greedy_draft(self, target, tokens, size):
+        """With each token run from the start."""
         states = target.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
-        level, nodes = [(0.0, (), states)], []
-        for _ in range(steps):
-            level = [child for node in best(level, branches) for child in children(*node)]
-            nodes += level
-        return [path for _, path, _ in best(nodes, count)]
+        draft = []
+        for _ in range(size):
+            after = self(states, torch.tensor([[*tokens[1:], *draft]]))[:, -1:]
+            draft.append(int(target.lm_head(after[0, 0]).argmax()))
+            states = torch.cat([states, after], 1)
+        return draft

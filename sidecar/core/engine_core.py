@@ -37,10 +37,15 @@ class EngineCore:
         self._config, self._resolved, self._ranks = config, resolved, resolved.ranks
         load = partial(checkpoint.load_into, resolved.rounding)
         is_dummy = config.load_format == "dummy"
-        self.executor = Executor(config, resolved, WeightStore.fill_randomly if is_dummy else load)
+        self._speculator = speculator = Speculator(resolved) if resolved.speculation else None
+        self.executor = Executor(
+            config,
+            resolved,
+            WeightStore.fill_randomly if is_dummy else load,
+            speculator.make_runner if speculator else None,
+        )
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
-        self._speculator = Speculator(self.executor) if resolved.speculation else None
         self._requests = UnfinishedRequests()
         self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
@@ -102,7 +107,7 @@ class EngineCore:
         if self.executor.catch_up_with_weights():
             self._drop_all_kv()
         speculator, scheduler = self._speculator, cast(Scheduler, self.scheduler)  # if it has one
-        if speculator and speculator.plan(scheduler.num_decoding):
+        if speculator and speculator.plan(scheduler):
             self._collect()
         batch = self.scheduler.schedule(can_preempt=not self._in_flight)
         launched = None
@@ -118,8 +123,6 @@ class EngineCore:
                     launched = self.executor.runner.launch(batch, self._collect)
         self._collect()
         self._in_flight = launched
-        if speculator:
-            speculator.measure(batch, scheduler)
         self.profiler.after_step()
         self._count_time_since(started)
 

@@ -74,10 +74,3 @@ class KVStorage:
     def copy_blocks(self, copies: torch.Tensor) -> None:
         """From the first row's to the second's. Where no page is cut, a block is a page."""
         copy_along(2, self._cells, copies)
-
-    def move_slots(self, places: torch.Tensor) -> None:
-        """The rows are the old pages, the places in them, and then the new ones."""
-        assert self.page_maps is None
-        old_page, old, new_page, new = places
-        for cells in self._cells:
-            cells[:, :, new_page, :, new] = cells[:, :, old_page, :, old]

@@ -17,6 +17,7 @@ _ANYWAY = {
     "skip_server_warmup": ANY,
     "sleep_on_idle": ANY,
     "speculative_adaptive": ANY,
+    "speculative_eagle_topk": ANY,  # a draft is one chain, drawn with the noise of its sample
     "lora_strict_loading": ANY,
     "nccl_port": ANY,  # the ranks of one machine find each other without one
     "host": ANY,  # only a server listens, in SGLang too

@@ -59,7 +59,7 @@ class DraftHead:
             for name, tensor in pairs:
                 if self.store.names.resolve(name) == DRAFT_TO_TARGET:
                     _check_vocabulary(tensor, self.spec.vocab_size)
-        self.states.num_consumed[:] = 0  # the head's KV is that of its old weights
+        self.states.forget()  # the head's KV is that of its old weights
         (writer := WeightWriter(self.store, None, UpdateOptions())).apply(pairs)
         self.store.wait_for_writes()
         self.backup.save()

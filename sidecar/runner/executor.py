@@ -39,8 +39,13 @@ class Executor:
     """
 
     def __init__(
-        self, config: EngineConfig, resolved: ResolvedConfig, load: Callable[[WeightStore], None]
+        self,
+        config: EngineConfig,
+        resolved: ResolvedConfig,
+        load: Callable[[WeightStore], None],
+        make_drafting_runner: Callable[..., Runner] | None = None,
     ) -> None:
+        self._make_drafting_runner = make_drafting_runner
         self.resolved, self._ranks = resolved, resolved.ranks
         self.num_pages, self.is_runner_lost = 0, False
         self._stream = None
@@ -189,8 +194,8 @@ class Executor:
 
     def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
         self._synchronize()
-        if self.runner.graphs and not (keeps_graphs and self.memory.keeps_addresses):
-            self.runner.graphs.drop()
+        if not (keeps_graphs and self.memory.keeps_addresses):
+            self.runner.drop_graphs()
         if self._loaded and self._loaded.features:
             self._loaded.features.forget()
         if KV_CACHE in tags:
@@ -255,9 +260,12 @@ class Executor:
             decoder = self._decoder = kind(loaded, num_pages, *regions)
             if self.draft_head:
                 self.draft_head.attach(decoder, num_pages, *regions)
-            self.runner = (
-                Runner(decoder, *regions) if resolved.generates else DecoderScorer(decoder)
-            )
+            if self._make_drafting_runner:
+                self.runner = self._make_drafting_runner(self.draft_head, decoder, *regions)
+            elif resolved.generates:
+                self.runner = Runner(decoder, *regions)
+            else:
+                self.runner = DecoderScorer(decoder)
         elif self.unpaged:
             self.runner = UnpagedRunner(self.unpaged.decoder, resolved, *regions)
         self.num_pages, self.is_runner_lost = num_pages, False

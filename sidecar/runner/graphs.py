@@ -11,20 +11,22 @@ from sidecar.memory.workspace import capture_stream
 from sidecar.runner.transfer import Arrays, Inputs, pack, packed_size, unpack
 from sidecar.scheduler.batch import Batch
 
-PREFILL, DECODE, TREES = "prefill", "decode", "trees"  # the last is a decode with an ancestry
+PREFILL, DECODE = "prefill", "decode"
 MAX_PREFILL_ROWS, MAX_MIXED_ROWS = 32, 256  # in a graph of a prefill; the latter decode
 # A longer prefill keeps the GPU busy for as long as Python takes to launch its kernels.
 _PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 1024)
 
 
-def capture_sizes(max_rows: int, max_prefill_tokens: int, has_trees: bool) -> dict[str, list[int]]:
+def decode_sizes(max_rows: int) -> list[int]:
     rows = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
     rows += range(512, max_rows, 64)
-    rows = [each for each in rows if each < max_rows] + [max_rows]
+    return [each for each in rows if each < max_rows] + [max_rows]
+
+
+def capture_sizes(max_rows: int, max_prefill_tokens: int) -> dict[str, list[int]]:
     return {
         PREFILL: [each for each in _PREFILL_TOKENS if each <= max_prefill_tokens],
-        DECODE: rows,
-        TREES: rows if has_trees else [],
+        DECODE: decode_sizes(max_rows),
     }
 
 
@@ -61,8 +63,7 @@ class Graphs:
     def capture(
         self, kind: str, size: int, arrays: Arrays, step: Callable[[Inputs], None], max_bytes: int
     ) -> None:
-        self._load(arrays)
-        inputs = unpack(self._inputs, arrays)
+        inputs = self.load(arrays)
         step(inputs)  # compiles kernels and lets cuBLAS set up, which a capture must not do
         graph = torch.cuda.CUDAGraph()
         pool = next(iter(self._graphs.values())).pool() if self._graphs else None
@@ -79,15 +80,14 @@ class Graphs:
             graph.capture_end()
         self._graphs[kind, size] = graph
 
-    def replay(self, kind: str, size: int, arrays: Arrays) -> Inputs:
-        self._load(arrays)
+    def launch(self, kind: str, size: int) -> None:
         self._graphs[kind, size].replay()
-        return unpack(self._inputs, arrays)
 
     def drop(self) -> None:
         self._graphs.clear()
 
-    def _load(self, arrays: Arrays) -> None:
+    def load(self, arrays: Arrays) -> Inputs:
+        """Make these the inputs of the next launches."""
         from sidecar.kernels.fetch import fetch
 
         self._staging.reverse()
@@ -96,3 +96,4 @@ class Graphs:
         pack(arrays, pinned)
         fetch(pinned, self._inputs, packed_size(arrays))
         is_read.record()
+        return unpack(self._inputs, arrays)

@@ -14,7 +14,7 @@ from sidecar.kernels.routing import plan_adapters
 from sidecar.kv_cache.layout import Recurrent
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.kv_cache.state_storage import StateStorage, plan_states
-from sidecar.kv_cache.storage import KVStorage
+from sidecar.kv_cache.storage import KVStorage, copy_along
 from sidecar.memory.region import Region
 from sidecar.models.drafts.model import DraftModel
 from sidecar.models.forward_batch import ForwardBatch
@@ -149,22 +149,11 @@ class PagedDecoder:
         self._copy_states(batch.state_saves)
         if batch.block_copies.size:
             self.copy_kv(batch.block_copies)
-            for table in self._tables:
-                sources, targets = to_device(batch.block_copies.copy(), self._device)
-                table[targets] = table[sources]
+            if self._tables:
+                copy_along(0, self._tables, to_device(batch.block_copies.copy(), self._device))
 
     def copy_kv(self, copies: np.ndarray) -> None:
         self.storage.copy_blocks(to_device(copies.copy(), self._device))
-
-    @torch.inference_mode()
-    def move_slots(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        places = np.stack([*np.divmod(sources, PAGE_SIZE), *np.divmod(targets, PAGE_SIZE)])
-        old_page, old, new_page, new = moves = to_device(places.astype(np.int64), self._device)
-        self.storage.move_slots(moves)
-        for table in self._tables:
-            table[new_page, new] = table[old_page, old]
-        if self.routes and self._device.type == "cuda":  # they are read on another stream
-            torch.cuda.current_stream(self._device).synchronize()
 
     def forward(self, embedded: torch.Tensor, plan: Plan, inputs: Inputs) -> torch.Tensor:
         batch = self.forward_batch(plan, inputs)

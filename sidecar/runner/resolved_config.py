@@ -114,6 +114,11 @@ class ResolvedConfig:
         return torch.float32 if is_wide else self.dtype
 
     @property
+    def ngram_cells(self) -> int:
+        """Of the table that n-gram drafts come from. A token takes up to three."""
+        return 2**23 if self.device.type == "cuda" else 2**20
+
+    @property
     def useful_pages(self) -> int:
         """The most pages that could be in use at once. Scoring holds two steps' worth."""
         context_pages = pages_for(self.context_length)
@@ -148,6 +153,8 @@ class ResolvedConfig:
             if head := drafts.head:
                 page += page_bytes(CacheLayout(head.cache_specs, 0), self.dtype)
                 page += PAGE_SIZE * head.hidden_size * size
+            else:
+                activations += 4 * self.ngram_cells
         return Footprint(
             page=page,
             slots=(self.num_req_slots + 1) * state_bytes_per_req_slot(num_logits)

@@ -14,7 +14,7 @@ from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
 from sidecar.models.spec import DecoderShape
 from sidecar.runner.attention.backend import Plan
-from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, TREES, Graphs, capture_sizes
+from sidecar.runner.graphs import DECODE, MAX_PREFILL_ROWS, PREFILL, Graphs, capture_sizes
 from sidecar.runner.guidance import mask_by_grammars, processed
 from sidecar.runner.logprobs import score_outputs, score_prompts
 from sidecar.runner.paged_decoder import PagedDecoder
@@ -41,6 +41,10 @@ class BaseRunner:
         raise NotImplementedError
 
     def capture_graphs(self) -> None: ...
+
+    def drop_graphs(self) -> None:
+        if self.graphs:
+            self.graphs.drop()
 
     def forget(self) -> None:
         """Drop any caches that are kept outside the pool."""
@@ -103,12 +107,12 @@ class Runner(SamplingRunner):
     """Runs a decoder that generates, in a CUDA graph where one fits, and samples its tokens."""
 
     def __init__(self, decoder: PagedDecoder, kv_region: Region, graph_region: Region) -> None:
-        resolved, drafts = decoder.resolved, decoder.resolved.speculation
+        resolved = decoder.resolved
         super().__init__(resolved, decoder.model.ops, kv_region, graph_region)
         self.decoder, self._model = decoder, decoder.model
         if (rows := resolved.max_graph_rows) and self._model.can_be_captured:
             prefill_tokens = resolved.chunk_tokens if resolved.has_prefill_graphs else 0
-            sizes = capture_sizes(rows, prefill_tokens, bool(drafts and drafts.branches > 1))
+            sizes = capture_sizes(rows, prefill_tokens)
             longest, hidden_size = max(sizes[PREFILL], default=1), self._model.spec.hidden_size
             self._hidden = graph_region.empty(longest, hidden_size, dtype=resolved.dtype)
             fixed = max(
@@ -198,18 +202,23 @@ class Runner(SamplingRunner):
         size = self.graphs.size_for(PREFILL, batch.query_lens.sum()) if self.graphs else None
         if not (self.graphs and size and fits_a_graph):
             return self.decoder.prefill(batch, extra, self.sampler.state.last_tokens)
-        self.graphs.replay(PREFILL, size, self.decoder.plan(batch, size).arrays)
+        self.graphs.load(self.decoder.plan(batch, size).arrays)
+        self.graphs.launch(PREFILL, size)
         self.decoder.copy_pages(batch)
         return self._hidden, upload(extra, self._device) if extra else {}
 
-    def launch_decode(self, batch: Batch) -> Inputs:
-        """Compute `logits` for a batch that has only decode rows."""
-        kind = DECODE if batch.ancestry is None else TREES
-        rows = self.graphs.size_for(kind, len(batch.req_slots)) if self.graphs else None
+    def launch_decode(
+        self, batch: Batch, patch: Callable[[Inputs], None] = lambda _: None
+    ) -> Inputs:
+        """Compute `logits` for decode rows, once `patch` has had their inputs on the device."""
+        rows = self.graphs.size_for(DECODE, len(batch.req_slots)) if self.graphs else None
         plan = self._plan_decode(batch, rows)
         if self.graphs and rows:
-            return self.graphs.replay(kind, rows, plan.arrays)
-        self._decode(plan, inputs := upload(plan.arrays, self._device))
+            patch(inputs := self.graphs.load(plan.arrays))
+            self.graphs.launch(DECODE, rows)
+        else:
+            patch(inputs := upload(plan.arrays, self._device))
+            self._decode(plan, inputs)
         return inputs
 
     def _plan_decode(self, batch: Batch, graph_rows: int | None) -> Plan:
@@ -238,5 +247,4 @@ class Runner(SamplingRunner):
             batch.token_ids = 0 * one
             return self.decoder.plan(batch, size)
         batch.group_sizes, batch.shared_lens = one, 0 * one
-        batch.ancestry = np.array([[0, 1, 0, 0]]) if kind == TREES else None  # it sees itself
         return self._plan_decode(batch, size)

@@ -1,7 +1,7 @@
 """The requests' sampling settings and penalties, on the device."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -41,20 +41,6 @@ class Sampler:
         """Fresh memory holds garbage. Only the spare request slot is read before it is filled."""
         self.state.last_tokens.zero_()
         self.state.settings.zero_()
-
-    def set_draft_tokens(self, tokens: Iterable[int]) -> None:
-        """Make these the input tokens of the rows of a step that verifies drafts."""
-        ids = torch.from_numpy(np.fromiter(tokens, np.int32))
-        ids = ids.pin_memory() if self._device.type == "cuda" else ids
-        self.state.last_tokens[self.first_draft_req_slot :][: len(ids)].copy_(
-            ids, non_blocking=True
-        )
-
-    @torch.inference_mode()
-    def restore_last_tokens(self, requests: Collection[Request]) -> None:
-        """After steps that verified drafts, which leave them stale. No step may be in flight."""
-        tokens = self._ints(request.tokens[-1] for request in requests).int()
-        self.state.last_tokens[self._ints(request.req_slot for request in requests)] = tokens
 
     def start(self, requests: list[Request]) -> None:
         """Start from each request's tokens so far, which after a preemption include its output."""

@@ -2,6 +2,7 @@
 
 Counters advance when a step is scheduled, not when it ends. Steps run in order, so a later step may
 rely on what an earlier one will have written, and the host can stay a step ahead of the device.
+Only drafts count later, once they are known to be right; until then they just have their slots.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -69,6 +70,7 @@ class Scheduler:
         self._num_pages = np.zeros(config.num_req_slots, np.int64)
         self._num_computed = np.zeros(config.num_req_slots, np.int64)
         self._max_computed = np.zeros(config.num_req_slots, np.int64)  # the last token needs no KV
+        self._num_drafted = np.zeros(config.num_req_slots, np.int64)  # in steps in flight
 
         self._decoding = np.zeros(0, np.int64)  # request slots, in the order of the radix tree
         self._decode_groups: tuple[np.ndarray, np.ndarray] | None = None
@@ -82,6 +84,10 @@ class Scheduler:
     @property
     def num_decoding(self) -> int:
         return len(self._decoding)
+
+    @property
+    def has_drafts_in_flight(self) -> bool:
+        return bool(self._num_drafted.any())
 
     @property
     def pools(self) -> list[PagePool]:
@@ -109,6 +115,7 @@ class Scheduler:
             self._windows.slide(self._num_computed)
         # More decode rows would leave prompts too little of the chunk to be admitted.
         mixes = self.config.mixes_chunks and 2 * len(self._decoding) <= self.config.chunk_tokens
+        mixes = mixes and not self.has_drafts_in_flight  # a prefill needs true lengths
         decoding = self._schedule_decode(can_preempt) if mixes else self._decoding[:0]
         if chunks := self._schedule_prefill(self.config.chunk_tokens - len(decoding)):
             batch = self._batch_with_prefill(decoding, chunks)
@@ -124,34 +131,36 @@ class Scheduler:
             batch.state_loads, batch.state_saves = self._states.take_copies()
         return batch
 
-    def max_draft(self, request: Request) -> int:
-        """A recurrent state cannot go back, so a draft must end within its root's page."""
-        computed = int(self._num_computed[request.req_slot])
-        return -computed % PAGE_SIZE if self._states else self.config.context_length
+    def slack(self, batch: Batch) -> np.ndarray:
+        """By how many tokens the drafts in flight may yet lengthen each row."""
+        return self._num_drafted[batch.req_slots]
 
-    def reserve(self, request: Request, count: int) -> int:
-        """Give a decoding request slots for drafts, and return for how many. It preempts nobody."""
-        req_slot = request.req_slot
-        computed, had = int(self._num_computed[req_slot]), int(self._num_pages[req_slot])
-        most = min(self.config.context_length, (had + self.pool.num_available) * PAGE_SIZE)
-        count = min(count, most - computed)
-        for _ in range(pages_for(computed + count) - had):
-            self._add_a_page(np.array([req_slot]))
-        return count
+    def reserve_drafts(self, batch: Batch, wanted: np.ndarray) -> np.ndarray:
+        """Give decode rows slots for drafts, and return for how many tokens. It preempts nobody.
 
-    def add_reserved(self, batch: Batch) -> None:
-        """Bring a batch of decode rows up to date with the slots reserved since it was made."""
-        batch.page_table = self.pages_of(batch.samplers)
+        A draft also takes the slot after it, so that the next step can run however it fares.
+        """
+        req_slots, slack = batch.req_slots, self.slack(batch)
+        taken = self._num_computed[req_slots] + slack + 1
+        sizes = np.minimum(wanted, self._max_computed[req_slots] - taken).clip(0)
+        if self._states:  # a draft ends within its root's page, where that is known
+            sizes = np.minimum(sizes, np.where(slack, PAGE_SIZE - 1, (1 - taken) % PAGE_SIZE))
+        had = self._num_pages[req_slots]
+        lacking = (sizes > 0) * (-(-(taken + sizes) // PAGE_SIZE) - had).clip(0)
+        if lacking.sum() > self.pool.num_available:
+            sizes, lacking = np.minimum(sizes, had * PAGE_SIZE - taken).clip(0), 0 * lacking
+        for count in range(lacking.max()):
+            self._add_a_page(req_slots[lacking > count])
+        self._num_drafted[req_slots] += sizes
+        batch.page_table = self._table[req_slots, : self._num_pages[req_slots].max()]
         if self._windows:
             batch.page_moves = np.concatenate([batch.page_moves, self._windows.take_moves()])
+        return sizes
 
-    def advance(self, request: Request, num_accepted: int) -> None:
-        """Only accepted drafts count as computed, so no other is ever cached."""
-        self._num_computed[request.req_slot] += num_accepted
-
-    def pages_of(self, requests: Iterable[Request]) -> np.ndarray:
-        req_slots = [request.req_slot for request in requests]
-        return self._table[req_slots, : self._num_pages[req_slots].max()]
+    def accept_drafts(self, req_slots: np.ndarray, sizes: np.ndarray, accepted: np.ndarray) -> None:
+        """Only the tokens that were right count as computed, so no other is ever cached."""
+        self._num_drafted[req_slots] -= sizes
+        self._num_computed[req_slots] += accepted
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         """End a running request, and cache what it computed."""
@@ -323,7 +332,7 @@ class Scheduler:
             self._states.stop(req_slot, cached, computed)
         del self.running[req_slot]
         self._free_req_slots.append(req_slot)
-        self._num_pages[req_slot] = self._max_computed[req_slot] = 0
+        self._num_pages[req_slot] = self._max_computed[req_slot] = self._num_drafted[req_slot] = 0
         self._keep_decoding(self._decoding != req_slot)
 
     def _preempt_youngest(self) -> None:

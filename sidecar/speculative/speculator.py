@@ -1,174 +1,114 @@
 """Decides when to draft, and takes each draft through the scheduler and the runner."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from sidecar.runner.executor import Executor
-from sidecar.runner.runner import Runner
+from sidecar.memory.region import Region
+from sidecar.runner.draft_head import DraftHead
+from sidecar.runner.paged_decoder import PagedDecoder
+from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.step import Step
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler
 from sidecar.speculative.draft_length import DraftLengthTuner
-from sidecar.speculative.drafts import Draft
-from sidecar.speculative.eagle import EagleDrafter
-from sidecar.speculative.ngrams import NgramDrafter
-from sidecar.speculative.verifier import Verification
+from sidecar.speculative.drafting_runner import DraftingRunner
+from sidecar.speculative.ngram_corpus import NgramCorpus
 
 _FREE_ROWS = {"cuda": 256, "cpu": 8}
-_STEPS_AT_ONE_PLACE, _GOLDEN = 256, 0.618  # trials move over the batch in even jumps
-
-
-class Drafter(Protocol):
-    """Guesses the next tokens of running requests."""
-
-    trial_steps: int  # so often it drafts for `trial_rows` requests, only to be measured
-    trial_rows: int
-
-    def join(self, request: Request) -> None: ...
-
-    def leave(self, request: Request) -> None: ...
-
-    def slots_needed(self, size: int) -> int:
-        """Those after a request's last token, which it writes to while it drafts."""
-        ...
-
-    def propose(self, requests: Sequence[Request], pages: np.ndarray, size: int) -> list[Draft]:
-        """At most `size` nodes for each request. `pages` is their page table."""
-        ...
+_QUIET_STEPS = 4  # without a prefill, before drafts start; that costs about a step each time
 
 
 class _Launch(NamedTuple):
-    """A decode step, which the next launch will time."""
-
     rows: int
     size: int
     time: float
-    is_steady: bool  # whether the time until the next launch will be that of one such step
 
 
 class Speculator:
-    """Launches the core's steps, with drafts where they pay.
+    """Launches the core's steps, with drafts where they pay."""
 
-    Drafts never change what is sampled, so one can be judged, unverified, by the later tokens.
-    """
-
-    def __init__(self, executor: Executor) -> None:
-        resolved = executor.resolved
+    def __init__(self, resolved: ResolvedConfig) -> None:
         assert resolved.speculation
-        self._settings, self._executor = resolved.speculation, executor
+        self._settings = settings = resolved.speculation
         self._max_rows = resolved.max_graph_rows or resolved.max_rows
-        self.drafter: Drafter = NgramDrafter(self._settings.ngram_capacity)
-        if executor.draft_head:
-            self.drafter = EagleDrafter(executor.draft_head, self._settings)
+        self._corpus = None if settings.head else NgramCorpus(settings.ngram_capacity)
         self._tuner = DraftLengthTuner(
-            self._settings.max_nodes, self._max_rows, _FREE_ROWS[resolved.device.type]
+            settings.max_size, self._max_rows, _FREE_ROWS[resolved.device.type]
         )
-        self._size, self._num_steps, self._is_verifying = 0, 0, False
-        self._next_trial = 0
-        self._last: _Launch | None = None
-        self._trials: list[tuple[Request, int, Draft]] = []  # each with where its draft starts
+        self._size, self._planned = 0, 0.0
+        self._decodes: deque[_Launch] = deque(maxlen=_QUIET_STEPS)  # since the last prefill
+
+    def make_runner(
+        self, head: DraftHead | None, decoder: PagedDecoder, *regions: Region
+    ) -> DraftingRunner:
+        self.runner = DraftingRunner(self._corpus, head, decoder, *regions)
+        return self.runner
 
     def join(self, requests: Iterable[Request]) -> None:
-        for each in requests:
-            self.drafter.join(each)
+        if self._corpus:
+            for each in requests:
+                self._corpus.join(each)
 
     def leave(self, requests: Iterable[Request]) -> None:
-        for each in requests:
-            self.drafter.leave(each)
+        if self._corpus:
+            for each in requests:
+                self._corpus.leave(each)
 
-    def plan(self, rows: int) -> bool:
+    def plan(self, scheduler: Scheduler) -> bool:
         """Before a step is scheduled. Return whether the one in flight must be collected first."""
-        self._size = 0
-        if 0 < rows < self._max_rows:
-            is_adaptive = self._settings.is_adaptive
-            self._size = self._tuner.choose(rows) if is_adaptive else self._settings.max_nodes
-        return bool(self._size) or self._is_verifying
+        rows, runner, self._size = scheduler.num_decoding, self.runner, 0
+        if 0 < rows < self._max_rows and not self._settings.is_adaptive:
+            self._size = self._settings.max_size
+        elif 0 < 2 * rows <= self._max_rows and len(self._decodes) == _QUIET_STEPS:
+            *_, before, last = self._decodes
+            if before.size == last.size:  # launches lie a step's time apart, but one step late
+                self._tuner.record(last.rows, last.size, perf_counter() - last.time)
+            self._size = self._tuner.choose(rows, runner.drafter.cost)
+        self._planned = perf_counter()
+        if self._size:
+            return not (runner.has_chains and runner.takes_bounds)
+        return scheduler.has_drafts_in_flight
 
     def launch(
         self, batch: Batch, scheduler: Scheduler, collect_previous: Callable[[], None]
     ) -> Step:
-        runner = self._executor.runner
-        assert isinstance(runner, Runner)
-        self._note_time(batch)
-        if self._size and batch.is_decode_only:
-            drafts = self._draft(batch.samplers, scheduler)
-            if any(each.tokens for each in drafts):
-                self._is_verifying = True
-                return Verification(runner, scheduler, batch, drafts).launch()
-        if self._is_verifying:
-            runner.sampler.restore_last_tokens(scheduler.running.values())
-            self._is_verifying = False
-        return runner.launch(batch, collect_previous)
+        if batch.is_decode_only:
+            self._decodes.append(_Launch(len(batch.samplers), self._size, self._planned))
+        else:
+            self._decodes.clear()
+        if not (self._size and batch.is_decode_only):
+            return self.runner.launch(batch, collect_previous)
+        slack = scheduler.slack(batch)
+        sizes = scheduler.reserve_drafts(batch, self._wanted(batch.samplers, slack))
+        on_accepted = partial(self._on_accepted, batch, sizes, scheduler)
+        return self.runner.launch_with_drafts(batch, sizes, slack, collect_previous, on_accepted)
 
-    def measure(self, batch: Batch | None, scheduler: Scheduler) -> None:
-        """While `batch` is in flight, and all before it has been collected."""
-        if not (self._settings.is_adaptive and batch and batch.is_decode_only):
-            return
-        if self._num_steps >= self._next_trial:  # more often at first, when little is known
-            self._next_trial += min(self.drafter.trial_steps, 4 + self._num_steps // 16)
-            self._judge_trials()
-            # Adjacent rows are siblings, whose index or prompt is then read once.
-            rows, count = len(batch.samplers), self.drafter.trial_rows
-            first = int(self._num_steps // _STEPS_AT_ONE_PLACE * _GOLDEN % 1 * max(rows - count, 0))
-            tried = [
-                each for each in batch.samplers[first : first + count] if not each.finish_reason
-            ]
-            proposed = self._propose(tried, scheduler, self._settings.max_nodes)
-            self._trials += [
-                (each, len(each.tokens), proposed.get(each, Draft())) for each in tried
-            ]
-        self._num_steps += 1
+    def _wanted(self, requests: list[Request], slack: np.ndarray) -> np.ndarray:
+        """A grammar, a processor or a budget that ends needs the host to see the token before."""
+        sizes = np.full(len(requests), self._size)
+        for row, request in enumerate(requests):
+            if request.is_guided:
+                sizes[row] = 0
+            elif request.thinking:  # less those in flight, this step's own, and the next step's
+                sizes[row] = max(min(self._size, request.thinking.free_tokens - slack[row] - 3), 0)
+        room = self._max_rows - len(requests) - (sizes.cumsum() - sizes)
+        return np.minimum(sizes, room.clip(0))
 
-    def _draft(self, requests: list[Request], scheduler: Scheduler) -> list[Draft]:
-        """Cut to what each request may still add, and to the rows and slots that are left."""
-        drafts, room = [], self._max_rows - len(requests)
-        proposed = self._propose(requests, scheduler, self._size)
-        for request in requests:
-            wanted = request.max_len - len(request.tokens)
-            if request.thinking:
-                wanted = min(wanted, max(request.thinking.free_tokens, 1))
-            draft = proposed.get(request, Draft()).cut(
-                min(room, wanted - 1, scheduler.max_draft(request))
-            )
-            drafts.append(draft.cut(scheduler.reserve(request, len(draft.tokens))))
-            room -= len(drafts[-1].tokens)
-        return drafts
-
-    def _propose(
-        self, requests: list[Request], scheduler: Scheduler, size: int
-    ) -> dict[Request, Draft]:
-        """A grammar's or a processor's choice depends on the host having seen the token before."""
-        slots = self.drafter.slots_needed(size)
-        able = [
-            each
-            for each in requests
-            if not each.is_guided and (not slots or scheduler.reserve(each, slots) == slots)
-        ]
-        if not able:
-            return {}
-        drafts = self.drafter.propose(able, scheduler.pages_of(able), size)
-        return dict(zip(able, drafts, strict=True))
-
-    def _judge_trials(self) -> None:
-        trials, self._trials = self._trials, []
-        for request, start, draft in trials:
-            path = draft.path(request.tokens[start:])
-            if start + len(path) < len(request.tokens) or request.finish_reason:
-                self._tuner.acceptance.record(draft, path)
-            else:
-                self._trials.append((request, start, draft))
-        del self._trials[: -8 * self.drafter.trial_rows]  # those of requests that were dropped
-
-    def _note_time(self, batch: Batch) -> None:
-        last, now, self._last = self._last, perf_counter(), None
-        if not batch.is_decode_only:
-            return
-        # A plain step is launched while the one before runs, and a drafting one after it has ended.
-        if last and last.is_steady and (last.size or not self._size):
-            self._tuner.record(last.rows, last.size, now - last.time)
-        is_steady = bool(self._size or (last and not last.size))
-        self._last = _Launch(len(batch.samplers), self._size, now, is_steady)
+    def _on_accepted(
+        self, batch: Batch, sizes: np.ndarray, scheduler: Scheduler, accepted: np.ndarray
+    ) -> None:
+        # The others met a stop token while this step was already on its way.
+        rows = [row for row, request in enumerate(batch.samplers) if not request.finish_reason]
+        sizes, accepted = sizes[rows], accepted[rows]
+        scheduler.accept_drafts(batch.req_slots[rows], sizes, accepted)
+        self._tuner.acceptance.record(sizes, accepted)
+        for row, size, right in zip(rows, sizes.tolist(), accepted.tolist(), strict=True):
+            if size:
+                request = batch.samplers[row]
+                request.draft_counts = request.draft_counts.plus(size, right)

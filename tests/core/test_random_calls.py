@@ -20,7 +20,7 @@ import sidecar
 from sidecar.memory.residency import TAGS
 from tests.eagle_head import Head
 from tests.server.threaded import ThreadedServer
-from tests.speculative.drafters import eagle
+from tests.speculative.drafters import NGRAM, eagle
 from tests.tiny import Tiny, assert_idle, random_prompt, state_of
 
 DEADLINE_S = 60  # for each call over HTTP; within the process, pytest's timeout is the deadline
@@ -231,12 +231,12 @@ def run_examples(engine, tiny, count, **changes):
     run_state_machine_as_test(lambda: Calls(engine, tiny), settings=settings(options, **changes))
 
 
-@pytest.mark.parametrize("speculates", [False, True])
-def test_random_calls(tiny, device, tmp_path, speculates):
-    wide = {"speculative_num_steps": 2, "speculative_eagle_topk": 20}  # so that some are right
-    arguments = eagle(str(Head(tiny.model).save(tmp_path)), **wide) if speculates else {}
+@pytest.mark.parametrize("drafter", ["none", "head", "ngram"])
+def test_random_calls(tiny, device, tmp_path, drafter):
+    head = eagle(str(Head(tiny.model).save(tmp_path)))
+    arguments = {"none": {}, "head": head, "ngram": NGRAM}[drafter]
     with opened("engine", tiny.path, device=device, **arguments) as engine:
-        run_examples(engine, tiny, 40 if device == "cpu" and not speculates else 8)
+        run_examples(engine, tiny, 40 if device == "cpu" and not arguments else 8)
 
 
 @pytest.mark.parametrize("channel", ["client", "runtime", "router"])

@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from sidecar.kernels import chip
 from sidecar.kernels.cache import DeltaWeights, LayerCache, ScanWeights, StateCache
+from sidecar.kernels.chains import Chains, Ngrams, Spans
 from sidecar.kernels.fetch import fetch
 from sidecar.kernels.gradients.ops import gradient_ops
 from sidecar.kernels.gradients.scoring import Score
@@ -131,6 +132,11 @@ def the_rest(dtype):
     ops.nucleus(logits, INTS, INTS, state)
     ops.score(logits, FLOATS, INTS.long())
     ops.rescore(logits, INTS, state, FLOATS)
+    chains, spans = Chains(INTS, INTS), Spans(*[INTS] * 5)
+    ops.place_rows(chains, spans, INTS, (INTS, INTS, INTS))
+    ops.accept(chains, spans, FLOATS, INTS)
+    ops.index_ngrams(INTS, INTS, INTS.long())
+    ops.draft_ngrams(chains, spans, Ngrams(INTS, INTS.long(), INTS), 151_936)
 
 
 def training_pass(dtype, dim, group, **options):

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 pytest.importorskip("triton")
 
+from sidecar.speculative.drafts import Draft, describe_ancestry
+
 from sidecar.kernels import attention, attention_plan, chip
 from sidecar.kernels.attention import Work
 from sidecar.kernels.cache import LayerCache
@@ -16,7 +18,6 @@ from sidecar.kernels.reference import attention as reference
 from sidecar.runner.attention.torch_backend import TorchAttention
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
-from sidecar.speculative.drafts import Draft, describe_ancestry
 from sidecar.training.prefix_tree import pack
 from tests.kernels.matrices import assert_same_gradients
 from tests.kernels.trees import attend_over

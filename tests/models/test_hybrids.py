@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 import sidecar
 from tests.eagle_head import Head
-from tests.speculative.drafters import TREE, eagle
 from tests.tiny import GREEDY, Tiny, assert_idle, make_tiny, random_prompt, saved
 from tests.tiny_vision import random_image
 
@@ -155,10 +154,7 @@ def test_nemotron_under_an_older_transformers(start_on_cpu, tinies, monkeypatch)
         start_on_cpu(tinies("nemotron-h"))
 
 
-def test_what_is_refused(start_on_cpu, tinies, tiny, tmp_path):
-    head = str(Head(tinies("llama").model).save(tmp_path))
-    with pytest.raises(sidecar.ConfigError, match="states cannot branch"):
-        start_on_cpu(tiny, **eagle(head, **TREE))
+def test_what_is_refused(start_on_cpu, tiny, tmp_path):
     with pytest.raises(sidecar.ConfigError, match="divide the recurrent layers' 2 key heads"):
         start_on_cpu(tiny, tp_size=4)
     shutil.copytree(tiny.path, folder := tmp_path / "changed")

@@ -13,7 +13,7 @@ from sidecar.runner.resolve import resolve
 from sidecar.runner.transfer import pack, unpack
 from tests.eagle_head import Head
 from tests.internals import core_of
-from tests.speculative.drafters import TREE, eagle, total, with_oracle
+from tests.speculative.drafters import eagle, recorded_drafts, total, with_oracle
 from tests.tiny import GREEDY, random_prompt
 
 pytest.importorskip("triton")
@@ -31,16 +31,19 @@ class StandIn(Graphs):
         views["page_table"] = self._inputs[views["page_table"].storage_offset() :]
         self._graphs[kind, size] = step, views
 
-    def replay(self, kind, size, arrays):
+    def load(self, arrays):
         pack(arrays, self._inputs)
+        return unpack(self._inputs, arrays)
+
+    def launch(self, kind, size):
         step, views = self._graphs[kind, size]
         step(views)
         self.replayed.add(kind)
-        return unpack(self._inputs, arrays)
 
 
 def use_stand_in(monkeypatch):
     monkeypatch.setattr(runner, "Graphs", StandIn)
+    monkeypatch.setattr("sidecar.speculative.head_drafter.Graphs", StandIn)
     monkeypatch.setattr(
         "sidecar.tensor_parallel.leader.resolve",
         lambda *given: dataclasses.replace(resolve(*given), max_graph_rows=8),
@@ -58,20 +61,21 @@ def test_replayed_steps_find_the_pages_of_window_layers(start_on_cpu, tinies, mo
     assert graphs.replayed == {"prefill", "decode"}
 
 
-@pytest.mark.parametrize("is_tree", [True, False], ids=["trees", "deterministic"])
-def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monkeypatch, is_tree):
+@pytest.mark.parametrize("is_exact", [False, True], ids=["default", "deterministic"])
+def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monkeypatch, is_exact):
     tiny = tinies("llama", num_hidden_layers=1, num_key_value_heads=1)
     call = (None, GREEDY | {"max_new_tokens": 6}, [random_prompt(14), [3]])
     expected = start_on_cpu(tiny).generate(*call, rid="same")
     use_stand_in(monkeypatch)
-    more = TREE if is_tree else {"enable_deterministic_inference": True}
-    arguments = eagle(str(Head(tiny.model).save(tmp_path)), **more)
-    engine = with_oracle(
-        start_on_cpu(tiny, **arguments, attention_backend="triton"), expected, is_tree
-    )
+    folder = str((head := Head(tiny.model)).save(tmp_path))
+    arguments = eagle(folder, enable_deterministic_inference=is_exact, speculative_num_steps=2)
+    drafts = recorded_drafts(engine := start_on_cpu(tiny, **arguments, attention_backend="triton"))
+    with_oracle(engine, expected)
     replies = engine.generate(*call, rid="same", return_logprob=True)
     for reply in replies:
         tiny.assert_greedy(reply)
-    graphs = core_of(engine).call(lambda core: core.executor.runner.graphs)
-    assert graphs.replayed >= {"prefill", "trees" if is_tree else "decode"}
+    own = core_of(engine).call(lambda core: core.executor.runner)
+    assert own.graphs.replayed == {"prefill", "decode"} and own.drafter.graphs.replayed
+    for request, first, draft in drafts:
+        assert draft == head.greedy_draft(tiny.model, request.tokens[:first], len(draft))
     assert total(replies, "spec_num_correct_drafts")

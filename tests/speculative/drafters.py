@@ -2,12 +2,11 @@
 
 import random
 
-from sidecar.speculative.drafts import ROOT, Draft
+from sidecar.kernels.chains import RING
 from tests.internals import core_of
 
 ALWAYS = {"disable_adaptive_speculation": True}
 NGRAM = ALWAYS | {"speculative_algorithm": "NGRAM"}
-TREE = {"speculative_num_steps": 4, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 9}
 
 
 def eagle(folder, **more):
@@ -20,29 +19,39 @@ def total(replies, name):
     return sum(reply["meta_info"].get(name, 0) for reply in replies)
 
 
-class Oracle:
-    """Drafts the right tokens, at random hidden among wrong ones and cut short by them."""
-
-    def __init__(self, replies, branches):
-        self._known = {each["meta_info"]["id"]: each["output_ids"] for each in replies}
-        self._rng, self._branches = random.Random(0), branches
-
-    def propose(self, requests, pages, size):
-        return [self._draft(self._known[each.rid][each.num_generated :], size) for each in requests]
-
-    def _draft(self, right, size):
-        rng, tokens, parents, tip, right = self._rng, [], [], ROOT, iter(right)
-        for node in range(1, rng.randint(0, size) + 1):
-            is_right = rng.random() < (0.7 if size < 20 else 0.25)  # no deeper than a window
-            token = next(right, 0) if is_right else rng.randrange(259, 264)
-            parent = tip if is_right else rng.randrange(node)
-            tokens.append(token)
-            parents.append(parent if self._branches else node - 1)
-            tip = node if is_right else tip
-        return Draft(tokens, parents)
+def drafter_of(engine):
+    return core_of(engine).call(lambda core: core.executor.runner.drafter)
 
 
-def with_oracle(engine, replies, branches):
-    drafter = core_of(engine).call(lambda core: core._speculator.drafter)
-    drafter.propose = Oracle(replies, branches).propose
+def with_oracle(engine, replies):
+    """After the real drafter, draft the right tokens, with wrong ones among them at random."""
+    known = {each["meta_info"]["id"]: each["prompt_ids"] + each["output_ids"] for each in replies}
+    drafter, rng = drafter_of(engine), random.Random(0)
+    chains, draft = drafter._chains, drafter.draft
+
+    def knowing(batch, sizes, *rest):
+        draft(batch, sizes, *rest)
+        for request, req_slot, size in zip(batch.samplers, batch.req_slots, sizes, strict=True):
+            first, tokens = int(chains.roots[req_slot]) + 1, known[request.rid]
+            for place in range(first, first + size):
+                is_right = place < len(tokens) and rng.random() < (0.7 if size < 20 else 0.97)
+                chains.tokens[req_slot, place % RING] = tokens[place] if is_right else 259
+
+    drafter.draft = knowing
     return engine
+
+
+def recorded_drafts(engine):
+    """A list that gets each draft: its request, the position of its first token, and its tokens."""
+    drafter, drafts = drafter_of(engine), []
+    chains, draft = drafter._chains, drafter.draft
+
+    def recording(batch, sizes, *rest):
+        draft(batch, sizes, *rest)
+        for request, req_slot, size in zip(batch.samplers, batch.req_slots, sizes, strict=True):
+            first = int(chains.roots[req_slot]) + 1
+            places = [place % RING for place in range(first, first + size)]
+            drafts.append((request, first, chains.tokens[req_slot, places].tolist()))
+
+    drafter.draft = recording
+    return drafts

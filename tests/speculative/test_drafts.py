@@ -9,79 +9,72 @@ from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.sampling_params import SamplingParams
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
-from sidecar.speculative import ngrams
 from sidecar.speculative.draft_length import DraftLengthTuner
-from sidecar.speculative.drafts import Draft, with_drafts
-from sidecar.speculative.ngrams import NgramDrafter
+from sidecar.speculative.draft_rows import with_drafts
+from sidecar.speculative.ngram_corpus import NgramCorpus
+from tests.speculative.drafters import NGRAM, total
+from tests.tiny import GREEDY, random_prompt
 
 
-def joined(drafter, prompt, output=()):
-    drafter.join(
-        request := Request(EngineRequest("", array("i", prompt), SamplingParams(), 0), print)
-    )
-    request.tokens.extend(output)
+def joined(corpus, prompt):
+    request = Request(EngineRequest("", array("i", prompt), SamplingParams(), 0), print)
+    corpus.join(request)
     return request
 
 
-def drafted(drafter, request, size=3):
-    return drafter.propose([request], None, size)[0].tokens
-
-
-def test_drafts_come_from_the_prompt_the_output_siblings_and_earlier_rollouts():
-    drafter, prompt = NgramDrafter(1000), [1, 2, 3, 4, 5]
-    first, sibling = joined(drafter, prompt, [9, 2, 3]), joined(drafter, prompt, [20, 21, 22, 23])
-    assert drafted(drafter, first, 2) == [4, 5]
-    first.tokens.extend([10, 11, 12, 10, 11])
-    assert drafted(drafter, first) == [12, 10, 11]
-    first.tokens.extend([20, 21])
-    assert drafted(drafter, first) == [22, 23]
-    assert drafted(drafter, joined(drafter, [7], [20, 21])) == []
-    sibling.tokens.append(24)
-    drafter.leave(sibling)
-    assert drafted(drafter, first) == [22, 23, 24]
-    drafter.leave(first)
-    assert drafted(drafter, joined(drafter, prompt, [9]), 4) == [2, 3, 10, 11]
+def pairs(texts):
+    """Each token with the five before it."""
+    return {(*each[at - 5 : at + 1],) for each in texts for at in range(5, len(each))}
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 10**6), capacity=st.sampled_from([0, 90, 400]))
-def test_a_draft_was_seen_under_its_own_prompt_and_memory_is_bounded(seed, capacity):
-    rng, drafter, running = random.Random(seed), NgramDrafter(capacity), []
-    texts = {prompt: [] for prompt in range(4)}
+def test_the_corpus_gives_a_prompt_its_own_texts_and_is_bounded(seed, capacity):
+    rng, corpus, running = random.Random(seed), NgramCorpus(capacity), []
+    texts, read = ({prompt: [] for prompt in range(4)} for _ in range(2))
     for _ in range(150):
         if not running or rng.random() < 0.15:
-            running.append(request := joined(drafter, [prompt := rng.randrange(4)]))
+            running.append(request := joined(corpus, [prompt := rng.randrange(4)]))
             texts[prompt].append(request.tokens)
         request = rng.choice(running)
         request.tokens.extend(rng.choices(range(12), k=rng.randrange(4)))
-        text = [*request.tokens, *drafted(drafter, request)]
-        seen = {(*each[i : i + 2],) for each in texts[text[0]] for i in range(len(each))}
-        assert all((*text[i - 1 : i + 1],) in seen for i in range(len(request.tokens), len(text)))
+        if rng.random() < 0.05:
+            corpus.rewind()
+            read = {prompt: [] for prompt in range(4)}
+        if rng.random() < 0.5:
+            read[prompt := request.tokens[0]] += [text for _, text in corpus.read([request])]
+            alive = [each.tokens for each in running if each.tokens[0] == prompt]
+            least, most = (pairs([-1] * 5 + [*x] for x in xs) for xs in (alive, texts[prompt]))
+            assert least <= pairs(read[prompt]) <= most
         if rng.random() < 0.15:
             running.remove(request)
-            drafter.leave(request)
-        assert sum(len(each) for kept in drafter._finished.values() for each in kept) <= capacity
+            corpus.leave(request)
+        assert sum(len(each) for kept in corpus._finished.values() for each in kept) <= capacity
     for request in running:
-        drafter.leave(request)
-    assert not (drafter._groups or drafter._keys or drafter._num_indexed)
+        corpus.leave(request)
+    assert not (corpus._groups or corpus.salts)
 
 
-def test_the_index_stops_growing_at_its_limit(monkeypatch):
-    monkeypatch.setattr(ngrams, "_MAX_INDEXED_TOKENS", 50)
-    drafter = NgramDrafter(0)
-    drafter.propose([joined(drafter, range(i, i + 40)) for i in range(3)], None, 3)
-    assert [each.num_indexed for each in drafter._groups.values()] == [40, 10, 0]
+def test_earlier_rollouts_of_a_prompt_are_drafted_from_after_a_handover(start, tiny):
+    engine, prompt = start(tiny, **NGRAM), random_prompt(9)
+    params = {"max_new_tokens": 42, "temperature": 9.0, "sampling_seed": 1, "ignore_eos": True}
+    first = engine.generate(None, params, prompt)
+    with engine.handover(tiny.model):
+        pass
+    again = engine.generate(None, params, prompt)
+    assert again["output_ids"] == first["output_ids"]
+    assert total([first], "spec_num_correct_drafts") < 3 < 25 < total([again], "spec_num_correct_drafts")
 
 
-def settled_size(rate, rows, cost):
+def settled_size(rate, rows, cost, steps=600):
     """What it chooses in the end, where each drafted token is right at `rate`."""
-    rng, pace, sizes = random.Random(0), DraftLengthTuner(7, max_rows=512, free_rows=256), []
-    for _ in range(600):
-        length = next((n for n in range(7) if rng.random() >= rate), 7)
-        pace.acceptance.record(Draft.chain([0] * 7), [*range(1, length + 1)])
-        sizes.append(size := pace.choose(rows))
-        pace.record(rows, size, cost(size))
-    return max({*sizes[300:]}, key=sizes[300:].count), sizes
+    rng, tuner, sizes = np.random.default_rng(0), DraftLengthTuner(7, 512, free_rows=256), []
+    for step in range(steps):
+        sizes.append(size := tuner.choose(rows, 0.01))
+        right = rng.geometric(1 - (rate(step) if callable(rate) else rate), rows) - 1
+        tuner.acceptance.record(np.full(rows, size), right.clip(max=size))
+        tuner.record(rows, size, cost(size))
+    return max({*sizes[-300:]}, key=sizes[-300:].count), sizes
 
 
 def test_the_size_of_drafts_follows_acceptance_rows_and_measured_time():
@@ -101,17 +94,20 @@ def test_the_size_of_drafts_follows_acceptance_rows_and_measured_time():
 
         size, _ = settled_size(rate, rows, cost)
         assert gain(size) > 0.95 * max(map(gain, range(8)))
-    assert not any(settled_size(0, 1, lambda _: 1)[1])
     assert not any(settled_size(0.9, 400, lambda _: 1)[1])  # they would not fit in a step
+
+
+def test_useless_drafts_are_seldom_tried_and_start_again_once_they_are_right():
+    assert np.count_nonzero(settled_size(0, 16, lambda _: 1, steps=3000)[1]) < 20
+    assert settled_size(lambda step: 0.8 * (step > 1500), 16, lambda _: 1, steps=3000)[0] == 7
 
 
 def test_a_requests_rows_share_its_keys_unless_siblings_share_more():
     table = np.arange(600).reshape(2, 300)
     table[1, :256] = table[0, :256]
-    drafts, ones = [Draft.chain([1, 2, 3]), Draft()], np.ones(2, int)
     for shared, sizes, lengths in [(4096, [5], [4096]), (32, [4, 1], [4199, 4099])]:
-        batch = Batch(ones, np.array([4200, 4100]), table, samplers="ab")
+        batch = Batch(np.ones(2, int), np.array([4200, 4100]), table, samplers="ab")
         batch.group_sizes, batch.shared_lens = np.array([2]), np.array([shared])
-        widened = with_drafts(batch, drafts, 10)
+        widened = with_drafts(batch, np.array([3, 0]), np.array([0, 2]), 10)
         assert (widened.group_sizes.tolist(), widened.shared_lens.tolist()) == (sizes, lengths)
-        assert widened.kv_lens.tolist() == [4200, 4201, 4202, 4203, 4100]
+        assert widened.kv_lens.tolist() == [4200, 4201, 4202, 4203, 4102]

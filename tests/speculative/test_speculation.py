@@ -15,7 +15,7 @@ from sidecar.core.engine_core import EngineCore
 from sidecar.speculative.draft_length import DraftLengthTuner
 from tests.eagle_head import Head
 from tests.internals import core_of
-from tests.speculative.drafters import NGRAM, TREE, eagle, total, with_oracle
+from tests.speculative.drafters import NGRAM, eagle, recorded_drafts, total, with_oracle
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, with_adapter
 
 PROMPTS = [random_prompt(37) + random_prompt(length, seed=length) for length in (1, 11, 30)] + [[5]]
@@ -38,11 +38,11 @@ def few_words(tmp_path_factory):
 
 
 def arguments_for(drafter, folder):
-    drafters = {"ngram": NGRAM, "chain": eagle(folder), "tree": eagle(folder, **TREE)}
+    drafters = {"ngram": NGRAM, "head": eagle(folder)}
     return drafters[drafter] | {"skip_tokenizer_init": True}
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "chain", "tree"])
+@pytest.mark.parametrize("drafter", ["ngram", "head"])
 def test_greedy_output_is_that_of_transformers(start, few_words, drafter):
     tiny, _, folder = few_words
     engine = start(tiny, **arguments_for(drafter, folder), chunked_prefill_size=20)
@@ -54,7 +54,7 @@ def test_greedy_output_is_that_of_transformers(start, few_words, drafter):
     assert total(replies, "spec_num_correct_drafts") > 50
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "tree"])
+@pytest.mark.parametrize("drafter", ["ngram", "head"])
 def test_sampled_sequences_follow_the_exact_probabilities(start, few_words, drafter):
     tiny, _, folder = few_words
     engine = start(tiny, **arguments_for(drafter, folder), max_running_requests=24)
@@ -103,7 +103,7 @@ EVERY_KIND = [
 
 
 @pytest.mark.parametrize(
-    ("family", "branches", "has_penalties", "arguments"),
+    ("family", "has_head", "has_penalties", "arguments"),
     [
         ("llama", False, True, {"enable_lora": True}),
         ("llama", True, True, {"max_total_tokens": 400, "chunked_prefill_size": 25}),
@@ -111,17 +111,21 @@ EVERY_KIND = [
         ("mixtral", True, False, {"enable_return_routed_experts": True}),
         ("gpt2", False, False, {}),
         ("qwen3.5", False, True, {"max_total_tokens": 400, "enable_lora": True}),
+        ("qwen3.5", True, False, {}),
         ("granite4", False, True, {}),
         ("deepseek3", True, False, {}),
     ],
 )
 def test_any_draft_leaves_every_reply_as_it_was(
-    start, tinies, tmp_path, family, branches, has_penalties, arguments
+    start, tinies, tmp_path, family, has_head, has_penalties, arguments
 ):
     tiny, count = tinies(family), len(EVERY_KIND)
-    drafter = eagle(str(Head(tiny.model).save(tmp_path)), **TREE) if branches else NGRAM
-    if "speculative_num_draft_tokens" in arguments:
-        drafter |= {"speculative_eagle_topk": 8, "speculative_num_steps": 2}
+    steps = arguments.get("speculative_num_draft_tokens", 5) - 1
+    drafter = (
+        eagle(str(Head(tiny.model).save(tmp_path)), speculative_num_steps=steps)
+        if has_head
+        else NGRAM
+    )
     plain = start(tiny, **{k: v for k, v in arguments.items() if not k.startswith("spec")})
     engine = start(tiny, **drafter | arguments)
     call = {
@@ -144,7 +148,7 @@ def test_any_draft_leaves_every_reply_as_it_was(
             each.load_lora_adapter_from_tensors("a", tensors, config.to_dict())
         call["lora_path"] = ["a", None, None] * 3
     expected = plain.generate(**call)
-    replies = with_oracle(engine, expected, branches).generate(**call)
+    replies = with_oracle(engine, expected).generate(**call)
     assert_same(replies, expected)
     assert_some_accepted_and_some_not(replies)
     assert total(replies, "num_retractions") or "max_total_tokens" not in arguments
@@ -162,14 +166,14 @@ def test_any_draft_leaves_every_reply_as_it_was(
 
 
 def test_drafts_may_start_and_stop_at_any_step(start, tiny, monkeypatch):
-    """A verifying step leaves wrong last tokens on the device, whatever comes after it."""
     small = {"max_total_tokens": 256, "max_running_requests": 4, "chunked_prefill_size": 25}
     params = [
         {"max_new_tokens": 40, "sampling_seed": n} | kind for n, kind in enumerate(EVERY_KIND)
     ]
     call = (None, params, (PROMPTS * 3)[: len(params)])
     expected = start(tiny).generate(*call, return_logprob=True, rid="same")
-    engine = with_oracle(start(tiny, speculative_algorithm="NGRAM", **small), expected, False)
+    monkeypatch.setattr("sidecar.speculative.speculator._QUIET_STEPS", 2)
+    engine = with_oracle(start(tiny, speculative_algorithm="NGRAM", **small), expected)
     rng, step = random.Random(0), EngineCore.step
 
     def disturbed(core):
@@ -209,7 +213,7 @@ def test_the_deterministic_mode_is_exact_with_drafts_too(start, tiny):
     exact = {"enable_deterministic_inference": True}
     call = (None, {"max_new_tokens": 30, "sampling_seed": 1, "n": 2}, PROMPTS[0])
     expected = start(tiny, **exact).generate(*call, return_logprob=True, rid="same")
-    engine = with_oracle(start(tiny, **exact, **NGRAM), expected, branches=False)
+    engine = with_oracle(start(tiny, **exact, **NGRAM), expected)
     replies = engine.generate(*call, return_logprob=True, rid="same")
     assert_some_accepted_and_some_not(replies)
     for ours, theirs in zip(replies, expected, strict=True):
@@ -219,45 +223,28 @@ def test_the_deterministic_mode_is_exact_with_drafts_too(start, tiny):
         )
 
 
-def recorded_drafts(engine):
-    drafter, drafts = core_of(engine).call(lambda core: core._speculator.drafter), []
-    propose = drafter.propose
-
-    def recording(requests, *rest):
-        proposed = propose(requests, *rest)
-        drafts.extend(
-            (each.tokens.tolist(), draft) for each, draft in zip(requests, proposed, strict=True)
-        )
-        return proposed
-
-    drafter.propose = recording
-    return drafts
+def assert_greedy_drafts(drafts, head, tiny):
+    checked = [each for each in drafts if each[2] and each[1] <= len(each[0].tokens)]
+    assert checked
+    for request, first, draft in checked[::3]:
+        assert draft == head.greedy_draft(tiny.model, request.tokens[:first], len(draft))
 
 
-def paths_of(draft):
-    paths = [()]
-    for token, parent in zip(*draft, strict=True):
-        paths.append((*paths[parent], token))
-    return paths[1:]
-
-
-@pytest.mark.parametrize("branches", [1, 3])
-def test_the_heads_trees_are_those_of_a_plain_reference(start, tiny, tmp_path, branches):
+def test_the_heads_drafts_are_those_of_a_plain_reference(start, tiny, tmp_path):
     head, other = Head(tiny.model, has_bias=False), Head(tiny.model)
     for each, scale in ((head, 3), (other, -4)):  # or the context would hardly count
         for parameter in each.layers[0].self_attn.parameters():
             parameter.data *= scale
-    arguments = eagle(str(head.save(tmp_path)), **TREE | {"speculative_eagle_topk": branches})
+    arguments = eagle(str(head.save(tmp_path)), speculative_num_steps=4, speculative_eagle_topk=3)
     engine = start(tiny, **arguments, chunked_prefill_size=20)
     drafts = recorded_drafts(engine)
 
     def assert_drafts_as(head, seed=0):
         prompts = [random_prompt(length, seed) for length in (38, 53)]
         drafts.clear()
-        engine.generate(None, {"n": 2, "max_new_tokens": 14, "ignore_eos": True}, prompts)
+        engine.generate(None, GREEDY | {"n": 2, "max_new_tokens": 14, "ignore_eos": True}, prompts)
         assert len(drafts) > 8
-        for tokens, draft in drafts[::3]:
-            assert paths_of(draft) == head.likeliest_paths(tiny.model, tokens, 4, branches, 8)
+        assert_greedy_drafts(drafts, head, tiny)
 
     assert_drafts_as(head)
     engine.update_draft_weights(other)  # with the prompts still cached
@@ -274,16 +261,49 @@ def test_a_head_for_mixtral_is_dense_as_eagles_config_has_it(start_on_cpu, tinie
     file = (head := Head(tiny.model)).save(tmp_path) / "config.json"
     published = {"model_type": "mixtral", "architectures": ["LlamaForCausalLM"]}
     file.write_text(json.dumps(json.loads(file.read_text()) | published))
-    engine = start_on_cpu(tiny, **eagle(str(tmp_path), **TREE | {"speculative_eagle_topk": 3}))
+    engine = start_on_cpu(tiny, **eagle(str(tmp_path)))
     drafts = recorded_drafts(engine)
     tiny.assert_served_by(engine)
-    tokens, draft = drafts[0]
-    assert paths_of(draft) == head.likeliest_paths(tiny.model, tokens, 4, 3, 8)
+    assert_greedy_drafts(drafts, head, tiny)
+
+
+def test_a_head_goes_on_from_the_models_states_of_what_was_accepted(start, few_words):
+    tiny, head, folder = few_words
+    drafts = recorded_drafts(engine := start(tiny, **arguments_for("head", folder)))
+    replies = engine.generate(None, GREEDY | {"max_new_tokens": 50}, [[0], [1, 2], [3, 3, 1]])
+    assert_some_accepted_and_some_not(replies)
+    assert_greedy_drafts(drafts, head, tiny)
+
+
+def test_a_head_draws_with_the_noise_of_the_sample(start, few_words):
+    """Of four tokens that are about as likely, a guess with other noise hits one in four."""
+    tiny, _, folder = few_words
+    engine = start(tiny, **arguments_for("head", folder))
+    replies = engine.generate(None, {"n": 8, "temperature": 50.0, "max_new_tokens": 40}, [0, 1])
+    proposed = total(replies, "spec_num_proposed_drafts")
+    assert total(replies, "spec_num_correct_drafts") > 0.8 * proposed > 0
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "head"])
+def test_a_drafting_step_is_launched_before_the_last_is_collected(start, few_words, drafter):
+    tiny, _, folder = few_words
+    engine = start(tiny, **arguments_for(drafter, folder))
+    runner, slacks = core_of(engine).call(lambda core: core.executor.runner), []
+    launch = runner.launch_with_drafts
+
+    def noting(batch, sizes, slack, *rest):
+        slacks.append((int(slack[0]), int(sizes[0])))
+        return launch(batch, sizes, slack, *rest)
+
+    runner.launch_with_drafts = noting
+    engine.generate(None, {"max_new_tokens": 60}, [0, 1])
+    unseen, drafted = zip(*slacks, strict=True)
+    assert unseen[1:] == drafted[:-1] and max(unseen) >= 3
 
 
 def test_a_trained_head_is_accepted_more_often_than_a_random_one(start, few_words):
     tiny, head, folder = few_words
-    engine = start(tiny, **arguments_for("chain", folder), speculative_draft_load_format="dummy")
+    engine = start(tiny, **arguments_for("head", folder), speculative_draft_load_format="dummy")
     prompts = torch.randint(4, (24, 3), generator=torch.Generator().manual_seed(1))
 
     def rate():
@@ -302,11 +322,9 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
     runner, now = core_of(engine).call(lambda core: core.executor.runner), [0.0]
     launch = runner.launch_decode
 
-    def timed(batch):
-        now[0] += (
-            0.01 + 0.99 * (not seconds_per_row) + seconds_per_row * 2 * (len(batch.req_slots) - 1)
-        )
-        return launch(batch)
+    def timed(batch, *rest):
+        now[0] += 1 + seconds_per_row * 2 * (len(batch.req_slots) - 1)
+        return launch(batch, *rest)
 
     monkeypatch.setattr(runner, "launch_decode", timed)
     monkeypatch.setattr("sidecar.speculative.speculator.perf_counter", lambda: now[0])
@@ -317,7 +335,8 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
             "spec_num_correct_drafts", 0
         )
 
-    assert steps_with_drafts({"temperature": 9.0}) == (0, 0)  # nothing repeats
+    steps, _ = steps_with_drafts({"temperature": 9.0})  # nothing repeats, as it finds out twice
+    assert steps < 80
     steps_with_drafts(GREEDY)
     steps, accepted = steps_with_drafts(GREEDY)
     assert steps <= 4 if seconds_per_row else accepted > 150
@@ -334,8 +353,6 @@ def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words
         (eagle(few_words[2]), "vocab_size is 4"),
         (eagle(str(tiny.path)), "is no EAGLE head: .*unknown tensor"),
         (eagle(folder, tp_size=2), "tp_size=1"),
-        (eagle(folder, **TREE, enable_deterministic_inference=True), "deterministic"),
-        (eagle(folder, speculative_num_steps=9, speculative_eagle_topk=9), "at most 64"),
     ]:
         with pytest.raises(sidecar.ConfigError, match=cause):
             start_on_cpu(tiny, **arguments)
