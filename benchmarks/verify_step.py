@@ -1,43 +1,33 @@
 """What a verifying step costs, by rows and drafted tokens, in times a plain decode step.
 
-The n-gram drafter does its work, but every row then gets a full draft that is never right, so each
+Every row gets a full draft from n-grams. Random weights hardly ever accept one, so each
 step makes one token a row. The time is the caller's, and includes the host's work between steps.
 """
 
 import argparse
 import time
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
-from sidecar.speculative.drafts import Draft
-from sidecar.speculative.ngrams import NgramDrafter
 
-import sidecar
-
-PROMPT_TOKENS, SHORT, LONG, BANNED = 512, 16, 80, 0
+PROMPT_TOKENS, SHORT, LONG = 512, 32, 96
 
 
 def seconds_a_step(engine: sidecar.Engine, rows: int, num_drafted: int) -> float:
-    def propose(drafter: NgramDrafter, requests: Sequence[Any], *rest: Any) -> list[Draft]:
-        NgramDrafter.propose(drafter, requests, *rest)
-        return [Draft.chain([BANNED] * num_drafted)] * len(requests)
-
-    def set_drafts(core: Any) -> None:
-        speculator = core._speculator
-        speculator.drafter.propose = partial(propose, speculator.drafter)
-        speculator._settings = speculator._settings._replace(max_nodes=num_drafted)
+    def set_size(core: Any) -> None:
+        core._speculator._settings = core._speculator._settings._replace(max_size=num_drafted)
 
     def run(length: int) -> float:
-        params = {"max_new_tokens": length + num_drafted, "ignore_eos": True}
+        params = {"max_new_tokens": length, "ignore_eos": True}
         started = time.perf_counter()
-        engine.generate(None, params | {"logit_bias": {BANNED: -100}}, prompts)
+        replies = engine.generate(None, params, prompts)
+        accepted = sum(each["meta_info"].get("spec_num_correct_drafts", 0) for each in replies)
+        assert accepted < 0.01 * rows * length + 1, "drafts were right, so there were fewer steps"
         return time.perf_counter() - started
 
     distinct = np.random.default_rng(0).integers(1000, 40_000, (rows, PROMPT_TOKENS)).tolist()
     prompts = [distinct[row // 8] for row in range(rows)]
-    engine._channel.backend.core.call(set_drafts)
+    engine._channel.backend.core.call(set_size)
     # The better of two, as the first run compiles and caches the prompts.
     short, long = (min(run(length), run(length)) for length in (SHORT, LONG))
     return (long - short) / (LONG - SHORT)

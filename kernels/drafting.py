@@ -11,7 +11,9 @@ from sidecar.kernels.chains import Chains, Ngrams, Spans
 
 _PAGE, _RING = tl.constexpr(PAGE_SIZE), tl.constexpr(layout.RING)
 _MAX_SPAN, _MULTIPLIER = tl.constexpr(layout.MAX_SPAN), tl.constexpr(layout.MULTIPLIER)
-_TOKEN_BITS, _CHECK_BITS = tl.constexpr(layout.TOKEN_BITS), tl.constexpr(layout.CHECK_BITS)
+_TOKEN_BITS, _TOKEN_MASK = tl.constexpr(layout.TOKEN_BITS), tl.constexpr(2**layout.TOKEN_BITS - 1)
+_CHECK_SHIFT = tl.constexpr(64 - layout.CHECK_BITS)
+_CHECK_MASK = tl.constexpr(2**layout.CHECK_BITS - 1)
 _BLOCK = 256
 
 
@@ -105,7 +107,7 @@ def _hash_suffixes(salts, last, second, third, fourth, fifth):
 @triton.jit
 def _cell(table_ptr, hashes, CELLS: tl.constexpr):
     """Where a suffix goes, and its check. That is never 0, which an empty cell holds."""
-    checks = (hashes >> 64 - _CHECK_BITS & (1 << _CHECK_BITS) - 1) + 1
+    checks = (hashes >> _CHECK_SHIFT & _CHECK_MASK) + 1
     return table_ptr + (hashes >> 30 & CELLS - 1), checks.to(tl.int32)
 
 
@@ -119,7 +121,7 @@ def _insert(table_ptr, salts, text_ptr, places, wrap, wanted, CELLS: tl.constexp
         tl.load(text_ptr + (places - 4 & wrap), wanted, 0),
         tl.load(text_ptr + (places - 5 & wrap), wanted, 0),
     )
-    tokens = tl.load(text_ptr + (places & wrap), wanted, 0) & (1 << _TOKEN_BITS) - 1
+    tokens = tl.load(text_ptr + (places & wrap), wanted, 0) & _TOKEN_MASK
     for length in tl.static_range(3):
         cells, checks = _cell(table_ptr, hashes[length], CELLS)
         tl.store(cells, checks << _TOKEN_BITS | tokens, wanted)
@@ -158,7 +160,7 @@ def _draft_ngrams(
             cell, check = _cell(table_ptr, hashes[length], CELLS)
             entry = tl.load(cell)
             guess = tl.where(entry >> _TOKEN_BITS == check, entry, guess)
-        guess = tl.minimum(guess & (1 << _TOKEN_BITS) - 1, VOCAB - 1)
+        guess = tl.minimum(guess & _TOKEN_MASK, VOCAB - 1)
         tl.store(_at(ring_ptr, root + depth), guess)
         last, second, third, fourth, fifth = guess, last, second, third, fourth
 

@@ -33,15 +33,17 @@ def convolve(
     rings: torch.Tensor,
     rows: torch.Tensor,
 ) -> torch.Tensor:
-    slots, _, starts, _, firsts = rows.long().repeat_interleave(rows[:, 3], dim=0).T[..., None]
-    tokens = torch.arange(len(slots), device=x.device)[:, None]
+    counts = rows[:, 3].long()
+    slots, _, starts, _, firsts = rows.long().repeat_interleave(counts, dim=0).T[..., None]
+    before = (counts.cumsum(0) - counts).repeat_interleave(counts)
+    tokens = firsts + (torch.arange(len(slots), device=x.device) - before)[:, None]
     seen = tokens + torch.arange(1 - taps.shape[2], 1, device=x.device)
     positions = starts + seen - firsts
     old = torch.where(positions[..., None] >= 0, rings[slots, positions % rings.shape[1]], 0)
     inputs = torch.where((seen >= firsts)[..., None], x[seen.clamp(min=0)], old)
     out = (inputs.float() * taps[:, 0].T).sum(1) + (0 if bias is None else bias)
     remember(x, rings, rows)
-    return functional.pad(out.to(x.dtype), (0, 0, 0, len(x) - len(out)))
+    return x.new_zeros(len(x), out.shape[1]).index_copy(0, tokens[:, 0], out.to(x.dtype))
 
 
 def remember(x: torch.Tensor, rings: torch.Tensor, rows: torch.Tensor) -> None:

@@ -87,14 +87,15 @@ class HeadDrafter(Drafter):
 
     def draft(self, batch: Batch, sizes: np.ndarray, slack: np.ndarray, spans: Spans) -> None:
         size = self.graphs.size_for(DECODE, len(sizes)) if self.graphs else None
-        plan = self._plan(batch, sizes, slack, size)
+        plan = partial(self._plan, batch, sizes, slack, size)
         if self.graphs and size:
-            self.graphs.load(plan.arrays)
-            guess = partial(self.graphs.launch, DECODE, size)
+            self.graphs.load(plan().arrays)
+            for _ in range(sizes.max()):
+                self.graphs.launch(DECODE, size)
         else:
-            guess = partial(self._guess, plan, upload(plan.arrays, self._resolved.device))
-        for _ in range(sizes.max()):
-            guess()
+            inputs = upload(plan().arrays, self._resolved.device)
+            for _ in range(sizes.max()):
+                self._guess(plan(), inputs)  # a backend may keep what it derives from positions
 
     def _prefill(self, batch: Batch, spans: list[tuple[int, int, int]]) -> None:
         head, (rows, starts, ends) = self._head, np.array(spans).T

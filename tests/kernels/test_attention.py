@@ -9,7 +9,6 @@ from torch.nn import functional
 
 pytest.importorskip("triton")
 
-from sidecar.speculative.drafts import Draft, describe_ancestry
 
 from sidecar.kernels import attention, attention_plan, chip
 from sidecar.kernels.attention import Work
@@ -288,30 +287,6 @@ def test_a_decode_plan_reads_each_key_once_and_fits_its_buffers(
     assert sorted(parts) == list(range(part_starts[-1]))
     assert part_starts[-1] <= tiling.max_parts(rows)
     assert items[:, 1].max() <= tiling.tokens_per_tile
-
-
-@pytest.mark.parametrize("window", [None, 20])
-def test_a_node_of_a_tree_sees_its_ancestors_alone(target, window):
-    rng, computed, count = np.random.default_rng(0), 37, 40
-    draft = Draft([0] * (count - 1), [int(rng.integers(node + 1)) for node in range(count - 1)])
-    ancestry = describe_ancestry(np.full(count, computed), draft.lineages())
-    cache, table = paged_cache(target, 1, 16, [computed + count], [1], [0], window=window)
-    q, kv_lens = target.randn(count, 2, 16), computed + 1 + np.arange(count)
-    tiling = attention_plan.decode_tiling(2, 16, q.itemsize, q.itemsize, 1, 2, count)
-    plan = attention_plan.plan_decode(
-        kv_lens, np.array([count]), np.array([computed]), 0, tiling, count
-    )
-    work = Work(tiling, table, *map(target.ints, (ancestry[:, 3].copy(), *plan, ancestry)))
-    out = attention.decode_attention(q, cache, work)
-    keys, values = cache.kv[:, table[0].long(), 0].flatten(1, 2).double()
-    paths = [[*range(computed + 1)]]
-    for node, parent in enumerate(draft.parents, 1):
-        paths.append([*paths[parent], computed + node])
-    for node, path in enumerate(paths):
-        seen = path[-(window or 0) :]
-        target.assert_close(
-            out[node], (q[node].double() @ keys[seen].T / 4).softmax(1) @ values[seen]
-        )
 
 
 def test_heads_of_512_over_a_tree_have_the_gradients_of_its_sequences(target):

@@ -93,7 +93,9 @@ def test_a_guess_has_followed_the_longest_suffix_seen_under_its_salt(ops, device
 
 def test_a_guess_is_within_the_vocabulary(ops, device):
     """A prompt may hold an image's placeholder, which has no embedding."""
-    ngrams = Ngrams(ints([0] * 1024, device), torch.ones(1, device=device).long(), ints([0], device))
+    ngrams = Ngrams(
+        ints([0] * 1024, device), torch.ones(1, device=device).long(), ints([0], device)
+    )
     chains = chains_of([[3, 500, 3]], [2], device)
     ops.draft_ngrams(chains, spans_of([0], [2], device), ngrams, 100)
     assert chains.tokens[0, 3] == 99

@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sidecar
-from tests.eagle_head import Head
 from tests.tiny import GREEDY, Tiny, assert_idle, make_tiny, random_prompt, saved
 from tests.tiny_vision import random_image
 
