@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+import sidecar
+
 PROMPT_TOKENS, SHORT, LONG = 512, 32, 96
 
 
