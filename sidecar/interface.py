@@ -320,7 +320,7 @@ class EngineInterface:
     def update_draft_weights(
         self, named_tensors: NamedTensors | torch.nn.Module
     ) -> tuple[bool, str]:
-        """Copy tensors into the EAGLE head, by the names of its checkpoint."""
+        """Copy tensors into the draft head, by the names of its checkpoint."""
         return True, self._channel.call(weights.UpdateDraftWeights(named_tensors))
 
     def verify_weights(self, model: torch.nn.Module) -> list[str]:

@@ -25,6 +25,7 @@ from sidecar.protocol import weights as calls
 from sidecar.protocol.call import Call
 from sidecar.protocol.control import GetServerInfo
 from sidecar.protocol.replicas import GetModelInfo
+from sidecar.weights.checkpoint.draft_checkpoint import storable
 from sidecar.weights.lora.reader import check_adapter_config
 from sidecar.weights.named_tensors import (
     check_pair,
@@ -77,7 +78,7 @@ class WeightSender:
                     return self._send(call, pairs)
             case calls.UpdateDraftWeights(given):
                 with unchanged_on_error():
-                    pairs = copied_pairs(given)
+                    pairs = [storable(*check_pair(each)) for each in copied_pairs(given)]
                 return self._send(call, pairs)
             case calls.VerifyModel(model):
                 self._match(module := ModuleTensors(model))

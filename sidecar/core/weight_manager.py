@@ -9,6 +9,7 @@ from sidecar.distributed import orders
 from sidecar.distributed.group import Ranks
 from sidecar.errors import EngineStateError, SidecarError, WeightUpdateError, name_some, suggest
 from sidecar.memory.residency import WEIGHTS
+from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.executor import Executor
 from sidecar.weights.lora.bank import AdapterBank, FusedLora
 from sidecar.weights.lora.unmerged import paired
@@ -50,7 +51,7 @@ class WeightManager:
         self, options: UpdateOptions, consensus: Consensus | None = None
     ) -> Iterator[WeightWriter]:
         """Give the writer for one call, which writes on the calling thread and stream."""
-        writer = _ServingWriter(self, consensus, options)
+        writer = _ServingWriter(self, consensus, options, self._executor.draft_head)
         if options.has_adapter and (loaded := self.loaded_adapters()):
             raise WeightUpdateError(
                 f"the model's LoRA adapter would be part of the weights, under the loaded "
@@ -61,6 +62,8 @@ class WeightManager:
         finally:
             if writer.written or self._executor.is_runner_lost:
                 self._weights.wait_for_writes()
+            if writer.written_head:
+                writer.written_head.finish_writes()
         if options.version is not None:
             self._weights.versions.label(str(options.version))
 
@@ -136,11 +139,23 @@ class _ServingWriter(WeightWriter):
     """Drops stale KV and adapters ahead of each write, so an update may be cut off anywhere."""
 
     def __init__(
-        self, manager: WeightManager, consensus: Consensus | None, options: UpdateOptions
+        self,
+        manager: WeightManager,
+        consensus: Consensus | None,
+        options: UpdateOptions,
+        head: DraftHead | None,
     ) -> None:
         super().__init__(manager.resident_weights(), consensus, options)
         self._adapter, self._forget_kv = manager.trainer_adapter, manager.forget_kv
         self._install_adapter: Callable[[], None] | None = None
+        self._head = head
+        self.written_head: DraftHead | None = None
+
+    def _take_unused(self, given: str, tensor: Any) -> None:
+        """At once, as no sample depends on the head, and an iterator may reuse its buffer."""
+        if self._head and self._head.is_models_own(given):
+            self.written_head = self._head
+            self._head.write([(given, tensor)])
 
     def _prepare_adapter(self, factors: dict[str, Any]) -> None:
         self._install_adapter = self._adapter.prepare(paired(factors)) if factors else None

@@ -190,7 +190,7 @@ class WeightUpdater:
         with self._core.borrow(waits_for_requests=False) as core:
             if not (head := core.executor.draft_head):
                 raise WeightUpdateError(
-                    'there is no draft head without speculative_algorithm="EAGLE"'
+                    "there is no draft head without speculative_algorithm EAGLE, EAGLE3 or NEXTN"
                 )
             core.weight_manager.resident_weights()
             return head.update(pairs)

@@ -245,10 +245,12 @@ def takes_images(config: Any) -> bool:
     return config.model_type in VISION_FAMILIES and is_wanted and bool(config.vision_config)
 
 
-def decoder_spec(whole_config: Any, task: Task) -> ModelSpec:
+def decoder_spec(
+    whole_config: Any, task: Task, architecture: Architecture | None = None
+) -> ModelSpec:
     """Refuse by name whatever the decoder would not compute as transformers does."""
     config = whole_config.get_text_config()
-    architecture = DECODER_FAMILIES[config.model_type](config)
+    architecture = architecture or DECODER_FAMILIES[config.model_type](config)
     if config is not whole_config and whole_config.model_type not in GEMMA4_WRAPPERS:
         architecture = replace(architecture, logit_softcap=None)  # the wrapper's head has no cap
     check_rope(config, architecture.turns_part)

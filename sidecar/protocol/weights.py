@@ -122,7 +122,7 @@ class EndWeightUpdate(StatusCall):
 
 
 class UpdateDraftWeights(StatusCall):
-    """Writes the tensors of the EAGLE head."""
+    """Writes the tensors of the draft head."""
 
     IDLE: ClassVar = {"load_format": None, "weight_version": None}
 

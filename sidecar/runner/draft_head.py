@@ -8,7 +8,8 @@ import torch
 from sidecar.errors import ConfigError
 from sidecar.memory.region import Region
 from sidecar.models.drafts.model import DraftModel, Target
-from sidecar.models.drafts.spec import DRAFT_TO_TARGET, EagleSpec
+from sidecar.models.drafts.spec import DRAFT_TO_TARGET, EagleSpec, MtpSpec
+from sidecar.models.spec import DecoderShape
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.precision import Precision
@@ -27,7 +28,11 @@ class DraftHead:
 
     def __init__(self, resolved: ResolvedConfig, region: Region, target: Target) -> None:
         assert resolved.speculation and resolved.speculation.head
+        assert isinstance(resolved.spec, DecoderShape)
         self.spec = spec = resolved.speculation.head
+        width = target.token_embeddings(torch.zeros(1, device=region.device).long()).shape[1]
+        if width != resolved.spec.hidden_size:
+            raise ConfigError(f"a draft head needs embeddings of the hidden size, not of {width}")
         self.store = WeightStore(spec.layout, resolved.dtype, region)
         if checkpoint := resolved.speculation.checkpoint:
             self._load(checkpoint)
@@ -55,15 +60,27 @@ class DraftHead:
     def update(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
         """All are checked before any is written. Those that are left out stay."""
         with unchanged_on_error():
-            pairs = [storable(*check_pair(each)) for each in named_tensors]
-            for name, tensor in pairs:
-                if self.store.names.resolve(name) == DRAFT_TO_TARGET:
-                    _check_vocabulary(tensor, self.spec.vocab_size)
-        self.states.forget()  # the head's KV is that of its old weights
+            count = self.write(named_tensors)
+        self.finish_writes()
+        return f"updated {count} tensors of the draft head"
+
+    def is_models_own(self, given: str) -> bool:
+        """Whether a tensor that came with the model's is of this head, as its MTP layer."""
+        is_published = isinstance(self.spec, MtpSpec) and self.spec.stored_as is not None
+        return is_published and self.store.names.resolve(given) is not None
+
+    def write(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> int:
+        pairs = [storable(*check_pair(each)) for each in named_tensors]
+        for name, tensor in pairs:
+            if self.store.names.resolve(name) == DRAFT_TO_TARGET:
+                _check_vocabulary(tensor, self.spec.vocab_size)
         (writer := WeightWriter(self.store, None, UpdateOptions())).apply(pairs)
+        return len(writer.written)
+
+    def finish_writes(self) -> None:
+        self.states.forget()  # the head's KV is that of its old weights
         self.store.wait_for_writes()
         self.backup.save()
-        return f"updated {len(writer.written)} tensors of the draft head"
 
     def _load(self, checkpoint: Checkpoint) -> None:
         spec, store = self.spec, self.store

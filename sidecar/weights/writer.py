@@ -59,6 +59,7 @@ class WeightWriter:
         self._unequal: set[str] = set()  # tied names that differ from an earlier call's tensor
         self._names: list[str] = []  # of the tensors whose write has ended
         self.written: set[str] = set()
+        self._has_unused = False  # a trainer's bucket may hold nothing else
 
     def describe(self) -> str:
         return f"updated {len(self.written)} tensors for weight version {self._store.version}"
@@ -98,6 +99,9 @@ class WeightWriter:
     def _prepare_adapter(self, factors: dict[str, torch.Tensor]) -> None:
         """For a subclass: gets the LoRA factors that came among the tensors, before any write."""
 
+    def _take_unused(self, given: str, tensor: torch.Tensor) -> None:
+        """For a subclass: gets each tensor that checkpoints have beside the model."""
+
     def _before_write(self, parts: Sequence[str], is_first: bool) -> None:
         """For a subclass, which keeps the KV cache and the adapters in step with the weights."""
 
@@ -118,7 +122,7 @@ class WeightWriter:
                 raise kind(problem.reason, aftermath=aftermath) from problem.__cause__
             problem.add_note(aftermath)
             raise
-        if not self.written:
+        if not (self.written or self._has_unused):
             raise WeightUpdateError("the update has no tensors. Was its iterator already used up?")
 
     def _write(self, batch: Iterable[tuple[str | None, Any]]) -> None:
@@ -200,6 +204,8 @@ class WeightWriter:
                     "use update_weights_from_model or load_lora_adapter_from_tensors"
                 )
             if names.is_unused(given):
+                self._has_unused = True
+                self._take_unused(given, tensor)
                 return None
             raise WeightUpdateError(f"unknown tensor {given!r}{suggest(given, store.tensors)}")
         if not is_quantized:

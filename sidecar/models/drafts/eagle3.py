@@ -8,10 +8,10 @@ import msgspec
 import torch
 
 from sidecar.errors import ConfigError
-from sidecar.models.architecture import Layer, Sublayer
 from sidecar.models.blocks.attention import Attention
 from sidecar.models.blocks.context import Context
 from sidecar.models.drafts.spec import Eagle3Spec, require_same
+from sidecar.models.families.llama_like import llama_like
 from sidecar.models.hf_config import parse_config
 from sidecar.models.json_types import check_types
 from sidecar.models.layout import Parameter, plain
@@ -114,22 +114,22 @@ def eagle3_spec(
 def _decoder(
     layer_json: dict[str, Any], target: DecoderShape, has_head_norms: bool, norms_residual: bool
 ) -> ModelSpec:
-    """The layer is Llama's, even where the config has the target's model type."""
-    config = parse_config(layer_json | {"model_type": "llama"})
+    """The layer is Llama's or Qwen3's, even where the config has the target's model type."""
+    family = "qwen3" if layer_json.get("model_type") == "qwen3" else "llama"
+    config = parse_config(layer_json | {"model_type": family})
     if config.num_hidden_layers != 1:
         raise ConfigError(
             f"the draft model has {config.num_hidden_layers} layers, and an EAGLE-3 head has one"
         )
-    spec = decoder_spec(config, target.task)
     slides = layer_json.get("layer_types") == ["sliding_attention"]
     window = layer_json.get("sliding_window") if slides else None
     attention = PairAttention.of(
         config, config.attention_bias, qk_norm=has_head_norms, window=window,
         norms_residual=norms_residual,
     )  # fmt: skip
-    layer = Layer((Sublayer("hidden_norm", attention), spec.architecture.layers[0].sublayers[1]))
-    architecture = replace(spec.architecture, layers=(layer,))
-    return replace(spec, architecture=architecture, windows=(window,))
+    norms = "hidden_norm", "post_attention_layernorm"
+    architecture = llama_like(config, attention, norms=norms, turns_part=True)
+    return decoder_spec(config, target.task, architecture)
 
 
 def _taps(stated: _Fields, inner: _EagleConfig, num_layers: int) -> tuple[int, ...]:
