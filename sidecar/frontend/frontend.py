@@ -15,7 +15,7 @@ from sidecar.models.wrappers import placeholder_ids
 from sidecar.protocol.channel import CoreLink
 from sidecar.protocol.generate import Generate, SequenceCall
 from sidecar.protocol.outputs import EngineOutput
-from sidecar.protocol.replies import Reply
+from sidecar.protocol.replies import Reply, SampledWith
 from sidecar.protocol.scoring import ScoringCall
 from sidecar.text.stray_tokens import StrayTokens
 from sidecar.text.tokenizer import Tokenizer
@@ -36,6 +36,7 @@ class Frontend:
     ) -> None:
         self._files, self._link = files, link
         self._is_incremental = config.incremental_streaming_output
+        self._sampled_with: SampledWith = {"fp32_head": True} if config.enable_fp32_lm_head else {}
         self.reader = PromptReader(config, files, context_length, max_samples, allows_paths)
         text_config = files.spec.hf_config.get_text_config()
         placeholders = placeholder_ids(files.spec.hf_config)
@@ -64,7 +65,8 @@ class Frontend:
         self.reader.check_scored(requests)
         if not call.verbatim:
             self._strays.check(requests, {rid: len(each.history) for rid, each in branches.items()})
-        builders = (ReplyBuilder(each, self._files.tokenizer, is_incremental) for each in requests)
+        shaping = self._files.tokenizer, is_incremental, self._sampled_with
+        builders = (ReplyBuilder(each, *shaping) for each in requests)
         shapers = [partial(self._reply, each, branches) for each in builders]
         return PendingCall(self._link, self.pauses, requests, shapers, is_batch=is_batch)
 

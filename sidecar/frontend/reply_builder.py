@@ -10,7 +10,7 @@ import numpy as np
 
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import EngineOutput
-from sidecar.protocol.replies import Reply
+from sidecar.protocol.replies import Reply, SampledWith
 from sidecar.text.output_text import OutputText
 from sidecar.text.tokenizer import Tokenizer
 
@@ -19,8 +19,15 @@ class ReplyBuilder:
     """Gathers one sample's outputs. With `is_incremental`, a reply has only what is new."""
 
     def __init__(
-        self, request: EngineRequest, tokenizer: Tokenizer | None, is_incremental: bool
+        self,
+        request: EngineRequest,
+        tokenizer: Tokenizer | None,
+        is_incremental: bool,
+        of_engine: SampledWith,
     ) -> None:
+        self._sampled_with: SampledWith = {"temperature": request.params.temperature, **of_engine}
+        if request.adapter:
+            self._sampled_with["lora_path"] = request.adapter
         self.request, self._tokenizer = request, tokenizer
         self._is_incremental = is_incremental
         self._started = time.perf_counter()
@@ -47,6 +54,7 @@ class ReplyBuilder:
             "num_retractions": output.num_retractions,
             "weight_version": output.weight_version,
             "weight_versions": _spans(output.version_starts, len(self.tokens)),
+            "sampled_with": self._sampled_with,
             **self._logprobs(output, start),
         }
         if self.request.params.returns_top_p_sets:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +14,7 @@ from sidecar.lang.named_templates import named_template
 from sidecar.lang.template import Template, TokenizerTemplate
 from sidecar.lang.tokens import Encoder, Token, TokenBuffer, Trajectory
 from sidecar.lang.transcript import OnText, Output, Transcript
+from sidecar.protocol.replies import SettingsSpan
 
 
 class EngineBackend:
@@ -67,7 +68,7 @@ class EngineBackend:
         if (ending := meta_info["finish_reason"])["type"] == "abort":
             raise EngineStateError(f"a sample of the program was ended: {ending['message']}")
         tokens = [
-            Token(token, logprob, span["version"])
+            Token(token, logprob, span["version"], meta_info["sampled_with"])
             for span in meta_info["weight_versions"]
             for logprob, token, _ in meta_info["output_token_logprobs"][span["start"] : span["end"]]
         ]
@@ -109,6 +110,7 @@ class EngineBackend:
             [int(each.weight_version is not None) for each in tokens],
             [each.logprob for each in tokens],
             [each.weight_version for each in tokens],
+            [*_settings_spans(tokens)],
         )
 
     def cache_prefix(self, prefix_str: str) -> None:
@@ -205,6 +207,14 @@ def _encoder_of(engine: EngineInterface) -> Encoder:
     if "_lang_encoder" not in kept:
         kept["_lang_encoder"] = Encoder(engine.get_tokenizer())
     return kept["_lang_encoder"]
+
+
+def _settings_spans(tokens: list[Token]) -> Iterator[SettingsSpan]:
+    end = 0
+    for settings, run in itertools.groupby(each.sampled_with for each in tokens):
+        start, end = end, end + len([*run])
+        if settings:
+            yield SettingsSpan(start=start, end=end, settings=settings)
 
 
 def _encoded(transcript: Transcript, added: str = "") -> Transcript:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from sidecar.protocol.episodes import Trajectory as Trajectory
+from sidecar.protocol.replies import SampledWith
 from sidecar.text.continuation import Continuation, trailing_space
 from sidecar.text.length_check import overflow_end
 
@@ -18,6 +19,7 @@ class Token(NamedTuple):
     id: int
     logprob: float = 0.0
     weight_version: str | None = None  # if it was sampled
+    sampled_with: SampledWith | None = None
 
 
 class Stop(NamedTuple):

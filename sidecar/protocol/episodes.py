@@ -1,17 +1,42 @@
 """The calls that open, read and close a server's episode, and what reading one gives."""
 
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 from sidecar.protocol.call import Call
+from sidecar.protocol.replies import SettingsSpan
 
 
-class Trajectory(NamedTuple):
-    """Four lists of one length. Where `mask` is 0, the logprob is 0 and the version is None."""
-
+class _Lists(NamedTuple):
     token_ids: list[int]
     mask: list[int]  # 1 where the policy sampled the token, after exactly those before it
     logprobs: list[float]
     weight_versions: list[str | None]
+
+
+class Trajectory(_Lists):
+    """Four lists of one length. Where `mask` is 0, the logprob is 0 and the version is None.
+
+    It unpacks into those four. Beside them, `sampled_with` has the settings of its samples.
+    """
+
+    sampled_with: Sequence[SettingsSpan] = ()
+
+    def __new__(
+        cls,
+        token_ids: list[int],
+        mask: list[int],
+        logprobs: list[float],
+        weight_versions: list[str | None],
+        sampled_with: Sequence[SettingsSpan] = (),
+    ) -> Self:
+        self = super().__new__(cls, token_ids, mask, logprobs, weight_versions)
+        self.sampled_with = sampled_with
+        return self
+
+    def _replace(self, **changes: Any) -> Self:
+        changes.setdefault("sampled_with", self.sampled_with)
+        return type(self)(**self._asdict() | changes)
 
 
 class Turn(TypedDict):

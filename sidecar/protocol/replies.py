@@ -22,6 +22,22 @@ class VersionSpan(TypedDict):
     end: int
 
 
+class SampledWith(TypedDict, total=False):
+    """What decided a sample's logprobs, beside its tokens and the weights."""
+
+    temperature: float
+    lora_path: str  # if it named an adapter
+    fp32_head: bool  # if the engine has one
+
+
+class SettingsSpan(TypedDict):
+    """A trajectory's tokens from `start` up to `end` were sampled with these settings."""
+
+    start: int
+    end: int
+    settings: SampledWith
+
+
 class MetaInfo(TypedDict, total=False):
     """All of a reply but its tokens and text. `docs/engine.md` says when each key is there."""
 
@@ -35,6 +51,7 @@ class MetaInfo(TypedDict, total=False):
     num_retractions: int
     weight_version: str
     weight_versions: list[VersionSpan]
+    sampled_with: SampledWith
     e2e_latency: float
     output_token_logprobs: list[TokenLogprob]
     output_top_logprobs: list[list[TokenLogprob]]

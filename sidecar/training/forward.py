@@ -68,11 +68,17 @@ class TrainingPass:
         self._inputs = upload(arrays, self._device)
         self._sets = TokenSets.joined([*(each.sets for each in sequences), TokenSets.whole(1)])
 
-    def run(self, temperature: float, has_entropy: bool, has_balance_loss: bool = False) -> Scores:
-        """A temperature of 0 counts as 1, as it does for the engine's logprobs."""
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+    def run(
+        self, temperature: float | np.ndarray, has_entropy: bool, has_balance_loss: bool = False
+    ) -> Scores:
+        """One temperature, or one for each scored token. As in the engine, 0 counts as 1."""
+        count, is_one = len(self._sets.sizes) - 1, isinstance(temperature, Real)
+        scales: Any = np.full(count, temperature, float) if is_one else temperature
+        is_each = isinstance(scales, np.ndarray) and scales.shape == (count,)
+        if not (is_each and np.all((scales >= 0) & (scales < math.inf))):
             raise RequestError(f"temperature must be a number of at least 0, not {temperature!r}")
-        score = partial(self._score, float(temperature) or 1.0, has_entropy)
+        scales = np.append(scales, scales[-1] if count else 1.0)
+        score = partial(self._score, np.where(scales, scales, 1.0), has_entropy)
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             whole = partial(self._whole, score, has_balance_loss)
             *columns, loads = within(self._policy.outer, self._device, whole)
@@ -165,25 +171,33 @@ class TrainingPass:
         return (hidden.index_select(0, self._inputs["rows"]),)
 
     def _score(
-        self, temperature: float, has_entropy: bool, name: str, hidden: torch.Tensor
+        self, temperatures: np.ndarray, has_entropy: bool, name: str, hidden: torch.Tensor
     ) -> Tensors:
         """In blocks of rows. The backward pass computes the logits of all but the last again."""
         decoder = self._decoder(self._weights(name).read())
 
-        def score(rows: torch.Tensor, targets: torch.Tensor, sets: TokenSets) -> Tensors:
-            logits = decoder.logits(rows)
-            logprobs, entropies = self._backend.score(logits, targets, temperature, has_entropy)
+        def at(scale: float, logits: torch.Tensor, targets: torch.Tensor, sets: TokenSets) -> Any:
+            logprobs, entropies = self._backend.score(logits, targets, scale, has_entropy)
             if len(sets.ids):
-                logprobs = sets.renormalised(logprobs, logits, targets, temperature)
+                logprobs = sets.renormalised(logprobs, logits, targets, scale)
             return logprobs, entropies
+
+        def score(
+            rows: torch.Tensor, targets: torch.Tensor, sets: TokenSets, scales: np.ndarray
+        ) -> Tensors:
+            logits, starts = decoder.logits(rows), np.flatnonzero(np.diff(scales, prepend=0))
+            if len(starts) == 1:  # a split would copy the logits' gradient
+                return at(float(scales[0]), logits, targets, sets)
+            counts = np.diff(starts, append=len(scales)).tolist()
+            runs = (each.split(counts) for each in (logits, targets, sets))
+            return _joined([*map(at, scales[starts].tolist(), *runs)])
 
         size = max(LOGITS_AT_ONCE // self._spec.vocab_size, 1)
         targets = self._inputs["targets"].long().split(size)
         sets = self._sets.split([*map(len, targets)])
-        *blocks, last = zip(hidden.split(size), targets, sets, strict=True)
-        results = [*(_recomputed(score, *block) for block in blocks), score(*last)]
-        logprobs, entropies = zip(*results, strict=True)
-        return torch.cat(logprobs), torch.cat(entropies) if has_entropy else None
+        scales = np.split(temperatures, range(size, len(temperatures), size))
+        *blocks, last = zip(hidden.split(size), targets, sets, scales, strict=True)
+        return _joined([*(_recomputed(score, *block) for block in blocks), score(*last)])
 
     def _weights(self, name: str) -> PartWeights:
         return PartWeights(self._policy, name, self._precision)
@@ -191,6 +205,10 @@ class TrainingPass:
     def _decoder(self, weights: Weights, ops: Ops | None = None) -> Decoder:
         ops = ops or self._backend.ops
         return Decoder(self._spec, weights.tensors, weights.matrices, ops, self._ropes, Ranks())
+
+
+def _joined(parts: list[Any]) -> Tensors:
+    return tuple(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True))
 
 
 def _recomputed(function: Callable[..., Tensors], *inputs: Any) -> Tensors:

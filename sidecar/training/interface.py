@@ -7,7 +7,8 @@ import torch
 
 from sidecar.training.forward import TrainingPass
 from sidecar.training.policy import Policy
-from sidecar.training.rollouts import read_rollouts
+from sidecar.training.rollouts import listed, read_rollouts
+from sidecar.training.sampled_with import SampledSettings
 
 _Rows = list[torch.Tensor]
 
@@ -16,10 +17,11 @@ _Rows = list[torch.Tensor]
 def logprobs(
     model: torch.nn.Module,
     rollouts: Iterable[Any],
-    temperature: float = ...,
+    temperature: float | None = ...,
     *,
     dtype: torch.dtype | None = ...,
-    fp32_head: bool = ...,
+    fp32_head: bool | None = ...,
+    ignore_lora_path: bool = ...,
     return_entropy: Literal[False] = ...,
     return_hidden_states: Literal[False] = ...,
 ) -> _Rows: ...
@@ -27,10 +29,11 @@ def logprobs(
 def logprobs(
     model: torch.nn.Module,
     rollouts: Iterable[Any],
-    temperature: float = ...,
+    temperature: float | None = ...,
     *,
     dtype: torch.dtype | None = ...,
-    fp32_head: bool = ...,
+    fp32_head: bool | None = ...,
+    ignore_lora_path: bool = ...,
     return_entropy: bool = ...,
     return_hidden_states: bool = ...,
 ) -> tuple[_Rows, ...]: ...
@@ -38,10 +41,11 @@ def logprobs(
 def logprobs(
     model: torch.nn.Module,
     rollouts: Iterable[Any],
-    temperature: float = 1.0,
+    temperature: float | None = None,
     *,
     dtype: torch.dtype | None = None,
-    fp32_head: bool = False,
+    fp32_head: bool | None = None,
+    ignore_lora_path: bool = False,
     return_entropy: bool = False,
     return_hidden_states: bool = False,
 ) -> _Rows | tuple[_Rows, ...]:
@@ -49,11 +53,18 @@ def logprobs(
 
     A rollout is a reply, a trajectory, or a pair of ids and a mask. Shared prefixes are computed
     once. `dtype` is that of the computation, and by default the model's own or its autocast's.
+    `temperature` and `fp32_head` are by default those that the rollouts were sampled with.
     Entropies and hidden states come after the logprobs, in a tuple, if they are asked for.
     """
+    sampled = SampledSettings(rollouts := listed(rollouts))
+    if fp32_head is None:
+        fp32_head = bool(sampled.common("fp32_head", "fp32_head"))
     policy = Policy(model, dtype, fp32_head)
     sequences = read_rollouts(rollouts, policy.spec)
-    scores = TrainingPass(policy, sequences).run(temperature, return_entropy)
+    if not ignore_lora_path:
+        sampled.check_adapter(policy)
+    temperatures = sampled.temperatures(sequences) if temperature is None else temperature
+    scores = TrainingPass(policy, sequences).run(temperatures, return_entropy)
     columns = [scores.logprobs, scores.entropies, scores.hidden_states][: 2 + return_hidden_states]
     lengths = [len(each.targets) for each in sequences]
     results = [list(column.split(lengths)) for column in columns if column is not None]

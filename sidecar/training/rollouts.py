@@ -26,10 +26,14 @@ class Sequence(NamedTuple):
         return self._replace(ids=self.ids[: self.positions.max(initial=0) + 1])
 
 
-def read_rollouts(rollouts: Iterable[Any], spec: ModelSpec) -> list[Sequence]:
+def listed(rollouts: Iterable[Any]) -> list[Any]:
     is_one = isinstance(rollouts, Mapping) or hasattr(rollouts, "mask")
     if is_one or not isinstance(rollouts, Iterable):
         raise RequestError(f"rollouts must be a list, even of one, not a {type(rollouts).__name__}")
+    return [*rollouts]
+
+
+def read_rollouts(rollouts: list[Any], spec: ModelSpec) -> list[Sequence]:
     sequences = []
     for index, rollout in enumerate(rollouts):
         try:

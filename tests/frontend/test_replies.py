@@ -36,6 +36,7 @@ def test_a_reply_has_sglangs_fields(cpu_engine):
         "num_retractions": 0,
         "weight_version": "default",
         "weight_versions": [{"version": "default", "start": 0, "end": 8}],
+        "sampled_with": {"temperature": 0},
     }
 
 

@@ -139,7 +139,7 @@ def test_replies_with_top_p_sets_are_scored_over_those(start, tiny, device, monk
 def saved_shapes(model, replies):
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), lambda x: x):
-        training.logprobs(model, replies)
+        training.logprobs(model, replies, 1.0)
     return shapes
 
 
@@ -157,7 +157,7 @@ def test_what_is_kept_for_the_backward_pass(tiny, monkeypatch):
 
 def test_hidden_states_feed_a_value_head(tiny):
     model, reply = copy.deepcopy(tiny.model), rollouts()[2]
-    _, (hidden,) = training.logprobs(model, [reply], return_hidden_states=True)
+    _, (hidden,) = training.logprobs(model, [reply], 1.0, return_hidden_states=True)
     ids = torch.tensor([reply["prompt_ids"] + reply["output_ids"][:-1]])
     expected = model.model(ids).last_hidden_state[0, -len(reply["output_ids"]) :]
     torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=0)

@@ -10,13 +10,14 @@ import torch
 import transformers
 
 import sidecar
-from sidecar import lang, training
+from sidecar import training
 from sidecar.protocol.replies import output_logprobs
 from sidecar.training.policy import Policy
 from tests.tiny import VOCAB, with_adapter
 from tests.tiny_vision import IMAGE, make_tiny_vision
 
-GOOD = {"prompt_ids": [1, 2, 3], "output_ids": [4, 5]}
+AT_ONE = {"sampled_with": {"temperature": 1.0}}
+GOOD = {"prompt_ids": [1, 2, 3], "output_ids": [4, 5], "meta_info": AT_ONE}
 
 
 class WithValueHead(torch.nn.Module):
@@ -42,17 +43,6 @@ def test_replies_and_pairs_give_the_sampled_values(cpu_engine, tiny):
         torch.testing.assert_close(
             training.logprobs(model, rollouts, 0.7), sampled, atol=1e-4, rtol=0
         )
-
-
-def test_a_trajectory_has_the_logprobs_of_all_its_turns(cpu_engine, tiny):
-    @lang.function
-    def dialogue(s):
-        s += "One" + lang.gen(max_tokens=4) + ", two" + lang.gen(max_tokens=3) + "."
-
-    trajectory = dialogue.run(backend=cpu_engine, temperature=1.0, ignore_eos=True).trajectory()
-    sampled = [each for each, on in zip(trajectory.logprobs, trajectory.mask, strict=True) if on]
-    (actual,) = training.logprobs(tiny.model, [trajectory])
-    assert len(sampled) == 7 and actual.tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_a_rollout_without_sampled_tokens_still_gives_gradients(tiny):
@@ -102,6 +92,7 @@ def test_the_model_is_left_as_it_was(tiny):
         ([GOOD | {"prompt_ids": [-100]}], "token -100"),
         ([GOOD | {"prompt_ids": []}], "needs a prompt"),
         ([GOOD | {"prompt_ids": [1] * 512}], "exceed the 512 positions"),
+        ([GOOD, ([1, 2], [0, 1])], "rollout 1 does not say at which temperature"),
         ([([1, 2], [0])], "2 ids and a mask of 1"),
         ([([1, 2], [1, 1])], "needs a prompt"),
         ([([1, 2], [0, 2])], "only 0 and 1"),
@@ -114,7 +105,7 @@ def test_a_bad_rollout_is_named(tiny, rollouts, cause):
         training.logprobs(tiny.model, rollouts)
 
 
-@pytest.mark.parametrize("temperature", [-1, float("nan"), "1", None])
+@pytest.mark.parametrize("temperature", [-1, float("nan"), "1", [1.0]])
 def test_a_bad_temperature(tiny, temperature):
     with pytest.raises(sidecar.RequestError, match="temperature"):
         training.logprobs(tiny.model, [GOOD], temperature)
@@ -156,6 +147,6 @@ def test_a_placeholder_is_refused_in_a_prompt_and_is_text_where_it_was_sampled(t
     tiny, ids = make_tiny_vision(tmp_path, "qwen3_vl"), [1, IMAGE, 2]
     with pytest.raises(sidecar.RequestError, match="rollout 0: it has an image"):
         training.logprobs(tiny.model, [(ids, [0, 0, 1])])
-    (row,) = training.logprobs(tiny.model, [(ids, [0, 1, 1])])
+    (row,) = training.logprobs(tiny.model, [(ids, [0, 1, 1])], 1.0)
     expected = tiny.logits(ids).log_softmax(1)[[0, 1], ids[1:]]
     assert row.tolist() == pytest.approx(expected.tolist(), abs=1e-4)

@@ -55,7 +55,7 @@ def test_no_tensor_waits_for_the_garbage_collector(tiny):
     gc.disable()
     try:
         before = tensors()
-        torch.cat(training.logprobs(model, rollouts())).sum().backward()
+        torch.cat(training.logprobs(model, rollouts(), 1.0)).sum().backward()
         left = tensors().keys() - before.keys()
     finally:
         gc.enable()

@@ -113,7 +113,7 @@ def check_mixed_precision(rank, template):
     """FSDP's casts must not reach the fp32 residual, or the values would not be the engine's."""
     model = with_fsdp2(template, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     narrow = in_bf16(copy.deepcopy(template))
-    actual, expected = (training.logprobs(each, rollouts(rank)) for each in (model, narrow))
+    actual, expected = (training.logprobs(each, rollouts(rank), 1) for each in (model, narrow))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     torch.cat(actual).sum().backward()
     assert all(each.grad.dtype == torch.float32 for each in model.parameters())

@@ -70,8 +70,8 @@ class TurnRecorder:
         answer = Message("assistant", content, reasoning_content=reasoning, tool_calls=draft.calls)
         return Sample(
             info["id"], key_after(self._key, answer), draft.logprobs, info["weight_versions"],
-            info.get("forced_positions", []), choice["finish_reason"], self._is_guided,
-            self._stop(answer, choice),
+            info["sampled_with"], info.get("forced_positions", []), choice["finish_reason"],
+            self._is_guided, self._stop(answer, choice),
         )  # fmt: skip
 
     def _stop(self, answer: Message, choice: dict[str, Any]) -> str | None:

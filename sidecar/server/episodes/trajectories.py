@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from sidecar.protocol.episodes import Turn
-from sidecar.protocol.replies import VersionSpan
+from sidecar.protocol.replies import SampledWith, VersionSpan
 
 
 class Sample(NamedTuple):
@@ -15,6 +15,7 @@ class Sample(NamedTuple):
     key: bytes  # of the conversation that ends with it
     logprobs: array
     versions: list[VersionSpan]
+    sampled_with: SampledWith
     forced_positions: list[int]
     finish_reason: str
     is_guided: bool
@@ -75,12 +76,15 @@ class Trajectories:
         for index, length in {each.trajectory: each.end for each in placed}.items():
             rows[index] = {
                 "token_ids": self._ids[index][:length].tolist(), "mask": [0] * length,
-                "logprobs": [0.0] * length, "weight_versions": [None] * length,
+                "logprobs": [0.0] * length, "weight_versions": [None] * length, "sampled_with": [],
             }  # fmt: skip
         for sample, _, _, trajectory, start, end in placed:
             row = rows[trajectory]
             row["mask"][start:end] = [1] * (end - start)
             row["logprobs"][start:end] = sample.logprobs
+            row["sampled_with"].append(
+                {"start": start, "end": end, "settings": sample.sampled_with}
+            )
             for span in sample.versions:
                 first, last = start + span["start"], start + span["end"]
                 row["weight_versions"][first:last] = [span["version"]] * (last - first)

@@ -37,6 +37,8 @@ def assert_rescored(tiny, trajectory, temperature=1.0):
     rows = (tiny.logits(trajectory.token_ids)[:-1] / temperature).log_softmax(1)
     expected = rows.gather(1, ids[1:, None])[mask[1:], 0]
     assert (torch.tensor(trajectory.logprobs)[mask] - expected).abs().max() < 1e-4
+    (ours,) = training.logprobs(tiny.model, [trajectory])  # which must find the temperature
+    assert (ours - expected).abs().max() < 1e-4
     assert [each is not None for each in trajectory.weight_versions] == mask.tolist()
 
 
