@@ -17,6 +17,7 @@ from tests.eagle_head import Head
 from tests.internals import core_of
 from tests.speculative.drafters import NGRAM, eagle, recorded_drafts, total, with_oracle
 from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, with_adapter
+from tests.tiny_vision import FIRST, make_tiny_vision
 
 PROMPTS = [random_prompt(37) + random_prompt(length, seed=length) for length in (1, 11, 30)] + [[5]]
 
@@ -190,6 +191,41 @@ def test_drafts_may_start_and_stop_at_any_step(start, tiny, monkeypatch):
     replies = engine.generate(*call, return_logprob=True, rid="same")
     assert_same(replies, expected)
     assert_some_accepted_and_some_not(replies)
+
+
+@pytest.mark.parametrize(
+    ("family", "limits"),
+    [
+        ("llama", {"context_length": 48}),
+        ("llama", {"max_total_tokens": 48}),
+        ("gemma3", {"max_total_tokens": 96}),
+        ("qwen3.5", {"max_total_tokens": 96}),
+    ],
+)
+def test_drafts_stop_at_each_limit_of_length(start, tinies, family, limits):
+    tiny, rng = tinies(family), random.Random(1)
+    prompts = [random_prompt(rng.randrange(1, 34), seed) for seed in range(12)]
+    params = [
+        {"max_new_tokens": rng.choice([None, rng.randrange(1, 48 - len(each))]), "sampling_seed": 0}
+        for each in prompts
+    ]
+    expected = start(tiny, **limits).generate(None, params, prompts, rid="same")
+    engine = with_oracle(start(tiny, **NGRAM, **limits), expected)
+    replies = engine.generate(None, params, prompts, rid="same")
+    assert_same(replies, expected)
+    assert_some_accepted_and_some_not(replies)
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_drafts_turn_by_the_positions_behind_an_image(start, tmp_path, family):
+    seer = make_tiny_vision(tmp_path, family)
+    call = (None, GREEDY | {"max_new_tokens": 40}, seer.prompt_with([FIRST]))
+    options = {"image_data": FIRST, "return_logprob": True, "rid": "same"}
+    expected = start(seer, enable_multimodal=True).generate(*call, **options)
+    engine = with_oracle(start(seer, enable_multimodal=True, **NGRAM), [expected])
+    seer.seeing([FIRST]).assert_greedy(reply := engine.generate(*call, **options))
+    assert_some_accepted_and_some_not([reply])
 
 
 def test_streams_pauses_and_updates_go_on_between_drafts(start, tiny):
