@@ -150,6 +150,4 @@ class HeadDrafter(Drafter):
 
 def _share_of_weights(head: DraftHead) -> float:
     """What a pass reads of the head and the output layer, over what the model's step reads."""
-    spec = head.target.model.spec
-    own = head.store.slab.nbytes // head.states.table.itemsize + spec.vocab_size * spec.hidden_size
-    return min(own / spec.layout.numel, 1)
+    return min(head.spec.weights_in_a_step / head.target.model.spec.layout.numel, 1)

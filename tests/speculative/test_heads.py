@@ -18,9 +18,9 @@ from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_tables
 from tests.internals import core_of
 from tests.models.architectures import make_small
-from tests.speculative.drafters import ALWAYS
+from tests.speculative.drafters import ALWAYS, recorded_drafts, total
 from tests.speculative.heads import MTP_FAMILIES, Eagle3, Mtp, with_tensors
-from tests.tiny import Tiny, make_tiny, random_prompt, save_byte_tokenizer, saved
+from tests.tiny import GREEDY, Tiny, make_tiny, random_prompt, save_byte_tokenizer, saved
 from tests.weights.published import FORMATS
 
 NEXTN, EAGLE, EAGLE3 = (ALWAYS | {"speculative_algorithm": x} for x in ("NEXTN", "EAGLE", "EAGLE3"))
@@ -103,12 +103,24 @@ def assert_computes(engine, tiny, reference):
     torch.testing.assert_close(logits.cpu(), expected, atol=2e-4, rtol=0)
 
 
+@torch.no_grad()
+def assert_drafts_as(engine, tiny, reference):
+    """The second call finds its prompt cached, and the states with it."""
+    drafts = recorded_drafts(engine)
+    for prompt in (random_prompt(37), random_prompt(37) + random_prompt(9, 1)):
+        tiny.assert_greedy(engine.generate(None, GREEDY, prompt, return_logprob=True))
+    checked = [each for each in drafts if each[2] and each[1] <= len(each[0].tokens)]
+    assert len(checked) > 4
+    for request, first, draft in checked[::2]:
+        assert draft == reference.draft(tiny.model, request.tokens[:first], len(draft))[0]
+
+
 @pytest.mark.parametrize("family", MTP_FAMILIES)
 def test_a_models_own_mtp_layer_is_its_head(start, with_mtp, family):
     tiny, head = with_mtp(family)
     engine = start(tiny, **NEXTN)
     assert_computes(engine, tiny, head)
-    tiny.assert_served_by(engine)
+    assert_drafts_as(engine, tiny, head)
 
 
 @pytest.mark.parametrize("name", EAGLE3_HEADS)
@@ -116,7 +128,34 @@ def test_an_eagle3_head_loads_as_it_is_published(start, deep, tmp_path, name):
     head = Eagle3(deep.model, **EAGLE3_HEADS[name])
     engine = start(deep, **EAGLE3, **{PATH: head.save(tmp_path)})
     assert_computes(engine, deep, head)
-    deep.assert_served_by(engine)
+    assert_drafts_as(engine, deep, head)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+def test_samples_are_those_without_drafts_to_the_bit(start, with_mtp, tinies, tmp_path, kind):
+    if kind == "mtp":
+        tiny, arguments = with_mtp("qwen3.5")[0], NEXTN
+    else:
+        head = Eagle3((tiny := tinies("llama")).model, (0, 1), **{LAYER_IDS: [0, 1]})
+        arguments = EAGLE3 | {PATH: head.save(tmp_path)}
+    # So hot that the noise, which the head shares, often decides.
+    params = {
+        "n": 2,
+        "max_new_tokens": 16,
+        "temperature": 3,
+        "sampling_seed": 1,
+        "ignore_eos": True,
+    }
+    drafted, plain = (
+        start(tiny, enable_deterministic_inference=True, **each).generate(
+            None, params, random_prompt(5), return_logprob=True
+        )
+        for each in (arguments, {})
+    )
+    assert total(drafted, "spec_num_correct_drafts") > 0
+    for ours, theirs in zip(drafted, plain, strict=True):
+        key = "output_token_logprobs"
+        assert ours["meta_info"][key] == theirs["meta_info"][key]
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "gemma3"])

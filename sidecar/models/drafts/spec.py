@@ -1,5 +1,6 @@
 """The shape and the parameters of each kind of draft head."""
 
+import math
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -25,6 +26,11 @@ class DraftSpec(ModelSpec):
     @property
     def fusion(self) -> str:
         return f"{self.root}.fc"
+
+    @property
+    def weights_in_a_step(self) -> int:
+        """How many a step multiplies by, with those of the output layer."""
+        return self.layout.numel + self.vocab_size * self.hidden_size
 
     def _layout(self, parameters: list[Parameter], unused: tuple[str, ...], own: Renames) -> Layout:
         renames = own + transformers_renames(self.hf_config.model_type) + self.architecture.renames
@@ -100,6 +106,11 @@ class Eagle3Spec(DraftSpec):
     @property
     def has_draft_vocabulary(self) -> bool:
         return self.num_outputs not in (None, self.vocab_size)
+
+    @property
+    def weights_in_a_step(self) -> int:
+        layer = sum(math.prod(each.shape) for each in self._layer_parameters())
+        return layer + (self.num_outputs or self.vocab_size) * self.hidden_size
 
     @property
     def tap_norms(self) -> list[str]:
