@@ -23,6 +23,11 @@ CODE_BOOKS = {
 }  # fmt: skip
 
 
+def nibbles(octets: torch.Tensor) -> torch.Tensor:
+    """Each byte's low and then its high four bits, along the last axis."""
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
 class Scheme(NamedTuple):
     """A quantization: a scale for each row, or for each `group` of a row's values.
 
@@ -71,8 +76,7 @@ class Scheme(NamedTuple):
     def unpack(self, values: torch.Tensor) -> torch.Tensor:
         if self.quantizes_inputs:
             return values
-        if self.has_nibbles:
-            values = torch.stack([values & 15, values >> 4], -1).flatten(-2)
+        values = nibbles(values) if self.has_nibbles else values
         runs = values.unflatten(-1, (-1, self._run_length(values.shape[-1]), self._runs)).mT
         return runs.flatten(-3)
 

@@ -1,5 +1,6 @@
 """The engine's arguments. `docs/engine.md` explains each one."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -152,6 +153,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def model_overrides(self) -> dict[str, Any]:
         given = self.json_model_override_args
         return given if isinstance(given, dict) else msgspec.json.decode(given, type=dict)
+
+
+def is_one_engine(arguments: Mapping[str, Any]) -> bool:
+    """Whether these unparsed arguments ask for a single engine, and not for replicas."""
+    return arguments.get("dp_size") in (None, 1) or bool(arguments.get("enable_dp_attention"))
 
 
 def seed_of_rank(seed: int, rank: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 import torch
 
-from sidecar.config import seed_of_rank
+from sidecar.config import is_one_engine, seed_of_rank
 from sidecar.core.backend import Backend
 from sidecar.errors import ConfigError
 from sidecar.frontend.frontend import Frontend
@@ -35,8 +35,7 @@ class Engine(EngineInterface):
     """
 
     def __new__(cls, *given: Any, **arguments: Any) -> Any:
-        is_one = arguments.get("dp_size") in (None, 1) or arguments.get("enable_dp_attention")
-        if cls is not Engine or is_one:
+        if cls is not Engine or is_one_engine(arguments):
             return super().__new__(cls)
         return _started(LaunchedRouter, *given, **arguments)
 

@@ -119,6 +119,7 @@ def _attach(
             "parallelism_config splits the trainer's tensors, and such ranks need the same "
             "samples, which their engines do not give; shard the trainer with FSDP2 or ZeRO"
         )
+    settings.check_logit_softcap(trainer.model.config)
     arguments = settings.engine_arguments(trainer.args) | engine_args
     params = settings.sampling_params(trainer)
     params |= settings.importance_sampling_params(trainer, params)

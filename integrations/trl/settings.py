@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from sidecar.errors import ConfigError, RequestError, suggest
+from sidecar.models.spec import ignores_logit_softcap
 from sidecar.notices import warn
 from sidecar.protocol.sampling_params import GRAMMAR_KINDS, TOP_P_SETS, parse_sampling_params
 
@@ -124,6 +125,15 @@ def _grammar(args: Any, given: Any) -> dict[str, Any]:
         f"structured_outputs={given!r:.80} is not a dict with one of "
         f"{', '.join(_GRAMMARS)}, choice and json_object"
     )
+
+
+def check_logit_softcap(config: Any) -> None:
+    if ignores_logit_softcap(config):
+        raise ConfigError(
+            f"transformers' {config.model_type} model and the engine leave out its text_config's "
+            "final_logit_softcapping, and TRL's logprobs apply it; set it to None before you make "
+            "the trainer"
+        )
 
 
 def importance_sampling_params(trainer: Any, params: dict[str, Any]) -> dict[str, Any]:

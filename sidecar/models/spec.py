@@ -245,14 +245,21 @@ def takes_images(config: Any) -> bool:
     return config.model_type in VISION_FAMILIES and is_wanted and bool(config.vision_config)
 
 
+def ignores_logit_softcap(config: Any) -> bool:
+    """Whether its text model states one. In transformers, only Gemma 4's wrapper applies that."""
+    text = config.get_text_config()
+    is_dropped = text is not config and config.model_type not in GEMMA4_WRAPPERS
+    return is_dropped and is_native(config) and bool(getattr(text, "final_logit_softcapping", 0))
+
+
 def decoder_spec(
     whole_config: Any, task: Task, architecture: Architecture | None = None
 ) -> ModelSpec:
     """Refuse by name whatever the decoder would not compute as transformers does."""
     config = whole_config.get_text_config()
     architecture = architecture or DECODER_FAMILIES[config.model_type](config)
-    if config is not whole_config and whole_config.model_type not in GEMMA4_WRAPPERS:
-        architecture = replace(architecture, logit_softcap=None)  # the wrapper's head has no cap
+    if ignores_logit_softcap(whole_config):
+        architecture = replace(architecture, logit_softcap=None)
     check_rope(config, architecture.turns_part)
     embeds_text = whole_config.model_type == "llava_next" and task.kind != "generate"
     has_vision = takes_images(whole_config) and not embeds_text

@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 
+import sidecar
 from sidecar.integrations.trl import make_rollout_func, use_sidecar
 from sidecar.integrations.trl.exact_pass import SCORE
 from tests.integrations.watched import CHATS, KINDS, SMALL, TEMPERATURE, make_trainer
 from tests.server.threaded import ThreadedServer
-from tests.tiny_vision import IMAGE, TinyVision, make_tiny_vision, random_image
+from tests.tiny_vision import IMAGE, TinyVision, make_tiny_vision, random_image, tiny_vision_config
 from tests.training.answers import assert_same_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollout_func)")
@@ -100,3 +101,12 @@ def test_online_dpo_gets_the_inputs_that_its_own_generation_would_give(new_train
         batch = trainer._generate(trainer.model, prompts, IMAGES[:2])
     assert (batch[0] == IMAGE).any() and not batch[1].all()
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+
+
+def test_a_soft_cap_that_only_trl_would_apply_is_refused(tiny, tmp_path):
+    config = tiny_vision_config("gemma3-images")
+    config.text_config.final_logit_softcapping = 4.0
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.path, pad_token="<tool>")
+    with pytest.raises(sidecar.ConfigError, match="final_logit_softcapping"):
+        use_sidecar(make_trainer("grpo", model, tokenizer, tmp_path), **SMALL)

@@ -10,7 +10,6 @@ from sidecar.models.spec import ModelSpec
 from sidecar.models.unpaged import UnpagedSpec
 from sidecar.text.encodings import wrong_encoding
 from sidecar.text.tokenizer import Tokenizer
-from sidecar.weights.checkpoint.quantization_config import PACKED
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.folder import Folder
 
@@ -41,12 +40,9 @@ class ModelFiles:
         self.spec_sources: dict[str, Any] = {"config.json": model_config}  # by file name
         reading = self._read_source, config.is_embedding, config.model_impl
         self.spec = read_spec(model_config, *reading)
-        if config.load_format != "dummy" and self.checkpoint.has_own_head(self.spec.layout):
-            model_config["tie_word_embeddings"] = False
-            self.spec = read_spec(model_config, *reading)
-        if self.checkpoint.quantization:
-            is_dummy = config.load_format == "dummy"
-            model_config[PACKED] = self.checkpoint.packed_parameters(self.spec.layout, is_dummy)
+        is_dummy = config.load_format == "dummy"
+        if shown := self.checkpoint.shown_by_tensors(self.spec.layout, is_dummy):
+            model_config |= shown
             self.spec = read_spec(model_config, *reading)
         self.vision = self.spec.vision if isinstance(self.spec, ModelSpec | UnpagedSpec) else None
         if self.vision:

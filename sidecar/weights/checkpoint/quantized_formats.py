@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from sidecar.kernels.matrix import CODE_BOOKS, ZERO_POINTS, Quantized
+from sidecar.kernels.matrix import CODE_BOOKS, ZERO_POINTS, Quantized, nibbles
 from sidecar.weights.checkpoint.quantization_config import Quantization
 
 Tensors = Mapping[str, torch.Tensor]  # by what follows the module's name
@@ -151,7 +151,7 @@ def _for_each_row(
 def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     """The unsigned fields of each word in turn along the last axis, the lowest first."""
     octets = words.flatten().contiguous().view(torch.uint8).view(*words.shape[:-1], -1)
-    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2) if bits == 4 else octets
+    return nibbles(octets) if bits == 4 else octets
 
 
 def _signed(octets: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from sidecar.notices import warn
 from sidecar.weights.checkpoint.conversion import converted
 from sidecar.weights.checkpoint.gguf_file import GgufFile
 from sidecar.weights.checkpoint.lora_merge import LoraMerge
-from sidecar.weights.checkpoint.quantization_config import Quantization, read_quantization
+from sidecar.weights.checkpoint.quantization_config import PACKED, Quantization, read_quantization
 from sidecar.weights.checkpoint.quantized_tensors import QuantizedTensors
 from sidecar.weights.folder import Folder, read_tensors
 from sidecar.weights.lora.reader import ADAPTER_CONFIG
@@ -30,6 +30,7 @@ from sidecar.weights.store import WeightStore
 from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 _EosIds: Any = int | list[int | None] | None
+_Stored = Iterable[tuple[str, torch.Tensor]]
 
 
 class Checkpoint:
@@ -77,22 +78,18 @@ class Checkpoint:
     def quantization(self) -> Quantization | None:
         return read_quantization(self.config.get("quantization_config"))
 
-    def packed_parameters(self, layout: Layout, is_dummy: bool) -> list[str]:
-        """The matrices that stay quantized: those of which the files quantize every part."""
-        if not self.quantization:
-            return []
-        names = WeightNames(layout)
-        if is_dummy:
-            parts = {*filter(self.quantization.covers, names.parts)}
-        elif self.has_adapter or isinstance(layout, TransformersLayout):
-            why = "an adapter is merged in" if self.has_adapter else "transformers' layers run it"
-            warn(f"{self.path!r} is dequantized, and takes the whole model's memory, since {why}")
-            return []
-        else:
-            found = QuantizedTensors(self._stored(), self.quantization).weights
-            parts = {x for name in found for x in names.parts_of.get(names.resolve(name) or "", ())}
-        matrices = (each for each in layout.parameters if each.is_projection or each.is_transposed)
-        return [each.name for each in matrices if parts.issuperset(each.parts)]
+    def shown_by_tensors(self, layout: Layout, is_dummy: bool) -> dict[str, Any]:
+        """Fields for the config that only the stored tensors can tell. It reads them once."""
+        fields: dict[str, Any] = {}
+        may_untie = not (is_dummy or self._gguf) and HEAD in layout.aliases
+        is_read = may_untie or (self.quantization and not is_dummy)
+        stored: _Stored = self._stored() if is_read else ()
+        if self.quantization:
+            stored = [*stored]
+            fields[PACKED] = self._packed_parameters(stored, layout, is_dummy)
+        if may_untie and _has_own_head(stored, layout):
+            fields["tie_word_embeddings"] = False
+        return fields
 
     def eos_ids(self, vocab_size: int) -> frozenset[int]:
         """The EOS ids of the config, with its overrides, and of the generation config."""
@@ -128,19 +125,6 @@ class Checkpoint:
         stored = self._without_other_heads(stored, WeightNames(rounding.layout))
         return self._merge.apply(stored, rounding) if self._merge else stored
 
-    def has_own_head(self, layout: Layout) -> bool:
-        """Whether its head differs from the embedding that its config ties it to.
-
-        A sample of rows tells. If only others differ, the load refuses them.
-        """
-        if self._gguf or HEAD not in layout.aliases:
-            return False
-        names, tied = WeightNames(layout), {HEAD, layout.aliases[HEAD]}
-        rows = [
-            x[:: len(x) // 256 + 1] for name, x in self._stored() if names.resolve(name) in tied
-        ]
-        return len(rows) == 2 and not torch.equal(*rows)
-
     def load_into(self, rounding: Rounding, weights: WeightStore) -> None:
         """Without a `trainer_dtype`, wider tensors are rounded to nearest, as transformers does."""
         options = UpdateOptions(rounding if rounding.trainer_dtype else None, is_checkpoint=True)
@@ -173,6 +157,22 @@ class Checkpoint:
 
     def _stored(self) -> Iterator[tuple[str, torch.Tensor]]:
         return (pair for file in self.weight_files() for pair in read_tensors(file))
+
+    def _packed_parameters(self, stored: _Stored, layout: Layout, is_dummy: bool) -> list[str]:
+        """The matrices that stay quantized: those of which the files quantize every part."""
+        assert self.quantization
+        names = WeightNames(layout)
+        if is_dummy:
+            parts = {*filter(self.quantization.covers, names.parts)}
+        elif self.has_adapter or isinstance(layout, TransformersLayout):
+            why = "an adapter is merged in" if self.has_adapter else "transformers' layers run it"
+            warn(f"{self.path!r} is dequantized, and takes the whole model's memory, since {why}")
+            return []
+        else:
+            found = QuantizedTensors(stored, self.quantization).weights
+            parts = {x for name in found for x in names.parts_of.get(names.resolve(name) or "", ())}
+        matrices = (each for each in layout.parameters if each.is_projection or each.is_transposed)
+        return [each.name for each in matrices if parts.issuperset(each.parts)]
 
     def _without_other_heads(
         self, stored: Iterator[tuple[str, torch.Tensor]], names: WeightNames
@@ -215,3 +215,13 @@ class Checkpoint:
         if missing := [each for each, file in shards.items() if file is None]:
             raise ConfigError(f"{self.base.path!r} lacks the shard {missing[0]}")
         return [file for file in shards.values() if file]
+
+
+def _has_own_head(stored: _Stored, layout: Layout) -> bool:
+    """Whether the head differs from the embedding that the config ties it to.
+
+    A sample of rows tells. If only others differ, the load refuses them.
+    """
+    names, tied = WeightNames(layout), {HEAD, layout.aliases[HEAD]}
+    rows = [x[:: len(x) // 256 + 1] for name, x in stored if names.resolve(name) in tied]
+    return len(rows) == 2 and not torch.equal(*rows)

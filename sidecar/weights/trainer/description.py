@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sidecar.config import is_one_engine
 from sidecar.errors import ConfigError
 from sidecar.models.drafts.mtp import has_mtp_family
 from sidecar.notices import warn
@@ -47,8 +48,7 @@ def describe(
     if dtype in SIXTEEN_BITS or not given.get("trainer_dtype"):  # which otherwise says what fits
         found["dtype"] = dtype
     device = device_of(next(model.parameters()))
-    is_one = given.get("dp_size", 1) == 1 or given.get("enable_dp_attention")
-    if device.type == "cuda" and "base_gpu_id" not in given and is_one:
+    if device.type == "cuda" and "base_gpu_id" not in given and is_one_engine(given):
         found["device"] = str(device)
     return found | _published_mtp_layer(model, given) | given | {"load_format": "dummy"}
 
