@@ -18,6 +18,7 @@ _SPECULATIVE_ARGUMENTS = {
     "speculative_draft_model_revision": _WITH_HEADS,
     "speculative_draft_load_format": _WITH_HEADS,
     "speculative_num_steps": _WITH_HEADS,
+    "speculative_training_share": _WITH_HEADS,
 }
 
 
@@ -90,6 +91,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     speculative_draft_model_revision: str | None = None
     speculative_draft_load_format: Literal["auto", "dummy"] | None = None
     speculative_num_steps: Annotated[int, msgspec.Meta(ge=1, lt=MAX_DRAFT_TOKENS)] | None = None
+    speculative_training_share: Annotated[float, msgspec.Meta(ge=0, le=0.5)] | None = None
     custom_logit_processors: dict[str, str] = {}
     enable_memory_saver: bool = False
     enable_weights_cpu_backup: bool = False

@@ -29,7 +29,7 @@ Params = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 class EngineInterface:
     """SGLang's engine API, which `Engine`, `Client` and `Router` share. Any thread may call it.
 
-    Paths of checkpoints, adapters and profiles are read by the engine's machine.
+    Paths of checkpoints, adapters, draft heads and profiles are read by the engine's machine.
     """
 
     def __init__(self, channel: Channel) -> None:
@@ -323,6 +323,20 @@ class EngineInterface:
         """Copy tensors into the draft head, by the names of its checkpoint."""
         return True, self._channel.call(weights.UpdateDraftWeights(named_tensors))
 
+    def train_draft_head(self, seconds: float) -> control.DraftTraining:
+        """Train the draft head on the rollouts that are still cached, for at most `seconds`.
+
+        Return `{steps, tokens, seconds, agreement}`. Running requests wait meanwhile.
+        """
+        return self._call_checked(control.TrainDraftHead, seconds=seconds)
+
+    def save_draft_head(self, folder: str | os.PathLike[str]) -> str:
+        """Write the draft head for `speculative_draft_model_path`, and return the folder's path.
+
+        The folder must be new, empty or an earlier save. The engine may be released.
+        """
+        return self._call_checked(control.SaveDraftHead, folder=folder)
+
     def verify_weights(self, model: torch.nn.Module) -> list[str]:
         """The names of the tensors that `update_weights_from_model` would change."""
         return self._channel.call(weights.VerifyModel(model))
@@ -368,9 +382,7 @@ class EngineInterface:
         self, output_dir: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         """Record the engine's steps with torch's profiler. See `docs/troubleshooting.md`."""
-        given = {"output_dir": output_dir, **options}
-        with self._channel.checking():
-            self._channel.call(parse_options(given, control.StartProfile, "argument", RequestError))
+        self._call_checked(control.StartProfile, output_dir=output_dir, **options)
 
     def stop_profile(self) -> str:
         """Write the trace, and return its path."""
@@ -403,6 +415,10 @@ class EngineInterface:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _call_checked(self, kind: Any, /, **given: Any) -> Any:
+        with self._channel.checking():
+            return self._channel.call(parse_options(given, kind, "argument", RequestError))
 
     def _generate_call(self, *arguments: Any, **options: Any) -> Generate:
         return Generate(*arguments, **self._only_known(Generate, options))

@@ -109,6 +109,8 @@ class Backend:
                 return warn(warning) if warning else None
             case control.Shutdown():
                 return self.close()
+            case control.SaveDraftHead(folder):
+                return self.core.call(lambda core: core.head_trainer.snapshot()).write(folder)
             case weights.AdapterCall():
                 return self._adapters.call(call)
             case weights.UpdateWeightsFromDisk():
@@ -181,6 +183,8 @@ def _steer(call: Call[Any], core: EngineCore) -> Any:
             return core.profiler.start(call)
         case control.StopProfile():
             return core.profiler.stop()
+        case control.TrainDraftHead(seconds):
+            return core.train_head(seconds)
         case control.Probe():
             return core.probe()
         case control.GetState():

@@ -145,6 +145,8 @@ class CoreThread:
         lent = _Reply()
 
         def lend(core: EngineCore) -> None:
+            if waits_for_requests:  # the weights are about to change
+                core.train_head_in_share()
             self._loan, loan.was_lent = loan, True
             lent.set_result(core)
             loan.acquire()

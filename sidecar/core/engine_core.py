@@ -12,6 +12,7 @@ from sidecar.core.totals import Totals
 from sidecar.core.weight_manager import WeightManager
 from sidecar.errors import EngineStateError, NotFlushed, RequestError, StepFault
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
+from sidecar.protocol.control import DraftTraining
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import EngineOutput, FinishReason, Sink
 from sidecar.protocol.sampling_params import SamplingParams
@@ -24,6 +25,7 @@ from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler, SchedulerConfig
 from sidecar.scheduler.unfinished import UnfinishedRequests
 from sidecar.speculative.speculator import Speculator
+from sidecar.speculative.training.trainer import HeadTrainer
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.store import WeightStore
 
@@ -46,6 +48,9 @@ class EngineCore:
         )
         self.weights = self.executor.weights
         self.scheduler = self._new_scheduler()
+        self._trainer = None
+        if speculator and (head := self.executor.draft_head):
+            self._trainer = HeadTrainer(config, resolved, head, speculator.try_again)
         self._requests = UnfinishedRequests()
         self._arrivals: dict[Request, None] = {}  # gathered between steps, to be ordered together
         self._in_flight: Step | None = None
@@ -66,6 +71,12 @@ class EngineCore:
         """Whether no queued request is under way, so that the weights may change."""
         is_busy = self.scheduler.running or self.scheduler.waiting
         return not self._in_flight and (self._is_held or not is_busy)
+
+    @property
+    def head_trainer(self) -> HeadTrainer:
+        if not self._trainer:
+            raise RequestError('there is no draft head without speculative_algorithm="EAGLE"')
+        return self._trainer
 
     @property
     def _is_held(self) -> bool:
@@ -199,7 +210,17 @@ class EngineCore:
         self._collect()
         if (count := len(self._requests)) and not self._is_held:
             raise NotFlushed(f"the cache was not flushed: {count} requests are unfinished")
+        self.train_head_in_share()
         self.scheduler.flush_cache()
+
+    def train_head(self, seconds: float) -> DraftTraining:
+        self._collect()
+        return self.head_trainer.train(self.scheduler.pools[0], seconds)
+
+    def train_head_in_share(self) -> None:
+        """Before the cache is emptied, which has the rollouts' hidden states."""
+        if self._trainer:
+            self._trainer.train_in_share(self.scheduler.pools[0])
 
     def release(self, tags: set[str]) -> None:
         self._collect()
@@ -211,6 +232,7 @@ class EngineCore:
         if KV_CACHE in tags:
             self.scheduler.retract()
         if tags & {WEIGHTS, KV_CACHE}:
+            self.train_head_in_share()
             self.scheduler.flush_cache()
         self.executor.release(tags)
 
@@ -243,6 +265,7 @@ class EngineCore:
             "num_used_tokens": sum(x.num_pages - x.num_available for x in pools) * PAGE_SIZE,
             "num_cached_tokens": sum(x.num_cached for x in pools) * PAGE_SIZE,
             "lora_adapters": self.weight_manager.loaded_adapters(),
+            "draft_training": self._trainer and self._trainer.state(),
             "totals": self._totals.read(self._requests),
         }
 
@@ -345,6 +368,8 @@ class EngineCore:
             self._requests.remove(request)
             if self._speculator:
                 self._speculator.leave([request])
+            if self._trainer:
+                self._trainer.note(request)
             self._totals.add_request(request, is_last=not self._requests)
 
 

@@ -1,6 +1,6 @@
 """The calls that steer an engine or ask for its state. `interface.py` says what each does."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 import msgspec
 
@@ -95,6 +95,29 @@ class StopProfile(Call[str]):
     RESULT_KEY: ClassVar = "trace"
 
 
+class DraftTraining(TypedDict):
+    """What a draft head has been trained for."""
+
+    steps: int
+    tokens: int
+    seconds: float
+    agreement: float | None  # 1 less the total variation to the model, on rollouts new to the head
+
+
+class TrainDraftHead(Call[DraftTraining]):
+    """Trains the draft head on the cached rollouts, for at most `seconds`."""
+
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=600)]
+
+
+class SaveDraftHead(Call[str]):
+    """Writes the draft head to a folder. The result is its path."""
+
+    RESULT_KEY: ClassVar = "folder"
+
+    folder: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+
+
 class GetServerInfo(Call[dict[str, Any]]):
     """For the resolved arguments, the version and the engine's state."""
 
@@ -117,5 +140,5 @@ SessionCall = OpenSession | CloseSession
 BackendControl = (
     PauseGeneration | ContinueGeneration | AbortRequest | FlushCache | ReleaseMemoryOccupation
     | ResumeMemoryOccupation | StartProfile | StopProfile | GetServerInfo | GetState | Probe
-    | Shutdown
+    | TrainDraftHead | SaveDraftHead | Shutdown
 )  # fmt: skip

@@ -64,11 +64,11 @@ class Switchboard:
                 return await self._dispatcher.sessions.open(name)
             case control.CloseSession(name):
                 return await self._dispatcher.sessions.close(name)
-            case control.StopProfile():  # a replica that was idle has no trace
+            case control.StopProfile() | control.TrainDraftHead():  # an idle replica has nothing
                 outcomes = await self.fleet.on_each(self.fleet.reachable(), send)
-                traces = [each for each in outcomes.values() if isinstance(each, str)]
-                return (traces or self.fleet.answers(outcomes))[0]
-            case weights.GetWeightsByName():
+                results = [each for each in outcomes.values() if isinstance(each, str | dict)]
+                return (results or self.fleet.answers(outcomes))[0]
+            case weights.GetWeightsByName() | control.SaveDraftHead():
                 return await self.fleet.ask_one(call)
             case weights.InitWeightsUpdateGroup():
                 return await self.fleet.join_group(call)

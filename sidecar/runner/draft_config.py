@@ -8,6 +8,7 @@ from sidecar.models.drafts.spec import DraftSpec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.runner.draft_source import find_head
+from sidecar.runner.draft_training import training_share
 from sidecar.weights.checkpoint.reader import Checkpoint
 
 _NGRAM_TOKENS, _NGRAM_CAPACITY = 8, 10_000_000
@@ -22,6 +23,7 @@ class DraftConfig(NamedTuple):
     ngram_capacity: int = 0
     head: DraftSpec | None = None
     checkpoint: Checkpoint | None = None  # without one, the head starts with random weights
+    training_share: float = 0.0  # of the time, for the head to learn in
 
 
 def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> DraftConfig | None:
@@ -45,4 +47,5 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
     for need, is_missing in obstacles.items():
         if is_missing:
             raise ConfigError(f"{config.speculative_algorithm} needs {need}")
-    return DraftConfig(min(depth, (num_tokens or depth + 1) - 1), is_adaptive, 0, head, checkpoint)
+    size = min(depth, (num_tokens or depth + 1) - 1)
+    return DraftConfig(size, is_adaptive, 0, head, checkpoint, training_share(config, head))

@@ -7,9 +7,11 @@ import torch
 
 from sidecar.errors import ConfigError
 from sidecar.memory.region import Region
+from sidecar.models.drafts.initial import initial_weights
 from sidecar.models.drafts.model import DraftModel, Target
 from sidecar.models.drafts.spec import DRAFT_TO_TARGET, EagleSpec, MtpSpec
 from sidecar.models.spec import DecoderShape
+from sidecar.runner.draft_training import is_ours
 from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.precision import Precision
@@ -36,6 +38,9 @@ class DraftHead:
         self.store = WeightStore(spec.layout, resolved.dtype, region)
         if checkpoint := resolved.speculation.checkpoint:
             self._load(checkpoint)
+        elif is_ours(spec):
+            for name, values in initial_weights(spec, resolved.device):
+                self.store.write(name, values)
         else:
             self.store.fill_randomly()
             if DRAFT_TO_TARGET in self.store.tensors:

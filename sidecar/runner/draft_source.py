@@ -5,7 +5,7 @@ from sidecar.errors import ConfigError
 from sidecar.models.drafts import mtp
 from sidecar.models.drafts.eagle import eagle_spec
 from sidecar.models.drafts.eagle3 import eagle3_spec, is_eagle3
-from sidecar.models.drafts.spec import DraftSpec
+from sidecar.models.drafts.spec import FORMAT_KEY, FORMAT_VERSION, DraftSpec
 from sidecar.models.spec import DecoderShape
 from sidecar.weights.checkpoint.draft_checkpoint import DraftCheckpoint
 
@@ -19,6 +19,10 @@ def find_head(
     checkpoint = DraftCheckpoint(path, config.speculative_draft_model_revision)
     stated = checkpoint.config
     files = None if config.speculative_draft_load_format == "dummy" else checkpoint
+    if (version := stated.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ConfigError(
+            f"{path!r} has {FORMAT_KEY} {version!r:.40}, and this sidecar reads {FORMAT_VERSION}"
+        )
     if (kind := stated.get("speculators_model_type", "eagle3")) != "eagle3":
         raise ConfigError(f"of speculators' models, only eagle3 is supported, not {kind!r:.40}")
     if config.speculative_algorithm == "EAGLE3":

@@ -21,6 +21,7 @@ from sidecar.models.spec import ModelSpec
 from sidecar.models.task import LAST_TOKEN
 from sidecar.models.unpaged import UnpagedSpec
 from sidecar.runner.draft_config import DraftConfig
+from sidecar.runner.draft_training import training_bytes
 from sidecar.runner.logprobs import BLOCK_ROWS
 from sidecar.runner.precision import Precision
 from sidecar.runner.sampler import state_bytes_per_req_slot
@@ -153,6 +154,8 @@ class ResolvedConfig:
             if head := drafts.head:
                 page += page_bytes(CacheLayout(head.cache_specs, 0), self.dtype)
                 page += PAGE_SIZE * head.hidden_size * size
+                if drafts.training_share:  # between two steps
+                    activations = max(activations, training_bytes(head, self.device.type, size))
             else:
                 activations += 4 * self.ngram_cells
         return Footprint(

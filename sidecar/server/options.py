@@ -31,6 +31,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_requests: _Positive = 2**18
     drain_timeout: Annotated[float, msgspec.Meta(ge=0, le=86_400)] = 60
     profile_dir: str = "profiles"
+    draft_head_dir: str = "draft_heads"
     file_storage_path: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     parent_pid: _Positive | None = None
 

@@ -60,6 +60,10 @@ class Speculator:
             for each in requests:
                 self._corpus.leave(each)
 
+    def try_again(self) -> None:
+        """The head has learnt, so its record no longer counts."""
+        self._tuner.acceptance.hope()
+
     def plan(self, scheduler: Scheduler) -> bool:
         """Before a step is scheduled. Return whether the one in flight must be collected first."""
         rows, runner, self._size = scheduler.num_decoding, self.runner, 0

@@ -24,6 +24,11 @@ class HostBackup:
     def restore(self) -> None:
         self._slab.copy_(self._copy)
 
+    def read(self, view: torch.Tensor) -> torch.Tensor:
+        """A copy of what was saved of a view of the slab, which itself may be released."""
+        saved = self._copy.view(view.dtype)
+        return saved.as_strided(view.shape, view.stride(), view.storage_offset()).clone()
+
     def close(self) -> None:
         if self._is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._copy.data_ptr())

@@ -1,7 +1,7 @@
 """The forward pass of each kind of draft head."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, Self, cast
 
 import torch
 from torch.nn import functional
@@ -44,6 +44,16 @@ class DraftModel(Decoder):
     ) -> None:
         super().__init__(spec, weights, matrices, ops, ropes, Ranks())
         self._target, self._fusion = target, spec.fusion
+
+    def over(
+        self,
+        weights: Mapping[str, torch.Tensor],
+        matrices: Mapping[str, Matrix],
+        ops: Ops,
+        target: Target,
+    ) -> Self:
+        """The same function of other weights, such as those that are being trained."""
+        return type(self)(cast(DraftSpec, self.spec), weights, matrices, ops, self._ropes, target)
 
     def embed(self, tokens: torch.Tensor, states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         """The layer's input, from tokens and the states that they were drawn from."""

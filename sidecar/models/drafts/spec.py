@@ -11,6 +11,7 @@ from sidecar.models.renames import transformers_renames
 from sidecar.models.spec import HEAD, DecoderShape, ModelSpec
 
 DRAFT_TO_TARGET = "d2t"  # for each token of a draft vocabulary, what to add to get the target's id
+FORMAT_KEY, FORMAT_VERSION = "sidecar_head_version", 1  # in the config.json of a head that we saved
 
 
 @dataclass(frozen=True)

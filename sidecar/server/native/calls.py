@@ -81,13 +81,26 @@ async def _flush_cache(service: Service, body: _PatientFlush) -> Response:
 
 async def _start_profile(service: Service, body: control.StartProfile) -> None:
     """`output_dir` lies within the server's `profile_dir`."""
-    root = Path(service.options.profile_dir).expanduser().resolve()
+    folder = _within(service.options.profile_dir, "profile_dir", body.output_dir, "output_dir")
+    await service.call(replace(body, output_dir=folder))
+
+
+async def _save_draft_head(service: Service, body: control.SaveDraftHead) -> str:
+    """`folder` lies within the server's `draft_head_dir`."""
+    folder = _within(service.options.draft_head_dir, "draft_head_dir", body.folder, "folder")
+    return await service.call(replace(body, folder=folder))
+
+
+def _within(allowed: str, option: str, given: str, field: str) -> str:
+    root = Path(allowed).expanduser().resolve()
     try:
-        folder = (root / body.output_dir).resolve()
+        folder = (root / given).resolve()
         folder.relative_to(root)
     except (OSError, ValueError, RuntimeError):
-        raise RequestError(f"output_dir must lie within the server's profile_dir, {root}") from None
-    await service.call(replace(body, output_dir=str(folder)))
+        raise RequestError(
+            f"{field} must lie within the server's {option}, {root}", field
+        ) from None
+    return str(folder)
 
 
 router = APIRouter()
@@ -108,3 +121,5 @@ add_route(router, control.ReleaseMemoryOccupation)
 add_route(router, control.ResumeMemoryOccupation)
 add_route(router, control.StartProfile, _start_profile, also_get=True)
 add_route(router, control.StopProfile, also_get=True)
+add_route(router, control.TrainDraftHead)
+add_route(router, control.SaveDraftHead, _save_draft_head)
