@@ -67,6 +67,13 @@ def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch)
         trainer.train()
 
 
+def test_a_new_draft_head_learns_as_the_trainer_runs(new_trainer, watch):
+    trainer = new_trainer(max_steps=2, max_completion_length=32)
+    engine = watch(trainer, speculative_algorithm="EAGLE").engine
+    trainer.train()
+    assert state_of(engine)["draft_training"]["steps"] > 0
+
+
 def test_grpo_trains_against_two_servers(new_trainer, tiny):
     trainer = new_trainer(max_steps=4)
     before = copy.deepcopy(trainer.model.lm_head.weight)

@@ -333,3 +333,30 @@ def test_what_does_not_fit_is_refused_by_name(start_on_cpu, tinies, with_mtp, de
     ]:
         with pytest.raises(sidecar.ConfigError, match=cause):
             start_on_cpu(tiny, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "deepseek3", "authors", "narrow"])
+def test_a_published_head_trains_if_dense_and_loads_as_saved(start, with_mtp, deep, tmp_path, kind):
+    if kind in EAGLE3_HEADS:
+        tiny, arguments = deep, EAGLE3
+        engine = start(
+            deep, **EAGLE3, **{PATH: Eagle3(deep.model, **EAGLE3_HEADS[kind]).save(tmp_path)}
+        )
+    else:
+        engine = start(tiny := with_mtp(kind)[0], **(arguments := NEXTN))
+
+    def saved_by(engine):
+        return load_file(f"{engine.save_draft_head(tmp_path / 'saved')}/model.safetensors")
+
+    before = saved_by(engine)
+    engine.generate(None, GREEDY | {"max_new_tokens": 12}, TOKENS)
+    if kind == "deepseek3":
+        with pytest.raises(sidecar.RequestError, match="dense MLP"):
+            engine.train_draft_head(100)
+    else:
+        engine.train_draft_head(100)
+    after = saved_by(engine)
+    is_same = all(torch.equal(after[name], before[name]) for name in before if "_proj" in name)
+    assert is_same == (kind == "deepseek3")
+    loaded = saved_by(start(tiny, **arguments, **{PATH: tmp_path / "saved"}))
+    torch.testing.assert_close(loaded, after, rtol=0, atol=0)
