@@ -46,12 +46,13 @@ class Head(nn.Module):
         return self
 
     @torch.no_grad()
-    def greedy_draft(self, target, tokens, size):
+    def greedy_draft(self, target, tokens, size, among=None):
         """With each token run from the start."""
         states = target.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
         draft = []
         for _ in range(size):
             after = self(states, torch.tensor([[*tokens[1:], *draft]]))[:, -1:]
-            draft.append(int(target.lm_head(after[0, 0]).argmax()))
+            logits = target.lm_head(after[0, 0]).tolist()
+            draft.append(max(among or range(len(logits)), key=logits.__getitem__))
             states = torch.cat([states, after], 1)
         return draft

@@ -13,7 +13,7 @@ from sidecar.kv_cache.layout import CacheLayout
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.kv_cache.state_storage import state_bytes
 from sidecar.kv_cache.storage import page_bytes
-from sidecar.models.drafts.spec import DraftSpec
+from sidecar.models.drafts.spec import DraftSpec, Eagle3Spec
 from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.sharding import Sharding
@@ -29,6 +29,7 @@ from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.rounding import Rounding
 
 SLOTS_FOR_EACH_SNAPSHOT = 4
+_LARGE_VOCAB = 40_000
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
 
@@ -120,6 +121,16 @@ class ResolvedConfig:
         return 2**23 if self.device.type == "cuda" else 2**20
 
     @property
+    def num_common_tokens(self) -> int:
+        """Those that a draft head guesses among, or 0 if it reads a whole output layer."""
+        head, size = self.speculation and self.speculation.head, self.spec.vocab_size
+        has_own = isinstance(head, Eagle3Spec) and head.num_outputs
+        is_worth_it = (
+            head and not has_own and isinstance(self.spec, ModelSpec) and size >= _LARGE_VOCAB
+        )
+        return min(size // 3, 2**15) if is_worth_it else 0
+
+    @property
     def useful_pages(self) -> int:
         """The most pages that could be in use at once. Scoring holds two steps' worth."""
         context_pages = pages_for(self.context_length)
@@ -154,6 +165,7 @@ class ResolvedConfig:
             if head := drafts.head:
                 page += page_bytes(CacheLayout(head.cache_specs, 0), self.dtype)
                 page += PAGE_SIZE * head.hidden_size * size
+                activations += self.num_common_tokens * head.hidden_size * logit_size
                 if drafts.training_share:  # between two steps
                     activations = max(activations, training_bytes(head, self.device.type, size))
             else:

@@ -21,6 +21,7 @@ from sidecar.runner.runner import Runner
 from sidecar.runner.step import Draws, Outcomes, Step
 from sidecar.runner.transfer import Inputs, to_device, to_host, upload
 from sidecar.scheduler.batch import Batch
+from sidecar.speculative.common_tokens import TokenCounts
 from sidecar.speculative.draft_rows import describe_spans, with_drafts
 from sidecar.speculative.drafter import Drafter
 from sidecar.speculative.head_drafter import HeadDrafter
@@ -31,11 +32,11 @@ _Round = tuple[Draws, np.ndarray]  # a call of the sampler, and the step's rows 
 
 
 class DraftingRunner(Runner):
-    """A runner whose decode steps can have drafts, from `head` or else from `corpus`."""
+    """A runner whose decode steps can have drafts, from `head` or else from `texts`."""
 
     def __init__(
         self,
-        corpus: NgramCorpus | None,
+        texts: NgramCorpus | TokenCounts | None,
         head: DraftHead | None,
         decoder: PagedDecoder,
         kv_region: Region,
@@ -49,13 +50,12 @@ class DraftingRunner(Runner):
             roots=kv_region.empty(resolved.num_req_slots + 1, dtype=torch.int32),
         )
         self._history = max(1 + resolved.speculation.max_size, LONGEST_SUFFIX)
-        if head:
-            self.drafter: Drafter = HeadDrafter(
-                head, self.chains, self.sampler, kv_region, graph_region
-            )
+        if isinstance(texts, NgramCorpus):
+            self.drafter: Drafter = NgramDrafter(resolved, self.chains, texts, kv_region)
         else:
-            assert corpus
-            self.drafter = NgramDrafter(resolved, self.chains, corpus, kv_region)
+            assert head
+            regions = kv_region, graph_region
+            self.drafter = HeadDrafter(head, self.chains, self.sampler, texts, *regions)
         # The others take a step's true lengths from the host.
         self.takes_bounds = not (
             resolved.ranks.size > 1

@@ -16,17 +16,19 @@ from sidecar.kernels.chains import RING, Chains, Spans
 from sidecar.kernels.sampling_state import Settings
 from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
 from sidecar.memory.region import Region
+from sidecar.models.decoder import Decoder
 from sidecar.runner.attention.backend import Plan
 from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.graphs import DECODE, Graphs, decode_sizes
 from sidecar.runner.sampler import Sampler
 from sidecar.runner.transfer import Inputs, packed_size, pad, upload
 from sidecar.scheduler.batch import Batch
+from sidecar.speculative.common_tokens import CommonOutputs, TokenCounts
 from sidecar.speculative.draft_rows import describe_spans
 from sidecar.speculative.drafter import Drafter
 
 _IS_ADJUSTED = Settings._fields.index("is_adjusted")
-_LAUNCH_COST = 0.02
+_LAUNCH_COST = 0.03
 
 
 class HeadDrafter(Drafter):
@@ -41,6 +43,7 @@ class HeadDrafter(Drafter):
         head: DraftHead,
         chains: Chains,
         sampler: Sampler,
+        counts: TokenCounts | None,
         kv_region: Region,
         graph_region: Region,
     ) -> None:
@@ -52,6 +55,11 @@ class HeadDrafter(Drafter):
         self._settings = sampler.state.settings
         plain = kv_region.empty(*self._settings.shape, dtype=torch.float32)
         self._sampling = sampler.state._replace(settings=plain)
+        self._outputs, self._logits = None, head.logits
+        if counts:
+            assert isinstance(model := head.target.model, Decoder)
+            self._outputs = CommonOutputs(model, counts, kv_region)
+            self._logits = head.model.over(head.store.tensors, {}, self._ops, self._outputs).logits
         self.cost = _LAUNCH_COST + _share_of_weights(head)
         if most := resolved.max_graph_rows // 2:
             fixed = packed_size(self._padding_plan(most).arrays)
@@ -61,6 +69,8 @@ class HeadDrafter(Drafter):
     def reset(self) -> None:
         self._head.states.forget()
         self._sampling.settings.zero_()
+        if self._outputs:
+            self._outputs.reset()
 
     def warm_up(self, spans: Spans) -> None:
         if not self.graphs or self.graphs.are_captured:
@@ -73,6 +83,8 @@ class HeadDrafter(Drafter):
 
     def catch_up(self, batch: Batch) -> None:
         self._sampling.settings.copy_(self._settings)[:, _IS_ADJUSTED] = 0
+        if self._outputs:
+            self._outputs.refresh(has_new_weights=True)
         spans, room = [], self._resolved.chunk_tokens
         for row, end in enumerate((batch.kv_lens - 1).tolist()):
             start = self._head.states.consume(batch.page_table[row], end)
@@ -86,6 +98,8 @@ class HeadDrafter(Drafter):
             self._prefill(batch, spans)
 
     def draft(self, batch: Batch, sizes: np.ndarray, slack: np.ndarray, spans: Spans) -> None:
+        if self._outputs:
+            self._outputs.refresh(has_new_weights=False)
         size = self.graphs.size_for(DECODE, len(sizes)) if self.graphs else None
         plan = partial(self._plan, batch, sizes, slack, size)
         if self.graphs and size:
@@ -143,11 +157,13 @@ class HeadDrafter(Drafter):
         ops.place_rows(chains, tips, tokens, (pages, positions, slots))
         states[slots] = guessed
         samples = guessed.new_empty(len(guessed), 2, dtype=torch.float32)
-        ops.sample(head.logits(guessed), spans.req_slots, positions, self._sampling, samples)
+        ops.sample(self._logits(guessed), spans.req_slots, positions, self._sampling, samples)
         chains.tokens[spans.req_slots, (positions + 1) % RING] = samples[:, 0].int()
         torch.minimum(depths + 1, inputs["last_depths"], out=depths)
 
 
 def _share_of_weights(head: DraftHead) -> float:
     """What a pass reads of the head and the output layer, over what the model's step reads."""
-    return min(head.spec.weights_in_a_step / head.target.model.spec.layout.numel, 1)
+    spec, kept = head.target.model.spec, head.target.resolved.num_common_tokens
+    unread = (spec.vocab_size - kept) * spec.hidden_size if kept else 0
+    return min((head.spec.weights_in_a_step - unread) / spec.layout.numel, 1)

@@ -16,6 +16,7 @@ from sidecar.runner.step import Step
 from sidecar.scheduler.batch import Batch
 from sidecar.scheduler.request import Request
 from sidecar.scheduler.scheduler import Scheduler
+from sidecar.speculative.common_tokens import TokenCounts
 from sidecar.speculative.draft_length import DraftLengthTuner
 from sidecar.speculative.drafting_runner import DraftingRunner
 from sidecar.speculative.ngram_corpus import NgramCorpus
@@ -37,7 +38,11 @@ class Speculator:
         assert resolved.speculation
         self._settings = settings = resolved.speculation
         self._max_rows = resolved.max_graph_rows or resolved.max_rows
-        self._corpus = None if settings.head else NgramCorpus(settings.ngram_capacity)
+        self._texts: NgramCorpus | TokenCounts | None = None  # it outlives runners and releases
+        if not settings.head:
+            self._texts = NgramCorpus(settings.ngram_capacity)
+        elif resolved.num_common_tokens:
+            self._texts = TokenCounts(resolved.spec.vocab_size, resolved.num_common_tokens)
         self._tuner = DraftLengthTuner(
             settings.max_size, self._max_rows, _FREE_ROWS[resolved.device.type]
         )
@@ -47,18 +52,18 @@ class Speculator:
     def make_runner(
         self, head: DraftHead | None, decoder: PagedDecoder, *regions: Region
     ) -> DraftingRunner:
-        self.runner = DraftingRunner(self._corpus, head, decoder, *regions)
+        self.runner = DraftingRunner(self._texts, head, decoder, *regions)
         return self.runner
 
     def join(self, requests: Iterable[Request]) -> None:
-        if self._corpus:
+        if self._texts:
             for each in requests:
-                self._corpus.join(each)
+                self._texts.join(each)
 
     def leave(self, requests: Iterable[Request]) -> None:
-        if self._corpus:
+        if self._texts:
             for each in requests:
-                self._corpus.leave(each)
+                self._texts.leave(each)
 
     def try_again(self) -> None:
         """The head has learnt, so its record no longer counts."""

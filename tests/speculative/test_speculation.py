@@ -311,6 +311,27 @@ def test_a_head_goes_on_from_the_models_states_of_what_was_accepted(start, few_w
     assert_greedy_drafts(drafts, head, tiny)
 
 
+def test_a_head_guesses_among_the_tokens_that_were_sampled_most(start, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("sidecar.runner.resolved_config._LARGE_VOCAB", 0)
+    head, size = Head(tiny.model), tiny.model.config.vocab_size
+    drafts = recorded_drafts(engine := start(tiny, **eagle(str(head.save(tmp_path)))))
+
+    def assert_drafts_among(ids, policy):
+        drafts.clear()
+        engine.generate(None, GREEDY | {"max_new_tokens": 12}, PROMPTS[0])
+        for request, first, draft in drafts[:2]:
+            tokens = request.tokens[:first]
+            assert draft and draft == head.greedy_draft(policy.model, tokens, len(draft), ids)
+
+    assert_drafts_among([*range(size // 3)], tiny)
+    favoured = [*range(100, 100 + size // 3)]
+    params = {"temperature": 5.0, "logit_bias": dict.fromkeys(favoured, 100), "n": 100}
+    engine.generate(None, params | {"max_new_tokens": 1}, [[token] for token in range(20)])
+    with engine.handover((trained := tiny.trained()).model):
+        pass
+    assert_drafts_among(favoured, trained)
+
+
 def test_a_head_draws_with_the_noise_of_the_sample(start, few_words):
     """Of four tokens that are about as likely, a guess with other noise hits one in four."""
     tiny, _, folder = few_words
