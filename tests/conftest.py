@@ -22,6 +22,7 @@ torch.backends.cudnn.allow_tf32 = False
 pytest.register_assert_rewrite("tests.tiny", "tests.training.answers")
 
 import sidecar  # noqa: E402
+from tests.memory.garbage import resumed_memory_is_nan  # noqa: E402, F401
 from tests.tiny import SMALL, make_tiny, save_byte_tokenizer  # noqa: E402
 
 

@@ -21,7 +21,7 @@ RANGES = {
         "peft": ">=0.19", "psutil": ">=5.9", "pyzmq": ">=26", "safetensors": ">=0.6.1",
         "tqdm": ">=4.66",
     },
-    "gpu": {"triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},
+    "gpu": {"cuda-bindings": ">=12.9", "triton": ">=3.6", "torch-memory-saver": ">=0.0.10,<0.1"},
     "flashinfer": {"flashinfer-python": ">=0.6.11,<0.8"},
     "client": {"aiohttp": ">=3.11", "yarl": ">=1.17"},
     "server": {

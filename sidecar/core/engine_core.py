@@ -11,7 +11,9 @@ from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.core.totals import Totals
 from sidecar.core.weight_manager import WeightManager
 from sidecar.errors import EngineStateError, NotFlushed, RequestError, StepFault
+from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, WEIGHTS
+from sidecar.notices import engine_logger
 from sidecar.protocol.control import DraftTraining
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import EngineOutput, FinishReason, Sink
@@ -124,6 +126,8 @@ class EngineCore:
         launched = None
         if batch:
             self.executor.require_ready()
+            if not self._map_pages():
+                return
             if self.weights.versions.is_open:
                 self.weights.versions.close()
             self.profiler.before_step()
@@ -234,15 +238,18 @@ class EngineCore:
         if tags & {WEIGHTS, KV_CACHE}:
             self.train_head_in_share()
             self.scheduler.flush_cache()
+        if KV_CACHE in tags:
+            self.scheduler.resize(self.executor.num_pages)  # so it fills from its start again
         self.executor.release(tags)
 
     def resume(self, tags: set[str]) -> str | None:
         if self.executor.is_runner_lost:  # the new one has a new pool, whichever tags come back
             self._drop_all_kv()
+        had = self.executor.num_pages
         try:
             return self.executor.resume(tags)
         finally:
-            if self.executor.num_pages != self.scheduler.config.num_pages:
+            if self.executor.num_pages != had:
                 self.scheduler.resize(self.executor.num_pages)
                 most = self.scheduler.capacity
                 too_long = [each for each in self._requests if len(each.tokens) > most]
@@ -273,6 +280,26 @@ class EngineCore:
         self.fail(EngineStateError("the engine was shut down"))
         self.profiler.close()
         self.executor.close()
+
+    def _map_pages(self) -> bool:
+        """Give the scheduled pages memory. If someone took it, start again with a smaller pool."""
+        growth, resolved = self.executor.growth, self._resolved
+        for_drafts = resolved.max_rows if self._speculator else 0  # they take theirs later
+        peak = max(each.peak for each in self.scheduler.pools) + for_drafts
+        try:
+            growth.cover(min(peak, self.scheduler.config.num_pages))
+            return True
+        except EngineStateError as problem:
+            taken = f"memory was taken since the resume, before the KV pool had filled ({problem})"
+        self._drop_all_kv()
+        if growth.num_mapped < pages_for(resolved.context_length):  # samples would be cut short
+            self.fail(EngineStateError(f"{taken}. Free it, and call again"))
+            return False
+        self.scheduler.resize(growth.num_mapped)
+        engine_logger(self._config.log_level).warning(
+            "%s. Until the next release it has %d tokens", taken, growth.num_mapped * PAGE_SIZE
+        )
+        return False
 
     def _count_time_since(self, started: int) -> None:
         counts = len(self.scheduler.running), len(self._requests)

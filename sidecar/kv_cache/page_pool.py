@@ -27,6 +27,7 @@ class PagePool:
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
+        self.peak = 0  # no later page has been handed out yet, so those need no memory
         self.holders = np.zeros(num_pages + 1, np.int32)
         self._free_pages = list(range(num_pages, SCRATCH_PAGE, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -47,9 +48,8 @@ class PagePool:
         return self.num_pages
 
     def allocate(self, count: int) -> list[int]:
-        free = self._free_pages
-        pages = [free.pop() if free else self._evict() for _ in range(count)]
-        self.holders[pages] = 1
+        pages = self._take_pages(count)
+        self.peak = max(self.peak, self.num_pages - len(self._free_pages))
         return pages
 
     def hold(self, pages: Sequence[int] | np.ndarray) -> None:
@@ -115,6 +115,12 @@ class PagePool:
         self._evictable.clear()
         self._children.clear()
         self._edges.clear()
+
+    def _take_pages(self, count: int) -> list[int]:
+        free = self._free_pages
+        pages = [free.pop() if free else self._evict() for _ in range(count)]
+        self.holders[pages] = 1
+        return pages
 
     def _link(self, edge: _Edge, page: int) -> int:
         child = self._children.setdefault(edge, page)

@@ -43,7 +43,7 @@ class SlidingWindowPool(PagePool):
     def allocate(self, count: int) -> list[int]:
         """The pages come without window blocks, which `extend` adds."""
         blocks = self._take_blocks(count * self._full)
-        pages = super().allocate(count)
+        pages = self._take_pages(count)
         self.blocks[pages, : self._full] = blocks.reshape(count, self._full)
         return pages
 
@@ -136,6 +136,7 @@ class SlidingWindowPool(PagePool):
         self._recycle(evicted)
         rest = len(self._free_blocks) - count
         taken, self._free_blocks[rest:] = self._free_blocks[rest:], array("i")
+        self.peak = max(self.peak, self.num_pages - rest // (self._full + self._sliding))
         return np.array(taken, np.int32)
 
     def _recycle(self, pages: list[int]) -> None:

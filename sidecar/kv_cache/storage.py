@@ -44,7 +44,7 @@ class KVStorage:
         self.page_maps: torch.Tensor | None = None  # [layer, page]
         if layout.window:
             shape = (1, 2, layout.num_blocks(num_pages) + 1, PAGE_SIZE * layout.block_width)
-            self.slabs.append(region.empty(*shape, dtype=dtype))
+            self.slabs.append(region.growing(*shape, axis=2, dtype=dtype))
             self.layers = [self.slabs[0].view(2, -1, *each[2:]) for each in shapes]
             length = layout.max_pages(num_pages) // 4 * 4 + 4  # so rows are aligned alike
             self.page_maps = region.empty(len(shapes), length, dtype=torch.int32)
@@ -53,7 +53,8 @@ class KVStorage:
                 count = len([*alike])
                 most = max(_SLAB_BYTES // (math.prod(each) * dtype.itemsize), 1)
                 for first in range(0, count, most):
-                    self.slabs.append(region.empty(min(most, count - first), *each, dtype=dtype))
+                    some = min(most, count - first)
+                    self.slabs.append(region.growing(some, *each, axis=2, dtype=dtype))
             self.layers = [kv for slab in self.slabs for kv in slab]
         # torch cannot index 8-bit floats.
         self._cells = [

@@ -28,6 +28,16 @@ class Region:
         self.num_bytes += num_bytes
         return tensor
 
+    def growing(self, *shape: int, axis: int, dtype: torch.dtype) -> torch.Tensor:
+        """Like `empty`. If the region keeps addresses, a resume leaves its memory to `fill`."""
+        return self.empty(*shape, dtype=dtype)
+
+    def fill(self, count: int, total: int, spare_bytes: int) -> None:
+        """Along each growing tensor's axis, map entry 0 and the next `count / total` of the rest.
+
+        It raises `EngineStateError` unless `spare_bytes` stay free.
+        """
+
     def adopting(self, max_bytes: int) -> AbstractContextManager[None]:
         """A scope for graph capture. Here the graphs own their activations."""
         return nullcontext()

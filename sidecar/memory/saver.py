@@ -9,7 +9,7 @@ import math
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +17,9 @@ from sidecar.environment import variable_set_to
 from sidecar.errors import ConfigError, how_to_install
 from sidecar.memory.device import require_free
 from sidecar.memory.region import Region
+
+if TYPE_CHECKING:
+    from sidecar.memory.address_range import AddressRange
 
 _MARGIN_BYTES = 128 * 2**20  # for the allocator's rounding and the driver's page tables
 
@@ -30,10 +33,33 @@ class SaverRegion(Region):
         super().__init__(tag, device)
         self._saver = _start_saver()
         self._unique_tag = f"sidecar-{tag}-{uuid.uuid4().hex}"  # tags span the whole process
+        self._growing: list[tuple[AddressRange, int, int]] = []  # with an axis's length and stride
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         with self.adopting(math.prod(shape) * dtype.itemsize):
             return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def growing(self, *shape: int, axis: int, dtype: torch.dtype) -> torch.Tensor:
+        from sidecar.memory.address_range import AddressRange
+
+        num_bytes = math.prod(shape) * dtype.itemsize
+        require_free(self.device, num_bytes + _MARGIN_BYTES, self.tag)
+        addresses = AddressRange(num_bytes, self.device)
+        self._growing.append((addresses, shape[axis], num_bytes // math.prod(shape[: axis + 1])))
+        addresses.map(*addresses.lacking(num_bytes, num_bytes)[0])
+        return addresses.as_tensor().view(dtype).view(shape)
+
+    def fill(self, count: int, total: int, spare_bytes: int) -> None:
+        pieces = [
+            (addresses, *piece)
+            for addresses, length, stride in self._growing
+            for piece in addresses.lacking(
+                length * stride, (1 + -(-(length - 1) * count // total)) * stride
+            )
+        ]
+        require_free(self.device, sum(size for *_, size in pieces) + spare_bytes, self.tag)
+        for addresses, offset, size in pieces:
+            addresses.map(offset, size)
 
     @contextmanager
     def adopting(self, max_bytes: int) -> Iterator[None]:
@@ -50,6 +76,8 @@ class SaverRegion(Region):
         if self.is_resident:
             self._saver.pause(self._unique_tag)
             self.is_resident = False
+            for addresses, *_ in self._growing:
+                addresses.unmap()
 
     def resume(self) -> None:
         if not self.is_resident:

@@ -10,6 +10,7 @@ from sidecar.config import PAGE_SIZE, EngineConfig
 from sidecar.distributed import orders
 from sidecar.errors import EngineStateError
 from sidecar.kv_cache.budget import Footprint, initial_pages
+from sidecar.kv_cache.growth import PoolGrowth
 from sidecar.kv_cache.page_pool import pages_for
 from sidecar.memory.device import empty_cache, free_bytes
 from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Residency
@@ -190,6 +191,7 @@ class Executor:
             if tag in tags:
                 self.memory.regions[tag].resume()
         if KV_CACHE in tags:
+            self.growth.resume()
             self.runner.reset()
 
     def _give_back(self, tags: set[str], keeps_graphs: bool = True) -> None:
@@ -269,6 +271,12 @@ class Executor:
         elif self.unpaged:
             self.runner = UnpagedRunner(self.unpaged.decoder, resolved, *regions)
         self.num_pages, self.is_runner_lost = num_pages, False
+        grows = self.memory.keeps_addresses and loaded and resolved.lets_pool_grow
+        first_pages = 2 * pages_for(resolved.chunk_tokens) + resolved.max_rows
+        spare_bytes = resolved.footprint().activations // 2  # without the allowance for fragments
+        self.growth = PoolGrowth(
+            regions[0], num_pages, first_pages if grows else num_pages, spare_bytes
+        )
 
     def _footprint(self) -> Footprint:
         footprint = self.resolved.footprint()

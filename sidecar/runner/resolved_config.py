@@ -90,6 +90,11 @@ class ResolvedConfig:
         frees_windows = self.generates and is_plain and not keeps_pages
         return CacheLayout(spec.cache_specs, self.context_length if frees_windows else 0)
 
+    @property
+    def lets_pool_grow(self) -> bool:
+        """Ranks would have to agree on each growth, and torch's indexing may copy a whole pool."""
+        return self.ranks.size == 1 and self.backend != "torch_native"
+
     def ops(self) -> Ops:
         runs_reference_ops = self.device.type == "cpu" and self.backend != "triton"
         return (torch_ops if runs_reference_ops else triton_ops)(self.is_deterministic)

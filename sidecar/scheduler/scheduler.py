@@ -186,6 +186,7 @@ class Scheduler:
     def resize(self, num_pages: int) -> None:
         """Go on with an empty pool of another size. No request may be running."""
         self.config = replace(self.config, num_pages=num_pages)
+        self._table.fill(0)  # entries past a row's end may be read, and must have memory
         layout, self._windows, self._states = self.config.layout, None, None
         if layout and layout.recurrent:
             self._states = StatePool(num_pages, self.config.num_states, self.config.num_req_slots)

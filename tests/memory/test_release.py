@@ -11,9 +11,7 @@ import torch
 import sidecar
 from sidecar.config import EngineConfig
 from sidecar.kv_cache.budget import Footprint, initial_pages
-from sidecar.memory.region import Region
 from sidecar.memory.residency import TAGS
-from sidecar.memory.saver import SaverRegion
 from tests.internals import backend_of, core_of
 from tests.tiny import GREEDY, random_prompt, state_of
 
@@ -23,26 +21,6 @@ GIB = 2**30
 @pytest.fixture(params=[True, False], ids=["saver", "plain"])
 def engine(request, start, tiny):
     return start(tiny, enable_memory_saver=request.param)
-
-
-@pytest.fixture
-def resumed_memory_is_nan(monkeypatch):
-    """All bits set is NaN in every float type, and -1 as an index."""
-    for kind in (Region, SaverRegion):
-
-        def empty(self, *shape, dtype, real=kind.empty):
-            tensor = real(self, *shape, dtype=dtype)
-            self.__dict__.setdefault("tensors", []).append(tensor)
-            tensor.view(torch.uint8).fill_(255)
-            return tensor
-
-        def resume(self, real=kind.resume):
-            real(self)
-            for tensor in self.tensors:
-                tensor.view(torch.uint8).fill_(255)
-
-        monkeypatch.setattr(kind, "empty", empty)
-        monkeypatch.setattr(kind, "resume", resume)
 
 
 def update(engine, tiny):

@@ -53,7 +53,9 @@ def check_rollout(engine, tiny):
     ],
     ids=["graphs", "some-graphs-chunked", "eager-preempting"],
 )
-def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
+def test_rl_steps_with_each_backend(
+    resumed_memory_is_nan, start, tinies, backend, family, arguments
+):
     pytest.importorskip(backend)
     tiny = tinies(family, **WIDE_HEADS)
     engine = start(
@@ -69,10 +71,6 @@ def test_rl_steps_with_each_backend(start, tinies, backend, family, arguments):
         engine.release_memory_occupation()
         tiny = tiny.trained(step)
         engine.resume_memory_occupation()
-        with core_of(engine).borrow() as core:
-            for slab in core.executor.runner.decoder.storage.slabs:
-                slab.fill_(torch.nan)
-            torch.cuda.synchronize()
         engine.update_weights_from_tensor(tiny.model.named_parameters())
     if "max_total_tokens" in arguments:
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)
