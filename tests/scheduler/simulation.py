@@ -195,6 +195,7 @@ class Simulation:
         used = [block for block in pool.blocks[pages].ravel().tolist() if block]
         total = self.layout.num_blocks(pool.num_pages)
         assert sorted([*used, *pool._free_blocks]) == [*range(1, total + 1)]
+        assert max(used, default=0) <= self.layout.num_blocks(pool.peak), "it has no memory"
         spans = zip(pool._table.tolist(), pool._firsts, pool._ends, strict=True)
         held = Counter(page for row, first, end in spans for page in row[first:end])
         assert held == {page: count for page, count in enumerate(pool._window_holders) if count}
