@@ -44,7 +44,7 @@ def _sum_in_any_order(weights):
 @triton.jit
 def _attend_tile(
     item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr,
+    parts_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, EXTRA: tl.constexpr,
@@ -74,16 +74,11 @@ def _attend_tile(
     last_keys = positions
     if last_keys_ptr is not None:
         last_keys = tl.load(last_keys_ptr + tokens, live, end)
-    if ancestry_ptr is None:  # with drafts, the host knows only an upper bound of the end
-        end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
+    # With drafts, the host knows only an upper bound of the end.
+    end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
-    if ancestry_ptr is not None:
-        ancestry_ptr += 4 * tokens[:, None]
-        first_node = tl.load(ancestry_ptr, live[:, None], end)
-        low_bits = tl.load(ancestry_ptr + 1, live[:, None], 0)
-        high_bits = tl.load(ancestry_ptr + 2, live[:, None], 0)
     if WINDOW:
         oldest = tl.min(tl.where(live, positions, 2**30)) - WINDOW + 1
         if parts_ptr is None:  # blocks then start at the same keys whatever else the tile holds
@@ -131,12 +126,7 @@ def _attend_tile(
         k = tl.load(k_ptr + cells, wanted, 0)
         v = k if EXTRA else tl.load(v_ptr + cells, wanted, 0)
 
-        if ancestry_ptr is None:
-            visible = keys[None, :] <= tl.minimum(last_keys, end - 1)[:, None]
-        else:
-            nodes = keys[None, :] - first_node
-            is_ancestor = (tl.where(nodes < 32, low_bits, high_bits) >> (nodes & 31) & 1) != 0
-            visible = written[None, :] & ((nodes < 0) | is_ancestor)
+        visible = keys[None, :] <= tl.minimum(last_keys, end - 1)[:, None]
         if WINDOW:
             visible &= keys[None, :] > positions[:, None] - WINDOW
         if IS_PAIRED:
@@ -185,7 +175,7 @@ def _attend_tile(
 @triton.jit
 def _attend(
     items_ptr, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr, lse_ptr,
-    parts_ptr, ancestry_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr,
+    parts_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -201,14 +191,14 @@ def _attend(
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
-                out_ptr, lse_ptr, parts_ptr, ancestry_ptr, last_keys_ptr, carry_ptr, map_ptr,
+                out_ptr, lse_ptr, parts_ptr, last_keys_ptr, carry_ptr, map_ptr,
                 sinks_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M,
                 BLOCK_N, BLOCK_D, EXTRA, BLOCK_E, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
-            lse_ptr, parts_ptr, ancestry_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE,
+            lse_ptr, parts_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE,
             SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, EXTRA,
             BLOCK_E, OVERLAPS,
         )  # fmt: skip
@@ -253,8 +243,6 @@ class Work(NamedTuple):
     positions: torch.Tensor
     items: torch.Tensor
     part_starts: torch.Tensor | None = None
-    # For each row, a key, and two words that say which keys from there on the row sees.
-    ancestry: torch.Tensor | None = None
     last_keys: torch.Tensor | None = None  # that each token sees, if not its own
 
 
@@ -266,13 +254,13 @@ def _launch(
     lse: torch.Tensor | None = None,
     carry: torch.Tensor | None = None,
 ) -> None:
-    tiling, page_table, positions, items, part_starts, ancestry, last_keys = work
+    tiling, page_table, positions, items, part_starts, last_keys = work
     (page_size, width), dim = cache.kv.shape[3:], cache.value_dim
     kv_heads, extra = q.shape[1] // tiling.group, width - dim
     kv = cache.kv.view(torch.int16) if cache.format else cache.kv
     _attend[(len(items) * kv_heads,)](
         items, q, kv[0], kv[-1], cache.scales, page_table, positions, out, lse, part_starts,
-        ancestry, last_keys, carry, cache.page_map, cache.sinks, cache.scaling,
+        last_keys, carry, cache.page_map, cache.sinks, cache.scaling,
         cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads, tiling.group, dim,
         page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, block_dim(cache), extra,
         next_power_of_2(max(extra, 16)), num_warps=tiling.warps, num_stages=tiling.stages,

@@ -21,7 +21,6 @@ def locate_keys(
     kv_lens: torch.Tensor,
     query_len: int,
     window: int | None,
-    ancestry: torch.Tensor | None = None,
     last_keys: torch.Tensor | None = None,
 ) -> Gather:
     _, _, kv_heads, page_size, _ = kv.shape
@@ -29,11 +28,6 @@ def locate_keys(
     positions = kv_lens[:, None] + torch.arange(-query_len, 0, device=kv.device)
     last = positions if last_keys is None else last_keys.view(positions.shape)
     visible = keys <= last[:, None, :, None]
-    if ancestry is not None:
-        first, low, high, positions = ancestry.split(1, dim=1)
-        nodes = keys - first
-        is_ancestor = (torch.where(nodes < 32, low, high) >> (nodes & 31) & 1).bool()
-        visible &= ((nodes < 0) | is_ancestor)[:, None, None]
     # An unwritten or freed slot may hold NaN, so the nearest key that the row sees stands in.
     written = keys.minimum(kv_lens[:, None] - 1)
     if window:

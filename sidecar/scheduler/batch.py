@@ -50,10 +50,6 @@ class Batch(msgspec.Struct):
     scored_spans: list[PromptSpan] = []
     embedded_spans: list[tuple[int, np.ndarray]] = []  # a first token, and embeddings from there on
 
-    # Where drafts branch: a first key, two words with a bit for each key from there on that the row
-    # sees, and its position, which is then less than its place in the pages.
-    ancestry: np.ndarray | None = None
-
     @property
     def is_decode_only(self) -> bool:
         return not len(self.token_ids)
@@ -66,10 +62,7 @@ class Batch(msgspec.Struct):
         """Each computed token's position in its sequence, and its slot in the KV pool."""
         rows = np.repeat(np.arange(len(self.kv_lens)), self.query_lens)
         places = np.arange(len(rows)) + (self.kv_lens - self.query_lens.cumsum())[rows]
-        return places if self.ancestry is None else self.ancestry[:, 3], self.slots_of(rows, places)
-
-    def slots_of(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        return places, self.page_table[rows, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
 
     def pack(self) -> tuple[_Packed, _Packed]:
         """For the other ranks, which get its integers and none of its requests."""

@@ -106,7 +106,6 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
         **options
     )
     decode = Batch(one, one, one[None], group_sizes=one, shared_lens=0 * one)
-    decode.ancestry = np.zeros((1, 4), int) if kind == "tree" else None
     prefill = Batch(one, one, one[None], token_ids=one)
     ahead = Batch(one, one, one[None], token_ids=one, extras={"last_keys": np.zeros((2, 1), int)})
     batches = {"invariant": [decode, prefill], "prefill": [prefill], "image": [ahead]}
@@ -206,7 +205,7 @@ def all_cases(card):
             yield from (partial(each, dtype, *shape) for each in (products, experts, squared_relu))
         for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
             yield partial(adapters, dtype, *shape)
-        kinds = ("prefill", "decode", "tree", "invariant")
+        kinds = ("prefill", "decode", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
         yield from (partial(attention, dtype, dtype, 512, 8, kind) for kind in kinds)
@@ -245,7 +244,7 @@ def some_cases(card):
     if card.capability in (80, 90):
         yield partial(experts, dtype, None, 200, False)
         yield partial(products, dtype, "int8", 200, False)
-        yield partial(attention, dtype, FP8, 128, 2, "tree")
+        yield partial(attention, dtype, FP8, 128, 2, "decode")
         yield partial(the_rest, dtype)
     if card.is_hopper:
         yield from (partial(products, dtype, None, rows, False) for rows in (4, 64))

@@ -26,26 +26,20 @@ class TorchAttention:
             kv, window = cache.kv, cache.window
             if (kind := (window, kv.shape[2])) not in gathers:
                 table, kv_lens = inputs["page_table"], inputs["kv_lens"]
-                ancestry = inputs.get("ancestry")
-                if ancestry is None:  # with drafts, the host knows only upper bounds of these
-                    true_lens = inputs["positions"][: batch.num_decode_rows] + 1
-                    kv_lens = torch.cat([true_lens, kv_lens[len(true_lens) :]])
+                # With drafts, the host knows only upper bounds of the decode rows' lengths.
+                true_lens = inputs["positions"][: batch.num_decode_rows] + 1
+                kv_lens = torch.cat([true_lens, kv_lens[len(true_lens) :]])
                 lasts: Sequence[torch.Tensor | None] = [None] * len(runs)
                 if "last_keys" in arrays:
                     lasts = inputs["last_keys"][int(bool(window))].split(token_counts)
                 gathers[kind] = [
-                    attention.locate_keys(
-                        kv, table[rows], kv_lens[rows], query_len, window,
-                        None if ancestry is None else ancestry[rows], last,
-                    )
+                    attention.locate_keys(kv, table[rows], kv_lens[rows], query_len, window, last)
                     for (rows, query_len), last in zip(runs, lasts, strict=True)
-                ]  # fmt: skip
+                ]
             pairs = zip(q.split(token_counts), gathers[kind], strict=True)
             return torch.cat([attention.attend(part, cache, gather) for part, gather in pairs])
 
-        arrays = {} if batch.ancestry is None else {"ancestry": batch.ancestry}
-        if "last_keys" in batch.extras:
-            arrays["last_keys"] = batch.extras["last_keys"]
+        arrays = {"last_keys": batch.extras["last_keys"]} if "last_keys" in batch.extras else {}
         return Plan(arrays | {"kv_lens": batch.kv_lens, "page_table": batch.page_table}, attend)
 
 

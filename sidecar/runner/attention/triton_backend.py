@@ -76,8 +76,6 @@ class TritonAttention:
             kv_lens, batch.group_sizes, batch.shared_lens, width, tiling, rows
         )
         arrays = {"items": items, "part_starts": part_starts}
-        if batch.ancestry is not None:
-            arrays["ancestry"] = _pad_rows(batch.ancestry, rows)
         names = [*arrays]
 
         def launch(inputs: Inputs, q: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
