@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidecar.kernels.reference import drafting, layers, recurrence, sampling
+from sidecar.kernels.reference import distillation, drafting, layers, recurrence, sampling
 
 
 class Ops(NamedTuple):
@@ -35,6 +35,7 @@ class Ops(NamedTuple):
     score: Callable[..., torch.Tensor]
     rescore: Callable[..., None]
     nucleus: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+    distill: Callable[..., tuple[torch.Tensor, torch.Tensor]]
     place_rows: Callable[..., None]
     accept: Callable[..., torch.Tensor]
     index_ngrams: Callable[..., None]
@@ -62,6 +63,7 @@ def torch_ops(batch_invariant: bool = False) -> Ops:
         sampling.score,
         sampling.rescore,
         sampling.nucleus,
+        distillation.distill,
         drafting.place_rows,
         drafting.accept,
         drafting.index_ngrams,
@@ -73,6 +75,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
     from sidecar.kernels.activation import activate, gate_heads
     from sidecar.kernels.adapters import add_adapters
     from sidecar.kernels.delta_rule import delta_rule
+    from sidecar.kernels.distillation import distill
     from sidecar.kernels.drafting import accept, draft_ngrams, index_ngrams, place_rows
     from sidecar.kernels.experts import mix_experts
     from sidecar.kernels.gated_norm import gated_group_norm, gated_norm
@@ -106,6 +109,7 @@ def triton_ops(batch_invariant: bool = False) -> Ops:
         score,
         rescore,
         nucleus,
+        distill,
         place_rows,
         accept,
         index_ngrams,

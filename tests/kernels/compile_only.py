@@ -131,6 +131,7 @@ def the_rest(dtype):
     ops.nucleus(logits, INTS, INTS, state)
     ops.score(logits, FLOATS, INTS.long())
     ops.rescore(logits, INTS, state, FLOATS)
+    ops.distill(logits, logits, FLOATS, 0.8)
     chains, spans = Chains(INTS, INTS), Spans(*[INTS] * 5)
     ops.place_rows(chains, spans, INTS, (INTS, INTS, INTS))
     ops.accept(chains, spans, FLOATS, INTS)

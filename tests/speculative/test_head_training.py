@@ -49,6 +49,7 @@ def ticks(monkeypatch):
         return step(*arguments)
 
     monkeypatch.setattr(lesson.Lesson, "step", timed)
+    monkeypatch.setitem(draft_training.BATCH_TOKENS, "cuda", draft_training.BATCH_TOKENS["cpu"])
     for module in (budget, trainer):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     return now
@@ -107,15 +108,17 @@ class PlainHead(torch.nn.Module):
             for depth, place in enumerate(range(root, min(root + 3, end))):
                 chain = torch.cat([chain, self.next_state(embedded[1 : place + 1], chain)])
                 logits = chain[-1] @ target.lm_head.weight.detach().T / temperature
-                loss += functional.cross_entropy(logits, wanted[place]) * temperature * 0.8**depth
+                distance = (logits.softmax(0) - wanted[place]).abs().sum()
+                own = functional.cross_entropy(logits, wanted[place]).lerp(
+                    distance, lesson._L1_SHARE
+                )
+                loss += own * temperature * lesson._DEPTH_WEIGHT**depth
                 if not depth:
-                    agreements.append(torch.minimum(logits.softmax(0), wanted[place]).sum().item())
+                    agreements.append(1 - distance.item() / 2)
         return loss, agreements
 
 
-def test_a_step_has_the_gradient_of_each_chains_divergence(
-    start, tiny, tmp_path, ticks, monkeypatch
-):
+def test_a_step_has_the_gradient_of_each_chains_loss(start, tiny, tmp_path, ticks, monkeypatch):
     before = start(tiny, **NEW_HEAD)
     roll_out(before, count=2)
     before.train_draft_head(4)  # or its layer would add nothing
@@ -353,7 +356,7 @@ def test_each_cached_output_position_is_scored_once_with_its_own_state(seed):
 
 
 @pytest.mark.gpu
-def test_a_lesson_keeps_to_its_memory_and_gives_it_back(start_on_cpu, tinies, ticks):
+def test_a_lesson_keeps_to_its_memory_and_gives_it_back(start_on_cpu, tinies):
     tiny = tinies("llama", hidden_size=1024, vocab_size=32_000)
     engine = start_on_cpu(tiny, **NEW_HEAD, device="cuda", dtype="bfloat16", max_total_tokens=8192)
     roll_out(engine, count=32, length=100)

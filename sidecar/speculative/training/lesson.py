@@ -13,6 +13,7 @@ from sidecar.runner.transfer import Inputs
 from sidecar.speculative.training.unrolled import unroll, with_gradients
 
 _MATRIX_RATE, _VECTOR_RATE = 2e-3, 1e-2
+_L1_SHARE = 0.8  # L1 is what rejects drafts, and KL finds the tokens that the head has left out
 _DEPTH_WEIGHT = 0.8  # a draft counts only if those before it were accepted
 _LOSS_SCALE = 2**-5  # keeps a batch's gradients within fp16's range
 
@@ -34,7 +35,11 @@ class Lesson:
         vectors = [each for each in self._masters.values() if each.ndim != 2]
         self._optimizers = (
             torch.optim.Muon(
-                matrices, _MATRIX_RATE, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
+                matrices,
+                _MATRIX_RATE,
+                weight_decay=0,
+                momentum=0.75,
+                adjust_lr_fn="match_rms_adamw",
             ),
             torch.optim.Adam(vectors, _VECTOR_RATE, betas=(0.9, 0.95)),
         )
@@ -69,10 +74,10 @@ class Lesson:
     def _distill(
         self, states: torch.Tensor, guesses: list[torch.Tensor], inputs: Inputs
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The KL divergence's gradient at each depth's scored rows, and the sum of agreement."""
+        """The loss's gradient at each depth's scored rows, and the sum of agreement."""
         scored = inputs["scored"]
-        temperatures = inputs["temperatures"].view(torch.float32)[scored, None].to(states.dtype)
-        gradients, agreement = [*map(torch.zeros_like, guesses)], temperatures.new_zeros(()).float()
+        temperatures = inputs["temperatures"].view(torch.float32)[scored]
+        gradients, agreement = [*map(torch.zeros_like, guesses)], temperatures.new_zeros(())
         for first in range(0, len(scored), LOGIT_ROWS):
             # Within an example, the next scored row has the target of the next depth.
             later = slice(first, first + LOGIT_ROWS + len(guesses) - 1)
@@ -82,11 +87,12 @@ class Lesson:
                 own = slice(first, first + len(targets))
                 with torch.enable_grad():
                     logits = self._output.logits(leaf := guess[own].detach().requires_grad_())
-                excess = (logits / temperatures[own]).softmax(1).sub_(targets)
-                (gradient[own],) = torch.autograd.grad(logits, leaf, excess)
+                pull, shared = self._head.model.ops.distill(
+                    logits.detach(), targets, temperatures[own], _L1_SHARE
+                )
+                (gradient[own],) = torch.autograd.grad(logits, leaf, pull)
                 if not level:
-                    distances = torch.linalg.vector_norm(excess, 1, dim=1, dtype=torch.float32)
-                    agreement += (1 - distances / 2).sum()
+                    agreement += shared.sum()
         for level, gradient in enumerate(gradients):
             gradient *= (inputs["reach"][scored, None] > level) * _LOSS_SCALE * _DEPTH_WEIGHT**level
         return gradients, agreement
@@ -98,4 +104,6 @@ class Lesson:
         if isinstance(spec := self._head.spec, Eagle3Spec):
             drawn = inputs["next_tokens"][rows, None].long()
             return states.new_zeros(len(rows), spec.vocab_size).scatter_(1, drawn, 1.0)
-        return (self._output.logits(states[rows]) / temperatures).softmax(1)
+        return (self._output.logits(states[rows]) / temperatures[:, None].to(states.dtype)).softmax(
+            1
+        )
