@@ -79,7 +79,7 @@ class PlainHead(torch.nn.Module):
     def __init__(self, path):
         super().__init__()
         config = transformers.Qwen3Config.from_pretrained(path, attn_implementation="sdpa")
-        hidden, self.window = config.hidden_size, config.sliding_window or 10**6
+        hidden, self.window = config.hidden_size, config.sliding_window
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             setattr(self, name, torch.nn.RMSNorm(hidden, config.rms_norm_eps))
         self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
@@ -124,8 +124,7 @@ def test_a_step_has_the_gradient_of_each_chains_loss(start, tiny, tmp_path, tick
     before.train_draft_head(4)  # or its layer would add nothing
     config = (path := tmp_path / "head") / "config.json"
     before.save_draft_head(path)
-    window = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}
-    config.write_text(json.dumps(json.loads(config.read_text()) | window))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": 9}))
 
     engine = start(tiny, **NEW_HEAD, speculative_draft_model_path=path)
     plain, agreements, gradients = PlainHead(path), [], []

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from sidecar.errors import ConfigError
-from sidecar.kv_cache.layout import Full, Window
 from sidecar.models.drafts.spec import MtpSpec, require_same
 from sidecar.models.hf_config import parse_config
 from sidecar.models.spec import DecoderShape, decoder_spec
@@ -24,7 +23,6 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 _COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
 _FUSION = re.compile(r"((?:model\.)?mtp\.)fc\..+|((?:model\.)?layers\.\d+\.)eh_proj\..+")
-_FAST_HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 def has_mtp_family(config: Any) -> bool:
@@ -71,26 +69,26 @@ def is_new_head(config_json: dict[str, Any]) -> bool:
 def new_head_config(target: DecoderShape) -> dict[str, Any]:
     """config.json of a head for any decoder: an MTP layer that is Qwen3's, and narrow."""
     hidden = target.hidden_size
-    heads, kv_heads, head_dim = target.num_heads, target.num_kv_heads, target.head_dim
-    has_keys = any(isinstance(each, Full | Window) for each in target.cache_specs)
-    if not (has_keys and head_dim in _FAST_HEAD_SIZES):
-        head_dim = 128 if hidden >= 1024 else 64
-        kv_heads = max(hidden // head_dim // 4, 1)
-        heads = 4 * kv_heads
+    head_dim = max(each for each in (16, 32, 64, 128) if 8 * each <= max(hidden, 128))
+    width = min(4 * hidden, max(hidden, 4096))
     return {
         "architectures": [NEW_HEAD],
         "model_type": "qwen3",
         "vocab_size": target.vocab_size,
         "hidden_size": hidden,
-        "intermediate_size": hidden + -hidden % 64,
+        "intermediate_size": width + -width % 64,
         "num_hidden_layers": 1,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
         "head_dim": head_dim,
+        # So it drafts at no greater distances than it is trained at, and at a steady cost.
+        "use_sliding_window": True,
+        "sliding_window": 1024,
+        "max_window_layers": 0,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": target.max_positions,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
     }
 
 

@@ -12,7 +12,7 @@ from sidecar.runner.draft_training import LOGIT_ROWS, TRAINED_DEPTH
 from sidecar.runner.transfer import Inputs
 from sidecar.speculative.training.unrolled import unroll, with_gradients
 
-_MATRIX_RATE, _VECTOR_RATE = 2e-3, 1e-2
+_MATRIX_RATE, _VECTOR_RATE = 0.03, 0.01
 _L1_SHARE = 0.8  # L1 is what rejects drafts, and KL finds the tokens that the head has left out
 _DEPTH_WEIGHT = 0.8  # a draft counts only if those before it were accepted
 _LOSS_SCALE = 2**-5  # keeps a batch's gradients within fp16's range
@@ -34,13 +34,7 @@ class Lesson:
         matrices = [each for each in self._masters.values() if each.ndim == 2]
         vectors = [each for each in self._masters.values() if each.ndim != 2]
         self._optimizers = (
-            torch.optim.Muon(
-                matrices,
-                _MATRIX_RATE,
-                weight_decay=0,
-                momentum=0.75,
-                adjust_lr_fn="match_rms_adamw",
-            ),
+            torch.optim.Muon(matrices, _MATRIX_RATE, weight_decay=0, momentum=0.75),
             torch.optim.Adam(vectors, _VECTOR_RATE, betas=(0.9, 0.95)),
         )
 
