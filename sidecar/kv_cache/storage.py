@@ -8,11 +8,9 @@ import torch
 
 from sidecar.config import PAGE_SIZE
 from sidecar.kv_cache.layout import CacheLayout, stored_shape
+from sidecar.memory.device import PIECE_BYTES
 from sidecar.memory.region import Region
 
-# The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
-# that, and several smaller ones take what is ready.
-_SLAB_BYTES = 2**30
 _COPY_BYTES = 128 * 2**20  # bounds the temporary that copies of pages and states go through
 
 
@@ -51,7 +49,7 @@ class KVStorage:
         else:
             for each, alike in groupby(shapes):
                 count = len([*alike])
-                most = max(_SLAB_BYTES // (math.prod(each) * dtype.itemsize), 1)
+                most = max(PIECE_BYTES // (math.prod(each) * dtype.itemsize), 1)
                 for first in range(0, count, most):
                     some = min(most, count - first)
                     self.slabs.append(region.growing(some, *each, axis=2, dtype=dtype))

@@ -27,7 +27,7 @@ class AddressRange:
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._granule = _call("cuMemGetAllocationGranularity", self._kind, least)
         self._is_mapped = np.zeros(-(-num_bytes // self._granule), bool)
-        size = len(self._is_mapped) * self._granule
+        self.size = size = len(self._is_mapped) * self._granule  # whole granules
         self._start = int(_call("cuMemAddressReserve", size, 0, 0, 0))
         self._pieces: list[tuple[int, int]] = []  # addresses and sizes
         self.__cuda_array_interface__ = {

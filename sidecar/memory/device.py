@@ -5,6 +5,10 @@ import torch
 
 from sidecar.errors import EngineStateError
 
+# The driver zeroes freed memory before it lends it again. One huge allocation waits for all of
+# that, and several smaller ones take what is ready.
+PIECE_BYTES = 2**30
+
 
 def current_gpu() -> int:
     """This thread's, without starting CUDA in a process that has not used it."""

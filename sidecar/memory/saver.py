@@ -15,7 +15,7 @@ import torch
 
 from sidecar.environment import variable_set_to
 from sidecar.errors import ConfigError, how_to_install
-from sidecar.memory.device import require_free
+from sidecar.memory.device import PIECE_BYTES, require_free
 from sidecar.memory.region import Region
 
 if TYPE_CHECKING:
@@ -33,20 +33,20 @@ class SaverRegion(Region):
         super().__init__(tag, device)
         self._saver = _start_saver()
         self._unique_tag = f"sidecar-{tag}-{uuid.uuid4().hex}"  # tags span the whole process
+        self._large: list[AddressRange] = []
         self._growing: list[tuple[AddressRange, int, int]] = []  # with an axis's length and stride
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        with self.adopting(math.prod(shape) * dtype.itemsize):
-            return torch.empty(shape, dtype=dtype, device=self.device)
+        if (num_bytes := math.prod(shape) * dtype.itemsize) <= PIECE_BYTES:
+            with self.adopting(num_bytes):
+                return torch.empty(shape, dtype=dtype, device=self.device)
+        self._large.append(addresses := self._mapped_range(num_bytes))
+        self.num_bytes += num_bytes
+        return addresses.as_tensor().view(dtype).view(shape)
 
     def growing(self, *shape: int, axis: int, dtype: torch.dtype) -> torch.Tensor:
-        from sidecar.memory.address_range import AddressRange
-
-        num_bytes = math.prod(shape) * dtype.itemsize
-        require_free(self.device, num_bytes + _MARGIN_BYTES, self.tag)
-        addresses = AddressRange(num_bytes, self.device)
+        addresses = self._mapped_range(num_bytes := math.prod(shape) * dtype.itemsize)
         self._growing.append((addresses, shape[axis], num_bytes // math.prod(shape[: axis + 1])))
-        addresses.map(*addresses.lacking(num_bytes, num_bytes)[0])
         return addresses.as_tensor().view(dtype).view(shape)
 
     def fill(self, count: int, total: int, spare_bytes: int) -> None:
@@ -59,7 +59,7 @@ class SaverRegion(Region):
         ]
         require_free(self.device, sum(size for *_, size in pieces) + spare_bytes, self.tag)
         for addresses, offset, size in pieces:
-            addresses.map(offset, size)
+            _map(addresses, offset, size)
 
     @contextmanager
     def adopting(self, max_bytes: int) -> Iterator[None]:
@@ -76,7 +76,7 @@ class SaverRegion(Region):
         if self.is_resident:
             self._saver.pause(self._unique_tag)
             self.is_resident = False
-            for addresses, *_ in self._growing:
+            for addresses in (*self._large, *(each[0] for each in self._growing)):
                 addresses.unmap()
 
     def resume(self) -> None:
@@ -84,6 +84,25 @@ class SaverRegion(Region):
             require_free(self.device, self.num_bytes + _MARGIN_BYTES, self.tag)
             self._saver.resume(self._unique_tag)
             self.is_resident = True
+            try:
+                for addresses in self._large:
+                    _map(addresses, 0, addresses.size)
+            except BaseException:
+                self.release()
+                raise
+
+    def _mapped_range(self, num_bytes: int) -> "AddressRange":
+        from sidecar.memory.address_range import AddressRange
+
+        require_free(self.device, num_bytes + _MARGIN_BYTES, self.tag)
+        addresses = AddressRange(num_bytes, self.device)
+        _map(addresses, 0, addresses.size)
+        return addresses
+
+
+def _map(addresses: "AddressRange", offset: int, size: int) -> None:
+    for start in range(offset, offset + size, PIECE_BYTES):
+        addresses.map(start, min(PIECE_BYTES, offset + size - start))
 
 
 def _start_saver() -> Any:

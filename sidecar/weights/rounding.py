@@ -18,6 +18,7 @@ from sidecar.kernels.reference import rounding as reference
 from sidecar.models.layout import Layout
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_OWN_COPY_BYTES = 2**24  # from here on, a launch costs less than a batched copy's lower bandwidth
 # Autocast casts what goes into a product. transformers' product for experts is not among those.
 _OUTSIDE_AUTOCAST = re.compile(
     r"(norm[\w.]*|(\bln_|embed|\bwte|\bwpe)\w*)\.(weight|bias)$|\.experts\.", re.I
@@ -74,6 +75,8 @@ def copy_rounded(copies: Iterable[tuple[torch.Tensor, torch.Tensor, int | None]]
         is_dithered = first_index is not None and _loses_bits(x.dtype, out.dtype)
         if is_dithered and not (_suits_the_kernel(x) and x.device == out.device):
             out.copy_(_dithered(x, first_index, out.dtype))
+        elif not is_dithered and x.nbytes >= _OWN_COPY_BYTES:
+            out.copy_(x)
         else:
             batches[is_dithered, out.dtype, x.dtype, x.device].append((out, x, first_index))
     for (is_batch_dithered, *_), batch in batches.items():

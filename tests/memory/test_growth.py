@@ -9,7 +9,7 @@ import sidecar
 from sidecar.memory import device as device_memory
 from tests.memory.garbage import mapped_memory_is_nan
 from tests.memory.host_driver import use_host_driver
-from tests.tiny import WIDE_HEADS, assert_idle, random_prompt, state_of
+from tests.tiny import WIDE_HEADS, WIDE_LATENT, assert_idle, random_prompt, state_of
 
 
 @pytest.fixture
@@ -39,8 +39,10 @@ def resumed(memory, start, tinies, device):
     """Starts an engine and hands over once. Sizes are in units that suit the device's granules."""
     is_gpu = device == "cuda"
 
-    def resumed(family, **arguments):
-        tiny, scale = tinies(family, **WIDE_HEADS if is_gpu else {}), 16 if is_gpu else 1
+    def resumed(family, config=(), **arguments):
+        wide = WIDE_LATENT if family == "deepseek3" else WIDE_HEADS
+        tiny = tinies(family, **dict(config), **wide if is_gpu else {})
+        scale = 16 if is_gpu else 1
         sizes = {"max_running_requests": 8, "chunked_prefill_size": 64, "context_length": 256}
         sizes |= {
             "max_total_tokens": 16384 * scale,
@@ -71,13 +73,14 @@ def resumed(memory, start, tinies, device):
     [
         ("qwen3", {}),
         ("qwen3", {"kv_cache_dtype": "fp8_e4m3"}),
-        ("qwen3", {"speculative_algorithm": "NGRAM"}),
+        ("qwen3", {"speculative_algorithm": "NGRAM", "disable_adaptive_speculation": True}),
+        ("qwen3", {"speculative_algorithm": "EAGLE", "disable_adaptive_speculation": True}),
         ("qwen3", {"attention_backend": "flashinfer"}),
         ("qwen2", {}),
         ("qwen3.5", {}),
         ("deepseek3", {}),
     ],
-    ids=["full", "8-bit", "drafts", "flashinfer", "windows", "recurrent", "latent"],
+    ids=["full", "8-bit", "n-grams", "head", "flashinfer", "windows", "recurrent", "latent"],
 )
 def test_a_pool_has_memory_for_what_it_holds(resumed, memory, device, family, arguments):
     if "attention_backend" in arguments and device == "cpu":
@@ -121,3 +124,17 @@ def test_a_pool_too_small_for_the_context_fails_the_call(resumed, monkeypatch):
         with pytest.raises(sidecar.EngineStateError, match="taken since the resume.*0.00 GiB free"):
             run.roll_out(4)
     run.roll_out(4)
+
+
+def test_large_tensors_are_mapped_in_pieces(resumed, memory, device, monkeypatch):
+    monkeypatch.setattr("sidecar.memory.saver.PIECE_BYTES", 2**21 if device == "cuda" else 2**16)
+    run = resumed("qwen3", config={"intermediate_size": 8192 if device == "cuda" else 96})
+    run.engine.release_memory_occupation()
+    memory.most = sum(each.nbytes for each in run.model.parameters()) // 3
+    with pytest.raises(sidecar.EngineStateError, match="still released.*OUT_OF_MEMORY"):
+        run.engine.resume_memory_occupation(["weights"])
+    assert memory.mapped() == 0
+    memory.most = run.whole
+    run.engine.resume_memory_occupation()
+    run.engine.update_weights_from_model(run.model)
+    run.roll_out(1)

@@ -214,7 +214,7 @@ def test_every_call_in_every_state_works_or_names_the_state(cpu_engine, tiny, ta
 
 
 def test_a_pool_in_several_slabs(resumed_memory_is_nan, start, tinies, monkeypatch):
-    monkeypatch.setattr("sidecar.kv_cache.storage._SLAB_BYTES", 2_200_000)  # two layers
+    monkeypatch.setattr("sidecar.kv_cache.storage.PIECE_BYTES", 2_200_000)  # two layers
     monkeypatch.setattr("sidecar.kv_cache.storage._COPY_BYTES", 20_000)  # two pages of those
     tiny = tinies("llama", num_hidden_layers=3)
     engine = start(tiny, enable_memory_saver=True)
