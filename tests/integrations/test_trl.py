@@ -67,7 +67,8 @@ def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch)
         trainer.train()
 
 
-def test_a_new_draft_head_learns_as_the_trainer_runs(new_trainer, watch):
+def test_a_new_draft_head_learns_as_the_trainer_runs(new_trainer, watch, monkeypatch):
+    monkeypatch.setattr("sidecar.speculative.training.trainer._FIRST_SECONDS", 0)
     trainer = new_trainer(max_steps=2, max_completion_length=32)
     engine = watch(trainer, speculative_algorithm="EAGLE").engine
     trainer.train()

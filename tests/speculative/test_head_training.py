@@ -21,6 +21,7 @@ from sidecar.runner import draft_training
 from sidecar.scheduler.request import Request
 from sidecar.speculative.training import budget, folder, lesson, trainer
 from sidecar.speculative.training.examples import RolloutLog, batch_arrays, packed
+from sidecar.weights.checkpoint.reader import Checkpoint
 from tests.eagle_head import Head
 from tests.internals import backend_of
 from tests.speculative.drafters import ALWAYS, total
@@ -174,6 +175,7 @@ def test_a_new_head_learns_and_a_saved_one_goes_on(start, few_words, tmp_path, t
     saved = weights_of(engine, tmp_path / "a")
     loaded = start(few_words, **arguments, speculative_draft_model_path=tmp_path / "a")
     assert are_same(weights_of(loaded, tmp_path / "a"), saved)
+    assert folder.saved_steps(Checkpoint(tmp_path / "a")) == training_of(engine)["steps"]
     assert accepted(loaded) == after
     assert training_of(loaded)["share"] == 0.05
     assert_idle(loaded)
@@ -192,6 +194,16 @@ def test_it_trains_within_its_share_before_the_cache_goes(start, tiny, ticks, wa
             engine.flush_cache() if way == "flush" else engine.update_weights_from_model(tiny.model)
     assert training_of(engine)["seconds"] == training_of(engine)["steps"] == 0.2 * ticks[0]
     tiny.assert_served_by(engine)
+
+
+def test_time_is_saved_up_until_it_is_enough_for_a_lesson(start_on_cpu, tiny, ticks):
+    engine, steps = start_on_cpu(tiny, **NEW_HEAD, speculative_training_share=0.5), []
+    for seed, seconds in enumerate([0.5, 1.5, 5, 4]):
+        roll_out(engine, seed, count=24, length=14)
+        ticks[0] += seconds
+        engine.flush_cache()
+        steps.append(training_of(engine)["steps"])
+    assert steps == [0, 2, 2, 10]
 
 
 def test_a_head_of_no_use_gets_less_and_less_time(ticks):

@@ -98,6 +98,5 @@ class Lesson:
         if isinstance(spec := self._head.spec, Eagle3Spec):
             drawn = inputs["next_tokens"][rows, None].long()
             return states.new_zeros(len(rows), spec.vocab_size).scatter_(1, drawn, 1.0)
-        return (self._output.logits(states[rows]) / temperatures[:, None].to(states.dtype)).softmax(
-            1
-        )
+        logits = self._output.logits(states[rows])
+        return (logits / temperatures[:, None].to(logits.dtype)).softmax(1)

@@ -27,6 +27,7 @@ from sidecar.speculative.training.lesson import Lesson
 
 _MOST_PASSES = 4  # over a lesson's rollouts; it would learn them by heart
 _LEAST_STEPS = 8  # fewer would not repay a lesson's copies of the weights
+_FIRST_SECONDS = 1.0  # the first lesson also compiles and loads kernels
 _WARMUP_STEPS = 4
 _DECAY_SHARE = 0.7  # of a lesson, over which its learning rate falls to 0
 _YOUNG_STEPS, _LEAST_RATE = 250, 0.1  # then the rate falls with the root of the head's age
@@ -55,7 +56,7 @@ class HeadTrainer:
         self._age = saved_steps(drafts.checkpoint) if drafts.checkpoint else 0
         self._is_published = bool(drafts.checkpoint) and not is_ours(head.spec)
         self._total = _nothing()
-        self._least_seconds = 0.0  # of a lesson at a handover; less is saved up
+        self._least_seconds = _FIRST_SECONDS  # of a lesson at a handover; less is saved up
 
     def note(self, request: Request) -> None:
         """One that has finished."""
