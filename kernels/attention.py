@@ -15,12 +15,19 @@ from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
 from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.eight_bits import widen
-from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
+from sidecar.kernels.overlap import (
+    adopt_inputs,
+    await_inputs,
+    let_next_start,
+    overlapping,
+    prefetch,
+)
 
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 # Stands for minus infinity in a running maximum, where the real one would give NaN.
 _LOWEST = tl.constexpr(-1e30)
 _CARRIED_SUMS = tl.constexpr(16)  # room for a lane's maximum and mass that keeps the rest aligned
+_PARTS_AT_ONCE = 8
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -48,7 +55,7 @@ def _attend_tile(
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, EXTRA: tl.constexpr,
-    BLOCK_E: tl.constexpr, OVERLAPS: tl.constexpr,
+    BLOCK_E: tl.constexpr, PLACE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A cell of an 8-bit cache is a pair of dimensions, so even and odd ones are kept apart.
 
@@ -74,8 +81,6 @@ def _attend_tile(
     last_keys = positions
     if last_keys_ptr is not None:
         last_keys = tl.load(last_keys_ptr + tokens, live, end)
-    # With drafts, the host knows only an upper bound of the end.
-    end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
     if parts_ptr is not None:
         parts = tl.load(parts_ptr + tokens, live, 0) + tl.load(item_ptr + 5)
         rows = parts.to(tl.int64) * KV_HEADS * GROUP + heads
@@ -92,11 +97,16 @@ def _attend_tile(
         lines = firsts + tl.arange(0, (BLOCK_C + 63) // 64)[None, :] * 64 % CELLS
         prefetch(k_ptr + lines)
         prefetch(v_ptr + lines)
+    # With drafts, the host knows only an upper bound of the end.
+    end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
     scale = SCALE * LOG2_E
     if IS_PAIRED:
         WIDENED: tl.constexpr = 256 if FORMAT == "e4m3" else 1
         scale, v_scale = tl.load(scales_ptr) * (scale * WIDENED), tl.load(scales_ptr + 1) * WIDENED
-    await_inputs(OVERLAPS)
+    if PLACE == "second":
+        adopt_inputs(OVERLAPS)
+    else:
+        await_inputs(OVERLAPS)
     q = tl.load(q_ptr + dims, live[:, None] & (dims < DIM), 0.0)
     if EXTRA:
         extra_q = tl.load(q_ptr + extras, live[:, None] & (extras < DIM + EXTRA), 0.0)
@@ -179,36 +189,39 @@ def _attend(
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, FORMAT: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     NARROW_M: tl.constexpr, WIDE_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAPS: tl.constexpr,
+    EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, PLACE: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    """`PLACE` is "first" or "second" of two launches that run side by side, or else empty."""
+    if PLACE == "first":
+        await_inputs(OVERLAPS)
     let_next_start(OVERLAPS)
     item_ptr = items_ptr + tl.program_id(0) // KV_HEADS * _ITEM_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
     lanes = tl.load(item_ptr + 1) * GROUP
-    if (lanes == 0) & (tl.program_id(0) == 0):  # all may be padding, and one program must wait
-        await_inputs(OVERLAPS)
     if NARROW_M < WIDE_M:  # noqa: SIM102 (decided at compile time)
         if lanes > NARROW_M:
             _attend_tile(
                 item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr,
                 out_ptr, lse_ptr, parts_ptr, last_keys_ptr, carry_ptr, map_ptr,
                 sinks_ptr, SCALE, SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, WIDE_M,
-                BLOCK_N, BLOCK_D, EXTRA, BLOCK_E, OVERLAPS,
+                BLOCK_N, BLOCK_D, EXTRA, BLOCK_E, PLACE, OVERLAPS,
             )  # fmt: skip
     if (lanes > 0) & (lanes <= NARROW_M):
         _attend_tile(
             item_ptr, kv_head, q_ptr, k_ptr, v_ptr, scales_ptr, table_ptr, positions_ptr, out_ptr,
             lse_ptr, parts_ptr, last_keys_ptr, carry_ptr, map_ptr, sinks_ptr, SCALE,
             SOFTCAP, WINDOW, FORMAT, KV_HEADS, GROUP, DIM, PAGE, NARROW_M, BLOCK_N, BLOCK_D, EXTRA,
-            BLOCK_E, OVERLAPS,
+            BLOCK_E, PLACE, OVERLAPS,
         )  # fmt: skip
+    if tl.program_id(0) == 0:  # one program must wait, even if all are padding
+        await_inputs(OVERLAPS)
 
 
 @triton.jit
 def _merge_parts(
     partial_ptr, lse_ptr, parts_ptr, sinks_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    FILLS_PADDING: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     let_next_start(OVERLAPS)
     token, head = tl.program_id(0), tl.program_id(1)
@@ -232,7 +245,8 @@ def _merge_parts(
     if sinks_ptr is not None:
         mass += tl.exp2(tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E - top)
     mass = tl.where(mass == 0, 1.0, mass)  # a padding row has no parts
-    tl.store(out_ptr + (token * HEADS + head) * DIM + dims, total / mass, dims < DIM)
+    if (start < end) | FILLS_PADDING:
+        tl.store(out_ptr + (token * HEADS + head) * DIM + dims, total / mass, dims < DIM)
 
 
 class Work(NamedTuple):
@@ -253,6 +267,7 @@ def _launch(
     out: torch.Tensor,
     lse: torch.Tensor | None = None,
     carry: torch.Tensor | None = None,
+    place: str = "",
 ) -> None:
     tiling, page_table, positions, items, part_starts, last_keys = work
     (page_size, width), dim = cache.kv.shape[3:], cache.value_dim
@@ -263,7 +278,7 @@ def _launch(
         last_keys, carry, cache.page_map, cache.sinks, cache.scaling,
         cache.softcap or 0.0, cache.window or 0, cache.format, kv_heads, tiling.group, dim,
         page_size, tiling.narrow_lanes, tiling.wide_lanes, tiling.keys, block_dim(cache), extra,
-        next_power_of_2(max(extra, 16)), num_warps=tiling.warps, num_stages=tiling.stages,
+        next_power_of_2(max(extra, 16)), place, num_warps=tiling.warps, num_stages=tiling.stages,
         **overlapping(q),
     )  # fmt: skip
 
@@ -272,15 +287,13 @@ def block_dim(cache: LayerCache) -> int:
     return max(next_power_of_2(cache.value_dim), 32 if cache.format else 16)
 
 
-def _output(q: torch.Tensor, cache: LayerCache, given: torch.Tensor | None) -> torch.Tensor:
-    return q.new_empty(*q.shape[:2], cache.value_dim) if given is None else given
+def _output(q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+    return q.new_empty(*q.shape[:2], cache.value_dim)
 
 
-def prefill_attention(
-    q: torch.Tensor, cache: LayerCache, work: Work, out: torch.Tensor | None = None
-) -> torch.Tensor:
+def prefill_attention(q: torch.Tensor, cache: LayerCache, work: Work) -> torch.Tensor:
     """Attention of new tokens to their cached prefix and to each other, by `plan_prefill`."""
-    _launch(q, cache, work, out := _output(q, cache, out))
+    _launch(q, cache, work, out := _output(q, cache))
     return out
 
 
@@ -290,36 +303,41 @@ def invariant_attention(
     work: Work,
     shared: Work | None = None,
     lse: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
+    prefill: Work | None = None,
 ) -> torch.Tensor:
     """A query's result depends on its own keys alone, which it meets in order and in fixed blocks.
 
     The `shared` work runs first, and hands its running sums on unrounded. `lse` gets each
-    query's log-sum-exp, in base 2.
+    query's log-sum-exp, in base 2. A `prefill` of later tokens runs beside `work`.
     """
     # Prefill gets a carry too, so that both compile to the same arithmetic.
-    sums = len(q) if shared else 1, q.shape[1], block_dim(cache) + _CARRIED_SUMS.value
-    out, carry = _output(q, cache, out), q.new_empty(sums, dtype=torch.float32)
+    sums = len(work.items) if shared else 1, q.shape[1], block_dim(cache) + _CARRIED_SUMS.value
+    out, carry = _output(q, cache), q.new_empty(sums, dtype=torch.float32)
     if shared:
         _launch(q, cache, shared, out, carry=carry)
-    _launch(q, cache, work, out, lse, carry)
+    if prefill:
+        _launch(q, cache, prefill, out, lse, carry, "first")
+    _launch(q, cache, work, out, lse, carry, "second" if prefill else "")
     return out
 
 
 def decode_attention(
-    q: torch.Tensor, cache: LayerCache, work: Work, out: torch.Tensor | None = None
+    q: torch.Tensor, cache: LayerCache, work: Work, prefill: Work | None = None
 ) -> torch.Tensor:
-    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp."""
-    (rows, heads, _), dim = q.shape, cache.value_dim
-    max_parts = work.tiling.max_parts(rows)
+    """Attention of one token a row, by `plan_decode`: in parts, merged by log-sum-exp.
+
+    A `prefill` of later tokens runs beside it: that waits for arithmetic, and this for memory.
+    """
+    assert work.part_starts is not None
+    rows, heads, dim = len(work.part_starts) - 1, q.shape[1], cache.value_dim
+    out, max_parts = _output(q, cache), work.tiling.max_parts(rows)
     partial = q.new_empty(max_parts, heads, dim, dtype=torch.float32)
     lse = q.new_empty(max_parts, heads, dtype=torch.float32)
-    _launch(q, cache, work, partial, lse)
-    out = _output(q, cache, out)
-    # Few rows are cut into many parts, and many rows into few.
-    block_parts, warps = (32, 4) if rows <= 16 else (4, 1)
+    if prefill:
+        _launch(q, cache, prefill, out, place="first")
+    _launch(q, cache, work, partial, lse, place="second" if prefill else "")
     _merge_parts[rows, heads](
-        partial, lse, work.part_starts, cache.sinks, out, heads, dim, block_parts,
-        next_power_of_2(dim), num_warps=warps, **overlapping(q),
+        partial, lse, work.part_starts, cache.sinks, out, heads, dim, _PARTS_AT_ONCE,
+        next_power_of_2(dim), not prefill, num_warps=1, **overlapping(q),
     )  # fmt: skip
     return out

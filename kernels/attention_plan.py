@@ -15,7 +15,8 @@ import numpy as np
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 
 ITEM_FIELDS = 6
-_SHORTEST_FINE_PART = 512  # keys
+_SHORTEST_FINE_PART = 384  # keys
+_STRETCHES = np.linspace(1, 2, 17)
 _SHORTEST_PIECE = 8  # blocks; each piece's sums go through memory
 _ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
@@ -30,8 +31,8 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    # A decode step is cut into about so many items, to fill the GPU. Long rows are cut into up to
-    # so many waves of them, as the last wave leaves most of the GPU idle.
+    # A decode step is cut into about so many items, to fill the GPU. Long rows are cut into so
+    # many waves of them, in which short items fill the gaps that long ones leave.
     target_items: int = 0
     waves: int = 1
 
@@ -59,10 +60,15 @@ class Tiling:
         return 2 * rows + self.waves * self.target_items * min(rows, self.tokens_per_tile)
 
 
-def prefill_tiling(group: int, dim: int, itemsize: int, is_hopper: bool = False) -> Tiling:
+def prefill_tiling(
+    group: int, dim: int, itemsize: int, is_hopper: bool = False, is_short: bool = False
+) -> Tiling:
+    """If it `is_short`, its large tiles would be too few to fill the GPU."""
     if is_hopper and 128 < dim <= 256 and itemsize == 2 and group <= 128:
         return Tiling(group, 128, 128, keys=32, warps=8, stages=5)
     is_small = dim <= 128 and itemsize == 2  # large tiles would overflow registers otherwise
+    if is_hopper and is_small and is_short and group <= 64:
+        return Tiling(group, 64, 64, keys=64, warps=4, stages=5)
     lanes = max(128 if is_small else 32 if dim <= 256 else 16, next_power_of_2(group))
     return Tiling(group, lanes, lanes, keys=32, warps=4, stages=5 if is_small else 1)
 
@@ -118,7 +124,7 @@ def decode_tiling(
         keys, warps, stages, wide = 64, 4, 3, narrow
     else:
         keys, warps, stages = 64, 4, 2
-    target_items, waves = max(4 * multiprocessors // kv_heads, 1), 6 if rows <= 128 else 3
+    target_items, waves = max(4 * multiprocessors // kv_heads, 1), 2
     return Tiling(group, narrow, wide, keys, warps, stages, target_items, waves)
 
 
@@ -162,9 +168,7 @@ def plan_decode(
     end = np.concatenate([shared[tiles], kv_lens])
 
     length = end - start
-    even = int(_ceil_div(length.sum(), tiling.target_items))
-    longest = max(min(even, _SHORTEST_FINE_PART), cdiv(even, tiling.waves), 1)
-    longest = cdiv(longest, tiling.keys) * tiling.keys
+    longest = _longest_piece(length, tiling)
     pieces = _ceil_div(length, longest)
     piece_len = _ceil_div(length, pieces * tiling.keys) * tiling.keys
     shared_parts = _ceil_div(shared, longest)
@@ -253,6 +257,16 @@ def cut_lists(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([owner, first, last], axis=1), np.append(0, pieces.cumsum())
 
 
+def _longest_piece(lengths: np.ndarray, tiling: Tiling) -> int:
+    """The shortest with which all pieces fit the waves, as a few more would be a slow last one."""
+    even = cdiv(int(lengths.sum()), tiling.target_items * tiling.keys)
+    if even * tiling.keys <= _SHORTEST_FINE_PART:
+        return even * tiling.keys
+    choices = np.ceil(even / tiling.waves * _STRETCHES).astype(np.int64) * tiling.keys
+    fits = _ceil_div(lengths, choices[:, None]).sum(1) <= tiling.waves * tiling.target_items
+    return int(choices[fits.argmax() if fits.any() else -1])
+
+
 def _most_shared_items(rows: int) -> int:
     """Each that is padding still takes a multiprocessor for a moment."""
     return min(rows, max(rows // 4, 64))
@@ -270,15 +284,14 @@ def _tiles(
 
 def _longest_first(*fields: np.ndarray) -> np.ndarray:
     """Stack the fields into items. Short ones go last, where they fill the gaps."""
-    items = np.stack(fields, axis=1).astype(np.int32)
-    return items[np.argsort(items[:, 2] - items[:, 3], kind="stable")]
+    return np.array(fields, np.int32).T[(fields[2] - fields[3]).argsort(kind="stable")]
 
 
 def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts `[2, 1]`: owners `[0, 0, 1]` and ranks within the owner `[0, 1, 0]`."""
-    owner = np.repeat(np.arange(len(counts)), counts)
+    owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
 
 
 def _ceil_div(numerator: np.ndarray | int, denominator: np.ndarray | int) -> np.ndarray:
-    return -np.floor_divide(-numerator, denominator)
+    return np.floor_divide(numerator + (denominator - 1), denominator)

@@ -3,6 +3,9 @@
 Before `await_inputs`, a kernel writes nothing, and reads only what no kernel of its step writes:
 weights, positions, slots and work lists. Each launch has a program that calls it, so a kernel's
 end implies the end of all before it.
+
+Two kernels that need nothing of each other can run side by side. The first lets the next start
+only after its own `await_inputs`, and the second then needs `adopt_inputs` alone until its end.
 """
 
 import torch
@@ -30,6 +33,13 @@ def let_next_start(OVERLAPS: tl.constexpr):
 def await_inputs(OVERLAPS: tl.constexpr):
     if OVERLAPS:
         gdc_wait()
+
+
+@triton.jit
+def adopt_inputs(OVERLAPS: tl.constexpr):
+    """See the inputs that the kernel before has awaited, and not older lines of the L1 cache."""
+    if OVERLAPS:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ def find_groups(page_table: np.ndarray, kv_lens: np.ndarray) -> tuple[np.ndarray
     full_pages = (kv_lens - 1) // PAGE_SIZE  # the last page is being written, and is never shared
     common = (page_table[1:] != page_table[:-1]).argmax(axis=1)
     common = np.minimum(common, np.minimum(full_pages[1:], full_pages[:-1]))
-    padded = np.pad(common, 1)
+    padded = np.concatenate([[0], common, [0]])
     is_linked = (common >= _MIN_SHARED_PAGES) & (
         common + _SLACK_PAGES >= np.maximum(padded[:-2], padded[2:])
     )

@@ -99,7 +99,7 @@ class Scheduler:
     def add(self, requests: Iterable[Request]) -> None:
         """Queue arrivals: the best cached first, then by their tokens, so prefixes stay warm."""
         groups = list(self.waiting.group(requests).items())
-        if self.config.shares_prefixes:
+        if self.config.shares_prefixes and len(groups) > 1:
             groups.sort(key=lambda item: (-self.num_cached_pages(item[1][0]), item[1][0].tokens))
         elif not self.config.splits_prompts:  # an encoder pads to the longest
             groups.sort(key=lambda item: len(item[1][0].tokens))

@@ -108,7 +108,11 @@ def attention(dtype, kv_dtype, dim, group, kind, **options):
     decode = Batch(one, one, one[None], group_sizes=one, shared_lens=0 * one)
     prefill = Batch(one, one, one[None], token_ids=one)
     ahead = Batch(one, one, one[None], token_ids=one, extras={"last_keys": np.zeros((2, 1), int)})
+    counts = np.array([1, 2**14])
+    mixed = Batch(counts, counts, counts[:, None], token_ids=one.repeat(counts[1]))
+    mixed.group_sizes, mixed.shared_lens = one, 0 * one
     batches = {"invariant": [decode, prefill], "prefill": [prefill], "image": [ahead]}
+    batches["mixed"] = [mixed]
     backend = BatchInvariantAttention if kind == "invariant" else TritonAttention
     for batch in batches.get(kind, [decode]):
         plan = backend(spec, dtype, kv_dtype, q.device).plan(batch, None)
@@ -206,7 +210,7 @@ def all_cases(card):
             yield from (partial(each, dtype, *shape) for each in (products, experts, squared_relu))
         for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
             yield partial(adapters, dtype, *shape)
-        kinds = ("prefill", "decode", "invariant")
+        kinds = ("prefill", "decode", "mixed", "invariant")
         for shape in itertools.product((dtype, FP8), (64, 128, 256), (4, 32), kinds):
             yield partial(attention, dtype, *shape)
         yield from (partial(attention, dtype, dtype, 512, 8, kind) for kind in kinds)
@@ -260,7 +264,7 @@ def some_cases(card):
         for kind in ("prefill", "invariant", "decode"):
             yield partial(attention, dtype, dtype, 256, 2, kind, window=9, softcap=50.0)
             yield partial(attention, dtype, dtype, 64, 2, kind, window=9, sinks=FLOATS[0])
-        yield partial(attention, dtype, dtype, 128, 2, "decode")
+        yield partial(attention, dtype, dtype, 128, 2, "mixed")
         yield partial(attention, dtype, FP8, 128, 2, "prefill")
         yield partial(attention, FULL, FULL, 64, 2, "prefill", window=9)
         yield partial(attention, dtype, dtype, 256, 2, "image", window=9)

@@ -83,13 +83,13 @@ def test_prefill_and_extend(target, heads, kv_heads, dim, options):
     positions = np.concatenate(
         [np.arange(end - n, end) for n, end in zip(query_lens, kv_lens, strict=True)]
     )
-    is_hopper = chip.of(q.device).is_hopper
-    tiling = attention_plan.prefill_tiling(heads // kv_heads, dim, q.element_size(), is_hopper)
-    items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
-    out = attention.prefill_attention(
-        q, kv, Work(tiling, table, target.ints(positions), target.ints(items))
-    )
-    assert_equals_reference(target, out, q, kv, table, query_lens, kv_lens)
+    shape = heads // kv_heads, dim, q.element_size(), chip.of(q.device).is_hopper
+    for tiling in {attention_plan.prefill_tiling(*shape, is_short) for is_short in (False, True)}:
+        items = attention_plan.plan_prefill(query_lens, kv_lens, table.shape[1], tiling)
+        out = attention.prefill_attention(
+            q, kv, Work(tiling, table, target.ints(positions), target.ints(items))
+        )
+        assert_equals_reference(target, out, q, kv, table, query_lens, kv_lens)
 
 
 def test_the_tiles_of_a_card_with_little_shared_memory(target):
@@ -179,6 +179,22 @@ def test_decode_stops_at_the_true_position_when_the_host_has_upper_bounds(target
     out = attend(kv_lens + np.array([64, 3, 0, 64, 64]))
     assert_equals_reference(target, out, q, cache, table, ones, kv_lens)
     assert backend != "invariant" or torch.equal(out, attend(kv_lens))
+
+
+@pytest.mark.parametrize("kind", [TritonAttention, BatchInvariantAttention])
+def test_prefill_runs_beside_decode_rows_whose_padding_lies_over_it(target, kind):
+    query_lens, kv_lens = np.array([1, 1, 1, 21, 5]), np.array([150, 131, 40, 90, 5])
+    sizes, shared = np.array([2, 1]), np.array([128, 0])
+    cache, table = paged_cache(target, 1, 128, kv_lens, [2, 3], shared)
+    batch = Batch(query_lens, kv_lens, table.cpu().numpy(), token_ids=np.zeros(26))
+    batch.group_sizes, batch.shared_lens = sizes, shared
+    q, spec = target.randn(32, 2, 128), SimpleNamespace(num_heads=2, num_kv_heads=1, head_dim=128)
+    planner = kind(spec, q.dtype, q.dtype, q.device, max_mixed_rows=8)
+    planner._few_rows = min(planner._few_rows, 1)
+    arrays, attend = planner.plan(batch, 32)
+    arrays = {**arrays, "positions": batch.token_places()[0]}
+    out = attend({name: target.ints(each) for name, each in arrays.items()}, q, cache)
+    assert_equals_reference(target, out[:29], q[:29], cache, table, query_lens, kv_lens)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -16,7 +16,8 @@ from sidecar.runner.graphs import MAX_PREFILL_ROWS, decode_rows_beside_prefill
 from sidecar.runner.transfer import Arrays, Inputs
 from sidecar.scheduler.batch import Batch
 
-_Launch = Callable[[Inputs, torch.Tensor, LayerCache, torch.Tensor], object]  # the last is `out`
+_Launch = Callable[[Inputs, torch.Tensor, LayerCache, Work | None], torch.Tensor]  # with a prefill
+_SHORT_LANES = 192  # for each multiprocessor, up to which a prefill counts as short
 
 
 class TritonAttention:
@@ -42,7 +43,7 @@ class TritonAttention:
             rows = decode_rows_beside_prefill(batch, graph_tokens, self._max_mixed_rows)
         arrays, decode = self._plan_decode(batch, rows) if rows else ({}, None)
         if not batch.is_decode_only:
-            tiling = self._prefill_tiling()
+            tiling = self._prefill_tiling(graph_tokens or len(batch.token_ids))
             arrays = {**arrays, "prefill_items": _plan_prefill(tiling, batch, graph_tokens)}
             if "last_keys" in batch.extras:
                 lasts = batch.extras["last_keys"]
@@ -50,22 +51,20 @@ class TritonAttention:
                 arrays |= {"last_keys": lasts[0], "last_window_keys": lasts[1]}
 
         def attend(inputs: Inputs, q: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            out = q.new_empty(*q.shape[:2], cache.value_dim)
-            if decode:  # first, as its padding lies over prefill tokens
-                decode(inputs, q[:rows], cache, out)
-            if "prefill_items" in arrays:
-                work = _work(tiling, inputs, "prefill_items")
-                if (name := "last_window_keys" if cache.window else "last_keys") in arrays:
-                    work = work._replace(last_keys=inputs[name])
-                self._prefill(q, cache, work, out=out)
-            return out
+            work = _work(tiling, inputs, "prefill_items") if "prefill_items" in arrays else None
+            if work and (name := "last_window_keys" if cache.window else "last_keys") in arrays:
+                work = work._replace(last_keys=inputs[name])
+            return decode(inputs, q, cache, work) if decode else self._prefill(q, cache, work)
 
         return Plan({**arrays, "page_table": batch.page_table}, attend)
 
     _prefill: Callable[..., torch.Tensor] = staticmethod(prefill_attention)
 
-    def _prefill_tiling(self) -> Tiling:
-        return self._fitted(attention_plan.prefill_tiling(*self._shape, self._gpu.is_hopper))
+    def _prefill_tiling(self, tokens: int) -> Tiling:
+        is_short = tokens * self._shape[0] <= _SHORT_LANES * self._few_rows
+        return self._fitted(
+            attention_plan.prefill_tiling(*self._shape, self._gpu.is_hopper, is_short)
+        )
 
     def _plan_decode(self, batch: Batch, rows: int) -> tuple[Arrays, _Launch]:
         kv_lens, width = batch.kv_lens[: batch.num_decode_rows], batch.page_table.shape[1]
@@ -76,10 +75,11 @@ class TritonAttention:
             kv_lens, batch.group_sizes, batch.shared_lens, width, tiling, rows
         )
         arrays = {"items": items, "part_starts": part_starts}
-        names = [*arrays]
 
-        def launch(inputs: Inputs, q: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
-            decode_attention(q, cache, _work(tiling, inputs, *names), out)
+        def launch(
+            inputs: Inputs, q: torch.Tensor, cache: LayerCache, prefill: Work | None
+        ) -> torch.Tensor:
+            return decode_attention(q, cache, _work(tiling, inputs, *arrays), prefill)
 
         return arrays, launch
 
@@ -102,7 +102,7 @@ class BatchInvariantAttention(TritonAttention):
         # Keys of 8 bits are widened in an order that may depend on the lanes.
         return (own, sharing) if self._kv[0] == 2 else (replace(plain, stages=own.stages),) * 2
 
-    def _prefill_tiling(self) -> Tiling:
+    def _prefill_tiling(self, tokens: int) -> Tiling:
         return self.tilings(None)[0]
 
     def _plan_decode(self, batch: Batch, rows: int) -> tuple[Arrays, _Launch]:
@@ -114,9 +114,12 @@ class BatchInvariantAttention(TritonAttention):
             kv_lens, batch.group_sizes, batch.shared_lens * shares, width, sharing, rows
         )
 
-        def launch(inputs: Inputs, q: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
+        def launch(
+            inputs: Inputs, q: torch.Tensor, cache: LayerCache, prefill: Work | None
+        ) -> torch.Tensor:
             shared = _work(sharing, inputs, "shared_items") if shares else None
-            invariant_attention(q, cache, _work(tiling, inputs, "items"), shared, out=out)
+            work = _work(tiling, inputs, "items")
+            return invariant_attention(q, cache, work, shared, prefill=prefill)
 
         return {"items": items, "shared_items": shared_items}, launch
 
@@ -125,14 +128,11 @@ def _plan_prefill(tiling: Tiling, batch: Batch, graph_tokens: int | None) -> np.
     width = batch.page_table.shape[1]
     items = attention_plan.plan_prefill(batch.query_lens, batch.kv_lens, width, tiling)
     items = items[items[:, 0] >= batch.num_decode_rows]
-    if graph_tokens:
-        return _pad_rows(items, graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS)
-    return items
+    if not graph_tokens:
+        return items
+    most = graph_tokens // tiling.tokens_per_tile + MAX_PREFILL_ROWS
+    return np.concatenate([items, np.zeros((most - len(items), items.shape[1]), items.dtype)])
 
 
 def _work(tiling: Tiling, inputs: Inputs, *names: str) -> Work:
     return Work(tiling, *(inputs[name] for name in ("page_table", "positions", *names)))
-
-
-def _pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
-    return np.pad(array, ((0, rows - len(array)), (0, 0)))
