@@ -74,7 +74,7 @@ class DraftingRunner(Runner):
     @torch.inference_mode()
     def capture_graphs(self) -> None:
         """Also compile the kernels of drafts, which would stall the first step that has some."""
-        if not self.graphs or self.graphs.are_captured:
+        if not self.graphs or (self.drafter.graphs or self.graphs).are_captured:  # the last ones
             return
         super().capture_graphs()
         spare, one = np.array([self.sampler.spare_req_slot]), np.ones(1, np.int64)

@@ -102,13 +102,14 @@ class HeadDrafter(Drafter):
             self._outputs.refresh(has_new_weights=False)
         size = self.graphs.size_for(DECODE, len(sizes)) if self.graphs else None
         plan = partial(self._plan, batch, sizes, slack, size)
+        passes = max(sizes.max(), 1)  # without any, the head's KV would get a gap
         if self.graphs and size:
             self.graphs.load(plan().arrays)
-            for _ in range(sizes.max()):
+            for _ in range(passes):
                 self.graphs.launch(DECODE, size)
         else:
             inputs = upload(plan().arrays, self._resolved.device)
-            for _ in range(sizes.max()):
+            for _ in range(passes):
                 self._guess(plan(), inputs)  # a backend may keep what it derives from positions
 
     def _prefill(self, batch: Batch, spans: list[tuple[int, int, int]]) -> None:

@@ -72,6 +72,8 @@ class Speculator:
     def plan(self, scheduler: Scheduler) -> bool:
         """Before a step is scheduled. Return whether the one in flight must be collected first."""
         rows, runner, self._size = scheduler.num_decoding, self.runner, 0
+        if all(each.is_guided for each in scheduler.running.values()):
+            rows = 0  # none would get a draft, and the tuner would take drafts to be free
         if 0 < rows < self._max_rows and not self._settings.is_adaptive:
             self._size = self._settings.max_size
         elif 0 < 2 * rows <= self._max_rows and len(self._decodes) == _QUIET_STEPS:

@@ -16,7 +16,14 @@ from sidecar.speculative.draft_length import DraftLengthTuner
 from tests.eagle_head import Head
 from tests.internals import core_of
 from tests.speculative.drafters import NGRAM, eagle, recorded_drafts, total, with_oracle
-from tests.tiny import GREEDY, assert_idle, make_tiny, random_prompt, with_adapter
+from tests.tiny import (
+    GREEDY,
+    assert_idle,
+    make_tiny,
+    random_prompt,
+    with_adapter,
+    with_thinking_tags,
+)
 from tests.tiny_vision import FIRST, make_tiny_vision
 
 PROMPTS = [random_prompt(37) + random_prompt(length, seed=length) for length in (1, 11, 30)] + [[5]]
@@ -309,6 +316,23 @@ def test_a_head_goes_on_from_the_models_states_of_what_was_accepted(start, few_w
     replies = engine.generate(None, GREEDY | {"max_new_tokens": 50}, [[0], [1, 2], [3, 3, 1]])
     assert_some_accepted_and_some_not(replies)
     assert_greedy_drafts(drafts, head, tiny)
+
+
+def test_a_head_keeps_up_while_a_budget_ends(start, tiny, tmp_path, resumed_memory_is_nan):
+    """Those steps have no draft, and more tokens than the head's next pass would read."""
+    head, thinker = Head(tiny.model), with_thinking_tags(tiny, tmp_path / "model")
+    arguments = eagle(str(head.save(tmp_path)), speculative_num_steps=1)
+    drafts = recorded_drafts(engine := start(thinker, **arguments))
+    params = GREEDY | {"max_new_tokens": 30, "thinking_budget": 12}
+    reply = engine.generate(None, params, [5, 259, 6])
+    assert reply["meta_info"]["forced_positions"] == [11]
+    assert_greedy_drafts([each for each in drafts if each[1] > 3 + 11], head, tiny)
+
+
+def test_a_head_rests_while_every_request_has_a_grammar(start, tiny):
+    drafts = recorded_drafts(engine := start(tiny, **eagle(None)))
+    replies = engine.generate(None, {"regex": "[ab]{20}", "n": 2}, PROMPTS[0])
+    assert [len(each["text"]) for each in replies] == [20, 20] and not drafts
 
 
 def test_a_head_guesses_among_the_tokens_that_were_sampled_most(start, tiny, tmp_path, monkeypatch):
