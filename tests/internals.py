@@ -12,4 +12,9 @@ def backend_of(engine):
 
 def core_of(engine):
     """The core's thread: `call` runs a function on it, and `borrow` parks it."""
-    return backend_of(engine).core
+    backend = backend_of(engine)
+    return getattr(backend, "_backend", backend).core  # on a process group, rank 0 has it
+
+
+def head_of(engine):
+    return core_of(engine).call(lambda core: core.executor.draft_head)

@@ -9,10 +9,17 @@ import ray
 from sidecar.client.runtime import Runtime
 from sidecar.errors import EngineStateError, RequestError
 from sidecar.integrations.aborts import ATTEMPTS, still_aborted, why_aborted
-from sidecar.integrations.verl.settings import TAGS
+from sidecar.integrations.verl.settings import TAGS, drafts_with_mtp
 from sidecar.integrations.verl.teacher import prompt_logprobs
 from sidecar.protocol.replies import output_logprobs
 from verl.workers.rollout.replica import TokenOutput
+
+# verl's names for a reply's counts. Its metrics need all three of each sample.
+_DRAFT_COUNTS = {
+    "spec_num_draft_tokens": "spec_num_proposed_drafts",
+    "spec_num_accepted_tokens": "spec_num_correct_drafts",
+    "spec_num_verify_steps": "spec_verify_ct",
+}
 
 
 class Server:
@@ -52,9 +59,8 @@ class Server:
         for name in [*unsupported, *(["video_data"] if video_data else [])]:
             raise RequestError(f"sidecar's rollout does not support {name}")
         if self._is_rejecting:
-            return TokenOutput(
-                token_ids=[], stop_reason="aborted", extra_fields={"global_steps": None}
-            )
+            fields = {"global_steps": None, **self._draft_counts({})}
+            return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=fields)
         config, params = self._config, {"ignore_eos": self._config.ignore_eos} | sampling_params
         wants_logprobs = bool(params.pop("logprobs", False))
         top_k = params.pop("prompt_logprobs", None)  # of a teacher's call
@@ -82,6 +88,7 @@ class Server:
             extra_fields={
                 "global_steps": int(version) if version.isdecimal() else None,
                 "num_cached_tokens": meta_info["cached_tokens"],
+                **self._draft_counts(meta_info),
                 **(prompt_logprobs(meta_info, top_k) if scoring else {}),
             },
         )
@@ -122,6 +129,10 @@ class Server:
             if not (cause := why_aborted([reply])) or self._num_aborts > num_aborts:
                 return reply
         raise still_aborted(cause)
+
+    def _draft_counts(self, meta_info: Any) -> dict[str, int]:
+        names = _DRAFT_COUNTS if drafts_with_mtp(self._config) else {}
+        return {theirs: meta_info.get(ours, 0) for theirs, ours in names.items()}
 
     async def _release(self, tags: list[str] | None) -> None:
         if self._config.free_cache_engine:

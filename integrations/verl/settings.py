@@ -24,6 +24,10 @@ def serves_adapter(model_config: Any) -> bool:
     return bool(has_adapter) and not model_config.lora.get("merge")
 
 
+def drafts_with_mtp(config: Any) -> bool:
+    return bool(config.mtp and config.mtp.enable and config.mtp.enable_rollout)
+
+
 def trainer_dtype(model_section: Any, rollout_dtype: str) -> str | None:
     """The dtype of the actor's forward pass, read from beside the config's `model` section."""
     if not isinstance(model_section, DictConfig):
@@ -40,14 +44,12 @@ def trainer_dtype(model_section: Any, rollout_dtype: str) -> str | None:
 
 def check_supported(config: Any, model_config: Any) -> None:
     lora = model_config.lora
-    has_mtp = config.mtp and config.mtp.enable and config.mtp.enable_rollout
     unsupported = {
         "rollout.data_parallel_size above 1": config.data_parallel_size > 1,
         "rollout.pipeline_model_parallel_size above 1": config.pipeline_model_parallel_size > 1,
         "rollout.expert_parallel_size above 1": (config.expert_parallel_size or 1) > 1,
         "rollout.enable_rollout_routing_replay": config.enable_rollout_routing_replay,
         "rollout.full_determinism": config.full_determinism,
-        "rollout.mtp.enable_rollout": has_mtp,
         "Megatron's LoRA without model.lora.merge=True": lora.get("rank") and not lora.get("merge"),
     }
     for what, is_set in unsupported.items():
@@ -69,6 +71,14 @@ def server_arguments(
             "max_lora_rank": model_config.lora_rank or None,
         }  # fmt: skip
         is_synced = False
+    if drafts_with_mtp(config):
+        algorithm = config.mtp.speculative_algorithm
+        defaults |= {
+            # verl means the model's own layer, and for one without, our EAGLE makes a new head.
+            "speculative_algorithm": "NEXTN" if algorithm == "EAGLE" else algorithm,
+            "speculative_num_steps": config.mtp.speculative_num_steps,
+            "speculative_num_draft_tokens": config.mtp.speculative_num_draft_tokens,
+        }
     return {
         **defaults,
         "model_path": model_config.local_path,

@@ -47,6 +47,12 @@ class ReadWeight(Order):
     num_rows: int
 
 
+class GatherTable(Order):
+    """Give your rows of the embedding or the output layer."""
+
+    name: str
+
+
 class FinishWrites(Order):
     """Answer once your writes have reached the device."""
 

@@ -44,6 +44,10 @@ class Decoder:
         width = max(each.shape[1] for each in self._ropes)
         return torch.tensor(rope_axes(self.spec.text_config, width)).to(self._ropes[0].device)
 
+    def unsplit_over(self, tables: Mapping[str, torch.Tensor]) -> "Decoder":
+        """For `token_embeddings` and `logits` from whole `tables`, without the other ranks."""
+        return Decoder(self.spec, tables, {}, self.ops, self._ropes, Ranks())
+
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         """With per-layer inputs, a token's row of their table follows its embedding."""
         x = self.token_embeddings(token_ids)

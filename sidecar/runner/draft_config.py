@@ -24,9 +24,12 @@ class DraftConfig(NamedTuple):
     head: DraftSpec | None = None
     checkpoint: Checkpoint | None = None  # without one, the head starts with random weights
     training_share: float = 0.0  # of the time, for the head to learn in
+    has_head_elsewhere: bool = False  # on the other ranks than rank 0, which only verify drafts
 
 
-def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> DraftConfig | None:
+def resolve_draft_config(
+    config: EngineConfig, spec: Spec, backend: str, rank: int
+) -> DraftConfig | None:
     if not config.speculative_algorithm:
         return None
     if isinstance(spec, EncoderSpec) or spec.task.kind != "generate":
@@ -38,14 +41,13 @@ def resolve_draft_config(config: EngineConfig, spec: Spec, backend: str) -> Draf
         capacity = _NGRAM_CAPACITY if capacity is None else capacity
         return DraftConfig((num_tokens or _NGRAM_TOKENS) - 1, is_adaptive, capacity)
 
-    head, checkpoint = find_head(config, spec)
+    if backend == "flashinfer":
+        raise ConfigError(
+            f"{config.speculative_algorithm} needs another attention_backend than FlashInfer"
+        )
     depth = config.speculative_num_steps or (_ADAPTIVE_STEPS if is_adaptive else _FIXED_STEPS)
-    obstacles = {
-        "tp_size=1": config.tp_size > 1,
-        "another attention_backend than FlashInfer": backend == "flashinfer",
-    }
-    for need, is_missing in obstacles.items():
-        if is_missing:
-            raise ConfigError(f"{config.speculative_algorithm} needs {need}")
     size = min(depth, (num_tokens or depth + 1) - 1)
+    if rank:
+        return DraftConfig(size, is_adaptive, has_head_elsewhere=True)
+    head, checkpoint = find_head(config, spec)
     return DraftConfig(size, is_adaptive, 0, head, checkpoint, training_share(config, head))

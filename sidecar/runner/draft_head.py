@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from sidecar.distributed.group import Ranks
 from sidecar.errors import ConfigError
 from sidecar.memory.region import Region
+from sidecar.models.decoder import Decoder
 from sidecar.models.drafts.initial import initial_weights
 from sidecar.models.drafts.model import DraftModel, Target
 from sidecar.models.drafts.spec import DRAFT_TO_TARGET, EagleSpec, MtpSpec
@@ -16,25 +18,36 @@ from sidecar.runner.loaded_model import LoadedModel
 from sidecar.runner.paged_decoder import PagedDecoder
 from sidecar.runner.precision import Precision
 from sidecar.runner.resolved_config import ResolvedConfig
+from sidecar.runner.whole_tables import WholeTables
 from sidecar.weights.backup import HostBackup
 from sidecar.weights.checkpoint.draft_checkpoint import storable
 from sidecar.weights.checkpoint.reader import Checkpoint
 from sidecar.weights.named_tensors import check_pair, require_data, unchanged_on_error
 from sidecar.weights.rounding import Rounding
+from sidecar.weights.sharded_store import ShardedStore
 from sidecar.weights.store import WeightStore
 from sidecar.weights.writer import UpdateOptions, WeightWriter
 
 
 class DraftHead:
-    """Holds the head's weights, which are random without a checkpoint, and its decoder."""
+    """Holds the head's weights, which are random without a checkpoint, and its decoder.
 
-    def __init__(self, resolved: ResolvedConfig, region: Region, target: Target) -> None:
+    It is never split: with several ranks it lives on rank 0, and takes part in no collective.
+    """
+
+    def __init__(
+        self, resolved: ResolvedConfig, region: Region, target: Target, targets_store: WeightStore
+    ) -> None:
         assert resolved.speculation and resolved.speculation.head
         assert isinstance(resolved.spec, DecoderShape)
         self.spec = spec = resolved.speculation.head
-        width = target.token_embeddings(torch.zeros(1, device=region.device).long()).shape[1]
-        if width != resolved.spec.hidden_size:
-            raise ConfigError(f"a draft head needs embeddings of the hidden size, not of {width}")
+        self.tables = None
+        if isinstance(targets_store, ShardedStore):
+            assert isinstance(target, Decoder)
+            self.tables = WholeTables(target, targets_store, spec.borrowed(target.spec), region)
+        else:
+            _check_embeddings(target, resolved.spec.hidden_size, region.device)
+        self.lender = self.tables.model if self.tables else target  # of embeddings and logits
         self.store = WeightStore(spec.layout, resolved.dtype, region)
         if checkpoint := resolved.speculation.checkpoint:
             self._load(checkpoint)
@@ -48,13 +61,14 @@ class DraftHead:
         own = replace(
             resolved, spec=spec, precision=Precision({}, resolved.dtype, None), lora=None,
             records_routes=False, is_deterministic=False, speculation=None,
+            sharding=None, ranks=Ranks(),
         )  # fmt: skip
-        self._loaded = LoadedModel(own, self.store, target=target)
+        self._loaded = LoadedModel(own, self.store, target=self.lender)
         assert isinstance(self._loaded.model, DraftModel)
         self.model = self._loaded.model
         self.embed, self.logits = self.model.embed, self.model.logits
         self.backup = HostBackup(self.store.slab)  # brings the weights back after a release
-        self.backup.save()
+        self._num_writes_saved: int | None = None
 
     def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:
         """Give the head KV in each new pool of the target's."""
@@ -85,7 +99,12 @@ class DraftHead:
     def finish_writes(self) -> None:
         self.states.forget()  # the head's KV is that of its old weights
         self.store.wait_for_writes()
-        self.backup.save()
+
+    def back_up(self) -> None:
+        """Bring the copy on the host up to date. During a release it is so already."""
+        if self._num_writes_saved != self.store.num_writes:
+            self.backup.save()
+            self._num_writes_saved = self.store.num_writes
 
     def _load(self, checkpoint: Checkpoint) -> None:
         spec, store = self.spec, self.store
@@ -97,6 +116,13 @@ class DraftHead:
             raise ConfigError(f"the draft model is no {spec.kind} head: {problem}") from None
         if DRAFT_TO_TARGET in store.tensors:
             _check_vocabulary(store.tensors[DRAFT_TO_TARGET], spec.vocab_size)
+
+
+def _check_embeddings(target: Target, hidden_size: int, device: torch.device) -> None:
+    """Only a model on transformers' layers may have others."""
+    width = target.token_embeddings(torch.zeros(1, device=device).long()).shape[1]
+    if width != hidden_size:
+        raise ConfigError(f"a draft head needs embeddings of the hidden size, not of {width}")
 
 
 def _check_vocabulary(offsets: torch.Tensor, vocab_size: int) -> None:

@@ -99,6 +99,8 @@ class Executor:
             return False
         self.require_ready()
         is_void = bool(self.unpaged) or self.refresh()
+        if self.draft_head and self.draft_head.tables:
+            self.draft_head.tables.gather()
         self._num_writes_seen = self.weights.num_writes
         return is_void
 
@@ -131,6 +133,8 @@ class Executor:
 
     def _release(self, tags: set[str]) -> None:
         if WEIGHTS in tags and WEIGHTS not in self.memory.released:
+            if self.draft_head:
+                self.draft_head.back_up()
             if self._backup:
                 self._backup.save()
             else:
@@ -185,6 +189,8 @@ class Executor:
                 self.adapters.restore()
             if self.draft_head:
                 self.draft_head.backup.restore()
+                if self.draft_head.tables:  # which no backup has
+                    self._num_writes_seen = None
         if new_num_pages:
             return self._make_runner(new_num_pages)
         for tag in (KV_CACHE, CUDA_GRAPH):
@@ -221,7 +227,6 @@ class Executor:
         if resolved.lora:
             self.adapters = self._new_bank(resolved.lora)
         load(self.weights)
-        self._ranks.tell(orders.FinishLoading())
         if isinstance(spec, EncoderSpec):
             encoder = Encoder(spec, self.weights.tensors)
             self.runner: BaseRunner = EncoderScorer(encoder, resolved.device)
@@ -230,7 +235,8 @@ class Executor:
         else:
             self._loaded = LoadedModel(resolved, self.weights, self.adapters)
             if resolved.speculation and resolved.speculation.head:
-                self.draft_head = DraftHead(resolved, region, self._loaded.model)
+                self.draft_head = DraftHead(resolved, region, self._loaded.model, self.weights)
+        self._ranks.tell(orders.FinishLoading())  # until now, the others wait without a timeout
         empty_cache(resolved.device)
         num_pages = initial_pages(
             config,

@@ -67,7 +67,7 @@ def resolve(
             + hint
         )
     num_req_slots = config.max_running_requests or _default_req_slots(config, spec, device, dtype)
-    speculation = resolve_draft_config(config, spec, backend)
+    speculation = resolve_draft_config(config, spec, backend, rank or 0)
     if speculation and speculation.head:
         _check_backend(backend, speculation.head, dtype, is_cuda)
     max_rows = max(num_req_slots, _ROWS_FOR_DRAFTS if speculation else 0)

@@ -84,7 +84,10 @@ class ResolvedConfig:
         if isinstance(spec := self.own_spec, EncoderSpec):
             return None
         # FlashInfer takes no page map, and experts and hidden states are kept by whole pages.
-        has_head = isinstance(spec, DraftSpec) or (self.speculation and self.speculation.head)
+        drafts = self.speculation
+        has_head = isinstance(spec, DraftSpec) or (
+            drafts and (drafts.head or drafts.has_head_elsewhere)
+        )
         keeps_pages = self.backend == "flashinfer" or self.records_routes or has_head
         is_plain = not spec.recurrent_specs and self.attention_groups == 1
         frees_windows = self.generates and is_plain and not keeps_pages

@@ -57,7 +57,7 @@ class HeadDrafter(Drafter):
         self._sampling = sampler.state._replace(settings=plain)
         self._outputs, self._logits = None, head.logits
         if counts:
-            assert isinstance(model := head.target.model, Decoder)
+            assert isinstance(model := head.lender, Decoder)
             self._outputs = CommonOutputs(model, counts, kv_region)
             self._logits = head.model.over(head.store.tensors, {}, self._ops, self._outputs).logits
         self.cost = _LAUNCH_COST + _share_of_weights(head)
@@ -164,7 +164,8 @@ class HeadDrafter(Drafter):
 
 
 def _share_of_weights(head: DraftHead) -> float:
-    """What a pass reads of the head and the output layer, over what the model's step reads."""
-    spec, kept = head.target.model.spec, head.target.resolved.num_common_tokens
-    unread = (spec.vocab_size - kept) * spec.hidden_size if kept else 0
-    return min((head.spec.weights_in_a_step - unread) / spec.layout.numel, 1)
+    """What a pass reads of the head and the output layer, over what a rank's step reads."""
+    resolved = head.target.resolved
+    spec, kept = resolved.spec, resolved.num_common_tokens
+    unread = (spec.vocab_size - kept) * head.spec.hidden_size if kept else 0
+    return min((head.spec.weights_in_a_step - unread) * resolved.ranks.size / spec.layout.numel, 1)

@@ -78,6 +78,8 @@ class Follower:
                 self.weights.holds(name, self.weights.blank(name))
             case orders.ReadWeight(name, num_rows):
                 self.weights.first_rows(name, num_rows)
+            case orders.GatherTable(name):
+                self.weights.gather_table(name, None)
             case orders.FinishWrites():
                 self.weights.wait_for_followers()
             case orders.Refresh():

@@ -10,8 +10,10 @@ from sidecar.distributed.group import Ranks
 from sidecar.kernels.matrix import Matrix, Quantized, Scheme
 from sidecar.memory.region import Region
 from sidecar.models.layout import INPUTS
-from sidecar.models.sharding import Sharding
+from sidecar.models.sharding import Sharding, vocabulary_span
 from sidecar.weights.store import WeightStore
+
+_GATHERED_AT_ONCE = 2**12  # rows; every rank needs room for them
 
 
 class ShardedStore(WeightStore):
@@ -77,6 +79,19 @@ class ShardedStore(WeightStore):
         with self._ranks.in_step():
             self._ranks.tell(orders.ReadWeight(name, count))
             return self._ranks.stack(rows).amax(0).cpu()
+
+    def gather_table(self, name: str, whole: torch.Tensor | None) -> None:
+        """Join a tensor that is split by tokens into rank 0's `whole`."""
+        own, ranks = self.tensors[name], self._ranks
+        step = max(_GATHERED_AT_ONCE // ranks.size, 1)
+        with ranks.in_step():
+            ranks.tell(orders.GatherTable(name))
+            for first in range(0, len(own), step):
+                pieces = ranks.stack(own[first : first + step])
+                if whole is not None:
+                    for rank, piece in enumerate(pieces):
+                        start, _ = vocabulary_span(len(whole), rank, ranks.size)
+                        whole.narrow(0, start + first, len(piece)).copy_(piece)
 
     def matrices(self) -> dict[str, Matrix]:
         """Where the ranks' products are summed, only the first adds the bias."""

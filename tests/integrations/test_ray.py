@@ -17,6 +17,8 @@ import torch
 
 import sidecar
 from tests.integrations.watched import make_tokenizer
+from tests.internals import head_of
+from tests.speculative.heads import Mtp, with_tensors
 from tests.tiny import Tiny, make_tiny, random_prompt, with_adapter
 
 ray = pytest.importorskip("ray")
@@ -242,6 +244,44 @@ def test_the_trainers_dtype_comes_from_verls_own_config(verl_configs, overrides,
         config = hydra.compose("ppo_trainer", overrides)
     section = config.actor_rollout_ref
     assert trainer_dtype(section.model, section.rollout.dtype) == dtype
+
+
+def test_the_mtp_layer_drafts_and_follows_the_actor(
+    tinies, verl_configs, serve_on_threads, tmp_path
+):
+    from verl.workers.config import HFModelConfig, MtpConfig
+
+    from sidecar.integrations.verl import SidecarRollout
+    from sidecar.integrations.verl.server import Server
+    from sidecar.integrations.verl.settings import server_arguments
+
+    bare = tinies("glm4-moe")
+    first, sent = (Mtp("glm4-moe", tmp_path / str(x), x).published(bare.model) for x in (1, 2))
+    make_tokenizer(path := with_tensors(bare, first, tmp_path / "m").path).save_pretrained(path)
+    mtp = MtpConfig(enable=True, enable_rollout=True, speculative_num_steps=2)
+    config = dataclasses.replace(verl_configs[0], mtp=mtp)
+    model_config = HFModelConfig(path=str(path), mtp=mtp)
+    arguments = server_arguments(config, model_config, 0, True, disable_adaptive_speculation=True)
+    rollout, server = SidecarRollout(config, model_config, None), Server(config, False, None)
+    engine = rollout._client = server._engine = serve_on_threads(
+        arguments.pop("model_path"), **arguments
+    )
+    server._context_length = 64
+
+    async def step():
+        await server.sleep()
+        await rollout.resume(["weights"])
+        await rollout.update_weights(iter((bare.model.state_dict() | sent).items()))
+        await rollout.resume(["kv_cache"])
+        return await server.generate([5], {"temperature": 9, "max_tokens": 24}, "a")
+
+    fields = asyncio.run(step()).extra_fields
+    steps, drafted = fields["spec_num_verify_steps"], fields["spec_num_draft_tokens"]
+    assert 0 < fields["spec_num_accepted_tokens"] <= drafted and steps < drafted <= 2 * steps
+    held = head_of(engine).store.tensors["mtp.fc.weight"]
+    assert torch.equal(held, next(x for name, x in sent.items() if "eh_proj" in name))
+    with pytest.raises(sidecar.ConfigError, match="NEXTN needs an MTP layer"):
+        sidecar.Engine(bare.path, **arguments)
 
 
 def test_an_adapter_is_served_unmerged(policy, verl_configs, serve_on_threads):

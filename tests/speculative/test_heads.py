@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from sidecar.kernels.reference.attention import attend_alone
 from sidecar.models.drafts.mtp import new_head_config
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_tables
-from tests.internals import core_of
+from tests.internals import head_of
 from tests.models.architectures import make_small
 from tests.speculative.drafters import ALWAYS, recorded_drafts, total
 from tests.speculative.heads import MTP_FAMILIES, Eagle3, Mtp, with_tensors
@@ -65,10 +66,6 @@ def with_mtp(tinies, tmp_path_factory):
 @pytest.fixture
 def deep(tinies):
     return tinies("llama", num_hidden_layers=8)
-
-
-def head_of(engine):
-    return core_of(engine).call(lambda core: core.executor.draft_head)
 
 
 def one_sequence(model, like, length):
@@ -279,6 +276,26 @@ def test_updates_bring_the_mtp_layer_or_leave_it(start_on_cpu, with_mtp, tmp_pat
     of_the_model = {k: v for k, v in tiny.model.state_dict().items() if "0.input_layernorm" in k}
     with pytest.raises(sidecar.WeightUpdateError, match="unknown tensor 'model.layers.0"):
         engine.update_draft_weights(of_the_model)
+
+
+def test_a_head_is_copied_to_the_host_only_when_that_is_needed(start, with_mtp, tmp_path):
+    tiny, head = with_mtp("qwen3.5")
+    engine, other = start(tiny, **NEXTN), Mtp("qwen3.5", tmp_path / "other", seed=2)
+    backup = head_of(engine).backup
+    backup.save = save = mock.Mock(wraps=backup.save)
+    for bucket in other.published(tiny.model).items():
+        engine.update_weights_from_tensor([bucket])
+    assert save.call_count == 0
+    for _ in range(2):
+        with engine.handover(tiny.model):
+            saved = engine.save_draft_head(tmp_path / "saved")
+    assert save.call_count == 1
+    assert torch.equal(load_file(f"{saved}/model.safetensors")["mtp.fc.weight"], other.fc.weight)
+    assert_computes(engine, tiny, other)
+
+    engine.update_draft_weights(head.published(tiny.model))
+    engine.save_draft_head(saved)
+    assert torch.equal(load_file(f"{saved}/model.safetensors")["mtp.fc.weight"], head.fc.weight)
 
 
 def test_a_trainers_mtp_layer_stays_out_of_a_new_head(start_on_cpu, with_mtp, tinies):

@@ -423,8 +423,7 @@ def test_it_drafts_only_while_that_pays(start_on_cpu, tiny, monkeypatch, seconds
     assert steps <= 4 if seconds_per_row else accepted > 150
 
 
-def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words, tmp_path):
-    folder = str(Head(tiny.model).save(tmp_path))
+def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words):
     for arguments, cause in [
         ({"speculative_algorithm": "STANDALONE"}, "speculative_algorithm"),
         ({"speculative_num_steps": 3}, "needs speculative_algorithm EAGLE"),
@@ -433,7 +432,6 @@ def test_bad_arguments_are_refused_by_name(start_on_cpu, tinies, tiny, few_words
         ({"speculative_algorithm": "EAGLE3"}, "needs speculative_draft_model_path"),
         (eagle(few_words[2]), "vocab_size is 4"),
         (eagle(str(tiny.path)), "is no EAGLE head: .*unknown tensor"),
-        (eagle(folder, tp_size=2), "tp_size=1"),
     ]:
         with pytest.raises(sidecar.ConfigError, match=cause):
             start_on_cpu(tiny, **arguments)

@@ -99,7 +99,7 @@ def check_drafts(rank, tinies):
     with start(tiny, speculative_algorithm="NGRAM", **arguments) as engine:
         for _ in range(2):
             tiny.assert_greedy(reply := engine.generate(None, GREEDY, [1], return_logprob=True))
-        assert reply["meta_info"]["spec_num_correct_drafts"] == 6
+        assert reply["meta_info"]["spec_num_correct_drafts"] == 5
 
 
 def check_own_prompts(rank, tinies):

@@ -28,6 +28,10 @@ class DraftSpec(ModelSpec):
     def fusion(self) -> str:
         return f"{self.root}.fc"
 
+    def borrowed(self, target: ModelSpec) -> list[str]:
+        """The names of the target's tensors that it reads."""
+        return [target.embedding, HEAD]
+
     @property
     def weights_in_a_step(self) -> int:
         """How many a step multiplies by, with those of the output layer."""
@@ -107,6 +111,9 @@ class Eagle3Spec(DraftSpec):
     @property
     def has_draft_vocabulary(self) -> bool:
         return self.num_outputs not in (None, self.vocab_size)
+
+    def borrowed(self, target: ModelSpec) -> list[str]:
+        return [target.embedding] * (not self.has_embedding) + [HEAD] * (not self.num_outputs)
 
     @property
     def weights_in_a_step(self) -> int:

@@ -89,6 +89,7 @@ class HeadTrainer:
 
     def snapshot(self) -> SavedHead:
         """From the copy on the host, which is there during a release too."""
+        self._head.back_up()
         store, backup = self._head.store, self._head.backup
         tensors = {name: backup.read(store.tensors[name]) for name in store.names.parts}
         return SavedHead(self._config_json, tensors, self._age)

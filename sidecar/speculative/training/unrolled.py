@@ -23,7 +23,7 @@ from sidecar.runner.transfer import Inputs
 
 def with_gradients(head: DraftHead, weights: Mapping[str, torch.Tensor]) -> DraftModel:
     """The head over `weights`, in torch's own ops."""
-    ops, target = torch_ops()._replace(add_rms_norm=_add_rms_norm), head.target.model
+    ops, target = torch_ops()._replace(add_rms_norm=_add_rms_norm), head.lender
     if isinstance(target, Decoder):
         target = copy.copy(target)
         target.ops = ops
