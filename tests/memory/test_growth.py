@@ -138,3 +138,11 @@ def test_large_tensors_are_mapped_in_pieces(resumed, memory, device, monkeypatch
     run.engine.resume_memory_occupation()
     run.engine.update_weights_from_model(run.model)
     run.roll_out(1)
+
+
+def test_torchs_deterministic_indexing_stays_within_the_mapped_pages(resumed):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        resumed("qwen3").roll_out(1)
+    finally:
+        torch.use_deterministic_algorithms(False)
