@@ -1,4 +1,4 @@
-"""Plot the reward of `examples/trl_grpo.py` with and without `exact`, and without sidecar.
+"""Plot the reward of `examples/trl_grpo.py` with sidecar's settings, and without sidecar.
 
 Run it from the repository root, as `python -m benchmarks.trl_curves`. It needs matplotlib.
 """
@@ -6,21 +6,26 @@ Run it from the repository root, as `python -m benchmarks.trl_curves`. It needs 
 import argparse
 import tempfile
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from examples.trl_grpo import make_trainer
 from sidecar.integrations.trl import use_sidecar
 
 GAP = "sampling/sampling_logp_difference/max"
-RUNS = {"sidecar": True, "sidecar, exact=False": False, "TRL's own generation": None}
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
+RUNS: dict[str, Any] = {
+    "sidecar": {}, "sidecar, FP8": FP8, "sidecar, exact=False": {"exact": False},
+    "TRL's own generation": None,
+}  # fmt: skip
+SIZES: dict[str, Any] = {"context_length": 128, "max_running_requests": 32}
 
 
 def rewards_of(name: str, model: str, steps: int, seed: int) -> list[float]:
     with tempfile.TemporaryDirectory() as output_dir:
         trainer = make_trainer(model, steps, seed, output_dir)
-        with nullcontext() if RUNS[name] is None else use_sidecar(trainer, exact=RUNS[name]):
+        with nullcontext() if RUNS[name] is None else use_sidecar(trainer, **SIZES | RUNS[name]):
             trainer.train()
     logs = [each for each in trainer.state.log_history if "reward" in each]
     rewards, gap = [each["reward"] for each in logs], max(each.get(GAP, np.nan) for each in logs)
@@ -30,6 +35,8 @@ def rewards_of(name: str, model: str, steps: int, seed: int) -> list[float]:
 
 def draw(curves: dict[str, list[list[float]]], path: str) -> None:
     """Each run's mean over its seeds, and their range."""
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, rewards in curves.items():
@@ -46,11 +53,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=[*RUNS])
     parser.add_argument("--out", default="docs/trl_curves.png")
     args = parser.parse_args()
     curves = {
         name: [rewards_of(name, args.model, args.steps, seed) for seed in args.seeds]
-        for name in RUNS
+        for name in args.runs
     }
     draw(curves, args.out)
 

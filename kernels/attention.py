@@ -14,7 +14,7 @@ import triton.language as tl
 from sidecar.kernels.attention_plan import ITEM_FIELDS, Tiling
 from sidecar.kernels.blocks import next_power_of_2
 from sidecar.kernels.cache import LayerCache
-from sidecar.kernels.eight_bits import widen
+from sidecar.kernels.eight_bits import widen, widened_step
 from sidecar.kernels.overlap import (
     adopt_inputs,
     await_inputs,
@@ -101,7 +101,7 @@ def _attend_tile(
     end = tl.minimum(end, tl.max(tl.where(live, last_keys, 0)) + 1)
     scale = SCALE * LOG2_E
     if IS_PAIRED:
-        WIDENED: tl.constexpr = 256 if FORMAT == "e4m3" else 1
+        WIDENED: tl.constexpr = widened_step(FORMAT)
         scale, v_scale = tl.load(scales_ptr) * (scale * WIDENED), tl.load(scales_ptr + 1) * WIDENED
     if PLACE == "second":
         adopt_inputs(OVERLAPS)

@@ -34,6 +34,14 @@ class LayerCache(NamedTuple):
     def scaling(self) -> float:
         return self.score_scale or self.kv.shape[-1] ** -0.5
 
+    def stored_as(self, dtype: torch.dtype | None) -> "LayerCache":
+        """Over the first bytes of `kv`. A training pass keeps 8-bit values so, within a tensor
+        whose dtype suits their gradients."""
+        if dtype is None:
+            return self
+        cells = self.kv.detach().view(-1).view(dtype)[: self.kv.numel()]
+        return self._replace(kv=cells.view(self.kv.shape))
+
     def locate(self, indices: torch.Tensor, per_page: int) -> torch.Tensor:
         """Indices that count `per_page` for each page, through the page map."""
         if self.page_map is None:

@@ -1,4 +1,4 @@
-"""Triton functions between 8-bit floats and wider ones, in integer steps that every GPU has.
+"""Triton functions between 8-bit floats and wider ones, also for GPUs that lack the type.
 
 Values are read in pairs, since a GPU can transpose 16-bit cells on their way to a product, and
 cannot transpose bytes.
@@ -6,6 +6,7 @@ cannot transpose bytes.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ODD_E4M3 = tl.constexpr(
@@ -13,6 +14,21 @@ _ODD_E4M3 = tl.constexpr(
     "lop3.b32 $0, $1, 0x80008000, t, 0xea;}"  # the signs, or t
 )
 _ODD_E5M2 = tl.constexpr("and.b32 $0, $1, 0xff00ff00;")
+_BOTH_E4M3 = tl.constexpr(
+    "{.reg .b16 a, b; .reg .b32 t; prmt.b32 t, $2, 0, 0x3120; mov.b32 {a, b}, t;"
+    "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}"
+)
+
+
+@triton.constexpr_function
+def _has_cast(format):
+    return format == "e4m3" and not triton.knobs.runtime.interpret and cuda_capability_geq(8, 9)
+
+
+@triton.constexpr_function
+def widened_step(format):
+    """What `widen`'s values must be multiplied by."""
+    return 256 if format == "e4m3" and not _has_cast(format) else 1
 
 
 @triton.jit
@@ -48,9 +64,11 @@ def _widen_odd(pairs, FORMAT: tl.constexpr):
 
 @triton.jit
 def widen(pairs, FORMAT: tl.constexpr):
-    """From int16 pairs, the even and the odd values in fp16. Those of e4m3 come divided by 256."""
-    if _IS_INTERPRETED:  # noqa: SIM108
-        shifted = pairs << 8
+    """From int16 pairs, the even and the odd values in fp16, in units of `widened_step`."""
+    if _has_cast(FORMAT):
+        return tl.inline_asm_elementwise(
+            _BOTH_E4M3, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2
+        )
     else:
-        shifted = _on_two_pairs("shl.b32 $0, $1, 8;", pairs)
-    return _widen_odd(shifted, FORMAT), _widen_odd(pairs, FORMAT)
+        shifted = pairs << 8 if _IS_INTERPRETED else _on_two_pairs("shl.b32 $0, $1, 8;", pairs)
+        return _widen_odd(shifted, FORMAT), _widen_odd(pairs, FORMAT)

@@ -2,7 +2,7 @@
 
 With few rows, their time is that of reading the weights. A program then starts before its input is
 ready and fetches its band into the L2 cache meanwhile, so memory stays busy during the small
-kernels between two products. All else goes to cuBLAS, if that knows the weight's form.
+kernels between two products. Many rows go to `large_product` or to cuBLAS.
 """
 
 import math
@@ -21,7 +21,7 @@ from sidecar.kernels.linear_tilings import (
     hopper_multiprocessors,
     invariant_tiling,
 )
-from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.matrix import LONGEST_SPAN, Matrix
 from sidecar.kernels.overlap import await_inputs, overlapping
 from sidecar.kernels.product import (
     form_of,
@@ -31,9 +31,11 @@ from sidecar.kernels.product import (
     plain_tiling,
     prefetch_band,
 )
+from sidecar.kernels.quantize import unpacked
 
 _TILES_IN_A_SWEEP = 8  # tiles of tokens that read a band together, and so from the L2 cache
-_LARGE_INVARIANT, _LARGE_GATED = 129, 1024  # tokens from which `large_product` is the fastest
+_LARGE, _LARGE_GATED = 129, 1024  # tokens from which `large_product` is fastest
+_UNPACKED_GROUPS, _UNPACKED_BYTES = 257, 1024  # and from which a weight is unpacked first
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -111,12 +113,16 @@ def _multiply(
     halves: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (x, x_scales), is_gated = inputs_for(given, matrix), has_gate(activation)
-    fewest = _LARGE_INVARIANT if batch_invariant else _LARGE_GATED if is_gated else math.inf
+    is_packed = matrix.scheme and x_scales is None
+    if is_packed and not batch_invariant and _is_worth_unpacking(x, matrix):
+        matrix = unpacked(matrix, x.dtype)
+    is_ours = batch_invariant or matrix.scheme
+    fewest = _LARGE if is_ours else _LARGE_GATED if is_gated else math.inf
     if len(x) >= fewest and can_take(x, matrix, activation, out):
-        return large_product(x, matrix, activation, out, halves)
+        return large_product(x, x_scales, matrix, activation, given.dtype, out, halves)
     tiling = None if batch_invariant else choose_tiling(x, matrix, activation)
-    whole = None if tiling or batch_invariant else _by_cublas(x, x_scales, matrix, given.dtype)
-    if whole is not None:
+    if not (tiling or is_ours):
+        whole = functional.linear(x, matrix.values, matrix.bias)
         return (activate(whole[None], activation, given.dtype) if activation else whole)[None]
     is_wide = tiling and not activation and (are_few(x) or tiling.parts > 1)
     dtype = torch.float32 if is_wide else given.dtype
@@ -137,16 +143,9 @@ def _multiply(
     return out
 
 
-def _by_cublas(
-    x: torch.Tensor, x_scales: torch.Tensor | None, matrix: Matrix, dtype: torch.dtype
-) -> torch.Tensor | None:
-    weight, bias, scales = matrix[:3]
-    if scales is None:
-        return functional.linear(x, weight, bias)
-    is_known = x.dtype == torch.float8_e4m3fn and dtype == torch.bfloat16
-    is_aligned = all(size % 16 == 0 for size in weight.shape) and scales.data_ptr() % 16 == 0
-    if x_scales is not None and is_known and is_aligned and hopper_multiprocessors(x):
-        return torch._scaled_mm(
-            x, weight.T, x_scales, scales.view(1, -1), bias, out_dtype=dtype, use_fast_accum=True
-        )
-    return None
+def _is_worth_unpacking(x: torch.Tensor, matrix: Matrix) -> bool:
+    """Whether to unpack the weight once, and not for each tile of tokens. The engine has room for
+    that among its activations, or in its workspace."""
+    (rows, inputs), fewest = x.shape, _UNPACKED_GROUPS if group_of(matrix) else _UNPACKED_BYTES
+    has_room = rows >= inputs or matrix.outputs * inputs * x.element_size() <= 2**28
+    return rows >= fewest and has_room and inputs % LONGEST_SPAN == 0

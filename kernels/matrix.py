@@ -7,6 +7,7 @@ from torch.nn import functional
 
 LONGEST_SPAN = 128  # of grouped values that are packed together
 SHORTEST_GROUP = 32
+TINY = torch.finfo(torch.float32).tiny  # the least scale
 ZERO_POINTS, MXFP4 = "zero_points", "mxfp4"
 _E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 _FP4 = 0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0
@@ -96,10 +97,15 @@ class Matrix(NamedTuple):
     scales: torch.Tensor | None = None
     scheme: Scheme | None = None
     order: torch.Tensor | None = None  # the input that each column takes, for each expert
+    master: torch.Tensor | None = None  # what a training pass quantized, and gives the gradient to
 
     @property
     def outputs(self) -> int:
         return self.values.shape[-2]
+
+    @property
+    def trained(self) -> torch.Tensor:
+        return self.values if self.master is None else self.master
 
 
 class Quantized(NamedTuple):
@@ -139,13 +145,12 @@ def largest(dtype: torch.dtype) -> float:
 
 def quantize(tensor: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     """The values and the scales, for a scheme without a `form`."""
-    tiny = torch.finfo(torch.float32).tiny
     if scheme.has_nibbles:
         groups = tensor.float().unflatten(-1, (-1, scheme.group))
         low, high = groups.aminmax(dim=-1, keepdim=True)
         # Both are held exactly by bf16, in which a product unpacks. They still span the group.
         low = (low - low.abs() / 128).bfloat16().float()
-        step = ((high - low) * (129 / 128 / 15)).clamp_min(tiny).bfloat16().float()
+        step = ((high - low) * (129 / 128 / 15)).clamp_min(TINY).bfloat16().float()
         nibbles = ((groups - low) / step).round_().to(torch.uint8).flatten(-2)
         return scheme.pack(nibbles), torch.cat([step, low], -1).flatten(-2)
     groups = tensor.unflatten(-1, (-1, scheme.group or tensor.shape[-1]))
@@ -155,8 +160,12 @@ def quantize(tensor: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         rows = peaks.shape[-2]
         blocks = functional.pad(peaks, (0, 0, 0, -rows % height)).unflatten(-2, (-1, height))
         peaks = blocks.amax(-2).repeat_interleave(height, -2)[..., :rows, :]
-    scales = (peaks / largest(scheme.storage)).clamp_min(tiny)
-    scaled = (groups / scales[..., None]).flatten(-2)
+    # By a tensor, since a GPU would multiply by a number's inverse, which rounds otherwise.
+    scales = (peaks / peaks.new_full((), largest(scheme.storage))).clamp_min(TINY)
+    if scheme.quantizes_inputs:  # as the kernel does it, for which a division is too slow
+        scaled = (groups * scales[..., None].reciprocal()).flatten(-2)
+    else:
+        scaled = (groups / scales[..., None]).flatten(-2)
     if not scheme.storage.is_floating_point:
         scaled.round_()
     return scheme.pack(scaled.to(scheme.storage)), scales

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from sidecar.kernels.activation import HAS_GATE, gated, squared_relu
 from sidecar.kernels.blocks import cdiv, next_power_of_2
-from sidecar.kernels.eight_bits import to_e4m3
-from sidecar.kernels.matrix import LONGEST_SPAN, Matrix, largest
+from sidecar.kernels.matrix import LONGEST_SPAN, Matrix
 from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 from sidecar.kernels.packed_weights import unpack_bytes, unpack_group
+from sidecar.kernels.quantize import quantize_rows
 
 _PREFETCHED_LINES = tl.constexpr(4)  # of each row; fetching more gained nothing
 _LONGEST_SPAN = tl.constexpr(LONGEST_SPAN)
@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     stages: int
     parts: int = 1  # programs that share a band, each with a range of the inputs
     warps: int = 4
+    stays: bool = False  # whether a program goes on to further tiles
 
 
 def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -> Tiling:
@@ -107,13 +108,15 @@ def _add_band(
 
 
 @triton.jit
-def _finish(total, token_scales, scales_ptr, bias_ptr, rows, first, GROUP: tl.constexpr):
-    total = total.to(tl.float32) * token_scales
-    if scales_ptr is not None and GROUP == 0:
-        total *= tl.load(scales_ptr + rows)
-    if bias_ptr is not None:
-        total += tl.where(first == 0, tl.load(bias_ptr + rows).to(tl.float32), 0.0)
-    return total
+def finish(total, token_scales, scales_ptr, bias_ptr, rows, has_bias):
+    """With scales and bias. The rounding is spelt out, so that each kernel gets the same bits."""
+    total, scales = total.to(tl.float32) * token_scales, 1.0
+    if scales_ptr is not None:
+        scales = tl.load(scales_ptr + rows)
+    if bias_ptr is None:
+        return total * scales
+    else:
+        return tl.fma(total, scales, tl.where(has_bias, tl.load(bias_ptr + rows).to(tl.float32), 0))
 
 
 @triton.jit
@@ -147,9 +150,10 @@ def multiply(
     token_scales = 1.0
     if x_scales_ptr is not None:
         token_scales = tl.load(x_scales_ptr + tokens, live, 0.0)[None, :]
-    gate = _finish(gate, token_scales, scales_ptr, bias_ptr, rows, first, GROUP)
+    row_scales_ptr = None if GROUP else scales_ptr
+    gate = finish(gate, token_scales, row_scales_ptr, bias_ptr, rows, first == 0)
     if HAS_GATE(ACTIVATION):
-        up = _finish(up, token_scales, scales_ptr, bias_ptr, rows + OUTPUTS, first, GROUP)
+        up = finish(up, token_scales, row_scales_ptr, bias_ptr, rows + OUTPUTS, first == 0)
         if halves_ptr is not None:
             halves_ptr += tokens.to(tl.int64)[None, :] * (2 * OUTPUTS) + rows
             tl.store(halves_ptr, gate, live[None, :])
@@ -161,24 +165,6 @@ def multiply(
             tl.store(halves_ptr, gate, live[None, :])
         gate = squared_relu(gate)
     return gate
-
-
-@triton.jit
-def _quantize_rows(
-    x_ptr, out_ptr, scales_ptr,
-    WIDTH: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    let_next_start(OVERLAPS)
-    columns = tl.arange(0, BLOCK)
-    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    await_inputs(OVERLAPS)
-    x = tl.load(x_ptr + cells, columns < WIDTH, 0.0).to(tl.float32)
-    # NaN has no int8, and a maximum skips it. An infinite scale brings it back.
-    scale = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), float("inf"))) / LARGEST, 1e-30)
-    x *= 1 / scale
-    x = tl.floor(x + 0.5) if out_ptr.dtype.element_ty == tl.int8 else to_e4m3(x)
-    tl.store(out_ptr + cells, x, columns < WIDTH)
-    tl.store(scales_ptr + tl.program_id(0), scale)
 
 
 @triton.jit
@@ -202,13 +188,7 @@ def inputs_for(x: torch.Tensor, matrix: Matrix) -> tuple[torch.Tensor, torch.Ten
         return out, None
     if not (scheme and scheme.quantizes_inputs):
         return x, None
-    out = torch.empty_like(x, dtype=scheme.storage)
-    scales, block = x.new_empty(len(x), 1, dtype=torch.float32), next_power_of_2(x.shape[1])
-    _quantize_rows[(len(x),)](
-        x, out, scales, x.shape[1], float(largest(scheme.storage)), block,
-        num_warps=min(max(block // 512, 1), 16), **overlapping(x),
-    )  # fmt: skip
-    return out, scales
+    return quantize_rows(x, scheme.storage)
 
 
 def group_of(matrix: Matrix) -> int:

@@ -67,7 +67,7 @@ def sums_in_order(monkeypatch):
     """For Triton's interpreter. Unlike a GPU, BLAS sums the cells of a tile in different orders."""
 
     def matmul(a, b, dtype=None):
-        return (a[:, :, None].astype(dtype) * b).cumsum(1)[:, -1]
+        return (a[:, :, None].astype(dtype) * b).cumsum(1, dtype)[:, -1]
 
     monkeypatch.setattr("numpy.matmul", matmul)
 

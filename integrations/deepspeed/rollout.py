@@ -14,9 +14,10 @@ from sidecar.errors import ConfigError, EngineStateError, RequestError
 from sidecar.integrations.aborts import AbortRetrier
 from sidecar.integrations.deepspeed.handover import is_synced, sync_weights
 from sidecar.interface import EngineInterface
-from sidecar.protocol.replies import output_logprobs
+from sidecar.protocol.replies import PrecisionInfo, output_logprobs
 from sidecar.training.padded import score_padded
 from sidecar.training.policy import Policy
+from sidecar.training.sampled_with import SampledSettings
 
 BARRIER_S = 300  # a rank may be saving a checkpoint; the others' collectives wait 600
 
@@ -44,6 +45,7 @@ class SidecarRollout(RolloutEngine):
         if pad_token_id is None:
             raise ConfigError("the tokenizer has no pad or EOS token; pass pad_token_id")
         self._pad_token_id = pad_token_id
+        self._precision = PrecisionInfo()  # of the last rollout
 
     def generate(
         self, request: RolloutRequest, sampling: SamplingConfig
@@ -63,6 +65,7 @@ class SidecarRollout(RolloutEngine):
         unpadded = [ids[mask] for ids, mask in zip(prompts.cpu(), is_token.cpu(), strict=True)]
         self._sync_if_stale()
         replies = AbortRetrier(self.engine).generate(None, params, unpadded, return_logprob=True)
+        self._precision = SampledSettings(replies).precision()
 
         def padded(rows: list[list[Any]], filler: int, dtype: torch.dtype) -> torch.Tensor:
             tensors = [torch.tensor(row, dtype=dtype) for row in rows]
@@ -80,14 +83,22 @@ class SidecarRollout(RolloutEngine):
             padded(logprobs, 0, torch.float32),
         )
 
-    def logprobs(self, batch: RolloutBatch, temperature: float = 1.0) -> torch.Tensor:
-        """The trainer's values for `batch.logprobs`, with gradients. It is the forward pass."""
+    def logprobs(
+        self, batch: RolloutBatch, temperature: float = 1.0, precision: Any = None
+    ) -> torch.Tensor:
+        """The trainer's values for `batch.logprobs`, with gradients. It is the forward pass.
+
+        It quantizes by `precision`, and by default as the engine did in the last rollout.
+        """
         if len(starts := batch.response_start_idx.unique().tolist()) != 1:
             raise RequestError(f"the responses must start in one column, and not in {starts}")
         info = self.engine.get_server_info()
         policy = Policy(self._trainer, getattr(torch, info["dtype"]), info["enable_fp32_lm_head"])
         width = batch.input_ids.shape[1] - starts[0]
-        return score_padded(policy, batch.input_ids, batch.attention_mask, width, temperature)[0]
+        if precision is None:
+            precision = self._precision or info["precision"]
+        ids, mask = batch.input_ids, batch.attention_mask
+        return score_padded(policy, ids, mask, width, precision, temperature)[0]
 
     def sync_weights(self, step: int) -> None:
         """The version is DeepSpeed's own count of steps, whatever the caller's `step` counts."""

@@ -17,6 +17,8 @@ from sidecar.integrations.trl.sampling_masks import require_sets
 from sidecar.protocol.replies import output_logprobs
 from sidecar.training.padded import PaddedScores, score_padded
 from sidecar.training.policy import Policy
+from sidecar.training.precision import obstacle_to_following
+from sidecar.training.weights import KeptLayers
 
 
 def obstacle_to_exact_pass(trainer: Any, engine_dtype: object) -> str | None:
@@ -45,6 +47,8 @@ def obstacle_to_exact_pass(trainer: Any, engine_dtype: object) -> str | None:
 def use_exact_pass(trainer: Any, rollouts: RolloutManager) -> None:
     theirs = getattr(trainer, SCORE)
     setattr(trainer, SCORE, update_wrapper(partial(_score, trainer, rollouts), theirs))
+    if reason := obstacle_to_following(rollouts.engine.get_server_info()["precision"]):
+        log_once(trainer, f"the trainer's forward pass is not quantized as the engine's: {reason}")
     if reason := keep_groups_together(trainer):
         log_once(trainer, f"samples stay in TRL's order, and share fewer prompts: {reason}")
 
@@ -72,15 +76,18 @@ def _score(
     sampling_mask = others.pop("sampling_mask", None) if masks else None
     if given := [name for name, value in others.items() if value is not None]:
         raise ConfigError(f"the exact pass does not take TRL's {given[0]}; pass exact=False")
-    policy, size = Policy(model, rollouts.dtype, rollouts.fp32_head), batch_size or len(input_ids)
-    settings = logits_to_keep, trainer.temperature, compute_entropy, compute_aux_loss
+    policy, kept = _policy(model, rollouts)
+    size = batch_size or len(input_ids)
+    settings = rollouts.precision, trainer.temperature, compute_entropy, compute_aux_loss
 
     def score(rows: slice) -> PaddedScores:
         mask, sets = attention_mask[rows], None
         if masks and sampling_mask is not None:
             sets = masks.look_up(sampling_mask[rows][mask[:, -logits_to_keep:].bool()])
         with trainer.accelerator.autocast():
-            return score_padded(policy, input_ids[rows], mask, *settings, sets)
+            return score_padded(
+                policy, input_ids[rows], mask, logits_to_keep, *settings, sets, kept
+            )
 
     first, *rest = (slice(start, start + size) for start in range(0, len(input_ids), size))
     parts = [score(first)]
@@ -97,6 +104,15 @@ def _score(
         torch.cat(entropies) if compute_entropy else None,
         torch.stack(losses).mean() if compute_aux_loss else None,
     )
+
+
+def _policy(model: Any, rollouts: RolloutManager) -> tuple[Policy, KeptLayers | None]:
+    """The micro-batches of one optimizer step read the model, and quantize its weights, once."""
+    if not torch.is_grad_enabled():  # perhaps with the adapter disabled
+        return Policy(model, rollouts.dtype, rollouts.fp32_head), None
+    if model not in rollouts.unchanged:
+        rollouts.unchanged[model] = Policy(model, rollouts.dtype, rollouts.fp32_head), {}
+    return rollouts.unchanged[model]
 
 
 def _sampled(replies: list[Any], ids: torch.Tensor, mask: torch.Tensor, width: int) -> torch.Tensor:

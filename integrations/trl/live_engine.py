@@ -9,11 +9,9 @@ from sidecar.integrations.tensor_parallel import tp_arguments
 from sidecar.integrations.trl.images import may_have_images
 from sidecar.models.spec import is_native
 from sidecar.models.vision import VISION_FAMILIES
+from sidecar.runner.precision import SCHEMES
 
-_FOR_EXACT_BITS = {
-    "attention_backend": "triton", "tp_size": 1, "speculative_eagle_topk": 1,
-    "quantization": "", "torchao_config": "", "kv_cache_dtype": "auto",
-}  # fmt: skip
+_FOR_EXACT_BITS = {"attention_backend": "triton", "tp_size": 1, "speculative_eagle_topk": 1}
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engine:
@@ -50,7 +48,11 @@ def _plain_model(trainer: Any) -> Any:
 
 
 def _can_be_exact(device: torch.device, arguments: dict[str, Any]) -> bool:
-    """Whether the deterministic mode would give the bits of the training pass."""
+    """Whether the deterministic mode would give the bits of the training pass. With weights that
+    a product unpacks it would, but it would also take away their speed."""
+    scheme = SCHEMES.get(str(arguments.get("torchao_config")))
+    if scheme and not scheme.quantizes_inputs:
+        return False
     return device.type == "cuda" and all(
         arguments.get(name) in (None, value) for name, value in _FOR_EXACT_BITS.items()
     )

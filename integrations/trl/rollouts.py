@@ -22,6 +22,8 @@ from sidecar.lang import Program
 from sidecar.lang.state import derive_seed
 from sidecar.protocol.kept_sets import kept_sets
 from sidecar.protocol.replies import output_logprobs
+from sidecar.training.precision import obstacle_to_following
+from sidecar.training.sampled_with import SampledSettings
 
 _Metrics = dict[str, list[float]]
 
@@ -44,6 +46,7 @@ class RolloutManager(TrainerCallback):
         self._sampler, self._params = AbortRetrier(engine), params
         self.gap_sample: Sample | None = None  # None until the current rollout has sampled
         self.replies: list[Any] = []  # of the current rollout
+        self.unchanged: dict[Any, tuple[Any, Any]] = {}  # what the exact pass has read of a model
         self._trainer, self._seed, self._verify_every = trainer, seed, verify_every
         self._has_weights = False
         self._num_syncs = 0
@@ -59,6 +62,8 @@ class RolloutManager(TrainerCallback):
                 f"the trainer has cast_lm_head_to_fp32={self.fp32_head}, so the engine needs "
                 f"enable_fp32_lm_head={self.fp32_head}"
             )
+        # What the exact pass follows. The scales of KV are those of the last rollout.
+        self.precision: Any = {} if obstacle_to_following(info["precision"]) else info["precision"]
         self.masks = SamplingMasks(trainer) if "custom_params" in params else None
         self._shared = SharedEngine(engine, trainer.accelerator)
         self._shared.release()
@@ -69,7 +74,7 @@ class RolloutManager(TrainerCallback):
     def awake(self) -> Iterator[None]:
         """In the scope, the engine has memory and current weights. All ranks enter it together."""
         is_new = not self._has_weights
-        self.gap_sample, self.replies = None, []
+        self.gap_sample, self.replies, self.unchanged = None, [], {}
         if self.masks:
             self.masks.begin_rollout()
         try:
@@ -77,6 +82,8 @@ class RolloutManager(TrainerCallback):
             self._shared.wait_for_all()
             yield
             self._shared.wait_for_all()
+            if "kv_cache_dtype" in self.precision:
+                self.precision = self._latest_precision()
             if self._verify_every and (self._num_syncs - 1) % self._verify_every == 0:
                 self._verify()
         except BaseException:
@@ -158,8 +165,14 @@ class RolloutManager(TrainerCallback):
         self._num_syncs += 1
         self._metrics["sync_seconds"].append(time.perf_counter() - started)
 
+    def _latest_precision(self) -> Any:
+        """A `rollout_func` keeps its replies to itself."""
+        if self.replies:
+            return SampledSettings(self.replies).precision()
+        return self.engine.get_server_info()["precision"]
+
     def _drop_weights(self) -> None:
-        self._has_weights = False
+        self._has_weights, self.unchanged = False, {}
         self._shared.release()
 
     def _generates_again_in_this_step(self) -> bool:

@@ -186,14 +186,18 @@ def _sum_pieces(
 
 
 def tree_attention(
-    q: torch.Tensor, cache: LayerCache, work: Work, tree: TreeWork | None
+    q: torch.Tensor,
+    cache: LayerCache,
+    work: Work,
+    tree: TreeWork | None,
+    kv_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """For a cache with pages of one token, and a slot for each token in order."""
-    return _TreeAttention.apply(q, cache.kv, cache.sinks, cache, work, tree)
+    return _TreeAttention.apply(q, cache.kv, cache.sinks, cache.stored_as(kv_dtype), work, tree)
 
 
 class _TreeAttention(torch.autograd.Function):
-    """`invariant_attention`, whose `kv` is that of its `cache`."""
+    """`invariant_attention`, whose `kv` has the memory of its `cache`."""
 
     @staticmethod
     def forward(
@@ -208,6 +212,7 @@ class _TreeAttention(torch.autograd.Function):
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         out = invariant_attention(q, cache, work, lse=lse)
         ctx.save_for_backward(q, kv, sinks, out, lse)
+        ctx.kv_dtype, ctx.scales = cache.kv.dtype, cache.scales
         ctx.scoring = cache.scaling, cache.softcap or 0.0, cache.window or 0
         ctx.positions, ctx.tree, ctx.block_dim = work.positions, tree, block_dim(cache)
         return out
@@ -215,6 +220,9 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         (q, kv, sinks, out, lse), tree = ctx.saved_tensors, ctx.tree
+        if ctx.scales is not None:
+            stored = LayerCache(kv).stored_as(ctx.kv_dtype).kv
+            kv = stored.to(q.dtype).mul_(ctx.scales.view(2, 1, 1, 1, 1))
         (tokens, heads, dim), kv_heads = q.shape, kv.shape[2]
         q_grad, kv_grad, lse = torch.empty_like(q), torch.empty_like(kv), lse.T.contiguous()
         owned, visited, warps, stages = tree.tiling

@@ -38,7 +38,8 @@ def mix_experts(
         return _along_routes(x, own, shares, routes[PAGE_SIZE:].long())
 
     of_router = routed, mixture.router, mixture.router_bias, mixture.expert_scales
-    return ByFormula.apply(kernel, formula, x, *of_router, *mixture.gate_up[:2], *mixture.down[:2])
+    of_experts = [y for each in (mixture.gate_up, mixture.down) for y in (each.trained, each.bias)]
+    return ByFormula.apply(kernel, formula, x, *of_router, *of_experts)
 
 
 def _along_routes(

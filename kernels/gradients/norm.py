@@ -68,9 +68,10 @@ class AddRmsNorm(torch.autograd.Function):
         eps: float,
         offset: float,
         before: torch.Tensor | None,
+        storage: torch.dtype | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         # Our kernels read weights early (see `overlap`). The copy also waits until they are made.
-        out, total = add_rms_norm(x, residual.clone(), weight, eps, offset, before)
+        out, total = add_rms_norm(x, residual.clone(), weight, eps, offset, before, storage)
         ctx.save_for_backward(total, weight, before, None if before is None else x)
         ctx.norming, ctx.shape = (eps, offset), x.shape
         return out, total
@@ -84,4 +85,4 @@ class AddRmsNorm(torch.autograd.Function):
         if before is not None:
             summed = x.sum(0, dtype=torch.float32)
             _, x_grad, before_grad = _backward(summed, before, total_grad, None, *ctx.norming)
-        return x_grad.expand(ctx.shape), total_grad, weight_grad, None, None, before_grad
+        return x_grad.expand(ctx.shape), total_grad, weight_grad, None, None, before_grad, None

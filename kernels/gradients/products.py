@@ -12,11 +12,11 @@ from sidecar.kernels.routing import Factors
 
 
 def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    return _Product.apply(x, matrix.values, matrix.bias, "")
+    return _Product.apply(x, matrix.trained, matrix.bias, matrix, "")
 
 
 def gate(x: torch.Tensor, matrix: Matrix, activation: str) -> torch.Tensor:
-    return _Product.apply(x, matrix.values, matrix.bias, activation)
+    return _Product.apply(x, matrix.trained, matrix.bias, matrix, activation)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, out: None = None) -> torch.Tensor:
@@ -31,13 +31,13 @@ def add_adapters(
 
 
 class _Product(torch.autograd.Function):
-    """`project`, or with an activation, `gate`."""
+    """`project`, or with an activation, `gate`. Gradients pass straight through quantization."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, _: Any, matrix: Matrix, activation: str
     ) -> torch.Tensor:
-        matrix, halves, ctx.activation = Matrix(weight, bias), None, activation
+        halves, ctx.activation = None, activation
         if activation:
             out, halves = kernels.invariant_gate_with_halves(x, matrix, activation)
         else:
@@ -53,6 +53,7 @@ class _Product(torch.autograd.Function):
             grad @ weight if wanted[0] else None,
             grad.T @ x if wanted[1] else None,
             grad.sum(0) if wanted[2] else None,
+            None,
             None,
         )
 

@@ -61,11 +61,12 @@ def rope_and_store(
     eps: float = 0.0,
     offset: float = 0.0,
     norms_values: bool = False,
+    kv_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """For a cache with pages of one token, and a slot for each token in order."""
     kv = cache.kv.detach() if slots is None else cache.kv  # only its shape counts then
     arguments = positions, slots, rope, q_norm, k_norm, eps, offset, norms_values
-    return _RopeAndStore.apply(qkv, kv, *arguments)[0]
+    return _RopeAndStore.apply(qkv, kv, cache.stored_as(kv_dtype), *arguments)[0]
 
 
 class _RopeAndStore(torch.autograd.Function):
@@ -76,6 +77,7 @@ class _RopeAndStore(torch.autograd.Function):
         ctx: Any,
         qkv: torch.Tensor,
         kv: torch.Tensor,
+        cache: LayerCache,
         positions: torch.Tensor,
         slots: torch.Tensor | None,
         rope: torch.Tensor,
@@ -86,7 +88,7 @@ class _RopeAndStore(torch.autograd.Function):
         norms_values: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q = kernels.rope_and_store(
-            qkv, LayerCache(kv), positions, slots, rope, q_norm, k_norm, eps, offset, norms_values
+            qkv, cache, positions, slots, rope, q_norm, k_norm, eps, offset, norms_values
         )
         raw = qkv if norms_values or q_norm is not None else None
         ctx.save_for_backward(raw, positions, rope, q_norm, k_norm)
@@ -124,4 +126,4 @@ class _RopeAndStore(torch.autograd.Function):
                 rotate_back(v_grad, heads + kv_heads, rope[:, :0], out.new_full((dim,), 1 - offset))
             else:
                 out[:, -kv_heads:] = v_grad
-        return out.view(1, tokens, -1), *[None] * 4, q_norm_grad, k_norm_grad, None, None, None
+        return out.view(1, tokens, -1), *[None] * 5, q_norm_grad, k_norm_grad, None, None, None

@@ -18,6 +18,7 @@ def add_rms_norm(
     eps: float,
     offset: float = 0.0,
     before: torch.Tensor | None = None,
+    storage: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     x = _summed(x) if before is None else _rms_norm(_summed(x).float(), before, eps, offset)
     total = residual + x
@@ -25,9 +26,14 @@ def add_rms_norm(
 
 
 def project(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    weight, bias, scales, scheme, order = matrix
+    weight, bias, scales, scheme, order, master = matrix
     if scheme is None or scales is None:
         return functional.linear(x, weight, bias)[None]
+    if master is not None:  # the gradients pass straight through
+        plain = functional.linear(x, master, bias)
+        with torch.no_grad():
+            out = project(x, matrix._replace(master=None))
+        return out + (plain - plain.detach())
     inputs = dequantize(*quantize(x, scheme), scheme) if scheme.quantizes_inputs else x.float()
     out = inputs @ dequantize(weight, scales, scheme, order).T
     return (out if bias is None else out + bias).to(x.dtype)[None]
@@ -184,10 +190,10 @@ def _turned(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 
 
 def _expert(matrix: Matrix, expert: int, mixture: Mixture) -> Matrix:
-    stacked = matrix.bias, matrix.scales, matrix.order
-    bias, scales, order = (None if each is None else each[expert] for each in stacked)
+    stacked = matrix.bias, matrix.scales, matrix.order, matrix.master
+    bias, scales, *rest = (None if each is None else each[expert] for each in stacked)
     values, is_transposed = matrix.values[expert], mixture.clamp and not matrix.scheme
-    return Matrix(values.T if is_transposed else values, bias, scales, matrix.scheme, order)
+    return Matrix(values.T if is_transposed else values, bias, scales, matrix.scheme, *rest)
 
 
 def _summed(parts: torch.Tensor) -> torch.Tensor:

@@ -143,6 +143,7 @@ class Backend:
             "max_loras_per_batch": resolved.lora and resolved.lora.num_slots,
             "max_total_num_tokens": state["max_total_num_tokens"],
             "weight_version": state["weight_version"],
+            "precision": state["precision"],
             "internal_states": [state],
             "version": __version__,
         }

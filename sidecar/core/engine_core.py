@@ -263,6 +263,7 @@ class EngineCore:
         pools, running = self.scheduler.pools, len(self.scheduler.running)
         return {
             "weight_version": self.weights.version,
+            "precision": self.executor.current_precision(),
             "released_tags": self.executor.memory.released,
             "is_paused": self._is_paused,
             "is_update_open": self.weight_manager.is_update_open,
@@ -390,7 +391,8 @@ class EngineCore:
             raise
 
     def _report(self, request: Request) -> None:
-        request.report(self.weights.version)  # first, so that if it raises, its call is failed
+        # First, so that if it raises, its call is failed.
+        request.report(self.weights.version, self.executor.precision)
         if request.finish_reason:
             self._requests.remove(request)
             if self._speculator:

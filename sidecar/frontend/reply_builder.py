@@ -43,6 +43,8 @@ class ReplyBuilder:
         prompt = self.request.prompt
         start = len(self.tokens) if self._is_incremental else 0
         self.tokens += output.tokens
+        if output.precision:
+            self._sampled_with = self._sampled_with | {"precision": output.precision.copy()}
         meta_info: dict[str, Any] = {
             "id": output.rid,
             "finish_reason": output.finish_reason,

@@ -38,6 +38,8 @@ class Decoder:
         self._ropes, self._ranks, self._dtype = ropes, ranks, ropes[0].dtype
         self._architecture = architecture = spec.architecture
         self._norming = architecture.norm_eps, architecture.norm_offset
+        schemes = (each.scheme for each in matrices.values() if each.scheme)
+        self._input_storage = next((x.storage for x in schemes if x.quantizes_inputs), None)
 
     @cached_property
     def _rope_axes(self) -> torch.Tensor:
@@ -110,7 +112,8 @@ class Decoder:
         context = self._context(f"{self.spec.root}.layers.{index}", batch, stream, rope)
         context.caches, context.index, context.own_input = caches, index, own_input
         for place, (norm, block, output_norm) in enumerate(layer.sublayers):
-            x = self._add_and_norm(stream, context.find(f"{norm}.weight") if norm else None)
+            weight = context.find(f"{norm}.weight") if norm else None
+            x = self._add_and_norm(stream, weight, self._input_storage)
             if not place and index in batch.taps:  # the last layer's output has only now joined
                 batch.taps[index].copy_(stream.total)
             x = block.forward(x, context)
@@ -149,11 +152,16 @@ class Decoder:
         model = self.weights, self._matrices, self.ops, self._ranks, self._norming
         return Context(path, *model, batch, stream, rope)
 
-    def _add_and_norm(self, stream: ResidualStream, weight: torch.Tensor | None) -> torch.Tensor:
+    def _add_and_norm(
+        self,
+        stream: ResidualStream,
+        weight: torch.Tensor | None,
+        storage: torch.dtype | None = None,
+    ) -> torch.Tensor:
         if weight is None:  # a draft head lacks two norms
             self._add(stream)
             return stream.total.to(self._dtype, copy=True)
-        return self._join(stream, weight)
+        return self._join(stream, weight, storage)
 
     def _add(self, stream: ResidualStream) -> None:
         """Bring the last output into the total, with no norm behind it."""
@@ -163,10 +171,14 @@ class Decoder:
         else:
             stream.total, stream.output = stream.total.add_(stream.output.sum(0)), None
 
-    def _join(self, stream: ResidualStream, weight: torch.Tensor) -> torch.Tensor:
+    def _join(
+        self, stream: ResidualStream, weight: torch.Tensor, storage: torch.dtype | None = None
+    ) -> torch.Tensor:
         parts, before = stream.output, stream.output_norm
         stream.output = stream.output_norm = None  # so that its memory is free from here on
         if parts is None:
             parts = weight.new_zeros(1, *stream.total.shape)
-        x, stream.total = self.ops.add_rms_norm(parts, stream.total, weight, *self._norming, before)
+        x, stream.total = self.ops.add_rms_norm(
+            parts, stream.total, weight, *self._norming, before, storage
+        )
         return x

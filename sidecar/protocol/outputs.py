@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from sidecar.protocol.replies import FinishReason
+from sidecar.protocol.replies import FinishReason, PrecisionInfo
 
 
 class Alternatives(NamedTuple):
@@ -47,6 +47,7 @@ class EngineOutput(msgspec.Struct, array_like=True):
     routes: bytes | None = None  # int32 [token, layer, choice], in the last report
     draft_counts: DraftCounts | None = None
     forced: tuple[int, ...] = ()  # the places in the whole output where a budget ended a thought
+    precision: PrecisionInfo | None = None
 
     @staticmethod
     def joined(parts: "list[EngineOutput]") -> "EngineOutput":

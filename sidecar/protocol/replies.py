@@ -22,12 +22,23 @@ class VersionSpan(TypedDict):
     end: int
 
 
+class PrecisionInfo(TypedDict, total=False):
+    """What an engine quantizes, for the training pass to do the same. Empty if nothing."""
+
+    weights: str  # the value of `quantization` or `torchao_config`, or "checkpoint"
+    kv_cache_dtype: str
+    kv_scales: list[list[float]]  # of keys and of values, for each layer's cache
+    num_rescalings: int  # how often updates have changed those
+    tp_size: int  # if above 1
+
+
 class SampledWith(TypedDict, total=False):
     """What decided a sample's logprobs, beside its tokens and the weights."""
 
     temperature: float
     lora_path: str  # if it named an adapter
     fp32_head: bool  # if the engine has one
+    precision: PrecisionInfo  # if the engine quantizes
 
 
 class SettingsSpan(TypedDict):

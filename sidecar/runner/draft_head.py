@@ -59,7 +59,7 @@ class DraftHead:
             if DRAFT_TO_TARGET in self.store.tensors:
                 self.store.tensors[DRAFT_TO_TARGET].zero_()
         own = replace(
-            resolved, spec=spec, precision=Precision({}, resolved.dtype, None), lora=None,
+            resolved, spec=spec, precision=Precision({}, resolved.dtype, None, {}), lora=None,
             records_routes=False, is_deterministic=False, speculation=None,
             sharding=None, ranks=Ranks(),
         )  # fmt: skip

@@ -17,6 +17,7 @@ from sidecar.memory.residency import CUDA_GRAPH, KV_CACHE, TAGS, WEIGHTS, Reside
 from sidecar.models.encoder import Encoder, EncoderSpec
 from sidecar.models.unpaged import UnpagedSpec
 from sidecar.models.unpaged_trial import TriedDecoder, tried_decoder
+from sidecar.protocol.replies import PrecisionInfo
 from sidecar.runner.draft_head import DraftHead
 from sidecar.runner.group_decoder import GroupDecoder
 from sidecar.runner.loaded_model import LoadedModel
@@ -69,6 +70,16 @@ class Executor:
             if self.draft_head:
                 self.draft_head.backup.close()
             raise
+
+    @property
+    def precision(self) -> PrecisionInfo:
+        """That of the last step."""
+        return self._loaded.precision if self._loaded else self.resolved.precision.info
+
+    def current_precision(self) -> PrecisionInfo:
+        """Without the scales of KV, while they have yet to be measured for new weights."""
+        is_stale = self._num_writes_seen != self.weights.num_writes
+        return self.resolved.precision.info if is_stale else self.precision
 
     def require_resident(self) -> None:
         self._ranks.require_alive()

@@ -54,6 +54,12 @@ def read_scales(
     return tuple(factors.get(rank, factors[0])[layer] for layer in layers)
 
 
+def upload_scales(pairs: list[list[float]], device: torch.device) -> torch.Tensor:
+    """`[cache, 2]`. Rows of four keep each pair aligned alike, so the kernels are compiled once."""
+    rows = torch.tensor([2 * each for each in pairs], dtype=torch.float32, device="cpu")
+    return rows.to(device, non_blocking=True)[:, :2]
+
+
 @torch.inference_mode()
 def measure_scales(
     model: Decoder | TransformersDecoder, like: torch.Tensor, dtype: torch.dtype, length: int

@@ -11,7 +11,7 @@ from sidecar.models.transformers_decoder import TransformersDecoder
 from sidecar.models.transformers_spec import TransformersSpec
 from sidecar.models.vision import VisionTower
 from sidecar.runner.image_features import ImageFeatures
-from sidecar.runner.kv_scales import measure_scales
+from sidecar.runner.kv_scales import measure_scales, upload_scales
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.weights.lora.bank import AdapterBank
 from sidecar.weights.store import WeightStore
@@ -32,12 +32,13 @@ class LoadedModel:
         spec, self.features = self.model.spec, None
         if isinstance(spec, ModelSpec) and spec.vision:
             self.features = ImageFeatures(VisionTower(spec.vision, store.tensors))
+        self.precision = resolved.precision.info
         self.kv_scales = None  # [cache, 2]; graphs read it, so it is written in place
         if resolved.precision.kv_dtype != resolved.dtype:
             given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
-            # Rows of four keep each layer's pair aligned alike, so the kernels are compiled once.
-            rows = torch.tensor([[given[x]] * 4 for x in spec.cache_layers], dtype=torch.float32)
-            self.kv_scales = rows.to(resolved.device)[:, :2]
+            pairs = [[given[x]] * 2 for x in spec.cache_layers]
+            self.kv_scales = upload_scales(pairs, resolved.device)
+            self.precision = self.precision | {"kv_scales": pairs, "num_rescalings": 0}
 
     def refresh(self) -> bool:
         """After the weights have changed. Return whether the scales of KV have too."""
@@ -48,8 +49,10 @@ class LoadedModel:
             return False
         like, length = self.kv_scales.to(self.resolved.dtype), self.resolved.context_length
         scales = measure_scales(self.model, like, precision.kv_dtype, length)
-        has_changed = not torch.equal(scales, self.kv_scales)
         self.kv_scales.copy_(scales)
+        if has_changed := (pairs := scales.tolist()) != self.precision["kv_scales"]:
+            count = self.precision["num_rescalings"] + 1
+            self.precision = self.precision | {"kv_scales": pairs, "num_rescalings": count}
         return has_changed
 
 

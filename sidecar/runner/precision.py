@@ -15,6 +15,8 @@ from sidecar.models.encoder import EncoderSpec
 from sidecar.models.hf_config import Spec
 from sidecar.models.layout import Layout
 from sidecar.models.sharding import Sharding
+from sidecar.models.spec import DecoderShape
+from sidecar.protocol.replies import PrecisionInfo
 from sidecar.runner.kv_scales import read_scales
 from sidecar.weights.checkpoint.quantization_config import PACKED, Quantization, read_quantization
 
@@ -27,7 +29,8 @@ _TORCHAO_CONFIGS = {
     "fp8dq-per_row": Scheme(_FP8, True),
     **{f"int4wo-{group}": Scheme(torch.uint8, group=group) for group in (32, 64, 128, 256)},
 }
-_KV_DTYPES = {"fp8_e4m3": _FP8, "fp8_e5m2": torch.float8_e5m2}
+SCHEMES = _QUANTIZATIONS | _TORCHAO_CONFIGS
+KV_DTYPES = {"fp8_e4m3": _FP8, "fp8_e5m2": torch.float8_e5m2}
 
 
 class Precision(NamedTuple):
@@ -36,6 +39,7 @@ class Precision(NamedTuple):
     schemes: dict[str, Scheme]  # of the parameters that are quantized
     kv_dtype: torch.dtype
     kv_scales: tuple[float, ...] | None  # for each layer, if they are not to be measured
+    info: PrecisionInfo  # without the scales
 
 
 def weight_scheme(config: EngineConfig) -> Scheme | None:
@@ -58,33 +62,48 @@ def resolve_precision(
     sharding: Sharding | None,
 ) -> Precision:
     layout, scheme = sharding.own if sharding else spec.layout, weight_scheme(config)
-    capability = chip.of(device).capability  # 0 on the CPU
     if published := read_quantization(getattr(spec.hf_config, "quantization_config", None)):
         scheme = _of_checkpoint(published, config)
         schemes = _as_published(scheme, getattr(spec.hf_config, PACKED, ()), spec.layout, layout)
     else:
-        schemes = _for_projections(scheme, layout) if scheme else {}
-    instead = "load another checkpoint" if published else ""
+        schemes = schemes_for(scheme, layout) if scheme else {}
+    if scheme and schemes:
+        check_weights(scheme, device, "load another checkpoint" if published else "")
+    name = "checkpoint" if published else config.quantization or config.torchao_config
+    info = PrecisionInfo(weights=name) if name and schemes else PrecisionInfo()
+    if config.kv_cache_dtype != "auto":
+        info["kv_cache_dtype"] = config.kv_cache_dtype
+    if info and config.tp_size > 1:
+        info["tp_size"] = config.tp_size
+    if config.kv_cache_dtype == "auto":
+        return Precision(schemes, dtype, None, info)
+    if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
+        raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
+    check_cache(spec)
+    kv_dtype, path = KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
+    scales = read_scales(path, spec.num_layers, kv_dtype, rank, config.tp_size) if path else None
+    return Precision(schemes, kv_dtype, scales, info)
+
+
+def check_weights(scheme: Scheme, device: torch.device, instead: str = "") -> None:
+    capability = chip.of(device).capability  # 0 on the CPU
     if scheme == Scheme(_INT8, True) and 0 < capability < 80:
         instead = instead or 'use torchao_config="int8wo"'
         raise ConfigError(f"int8 inputs need Ampere or later; {instead}")
-    if scheme and schemes and scheme.storage == _FP8 and 0 < capability < 89:
+    if scheme.storage == _FP8 and 0 < capability < 89:
         instead = instead or 'use quantization="w8a8_int8"'
         raise ConfigError(f"fp8 weights need Ada, Hopper or later; {instead}")
-    if config.kv_cache_dtype == "auto":
-        return Precision(schemes, dtype, None)
-    if isinstance(spec, EncoderSpec) or config.attention_backend == "flashinfer":
-        raise ConfigError("kv_cache_dtype goes with neither an encoder nor FlashInfer")
+
+
+def check_cache(spec: DecoderShape) -> None:
+    """For 8 bits."""
     if not spec.kv_shapes:
         raise ConfigError("this model keeps no keys and values in pages; leave kv_cache_dtype out")
     if any(isinstance(each, Latent) for each in spec.cache_specs):
         raise ConfigError("a cache of latents has the engine's dtype; leave kv_cache_dtype out")
-    kv_dtype, path = _KV_DTYPES[config.kv_cache_dtype], config.quantization_param_path
-    scales = read_scales(path, spec.num_layers, kv_dtype, rank, config.tp_size) if path else None
-    return Precision(schemes, kv_dtype, scales)
 
 
-def _for_projections(scheme: Scheme, layout: Layout) -> dict[str, Scheme]:
+def schemes_for(scheme: Scheme, layout: Layout) -> dict[str, Scheme]:
     projections = [each for each in layout.parameters if each.is_projection]
     for each in projections:
         if each.shape[-1] % (group := scheme.group or 2 - scheme.quantizes_inputs):

@@ -10,6 +10,7 @@ import numpy as np
 from sidecar.config import PAGE_SIZE
 from sidecar.protocol.generate import EngineRequest
 from sidecar.protocol.outputs import Alternatives, DraftCounts, EngineOutput, FinishReason, Sink
+from sidecar.protocol.replies import PrecisionInfo
 
 NO_REQ_SLOT = NO_SLOT = -1
 
@@ -147,7 +148,7 @@ class Request:
     def length_reason(self) -> FinishReason:
         return {"type": "length", "length": self.num_generated}
 
-    def report(self, weight_version: str) -> None:
+    def report(self, weight_version: str, precision: PrecisionInfo | None = None) -> None:
         start, self.num_reported = self.num_reported, self.num_generated
         top_p_sets, self.top_p_sets = self.top_p_sets[: self.num_generated - start], []
         has_routes = self.finish_reason and self.routes_start is not None
@@ -170,5 +171,6 @@ class Request:
                 routes=b"".join(map(bytes, self.routes)) if has_routes else None,
                 draft_counts=self.draft_counts if self.draft_counts.steps else None,
                 forced=self.forced,
+                precision=precision,
             )
         )

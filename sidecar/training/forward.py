@@ -14,22 +14,25 @@ from torch.utils.checkpoint import checkpoint
 
 from sidecar.distributed.group import Ranks
 from sidecar.errors import RequestError
+from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.ops import Ops
 from sidecar.kernels.routing import Factors, plan_adapters
 from sidecar.models.blocks.context import ResidualStream
 from sidecar.models.decoder import Decoder
 from sidecar.models.forward_batch import ForwardBatch
 from sidecar.models.rope import rope_tables
+from sidecar.runner.kv_scales import upload_scales
 from sidecar.runner.transfer import upload
 from sidecar.training import backends
 from sidecar.training.checkpointing import LOGITS_AT_ONCE, choose_checkpointing
 from sidecar.training.expert_load import ExpertLoad, balance_loss
 from sidecar.training.hooks import Tensors, within
 from sidecar.training.policy import Policy
+from sidecar.training.precision import read_precision
 from sidecar.training.prefix_tree import pack
 from sidecar.training.rollouts import Sequence
 from sidecar.training.token_sets import TokenSets
-from sidecar.training.weights import PartWeights, Precision, Weights
+from sidecar.training.weights import KeptLayers, PartWeights, Precision, Weights
 from sidecar.weights.trainer.autocast_watch import autocast_dtype
 from sidecar.weights.trainer.shards import submodules
 
@@ -48,7 +51,16 @@ class Scores(NamedTuple):
 class TrainingPass:
     """One forward pass with gradients. With a sharded model, all ranks run one together."""
 
-    def __init__(self, policy: Policy, sequences: list[Sequence]) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        sequences: list[Sequence],
+        precision: Any,
+        kept: KeptLayers | None = None,
+    ) -> None:
+        """Passes may share `kept` for as long as the model and its precision do not change."""
+        self._keeps = kept is not None and not policy.is_sharded
+        self._kept = {} if kept is None else kept
         self._policy, self._spec, self._device = policy, policy.spec, policy.device
         self._sources = policy.spec.architecture.kv_sources
         self._tree = tree = pack([each.ids for each in sequences])
@@ -66,6 +78,9 @@ class TrainingPass:
             "targets": np.concatenate([*(each.targets for each in sequences), [0]]),
         }
         self._inputs = upload(arrays, self._device)
+        self._quantization = read_precision(precision, self._spec, self._device)
+        _, kv_dtype, scales = self._quantization
+        self._kv_scales = upload_scales(scales, self._device) if kv_dtype else None
         self._sets = TokenSets.joined([*(each.sets for each in sequences), TokenSets.whole(1)])
 
     def run(
@@ -124,7 +139,8 @@ class TrainingPass:
         self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
         like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
         self._ropes = rope_tables(spec.text_config, spec.rope_dims, length + 1, like)
-        self._backend = backends.backend_for(self._tree, spec, dtype, self._device)
+        kv_dtype = self._quantization.kv_dtype
+        self._backend = backends.backend_for(self._tree, spec, dtype, self._device, kv_dtype)
         tensors = ChainMap(*(self._weights(name).read().tensors for name in names))
         decoder, ids = self._decoder(Weights({**tensors}, {}, {})), self._inputs["ids"]
         x = decoder.embed(ids)
@@ -137,15 +153,21 @@ class TrainingPass:
     def _layer(
         self, index: int, is_recomputed: bool, offloads: bool, name: str, *state: Any
     ) -> Tensors:
-        compute = partial(self._compute_layer, index, self._weights(name))
+        kept = self._kept.pop(name, None)
+        reader, quantized = kept or (self._weights(name), {})
+        keeps = self._keeps and not is_recomputed  # or else memory is short
+        if keeps:
+            self._kept[name] = reader, quantized
+        read = partial(reader.read, quantized if keeps else None)
+        compute = partial(self._compute_layer, index, read)
         if not is_recomputed:
             return compute(*state)
         with torch.autograd.graph.save_on_cpu() if offloads else nullcontext():
             return _recomputed(compute, *state)
 
-    def _compute_layer(self, index: int, reader: PartWeights, *state: Any) -> Tensors:
+    def _compute_layer(self, index: int, read: Callable[[], Weights], *state: Any) -> Tensors:
         """Behind the new state come its keys and values, if a later layer reads them."""
-        spec, weights, ops = self._spec, reader.read(), self._backend.ops
+        spec, weights, ops = self._spec, read(), self._backend.ops
         *_, sums, own_input, kv = state
         stream, load = ResidualStream(*state[:3]), ExpertLoad(sums, self._inputs["uses"], ops)
         blank = self._ropes[0].new_empty, len(stream.total), 1
@@ -153,6 +175,9 @@ class TrainingPass:
             spec.blank_cache(place, *blank) if kv is None else spec.cache(place, kv)
             for place in spec.layer_caches[index]
         ]
+        for at, place in enumerate(spec.layer_caches[index]):
+            if self._kv_scales is not None and isinstance(caches[at], LayerCache):
+                caches[at] = caches[at]._replace(scales=self._kv_scales[place])
         decoder = self._decoder(weights, ops._replace(mix_experts=load.mix_experts))
         batch = self._batch(weights.adapters)
         decoder.layer(index, stream, caches, self._ropes[index], batch, own_input)
@@ -200,7 +225,8 @@ class TrainingPass:
         return _joined([*(_recomputed(score, *block) for block in blocks), score(*last)])
 
     def _weights(self, name: str) -> PartWeights:
-        return PartWeights(self._policy, name, self._precision)
+        schemes, quantize = self._quantization.schemes, self._backend.quantize
+        return PartWeights(self._policy, name, self._precision, schemes, quantize)
 
     def _decoder(self, weights: Weights, ops: Ops | None = None) -> Decoder:
         ops = ops or self._backend.ops

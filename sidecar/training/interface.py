@@ -1,6 +1,6 @@
 """The public function of `sidecar.training`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, overload
 
 import torch
@@ -21,6 +21,7 @@ def logprobs(
     *,
     dtype: torch.dtype | None = ...,
     fp32_head: bool | None = ...,
+    precision: Mapping[str, Any] | None = ...,
     ignore_lora_path: bool = ...,
     return_entropy: Literal[False] = ...,
     return_hidden_states: Literal[False] = ...,
@@ -33,6 +34,7 @@ def logprobs(
     *,
     dtype: torch.dtype | None = ...,
     fp32_head: bool | None = ...,
+    precision: Mapping[str, Any] | None = ...,
     ignore_lora_path: bool = ...,
     return_entropy: bool = ...,
     return_hidden_states: bool = ...,
@@ -45,6 +47,7 @@ def logprobs(
     *,
     dtype: torch.dtype | None = None,
     fp32_head: bool | None = None,
+    precision: Mapping[str, Any] | None = None,
     ignore_lora_path: bool = False,
     return_entropy: bool = False,
     return_hidden_states: bool = False,
@@ -53,7 +56,7 @@ def logprobs(
 
     A rollout is a reply, a trajectory, or a pair of ids and a mask. Shared prefixes are computed
     once. `dtype` is that of the computation, and by default the model's own or its autocast's.
-    `temperature` and `fp32_head` are by default those that the rollouts were sampled with.
+    `temperature`, `fp32_head` and `precision` are by default those of the rollouts' sampling.
     Entropies and hidden states come after the logprobs, in a tuple, if they are asked for.
     """
     sampled = SampledSettings(rollouts := listed(rollouts))
@@ -64,7 +67,8 @@ def logprobs(
     if not ignore_lora_path:
         sampled.check_adapter(policy)
     temperatures = sampled.temperatures(sequences) if temperature is None else temperature
-    scores = TrainingPass(policy, sequences).run(temperatures, return_entropy)
+    precision = sampled.precision() if precision is None else precision
+    scores = TrainingPass(policy, sequences, precision).run(temperatures, return_entropy)
     columns = [scores.logprobs, scores.entropies, scores.hidden_states][: 2 + return_hidden_states]
     lengths = [len(each.targets) for each in sequences]
     results = [list(column.split(lengths)) for column in columns if column is not None]

@@ -17,7 +17,7 @@ from sidecar.weights.names import WRAPPER_MODULES
 from sidecar.weights.trainer import peft_layers
 from sidecar.weights.trainer.casts import decorators_dtype
 from sidecar.weights.trainer.same_model import config_of, device_of, path_to_model
-from sidecar.weights.trainer.shards import parameters_of
+from sidecar.weights.trainer.shards import parameters_of, submodules
 
 _LAYER = re.compile(r".*?\.layers\.\d+")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
@@ -66,6 +66,11 @@ class Policy:
         return parts | {
             "lm_head": [plain(HEAD, *layout.shapes[HEAD], is_fp32=self.spec.has_fp32_head)]
         }
+
+    @cached_property
+    def is_sharded(self) -> bool:
+        is_fsdp = any(hasattr(type(each), "reshard") for each in submodules(self.model))
+        return is_fsdp or any(hasattr(each, "ds_id") for each in parameters_of(self.model))
 
     @cached_property
     def adapted_kinds(self) -> set[str]:

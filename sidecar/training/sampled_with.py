@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from sidecar.errors import RequestError, name_some
-from sidecar.protocol.replies import SettingsSpan
+from sidecar.protocol.replies import PrecisionInfo, SettingsSpan
 from sidecar.training.policy import Policy
+from sidecar.training.precision import precision_of
 from sidecar.training.rollouts import Sequence
 
 
@@ -26,6 +27,9 @@ class SampledSettings:
                 f"{others[0]!r:.80}; make a call for each, or pass {argument}"
             )
         return values[0] if values else None
+
+    def precision(self) -> PrecisionInfo:
+        return precision_of(x["settings"].get("precision", {}) for row in self._spans for x in row)
 
     def temperatures(self, sequences: list[Sequence]) -> np.ndarray:
         """That of each scored token, end to end."""

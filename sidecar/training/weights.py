@@ -1,12 +1,13 @@
 """The weights that an engine would get from the trainer's parameters, with gradients to those."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
 from sidecar.errors import ConfigError, name_some
-from sidecar.kernels.matrix import Matrix
+from sidecar.kernels.matrix import Matrix, Scheme
 from sidecar.kernels.routing import Factors
 from sidecar.models.layout import Parameter
 from sidecar.models.spec import HEAD
@@ -18,6 +19,8 @@ from sidecar.weights.rounding import Rounding
 from sidecar.weights.trainer.casts import in_products
 from sidecar.weights.trainer.shards import parameters_of
 from sidecar.weights.trainer.sources import ModuleSources
+
+_Quantized = dict[str, tuple[torch.Tensor, torch.Tensor]]  # values and scales, by parameter
 
 
 class Precision(NamedTuple):
@@ -39,9 +42,17 @@ class Weights(NamedTuple):
 class PartWeights:
     """Reads one part of the model, such as a layer. Make it while its parameters are gathered."""
 
-    def __init__(self, policy: Policy, name: str, precision: Precision) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        name: str,
+        precision: Precision,
+        schemes: dict[str, Scheme],
+        quantize: Callable[..., Any],
+    ) -> None:
         module, layout = policy.part(name), policy.spec.layout
         self._policy, self._precision = policy, precision
+        self._schemes, self._quantize = schemes, quantize
         self._rounding = Rounding(layout, precision.ours, None)
         self._cast: set[int] = set()
         is_tied = layout.aliases.get(HEAD) == f"{name}.weight"  # and so is cast as the head is
@@ -61,7 +72,9 @@ class PartWeights:
                 f"describes: they differ in {name_some(differences)}"
             )
 
-    def read(self) -> Weights:
+    def read(self, quantized: _Quantized | None = None) -> Weights:
+        """It takes from `quantized` what an earlier call has put there."""
+        quantized = {} if quantized is None else quantized
         tensors, adapters, sum_dtype = {}, {}, self._precision.trainers
         for parameter in self._parameters:
             parts = self._parts(parameter)
@@ -74,13 +87,20 @@ class PartWeights:
             if is_apart:
                 adapters[parameter.name.removesuffix(".weight")] = _fused(values, pairs, sum_dtype)
         matrices = {
-            (name := each.name.removesuffix(".weight")): Matrix(
-                tensors[each.name], tensors.get(f"{name}.bias")
-            )
+            each.name.removesuffix(".weight"): self._matrix(each.name, tensors, quantized)
             for each in self._parameters
             if each.is_projection
         }
         return Weights(tensors, matrices, adapters)
+
+    def _matrix(self, name: str, tensors: dict[str, torch.Tensor], quantized: _Quantized) -> Matrix:
+        weight, bias = tensors[name], tensors.get(f"{name.removesuffix('.weight')}.bias")
+        if not (scheme := self._schemes.get(name)):
+            return Matrix(weight, bias)
+        if name not in quantized:
+            quantized[name] = self._quantize(weight.detach(), scheme)
+        values, scales = quantized[name]
+        return Matrix(values, bias, scales, scheme, master=weight)
 
     def _parts(self, parameter: Parameter) -> list[str]:
         is_fused = parameter.name in self._sources or parameter.num_experts
@@ -114,6 +134,10 @@ class PartWeights:
         if value.dtype != dtype:
             value = _Rounded.apply(value, self._rounding.unbiased(name, value.detach()).to(dtype))
         return value, pair
+
+
+# From one pass to the next. A reader is in a cycle, so it would free its tensors too late.
+KeptLayers = dict[str, tuple[PartWeights, _Quantized]]
 
 
 def _fused(

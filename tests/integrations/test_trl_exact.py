@@ -1,6 +1,8 @@
 """TRL's real trainers on the engine's forward pass, against the same trainers on their own."""
 
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import peft
@@ -9,6 +11,8 @@ import torch
 
 import sidecar
 from sidecar.integrations.trl import exact_pass, use_sidecar
+from sidecar.training import backends
+from sidecar.training.policy import Policy
 from tests.integrations.watched import (
     QUESTIONS,
     SMALL,
@@ -95,6 +99,36 @@ def assert_same_training(train, kind, **settings):
 def test_each_micro_batch_is_one_group_and_the_steps_are_the_same(train, passes, kind, settings):
     assert_same_training(train, kind, **settings)
     assert [prompts for has_grad, prompts in passes if has_grad] == [1] * 6
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_policy_and_its_reference_are_quantized_as_the_engine_is(train, exact):
+    fp8 = {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}
+    logs, _ = train(exact=exact, engine_args=fp8, beta=0.5)
+    gaps = [each[GAP.replace("max", "mean")] for each in logs]
+    assert max(gaps) < 1e-3 if exact else min(gaps) > 1e-2
+    assert logs[0]["kl"] == 0 and all(each["grad_norm"] > 0 for each in logs)
+
+
+def test_weights_are_quantized_once_for_each_optimizer_step(train, tiny, monkeypatch, request):
+    quantize, made = backends.quantize, []
+
+    def noted(*arguments):
+        values, scales = quantize(*arguments)
+        if torch.is_grad_enabled():
+            made.append(weakref.ref(values))
+        return values, scales
+
+    monkeypatch.setattr(backends, "quantize", noted)
+    settings = {"engine_args": {"quantization": "fp8"}, "num_iterations": 2, "learning_rate": 0.2}
+    settings["gradient_checkpointing"] = False
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    _, moves = train(**settings)
+    assert len(made) == STEP["max_steps"] * 4 * tiny.model.config.num_hidden_layers
+    assert all(each() is None for each in made)
+    monkeypatch.setattr(Policy, "is_sharded", True)  # of which nothing is kept
+    torch.testing.assert_close(train(**settings)[1], moves, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "deepseek3"])

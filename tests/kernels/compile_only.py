@@ -124,7 +124,7 @@ def the_rest(dtype):
     ops, x, parts = triton_ops(), FLOATS.to(dtype), torch.zeros(2, 4, WIDTH)
     fetch(INTS, INTS, 4)
     round_dithered([(FLOATS.to(HALF if dtype == FULL else dtype), FLOATS, 0)])
-    ops.add_rms_norm(parts, FLOATS, x, 1e-6, 1.0, x)
+    ops.add_rms_norm(parts, FLOATS, x, 1e-6, 1.0, x, torch.int8)
     q, logits = x.new_zeros(4, 4, 128), x.new_zeros(4, 151_936)
     for kv_dtype, scales in ((dtype, None), (FP8, FLOATS)):
         cache = LayerCache(torch.zeros(2, 1, 2, 16, 128, dtype=kv_dtype), scales=scales)
@@ -206,7 +206,7 @@ def all_cases(card):
     oldest = {"fp8": 89, "fp8-weights": 89, "fp8-blocks": 89, "int8": 80}  # refused on older cards
     schemes = [each for each in (None, *ALL_SCHEMES) if card.capability >= oldest.get(each, 0)]
     for dtype in (HALF, FULL):
-        for shape in itertools.product(schemes, (8, 32, 64, 200), (False, True)):
+        for shape in itertools.product(schemes, (8, 32, 64, 200, 1100), (False, True)):
             yield from (partial(each, dtype, *shape) for each in (products, experts, squared_relu))
         for shape in itertools.product((16, 32, 64, 128, 256), (16, 2048)):
             yield partial(adapters, dtype, *shape)
@@ -255,7 +255,9 @@ def some_cases(card):
         yield from (partial(products, dtype, None, rows, False) for rows in (4, 64))
         yield from (partial(products, dtype, None, rows, True) for rows in (4, 200))
         yield partial(large_products, dtype)
-        yield partial(products, dtype, "int4-wide", 200, False)
+        yield from (partial(products, dtype, "int4-wide", rows, False) for rows in (200, 1100))
+        yield from (partial(products, dtype, "fp8", rows, True) for rows in (100, 4096))
+        yield partial(attention, dtype, FP8, 128, 2, "invariant")
         yield partial(products, dtype, "fp8-weights", 64, False)
         yield from (partial(products, dtype, each, 4, False) for each in ("int4-zeros", "nf4"))
         yield partial(gpt_oss, dtype, 4, "mxfp4")

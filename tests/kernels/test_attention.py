@@ -18,6 +18,7 @@ from sidecar.runner.attention.torch_backend import TorchAttention
 from sidecar.runner.attention.triton_backend import BatchInvariantAttention, TritonAttention
 from sidecar.scheduler.batch import Batch
 from sidecar.training.prefix_tree import pack
+from tests.kernels.conftest import Target
 from tests.kernels.matrices import assert_same_gradients
 from tests.kernels.trees import attend_over
 
@@ -122,6 +123,16 @@ def test_decode_with_shared_prefixes_and_padding(target, heads, kv_heads, dim, o
     )
     assert_equals_reference(target, out[:14], q[:14], kv, table, np.ones(14, int), kv_lens)
     assert not out[14:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype"), [(9, 3, 64, E4M3), (8, 1, 256, E4M3), (4, 1, 128, E5M2)]
+)
+def test_invariant_attention_in_8_bits_with_other_heads(heads, kv_heads, dim, dtype):
+    test_invariant_attention_has_the_same_bits_shared_alone_and_in_a_prefill(
+        Target("cuda", torch.bfloat16), None, heads, kv_heads, dim, {"dtype": dtype}
+    )
 
 
 @SHAPES

@@ -3,12 +3,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from sidecar.kernels import activation, large_product, linear, norm, rope
+from sidecar.kernels import activation, large_product, linear, linear_tilings, norm, rope
 from sidecar.kernels.cache import LayerCache
 from sidecar.kernels.gradients.ops import gradient_ops
-from sidecar.kernels.linear_tilings import INVARIANT_GATED_TILINGS, INVARIANT_TILINGS
 from sidecar.kernels.matrix import Matrix, Scheme, dequantize, quantize
 from sidecar.kernels.ops import torch_ops
+from sidecar.kernels.quantize import quantize_rows
 from sidecar.kernels.reference import layers as reference
 from tests.kernels.matrices import (
     SCHEMES,
@@ -77,25 +77,41 @@ def test_invariant_logits_take_no_memory_beside_their_buffer(target, monkeypatch
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "scheme"),
+    [(torch.float16, None), *((torch.bfloat16, each) for each in (None, "fp8", "int8"))],
+)
 @pytest.mark.parametrize("activation", ["", "gelu"])
-def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, activation):
+def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, scheme, activation):
     x, weight = torch.randn(2, 1200, 1072, dtype=dtype, device="cuda")
     if not linear.hopper_multiprocessors(x):
         pytest.skip("other GPUs have one fixed tiling")
-    matrix, outs = Matrix(weight / 32, weight[:, 0].contiguous()), []
-    for tile in large_product.GATED_TILES if activation else large_product.TILES:
-        monkeypatch.setattr(large_product, "choose_tile", lambda *_, tile=tile: tile)
-        outs.append(large_product.large_product(x, matrix, activation)[0])
-    monkeypatch.setattr(linear, "can_take", lambda *_: False)
-    for tiling in INVARIANT_GATED_TILINGS if activation else INVARIANT_TILINGS:
-        monkeypatch.setattr(linear, "invariant_tiling", lambda *_, tiling=tiling: tiling)
-        outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
-    exact = x.double() @ matrix.values.double().T + matrix.bias
+    matrix, outs = quantized(weight / 32, scheme, weight[:, 0].contiguous()), []
+    for kind in ("LARGE", "INVARIANT"):
+        name = f"{kind}_GATED_TILINGS" if activation else f"{kind}_TILINGS"
+        for tiling in getattr(linear_tilings, name):
+            if kind == "LARGE" or not scheme or tiling.band >= 64:
+                monkeypatch.setattr(linear_tilings, name, (tiling,))
+                outs.append(linear.gate(x, matrix, activation, batch_invariant=True))
+        monkeypatch.setattr(linear, "can_take", lambda *_: False)
+    exact = reference.project(x.double(), Matrix(weight.double() / 32, matrix.bias.double()))[0]
+    if scheme:
+        exact = reference.project(x.float(), matrix)[0]
     if activation:
         exact = torch.nn.functional.gelu(exact[:, :600], approximate="tanh") * exact[:, 600:]
     assert relative_error(outs[0], exact) < 3e-3
     assert all(torch.equal(each, outs[0]) for each in outs)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+def test_the_large_product_in_8_bits(target, scheme):
+    if target.device == "cuda" and not linear.hopper_multiprocessors(target.randn(1)):
+        pytest.skip("it is for Hopper")
+    x, matrix = target.randn(150, 144), quantized(target.randn(80, 144), scheme, target.randn(80))
+    inputs = quantize_rows(x, matrix.scheme.storage)
+    actual = large_product.large_product(*inputs, matrix, "silu", x.dtype)[0]
+    expected = reference.gate(x.float(), matrix, "silu")
+    assert relative_error(actual, expected) < (1e-5 if target.device == "cpu" else 6e-3)
 
 
 @pytest.mark.parametrize("activation", ["", "silu", "relu2"])
@@ -104,7 +120,9 @@ def test_the_large_product_and_its_halves(target, activation):
         pytest.skip("it is for 16 bits on Hopper")
     x, weight, bias = target.randn(1100, 72), target.randn(272, 72) / 9, target.randn(272)
     halves = x.new_empty(1100, 272) if activation else None
-    out = large_product.large_product(x, Matrix(weight, bias), activation, halves=halves)
+    out = large_product.large_product(
+        x, None, Matrix(weight, bias), activation, x.dtype, halves=halves
+    )
     exact = x.double() @ weight.double().T + bias
     if activation:
         target.assert_close(halves, exact)
@@ -158,6 +176,20 @@ def test_each_8_bit_weight_is_unpacked_exactly(target, storage):
     matrix = Matrix(scheme.pack(weight), None, torch.ones(2, 1, device=target.device), scheme)
     picks = torch.eye(256, dtype=target.dtype, device=target.device)
     assert torch.equal(linear.project(picks, matrix).sum(0).float(), weight.float().T)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+def test_rows_are_quantized_to_the_references_bits_also_within_a_norm(target, monkeypatch, scheme):
+    x, storage = target.randn(9, 600), SCHEMES[scheme].storage
+    x[0], x[1, :4] = 0, x.new_tensor([127, 0.5, 1.5, -2.5])  # no scale, and ties
+
+    def assert_same_bits(x):
+        actual, expected = quantize_rows(x, storage), quantize(x, SCHEMES[scheme])
+        assert all(torch.equal(a.float(), b.float()) for a, b in zip(actual, expected, strict=True))
+
+    assert_same_bits(x)
+    monkeypatch.setattr("sidecar.kernels.quantize._quantize_rows", None)
+    assert_same_bits(norm.add_rms_norm(x[None], x.float(), x[2], 1e-5, storage=storage)[0])
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])

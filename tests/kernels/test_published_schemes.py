@@ -7,10 +7,10 @@ pytest.importorskip("triton")
 
 from sidecar.kernels import linear
 from sidecar.kernels.experts import mix_experts
-from sidecar.kernels.matrix import MXFP4, ZERO_POINTS, Matrix
+from sidecar.kernels.matrix import MXFP4, ZERO_POINTS, Matrix, dequantize
 from sidecar.kernels.reference import layers as reference
 from sidecar.kernels.routing import Mixture, Routing
-from tests.kernels.matrices import PUBLISHED_SCHEMES, relative_error
+from tests.kernels.matrices import PUBLISHED_SCHEMES, quantized, relative_error
 from tests.weights.published import E2M1, NF4
 
 
@@ -57,6 +57,22 @@ def test_dense_products(target, name):
     if target.device == "cpu" or target.dtype == torch.bfloat16:
         gate, up = exact.chunk(2, 1)
         assert_near(target, linear.gate(x, matrix, "silu"), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize(
+    "name", [*PUBLISHED_SCHEMES, "int8-weights", "fp8-weights", "int4-weights"]
+)
+def test_many_rows_unpack_the_weight_first(target, monkeypatch, name):
+    if name in PUBLISHED_SCHEMES:
+        matrix, weight = random_matrix(target, name, 80, 256)
+    else:
+        matrix = quantized(target.randn(80, 256), name)
+        weight = dequantize(matrix.values, matrix.scales, matrix.scheme).double()
+    x, bias = target.randn(1024, 256), target.randn(80)
+    monkeypatch.setattr(linear, "_product", None)
+    assert_near(
+        target, linear.project(x, matrix._replace(bias=bias))[0], x.double() @ weight.T + bias
+    )
 
 
 @pytest.mark.parametrize("name", ["int4-reordered", "fp8-blocks", "mxfp4"])

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sidecar
+from sidecar import training
 from tests.internals import core_of
 from tests.runner.rounding import round_rows
 from tests.tiny import GREEDY, Tiny, random_prompt
@@ -66,6 +67,13 @@ def changed(tiny, folder, config=None, tensors=None):
         found = {key: tensors.get(key, torch.clone)(x) for key, x in load_file(file).items()}
         save_file({key: x for key, x in found.items() if x is not None}, file)
     return folder
+
+
+def test_the_training_pass_refuses_to_follow_a_quantized_checkpoint(start_on_cpu, published):
+    reply = generate(start_on_cpu(tiny := published("awq")))
+    with pytest.raises(sidecar.ConfigError, match="quantized checkpoint"):
+        training.logprobs(tiny.model, [reply])
+    assert training.logprobs(tiny.model, [reply], precision={})[0].isfinite().all()
 
 
 @pytest.mark.parametrize("name", [x for x in FORMATS if x not in (*ROUNDING_INPUTS, "mxfp4")])

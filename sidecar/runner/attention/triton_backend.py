@@ -99,8 +99,9 @@ class BatchInvariantAttention(TritonAttention):
         if not (self._few_rows and dim <= 256 and itemsize == 2):
             return plain, plain
         own, sharing = attention_plan.hopper_tilings(group, dim, self._few_rows, rows)
-        # Keys of 8 bits are widened in an order that may depend on the lanes.
-        return (own, sharing) if self._kv[0] == 2 else (replace(plain, stages=own.stages),) * 2
+        if rows and self._kv[0] == 1:  # blocks of half the size leave room for more stages
+            own = replace(own, stages=5 if own.wide_lanes < 64 else own.stages)
+        return own, sharing
 
     def _prefill_tiling(self, tokens: int) -> Tiling:
         return self.tilings(None)[0]
