@@ -97,26 +97,30 @@ class PlainHead(torch.nn.Module):
         x = self.layers[0](x, mask, position_embeddings=self.rotary(x, positions[None]))
         return self.norm(x[0, -1:])
 
-    def loss_and_agreements(self, target, reply, temperature):
-        """Over the whole pages of a rollout."""
+    def drafts(self, target, reply, temperature):
+        """Within a rollout's whole pages: each one's depth, its state, and the target's."""
         ids = torch.tensor(reply["prompt_ids"] + reply["output_ids"])
-        end, loss, agreements = (len(ids) - 1) // 16 * 16, 0, []
+        end = (len(ids) - 1) // 16 * 16
         with torch.no_grad():
             states, embedded = target.model(ids[None])[0][0], target.model.embed_tokens(ids)
-            wanted = (target.lm_head(states) / temperature).softmax(1)
         for root in range(len(reply["prompt_ids"]), end):
             chain = states[:root]
             for depth, place in enumerate(range(root, min(root + 3, end))):
                 chain = torch.cat([chain, self.next_state(embedded[1 : place + 1], chain)])
-                logits = chain[-1] @ target.lm_head.weight.detach().T / temperature
-                distance = (logits.softmax(0) - wanted[place]).abs().sum()
-                own = functional.cross_entropy(logits, wanted[place]).lerp(
-                    distance, lesson._L1_SHARE
-                )
-                loss += own * temperature * lesson._DEPTH_WEIGHT**depth
-                if not depth:
-                    agreements.append(1 - distance.item() / 2)
-        return loss, agreements
+                yield depth, chain[-1], states[place], temperature
+
+
+def loss_and_agreements(drafts, output_layer):
+    loss, agreements = 0, []
+    square = np.mean([state.square().sum() for depth, _, state, _ in drafts if not depth])
+    for depth, guess, state, temperature in drafts:
+        logits, theirs = (output_layer @ each / temperature for each in (guess, state))
+        distance = (logits.softmax(0) - theirs.softmax(0)).abs().sum()
+        own = functional.cross_entropy(logits, theirs.softmax(0)).lerp(distance, lesson._L1_SHARE)
+        regression = lesson._STATE_WEIGHT * (guess - state).square().sum() / square / 2
+        loss += (own * temperature + regression) * lesson._DEPTH_WEIGHT**depth
+        agreements += [] if depth else [1 - distance.item() / 2]
+    return loss, agreements
 
 
 def test_a_step_has_the_gradient_of_each_chains_loss(start, tiny, tmp_path, ticks, monkeypatch):
@@ -128,13 +132,14 @@ def test_a_step_has_the_gradient_of_each_chains_loss(start, tiny, tmp_path, tick
     config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": 9}))
 
     engine = start(tiny, **NEW_HEAD, speculative_draft_model_path=path)
-    plain, agreements, gradients = PlainHead(path), [], []
+    plain, drafts, gradients = PlainHead(path), [], []
     for seed, temperature, length in ((1, 1.0, 14), (2, 0.7, 30)):
         (reply,) = roll_out(engine, seed, 1, length, temperature=temperature)
-        loss, more = plain.loss_and_agreements(tiny.model, reply, temperature)
-        loss.backward()
-        agreements += more
+        drafts += plain.drafts(tiny.model, reply, temperature)
+    loss, agreements = loss_and_agreements(drafts, tiny.model.lm_head.weight.detach())
+    loss.backward()
     monkeypatch.setattr(lesson, "LOGIT_ROWS", 16)
+    monkeypatch.setattr(trainer, "_SHALLOW_STEPS", 0)
     for kind in (torch.optim.Muon, torch.optim.Adam):
         record = lambda self: gradients.extend(  # noqa: E731
             each.grad.cpu() for group in self.param_groups for each in group["params"]

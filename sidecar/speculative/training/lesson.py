@@ -8,12 +8,13 @@ import torch
 from sidecar.models.drafts.spec import DRAFT_TO_TARGET, Eagle3Spec
 from sidecar.models.spec import HEAD
 from sidecar.runner.draft_head import DraftHead
-from sidecar.runner.draft_training import LOGIT_ROWS, TRAINED_DEPTH
+from sidecar.runner.draft_training import LOGIT_ROWS, is_ours
 from sidecar.runner.transfer import Inputs
 from sidecar.speculative.training.unrolled import unroll, with_gradients
 
 _MATRIX_RATE, _VECTOR_RATE = 0.03, 0.01
 _L1_SHARE = 0.8  # L1 is what rejects drafts, and KL finds the tokens that the head has left out
+_STATE_WEIGHT = 3.0  # of half the squared distance to the target's state, over its mean square
 _DEPTH_WEIGHT = 0.8  # a draft counts only if those before it were accepted
 _LOSS_SCALE = 2**-5  # keeps a batch's gradients within fp16's range
 
@@ -22,7 +23,7 @@ class Lesson:
     """Steps fp32 copies of the head's weights: matrices by Muon, and the others by Adam."""
 
     def __init__(self, head: DraftHead, depth: int) -> None:
-        self._head, self._depth, spec = head, min(depth, TRAINED_DEPTH), head.spec
+        self._head, self._depth, spec = head, depth, head.spec
         self._held = {each.name: head.store.tensors[each.name] for each in spec.layout.parameters}
         self._output = with_gradients(head, self._held)  # for logits, where nothing is trained
         frozen = spec.embedding, HEAD, DRAFT_TO_TARGET
@@ -38,7 +39,7 @@ class Lesson:
             torch.optim.Adam(vectors, _VECTOR_RATE, betas=(0.9, 0.95)),
         )
 
-    def step(self, inputs: Inputs, rate: float) -> torch.Tensor:
+    def step(self, inputs: Inputs, rate: float) -> float:
         """Learn from `batch_arrays`. Return the sum of the first drafts' agreement, as it was."""
         leaves = {
             name: each.to(self._held[name].dtype).detach().requires_grad_()
@@ -48,10 +49,16 @@ class Lesson:
         states = self._head.states.table.flatten(0, 1)[inputs["slots"]]
         guesses = [*unroll(model, states, inputs, self._depth)]
         scored = [each[inputs["scored"]] for each in guesses]
-        gradients, agreement = self._distill(states, [each.detach() for each in scored], inputs)
+        gradients, shared = self._distill(states, scored, inputs)
+        if is_ours(self._head.spec):  # a published head's states need not be like the target's
+            _add_regression(gradients, scored, states, inputs["scored"])
+        for level, gradient in enumerate(gradients):
+            is_reached = inputs["reach"][inputs["scored"], None] > level
+            gradient *= is_reached * _LOSS_SCALE * _DEPTH_WEIGHT**level
         torch.autograd.backward(scored, gradients)
         for name, master in self._masters.items():
             master.grad = None if (grad := leaves[name].grad) is None else grad.float()
+        agreement = shared.item()  # waiting here lets the next step launch beside the optimizers
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = rate * optimizer.defaults["lr"]
             optimizer.step()
@@ -68,7 +75,7 @@ class Lesson:
     def _distill(
         self, states: torch.Tensor, guesses: list[torch.Tensor], inputs: Inputs
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The loss's gradient at each depth's scored rows, and the sum of agreement."""
+        """The gradient from the distributions at each depth's scored rows, and their agreement."""
         scored = inputs["scored"]
         temperatures = inputs["temperatures"].view(torch.float32)[scored]
         gradients, agreement = [*map(torch.zeros_like, guesses)], temperatures.new_zeros(())
@@ -87,8 +94,6 @@ class Lesson:
                 (gradient[own],) = torch.autograd.grad(logits, leaf, pull)
                 if not level:
                     agreement += shared.sum()
-        for level, gradient in enumerate(gradients):
-            gradient *= (inputs["reach"][scored, None] > level) * _LOSS_SCALE * _DEPTH_WEIGHT**level
         return gradients, agreement
 
     def _wanted(
@@ -100,3 +105,17 @@ class Lesson:
             return states.new_zeros(len(rows), spec.vocab_size).scatter_(1, drawn, 1.0)
         logits = self._output.logits(states[rows])
         return (logits / temperatures[:, None].to(logits.dtype)).softmax(1)
+
+
+@torch.no_grad()
+def _add_regression(
+    gradients: list[torch.Tensor],
+    guesses: list[torch.Tensor],
+    states: torch.Tensor,
+    scored: torch.Tensor,
+) -> None:
+    lengths = torch.linalg.vector_norm(states[scored + 1], dim=1, dtype=torch.float32)
+    weight = _STATE_WEIGHT / lengths.square().mean()
+    for level, (gradient, guess) in enumerate(zip(gradients, guesses, strict=True)):
+        wanted = states[(scored + level + 1).clamp_(max=len(states) - 1)]
+        gradient.addcmul_(guess - wanted, weight)

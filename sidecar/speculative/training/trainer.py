@@ -16,7 +16,7 @@ from sidecar.memory.device import empty_cache
 from sidecar.notices import engine_logger
 from sidecar.protocol.control import DraftTraining
 from sidecar.runner.draft_head import DraftHead
-from sidecar.runner.draft_training import BATCH_TOKENS, is_ours, why_untrainable
+from sidecar.runner.draft_training import BATCH_TOKENS, TRAINED_DEPTH, is_ours, why_untrainable
 from sidecar.runner.resolved_config import ResolvedConfig
 from sidecar.runner.transfer import upload
 from sidecar.scheduler.request import Request
@@ -31,6 +31,7 @@ _FIRST_SECONDS = 1.0  # the first lesson also compiles and loads kernels
 _WARMUP_STEPS = 4
 _DECAY_SHARE = 0.7  # of a lesson, over which its learning rate falls to 0
 _YOUNG_STEPS, _LEAST_RATE = 250, 0.1  # then the rate falls with the root of the head's age
+_SHALLOW_STEPS = 2000  # until then few drafts get far, so it trains at one depth less
 _JUDGED_BATCHES = 16
 
 
@@ -121,14 +122,15 @@ class HeadTrainer:
         return result
 
     def _learn(self, examples: list[Example], deadline: float, result: DraftTraining) -> None:
-        lesson = Lesson(self._head, self._depth)
+        is_shallow = self._age < _SHALLOW_STEPS and not self._is_published
+        lesson = Lesson(self._head, min(self._depth, TRAINED_DEPTH - is_shallow))
         most_tokens = _MOST_PASSES * sum(each.num_scored for each in examples)
         judged: deque[tuple[float, int]] = deque(maxlen=_JUDGED_BATCHES)
         started = now = perf_counter()
         progress, fastest = 0.0, math.inf  # the first step may also load kernels
         for batch, is_fresh in self._batches(examples):
             inputs = upload(batch_arrays(batch, self._size), self._device)
-            agreement = lesson.step(inputs, self._rate(result["steps"], progress)).item()
+            agreement = lesson.step(inputs, self._rate(result["steps"], progress))
             count = sum(each.num_scored for each in batch)
             result["steps"] += 1
             result["tokens"] += count
