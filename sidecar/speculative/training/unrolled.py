@@ -72,6 +72,7 @@ def _add_rms_norm(
     eps: float,
     offset: float,
     before: None,
+    storage: None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """In one kernel each way, where the reference has a dozen in fp32."""
     total, scale = residual + parts.squeeze(0), weight + offset if offset else weight
