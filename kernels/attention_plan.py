@@ -15,8 +15,9 @@ import numpy as np
 from sidecar.kernels.blocks import cdiv, next_power_of_2
 
 ITEM_FIELDS = 6
-_SHORTEST_FINE_PART = 384  # keys
-_STRETCHES = np.linspace(1, 2, 17)
+_ONE_WAVE_KEYS = 384  # a decode step stays one wave while its items have no more
+_PIECE_KEYS = 512  # further waves keep them about this long
+_STRETCHES = np.linspace(1, 2, 9)
 _SHORTEST_PIECE = 8  # blocks; each piece's sums go through memory
 _ROOMY_KIB = 99  # of shared memory, which every GPU from Ampere on has, and all tilings fit
 
@@ -31,8 +32,8 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    # A decode step is cut into about so many items, to fill the GPU. Long rows are cut into so
-    # many waves of them, in which short items fill the gaps that long ones leave.
+    # A decode step is cut into about so many items, to fill the GPU. Long rows are cut into up to
+    # so many waves of them, in which short items fill the gaps that long ones leave.
     target_items: int = 0
     waves: int = 1
 
@@ -124,7 +125,7 @@ def decode_tiling(
         keys, warps, stages, wide = 64, 4, 3, narrow
     else:
         keys, warps, stages = 64, 4, 2
-    target_items, waves = max(4 * multiprocessors // kv_heads, 1), 2
+    target_items, waves = max(4 * multiprocessors // kv_heads, 1), 6 if rows <= 128 else 3
     return Tiling(group, narrow, wide, keys, warps, stages, target_items, waves)
 
 
@@ -258,12 +259,13 @@ def cut_lists(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _longest_piece(lengths: np.ndarray, tiling: Tiling) -> int:
-    """The shortest with which all pieces fit the waves, as a few more would be a slow last one."""
-    even = cdiv(int(lengths.sum()), tiling.target_items * tiling.keys)
-    if even * tiling.keys <= _SHORTEST_FINE_PART:
-        return even * tiling.keys
-    choices = np.ceil(even / tiling.waves * _STRETCHES).astype(np.int64) * tiling.keys
-    fits = _ceil_div(lengths, choices[:, None]).sum(1) <= tiling.waves * tiling.target_items
+    """The shortest with which all pieces fit whole waves, as a few more would be a slow one."""
+    even = cdiv(int(lengths.sum()), tiling.target_items * tiling.keys) * tiling.keys
+    if even <= _ONE_WAVE_KEYS:
+        return even
+    waves = min(max(cdiv(even, _PIECE_KEYS), 2), tiling.waves)
+    choices = np.ceil(even / waves / tiling.keys * _STRETCHES).astype(np.int64) * tiling.keys
+    fits = _ceil_div(lengths, choices[:, None]).sum(1) <= waves * tiling.target_items
     return int(choices[fits.argmax() if fits.any() else -1])
 
 

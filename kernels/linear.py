@@ -22,7 +22,7 @@ from sidecar.kernels.linear_tilings import (
     invariant_tiling,
 )
 from sidecar.kernels.matrix import LONGEST_SPAN, Matrix
-from sidecar.kernels.overlap import await_inputs, overlapping
+from sidecar.kernels.overlap import await_inputs, let_next_start, overlapping
 from sidecar.kernels.product import (
     form_of,
     group_of,
@@ -43,7 +43,7 @@ def _product(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, halves_ptr, num_tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GROUP: tl.constexpr,
     PARTS: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVICTION: tl.constexpr, FORM: tl.constexpr, OVERLAPS: tl.constexpr,
+    EVICTION: tl.constexpr, FORM: tl.constexpr, IS_EAGER: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     RANGE: tl.constexpr = INPUTS // PARTS
     part, sweep = tl.program_id(2) % PARTS, tl.program_id(2) // PARTS
@@ -59,6 +59,7 @@ def _product(
             own = rows + half * OUTPUTS
             prefetch_band(weight_ptr, own, part * (WIDTH // PARTS), WIDTH, WIDTH // PARTS)
     await_inputs(OVERLAPS)
+    let_next_start(OVERLAPS and IS_EAGER)
     out = multiply(
         x_ptr, x_scales_ptr, tokens, tokens < num_tokens, weight_ptr, scales_ptr, bias_ptr, rows,
         part * RANGE, INPUTS, RANGE, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, EVICTION, OVERLAPS,
@@ -138,7 +139,7 @@ def _multiply(
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, halves, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
         "evict_first" if are_few(x) else "", form_of(matrix),
-        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
+        tiling.is_eager, num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
     )  # fmt: skip
     return out
 

@@ -55,10 +55,13 @@ def choose_tiling(x: torch.Tensor, matrix: Matrix, activation: str) -> Tiling | 
     tokens = max(next_power_of_2(rows), 16)
     room = _SHARED_BYTES // cdiv(bands * parts, cores) - 1024
     step_bytes = (_BAND << is_gated) * matrix.values.element_size() + tokens * x.element_size()
+    is_plain = not (matrix.scheme or activation)
+    # One that widens feeds attention, which can read its work list and first keys meanwhile.
+    is_eager = is_plain and matrix.outputs > inputs and bands * parts <= cores
     for depth in (longest, longest // 2):
-        stages = min(room // (depth * step_bytes), 4)
+        stages = min(room // (depth * step_bytes), 6 if is_plain and tokens <= 32 else 4)
         if stages >= 3 and 3 * bands * parts >= cores:
-            return Tiling(_BAND, tokens, depth, stages, parts)
+            return Tiling(_BAND, tokens, depth, stages, parts, is_eager=is_eager)
     return None
 
 

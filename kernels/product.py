@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     parts: int = 1  # programs that share a band, each with a range of the inputs
     warps: int = 4
     stays: bool = False  # whether a program goes on to further tiles
+    is_eager: bool = False  # whether the next kernels start at once, rather than near its end
 
 
 def plain_tiling(x: torch.Tensor, matrix: Matrix, tokens: int, is_gated: bool) -> Tiling:
