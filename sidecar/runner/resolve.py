@@ -24,7 +24,7 @@ from sidecar.runner.precision import resolve_precision
 from sidecar.runner.resolved_config import SLOTS_FOR_EACH_SNAPSHOT, ResolvedConfig
 from sidecar.weights.lora.bank import LoraLimits
 
-_ROWS_FOR_DRAFTS = 128
+_ROWS_FOR_DRAFTS = {"cuda": 512, "cpu": 128}
 # An unpaged model gains nothing from more requests, and attends to a whole prompt at once.
 _UNPAGED_REQ_SLOTS, _UNPAGED_CONTEXT = 16, 8192
 _SPLIT_DEVICE_BYTES = 80 * 2**30
@@ -70,7 +70,8 @@ def resolve(
     speculation = resolve_draft_config(config, spec, backend, rank or 0)
     if speculation and speculation.head:
         _check_backend(backend, speculation.head, dtype, is_cuda)
-    max_rows = max(num_req_slots, _ROWS_FOR_DRAFTS if speculation else 0)
+    max_rows = num_req_slots * (1 + speculation.max_size if speculation else 1)
+    max_rows = min(max_rows, max(num_req_slots, _ROWS_FOR_DRAFTS[device.type]))
     chunk_tokens = config.chunked_prefill_size or (8192 if is_cuda else 1024)
     has_graphs = is_cuda and not config.disable_cuda_graph and backend != "torch_native"
     has_graphs &= spec.task.kind == "generate"

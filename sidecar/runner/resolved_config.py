@@ -29,7 +29,7 @@ from sidecar.weights.lora.bank import LoraLimits
 from sidecar.weights.rounding import Rounding
 
 SLOTS_FOR_EACH_SNAPSHOT = 4
-_LARGE_VOCAB = 40_000
+_LARGE_VOCAB = 100_000  # in a smaller one, rare tokens are too few to save much
 _WORKSPACE_BYTES = 512 * 2**20  # attention's partial results, cuBLAS, and loaded kernels
 
 

@@ -14,7 +14,7 @@ _LEAST_TIMINGS, _MOST_TIMINGS = 3, 9
 # A step grows with its context, and what was once slow may since have been compiled.
 _PLAIN_STEPS_VALID, _DRAFTING_STEPS_VALID = 300, 5000
 _STEPS_ON_A_GUESS = 64  # in one class of rows, after which it times plain steps to compare
-_GUESSED_OVERHEAD = 0.02
+_GUESSED_OVERHEAD = 0.01
 
 
 class Acceptance:
@@ -53,13 +53,19 @@ class DraftLengthTuner:
         self.acceptance = Acceptance(max_size)
         self._sizes = np.arange(1, max_size + 1)
         self._max_rows, self._free_rows = max_rows, free_rows
-        self._now = 0  # in steps
-        self._patience, self._num_plain = _FIRST_PATIENCE, 0
+        self._now = self._rollout_start = 0  # in steps
+        self._patience, self._num_plain, self._num_drafting = _FIRST_PATIENCE, 0, 0  # in a row
         self._on_a_guess: dict[int, int] = defaultdict(int)  # steps, by the class of rows
         # By the class of rows and the size of drafts: seconds for 0, and else times a plain step.
         self._timings: dict[tuple[int, int], deque[tuple[int, float]]] = defaultdict(
             lambda: deque(maxlen=_MOST_TIMINGS)
         )
+
+    def start_rollout(self) -> None:
+        """The samples that ran longest in the one before say little about this one's."""
+        if self._now - self._rollout_start >= _FIRST_PATIENCE:
+            self.acceptance.hope()
+            self._rollout_start, self._num_plain = self._now, 0
 
     def choose(self, rows: int, token_cost: float) -> int:
         """The size of the next step's drafts, or 0. A token takes about `token_cost` to guess."""
@@ -68,6 +74,9 @@ class DraftLengthTuner:
             self._patience, self._num_plain = min(2 * self._patience, _LAST_PATIENCE), 0
         size, kind = self._best(rows, token_cost), _class_of(rows)
         self._num_plain = 0 if size else self._num_plain + 1
+        self._num_drafting = self._num_drafting + 1 if size else 0
+        if self._num_drafting == _FIRST_PATIENCE:  # that took more than hope
+            self._patience = _FIRST_PATIENCE
         if not size or self._measured(rows, size) or self._measured(rows, 0):
             self._on_a_guess[kind] = 0
             return size
@@ -90,7 +99,7 @@ class DraftLengthTuner:
         gains[rows * (1 + self._sizes) > self._max_rows] = 0
         if gains.max() < _LEAST_GAIN:
             return 0
-        return 1 + int(np.argmax(gains >= 0.99 * gains.max()))
+        return 1 + int(np.argmax(gains >= 0.995 * gains.max()))
 
     def _measured(self, rows: int, size: int) -> float | None:
         """A median, as a step may have waited for anything."""

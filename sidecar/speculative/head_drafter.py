@@ -28,7 +28,9 @@ from sidecar.speculative.draft_rows import describe_spans
 from sidecar.speculative.drafter import Drafter
 
 _IS_ADJUSTED = Settings._fields.index("is_adjusted")
-_LAUNCH_COST = 0.03
+_WARM_UP_TOKENS = (16, 32, 64, 128, 1024, 4096)  # a prefill of each has kernels of its own
+# On an H100, the small kernels of a pass and of a layer take as long as reading so many weights.
+_PASS_WEIGHTS, _LAYER_WEIGHTS = 110e6, 20e6
 
 
 class HeadDrafter(Drafter):
@@ -60,7 +62,7 @@ class HeadDrafter(Drafter):
             assert isinstance(model := head.lender, Decoder)
             self._outputs = CommonOutputs(model, counts, kv_region)
             self._logits = head.model.over(head.store.tensors, {}, self._ops, self._outputs).logits
-        self.cost = _LAUNCH_COST + _share_of_weights(head)
+        self.cost = _cost_of_a_pass(head)
         if most := resolved.max_graph_rows // 2:
             fixed = packed_size(self._padding_plan(most).arrays)
             page_table = most * self._window * pages_for(resolved.context_length)
@@ -75,6 +77,9 @@ class HeadDrafter(Drafter):
     def warm_up(self, spans: Spans) -> None:
         if not self.graphs or self.graphs.are_captured:
             return
+        for count in _WARM_UP_TOKENS:
+            ones = np.ones(min(count, self._resolved.chunk_tokens), np.int64)
+            self._prefill(Batch(ones, ones, SCRATCH_PAGE * ones[:, None], token_ids=0 * ones))
         for size in reversed(self.graphs.sizes[DECODE]):
             plan, resolved = self._padding_plan(size), self._resolved
             logits = 4 * size * resolved.spec.vocab_size * resolved.logits_dtype.itemsize
@@ -92,10 +97,10 @@ class HeadDrafter(Drafter):
                 spans.append((row, start, stop := min(end, start + room)))
                 start, room = stop, room - (stop - start)
                 if not room:
-                    self._prefill(batch, spans)
+                    self._prefill_spans(batch, spans)
                     spans, room = [], self._resolved.chunk_tokens
         if spans:
-            self._prefill(batch, spans)
+            self._prefill_spans(batch, spans)
 
     def draft(self, batch: Batch, sizes: np.ndarray, slack: np.ndarray, spans: Spans) -> None:
         if self._outputs:
@@ -112,12 +117,13 @@ class HeadDrafter(Drafter):
             for _ in range(passes):
                 self._guess(plan(), inputs)  # a backend may keep what it derives from positions
 
-    def _prefill(self, batch: Batch, spans: list[tuple[int, int, int]]) -> None:
-        head, (rows, starts, ends) = self._head, np.array(spans).T
+    def _prefill_spans(self, batch: Batch, spans: list[tuple[int, int, int]]) -> None:
+        rows, starts, ends = np.array(spans).T
         tokens = np.concatenate([batch.samplers[row].tokens[a + 1 : b + 1] for row, a, b in spans])
-        plan = head.decoder.plan(
-            Batch(ends - starts, ends, batch.page_table[rows], token_ids=tokens)
-        )
+        self._prefill(Batch(ends - starts, ends, batch.page_table[rows], token_ids=tokens))
+
+    def _prefill(self, batch: Batch) -> None:
+        head, plan = self._head, self._head.decoder.plan(batch)
         inputs = upload(plan.arrays, self._resolved.device)
         states = head.states.table.flatten(0, 1)[inputs["slots"]]
         head.decoder.forward(head.embed(inputs["token_ids"], states), plan, inputs)
@@ -163,9 +169,12 @@ class HeadDrafter(Drafter):
         torch.minimum(depths + 1, inputs["last_depths"], out=depths)
 
 
-def _share_of_weights(head: DraftHead) -> float:
-    """What a pass reads of the head and the output layer, over what a rank's step reads."""
-    resolved = head.target.resolved
+def _cost_of_a_pass(head: DraftHead) -> float:
+    """What it reads of the head and the output layer, over what a rank's step reads."""
+    resolved, layers = head.target.resolved, head.target.model.spec.num_layers
     spec, kept = resolved.spec, resolved.num_common_tokens
-    unread = (spec.vocab_size - kept) * head.spec.hidden_size if kept else 0
-    return min((head.spec.weights_in_a_step - unread) * resolved.ranks.size / spec.layout.numel, 1)
+    own = head.spec.weights_in_a_step - (kept and (spec.vocab_size - kept) * head.spec.hidden_size)
+    whole = spec.layout.numel / resolved.ranks.size
+    if resolved.device.type == "cuda":
+        return (own + _PASS_WEIGHTS) / (whole + layers * _LAYER_WEIGHTS)
+    return own / whole

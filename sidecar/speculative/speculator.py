@@ -21,7 +21,7 @@ from sidecar.speculative.draft_length import DraftLengthTuner
 from sidecar.speculative.drafting_runner import DraftingRunner
 from sidecar.speculative.ngram_corpus import NgramCorpus
 
-_FREE_ROWS = {"cuda": 256, "cpu": 8}
+_FREE_ROWS = {"cuda": 300, "cpu": 8}
 _QUIET_STEPS = 4  # without a prefill, before drafts start; that costs about a step each time
 
 
@@ -72,6 +72,8 @@ class Speculator:
     def plan(self, scheduler: Scheduler) -> bool:
         """Before a step is scheduled. Return whether the one in flight must be collected first."""
         rows, runner, self._size = scheduler.num_decoding, self.runner, 0
+        if not scheduler.running:
+            self._tuner.start_rollout()
         if all(each.is_guided for each in scheduler.running.values()):
             rows = 0  # none would get a draft, and the tuner would take drafts to be free
         if 0 < rows < self._max_rows and not self._settings.is_adaptive:
