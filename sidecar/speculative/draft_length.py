@@ -9,7 +9,7 @@ import numpy as np
 _TRIALS_REMEMBERED = 400
 _HOPED_RATE, _HOPED_TRIALS = 0.75, 4  # imagined, so that drafts get their chance
 _FIRST_PATIENCE, _LAST_PATIENCE = 128, 1024  # steps without drafts, until they get another
-_LEAST_GAIN = 1.05
+_GAIN_TO_START, _GAIN_TO_GO_ON = 1.08, 1.05  # a start costs a step or more
 _LEAST_TIMINGS, _MOST_TIMINGS = 3, 9
 # A step grows with its context, and what was once slow may since have been compiled.
 _PLAIN_STEPS_VALID, _DRAFTING_STEPS_VALID = 300, 5000
@@ -89,7 +89,8 @@ class DraftLengthTuner:
             self._timings[_class_of(rows), size].append((self._now, seconds / unit))
 
     def _best(self, rows: int, token_cost: float) -> int:
-        if (tokens := self.acceptance.expected())[-1] < _LEAST_GAIN:
+        least = _GAIN_TO_GO_ON if self._num_drafting else _GAIN_TO_START
+        if (tokens := self.acceptance.expected())[-1] < least:
             return 0
         guesses = _GUESSED_OVERHEAD + self._sizes * (token_cost + rows / (rows + self._free_rows))
         costs = np.array([self._measured(rows, size) or np.nan for size in self._sizes.tolist()])
@@ -97,7 +98,7 @@ class DraftLengthTuner:
             guesses *= max((costs - 1)[is_known].sum() / guesses[is_known].sum(), 0.5)
         gains = tokens / np.where(is_known, costs, 1 + guesses)
         gains[rows * (1 + self._sizes) > self._max_rows] = 0
-        if gains.max() < _LEAST_GAIN:
+        if gains.max() < least:
             return 0
         return 1 + int(np.argmax(gains >= 0.995 * gains.max()))
 

@@ -21,7 +21,7 @@ from sidecar.speculative.draft_length import DraftLengthTuner
 from sidecar.speculative.drafting_runner import DraftingRunner
 from sidecar.speculative.ngram_corpus import NgramCorpus
 
-_FREE_ROWS = {"cuda": 300, "cpu": 8}
+_FREE_ROWS = {"cuda": 256, "cpu": 8}
 _QUIET_STEPS = 4  # without a prefill, before drafts start; that costs about a step each time
 
 
