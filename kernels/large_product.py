@@ -60,9 +60,8 @@ def _large_product(
 
 
 def can_take(x: torch.Tensor, matrix: Matrix, activation: str, out: torch.Tensor | None) -> bool:
-    """The copy engine needs each row to start at a multiple of 16 bytes."""
-    is_known = x.element_size() == 1 if matrix.scheme else x.element_size() == 2
-    if not (is_known and chip.of(x.device).is_hopper):
+    """For outputs of 16 bits. The copy engine needs each row to start at a multiple of 16 bytes."""
+    if x.dtype != matrix.values.dtype or not chip.of(x.device).is_hopper:
         return False
     widths = x.shape[1] * x.element_size(), 2 * (matrix.outputs >> has_gate(activation))
     starts = (each.data_ptr() for each in (x, matrix.values, out) if each is not None)

@@ -119,7 +119,7 @@ def _multiply(
         matrix = unpacked(matrix, x.dtype)
     is_ours = batch_invariant or matrix.scheme
     fewest = _LARGE if is_ours else _LARGE_GATED if is_gated else math.inf
-    if len(x) >= fewest and can_take(x, matrix, activation, out):
+    if len(x) >= fewest and given.element_size() == 2 and can_take(x, matrix, activation, out):
         return large_product(x, x_scales, matrix, activation, given.dtype, out, halves)
     tiling = None if batch_invariant else choose_tiling(x, matrix, activation)
     if not (tiling or is_ours):

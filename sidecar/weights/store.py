@@ -195,7 +195,7 @@ class WeightStore:
         for part in zip(*(each.split(heights) for each in held), strict=True):
             pieces = (each.split(step * scheme.block_rows) for each in part)
             for *targets, rows in zip(*pieces, strict=True):
-                made = quantize(rows.to(self.device, self.dtype), scheme)
+                made = _quantized(rows.to(self.device, self.dtype), scheme)
                 yield from zip(targets, made, strict=True)
 
     def _store(self, name: str, tensor: torch.Tensor | Quantized) -> None:
@@ -220,6 +220,14 @@ class WeightStore:
             scales[..., ::2], scales[..., 1::2] = step, zero
         if (order := self._orders.get(name)) is not None:
             order.copy_(torch.arange(order.shape[-1]))
+
+
+def _quantized(rows: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    if not rows.is_cuda:
+        return quantize(rows, scheme)
+    from sidecar.kernels.quantize import quantize_weight
+
+    return quantize_weight(rows.contiguous(), scheme)
 
 
 def _shared_by_parts(parameter: Parameter, order: torch.Tensor) -> dict[str, torch.Tensor]:

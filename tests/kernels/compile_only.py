@@ -257,6 +257,7 @@ def some_cases(card):
         yield partial(large_products, dtype)
         yield from (partial(products, dtype, "int4-wide", rows, False) for rows in (200, 1100))
         yield from (partial(products, dtype, "fp8", rows, True) for rows in (100, 4096))
+        yield partial(products, FULL, "fp8", 4096, True)
         yield partial(attention, dtype, FP8, 128, 2, "invariant")
         yield partial(products, dtype, "fp8-weights", 64, False)
         yield from (partial(products, dtype, each, 4, False) for each in ("int4-zeros", "nf4"))

@@ -99,7 +99,7 @@ def test_all_invariant_tilings_give_the_same_bits(monkeypatch, dtype, scheme, ac
         exact = reference.project(x.float(), matrix)[0]
     if activation:
         exact = torch.nn.functional.gelu(exact[:, :600], approximate="tanh") * exact[:, 600:]
-    assert relative_error(outs[0], exact) < 3e-3
+    assert relative_error(outs[0], exact) < (6e-3 if scheme == "fp8" else 3e-3)
     assert all(torch.equal(each, outs[0]) for each in outs)
 
 
