@@ -14,25 +14,7 @@ from sidecar.scheduler.batch import Batch
 PREFILL, DECODE = "prefill", "decode"
 MAX_PREFILL_ROWS, MAX_MIXED_ROWS = 32, 256  # in a graph of a prefill; the latter decode
 # A longer prefill keeps the GPU busy for as long as Python takes to launch its kernels.
-_PREFILL_TOKENS = (
-    16,
-    32,
-    64,
-    128,
-    192,
-    256,
-    320,
-    384,
-    448,
-    512,
-    640,
-    768,
-    896,
-    1024,
-    1280,
-    1536,
-    2048,
-)
+_PREFILL_TOKENS = (16, 32, *range(64, 512, 64), *range(512, 1024, 128), 1024, 1280, 1536, 2048)
 
 
 def decode_sizes(max_rows: int) -> list[int]:

@@ -116,9 +116,9 @@ class Runner(SamplingRunner):
             longest, hidden_size = max(sizes[PREFILL], default=1), self._model.spec.hidden_size
             self._hidden = graph_region.empty(longest, hidden_size, dtype=resolved.dtype)
             fixed = max(
-                packed_size(self._padding_plan(kind, each[-1]).arrays)
+                packed_size(self._padding_plan(kind, size).arrays)  # fewer rows may take more
                 for kind, each in sizes.items()
-                if each
+                for size in each
             )
             page_table = (rows + MAX_PREFILL_ROWS) * pages_for(resolved.context_length)
             self.graphs = Graphs(sizes, fixed + page_table, graph_region)

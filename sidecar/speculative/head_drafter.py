@@ -64,9 +64,10 @@ class HeadDrafter(Drafter):
             self._logits = head.model.over(head.store.tensors, {}, self._ops, self._outputs).logits
         self.cost = _cost_of_a_pass(head)
         if most := resolved.max_graph_rows // 2:
-            fixed = packed_size(self._padding_plan(most).arrays)
+            sizes = decode_sizes(most)
+            fixed = max(packed_size(self._padding_plan(size).arrays) for size in sizes)
             page_table = most * self._window * pages_for(resolved.context_length)
-            self.graphs = Graphs({DECODE: decode_sizes(most)}, fixed + page_table, graph_region)
+            self.graphs = Graphs({DECODE: sizes}, fixed + page_table, graph_region)
 
     def reset(self) -> None:
         self._head.states.forget()

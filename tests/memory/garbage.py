@@ -34,5 +34,7 @@ def mapped_memory_is_nan(monkeypatch):
     def map_nan(self, offset, size, real=AddressRange.map):
         real(self, offset, size)
         self.as_tensor()[offset : offset + size] = 255
+        if torch.cuda.is_available():  # a resume that fails unmaps at once what it has mapped
+            torch.cuda.current_stream().synchronize()
 
     monkeypatch.setattr(AddressRange, "map", map_nan)

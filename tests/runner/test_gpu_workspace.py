@@ -40,7 +40,8 @@ def replay_after_each_clearing(rank):
         torch._C._cuda_clearCublasWorkspaces()
         others = take_all_cached_memory()
         out.zero_()
-        graphs.replay(DECODE, 1, arrays)
+        graphs.load(arrays)
+        graphs.launch(DECODE, 1)
         assert all(each.eq(1).all() for each in others), "the graph wrote to another's tensor"
         assert torch.equal(out[0].cpu(), expected)
         torch.testing.assert_close(out[1].cpu(), expected, rtol=5e-3, atol=2)

@@ -7,10 +7,12 @@ import dataclasses
 import pytest
 import torch
 
+from sidecar.kernels import chip
+from sidecar.kv_cache.page_pool import pages_for
 from sidecar.runner import runner
 from sidecar.runner.graphs import Graphs
 from sidecar.runner.resolve import resolve
-from sidecar.runner.transfer import pack, unpack
+from sidecar.runner.transfer import pack, packed_size, unpack
 from tests.eagle_head import Head
 from tests.internals import core_of
 from tests.speculative.drafters import eagle, recorded_drafts, total, with_oracle
@@ -21,12 +23,15 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's inte
 
 
 class StandIn(Graphs):
+    largest = 0  # of the inputs at capture
+
     def __init__(self, sizes, input_size, region):
         self.sizes, self._graphs, self.replayed = sizes, {}, set()
         self._inputs = torch.zeros(input_size, dtype=torch.int32)
 
     def capture(self, kind, size, arrays, step, max_bytes):
-        views = unpack(self._inputs, arrays)
+        self.largest = max(self.largest, packed_size(arrays))
+        views = self.load(arrays)
         # A kernel gets only the last array's address, and reads on past its captured size.
         views["page_table"] = self._inputs[views["page_table"].storage_offset() :]
         self._graphs[kind, size] = step, views
@@ -41,12 +46,13 @@ class StandIn(Graphs):
         self.replayed.add(kind)
 
 
-def use_stand_in(monkeypatch):
+def use_stand_in(monkeypatch, rows=8):
+    monkeypatch.setattr("sidecar.speculative.head_drafter._WARM_UP_TOKENS", (2,))
     monkeypatch.setattr(runner, "Graphs", StandIn)
     monkeypatch.setattr("sidecar.speculative.head_drafter.Graphs", StandIn)
     monkeypatch.setattr(
         "sidecar.tensor_parallel.leader.resolve",
-        lambda *given: dataclasses.replace(resolve(*given), max_graph_rows=8),
+        lambda *given: dataclasses.replace(resolve(*given), max_graph_rows=rows),
     )
 
 
@@ -79,3 +85,22 @@ def test_replayed_steps_match_transformers(start_on_cpu, tinies, tmp_path, monke
     for request, first, draft in drafts:
         assert draft == head.greedy_draft(tiny.model, request.tokens[:first], len(draft))
     assert total(replies, "spec_num_correct_drafts")
+
+
+def test_the_inputs_of_every_size_fit_beside_the_longest_page_table(
+    start_on_cpu, tinies, monkeypatch
+):
+    """On a large GPU, a step of 128 rows is cut into more pieces than one of 144."""
+    tiny, host = (
+        tinies("llama", num_hidden_layers=1, num_key_value_heads=1),
+        chip.of(torch.device("cpu")),
+    )
+    monkeypatch.setattr(chip, "of", lambda device: host._replace(multiprocessors=132))
+    use_stand_in(monkeypatch, rows=144)
+    engine = start_on_cpu(
+        tiny, attention_backend="triton", speculative_algorithm="EAGLE", speculative_num_steps=1,
+        max_running_requests=144, context_length=64, disable_prefill_cuda_graph=True,
+    )  # fmt: skip
+    own = core_of(engine).call(lambda core: core.executor.runner)
+    for graphs in (own.graphs, own.drafter.graphs):
+        assert len(graphs._inputs) >= graphs.largest + 144 * pages_for(64)
