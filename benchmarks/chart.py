@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 BLUE, GREY, LIGHT_GREY = "#1f6fb2", "#7a7a7a", "#c0c0c0"
 ENGINES = {"sidecar": BLUE, "vLLM": GREY, "SGLang": LIGHT_GREY}
 PROMPTS = {"math": "250-token prompts", "context": "4,000-token prompts"}
-ROW = r"\| `([\w-]+)`[^|]*\| ([\d.]+) \|[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|"
+ROW = r"\| `([\w-]+)`[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|"
 STEP_ROW = r"\| `(\w+)`( with `--no-exact`)? \| \**([\d.]+)\** \| ([\d.]+) \| ([\d.]+) \|[^|]*\|"
 
 
