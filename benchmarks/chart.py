@@ -20,7 +20,8 @@ def find_rows(pattern: str) -> list[tuple[str, ...]]:
 
 def read_table() -> dict[str, np.ndarray]:
     """For each workload, each engine's time over the floor."""
-    return {name: np.array(times, float) / float(floor) for name, *times, floor in find_rows(ROW)}
+    rows = [row for row in find_rows(ROW) if row[0] not in PROMPTS]
+    return {name: np.array(times, float) / float(floor) for name, *times, floor in rows}
 
 
 def read_steps() -> dict[str, np.ndarray]:
