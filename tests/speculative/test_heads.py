@@ -301,9 +301,10 @@ def test_a_head_is_copied_to_the_host_only_when_that_is_needed(start, with_mtp, 
 def test_a_trainers_mtp_layer_stays_out_of_a_new_head(start_on_cpu, with_mtp, tinies):
     tiny, head = tinies("qwen3.5"), with_mtp("qwen3.5")[1]
     engine = start_on_cpu(tiny, **EAGLE)
-    before = head_of(engine).store.slab.clone()
+    # As bytes, since the padding between weights may hold a NaN, which equals nothing.
+    before = head_of(engine).store.slab.view(torch.uint8).clone()
     engine.update_weights_from_tensor(tiny.model.state_dict() | head.published(tiny.model))
-    assert torch.equal(head_of(engine).store.slab, before)
+    assert torch.equal(head_of(engine).store.slab.view(torch.uint8), before)
 
 
 def test_a_client_sends_an_eagle3_head_with_its_vocabulary(serve_on_threads, deep, tmp_path):
