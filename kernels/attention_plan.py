@@ -133,7 +133,7 @@ def plan_prefill(
     query_lens: np.ndarray, kv_lens: np.ndarray, table_width: int, tiling: Tiling
 ) -> np.ndarray:
     """Items for rows whose last `query_lens` tokens are new."""
-    row, rank = _enumerate(_ceil_div(query_lens, tiling.tokens_per_tile))
+    row, rank = owners_and_ranks(_ceil_div(query_lens, tiling.tokens_per_tile))
     offset = rank * tiling.tokens_per_tile
     count = np.minimum(tiling.tokens_per_tile, query_lens[row] - offset)
     first = (query_lens.cumsum() - query_lens)[row] + offset
@@ -175,7 +175,7 @@ def plan_decode(
     shared_parts = _ceil_div(shared, longest)
     first_part = np.concatenate([np.zeros_like(tiles), shared_parts])
 
-    span, piece = _enumerate(pieces)
+    span, piece = owners_and_ranks(pieces)
     piece_start = start[span] + piece * piece_len[span]
     piece_end = np.minimum(piece_start + piece_len[span], end[span])
     items = np.zeros((tiling.max_items(padded_rows), ITEM_FIELDS), np.int32)
@@ -208,7 +208,7 @@ def plan_invariant_decode(
     first = np.zeros((_most_shared_items(padded_rows), ITEM_FIELDS), np.int32)
     kept = np.argsort(-shared[tiles] * tile_rows, kind="stable")[: len(first)]
     tiles, tile_rows, is_kept = tiles[kept], tile_rows[kept], np.zeros(len(shared), bool)
-    tile, rank = _enumerate(tile_rows)
+    tile, rank = owners_and_ranks(tile_rows)
     is_kept[tiles[tile] + rank] = True
     first[: len(tiles)] = _longest_first(
         tiles, tile_rows, 0 * tiles, shared[tiles], tiles * table_width, np.ones_like(tiles)
@@ -237,7 +237,7 @@ def plan_tree_blocks(
     query_starts, key_starts = (np.arange(0, len(ends), size) for size in (queries, keys))
     first = key_starts // queries
     last = _ceil_div(np.maximum.reduceat(ends, key_starts), queries)
-    key_blocks, rank = _enumerate(last - first)
+    key_blocks, rank = owners_and_ranks(last - first)
     query_blocks = first[key_blocks] + rank
     earliest = np.minimum.reduceat(positions, query_starts)[query_blocks]
     latest = np.maximum.reduceat(positions, key_starts)[key_blocks]
@@ -252,7 +252,7 @@ def cut_lists(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """
     longest = max(cdiv(int(starts[-1]), count), _SHORTEST_PIECE)
     pieces = _ceil_div(np.diff(starts), longest)
-    owner, rank = _enumerate(pieces)
+    owner, rank = owners_and_ranks(pieces)
     first = starts[owner] + rank * longest
     last = np.minimum(first + longest, starts[owner + 1])
     return np.stack([owner, first, last], axis=1), np.append(0, pieces.cumsum())
@@ -278,7 +278,7 @@ def _tiles(
     group_sizes: np.ndarray, shared_lens: np.ndarray, tiling: Tiling
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's shared keys, and the first row and the size of each tile that reads some."""
-    per_tile, (group, rank) = tiling.tokens_per_tile, _enumerate(group_sizes)
+    per_tile, (group, rank) = tiling.tokens_per_tile, owners_and_ranks(group_sizes)
     shared = shared_lens[group]
     tiles = np.flatnonzero((rank % per_tile == 0) & (shared > 0))
     return shared, tiles, np.minimum(per_tile, (group_sizes[group] - rank)[tiles])
@@ -289,7 +289,7 @@ def _longest_first(*fields: np.ndarray) -> np.ndarray:
     return np.array(fields, np.int32).T[(fields[2] - fields[3]).argsort(kind="stable")]
 
 
-def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def owners_and_ranks(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts `[2, 1]`: owners `[0, 0, 1]` and ranks within the owner `[0, 1, 0]`."""
     owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

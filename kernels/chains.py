@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from sidecar.config import MAX_DRAFT_TOKENS
+
 RING = 256  # tokens of a chain; more than two drafts and a suffix
-MAX_SPAN = 64
+MAX_SPAN = MAX_DRAFT_TOKENS  # a kernel's lanes, so a power of two
 SUFFIX_LENGTHS = (1, 2, 5)  # of an n-gram; the longest that has been seen decides
 LONGEST_SUFFIX = SUFFIX_LENGTHS[-1]
 # A cell of the n-gram table has a token in its low bits, and above them a check of its suffix.

@@ -151,8 +151,8 @@ def quantize(tensor: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         # Both are held exactly by bf16, in which a product unpacks. They still span the group.
         low = (low - low.abs() / 128).bfloat16().float()
         step = ((high - low) * (129 / 128 / 15)).clamp_min(TINY).bfloat16().float()
-        nibbles = ((groups - low) / step).round_().to(torch.uint8).flatten(-2)
-        return scheme.pack(nibbles), torch.cat([step, low], -1).flatten(-2)
+        levels = ((groups - low) / step).round_().to(torch.uint8).flatten(-2)
+        return scheme.pack(levels), torch.cat([step, low], -1).flatten(-2)
     groups = tensor.unflatten(-1, (-1, scheme.group or tensor.shape[-1]))
     low, high = groups.aminmax(dim=-1)
     peaks, height = high.maximum(-low).float(), scheme.block_rows

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,9 +13,10 @@ _ROOT = -1
 
 _Edge = tuple[int, Hashable]  # the parent page, and the key of the child
 KeyOf = Callable[[int], Hashable]  # what a sequence has on its page of this number
+Count = TypeVar("Count", int, np.ndarray)
 
 
-def pages_for(num_tokens: int) -> int:
+def pages_for(num_tokens: Count) -> Count:
     return -(-num_tokens // PAGE_SIZE)
 
 

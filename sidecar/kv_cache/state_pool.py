@@ -6,18 +6,16 @@ request's slot is a snapshot for the tree, and a rejected draft leaves nothing t
 """
 
 from collections import OrderedDict
-from typing import TypeVar
 
 import numpy as np
 
 from sidecar.config import PAGE_SIZE
-from sidecar.kv_cache.page_pool import KeyOf, PagePool
+from sidecar.kv_cache.page_pool import Count, KeyOf, PagePool
 
 SCRATCH_STATE = 0  # that of a graph's padding; it is never handed out
-_Count = TypeVar("_Count", int, np.ndarray)
 
 
-def pages_in_state(num_computed: _Count) -> _Count:
+def pages_in_state(num_computed: Count) -> Count:
     return (num_computed - 1) // PAGE_SIZE
 
 

@@ -46,7 +46,7 @@ def resolve_draft_config(
             f"{config.speculative_algorithm} needs another attention_backend than FlashInfer"
         )
     depth = config.speculative_num_steps or (_ADAPTIVE_STEPS if is_adaptive else _FIXED_STEPS)
-    size = min(depth, (num_tokens or depth + 1) - 1)
+    size = min(depth, num_tokens - 1) if num_tokens else depth
     if rank:
         return DraftConfig(size, is_adaptive, has_head_elsewhere=True)
     head, checkpoint = find_head(config, spec)

@@ -146,7 +146,7 @@ class Scheduler:
         if self._states:  # a draft ends within its root's page, where that is known
             sizes = np.minimum(sizes, np.where(slack, PAGE_SIZE - 1, (1 - taken) % PAGE_SIZE))
         had = self._num_pages[req_slots]
-        lacking = (sizes > 0) * (-(-(taken + sizes) // PAGE_SIZE) - had).clip(0)
+        lacking = (sizes > 0) * (pages_for(taken + sizes) - had).clip(0)
         if lacking.sum() > self.pool.num_available:
             sizes, lacking = np.minimum(sizes, had * PAGE_SIZE - taken).clip(0), 0 * lacking
         for count in range(lacking.max()):

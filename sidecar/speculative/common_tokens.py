@@ -1,7 +1,5 @@
 """Narrows a head's guesses to common tokens, as the output layer is most of what it reads."""
 
-import copy
-
 import numpy as np
 import torch
 
@@ -50,8 +48,8 @@ class CommonOutputs:
         self._copied = counts.commonest()
         self._ids = region.empty(len(self._copied), dtype=torch.int64)
         self._rows = region.empty(len(self._ids), self._whole.shape[1], dtype=self._whole.dtype)
-        self._model, self.token_embeddings = copy.copy(model), model.token_embeddings
-        self._model.weights = {HEAD: self._rows}
+        self._model = model.unsplit_over({HEAD: self._rows})
+        self.token_embeddings = model.token_embeddings
 
     def reset(self) -> None:
         """Fresh memory holds garbage, which would lead out of bounds."""

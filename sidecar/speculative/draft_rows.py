@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sidecar.kernels.attention_plan import owners_and_ranks
 from sidecar.scheduler.batch import Batch
 
 
@@ -12,8 +13,7 @@ def with_drafts(batch: Batch, sizes: np.ndarray, slack: np.ndarray, first_req_sl
     row's input is its request slot's last token, so rows get the slots from `first_req_slot` on.
     """
     counts = 1 + sizes
-    roots = np.arange(len(counts)).repeat(counts)
-    depths = np.arange(len(roots)) - (counts.cumsum() - counts)[roots]
+    roots, depths = owners_and_ranks(counts)
     group_sizes, shared_lens = _groups(batch, counts)
     return Batch(
         np.ones_like(roots),

@@ -118,9 +118,9 @@ class DraftingRunner(Runner):
         rows = with_drafts(batch, sizes, slack, self.sampler.first_draft_req_slot)
         self.decoder.prepare(rows)
         positions = self.launch_decode(rows, partial(self._place, spans))["positions"]
-        pairs = zip(batch.samplers, sizes.tolist(), strict=True)
+        firsts, pairs = arrays["firsts"], zip(batch.samplers, sizes.tolist(), strict=True)
         if any(size and request.params.has_penalties for request, size in pairs):
-            rounds = self._draw_by_depth(batch, sizes, spans, positions, collect_previous)
+            rounds = self._draw_by_depth(batch, sizes, firsts, spans, positions, collect_previous)
         else:  # no draw depends on the draws before it
             req_slots = to_device(batch.req_slots.repeat(1 + sizes).astype(np.int32), self._device)
             logits = self.logits[: len(req_slots)]
@@ -128,7 +128,7 @@ class DraftingRunner(Runner):
             rounds = [(draws, np.arange(len(req_slots)))]
         last_tokens = self.sampler.state.last_tokens
         accepted = to_host(self._ops.accept(self.chains, spans, self.samples, last_tokens))
-        return Step(self._device, partial(_deliver, rounds, sizes, accepted, on_accepted))
+        return Step(self._device, partial(_deliver, rounds, sizes, firsts, accepted, on_accepted))
 
     def _load_chains(self, batch: Batch) -> None:
         roots, history = batch.kv_lens - 1, self._history
@@ -167,12 +167,13 @@ class DraftingRunner(Runner):
         self,
         batch: Batch,
         sizes: np.ndarray,
+        firsts: np.ndarray,
         spans: Spans,
         positions: torch.Tensor,
         collect_previous: Callable[[], None],
     ) -> list[_Round]:
         """A round for each depth. All rows' tokens are then in `samples`, as after one round."""
-        sampler, firsts, rounds = self.sampler, (1 + sizes).cumsum() - 1 - sizes, []
+        sampler, rounds = self.sampler, []
         drafted = sampler.state.last_tokens[sampler.first_draft_req_slot :]
         sampled, req_slots = torch.zeros_like(self.samples), spans.req_slots.clone()
         for depth in range(1 + sizes.max()):
@@ -195,11 +196,12 @@ class DraftingRunner(Runner):
 def _deliver(
     rounds: list[_Round],
     sizes: np.ndarray,
+    firsts: np.ndarray,
     accepted: torch.Tensor,
     on_accepted: Callable[[np.ndarray], None],
     weight_version: str,
 ) -> Outcomes:
     on_accepted(right := accepted.numpy())
-    last_kept = ((1 + sizes).cumsum() - 1 - sizes + right).repeat(1 + sizes)
+    last_kept = (firsts + right).repeat(1 + sizes)
     for draws, rows in rounds:
         yield from draws.deliver(weight_version, (rows <= last_kept[rows]).tolist())

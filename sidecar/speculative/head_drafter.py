@@ -76,7 +76,7 @@ class HeadDrafter(Drafter):
             self._outputs.reset()
 
     def warm_up(self, spans: Spans) -> None:
-        if not self.graphs or self.graphs.are_captured:
+        if not self.graphs:
             return
         for count in _WARM_UP_TOKENS:
             ones = np.ones(min(count, self._resolved.chunk_tokens), np.int64)
