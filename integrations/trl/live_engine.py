@@ -11,7 +11,7 @@ from sidecar.models.spec import is_native
 from sidecar.models.vision import VISION_FAMILIES
 from sidecar.runner.precision import SCHEMES
 
-_FOR_EXACT_BITS = {"attention_backend": "triton", "tp_size": 1, "speculative_eagle_topk": 1}
+_FOR_EXACT_BITS = {"attention_backend": "triton", "tp_size": 1}
 
 
 def engine_for(trainer: Any, arguments: dict[str, Any], is_exact: bool) -> Engine:

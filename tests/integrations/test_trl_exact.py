@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.integrations.trl import exact_pass, use_sidecar
+from sidecar.integrations.trl import exact_pass, live_engine, use_sidecar
 from sidecar.training import backends
 from sidecar.training.policy import Policy
 from tests.integrations.watched import (
@@ -220,6 +220,23 @@ def test_the_copies_of_a_prompt_are_tokenized_once(tiny, tokenizer, tmp_path):
 def test_exact_must_be_a_boolean(train):
     with pytest.raises(sidecar.ConfigError, match="exact must be True or False"):
         train(exact="no")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_deterministic"),
+    [
+        ({}, True),
+        ({"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4}, True),
+        ({"quantization": "fp8", "attention_backend": "triton"}, True),
+        ({"attention_backend": "flashinfer"}, False),
+        ({"tp_size": 2}, False),
+        ({"torchao_config": "int8wo"}, False),
+    ],
+)
+def test_a_gpu_engine_is_deterministic_where_that_gives_the_trainers_bits(
+    arguments, is_deterministic
+):
+    assert live_engine._can_be_exact(torch.device("cuda"), arguments) == is_deterministic
 
 
 def test_with_the_same_bits_the_gap_is_zero_and_the_old_pass_is_cut_short(
