@@ -6,6 +6,7 @@ from typing import Any
 
 from sidecar.client.client import Client
 from sidecar.errors import ConfigError, EngineStateError, name_some
+from sidecar.integrations.trl.settings import check_logit_softcap
 from sidecar.interface import EngineInterface
 from sidecar.weights.trainer.module import ModuleTensors
 
@@ -23,6 +24,7 @@ def use_server(trainer: Any, engine: EngineInterface | None, verify_every: int) 
     """Without `engine`, the server is that of `vllm_server_base_url`."""
     if isinstance(getattr(trainer._streaming_iter, "__self__", None), _WeightTransfer):
         raise ConfigError("this trainer generates with sidecar already")
+    check_logit_softcap(trainer.model.config)
     server = require_server(engine or Client(trainer.args.vllm_server_base_url))
     trainer.args.vllm_server_base_url = server.url
     transfer = _WeightTransfer(trainer, server, verify_every)

@@ -15,6 +15,7 @@ from sidecar.integrations.trl import use_sidecar, with_sidecar
 from tests.integrations import flash_on_cpu
 from tests.integrations.watched import CHATS, TEMPERATURE, datasets, make_tokenizer, reward, trl
 from tests.tiny import Tiny, state_of
+from tests.tiny_vision import tiny_vision_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory)")
 
@@ -34,7 +35,7 @@ def build(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}._scrub_child_env", lambda: None)
     tokenizer = make_tokenizer(tmp_path / "tokenizer")
 
-    def make(name, server, extras=(), **settings):
+    def make(name, server, extras=(), model=None, **settings):
         module = trl if name == "GRPO" else importlib.import_module(DISTILLATION)
         config, kind = (getattr(module, f"Async{name}{each}") for each in ("Config", "Trainer"))
         common = {
@@ -47,7 +48,7 @@ def build(tiny, tmp_path, monkeypatch):
         if name == "GRPO":
             common["num_generations"], extras = 2, {"reward_funcs": reward, **dict(extras)}
         trainer = with_sidecar(kind, server, verify_every=2)(
-            model=tiny.trained().model, args=config(**common | settings),
+            model=model or tiny.trained().model, args=config(**common | settings),
             train_dataset=datasets.Dataset.from_dict({"prompt": CHATS}), processing_class=tokenizer,
             **dict(extras),
         )  # fmt: skip
@@ -171,3 +172,11 @@ def test_a_sync_that_does_not_arrive_ends_the_training(build, serve_on_threads, 
     server.update_weights_from_model = lambda *_, **__: None
     with pytest.raises(sidecar.EngineStateError, match="other weights than the trainer's"):
         trainer.train()
+
+
+def test_a_soft_cap_that_only_trl_would_apply_is_refused(build, serve_on_threads, tiny):
+    config = tiny_vision_config("gemma3-images")
+    config.text_config.final_logit_softcapping = 4.0
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    with pytest.raises(sidecar.ConfigError, match="final_logit_softcapping"):
+        build("GRPO", serve_on_threads(tiny), model=model)
