@@ -4,11 +4,13 @@ import copy
 import math
 import types
 from functools import partial
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
@@ -67,12 +69,26 @@ def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch)
         trainer.train()
 
 
-def test_a_new_draft_head_learns_as_the_trainer_runs(new_trainer, watch, monkeypatch):
+def test_a_new_draft_head_learns_as_the_trainer_runs_and_is_in_its_checkpoints(
+    new_trainer, watch, monkeypatch, tmp_path
+):
     monkeypatch.setattr("sidecar.speculative.training.trainer._FIRST_SECONDS", 0)
-    trainer = new_trainer(max_steps=2, max_completion_length=32)
+    settings = {"max_steps": 2, "max_completion_length": 32, "save_strategy": "steps"}
+    trainer = new_trainer(**settings, save_steps=2)
     engine = watch(trainer, speculative_algorithm="EAGLE").engine
     trainer.train()
     assert state_of(engine)["draft_training"]["steps"] > 0
+
+    checkpoint, resumed = tmp_path / "checkpoint-2", new_trainer(**settings | {"max_steps": 3})
+    path = {"speculative_draft_model_path": str(checkpoint / "draft_head")}
+    watched = watch(resumed, speculative_algorithm="EAGLE", **path)
+    heads = [
+        Path(each.save_draft_head(tmp_path / name), "model.safetensors")
+        for name, each in (("learnt", engine), ("loaded", watched.engine))
+    ]
+    torch.testing.assert_close(*map(load_file, heads), rtol=0, atol=0)
+    resumed.train(resume_from_checkpoint=str(checkpoint))
+    assert watched.steps == [2]
 
 
 def test_grpo_trains_against_two_servers(new_trainer, tiny):

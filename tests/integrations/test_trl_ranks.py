@@ -69,9 +69,21 @@ def train_with_tools_on_one_rank(rank, tiny, folder):
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-4
 
 
+def checkpoint_a_head(rank, tiny, folder, tp_size):
+    """A rank that asked alone would wait for the rest of its engine."""
+    model, tokenizer = copy.deepcopy(tiny.model), make_tokenizer(folder / f"words-{rank}")
+    trainer = make_trainer("grpo", model, tokenizer, folder, max_steps=1, save_strategy="steps")
+    arguments = {"speculative_algorithm": "EAGLE", "max_total_tokens": 2048}
+    with use_sidecar(trainer, tp_size=tp_size, **arguments):
+        trainer.train()
+    assert rank or (folder / "checkpoint-1/draft_head/model.safetensors").exists()
+
+
 def train_each(rank, tiny, roomy, folder, strategies, url):
     if "ddp" in strategies:
         train_with_tools_on_one_rank(rank, roomy, folder)
+        for tp_size in (1, 2):
+            checkpoint_a_head(rank, tiny, folder / f"head-{tp_size}", tp_size)
     tokenizer = make_tokenizer(folder / f"tokenizer-{rank}")
     for strategy, kind, server in cases(strategies, url):
         AcceleratorState._reset_state(reset_partial_state=True)
