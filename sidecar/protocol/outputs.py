@@ -22,10 +22,13 @@ class DraftCounts(NamedTuple):
 
     steps: int = 0  # that verified a draft of this request
     proposed: int = 0
-    accepted: int = 0
+    accepted: int = 0  # and followed by a token, so none past the request's end
 
-    def plus(self, proposed: int, accepted: int) -> "DraftCounts":
-        return DraftCounts(self.steps + 1, self.proposed + proposed, self.accepted + accepted)
+    def after_step(self, proposed: int) -> "DraftCounts":
+        return DraftCounts(self.steps + 1, self.proposed + proposed, self.accepted)
+
+    def after_acceptance(self) -> "DraftCounts":
+        return DraftCounts(self.steps, self.proposed, self.accepted + 1)
 
 
 class EngineOutput(msgspec.Struct, array_like=True):

@@ -37,8 +37,8 @@ class Draws(NamedTuple):
     alternatives: dict[tuple[int, ...], Block]  # by their rows
     top_p_sets: TopPSets | None
 
-    def deliver(self, weight_version: str, is_kept: Sequence[bool] | None = None) -> Outcomes:
-        """A row that is not kept drew after a token that its request did not sample."""
+    def deliver(self, weight_version: str, depths: Sequence[int] | None = None) -> Outcomes:
+        """`depths` say how many drafted tokens each row drew after, or -1 if one was wrong."""
         samples = self.samples.tolist()
         alternatives = {
             row: each
@@ -47,8 +47,10 @@ class Draws(NamedTuple):
         }
         sets = self.top_p_sets.read(samples) if self.top_p_sets else {}
         for row, (request, (token, logprob)) in enumerate(zip(self.requests, samples, strict=True)):
-            if request.finish_reason or (is_kept and not is_kept[row]):
-                continue  # or it met a stop token while this row was already on its way
+            if request.finish_reason or (depths and depths[row] < 0):
+                continue  # it may have met a stop token while this row was already on its way
+            if depths and depths[row]:
+                request.draft_counts = request.draft_counts.after_acceptance()
             if row in alternatives:
                 request.alternatives.append(alternatives[row])
             if row in sets:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from sidecar.config import PAGE_SIZE
+from sidecar.kernels.attention_plan import owners_and_ranks
 from sidecar.kernels.chains import LONGEST_SUFFIX, RING, Chains, Spans
 from sidecar.memory.region import Region
 from sidecar.runner.draft_head import DraftHead
@@ -128,7 +129,7 @@ class DraftingRunner(Runner):
             rounds = [(draws, np.arange(len(req_slots)))]
         last_tokens = self.sampler.state.last_tokens
         accepted = to_host(self._ops.accept(self.chains, spans, self.samples, last_tokens))
-        return Step(self._device, partial(_deliver, rounds, sizes, firsts, accepted, on_accepted))
+        return Step(self._device, partial(_deliver, rounds, sizes, accepted, on_accepted))
 
     def _load_chains(self, batch: Batch) -> None:
         roots, history = batch.kv_lens - 1, self._history
@@ -196,12 +197,12 @@ class DraftingRunner(Runner):
 def _deliver(
     rounds: list[_Round],
     sizes: np.ndarray,
-    firsts: np.ndarray,
     accepted: torch.Tensor,
     on_accepted: Callable[[np.ndarray], None],
     weight_version: str,
 ) -> Outcomes:
     on_accepted(right := accepted.numpy())
-    last_kept = (firsts + right).repeat(1 + sizes)
+    owners, depths = owners_and_ranks(1 + sizes)
+    depths[depths > right[owners]] = -1
     for draws, rows in rounds:
-        yield from draws.deliver(weight_version, (rows <= last_kept[rows]).tolist())
+        yield from draws.deliver(weight_version, depths[rows].tolist())

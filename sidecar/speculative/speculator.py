@@ -121,7 +121,7 @@ class Speculator:
         sizes, accepted = sizes[rows], accepted[rows]
         scheduler.accept_drafts(batch.req_slots[rows], sizes, accepted)
         self._tuner.acceptance.record(sizes, accepted)
-        for row, size, right in zip(rows, sizes.tolist(), accepted.tolist(), strict=True):
+        for row, size in zip(rows, sizes.tolist(), strict=True):
             if size:
                 request = batch.samplers[row]
-                request.draft_counts = request.draft_counts.plus(size, right)
+                request.draft_counts = request.draft_counts.after_step(size)

@@ -235,6 +235,17 @@ def test_drafts_turn_by_the_positions_behind_an_image(start, tmp_path, family):
     assert_some_accepted_and_some_not([reply])
 
 
+def test_drafts_past_a_stop_token_are_not_counted(start, tiny):
+    engine, params = start(tiny, **NGRAM), GREEDY | {"max_new_tokens": 40}
+    tokens = engine.generate(None, params, PROMPTS[0])["output_ids"]  # the next are drafted from it
+    stops = sorted(set(tokens[2:20]) - set(tokens[:2]))
+    stopping = [params | {"stop_token_ids": [each], "ignore_eos": False} for each in stops]
+    replies = [engine.generate(None, each, PROMPTS[0]) for each in stopping]
+    accepted = total(replies, "spec_num_correct_drafts")
+    decoded = total(replies, "completion_tokens") - len(replies)
+    assert 0 < accepted == decoded - total(replies, "spec_verify_ct")
+
+
 def test_streams_pauses_and_updates_go_on_between_drafts(start, tiny):
     engine, trained = start(tiny, **NGRAM), tiny.trained()
     params = GREEDY | {"max_new_tokens": 300}
