@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sidecar.kernels.logit_rows import CHUNK
+from sidecar.kernels.logit_rows import CHUNK, LOWEST, add_chunk
 
 
 @triton.jit
@@ -20,11 +20,10 @@ def _distill(
     logits_ptr += row * VOCAB
     wanted_ptr += row * VOCAB
     inv_temperature = 1 / tl.load(temperatures_ptr + row)
-    top, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+    top, total = tl.full([], LOWEST, tl.float32), tl.zeros([], tl.float32)
     for start in range(0, VOCAB, CHUNK):
         scores = _scores(logits_ptr, start + lanes, inv_temperature, VOCAB)
-        new_top = tl.maximum(top, tl.max(scores))
-        top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top))
+        top, total = add_chunk(top, total, scores, 1.0)
     log_total = top + tl.log(total)
 
     short, shared = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
