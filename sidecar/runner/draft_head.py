@@ -67,7 +67,7 @@ class DraftHead:
         assert isinstance(self._loaded.model, DraftModel)
         self.model = self._loaded.model
         self.embed, self.logits = self.model.embed, self.model.logits
-        self.backup = HostBackup(self.store.slab)  # brings the weights back after a release
+        self.backup = HostBackup(self.store.slab, "the draft head's copy during a release")
         self._num_writes_saved: int | None = None
 
     def attach(self, target: PagedDecoder, num_pages: int, *regions: Region) -> None:

@@ -263,7 +263,7 @@ class Executor:
         self._capture_graphs()
         self._synchronize()
         if config.enable_weights_cpu_backup:
-            self._backup = HostBackup(self.weights.slab)
+            self._backup = HostBackup(self.weights.slab, "enable_weights_cpu_backup")
 
     def _new_bank(self, limits: LoraLimits) -> AdapterBank:
         resolved, region = self.resolved, self.memory.regions[WEIGHTS]

@@ -139,6 +139,13 @@ class ResolvedConfig:
         return min(size // 3, 2**15) if is_worth_it else 0
 
     @property
+    def head_page_table_size(self) -> int:
+        """In a graph of a draft head, which has a row for each token that a step may accept."""
+        assert self.speculation
+        rows = self.max_graph_rows // 2 * (1 + self.speculation.max_size)
+        return rows * pages_for(self.context_length)
+
+    @property
     def useful_pages(self) -> int:
         """The most pages that could be in use at once. Scoring holds two steps' worth."""
         context_pages = pages_for(self.context_length)
@@ -176,6 +183,7 @@ class ResolvedConfig:
                 activations += self.num_common_tokens * head.hidden_size * logit_size
                 if drafts.training_share:  # between two steps
                     activations = max(activations, training_bytes(head, self.device.type, size))
+                activations += 4 * self.head_page_table_size
             else:
                 activations += 4 * self.ngram_cells
         return Footprint(

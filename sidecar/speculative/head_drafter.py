@@ -14,7 +14,7 @@ import torch
 
 from sidecar.kernels.chains import RING, Chains, Spans
 from sidecar.kernels.sampling_state import Settings
-from sidecar.kv_cache.page_pool import SCRATCH_PAGE, pages_for
+from sidecar.kv_cache.page_pool import SCRATCH_PAGE
 from sidecar.memory.region import Region
 from sidecar.models.decoder import Decoder
 from sidecar.runner.attention.backend import Plan
@@ -66,8 +66,8 @@ class HeadDrafter(Drafter):
         if most := resolved.max_graph_rows // 2:
             sizes = decode_sizes(most)
             fixed = max(packed_size(self._padding_plan(size).arrays) for size in sizes)
-            page_table = most * self._window * pages_for(resolved.context_length)
-            self.graphs = Graphs({DECODE: sizes}, fixed + page_table, graph_region)
+            inputs = fixed + resolved.head_page_table_size
+            self.graphs = Graphs({DECODE: sizes}, inputs, graph_region)
 
     def reset(self) -> None:
         self._head.states.forget()

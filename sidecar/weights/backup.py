@@ -8,8 +8,8 @@ from sidecar.memory.device import require_free
 class HostBackup:
     """Saves a store's slab to host memory, which is pinned for a GPU, and copies it back."""
 
-    def __init__(self, slab: torch.Tensor) -> None:
-        require_free(torch.device("cpu"), slab.nbytes, "enable_weights_cpu_backup")
+    def __init__(self, slab: torch.Tensor, purpose: str) -> None:
+        require_free(torch.device("cpu"), slab.nbytes, purpose)
         self._slab = slab
         self._copy = torch.empty(slab.shape, dtype=slab.dtype, device="cpu")
         # Torch's own pinned memory is rounded up to a power of two, and never given back.
