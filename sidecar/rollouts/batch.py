@@ -150,6 +150,11 @@ def _read(rollout: Any, versions: dict[str, int]) -> _Tokens:
 def _read_reply(reply: Mapping[str, Any], versions: dict[str, int]) -> _Tokens:
     ids, start = [*reply["prompt_ids"], *reply["output_ids"]], len(reply["prompt_ids"])
     meta_info, numbers = reply["meta_info"], np.full(len(ids), -1)
+    if "top_p_token_ids" in meta_info:
+        raise ValueError(
+            "its logprobs are normalised over top-p sets, which a batch does not hold, so ratios "
+            "would be wrong; use training.logprobs, or sample without return_top_p_token_ids"
+        )
     for span in meta_info["weight_versions"]:
         number = versions.setdefault(span["version"], len(versions))
         numbers[start + span["start"] : start + span["end"]] = number

@@ -109,6 +109,13 @@ def test_a_batch_with_an_image_needs_its_pixels():
     assert "pixel_values" in inputs and "position_ids" not in inputs
 
 
+def test_logprobs_over_top_p_sets_are_refused(engine):
+    params = {"max_new_tokens": 2, "top_p": 0.8, "custom_params": {"return_top_p_token_ids": True}}
+    reply = engine.generate(None, params, random_prompt(5), return_logprob=True)
+    with pytest.raises(sidecar.RequestError, match="rollout 0: .*top-p sets"):
+        collate([reply])
+
+
 def test_bad_rollouts_are_named(engine):
     reply = engine.generate("a", {"max_new_tokens": 2})
     assert collate([reply]).logprobs is None
