@@ -73,24 +73,31 @@ def use_sidecar(
 
 
 def make_rollout_func(
-    engine: EngineInterface, *, program: Program | None = None, verify_every: int = _VERIFY_EVERY
+    engine: EngineInterface,
+    *,
+    program: Program | None = None,
+    exact: bool = True,
+    verify_every: int = _VERIFY_EVERY,
 ) -> Callable[[list[Any], Any], dict[str, Any]]:
     """A `rollout_func` for `GRPOTrainer`, which also syncs the weights and releases memory.
 
-    `program` is run for each of the dataset's prompts, in place of one sample.
+    `program` is run for each of the dataset's prompts, in place of one sample. `exact` and
+    `verify_every` are as in `use_sidecar`.
     """
     if not isinstance(program, Program | None):
         raise ConfigError("program must be a function that is decorated with @lang.function")
-    _check_options(verify_every, False)
+    _check_options(verify_every, exact)
     attached: dict[Any, RolloutManager] = {}
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         if trainer not in attached:
             if trainer.tools:
                 raise ConfigError("TRL's tool turns bypass a rollout_func; call use_sidecar")
-            attached[trainer] = _attach(trainer, engine, verify_every, {}, exact=False)
-            if trainer.args.vllm_importance_sampling_correction:
+            # Without the correction, the user has asked for no private hooks.
+            if is_hooked := trainer.args.vllm_importance_sampling_correction:
                 check_hooks(trainer)
+            attached[trainer] = _attach(trainer, engine, verify_every, {}, exact and is_hooked)
+            if is_hooked:
                 _replace_vllm(trainer, attached[trainer])
         with attached[trainer].awake():
             if program:

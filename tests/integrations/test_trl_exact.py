@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import sidecar
-from sidecar.integrations.trl import exact_pass, live_engine, use_sidecar
+from sidecar import lang
+from sidecar.integrations.trl import exact_pass, live_engine, make_rollout_func, use_sidecar
 from sidecar.training import backends
 from sidecar.training.policy import Policy
 from tests.integrations.watched import (
@@ -215,6 +216,22 @@ def test_the_copies_of_a_prompt_are_tokenized_once(tiny, tokenizer, tmp_path):
     with use_sidecar(trainer, **SMALL), spy as encode:
         assert (actual := trainer._tokenize_prompts(prompts)) == expected
     assert encode.call_args.kwargs["text"] == [*"aba"] and actual[0][0] is not actual[0][1]
+
+
+def test_a_programs_steps_are_the_same_on_both_passes(tiny, tokenizer, start_on_cpu, tmp_path):
+    @lang.function
+    def two_turns(s, question):
+        s += question + lang.gen() + " Are you sure?" + lang.gen()
+
+    moves = []
+    for exact in (True, False):
+        model = copy.deepcopy(tiny.model)
+        rollout = make_rollout_func(start_on_cpu(tiny), program=two_turns, exact=exact)
+        extras = {"rollout_func": rollout}
+        make_trainer("grpo", model, tokenizer, tmp_path, extras=extras, **STEP).train()
+        before = dict(tiny.model.named_parameters())
+        moves.append({name: (p - before[name]).data for name, p in model.named_parameters()})
+    assert_same_gradients(*moves, 2e-3)
 
 
 def test_exact_must_be_a_boolean(train):

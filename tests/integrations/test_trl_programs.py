@@ -18,19 +18,22 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|pin_memory|rollo
 
 @pytest.fixture
 def trainer_for(start_on_cpu, tiny, tmp_path):
-    def make(program, template=None, **extras):
+    def make(program, template=None, exact=True, **extras):
         tokenizer = make_tokenizer(tmp_path / "tokenizer")
         tokenizer.save_pretrained(tmp_path / "tokenizer")
         engine = start_on_cpu(tiny, tokenizer_path=str(tmp_path / "tokenizer"))
         tokenizer.chat_template = template or tokenizer.chat_template
-        extras["rollout_func"] = make_rollout_func(engine, program=lang.function(program))
+        extras["rollout_func"] = make_rollout_func(
+            engine, program=lang.function(program), exact=exact
+        )
         make.engine = engine
         return make_trainer("grpo", tiny.trained().model, tokenizer, tmp_path, extras=extras)
 
     return make
 
 
-def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(trainer_for):
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(trainer_for, exact):
     def with_a_tool(s, question):
         ends = {"logit_bias": {EOS: 100}, "min_tokens": 2}
         s += lang.user(question) + lang.assistant(lang.gen("call", **ends))
@@ -40,7 +43,10 @@ def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(traine
     def reward(call, **_):
         return [float(sum(each.encode()) % 5) for each in call]
 
-    trainer, batches = trainer_for(with_a_tool, reward_funcs=reward), []
+    trainer, batches = trainer_for(with_a_tool, exact=exact, reward_funcs=reward), []
+    trainer.model.model.rotary_emb.register_forward_hook(
+        trls_passes := mock.Mock(return_value=None)
+    )
     prepare = trainer._generate_and_score_completions
 
     @torch.no_grad()
@@ -63,6 +69,7 @@ def test_a_trajectorys_logprobs_are_the_trainers_at_every_masked_position(traine
     trainer._generate_and_score_completions = checked
     before = trainer.model.lm_head.weight.clone()
     trainer.train()
+    assert trls_passes.called != exact
     assert len(batches) == 3 and not torch.equal(before, trainer.model.lm_head.weight)
     assert all(each["sidecar/logprob_gap"] < 1e-4 for each in trainer.state.log_history[:3])
 
