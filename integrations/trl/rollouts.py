@@ -111,11 +111,13 @@ class RolloutManager(TrainerCallback):
         self.replies += replies
 
         def total(key: str) -> int:
-            return sum(reply["meta_info"][key] for reply in replies)
+            return sum(reply["meta_info"].get(key, 0) for reply in replies)
 
         self._metrics["rollout_seconds"].append(seconds)
         self._metrics["tokens_per_second"].append(total("completion_tokens") / seconds)
         self._metrics["cache_hit_rate"].append(total("cached_tokens") / total("prompt_tokens"))
+        if steps := total("spec_verify_ct"):
+            self._metrics["spec_accept_length"].append(1 + total("spec_num_correct_drafts") / steps)
         # The first with images, if any: a sharded tower must run on all ranks or none.
         for reply, own_images in zip(replies, images or [None] * len(replies), strict=True):
             if not self.gap_sample or (own_images and not self.gap_sample.images):

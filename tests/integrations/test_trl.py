@@ -90,6 +90,24 @@ def test_a_new_draft_head_learns_as_the_trainer_runs_and_is_in_its_checkpoints(
     resumed.train(resume_from_checkpoint=str(checkpoint))
     assert watched.steps == [2]
 
+    watch(forgetful := new_trainer(**settings | {"max_steps": 3}), speculative_algorithm="EAGLE")
+    with pytest.warns(UserWarning, match="starts anew.*checkpoint-2/draft_head"):
+        forgetful.train(resume_from_checkpoint=str(checkpoint))
+
+
+def test_the_head_of_a_server_that_ends_with_the_trainer_is_in_its_checkpoints(
+    new_trainer, tiny, tmp_path
+):
+    trainer, own = new_trainer(max_steps=1, save_strategy="steps"), tmp_path / "heads"
+    arguments = {"speculative_algorithm": "EAGLE", "disable_adaptive_speculation": True, **SMALL}
+    with sidecar.Runtime(tiny.path, device="cpu", draft_head_dir=str(own), **arguments) as server:
+        use_sidecar(trainer, server)
+        trainer.train()
+    assert load_file(tmp_path / "checkpoint-1/draft_head/model.safetensors") and not [
+        *own.iterdir()
+    ]
+    assert 1 <= trainer.state.log_history[0]["sidecar/spec_accept_length"] <= 4
+
 
 def test_grpo_trains_against_two_servers(new_trainer, tiny):
     trainer = new_trainer(max_steps=4)
