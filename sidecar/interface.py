@@ -324,7 +324,7 @@ class EngineInterface:
         return True, self._channel.call(weights.UpdateDraftWeights(named_tensors))
 
     def train_draft_head(self, seconds: float) -> control.DraftTraining:
-        """Train the draft head on the rollouts that are still cached, for at most `seconds`.
+        """Train the draft head on the rollouts that are still cached, for about `seconds`.
 
         Return `{steps, tokens, seconds, agreement}`. Running requests wait meanwhile.
         """

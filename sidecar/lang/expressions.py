@@ -80,7 +80,8 @@ def steps_of(given: Any) -> tuple[Step, ...]:
     if isinstance(given, str):
         return (given,)
     if not isinstance(given, Expression):
-        raise RequestError(f"a program adds text and expressions, not {type(given).__name__}")
+        cure = "; add a list of messages as chat(messages)" if isinstance(given, list) else ""
+        raise RequestError(f"a program adds text and expressions, not {type(given).__name__}{cure}")
     return given.steps
 
 
