@@ -24,11 +24,13 @@ _TILES_IN_A_SWEEP = tl.constexpr(8)  # tiles of tokens that read a band from the
 def _large_product(
     x, x_scales_ptr, weight, scales_ptr, bias_ptr, out, gates, ups, num_tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr,
-    BAND: tl.constexpr, DEPTH: tl.constexpr, STAYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    BAND: tl.constexpr, DEPTH: tl.constexpr, STAYS: tl.constexpr, ROUNDS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     BANDS: tl.constexpr = (OUTPUTS + BAND - 1) // BAND
     SWEEP: tl.constexpr = _TILES_IN_A_SWEEP * BANDS
     SUM: tl.constexpr = tl.int32 if x.dtype == tl.int8 else tl.float32
+    HALF: tl.constexpr = out.dtype if ROUNDS else tl.float32
     tiles = tl.cdiv(num_tokens, BLOCK_M)
     await_inputs(OVERLAPS)
     for job in tl.range(tl.program_id(0), tiles * BANDS, tl.num_programs(0), flatten=STAYS):
@@ -52,9 +54,9 @@ def _large_product(
             up = finish(up, token_scales, scales_ptr, bias_ptr, rows + OUTPUTS, True)
             if ups is not None:
                 ups.store([token, row], up.to(out.dtype))
-            total = gated(total, up, ACTIVATION)
+            total = gated(total.to(HALF).to(tl.float32), up.to(HALF).to(tl.float32), ACTIVATION)
         elif ACTIVATION == "relu2":
-            total = squared_relu(total)
+            total = squared_relu(total.to(HALF).to(tl.float32))
         out.store([token, row], total.to(out.dtype))
     let_next_start(OVERLAPS)
 
@@ -76,8 +78,10 @@ def large_product(
     dtype: torch.dtype,
     out: torch.Tensor | None = None,
     halves: torch.Tensor | None = None,
+    rounds: bool = False,
 ) -> torch.Tensor:
-    """`[1, token, output]`. `halves` gets the product before its activation."""
+    """`[1, token, output]`. `halves` gets the product before its activation, which reads it in
+    `dtype` if it `rounds`."""
     is_gated = has_gate(activation)
     (tokens, inputs), outputs = x.shape, matrix.outputs >> is_gated
     cores, describe = chip.of(x.device).multiprocessors, TensorDescriptor.from_tensor
@@ -90,6 +94,7 @@ def large_product(
         describe(x, [tile.tokens, tile.depth]), x_scales,
         describe(matrix.values, [tile.band, tile.depth]), matrix.scales, matrix.bias, *targets,
         *[None] * (3 - len(targets)), tokens, inputs, outputs, activation, tile.tokens, tile.band,
-        tile.depth, tile.stays, num_warps=tile.warps, num_stages=tile.stages, **overlapping(x),
+        tile.depth, tile.stays, rounds, num_warps=tile.warps, num_stages=tile.stages,
+        **overlapping(x),
     )  # fmt: skip
     return out

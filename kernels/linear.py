@@ -43,7 +43,8 @@ def _product(
     x_ptr, x_scales_ptr, weight_ptr, scales_ptr, bias_ptr, out_ptr, halves_ptr, num_tokens,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GROUP: tl.constexpr,
     PARTS: tl.constexpr, BAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVICTION: tl.constexpr, FORM: tl.constexpr, IS_EAGER: tl.constexpr, OVERLAPS: tl.constexpr,
+    EVICTION: tl.constexpr, FORM: tl.constexpr, IS_EAGER: tl.constexpr, ROUNDS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     RANGE: tl.constexpr = INPUTS // PARTS
     part, sweep = tl.program_id(2) % PARTS, tl.program_id(2) // PARTS
@@ -63,7 +64,7 @@ def _product(
     out = multiply(
         x_ptr, x_scales_ptr, tokens, tokens < num_tokens, weight_ptr, scales_ptr, bias_ptr, rows,
         part * RANGE, INPUTS, RANGE, OUTPUTS, ACTIVATION, GROUP, BLOCK_K, EVICTION, OVERLAPS,
-        FORM, halves_ptr,
+        FORM, halves_ptr, HALF=out_ptr.dtype.element_ty if ROUNDS else tl.float32,
     )  # fmt: skip
     cells = (part * num_tokens + tokens.to(tl.int64))[None, :] * OUTPUTS + rows[:, None]
     tl.store(out_ptr + cells, out, wanted)
@@ -117,10 +118,12 @@ def _multiply(
     is_packed = matrix.scheme and x_scales is None
     if is_packed and not batch_invariant and _is_worth_unpacking(x, matrix):
         matrix = unpacked(matrix, x.dtype)
+    # As a separate activation does, so that room for adapters changes no bit.
+    rounds = batch_invariant and bool(activation)
     is_ours = batch_invariant or matrix.scheme
     fewest = _LARGE if is_ours else _LARGE_GATED if is_gated else math.inf
     if len(x) >= fewest and given.element_size() == 2 and can_take(x, matrix, activation, out):
-        return large_product(x, x_scales, matrix, activation, given.dtype, out, halves)
+        return large_product(x, x_scales, matrix, activation, given.dtype, out, halves, rounds)
     tiling = None if batch_invariant else choose_tiling(x, matrix, activation)
     if not (tiling or is_ours):
         whole = functional.linear(x, matrix.values, matrix.bias)
@@ -138,8 +141,8 @@ def _multiply(
     _product[cdiv(tiles, sweeps), cdiv(outputs, tiling.band), sweeps * tiling.parts](
         x, x_scales, matrix.values, matrix.scales, matrix.bias, out, halves, rows, inputs, outputs,
         activation, group_of(matrix), tiling.parts, tiling.band, tiling.tokens, tiling.depth,
-        "evict_first" if are_few(x) else "", form_of(matrix),
-        tiling.is_eager, num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
+        "evict_first" if are_few(x) else "", form_of(matrix), tiling.is_eager, rounds,
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlapping(x),
     )  # fmt: skip
     return out
 

@@ -125,11 +125,11 @@ def multiply(
     x_ptr, x_scales_ptr, tokens, live, weight_ptr, scales_ptr, bias_ptr, rows, first,
     INPUTS: tl.constexpr, RANGE: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_K: tl.constexpr, EVICTION: tl.constexpr, OVERLAPS: tl.constexpr,
-    FORM: tl.constexpr, halves_ptr=None, order_ptr=None,
+    FORM: tl.constexpr, halves_ptr=None, order_ptr=None, HALF: tl.constexpr = tl.float32,
 ):  # fmt: skip
     """`[row, token]` in fp32, over `RANGE` inputs from `first`. With a gated activation, `rows`
     are those of the gate, and those of `up` lie `OUTPUTS` further. `halves_ptr` gets the product
-    before its activation, for a backward pass."""
+    before its activation, for a backward pass. The activation reads it rounded to `HALF`."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     SUM: tl.constexpr = tl.int32 if DTYPE == tl.int8 else tl.float32  # noqa: SIM300
     rows = rows.to(tl.int64)[:, None]
@@ -159,12 +159,12 @@ def multiply(
             halves_ptr += tokens.to(tl.int64)[None, :] * (2 * OUTPUTS) + rows
             tl.store(halves_ptr, gate, live[None, :])
             tl.store(halves_ptr + OUTPUTS, up, live[None, :])
-        gate = gated(gate, up, ACTIVATION)
+        gate = gated(gate.to(HALF).to(tl.float32), up.to(HALF).to(tl.float32), ACTIVATION)
     elif ACTIVATION == "relu2":
         if halves_ptr is not None:
             halves_ptr += tokens.to(tl.int64)[None, :] * OUTPUTS + rows
             tl.store(halves_ptr, gate, live[None, :])
-        gate = squared_relu(gate)
+        gate = squared_relu(gate.to(HALF).to(tl.float32))
     return gate
 
 
