@@ -28,7 +28,7 @@ class PrecisionInfo(TypedDict, total=False):
     weights: str  # the value of `quantization` or `torchao_config`, or "checkpoint"
     kv_cache_dtype: str
     kv_scales: list[list[float]]  # of keys and of values, for each layer's cache
-    num_rescalings: int  # how often updates have changed those
+    scaled_at: float  # when those were set, in Unix time, which also orders those of two engines
     tp_size: int  # if above 1
 
 
@@ -37,6 +37,7 @@ class SampledWith(TypedDict, total=False):
 
     temperature: float
     lora_path: str  # if it named an adapter
+    trainer_dtype: str  # if the engine has one, and loads adapters, which it rounds by that
     fp32_head: bool  # if the engine has one
     precision: PrecisionInfo  # if the engine quantizes
 

@@ -1,5 +1,7 @@
 """Builds a decoder over the stored weights."""
 
+import time
+
 import torch
 
 from sidecar.models.decoder import Decoder
@@ -38,7 +40,7 @@ class LoadedModel:
             given = resolved.precision.kv_scales or (1.0,) * spec.num_layers
             pairs = [[given[x]] * 2 for x in spec.cache_layers]
             self.kv_scales = upload_scales(pairs, resolved.device)
-            self.precision = self.precision | {"kv_scales": pairs, "num_rescalings": 0}
+            self.precision = self.precision | {"kv_scales": pairs, "scaled_at": time.time()}
 
     def refresh(self) -> bool:
         """After the weights have changed. Return whether the scales of KV have too."""
@@ -51,8 +53,7 @@ class LoadedModel:
         scales = measure_scales(self.model, like, precision.kv_dtype, length)
         self.kv_scales.copy_(scales)
         if has_changed := (pairs := scales.tolist()) != self.precision["kv_scales"]:
-            count = self.precision["num_rescalings"] + 1
-            self.precision = self.precision | {"kv_scales": pairs, "num_rescalings": count}
+            self.precision = self.precision | {"kv_scales": pairs, "scaled_at": time.time()}
         return has_changed
 
 

@@ -22,7 +22,7 @@ from sidecar.runner.draft_config import resolve_draft_config
 from sidecar.runner.graphs import MAX_MIXED_ROWS
 from sidecar.runner.precision import resolve_precision
 from sidecar.runner.resolved_config import SLOTS_FOR_EACH_SNAPSHOT, ResolvedConfig
-from sidecar.weights.lora.bank import LoraLimits
+from sidecar.weights.lora.bank import LoraLimits, loaded_rounding
 
 _ROWS_FOR_DRAFTS = {"cuda": 512, "cpu": 128}
 # An unpaged model gains nothing from more requests, and attends to a whole prompt at once.
@@ -51,8 +51,7 @@ def resolve(
         _check_determinism(config, spec, backend)
     lora = LoraLimits(
         config.max_loras_per_batch or 8, max_lora_rank, config.lora_target_modules,
-        "float32" if config.trainer_dtype == "float32" else str(dtype).removeprefix("torch."),
-        casts_factors=config.trainer_dtype in _DTYPES_FOR_TRAINERS,
+        *loaded_rounding(config.trainer_dtype, dtype),
     )  # fmt: skip
     trained_length = min(spec.task.max_length or spec.max_positions, spec.max_positions)
     if isinstance(spec, UnpagedSpec):

@@ -32,7 +32,7 @@ from sidecar.training.precision import read_precision
 from sidecar.training.prefix_tree import pack
 from sidecar.training.rollouts import Sequence
 from sidecar.training.token_sets import TokenSets
-from sidecar.training.weights import KeptLayers, PartWeights, Precision, Weights
+from sidecar.training.weights import KeptLayers, LoadedAdapter, PartWeights, Precision, Weights
 from sidecar.weights.trainer.autocast_watch import autocast_dtype
 from sidecar.weights.trainer.shards import submodules
 
@@ -57,10 +57,11 @@ class TrainingPass:
         sequences: list[Sequence],
         precision: Any,
         kept: KeptLayers | None = None,
+        loaded: LoadedAdapter | None = None,
     ) -> None:
         """Passes may share `kept` for as long as the model and its precision do not change."""
         self._keeps = kept is not None and not policy.is_sharded
-        self._kept = {} if kept is None else kept
+        self._kept, self._loaded = {} if kept is None else kept, loaded
         self._policy, self._spec, self._device = policy, policy.spec, policy.device
         self._sources = policy.spec.architecture.kv_sources
         self._tree = tree = pack([each.ids for each in sequences])
@@ -136,7 +137,8 @@ class TrainingPass:
         trainers = autocast or embedding.weight.dtype
         if spec.has_fp32_head and trainers == torch.float32:  # perhaps only as it is tied to that
             trainers = next(self._policy.part(spec.final_norm).parameters()).dtype
-        self._precision = Precision(autocast, trainers, dtype := self._policy.dtype or trainers)
+        dtype = self._policy.dtype or trainers
+        self._precision = Precision(autocast, trainers, dtype, self._loaded)
         like, length = torch.empty(0, dtype=dtype, device=self._device), self._tree.positions.max()
         self._ropes = rope_tables(spec.text_config, spec.rope_dims, length + 1, like)
         kv_dtype = self._quantization.kv_dtype

@@ -64,11 +64,11 @@ def logprobs(
         fp32_head = bool(sampled.common("fp32_head", "fp32_head"))
     policy = Policy(model, dtype, fp32_head)
     sequences = read_rollouts(rollouts, policy.spec)
-    if not ignore_lora_path:
-        sampled.check_adapter(policy)
+    loaded = None if ignore_lora_path else sampled.loaded_adapter(policy)
     temperatures = sampled.temperatures(sequences) if temperature is None else temperature
     precision = sampled.precision() if precision is None else precision
-    scores = TrainingPass(policy, sequences, precision).run(temperatures, return_entropy)
+    forward = TrainingPass(policy, sequences, precision, loaded=loaded)
+    scores = forward.run(temperatures, return_entropy)
     columns = [scores.logprobs, scores.entropies, scores.hidden_states][: 2 + return_hidden_states]
     lengths = [len(each.targets) for each in sequences]
     results = [list(column.split(lengths)) for column in columns if column is not None]

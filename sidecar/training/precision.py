@@ -34,7 +34,7 @@ def precision_of(records: Iterable[Any]) -> PrecisionInfo:
     infos = [*map(_checked, records)]
     if len({(each.get("weights"), each.get("kv_cache_dtype")) for each in infos}) > 1:
         raise ConfigError("the rollouts come from engines of several precisions; pass precision")
-    return max(infos, key=lambda each: each.get("num_rescalings", 0), default=PrecisionInfo())
+    return max(infos, key=lambda each: each.get("scaled_at", 0), default=PrecisionInfo())
 
 
 def read_precision(record: Any, spec: ModelSpec, device: torch.device) -> Quantization:

@@ -10,6 +10,7 @@ from sidecar.protocol.replies import PrecisionInfo, SettingsSpan
 from sidecar.training.policy import Policy
 from sidecar.training.precision import precision_of
 from sidecar.training.rollouts import Sequence
+from sidecar.training.weights import LoadedAdapter
 
 
 class SampledSettings:
@@ -50,10 +51,10 @@ class SampledSettings:
                 )
         return np.concatenate(rows)
 
-    def check_adapter(self, policy: Policy) -> None:
-        """A model whose adapter is disabled passes, since that is how a reference policy scores."""
+    def loaded_adapter(self, policy: Policy) -> LoadedAdapter | None:
+        """The model must have it. It may be disabled, since that is how a reference scores."""
         if (name := self.common("lora_path", "ignore_lora_path=True")) is None:
-            return
+            return None
         layers = [each for each in policy.modules.values() if "lora_A" in each._modules]
         active = {adapter for each in layers for adapter in each.active_adapters}
         if not layers:
@@ -61,7 +62,7 @@ class SampledSettings:
         elif name not in active and any(name in each.lora_A for each in layers):
             mismatch = f"the model's active one is {name_some(map(repr, sorted(active)))}"
         else:
-            return
+            return LoadedAdapter(self.common("trainer_dtype", "ignore_lora_path=True"))
         raise RequestError(
             f"the rollouts were sampled with the adapter {name!r}, and {mismatch}. If that is "
             "meant, pass ignore_lora_path=True"

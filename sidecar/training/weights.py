@@ -12,7 +12,7 @@ from sidecar.kernels.routing import Factors
 from sidecar.models.layout import Parameter
 from sidecar.models.spec import HEAD
 from sidecar.training.policy import Policy
-from sidecar.weights.lora.bank import padded_rank
+from sidecar.weights.lora.bank import loaded_rounding, padded_rank
 from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.lora.unmerged import named_factors
 from sidecar.weights.rounding import Rounding
@@ -23,12 +23,19 @@ from sidecar.weights.trainer.sources import ModuleSources
 _Quantized = dict[str, tuple[torch.Tensor, torch.Tensor]]  # values and scales, by parameter
 
 
+class LoadedAdapter(NamedTuple):
+    """The engine sampled with a `lora_path`, and so kept the adapter apart from the weights."""
+
+    trainer_dtype: str | None  # the engine's argument
+
+
 class Precision(NamedTuple):
     """How the trainer would compute, and what we compute in."""
 
     autocast: torch.dtype | None
     trainers: torch.dtype
     ours: torch.dtype
+    loaded: LoadedAdapter | None
 
 
 class Weights(NamedTuple):
@@ -54,12 +61,19 @@ class PartWeights:
         self._policy, self._precision = policy, precision
         self._schemes, self._quantize = schemes, quantize
         self._rounding = Rounding(layout, precision.ours, None)
-        self._cast: set[int] = set()
+        self._casts: dict[int, torch.dtype] = {}  # by the id of a parameter
         is_tied = layout.aliases.get(HEAD) == f"{name}.weight"  # and so is cast as the head is
         is_fp32 = policy.spec.has_fp32_head and (is_tied or name == "lm_head")
-        may_cast = precision.autocast and not is_fp32
-        if may_cast and any(each.dtype != precision.autocast for each in parameters_of(module)):
-            self._cast = {*map(id, module.parameters() if is_tied else in_products(module))}
+        autocast = None if is_fp32 else precision.autocast
+        if autocast and any(each.dtype != autocast for each in parameters_of(module)):
+            cast = module.parameters() if is_tied else in_products(module)
+            self._casts = dict.fromkeys(map(id, cast), autocast)
+        self._sum_dtype = self._factor_dtype = precision.trainers
+        if precision.loaded:
+            sum_dtype, casts = loaded_rounding(precision.loaded.trainer_dtype, precision.ours)
+            self._sum_dtype, self._factor_dtype = getattr(torch, sum_dtype), precision.ours
+            factors = (each for path, each in module.named_parameters() if ".lora_" in path)
+            self._casts |= {id(each): precision.ours if casts else each.dtype for each in factors}
         found = ModuleSources(module, f"{name}.", self._read)
         for refusal in found.refusals.values():
             raise ConfigError(str(refusal))
@@ -75,7 +89,7 @@ class PartWeights:
     def read(self, quantized: _Quantized | None = None) -> Weights:
         """It takes from `quantized` what an earlier call has put there."""
         quantized = {} if quantized is None else quantized
-        tensors, adapters, sum_dtype = {}, {}, self._precision.trainers
+        tensors, adapters, sum_dtype = {}, {}, self._sum_dtype
         for parameter in self._parameters:
             parts = self._parts(parameter)
             is_apart = self._is_served_apart(parameter)
@@ -109,14 +123,14 @@ class PartWeights:
     def _read(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
         if hasattr(parameter, "full_tensor"):
             raise ConfigError(f"{name} is still a shard within its module's call")
-        return parameter.to(self._precision.autocast) if id(parameter) in self._cast else parameter
+        return parameter.to(dtype) if (dtype := self._casts.get(id(parameter))) else parameter
 
     def _is_served_apart(self, parameter: Parameter) -> bool:
         """The engine then takes an adapter's path in all layers, also in those that have none."""
         kinds = (name.split(".")[-2] for name in (parameter.name, *parameter.parts))
         is_dense = parameter.is_projection and not parameter.num_experts
-        is_narrow = self._precision.trainers.itemsize == 2
-        return is_dense and is_narrow and not self._policy.adapted_kinds.isdisjoint(kinds)
+        is_apart = self._precision.trainers.itemsize == 2 or self._precision.loaded is not None
+        return is_dense and is_apart and not self._policy.adapted_kinds.isdisjoint(kinds)
 
     def _value(
         self, name: str, is_apart: bool, dtype: torch.dtype
@@ -125,7 +139,7 @@ class PartWeights:
         if is_apart and source.compute_apart:
             value, pair = source.compute_apart()
             with torch.no_grad():
-                (_, down), (_, up) = named_factors({name: (pair, self._precision.trainers)})
+                (_, down), (_, up) = named_factors({name: (pair, self._factor_dtype)})
             pair = LoraPair(_Rounded.apply(pair.down, down), _Rounded.apply(pair.up, up), 1.0)
         else:
             value = source.compute()

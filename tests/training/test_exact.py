@@ -90,6 +90,47 @@ def test_with_a_tied_head_in_fp32(start_on_cpu, tmp_path, kind, interpreted, sum
         assert_exact(model, replies, dtype=dtype, fp32_head=True)
 
 
+def check_loaded_adapter(start, tiny, device, dtype, kind, lora, **arguments):
+    """The engine gets only the adapter, whose factors PEFT keeps in fp32."""
+    base = narrowed(copy.deepcopy(tiny.model), dtype)  # so no side rounds the base in its own way
+    engine = start(tiny, **EXACT, device=device, dtype=dtype, enable_lora=True, **arguments)
+    engine.update_weights_from_model(base.to(device))
+    model = with_adapter(narrowed(base.cpu(), dtype if kind == "16 bits" else torch.float32), lora)
+    tensors = peft.get_peft_model_state_dict(model.to(device))
+    engine.load_lora_adapter_from_tensors("policy", tensors, lora.to_dict())
+    params = {"temperature": TEMPERATURE, "max_new_tokens": 3, "ignore_eos": True}
+    for name, scope in (("policy", nullcontext), (None, model.disable_adapter)):
+        reply = engine.generate(None, params, random_prompt(6), return_logprob=True, lora_path=name)
+        with scope(), torch.autocast(device, dtype, enabled=kind == "autocast"):
+            assert_exact(model, [reply], dtype=dtype)
+
+
+LOADED = [
+    ("16 bits", LORA, {}),
+    ("16 bits", SOME_LORA, {"max_lora_rank": 64}),
+    ("fp32", LORA, {"quantization": "fp8"}),
+    ("fp32", SOME_LORA, {"max_lora_rank": 32, "trainer_dtype": "float32"}),
+    ("autocast", LORA, {}),
+    ("autocast", LORA, {"trainer_dtype": "autocast", "quantization": "fp8"}),
+    ("16 bits", peft.LoraConfig(r=4, target_modules=["q_proj"]), {"quantization": "fp8"}),
+]
+
+
+@pytest.mark.parametrize(("kind", "lora", "arguments"), LOADED)
+def test_a_loaded_adapter_in_the_interpreter(
+    start_on_cpu, tmp_path, kind, lora, arguments, interpreted, sums_in_order
+):
+    tiny = one_layer(tmp_path, "qwen3")
+    check_loaded_adapter(start_on_cpu, tiny, "cpu", torch.float16, kind, lora, **arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "lora", "arguments"), LOADED)
+def test_a_loaded_adapter(start_on_cpu, tinies, kind, lora, arguments):
+    tiny = tinies("qwen3", **WIDE_LAYERS)
+    check_loaded_adapter(start_on_cpu, tiny, "cuda", torch.bfloat16, kind, lora, **arguments)
+
+
 def test_an_adapter_under_autocast_beside_an_fp32_engine(start_on_cpu, tiny):
     """As TRL's defaults have it on the CPU. Each layer rounds its sum to the trainer's dtype."""
     model, engine = with_adapter(tiny.model, SOME_LORA), start_on_cpu(tiny)

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from sidecar import lang, training
 from sidecar.errors import ConfigError
 from sidecar.protocol.replies import output_logprobs
+from sidecar.training.sampled_with import SampledSettings
 from tests.tiny import WIDE_LAYERS, random_prompt
 from tests.training import answers
 from tests.training.answers import TEMPERATURE, one_layer
@@ -152,6 +153,10 @@ def test_replies_bring_the_precision_and_the_latest_scales_count(start_on_cpu, t
     new = sample(engine, [random_prompt(7)], 1, 8)
     assert gap(model, old + new, old + new) < 1e-4
     assert gap(model, new, new, precision=old[0]["meta_info"]["sampled_with"]["precision"]) > 1e-2
+
+    restarted = sample(start_on_cpu(tiny, **WEIGHTS | KV), [random_prompt(7)], 1, 8)
+    latest = restarted[0]["meta_info"]["sampled_with"]["precision"]
+    assert SampledSettings(new + restarted + new).precision() == latest
 
     pair = new[0]["prompt_ids"] + new[0]["output_ids"], [0] * 7 + [1] * 8
     assert gap(model, [pair], new, precision=engine.get_server_info()["precision"]) < 1e-4

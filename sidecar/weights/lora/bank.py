@@ -16,8 +16,8 @@ from sidecar.models.layout import INPUTS, Layout, Parameter
 from sidecar.models.sharding import Sharding
 from sidecar.models.spec import ModelSpec
 from sidecar.weights.lora.reader import LoraPair
+from sidecar.weights.lora.unmerged import DOWN, UP, named_factors
 from sidecar.weights.named_tensors import not_finite
-from sidecar.weights.rounding import unbiased_factors
 
 _DownUp = tuple[torch.Tensor, torch.Tensor]
 FusedLora = dict[str, _DownUp]  # by module, as one slot of its `Factors` holds them
@@ -101,7 +101,7 @@ class AdapterBank:
             for index, (part, (width, _)) in enumerate(parameter.parts.items()):
                 rows = slice(end, end := end + width)
                 if (name := parameter.name if parameter.name in pairs else part) in pairs:
-                    own_down, own_up = factors[f"{name} A"], factors[f"{name} B"]
+                    own_down, own_up = factors[name + DOWN], factors[name + UP]
                     down.narrow(0, index * self._rank, len(own_down)).copy_(own_down)
                     up[rows, : len(own_down)] = own_up if name == part else own_up[rows]
                     left.discard(name)
@@ -161,8 +161,8 @@ class AdapterBank:
         return (len(parameter.parts) * self._rank, inputs), (outputs, self._rank)
 
     def _rounded(self, pairs: Mapping[str, LoraPair]) -> dict[str, torch.Tensor]:
-        """The checked factors, by their weight's name and "A" or "B"."""
-        given: dict[str, torch.Tensor] = {}
+        """The checked factors, rounded as the training pass rounds them."""
+        given = {}
         for name, (down, up, scale) in pairs.items():
             rank, shape = len(down), self._weight_shapes[name]
             if rank > self.limits.max_rank:
@@ -176,9 +176,9 @@ class AdapterBank:
                 )
             if self.limits.casts_factors:
                 down, up = down.to(self._dtype), up.to(self._dtype)
-            given |= {f"{name} A": down, f"{name} B": up if scale == 1 else up.float() * scale}
-        rounded = unbiased_factors((name, each, self._dtype) for name, each in given.items())
-        factors = dict(zip(given, rounded, strict=True))
+            scaled = up if scale == 1 else up.float() * scale
+            given[name] = LoraPair(down, scaled, 1.0), self._dtype
+        factors = dict(named_factors(given))
         if bad := not_finite(factors, self._dtype):
             raise WeightUpdateError(f"NaN, infinity or a value too large in the factor {bad[0]}")
         return factors
@@ -196,6 +196,12 @@ def on_host(pairs: Mapping[str, _DownUp | LoraPair]) -> dict[str, _DownUp]:
 def padded_rank(rank: int) -> int:
     """As the kernels take it."""
     return max(1 << (rank - 1).bit_length(), 16)
+
+
+def loaded_rounding(trainer_dtype: str | None, dtype: torch.dtype) -> tuple[str, bool]:
+    """The `sum_dtype` and `casts_factors` of the adapters that users load into an engine."""
+    sum_dtype = "float32" if trainer_dtype == "float32" else str(dtype).removeprefix("torch.")
+    return sum_dtype, trainer_dtype not in (None, "float32")
 
 
 def widened(limits: LoraLimits | None, pairs: Mapping[str, LoraPair]) -> LoraLimits:

@@ -13,7 +13,7 @@ from sidecar.weights.lora.reader import LoraPair
 from sidecar.weights.named_tensors import require_data
 from sidecar.weights.rounding import unbiased_factors
 
-_DOWN, _UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
+DOWN, UP = ".lora_A", ".lora_B"  # after the weight's name; the second has the scale in it
 
 
 def named_factors(
@@ -23,20 +23,20 @@ def named_factors(
     factors = [
         (name + end, factor, dtype)
         for name, (pair, dtype) in layers.items()
-        for end, factor in ((_DOWN, pair.down), (_UP, pair.up))
+        for end, factor in ((DOWN, pair.down), (UP, pair.up))
     ]
     return zip((each[0] for each in factors), unbiased_factors(factors), strict=True)
 
 
 def is_factor(name: str) -> bool:
-    return name.endswith((_DOWN, _UP))
+    return name.endswith((DOWN, UP))
 
 
 def paired(factors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
     """Join the factors that an update carried into pairs, by their weight's name."""
     pairs = {}
     for name in dict.fromkeys(each.rpartition(".")[0] for each in factors):
-        both = [factors.get(name + end) for end in (_DOWN, _UP)]
+        both = [factors.get(name + end) for end in (DOWN, UP)]
         matrices = [each for each in both if each is not None and each.ndim == 2 == each.itemsize]
         if len(matrices) < 2:
             raise WeightUpdateError(
