@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, Self, Unpack, cast, overload
 
 import torch
+from msgspec.structs import replace
 
 from sidecar.errors import NotFlushed, RequestError
 from sidecar.memory.residency import parse_tags
@@ -318,10 +319,16 @@ class EngineInterface:
         return LoRAUpdateResult(True, None, self._channel.call(call))
 
     def update_draft_weights(
-        self, named_tensors: NamedTensors | torch.nn.Module
+        self, named_tensors: NamedTensors | torch.nn.Module, *, training_steps: int | None = None
     ) -> tuple[bool, str]:
-        """Copy tensors into the draft head, by the names of its checkpoint."""
-        return True, self._channel.call(weights.UpdateDraftWeights(named_tensors))
+        """Copy tensors into the draft head, by the names of its checkpoint.
+
+        `training_steps` is how long they have been trained, which sets the learning rate.
+        """
+        given = {"training_steps": training_steps}
+        with self._channel.checking():
+            call = parse_options(given, weights.UpdateDraftWeights, "argument", RequestError)
+            return True, self._channel.call(replace(call, named_tensors=named_tensors))
 
     def train_draft_head(self, seconds: float) -> control.DraftTraining:
         """Train the draft head on the rollouts that are still cached, for about `seconds`.

@@ -13,7 +13,7 @@ from sidecar.integrations.trl import settings, tokenizing
 from sidecar.integrations.trl.asynchronous import use_server
 from sidecar.integrations.trl.exact_pass import log_once, obstacle_to_exact_pass, use_exact_pass
 from sidecar.integrations.trl.gkd import sample_for_gkd
-from sidecar.integrations.trl.head_checkpoints import save_head_in_checkpoints
+from sidecar.integrations.trl.head_checkpoints import keep_head_in_checkpoints
 from sidecar.integrations.trl.images import model_inputs
 from sidecar.integrations.trl.kinds import check_hooks, hooks_moved, kind_of, teaches_itself
 from sidecar.integrations.trl.live_engine import engine_for
@@ -143,7 +143,7 @@ def _attach(
     seed = engine.get_server_info()["random_seed"] if "random_seed" in arguments else None
     seed = trainer.args.seed if seed is None else seed
     rollouts = RolloutManager(trainer, engine, params, seed, verify_every)
-    save_head_in_checkpoints(trainer, engine)
+    keep_head_in_checkpoints(trainer, engine)
     if exact:
         use_exact_pass(trainer, rollouts)
     return rollouts

@@ -64,8 +64,8 @@ class WeightUpdater:
                     return self._from_module(module, self._matcher.terms(module, version))
             case calls.UpdateWeightsFromDistributed():
                 return self._from_group(call)
-            case calls.UpdateDraftWeights(named_tensors):
-                return self._update_draft_head(named_tensors)
+            case calls.UpdateDraftWeights(named_tensors, training_steps):
+                return self._update_draft_head(named_tensors, training_steps)
             case calls.BeginWeightUpdate(selector):
                 if selector != "all":
                     raise RequestError(f"selector must be 'all', not {selector!r}")
@@ -183,7 +183,7 @@ class WeightUpdater:
             calls.UpdateWeightsFromTensor(tensors, call.partial, weight_version=call.weight_version)
         )
 
-    def _update_draft_head(self, given: Any) -> str:
+    def _update_draft_head(self, given: Any, training_steps: int | None) -> str:
         """It waits for no request, since drafts never change what is sampled."""
         with unchanged_on_error():
             pairs = copied_pairs(given)
@@ -193,7 +193,10 @@ class WeightUpdater:
                     "there is no draft head without speculative_algorithm EAGLE, EAGLE3 or NEXTN"
                 )
             core.weight_manager.resident_weights()
-            return head.update(pairs)
+            message = head.update(pairs)
+            if training_steps is not None:
+                core.head_trainer.age = training_steps
+            return message
 
     def _join_group(self, call: calls.InitWeightsUpdateGroup) -> str:
         options = parse_options(

@@ -127,6 +127,7 @@ class UpdateDraftWeights(StatusCall):
     IDLE: ClassVar = {"load_format": None, "weight_version": None}
 
     named_tensors: Any = None
+    training_steps: Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None = None
 
 
 class VerifyWeights(Call[list[str]]):

@@ -5,15 +5,17 @@ import math
 import types
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import sidecar
 from sidecar.integrations.trl import make_reward_func, make_rollout_func, use_sidecar
+from sidecar.speculative.training.folder import SavedHead
 from tests.integrations.aborting import abort_next_calls
 from tests.integrations.watched import (
     CHATS,
@@ -70,29 +72,48 @@ def test_a_failed_release_does_not_hide_why_a_rollout_failed(new_trainer, watch)
 
 
 def test_a_new_draft_head_learns_as_the_trainer_runs_and_is_in_its_checkpoints(
-    new_trainer, watch, monkeypatch, tmp_path
+    new_trainer, watch, start_on_cpu, tiny, monkeypatch, tmp_path
 ):
     monkeypatch.setattr("sidecar.speculative.training.trainer._FIRST_SECONDS", 0)
-    settings = {"max_steps": 2, "max_completion_length": 32, "save_strategy": "steps"}
-    trainer = new_trainer(**settings, save_steps=2)
+    trainer = new_trainer(max_steps=2, max_completion_length=32, save_strategy="steps")
     engine = watch(trainer, speculative_algorithm="EAGLE").engine
     trainer.train()
     assert state_of(engine)["draft_training"]["steps"] > 0
 
-    checkpoint, resumed = tmp_path / "checkpoint-2", new_trainer(**settings | {"max_steps": 3})
-    path = {"speculative_draft_model_path": str(checkpoint / "draft_head")}
-    watched = watch(resumed, speculative_algorithm="EAGLE", **path)
-    heads = [
-        Path(each.save_draft_head(tmp_path / name), "model.safetensors")
-        for name, each in (("learnt", engine), ("loaded", watched.engine))
-    ]
-    torch.testing.assert_close(*map(load_file, heads), rtol=0, atol=0)
-    resumed.train(resume_from_checkpoint=str(checkpoint))
+    monkeypatch.setattr("sidecar.speculative.training.trainer._FIRST_SECONDS", math.inf)
+    resumed = watch(again := new_trainer(max_steps=3), speculative_algorithm="EAGLE").engine
+    again.train(resume_from_checkpoint=True)
+    learnt, loaded = (
+        SavedHead.read(Path(each.save_draft_head(tmp_path / name)))
+        for name, each in (("learnt", engine), ("loaded", resumed))
+    )
+    torch.testing.assert_close(loaded.tensors, learnt.tensors, rtol=0, atol=0)
+    assert loaded.num_steps == learnt.num_steps > 0
+
+    own = start_on_cpu(tiny, speculative_algorithm="EAGLE")
+    extras = {"rollout_func": make_rollout_func(own)}
+    own.update_draft_weights = update = mock.Mock(wraps=own.update_draft_weights)
+    new_trainer(max_steps=3, extras=extras).train(
+        resume_from_checkpoint=str(tmp_path / "checkpoint-2")
+    )
+    assert update.call_args.kwargs == {"training_steps": learnt.num_steps}
+
+    (tmp_path / "checkpoint-2/draft_head/model.safetensors").write_text("cut short")
+    watched = watch(again := new_trainer(max_steps=3), speculative_algorithm="EAGLE")
+    with pytest.warns(UserWarning, match="checkpoint-2/draft_head is not used"):
+        again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert watched.steps == [2]
 
-    watch(forgetful := new_trainer(**settings | {"max_steps": 3}), speculative_algorithm="EAGLE")
-    with pytest.warns(UserWarning, match="starts anew.*checkpoint-2/draft_head"):
-        forgetful.train(resume_from_checkpoint=str(checkpoint))
+
+def test_a_checkpoint_at_a_signal_has_the_head_in_place_of_an_earlier_runs(
+    new_trainer, watch, tmp_path
+):
+    (folder := tmp_path / "checkpoint-1/draft_head").mkdir(parents=True)
+    (folder / "config.json").write_text('{"hidden_size": 1}')
+    watch(trainer := new_trainer(max_steps=1), speculative_algorithm="EAGLE")
+    trainer.train()
+    CheckpointManager(trainer).execute_jit_checkpoint()
+    assert SavedHead.read(folder).config["hidden_size"] == trainer.model.config.hidden_size
 
 
 def test_the_head_of_a_server_that_ends_with_the_trainer_is_in_its_checkpoints(
@@ -103,9 +124,14 @@ def test_the_head_of_a_server_that_ends_with_the_trainer_is_in_its_checkpoints(
     with sidecar.Runtime(tiny.path, device="cpu", draft_head_dir=str(own), **arguments) as server:
         use_sidecar(trainer, server)
         trainer.train()
-    assert load_file(tmp_path / "checkpoint-1/draft_head/model.safetensors") and not [
-        *own.iterdir()
-    ]
+        assert not [*own.iterdir()]
+        saved = SavedHead.read(folder := tmp_path / "checkpoint-1/draft_head")
+        halved = {name: each / 2 for name, each in saved.tensors.items()}
+        SavedHead(saved.config, halved, 7).write(str(folder))
+        trainer.train(resume_from_checkpoint=True)
+        loaded = SavedHead.read(Path(server.save_draft_head("loaded")))
+    torch.testing.assert_close(loaded.tensors, halved, rtol=0, atol=0)
+    assert loaded.num_steps == 7
     assert 1 <= trainer.state.log_history[0]["sidecar/spec_accept_length"] <= 4
 
 

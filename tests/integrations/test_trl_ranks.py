@@ -74,9 +74,12 @@ def checkpoint_a_head(rank, tiny, folder, tp_size):
     model, tokenizer = copy.deepcopy(tiny.model), make_tokenizer(folder / f"words-{rank}")
     trainer = make_trainer("grpo", model, tokenizer, folder, max_steps=1, save_strategy="steps")
     arguments = {"speculative_algorithm": "EAGLE", "max_total_tokens": 2048}
-    with use_sidecar(trainer, tp_size=tp_size, **arguments):
+    with use_sidecar(trainer, tp_size=tp_size, **arguments) as engine:
         trainer.train()
-    assert rank or (folder / "checkpoint-1/draft_head/model.safetensors").exists()
+        trainer.accelerator.wait_for_everyone()
+        update = engine.update_draft_weights = mock.Mock(wraps=engine.update_draft_weights)
+        trainer.train(resume_from_checkpoint=True)
+    update.assert_called_once()
 
 
 def train_each(rank, tiny, roomy, folder, strategies, url):

@@ -100,7 +100,7 @@ def _parse_call(fields: Any, kind: Any) -> Any:
 def _from_url(name: str, text: str, defaults: Any) -> Any:
     if isinstance(getattr(defaults, name, None), bool):
         return {"true": True, "false": False}.get(text.lower(), text)
-    return parse_json(text.encode(), name) if name == "config_dict" else text
+    return parse_json(text.encode(), name) if name in ("config_dict", "training_steps") else text
 
 
 def _payload(body: _Handles, is_bucket: bool) -> Payload:

@@ -4,11 +4,11 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from sidecar.config import EngineConfig
 from sidecar.errors import RequestError
@@ -29,6 +29,11 @@ class SavedHead(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, torch.Tensor]
     num_steps: int  # that it has been trained for
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        checkpoint = Checkpoint(str(folder))
+        return cls(checkpoint.config, load_file(folder / _WEIGHTS), saved_steps(checkpoint))
 
     def write(self, given: str) -> str:
         """Return the folder's path. It must be new, empty, or an earlier save of such a head."""

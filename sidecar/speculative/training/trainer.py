@@ -54,7 +54,7 @@ class HeadTrainer:
         self._logger = engine_logger(config.log_level)
         self._rollouts, self._budget = RolloutLog(), TrainingBudget(drafts.training_share)
         self._random = np.random.default_rng(0)
-        self._age = saved_steps(drafts.checkpoint) if drafts.checkpoint else 0
+        self.age = saved_steps(drafts.checkpoint) if drafts.checkpoint else 0  # in steps
         self._is_published = bool(drafts.checkpoint) and not is_ours(head.spec)
         self._total = _nothing()
         self._least_seconds = _FIRST_SECONDS  # of a lesson at a handover; less is saved up
@@ -93,7 +93,7 @@ class HeadTrainer:
         self._head.back_up()
         store, backup = self._head.store, self._head.backup
         tensors = {name: backup.read(store.tensors[name]) for name in store.names.parts}
-        return SavedHead(self._config_json, tensors, self._age)
+        return SavedHead(self._config_json, tensors, self.age)
 
     def state(self) -> dict[str, Any]:
         return {**self._total, "share": self._budget.share}
@@ -113,7 +113,7 @@ class HeadTrainer:
         self._total["seconds"] += result["seconds"]
         if failure:
             raise EngineStateError(f"the draft head stays as it was, as training failed: {failure}")
-        self._age += result["steps"]
+        self.age += result["steps"]
         self._total["steps"] += result["steps"]
         self._total["tokens"] += result["tokens"]
         self._total["agreement"] = result["agreement"] or self._total["agreement"]
@@ -122,7 +122,7 @@ class HeadTrainer:
         return result
 
     def _learn(self, examples: list[Example], deadline: float, result: DraftTraining) -> None:
-        is_shallow = self._age < _SHALLOW_STEPS and not self._is_published
+        is_shallow = self.age < _SHALLOW_STEPS and not self._is_published
         lesson = Lesson(self._head, min(self._depth, TRAINED_DEPTH - is_shallow))
         most_tokens = _MOST_PASSES * sum(each.num_scored for each in examples)
         judged: deque[tuple[float, int]] = deque(maxlen=_JUDGED_BATCHES)
@@ -160,7 +160,7 @@ class HeadTrainer:
 
     def _rate(self, step: int, progress: float) -> float:
         """As a share of the optimizers' own."""
-        age = max((self._age + step) / _YOUNG_STEPS, 1)
+        age = max((self.age + step) / _YOUNG_STEPS, 1)
         peak = _LEAST_RATE if self._is_published else max(age**-0.5, _LEAST_RATE)
         return peak * min((step + 1) / _WARMUP_STEPS, 1, (1 - progress) / _DECAY_SHARE)
 
