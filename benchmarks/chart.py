@@ -11,7 +11,7 @@ BLUE, GREY, LIGHT_GREY = "#1f6fb2", "#7a7a7a", "#c0c0c0"
 ENGINES = {"sidecar": BLUE, "vLLM": GREY, "SGLang": LIGHT_GREY}
 PROMPTS = {"math": "250-token prompts", "context": "4,000-token prompts"}
 ROW = r"\| `([\w-]+)`[^|]*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|"
-STEP_ROW = r"\| `(\w+)`( with `--no-exact`)? \| \**([\d.]+)\** \| ([\d.]+) \| ([\d.]+) \|[^|]*\|"
+STEP_ROW = r"\| `(\w+)`( with `--no-exact`)? \| \**([\d.]+)\** \| ([\d.]+) \| ([\d.]+) \|.*"
 
 
 def find_rows(pattern: str) -> list[tuple[str, ...]]:
