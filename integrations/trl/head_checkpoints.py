@@ -46,8 +46,9 @@ class _HeadCheckpoints:
         trainer, info = self._trainer, self._engine.get_server_info()
         if trainer.accelerator.process_index >= (info["tp_size"] if info["gather_prompts"] else 1):
             return  # the first engine's head is saved, and all of its ranks must ask
+        folder = self._folder(trial)
         try:
-            self._write(folder := self._folder(trial))
+            self._write(folder)
         except (SidecarError, OSError) as problem:
             warn(f"{folder.parent} has no draft head: {problem}")
 

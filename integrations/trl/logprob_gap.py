@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from sidecar.integrations.trl.images import inputs_for_sequence
+from sidecar.weights.trainer.shards import is_zero3
 
 _MAX_TOKENS = 256  # so that the extra forward pass stays cheap
 
@@ -25,8 +26,8 @@ class Sample(NamedTuple):
 
 def can_measure_gap(trainer: Any) -> bool:
     """`DistillationTrainer` never calls its head, and ZeRO-3 loses the weight once we have."""
-    is_zero3 = hasattr(next(trainer.model.parameters()), "ds_id")
-    return not (is_zero3 and getattr(trainer, "teacher_models", None))
+    first = next(trainer.model.parameters())
+    return not (is_zero3(first) and getattr(trainer, "teacher_models", None))
 
 
 @torch.no_grad()

@@ -37,7 +37,7 @@ class Frontend:
         self._files, self._link = files, link
         self._is_incremental = config.incremental_streaming_output
         self._sampled_with: SampledWith = {"fp32_head": True} if config.enable_fp32_lm_head else {}
-        if config.trainer_dtype and (config.enable_lora or config.lora_paths):
+        if config.trainer_dtype and config.serves_lora:
             self._sampled_with["trainer_dtype"] = config.trainer_dtype
         self.reader = PromptReader(config, files, context_length, max_samples, allows_paths)
         text_config = files.spec.hf_config.get_text_config()

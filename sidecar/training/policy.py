@@ -17,7 +17,7 @@ from sidecar.weights.names import WRAPPER_MODULES
 from sidecar.weights.trainer import peft_layers
 from sidecar.weights.trainer.casts import decorators_dtype
 from sidecar.weights.trainer.same_model import config_of, device_of, path_to_model
-from sidecar.weights.trainer.shards import parameters_of, submodules
+from sidecar.weights.trainer.shards import is_fsdp2, is_zero3, parameters_of, submodules
 
 _LAYER = re.compile(r".*?\.layers\.\d+")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
@@ -69,8 +69,8 @@ class Policy:
 
     @cached_property
     def is_sharded(self) -> bool:
-        is_fsdp = any(hasattr(type(each), "reshard") for each in submodules(self.model))
-        return is_fsdp or any(hasattr(each, "ds_id") for each in parameters_of(self.model))
+        modules, parameters = submodules(self.model), parameters_of(self.model)
+        return any(map(is_fsdp2, modules)) or any(map(is_zero3, parameters))
 
     @cached_property
     def adapted_kinds(self) -> set[str]:

@@ -89,7 +89,7 @@ class PartWeights:
     def read(self, quantized: _Quantized | None = None) -> Weights:
         """It takes from `quantized` what an earlier call has put there."""
         quantized = {} if quantized is None else quantized
-        tensors, adapters, sum_dtype = {}, {}, self._sum_dtype
+        tensors, adapters = {}, {}
         for parameter in self._parameters:
             parts = self._parts(parameter)
             is_apart = self._is_served_apart(parameter)
@@ -99,7 +99,8 @@ class PartWeights:
             is_whole = len(parts) == 1 and len(parameter.shape) > 1
             tensors[parameter.name] = values[0].contiguous() if is_whole else torch.cat(values)
             if is_apart:
-                adapters[parameter.name.removesuffix(".weight")] = _fused(values, pairs, sum_dtype)
+                module = parameter.name.removesuffix(".weight")
+                adapters[module] = _fused(values, pairs, self._sum_dtype)
         matrices = {
             each.name.removesuffix(".weight"): self._matrix(each.name, tensors, quantized)
             for each in self._parameters

@@ -28,7 +28,7 @@ def whole(name: str, parameter: torch.Tensor) -> torch.Tensor:
     tensor: Any = parameter.detach()
     tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     require_data(name, tensor)
-    return tensor.clone() if _is_zero3(parameter) else tensor  # it must outlive its bucket
+    return tensor.clone() if is_zero3(parameter) else tensor  # it must outlive its bucket
 
 
 def is_sharded(sources: Mapping[str, TensorSource]) -> bool:
@@ -36,7 +36,7 @@ def is_sharded(sources: Mapping[str, TensorSource]) -> bool:
 
 
 def is_shard(parameter: torch.Tensor) -> bool:
-    return _is_zero3(parameter) or hasattr(parameter, "full_tensor")
+    return is_zero3(parameter) or hasattr(parameter, "full_tensor")
 
 
 def submodules(root: Any) -> list[Any]:
@@ -58,7 +58,7 @@ def parameters_of(root: Any) -> list[torch.Tensor]:
 def reshard(root: Any) -> None:
     """After a forward pass FSDP2 may show gathered copies, which the optimizer does not step."""
     for module in submodules(root):
-        if hasattr(type(module), "reshard"):
+        if is_fsdp2(module):
             module.reshard()
 
 
@@ -73,7 +73,7 @@ def _buckets(sources: Mapping[str, TensorSource], bucket_bytes: int) -> Iterator
     paths: list[str] = []
     total = 0
     for path, source in sources.items():
-        size = sum(each.ds_numel * each.itemsize for each in source.parameters if _is_zero3(each))
+        size = sum(each.ds_numel * each.itemsize for each in source.parameters if is_zero3(each))
         if paths and total + size > bucket_bytes:
             yield paths
             paths, total = [], 0
@@ -84,7 +84,7 @@ def _buckets(sources: Mapping[str, TensorSource], bucket_bytes: int) -> Iterator
 
 def _gathering(parameters: list[Any]) -> AbstractContextManager[Any]:
     # Those that are there already belong to the caller's own gather, or are kept whole.
-    absent = [each for each in parameters if _is_zero3(each) and each.ds_status.name != "AVAILABLE"]
+    absent = [each for each in parameters if is_zero3(each) and each.ds_status.name != "AVAILABLE"]
     if not absent:
         return nullcontext()
     from deepspeed.runtime.zero import GatheredParameters
@@ -92,5 +92,9 @@ def _gathering(parameters: list[Any]) -> AbstractContextManager[Any]:
     return GatheredParameters(absent)
 
 
-def _is_zero3(parameter: torch.Tensor) -> bool:
+def is_fsdp2(module: Any) -> bool:
+    return hasattr(type(module), "reshard")
+
+
+def is_zero3(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id")
